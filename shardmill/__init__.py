@@ -1,0 +1,1 @@
+"""Turn HDF5 and other scientific files into one Arrow dataset."""

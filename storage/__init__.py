@@ -1,0 +1,1 @@
+"""What is stored: column encodings, stores, parts, receipts and the manifest."""

@@ -1,0 +1,106 @@
+"""What shardmill needs from a place that holds files.
+
+Keys are relative paths with `/`. A missing key raises `FileNotFoundError`, a failure that may pass
+`TransientError`, and any other failure `OSError`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, Self
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    stamp: str  # Changes when the content does: a modification time or an ETag.
+
+
+class Sink(Protocol):
+    def write(self, data: bytes | memoryview, /) -> object: ...
+
+
+class Blob(ABC):
+    """One stored file, open for reading at any place. Reading past its end raises `EOFError`."""
+
+    size: int
+    path: str | None  # Set when libraries can open the file by name.
+
+    @abstractmethod
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill a writable byte buffer."""
+
+    @abstractmethod
+    def read_ranges(self, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes | memoryview]:
+        """Yield the ranges in the order given, in few requests and bounded memory."""
+
+    @abstractmethod
+    def stream(self) -> BinaryIO:
+        """A new seekable file object, for libraries that make many small reads."""
+
+    @abstractmethod
+    def arrow_file(self, *, mapped: bool = False) -> pa.NativeFile:
+        """A new file for pyarrow, memory-mapped where that is asked for and possible."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def read(self, offset: int, size: int) -> bytes:
+        return bytes(next(self.read_ranges([offset], [size])))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Store(ABC):
+    """A folder, or a prefix in a bucket. A write is durable on return, and appears whole or not at all."""
+
+    location: str
+
+    @abstractmethod
+    def open(self, key: str) -> Blob: ...
+
+    @abstractmethod
+    def read(self, key: str) -> bytes: ...
+
+    @abstractmethod
+    def stat(self, key: str) -> Entry | None:
+        """The file at `key`, or None if there is none or it is a folder."""
+
+    @abstractmethod
+    def walk(self, folder: str = "", depth: int | None = None) -> Iterator[Entry]:
+        """The files under a folder, in any order, at most `depth` levels down (1: its own files)."""
+
+    @abstractmethod
+    def create(self, key: str) -> AbstractContextManager[Sink]:
+        """Stream a file in, replacing any at `key`. An exception abandons it."""
+
+    @abstractmethod
+    def write_new(self, key: str, data: bytes) -> bool:
+        """Write unless `key` exists, and say whether this call did. Of racing callers exactly one wins."""
+
+    @abstractmethod
+    def publish(self, folder: str, names: Mapping[str, str]) -> None:
+        """Give staged keys their names in `folder`, skipping any that an earlier call has published.
+
+        The staged keys may or may not remain.
+        """
+
+    @abstractmethod
+    def delete(self, keys: Iterable[str]) -> None:
+        """Delete those of the keys that exist."""
+
+    @abstractmethod
+    def delete_folder(self, folder: str) -> None: ...
+
+    def write(self, key: str, data: bytes) -> None:
+        with self.create(key) as sink:
+            sink.write(data)

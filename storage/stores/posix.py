@@ -1,0 +1,191 @@
+"""A store on a local or mounted file system."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from stat import S_ISDIR
+from typing import TYPE_CHECKING, BinaryIO
+
+from shardmill.storage.stores.base import Blob, Entry, Sink, Store
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class PosixBlob(Blob):
+    """Reads with `pread`, because a mapped file that shrinks kills the process."""
+
+    path: str
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        self.size = os.fstat(self._file.fileno()).st_size
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        while buffer.nbytes:
+            count = os.preadv(self._file.fileno(), [buffer], offset)
+            if not count:
+                raise EOFError(f"the file ends before byte {offset + buffer.nbytes:,}")
+            buffer, offset = buffer[count:], offset + count
+
+    def read_ranges(self, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes | memoryview]:
+        for offset, size in zip(offsets, sizes, strict=True):
+            if offset + size > self.size:
+                raise EOFError(f"the file ends before byte {offset + size:,}")
+            buffer = memoryview(bytearray(size))
+            self.read_into(buffer, offset)
+            yield buffer
+
+    def stream(self) -> BinaryIO:
+        return open(self.path, "rb")
+
+    def arrow_file(self, *, mapped: bool = False) -> pa.NativeFile:
+        import pyarrow as pa
+
+        return pa.memory_map(self.path) if mapped else pa.OSFile(self.path)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class PosixStore(Store):
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def _path(self, key: str) -> str:
+        return os.path.join(self.location, key)
+
+    def open(self, key: str) -> Blob:
+        return PosixBlob(self._path(key))
+
+    def read(self, key: str) -> bytes:
+        return Path(self._path(key)).read_bytes()
+
+    def stat(self, key: str) -> Entry | None:
+        try:
+            status = os.stat(self._path(key))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return None if S_ISDIR(status.st_mode) else Entry(key, status.st_size, str(status.st_mtime_ns))
+
+    def walk(self, folder: str = "", depth: int | None = None) -> Iterator[Entry]:
+        return self._walk(folder, depth, frozenset())
+
+    def _walk(self, folder: str, depth: int | None, ancestors: frozenset[str]) -> Iterator[Entry]:
+        real = os.path.realpath(self._path(folder))
+        if depth == 0 or real in ancestors:  # A link back up the tree would never end.
+            return
+        try:
+            children = list(os.scandir(real))
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        for child in children:
+            key = f"{folder}/{child.name}" if folder else child.name
+            if child.is_dir():
+                yield from self._walk(key, depth and depth - 1, ancestors | {real})
+            elif entry := self.stat(key):
+                yield entry
+            elif child.is_symlink():  # A dangling link must fail by name, not vanish.
+                yield Entry(key, 0, "")
+
+    @contextlib.contextmanager
+    def _draft(self, path: str) -> Iterator[BinaryIO]:
+        folder, name = os.path.split(path)
+        _make_folder(folder)
+        draft = Path(folder, f".{name}.{os.urandom(6).hex()}.draft")
+        try:
+            with draft.open("wb") as file:
+                yield file
+        finally:
+            draft.unlink(missing_ok=True)
+        _sync_folder(folder)
+
+    @contextlib.contextmanager
+    def create(self, key: str) -> Iterator[Sink]:
+        with self._draft(self._path(key)) as file:
+            yield file
+            _sync_file(file)
+            os.replace(file.name, self._path(key))
+
+    def write_new(self, key: str, data: bytes) -> bool:
+        with self._draft(self._path(key)) as file:
+            file.write(data)
+            _sync_file(file)
+            return _name_if_absent(file.name, self._path(key))
+
+    def publish(self, folder: str, names: Mapping[str, str]) -> None:
+        if not names:
+            return
+        target = self._path(folder)
+        # A new folder is filled out of sight and arrives in one rename.
+        is_new = not os.path.isdir(target)
+        gathering = self._path(os.path.dirname(next(iter(names))) + ".publishing") if is_new else target
+        _make_folder(gathering)
+        for key, name in names.items():
+            try:
+                os.replace(self._path(key), os.path.join(gathering, name))
+            except FileNotFoundError:
+                if not any(os.path.exists(os.path.join(place, name)) for place in (gathering, target)):
+                    raise
+        _sync_folder(gathering)
+        if is_new:
+            os.rename(gathering, target)
+            _sync_folder(os.path.dirname(target))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            Path(self._path(key)).unlink(missing_ok=True)
+
+    def delete_folder(self, folder: str) -> None:
+        shutil.rmtree(self._path(folder), ignore_errors=True)
+
+
+def _name_if_absent(draft: str, path: str) -> bool:
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        return _rename_under_lock(draft, path)
+    return True
+
+
+def _rename_under_lock(draft: str, path: str) -> bool:
+    """Put-if-absent for mounts with no hard links, such as exFAT and SMB."""
+    import fcntl
+
+    with open(os.path.join(os.path.dirname(path), ".lock"), "wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if os.path.exists(path):
+            return False
+        os.rename(draft, path)
+        return True
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        parent = os.path.dirname(folder) or "."
+        _make_folder(parent)
+        os.makedirs(folder, exist_ok=True)
+        _sync_folder(parent)
+
+
+def _sync_file(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

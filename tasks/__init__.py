@@ -1,0 +1,1 @@
+"""What the work is, as plain functions that know no queue."""

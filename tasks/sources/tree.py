@@ -1,0 +1,83 @@
+"""A file as a tree of named arrays. HDF5, NumPy and Zarr files all get their row layout through it.
+
+Paths have no leading slash, and the root's is empty.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage.files import InputFile
+from shardmill.storage.types import Type
+
+
+class Array(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A dataset, or an attribute of the group or dataset at `path`."""
+
+    path: str
+    attribute: str | None
+    shape: tuple[int, ...] | None  # () for a scalar; None if it has no value at all.
+    element: Type  # Of one cell, so a slice has the type `array_of(element, shape[1:])`.
+    nbytes: int  # Decoded; an estimate for variable-length data.
+    chunk_rows: int = 1  # Cuts along axis 0 at multiples of this decode nothing twice.
+    place: bytes = b""  # The tree's own note of where the bytes are.
+    problem: str = ""  # Why it cannot be read. An error unless the array is excluded.
+
+
+class Link(NamedTuple):
+    """A link that was not followed."""
+
+    path: str
+    target: str
+    reason: str  # It dangles, forms a cycle or leads outside the input's folder.
+
+
+class Group(NamedTuple):
+    path: str
+
+
+class Tree(ABC):
+    """One open file. An `Array` described by another process can be read without a new walk."""
+
+    @abstractmethod
+    def __init__(self, file: InputFile, *, reference: bool = False) -> None:
+        """With `reference`, read through the format's own library and no fast path."""
+
+    @abstractmethod
+    def members(self, group: str) -> list[str]:
+        """The names in a group, cheaply, even if there are a million."""
+
+    @abstractmethod
+    def node(self, path: str) -> Group | Array | Link:
+        """What is at a path. Links are followed, so an object appears at each of its places."""
+
+    @abstractmethod
+    def attributes(self, path: str) -> list[Array]: ...
+
+    @abstractmethod
+    def slices(self, array: Array, start: int, stop: int, step: int) -> Iterator[pa.Array]:
+        """Rows `start` to `stop` along axis 0, exactly `step` at a time but for the last.
+
+        Values may prove a wider type than was described: bytes where text is not UTF-8.
+        """
+
+    @abstractmethod
+    def whole(self, array: Array) -> pa.Array:
+        """All of a dataset or attribute as one row, which is null if it has no value."""
+
+    @classmethod
+    def narrow(cls, array: Array, start: int, stop: int) -> Array:
+        """The array with only as much of `place` as reading these rows needs."""
+        return array
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Who runs the work: a local process pool, or Celery workers on Redis."""
