@@ -3,15 +3,19 @@
 Paths have no leading slash, and the root's is empty.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import msgspec
 import pyarrow as pa
 
+from shardmill.storage.arrays import fixed_rows, fixed_values, record
+from shardmill.storage.conform import conform, type_of
 from shardmill.storage.files import InputFile
-from shardmill.storage.types import Type
+from shardmill.storage.types import LONG_DOUBLE, Record, Tensor, Type
+from shardmill.storage.unify import unify
 
 
 class Array(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -62,11 +66,21 @@ class Tree(ABC):
         """Rows `start` to `stop` along axis 0, exactly `step` at a time but for the last.
 
         Values may prove a wider type than was described: bytes where text is not UTF-8.
+        Ask for every column before reading any, so that they can share the memory for decoded chunks.
         """
 
     @abstractmethod
     def whole(self, array: Array) -> pa.Array:
         """All of a dataset or attribute as one row, which is null if it has no value."""
+
+    def cells(self, arrays: Sequence[Array]) -> pa.Array:
+        """Every cell of arrays that have values and one element type, back to back in C order.
+
+        A tree may read many small arrays far faster this way than one by one.
+        """
+        pieces = [_flatten(self.whole(array), array.element, array.shape or ()) for array in arrays]
+        common = unify(map(type_of, pieces))
+        return pa.concat_arrays([conform(piece, common) for piece in pieces])
 
     @classmethod
     def narrow(cls, array: Array, start: int, stop: int) -> Array:
@@ -81,3 +95,17 @@ class Tree(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _flatten(row: pa.Array, element: Type, shape: tuple[int, ...]) -> pa.Array:
+    """Undo `shape_rows` for one row."""
+    count = math.prod(shape)
+    if not count:
+        return conform(pa.nulls(0), element)
+    if not shape:
+        return row
+    if isinstance(element, Record) and element != LONG_DOUBLE:
+        return record({name: _flatten(row.field(name), kind, shape) for name, kind in element.fields}, count)
+    if isinstance(element, Tensor):
+        return fixed_rows(fixed_values(row, len(shape) + len(element.shape)), element.shape)
+    return fixed_values(row, len(shape))
