@@ -78,9 +78,7 @@ class Tree(ABC):
 
         A tree may read many small arrays far faster this way than one by one.
         """
-        pieces = [_flatten(self.whole(array), array.element, array.shape or ()) for array in arrays]
-        common = unify(map(type_of, pieces))
-        return pa.concat_arrays([conform(piece, common) for piece in pieces])
+        return join([_flatten(self.whole(array), array.element, array.shape or ()) for array in arrays])
 
     @classmethod
     def narrow(cls, array: Array, start: int, stop: int) -> Array:
@@ -95,6 +93,12 @@ class Tree(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def join(pieces: Sequence[pa.Array]) -> pa.Array:
+    """Concatenate cells, of which some may have proved a wider type than others."""
+    common = unify(map(type_of, pieces))
+    return pa.concat_arrays([conform(piece, common) for piece in pieces])
 
 
 def _flatten(row: pa.Array, element: Type, shape: tuple[int, ...]) -> pa.Array:

@@ -1,6 +1,6 @@
 """NumPy arrays of HDF5 values to Arrow columns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardmill.storage import arrays
 from shardmill.storage.encode import from_numpy, shape_rows
+from shardmill.tasks.sources.hdf5.names import to_text
 
 # Turns a flat array of variable-length values or references into their cells.
 Follow: TypeAlias = Callable[[NDArray[Any]], pa.Array]
@@ -23,9 +24,48 @@ def to_column(values: NDArray[Any], follow: Follow) -> pa.Array:
         fields = _complex_parts(dtype) or {name: name for name in dtype.names}
         columns = {name: to_column(values[field], follow) for name, field in fields.items()}
         return arrays.record(columns, len(values))
-    if dtype.kind == "O":
+    notes = notes_of(dtype)
+    if dtype.kind == "O" or "heap" in notes:
         return shape_rows(follow(values.reshape(-1)), len(values), values.shape[1:])
-    return from_numpy(values)
+    if "ending" in notes:
+        return from_numpy(_without_padding(values, notes["ending"]))
+    if any(isinstance(name, bytes) for name in notes.get("enum", ())):
+        values = values.view(np.dtype(dtype.str, metadata={"enum": dict(enum_members(dtype))}))
+    return from_numpy(_packed(values))
+
+
+def notes_of(dtype: np.dtype[Any]) -> Mapping[str, Any]:
+    return dtype.metadata or {}
+
+
+def enum_members(dtype: np.dtype[Any]) -> tuple[tuple[str, int], ...]:
+    """An enum's names and codes, in the order of the codes."""
+    members = notes_of(dtype).get("enum", {}).items()
+    named = [(name if isinstance(name, str) else to_text(name), int(code)) for name, code in members]
+    return tuple(sorted(named, key=lambda member: member[1]))
+
+
+def _packed(values: NDArray[Any]) -> NDArray[Any]:
+    """Copy an array member out of its compound a row at a time: NumPy is slow over short axes."""
+    if values.ndim < 2 or values.flags.c_contiguous or not values[:1].flags.c_contiguous:
+        return values
+    rows = values.reshape(len(values), -1)
+    packed = np.empty(values.shape, values.dtype)
+    packed.reshape(rows.shape).view(f"V{rows[0].nbytes}")[...] = rows.view(f"V{rows[0].nbytes}")
+    return packed
+
+
+def _without_padding(values: NDArray[Any], ending: str) -> NDArray[Any]:
+    """Fixed text as HDF5 reads it: up to the first NUL, or without trailing spaces."""
+    text = np.array(values, order="C")
+    octets = text.view(np.uint8).reshape(-1, values.itemsize)
+    if ending == "nul":
+        stray = (octets[:, :-1] == 0) & (octets[:, 1:] != 0)
+        if stray.any():
+            octets[np.logical_or.accumulate(octets == 0, axis=1)] = 0
+    else:
+        octets[np.logical_and.accumulate(octets[:, ::-1] == ord(" "), axis=1)[:, ::-1]] = 0
+    return text
 
 
 def _complex_parts(dtype: np.dtype[Any]) -> dict[str, str] | None:

@@ -8,8 +8,9 @@ from h5py import h5f, h5fd, h5g, h5l, h5o, h5p
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob, open_store
-from shardmill.tasks.sources.hdf5.names import to_text, unescaped
-from shardmill.tasks.sources.hdf5.superblock import damaged, read_superblock
+from shardmill.tasks.sources.hdf5.errors import NoSuchPath, explained
+from shardmill.tasks.sources.hdf5.names import to_bytes, to_text
+from shardmill.tasks.sources.hdf5.superblock import read_superblock
 
 _MOST_HOPS = 16  # HDF5's own limit.
 _OPEN_GROUPS = 64
@@ -18,6 +19,10 @@ _CYCLE = "it forms a cycle"
 
 class Unreachable(Exception):
     """Why a link, or a file that a dataset needs, is not followed."""
+
+
+class Missing(Unreachable):
+    """The target does not exist."""
 
 
 class Found(NamedTuple):
@@ -30,7 +35,7 @@ class Found(NamedTuple):
 
 class File:
     def __init__(self, blob: Blob) -> None:
-        self.path = blob.path
+        self.path, self.size = blob.path, blob.size
         self.superblock = read_superblock(blob)
         access = h5p.create(h5p.FILE_ACCESS)
         access.set_file_locking(False, True)
@@ -38,12 +43,11 @@ class File:
         self._stream = None if blob.path else blob.stream()
         if self._stream:
             access.set_fileobj_driver(h5fd.fileobj_driver, self._stream)
-        try:
+        else:
+            # With the default driver, HDF5 would share a handle that the calling program has on the file.
+            access.set_fapl_stdio()
+        with explained():
             self.id = h5f.open(os.fsencode(blob.path or repr(self._stream)), h5f.ACC_RDONLY, access)
-        except OSError as error:
-            if "already open for write" in str(error):
-                raise InputError("a program is writing the file; if none is, run h5clear -s on it") from None
-            raise damaged(error) from None
 
     @property
     def root(self) -> Found:
@@ -66,6 +70,10 @@ class File:
         self.id.close()
         if self._stream:
             self._stream.close()
+
+
+def open_path(path: str) -> Blob:
+    return open_store(os.path.dirname(path)).open(os.path.basename(path))
 
 
 def address_of(item: Any) -> int:
@@ -97,8 +105,13 @@ class Files:
     def target(self, path: str) -> str:
         """Where a link that cannot be followed points."""
         parent, _, name = path.rpartition("/")
-        group = self.find(parent)
+        try:
+            group = self.find(parent)
+        except Unreachable:
+            raise NoSuchPath(path) from None
         link = _stored_name(group, name)
+        if not isinstance(group.id, h5g.GroupID) or not group.id.links.exists(link):
+            raise NoSuchPath(path)
         info = group.id.links.get_info(link)
         if info.type == h5l.TYPE_HARD:
             return group.file.paths[info.u]
@@ -114,7 +127,7 @@ class Files:
 
     def _step(self, group: Found, name: bytes, hops: list[bytes]) -> Found:
         if not isinstance(group.id, h5g.GroupID) or not group.id.links.exists(name):
-            raise Unreachable("it dangles")
+            raise Missing("its target does not exist")
         info = group.id.links.get_info(name)
         if info.type == h5l.TYPE_HARD:
             return Found(h5o.open(group.id, name), group.file, info.u)
@@ -135,7 +148,7 @@ class Files:
         if os.path.commonpath([path, folder]) != folder:
             raise Unreachable("it leads outside the input's folder")
         if not os.path.isfile(path):
-            raise Unreachable("the file is missing")
+            raise Missing("the file is missing")
         return path
 
     def open(self, referrer: File, name: str) -> File:
@@ -145,7 +158,7 @@ class Files:
         if path == os.path.realpath(self.main.path or ""):
             return self.main
         if path not in self._others:
-            with open_store(os.path.dirname(path)).open(os.path.basename(path)) as blob:
+            with open_path(path) as blob:
                 try:
                     self._others[path] = File(blob)
                 except InputError as error:
@@ -159,5 +172,4 @@ class Files:
 
 
 def _stored_name(group: Found, name: str) -> bytes:
-    literal = name.encode()
-    return literal if "\\x" not in name or group.id.links.exists(literal) else unescaped(name)
+    return to_bytes(name, lambda literal: group.id.links.exists(literal))

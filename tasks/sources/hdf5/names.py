@@ -1,6 +1,7 @@
 """HDF5 names are bytes; ours are text that can be stored and shown."""
 
 import re
+from collections.abc import Callable
 
 
 def to_text(name: bytes) -> str:
@@ -8,6 +9,9 @@ def to_text(name: bytes) -> str:
     return name.decode(errors="backslashreplace")
 
 
-def unescaped(name: str) -> bytes:
-    """The bytes that `to_text` would have spelled as `name`."""
-    return re.sub(rb"\\x([89a-f][0-9a-f])", lambda match: bytes([int(match[1], 16)]), name.encode())
+def to_bytes(name: str, exists: Callable[[bytes], bool]) -> bytes:
+    """Undo `to_text`, unless something really has a name with such a backslash in it."""
+    literal = name.encode()
+    if "\\x" not in name or exists(literal):
+        return literal
+    return re.sub(rb"\\x([89a-f][0-9a-f])", lambda match: bytes([int(match[1], 16)]), literal)

@@ -1,12 +1,11 @@
-"""Find the start of an HDF5 file, and refuse one that is plainly not whole."""
+"""Read the header of an HDF5 file, and refuse a file that is plainly not whole."""
 
 from typing import NamedTuple
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
-
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_LONGEST = 128
+from shardmill.tasks.sources.hdf5.errors import truncated
+from shardmill.tasks.sources.hdf5.signature import find_head, why_not
 
 
 class Superblock(NamedTuple):
@@ -15,35 +14,10 @@ class Superblock(NamedTuple):
     root: int | None  # The root group's address, if the file has the classic layout.
 
 
-def _find(blob: Blob) -> tuple[int, bytes] | None:
-    base = 0
-    while base + len(_SIGNATURE) <= blob.size:
-        head = blob.read(base, min(_LONGEST, blob.size - base))
-        if head.startswith(_SIGNATURE):
-            return base, head
-        base = base * 2 or 512
-    return None
-
-
-def has_signature(blob: Blob) -> bool:
-    """Whether the file is HDF5, with or without a user block before the signature."""
-    return _find(blob) is not None
-
-
-def truncated(detail: str) -> InputError:
-    return InputError(f"the file is truncated ({detail}); copy it again, or wait until it is fully written")
-
-
-def damaged(detail: object) -> InputError:
-    return InputError(f"the file is damaged ({detail}); restore it from a copy")
-
-
 def read_superblock(blob: Blob) -> Superblock:
-    if not blob.size:
-        raise InputError("the file is empty (0 bytes); copy it again or leave it out")
-    found = _find(blob)
+    found = find_head(blob)
     if found is None:
-        raise InputError("not an HDF5 file (it has no HDF5 signature); leave it out or choose a --reader")
+        raise InputError(why_not(blob))
     base, head = found
     if len(head) < 48:
         raise truncated("it ends inside its header")

@@ -1,0 +1,51 @@
+"""Memory for values, and reading scattered bytes into it."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.storage.arrays import Integers, offsets_of
+from shardmill.storage.stores import Blob
+
+Octets: TypeAlias = NDArray[np.uint8]
+
+_POOLED_BYTES = 64 << 10
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], *, zeroed: bool = False) -> NDArray[Any]:
+    """Like `np.empty`, but from Arrow's pool, whose pages stay mapped and are reused once released."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _POOLED_BYTES or dtype.hasobject:
+        return np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype)
+    buffer = pa.allocate_buffer(size)
+    if zeroed:
+        np.frombuffer(buffer, np.uint8).fill(0)
+    return np.ndarray(shape, dtype, buffer)
+
+
+def allocate_octets(*shape: int) -> Octets:
+    return allocate(shape, np.dtype(np.uint8))
+
+
+def read_extents(blob: Blob, offsets: Integers, sizes: Integers) -> Octets:
+    """Ranges of the file back to back. Neighbours are read in one call."""
+    if len(offsets) and (offsets.min() < 0 or sizes.min() < 0 or (sizes > blob.size - offsets).any()):
+        raise EOFError("data lies past its end")
+    edges = offsets_of(sizes)
+    octets = allocate_octets(int(edges[-1]))
+    if not len(octets):
+        return octets
+    firsts = np.append(0, np.flatnonzero(offsets[1:] != offsets[:-1] + sizes[:-1]) + 1)
+    starts, bounds = offsets[firsts].tolist(), np.append(edges[firsts], edges[-1])
+    whole, lows = octets.data, bounds.tolist()
+    targets = map(whole.__getitem__, map(slice, lows, lows[1:]))
+    if blob.path is None:
+        for target, data in zip(targets, blob.read_ranges(starts, np.diff(bounds).tolist()), strict=True):
+            target[:] = data
+    else:
+        for target, start in zip(targets, starts, strict=True):
+            blob.read_into(target, start)
+    return octets

@@ -1,0 +1,167 @@
+"""Gather variable-length values from the global heap, with no Python object for each.
+
+The heap is a set of collections. Each has a header of two 8-byte words, then objects, which are an index
+word, a size word and the bytes, padded to a word. Unused space has the index 0 and comes last.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.storage import arrays
+from shardmill.storage.arrays import Integers
+from shardmill.storage.encode import as_text
+from shardmill.storage.stores import Blob
+from shardmill.tasks.sources.hdf5.buffers import Octets, read_extents
+from shardmill.tasks.sources.hdf5.cells import notes_of, to_column
+from shardmill.tasks.sources.hdf5.places import HEAP_ID, Unexpected
+
+_SIGNATURE = int.from_bytes(b"GCOL\x01", "little")
+_INDEXES = 1 << 16
+_FEW = 32  # So few values are quicker to fetch one by one.
+_LOADED_BYTES = 16 << 20
+_LARGE_OBJECT_BYTES = 1024
+_PRUNING_ROUNDS = 16
+
+
+class Heap:
+    def __init__(self, blob: Blob, base: int) -> None:
+        self._blob, self._base = blob, base
+        self._objects = functools.lru_cache(16)(self._list_objects)
+
+    def follow(self, values: NDArray[Any]) -> pa.Array:
+        """The cells that a flat array of heap ids points to."""
+        element = notes_of(values.dtype)["heap"]
+        ids = values.view(HEAP_ID)
+        addresses, lengths = ids["collection"].astype(np.int64), ids["length"].astype(np.int64)
+        lengths[addresses == 0] = 0
+        sizes = lengths if element is None else lengths * element.itemsize
+        present = slice(None) if sizes.all() else np.flatnonzero(sizes)
+        data = self._gather(addresses[present], ids["index"][present].astype(np.int64), sizes[present])
+        offsets = arrays.offsets_of(lengths)
+        if element is not None:
+            cells = np.ndarray(offsets[-1], element, data)
+            return arrays.list_rows(to_column(cells, self.follow), offsets)
+        if not data.all():  # HDF5 ends a string at a NUL.
+            raise Unexpected
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+        return as_text(pa.Array.from_buffers(pa.large_binary(), len(ids), buffers))
+
+    def _gather(self, addresses: Integers, indexes: Integers, sizes: Integers) -> Octets:
+        """The bytes of some objects, back to back."""
+        if len(sizes) <= _FEW:
+            wanted = zip(addresses.tolist(), indexes.tolist(), sizes.tolist(), strict=True)
+            return np.frombuffer(b"".join(self._fetch(*each) for each in wanted), np.uint8)
+        runs = np.append(0, np.flatnonzero(addresses[1:] != addresses[:-1]) + 1)
+        collections, run_owners = np.unique(addresses[runs], return_inverse=True)
+        extents = self._extents(collections)
+        if extents.sum() > max(_LOADED_BYTES, 2 * sizes.sum()):  # The values are scattered over the heap.
+            halves = (slice(len(sizes) // 2), slice(len(sizes) // 2, None))
+            return np.concatenate([self._gather(addresses[h], indexes[h], sizes[h]) for h in halves])
+        owners = np.repeat(run_owners, np.diff(runs, append=len(addresses)))
+        octets = read_extents(self._blob, collections + self._base, extents)
+        words, edges = octets.view("<i8"), arrays.offsets_of(extents // 8)
+        headers = _scan(words, edges) if sizes.mean() < _LARGE_OBJECT_BYTES else None
+        if headers is None:
+            headers = _walk(words, edges)
+        chosen = _choose(words, edges, headers, owners, indexes)
+        spans = np.empty((len(headers), 2), np.int64)
+        spans[:, 0] = headers * 8 + 16
+        held = words[headers + 1]
+        spans[:, 1] = spans[:, 0] + held
+        if (held[chosen] != sizes).any() or (spans[:, 1][chosen] > edges[owners + 1] * 8).any():
+            raise Unexpected
+        # Seen as strings, objects alternate with the gaps between them, and Arrow can pick them out.
+        buffers = [None, pa.py_buffer(spans), pa.py_buffer(octets)]
+        pieces = pa.Array.from_buffers(pa.large_binary(), spans.size - 1, buffers)
+        return np.frombuffer(pieces.take(arrays.wrap(2 * chosen)).buffers()[2], np.uint8, sizes.sum())
+
+    def _extents(self, collections: Integers) -> Integers:
+        heads = read_extents(self._blob, collections + self._base, np.full_like(collections, 16)).view("<i8")
+        extents = heads[1::2]
+        if (heads[::2] & 0xFF_FFFF_FFFF != _SIGNATURE).any() or (extents % 8).any() or (extents < 16).any():
+            raise Unexpected
+        return extents
+
+    def _list_objects(self, collection: int) -> dict[int, tuple[int, int]]:
+        """The offset in the file and the size of each object of a collection."""
+        address = np.array([collection])
+        words = read_extents(self._blob, address + self._base, self._extents(address)).view("<i8")
+        edges = np.array([0, len(words)])
+        headers = _scan(words, edges) if len(words) <= _INDEXES else None
+        if headers is None:
+            headers = _walk(words, edges)
+        places = zip(
+            (headers * 8 + 16 + collection + self._base).tolist(), words[headers + 1].tolist(), strict=True
+        )
+        return dict(zip((words[headers] % _INDEXES).tolist(), places, strict=True))
+
+    def _fetch(self, collection: int, index: int, size: int) -> bytes:
+        offset, held = self._objects(collection).get(index, (0, None))
+        if held != size:
+            raise Unexpected
+        return self._blob.read(offset, size)
+
+
+def _scan(words: Integers, edges: Integers) -> Integers | None:
+    """Which words are object headers, or None if the data look too much like headers to tell quickly.
+
+    Take every word that could be one, then drop those that no other leads to until none is dropped.
+    """
+    headers = np.flatnonzero(words[:-1].view(np.uint64) - np.uint64(1) < _INDEXES - 1)
+    sizes = words[headers + 1]
+    plausible = sizes.view(np.uint64) < 8 * len(words)
+    headers, sizes = headers[plausible], sizes[plausible]
+    successors = np.minimum(headers + (sizes + 23 >> 3), len(words))
+    for _ in range(_PRUNING_ROUNDS):
+        is_reached = np.zeros(len(words) + 1, bool)
+        is_reached[edges[:-1] + 2] = is_reached[successors] = True
+        kept = is_reached[headers]
+        if kept.all():
+            return headers
+        headers, successors = headers[kept], successors[kept]
+    return None
+
+
+def _walk(words: Integers, edges: Integers) -> Integers:
+    """Which words are object headers, found by stepping from each to the next."""
+    headers, values = [], words.view(np.uint64).data
+    for start, stop in itertools.pairwise(edges.tolist()):
+        at = start + 2
+        while at + 2 <= stop and values[at] % _INDEXES:
+            headers.append(at)
+            at += values[at + 1] + 23 >> 3
+    return np.array(headers, np.int64)
+
+
+def _choose(
+    words: Integers, edges: Integers, headers: Integers, owners: Integers, indexes: Integers
+) -> Integers:
+    """For each wanted object, its place in `headers`."""
+    if not len(headers) or indexes.max() >= _INDEXES:
+        raise Unexpected
+    firsts = np.searchsorted(headers, edges)
+    keys = np.repeat(np.arange(len(edges) - 1) * _INDEXES, np.diff(firsts)) + (words[headers] & _INDEXES - 1)
+    wanted = owners * _INDEXES + indexes
+    # Objects are numbered in order, unless some were deleted.
+    chosen = np.clip(firsts[owners] + indexes - 1, 0, len(headers) - 1)
+    if (keys[chosen] != wanted).any():
+        order = np.argsort(keys, kind="stable")
+        chosen = order[np.minimum(np.searchsorted(keys[order], wanted), len(headers) - 1)]
+        if (keys[chosen] != wanted).any():
+            raise Unexpected
+    return chosen
+
+
+def pointed_bytes(values: NDArray[Any]) -> int:
+    """How many bytes the heap ids among some values point to."""
+    if values.dtype.names:
+        return sum(pointed_bytes(values[name]) for name in values.dtype.names)
+    if "heap" not in (notes := notes_of(values.dtype)):
+        return 0
+    lengths = values.reshape(-1).view(HEAP_ID)["length"]
+    return int(lengths.sum()) * (1 if notes["heap"] is None else notes["heap"].itemsize)

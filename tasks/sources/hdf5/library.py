@@ -1,0 +1,166 @@
+"""Describe and read anything in a file through h5py, which is the reference for the fast paths."""
+
+import array
+import contextlib
+import functools
+import math
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5d, h5g, h5t
+
+from shardmill.storage.errors import InputError
+from shardmill.storage.stores import Blob
+from shardmill.tasks.sources.hdf5.chunks import pack_index
+from shardmill.tasks.sources.hdf5.datatypes import conversion_of, datatype_of
+from shardmill.tasks.sources.hdf5.external import check_readable, segments
+from shardmill.tasks.sources.hdf5.filters import can_undo
+from shardmill.tasks.sources.hdf5.links import Files, Found, Unreachable
+from shardmill.tasks.sources.hdf5.names import to_bytes, to_text
+from shardmill.tasks.sources.hdf5.places import (
+    INLINE_BYTES,
+    Chunked,
+    Contiguous,
+    Datatype,
+    Entry,
+    Indirect,
+    Inline,
+    Place,
+    Text,
+    Unexpected,
+    stored_dtype,
+)
+from shardmill.tasks.sources.hdf5.readers import AttributeReader, ExternalReader, Reader
+from shardmill.tasks.sources.tree import Group, Link
+
+
+class Library:
+    """With `reference`, entries get no places, so that all of their values are read here too."""
+
+    def __init__(self, blob: Blob, folder: str, *, reference: bool) -> None:
+        self._reference = reference
+        self._files = Files(blob, folder)
+
+    def _open(self, path: str) -> Any:
+        """None for a link that is not followed, which has neither members nor attributes."""
+        try:
+            return self._files.find(path).id
+        except Unreachable:
+            return None
+
+    def members(self, group: str) -> list[str]:
+        item = self._open(group)
+        names: list[bytes] = []
+        if isinstance(item, h5g.GroupID):
+            item.links.iterate(names.append)
+        return [to_text(name) for name in sorted(names)]
+
+    def node(self, path: str) -> Group | Link | Entry:
+        try:
+            found = self._files.find(path)
+        except Unreachable as reason:
+            return Link(path, self._files.target(path), str(reason))
+        if not isinstance(found.id, h5d.DatasetID):
+            return Group(path)
+        datatype, creation = datatype_of(found.id.get_type()), found.id.get_create_plist()
+        try:
+            check_readable(self._files, found, creation)
+        except InputError as error:
+            return Entry(_declared_shape(found, creation), datatype, problem=str(error))
+        shape = found.id.shape
+        chunk = creation.get_chunk() if creation.get_layout() == h5d.CHUNKED else ()
+        place: Place = Indirect(math.prod(chunk) * datatype.size if chunk else 0)
+        if shape is not None and datatype.stored and not self._reference and self._is_direct(found):
+            with contextlib.suppress(Unexpected):
+                place = _place(found, creation, shape, chunk, datatype)
+        return Entry(shape, datatype, place, chunk[0] if chunk and creation.get_nfilters() else 1)
+
+    def _is_direct(self, found: Found) -> bool:
+        return found.file is self._files.main and found.file.superblock.is_64_bit
+
+    def datatype(self, path: str, attribute: bytes | None = None) -> Datatype | None:
+        item = self._open(path)
+        if attribute is not None:
+            return datatype_of(h5a.open(item, attribute).get_type())
+        return datatype_of(item.get_type()) if isinstance(item, h5d.DatasetID) else None
+
+    def attributes(self, path: str) -> dict[bytes, Entry]:
+        names: list[bytes] = []
+        if item := self._open(path):
+            h5a.iterate(item, names.append)
+        return {name: self._attribute(h5a.open(item, name)) for name in names}
+
+    def _attribute(self, item: Any) -> Entry:
+        kind, shape = item.get_type(), item.shape
+        datatype = datatype_of(kind)
+        if shape is None or not datatype.stored or self._reference:
+            return Entry(shape, datatype)
+        if not datatype.is_variable and 0 < math.prod(shape) * datatype.size <= INLINE_BYTES:
+            values = np.empty(shape, f"V{kind.get_size()}")
+            item.read(values, kind)
+            return Entry(shape, datatype, Inline(datatype.stored, values.tobytes()))
+        if not shape and datatype.is_variable and isinstance(kind, h5t.TypeStringID):
+            dtype, memory = conversion_of(kind)
+            item.read(values := np.empty((), dtype), memory)
+            if len(text := _as_bytes(values.item())) <= INLINE_BYTES:
+                return Entry(shape, datatype, Text(text))
+        return Entry(shape, datatype)
+
+    def reader(self, path: str, attribute: str | None) -> Reader:
+        found = self._files.find(path)
+        if attribute is not None:
+            name = to_bytes(attribute, functools.partial(h5a.exists, found.id))
+            return AttributeReader(found.file, h5a.open(found.id, name))
+        creation = found.id.get_create_plist()
+        check_readable(self._files, found, creation)
+        if creation.get_external_count():
+            return ExternalReader(found.file, found.id, segments(self._files, found, creation))
+        return Reader(found.file, found.id)
+
+    def close(self) -> None:
+        self._files.close()
+
+
+def _as_bytes(text: str | bytes | None) -> bytes:
+    return text.encode(errors="surrogateescape") if isinstance(text, str) else text or b""
+
+
+def _declared_shape(found: Found, creation: Any) -> tuple[int, ...] | None:
+    """Asking a virtual dataset for its shape may open its sources."""
+    if creation.get_layout() == h5d.VIRTUAL:
+        return creation.get_virtual_vspace(0).shape
+    return found.id.shape
+
+
+def _place(
+    found: Found, creation: Any, shape: tuple[int, ...], chunk: tuple[int, ...], datatype: Datatype
+) -> Place:
+    item, dtype = found.id, stored_dtype(datatype.stored)
+    if not chunk:
+        size = math.prod(shape) * dtype.itemsize
+        if not size or item.get_storage_size() != size or creation.get_external_count():
+            raise Unexpected
+        if (offset := item.get_offset()) is None:
+            raise Unexpected
+        return Contiguous(datatype.stored, offset)
+    filters = [creation.get_filter(place) for place in range(creation.get_nfilters())]
+    # Older libraries differ in whether a chunk's address counts the user block.
+    is_doubtful = found.file.superblock.base and h5py.version.hdf5_version_tuple < (2,)
+    if is_doubtful or not can_undo([number for number, *_ in filters]):
+        raise Unexpected
+    table = array.array("q")
+    item.chunk_iter(lambda each: table.extend((each[2], each[3], each[1], *each[0])))
+    widths, packed = pack_index(shape, chunk, np.frombuffer(table, np.int64).reshape(-1, 3 + len(shape)))
+    pipeline = tuple((number, parameters[0] if parameters else 0) for number, _, parameters, _ in filters)
+    return Chunked(datatype.stored, chunk, pipeline, _fill(creation, dtype), widths, packed)
+
+
+def _fill(creation: Any, dtype: np.dtype[Any]) -> bytes:
+    is_unused = creation.get_fill_time() == h5d.FILL_TIME_NEVER
+    if is_unused or creation.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED:
+        return b""
+    if dtype.kind not in "iuf" or dtype.metadata:
+        raise Unexpected
+    creation.get_fill_value(value := np.zeros(1, dtype))
+    return value.tobytes()

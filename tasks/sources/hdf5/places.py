@@ -1,0 +1,128 @@
+"""Where an array's bytes are and what they mean: all that reading it without h5py needs."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.storage.types import Type
+
+HEAP_ID = np.dtype([("length", "<u4"), ("collection", "<u8"), ("index", "<u4")])
+CHUNK_FIELDS = ("number", "offset", "size", "mask")
+INLINE_BYTES = 256
+
+
+class Unexpected(Exception):
+    """A fast path has met something that it does not cover, so h5py takes over."""
+
+
+class Stored(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The bytes of one cell as the file holds them: a NumPy dtype that can be serialised."""
+
+    code: str
+    fields: tuple[tuple[str, int, Stored], ...] = ()  # Name, offset and type.
+    base: Stored | None = None  # The element of an array, or of a sequence in the heap.
+    shape: tuple[int, ...] = ()
+    enum: tuple[tuple[str, int], ...] = ()
+    ending: Literal["", "nul", "spaces"] = ""  # How fixed text ends, if not as NumPy's does.
+    in_heap: bool = False
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.in_heap:
+            return np.dtype(self.code, metadata={"heap": self.base.dtype if self.base else None})
+        if self.base:
+            return np.dtype((self.base.dtype, self.shape))
+        if self.fields:
+            names, offsets, members = zip(*self.fields, strict=True)
+            formats, size = [member.dtype for member in members], np.dtype(self.code).itemsize
+            return np.dtype({"names": names, "offsets": offsets, "formats": formats, "itemsize": size})
+        if self.enum:
+            return np.dtype(self.code, metadata={"enum": dict(self.enum)})
+        return np.dtype(self.code, metadata={"ending": self.ending}) if self.ending else np.dtype(self.code)
+
+
+@functools.lru_cache(maxsize=1024)
+def stored_dtype(encoded: bytes) -> np.dtype[Any]:
+    return msgspec.msgpack.decode(encoded, type=Stored).dtype
+
+
+class _Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    pass
+
+
+class Contiguous(_Place, frozen=True, tag=0):
+    stored: bytes  # An encoded `Stored`.
+    offset: int
+
+
+class Inline(_Place, frozen=True, tag=1):
+    """A small value, kept when it was seen."""
+
+    stored: bytes
+    data: bytes
+
+
+class Text(_Place, frozen=True, tag=2):
+    """One short variable-length string, kept when it was seen."""
+
+    data: bytes
+
+
+class Chunked(_Place, frozen=True, tag=3):
+    stored: bytes
+    chunk: tuple[int, ...]
+    filters: tuple[tuple[int, int], ...]  # Each one's id and first parameter, in the order of writing.
+    fill: bytes  # One cell, or empty for zeros.
+    widths: str  # A NumPy character code for each of `CHUNK_FIELDS`.
+    packed: bytes
+
+    @property
+    def index(self) -> NDArray[Any]:
+        """The chunks that were written, sorted by their number in the C order of the chunk grid."""
+        return np.frombuffer(self.packed, index_dtype(self.widths))
+
+
+class Indirect(_Place, frozen=True, tag=4):
+    """Only h5py can read it."""
+
+    chunk_bytes: int = 0
+
+
+Direct: TypeAlias = Contiguous | Inline | Chunked
+Place: TypeAlias = Direct | Text | Indirect
+
+encode_place = msgspec.msgpack.Encoder().encode
+_decoder = msgspec.msgpack.Decoder(Place)
+
+
+def decode_place(encoded: bytes) -> Place:
+    return _decoder.decode(encoded) if encoded else Indirect()
+
+
+@functools.cache
+def index_dtype(widths: str) -> np.dtype[Any]:
+    return np.dtype([(name, f"<{width}") for name, width in zip(CHUNK_FIELDS, widths, strict=True)])
+
+
+class Datatype(NamedTuple):
+    element: Type
+    size: int  # Of one cell, not counting what it points to.
+    stored: bytes = b""  # An encoded `Stored`; empty if HDF5 must convert the bytes.
+    is_variable: bool = False
+    enums: tuple[tuple[str, Inline, int], ...] = ()  # Field path, the table of codes, and its length.
+    problem: str = ""
+
+
+class Entry(NamedTuple):
+    """What the file's metadata says about a dataset or an attribute."""
+
+    shape: tuple[int, ...] | None
+    datatype: Datatype
+    place: Place = Indirect()
+    chunk_rows: int = 1
+    problem: str = ""

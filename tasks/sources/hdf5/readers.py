@@ -1,0 +1,68 @@
+"""Read the values of one dataset or attribute through h5py."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from h5py import h5s, h5t
+from numpy.typing import NDArray
+
+from shardmill.tasks.sources.hdf5.buffers import allocate
+from shardmill.tasks.sources.hdf5.datatypes import conversion_of
+from shardmill.tasks.sources.hdf5.errors import truncated
+from shardmill.tasks.sources.hdf5.external import Segment, read_segments
+from shardmill.tasks.sources.hdf5.links import File
+from shardmill.tasks.sources.hdf5.objects import follow_objects
+
+
+class Reader:
+    def __init__(self, file: File, item: Any) -> None:
+        self._file, self._item, self._shape = file, item, item.shape
+        self._dtype, self._memory = conversion_of(item.get_type())
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """A scalar counts as one row."""
+        shape = (stop - start, *self._shape[1:])
+        if not math.prod(shape):
+            return np.empty(shape, self._dtype)
+        values = self._read(start, shape)
+        # HDF5 reads zeros past the end of a file that shrinks while it is open.
+        if self._file.path and os.path.getsize(self._file.path) < self._file.size:
+            raise truncated("it shrank while it was read")
+        return values
+
+    def follow(self, values: NDArray[Any]) -> pa.Array:
+        return follow_objects(self._file, values)
+
+    def _read(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
+        space = self._item.get_space()
+        if self._shape:
+            space.select_hyperslab((start,) + (0,) * (len(shape) - 1), shape)
+        values = allocate(shape, self._dtype, zeroed=True)  # HDF5 may skip cells that were never written.
+        self._item.read(h5s.create_simple(shape), space, values, self._memory)
+        return values
+
+
+class AttributeReader(Reader):
+    def _read(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
+        values = np.zeros(self._shape or (1,), self._dtype)
+        self._item.read(values, self._memory)
+        return values[start : start + shape[0]]
+
+
+class ExternalReader(Reader):
+    """HDF5 would look for external storage in the working folder, not beside the file."""
+
+    def __init__(self, file: File, item: Any, segments: list[Segment]) -> None:
+        super().__init__(file, item)
+        self._segments = segments
+
+    def _read(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
+        kind, count = self._item.get_type(), math.prod(shape)
+        size = kind.get_size()
+        octets = np.zeros(count * max(size, self._dtype.itemsize), np.uint8)
+        read_segments(self._segments, octets.data[: count * size], start * math.prod(shape[1:]) * size)
+        h5t.convert(kind, self._memory, count, octets, np.zeros_like(octets))
+        return np.ndarray(shape, self._dtype, octets)
