@@ -48,7 +48,7 @@ class Catalog:
         base, _, root = self._superblock
         if root is not None and not self._reference:
             if self._classic is None:
-                self._classic = Classic(self._blob, base, root, lambda *item: self.library.datatype(*item))
+                self._classic = Classic(self._blob, base, root)
             try:
                 return question(self._classic)
             except (*DECLINED, *LIBRARY_ERRORS):

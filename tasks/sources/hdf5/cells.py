@@ -38,6 +38,20 @@ def notes_of(dtype: np.dtype[Any]) -> Mapping[str, Any]:
     return dtype.metadata or {}
 
 
+def is_variable(dtype: np.dtype[Any]) -> bool:
+    """Whether any part of a cell points elsewhere."""
+    dtype = dtype.base
+    return (
+        dtype.hasobject or "heap" in notes_of(dtype) or any(is_variable(dtype[n]) for n in dtype.names or ())
+    )
+
+
+def pointed_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    """The element of a variable-length array, as we or h5py note it."""
+    element = notes_of(dtype).get("heap", notes_of(dtype).get("vlen"))
+    return element if isinstance(element, np.dtype) else None
+
+
 def enum_members(dtype: np.dtype[Any]) -> tuple[tuple[str, int], ...]:
     """An enum's names and codes, in the order of the codes."""
     members = notes_of(dtype).get("enum", {}).items()

@@ -8,14 +8,15 @@ import bisect
 import functools
 import math
 import struct
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.hdf5 import messages
 from shardmill.tasks.sources.hdf5.chunks import pack_index
+from shardmill.tasks.sources.hdf5.datatypes import plain_datatype
 from shardmill.tasks.sources.hdf5.names import to_text
 from shardmill.tasks.sources.hdf5.places import (
     INLINE_BYTES,
@@ -26,14 +27,10 @@ from shardmill.tasks.sources.hdf5.places import (
     Inline,
     Place,
     Unexpected,
-    stored_dtype,
 )
 from shardmill.tasks.sources.tree import Group
 
 DECLINED = (Unexpected, struct.error, LookupError, ValueError)
-
-# Asks the library for the datatype of a dataset, or of one of its attributes.
-Ask: TypeAlias = Callable[[str, bytes | None], Datatype | None]
 
 _PREFIX = struct.Struct("<BxHxxxxIxxxx")
 _MESSAGE = struct.Struct("<HHBxxx")
@@ -45,9 +42,6 @@ _SYMBOL = struct.Struct("<QQ24x")
 _UNDEFINED = 2**64 - 1
 _CACHED = 256
 _T = TypeVar("_T")
-
-# Files share their datatypes, so what the library made of each message is remembered.
-_datatypes: dict[bytes, Datatype] = {}
 
 
 class _Header(NamedTuple):
@@ -65,9 +59,9 @@ class _Node(NamedTuple):
 
 
 class Classic:
-    def __init__(self, blob: Blob, base: int, root: int, ask: Ask) -> None:
+    def __init__(self, blob: Blob, base: int, root: int) -> None:
         self._stream, self._size = blob.stream(), blob.size
-        self._base, self._root, self._ask = base, root, ask
+        self._base, self._root = base, root
         self._headers: dict[str, _Header] = {}
         self._nodes: dict[int, _Node] = {}
         self._heaps: dict[int, bytes] = {}
@@ -81,9 +75,9 @@ class Classic:
         if messages.SYMBOL_TABLE in bodies:
             return Group(path)
         shape = messages.shape_of(bodies[messages.DATASPACE])
-        datatype = self._datatype(bodies[messages.DATATYPE], path, None)
+        datatype = _datatype(bodies[messages.DATATYPE])
         layout = bodies[messages.LAYOUT]
-        size = math.prod(shape) * stored_dtype(datatype.stored).itemsize
+        size = math.prod(shape) * datatype.size
         if layout.startswith(messages.CHUNKED):
             place = self._chunked(bodies, shape, datatype)
             return Entry(shape, datatype, place, place.chunk[0] if place.filters else 1)
@@ -102,14 +96,14 @@ class Classic:
 
     def datatype(self, path: str) -> Datatype | None:
         message = self._header(path).bodies.get(messages.DATATYPE)
-        return None if message is None else self._datatype(message, path, None)
+        return None if message is None else _datatype(message)
 
     def attributes(self, path: str) -> dict[bytes, Entry]:
         entries = {}
         for body, offset in self._header(path).attributes:
             name, message, shape, start = messages.parse_attribute(body)
-            datatype = self._datatype(message, path, name)
-            size = math.prod(shape) * stored_dtype(datatype.stored).itemsize
+            datatype = _datatype(message)
+            size = math.prod(shape) * datatype.size
             if start + size > len(body):
                 raise Unexpected
             place: Place = Contiguous(datatype.stored, offset + start)
@@ -126,19 +120,6 @@ class Classic:
             raise Unexpected
         self._stream.seek(self._base + address)
         return self._stream.read(size)
-
-    def _datatype(self, message: bytes, path: str, attribute: bytes | None) -> Datatype:
-        datatype = _datatypes.get(message)
-        if datatype is None:
-            datatype = self._ask(path, attribute)
-            if datatype is None:  # The object is a named type.
-                raise Unexpected
-            if datatype.stored and stored_dtype(datatype.stored).itemsize != messages.cell_size(message):
-                datatype = datatype._replace(stored=b"")
-            _remember(_datatypes, message, datatype, 16 * _CACHED)
-        if not datatype.stored:
-            raise Unexpected
-        return datatype
 
     def _header(self, path: str) -> _Header:
         if header := self._headers.get(path):
@@ -227,7 +208,7 @@ class Classic:
         return _remember(self._heaps, heap, self._read(address, size), 4 * _CACHED)
 
     def _chunked(self, bodies: dict[int, bytes], shape: tuple[int, ...], datatype: Datatype) -> Chunked:
-        size = stored_dtype(datatype.stored).itemsize
+        size = datatype.size
         address, chunk = messages.parse_chunking(bodies[messages.LAYOUT], len(shape), size)
         filters = messages.parse_filters(bodies[messages.FILTERS]) if messages.FILTERS in bodies else ()
         fill = messages.parse_fill(bodies[messages.FILL], size)
@@ -249,6 +230,14 @@ class Classic:
             return [body]
         children = np.frombuffer(body, key)["child"].astype(np.uint64).tolist()
         return [leaf for child in children for leaf in self._chunk_leaves(child, key, level - 1, seen)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _datatype(message: bytes) -> Datatype:
+    datatype = plain_datatype(message)
+    if datatype.size != messages.cell_size(message):
+        raise Unexpected
+    return datatype
 
 
 @functools.cache

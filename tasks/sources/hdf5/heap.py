@@ -17,7 +17,7 @@ from shardmill.storage.arrays import Integers
 from shardmill.storage.encode import as_text
 from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.hdf5.buffers import Octets, read_extents
-from shardmill.tasks.sources.hdf5.cells import notes_of, to_column
+from shardmill.tasks.sources.hdf5.cells import Follow, notes_of, pointed_dtype, to_column
 from shardmill.tasks.sources.hdf5.places import HEAP_ID, Unexpected
 
 _SIGNATURE = int.from_bytes(b"GCOL\x01", "little")
@@ -35,21 +35,14 @@ class Heap:
 
     def follow(self, values: NDArray[Any]) -> pa.Array:
         """The cells that a flat array of heap ids points to."""
-        element = notes_of(values.dtype)["heap"]
+        element = pointed_dtype(values.dtype)
         ids = values.view(HEAP_ID)
         addresses, lengths = ids["collection"].astype(np.int64), ids["length"].astype(np.int64)
         lengths[addresses == 0] = 0
         sizes = lengths if element is None else lengths * element.itemsize
         present = slice(None) if sizes.all() else np.flatnonzero(sizes)
         data = self._gather(addresses[present], ids["index"][present].astype(np.int64), sizes[present])
-        offsets = arrays.offsets_of(lengths)
-        if element is not None:
-            cells = np.ndarray(offsets[-1], element, data)
-            return arrays.list_rows(to_column(cells, self.follow), offsets)
-        if not data.all():  # HDF5 ends a string at a NUL.
-            raise Unexpected
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-        return as_text(pa.Array.from_buffers(pa.large_binary(), len(ids), buffers))
+        return _cells(element, arrays.offsets_of(lengths), data, self.follow)
 
     def _gather(self, addresses: Integers, indexes: Integers, sizes: Integers) -> Octets:
         """The bytes of some objects, back to back."""
@@ -105,6 +98,20 @@ class Heap:
         if held != size:
             raise Unexpected
         return self._blob.read(offset, size)
+
+
+def follow_nothing(values: NDArray[Any]) -> pa.Array:
+    """The cells of no heap ids, which show their type."""
+    return _cells(pointed_dtype(values.dtype), np.zeros(1, np.int64), np.empty(0, np.uint8), follow_nothing)
+
+
+def _cells(element: np.dtype[Any] | None, offsets: Integers, data: Octets, follow: Follow) -> pa.Array:
+    if element is not None:
+        return arrays.list_rows(to_column(np.ndarray(offsets[-1], element, data), follow), offsets)
+    if not data.all():  # HDF5 ends a string at a NUL.
+        raise Unexpected
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return as_text(pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers))
 
 
 def _scan(words: Integers, edges: Integers) -> Integers | None:

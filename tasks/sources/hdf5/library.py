@@ -13,7 +13,7 @@ from h5py import h5a, h5d, h5g, h5t
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.hdf5.chunks import pack_index
-from shardmill.tasks.sources.hdf5.datatypes import conversion_of, datatype_of
+from shardmill.tasks.sources.hdf5.conversions import conversion_of, datatype_of
 from shardmill.tasks.sources.hdf5.external import check_readable, segments
 from shardmill.tasks.sources.hdf5.filters import can_undo
 from shardmill.tasks.sources.hdf5.links import Files, Found, Unreachable
@@ -79,10 +79,8 @@ class Library:
     def _is_direct(self, found: Found) -> bool:
         return found.file is self._files.main and found.file.superblock.is_64_bit
 
-    def datatype(self, path: str, attribute: bytes | None = None) -> Datatype | None:
+    def datatype(self, path: str) -> Datatype | None:
         item = self._open(path)
-        if attribute is not None:
-            return datatype_of(h5a.open(item, attribute).get_type())
         return datatype_of(item.get_type()) if isinstance(item, h5d.DatasetID) else None
 
     def attributes(self, path: str) -> dict[bytes, Entry]:

@@ -114,7 +114,7 @@ class Datatype(NamedTuple):
     size: int  # Of one cell, not counting what it points to.
     stored: bytes = b""  # An encoded `Stored`; empty if HDF5 must convert the bytes.
     is_variable: bool = False
-    enums: tuple[tuple[str, Inline, int], ...] = ()  # Field path, the table of codes, and its length.
+    enums: tuple[tuple[str, Entry], ...] = ()  # A named table of codes for each enum in it.
     problem: str = ""
 
 

@@ -10,7 +10,7 @@ from h5py import h5s, h5t
 from numpy.typing import NDArray
 
 from shardmill.tasks.sources.hdf5.buffers import allocate
-from shardmill.tasks.sources.hdf5.datatypes import conversion_of
+from shardmill.tasks.sources.hdf5.conversions import conversion_of
 from shardmill.tasks.sources.hdf5.errors import truncated
 from shardmill.tasks.sources.hdf5.external import Segment, read_segments
 from shardmill.tasks.sources.hdf5.links import File

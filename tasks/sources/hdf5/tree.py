@@ -7,10 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 
-from shardmill.storage.conform import type_of
 from shardmill.storage.encode import shape_rows, texts
 from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
@@ -18,6 +16,7 @@ from shardmill.storage.types import TEXT
 from shardmill.tasks.sources.hdf5 import chunks
 from shardmill.tasks.sources.hdf5.catalog import Catalog
 from shardmill.tasks.sources.hdf5.cells import Follow, to_column
+from shardmill.tasks.sources.hdf5.datatypes import is_enum_table
 from shardmill.tasks.sources.hdf5.direct import read_cells, read_rows
 from shardmill.tasks.sources.hdf5.errors import explained
 from shardmill.tasks.sources.hdf5.heap import Heap, pointed_bytes
@@ -38,8 +37,6 @@ from shardmill.tasks.sources.hdf5.places import (
 from shardmill.tasks.sources.hdf5.superblock import read_superblock
 from shardmill.tasks.sources.hdf5.windows import Budget, Demand, ReadRows, blocks
 from shardmill.tasks.sources.tree import Array, Group, Link, Tree, join
-
-ENUM_ATTRIBUTE = "__enum__"
 
 _BLOCK_BYTES = 256 << 10
 _HEAP_BLOCK_BYTES = 4 << 20  # Collections at the edges of a block are read again for the next.
@@ -76,10 +73,7 @@ class Hdf5Tree(Tree):
         entries = self._catalog.attributes(path)
         found = [self._describe(path, to_text(name), entries[name]) for name in sorted(entries)]
         if datatype := self._catalog.datatype(path):
-            for field, table, count in datatype.enums:
-                element = type_of(to_column(np.empty(0, stored_dtype(table.stored)), self._heap.follow))
-                name, place = ENUM_ATTRIBUTE + field, encode_place(table)
-                found.append(Array(path, name, (count,), element, len(table.data), place=place))
+            found += [self._describe(path, name, entry) for name, entry in datatype.enums]
         return found
 
     def _describe(self, path: str, attribute: str | None, entry: Entry) -> Array:
@@ -119,7 +113,7 @@ class Hdf5Tree(Tree):
     def _place(self, array: Array) -> Place:
         if array.problem:
             raise InputError(f"{_label(array)}: {array.problem}")
-        if self._reference and not (array.attribute or "").startswith(ENUM_ATTRIBUTE):
+        if self._reference and not is_enum_table(array.attribute):
             return Indirect()
         return decode_place(array.place)
 

@@ -1,0 +1,93 @@
+"""How h5py reads each HDF5 datatype."""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from h5py import h5t
+
+from shardmill.storage.errors import InputError
+from shardmill.storage.types import NULL
+from shardmill.tasks.sources.hdf5.cells import is_variable
+from shardmill.tasks.sources.hdf5.datatypes import describe, plain_datatype
+from shardmill.tasks.sources.hdf5.encoded import DEEPEST, parse_datatype
+from shardmill.tasks.sources.hdf5.objects import follow_objects
+from shardmill.tasks.sources.hdf5.places import Datatype, Unexpected
+
+
+class Conversion(NamedTuple):
+    dtype: np.dtype[Any]
+    memory: Any  # The HDF5 type of `dtype`.
+
+
+class _Kind:
+    """An open type, compared by its encoding. `h5t.decode` would not give a reference type back."""
+
+    def __init__(self, kind: Any) -> None:
+        # A copy, since a named type would keep its file open.
+        self.id, self.message = kind.copy(), kind.encode()[2:]
+
+    def __hash__(self) -> int:
+        return hash(self.message)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Kind) and self.message == other.message
+
+
+def datatype_of(kind: Any) -> Datatype:
+    try:
+        return plain_datatype(kind.encode()[2:])
+    except Unexpected:
+        return _converted_datatype(_Kind(kind))
+
+
+def conversion_of(kind: Any) -> Conversion:
+    return _conversion(_Kind(kind))
+
+
+@functools.lru_cache(maxsize=256)
+def _converted_datatype(kind: _Kind) -> Datatype:
+    try:
+        return describe(_conversion(kind).dtype, functools.partial(follow_objects, None))
+    except (TypeError, ValueError, InputError) as error:
+        return Datatype(NULL, kind.id.get_size(), problem=f"its type cannot be read ({error})")
+
+
+@functools.lru_cache(maxsize=256)
+def _conversion(kind: _Kind) -> Conversion:
+    _check_depth(kind.id, 1)
+    with contextlib.suppress(TypeError, ValueError):
+        return Conversion(kind.id.dtype, h5t.py_create(kind.id.dtype))
+    # h5py has no dtype for times, for pairs of half floats or for names that are not UTF-8.
+    with contextlib.suppress(Unexpected):
+        if not is_variable(dtype := parse_datatype(kind.message)[1]):
+            return Conversion(dtype, kind.id)
+    dtype = _widened(kind.id)
+    return Conversion(dtype, h5t.py_create(dtype))
+
+
+def _widened(kind: Any) -> np.dtype[Any]:
+    """Integers of odd sizes, such as 24-bit samples, get the next size that NumPy has."""
+    match kind.get_class():
+        case h5t.INTEGER if kind.get_size() not in (1, 2, 4, 8) and kind.get_precision() <= 64:
+            return np.dtype(f"{'i' if kind.get_sign() else 'u'}{4 if kind.get_precision() <= 32 else 8}")
+        case h5t.COMPOUND:
+            names = [kind.get_member_name(member).decode() for member in range(kind.get_nmembers())]
+            return np.dtype(list(zip(names, map(_widened, _parts(kind)), strict=True)))
+        case h5t.ARRAY:
+            return np.dtype((_widened(kind.get_super()), kind.get_array_dims()))
+    return kind.dtype
+
+
+def _parts(kind: Any) -> list[Any]:
+    if kind.get_class() == h5t.COMPOUND:
+        return [kind.get_member_type(member) for member in range(kind.get_nmembers())]
+    return [kind.get_super()] if kind.get_class() in (h5t.ARRAY, h5t.VLEN) else []
+
+
+def _check_depth(kind: Any, depth: int) -> None:
+    if depth > DEEPEST:
+        raise InputError(f"it is nested more than {DEEPEST} deep")
+    for part in _parts(kind):
+        _check_depth(part, depth + 1)
