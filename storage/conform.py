@@ -79,9 +79,9 @@ def _conform_fields(
 def conform(array: pa.Array, target: Type, tensors: TensorEncoding = "arrow") -> pa.Array:
     """Convert to `target`, which `unify` has found to hold the array's own type."""
     arrow = arrow_type(target, tensors)
-    if array.type == arrow and not _has_enum(target):
+    if array.type == arrow and not has_enum(target):
         return array
-    if pa.types.is_null(array.type) and not _has_enum(target):
+    if pa.types.is_null(array.type) and not has_enum(target):
         return pa.nulls(len(array), arrow)
     if isinstance(target, Enum):
         return _as_enum(array, target)
@@ -107,10 +107,10 @@ def conform(array: pa.Array, target: Type, tensors: TensorEncoding = "arrow") ->
         raise InputError(f"{array.type} values do not fit the column's type, {target}: {error}") from None
 
 
-def _has_enum(kind: Type) -> bool:
+def has_enum(kind: Type) -> bool:
     kind = innermost(kind)
     if isinstance(kind, Record):
-        return any(_has_enum(field) for _, field in kind.fields)
+        return any(has_enum(field) for _, field in kind.fields)
     return isinstance(kind, Enum)
 
 

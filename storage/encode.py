@@ -197,12 +197,14 @@ def as_text(binary: pa.Array) -> pa.Array:
     return text
 
 
+def binaries(values: Sequence[bytes]) -> pa.Array:
+    return _binary(np.fromiter(map(len, values), np.int64, len(values)), b"".join(values))
+
+
 def texts(values: Sequence[str | bytes]) -> pa.Array:
     """Text, or bytes if any value is not UTF-8. Escaped surrogates stand for the bytes they replaced."""
-    encoded = [
-        value.encode(errors="surrogateescape") if isinstance(value, str) else value for value in values
-    ]
-    return as_text(_binary(np.fromiter(map(len, encoded), np.int64, len(encoded)), b"".join(encoded)))
+    encoded = [text.encode(errors="surrogateescape") if isinstance(text, str) else text for text in values]
+    return as_text(binaries(encoded))
 
 
 def _objects(values: list[Any]) -> pa.Array:

@@ -1,6 +1,8 @@
 """An input file, as jobs and datasets record it."""
 
+import itertools
 import re
+from collections.abc import Collection
 
 import msgspec
 
@@ -21,6 +23,10 @@ class InputFile(msgspec.Struct, frozen=True):
     def fingerprint(self) -> tuple[int, str]:
         return self.size, self.stamp
 
+    def under(self, root: str) -> "InputFile":
+        """The same file, named from another folder above it."""
+        return InputFile(root, self.location[len(root) :].lstrip("/"), self.size, self.stamp)
+
     def open(self) -> Blob:
         return open_store(self.root).open(self.name)
 
@@ -40,3 +46,8 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts `ep2` before `ep10`."""
     pieces = re.split(r"([0-9]+)", name)
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
+
+
+def some_of(names: Collection[str], most: int = 3) -> str:
+    shown = ", ".join(itertools.islice(names, most))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

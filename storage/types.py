@@ -157,7 +157,7 @@ def array_of(element: Type, shape: tuple[int, ...]) -> Type:
     if isinstance(element, Record) and element != LONG_DOUBLE:
         return Record(tuple((name, array_of(field, shape)) for name, field in element.fields))
     if isinstance(element, Tensor):
-        element, shape = element.element, shape + element.shape
+        shape, element = shape + element.shape, element.element
     tensor = Tensor(element, shape)
     # Few readers can open a fixed-size list of nothing.
     return nullable(tensor) if 0 in shape else tensor

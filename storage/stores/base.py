@@ -7,7 +7,7 @@ Keys are relative paths with `/`. A missing key raises `FileNotFoundError`, a fa
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, Self
 
@@ -76,8 +76,8 @@ class Store(ABC):
         """The file at `key`, or None if there is none or it is a folder."""
 
     @abstractmethod
-    def walk(self, folder: str = "", depth: int | None = None) -> Iterator[Entry]:
-        """The files under a folder, in any order, at most `depth` levels down (1: its own files)."""
+    def walk(self, folder: str = "", enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+        """The files under a folder, in any order, but for those in subfolders that `enter` declines."""
 
     @abstractmethod
     def create(self, key: str) -> AbstractContextManager[Sink]:
@@ -100,6 +100,11 @@ class Store(ABC):
 
     @abstractmethod
     def delete_folder(self, folder: str) -> None: ...
+
+    def names(self, folder: str) -> list[str]:
+        """The sorted names of a folder's own files, less any that are still being written."""
+        found = (entry.key.rpartition("/")[2] for entry in self.walk(folder, lambda _: False))
+        return sorted(name for name in found if not name.startswith("."))
 
     def write(self, key: str, data: bytes) -> None:
         with self.create(key) as sink:

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from stat import S_ISDIR
 from typing import TYPE_CHECKING, BinaryIO
@@ -74,12 +74,12 @@ class PosixStore(Store):
             return None
         return None if S_ISDIR(status.st_mode) else Entry(key, status.st_size, str(status.st_mtime_ns))
 
-    def walk(self, folder: str = "", depth: int | None = None) -> Iterator[Entry]:
-        return self._walk(folder, depth, frozenset())
+    def walk(self, folder: str = "", enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+        return self._walk(folder, enter or (lambda _: True), frozenset())
 
-    def _walk(self, folder: str, depth: int | None, ancestors: frozenset[str]) -> Iterator[Entry]:
+    def _walk(self, folder: str, enter: Callable[[str], bool], ancestors: frozenset[str]) -> Iterator[Entry]:
         real = os.path.realpath(self._path(folder))
-        if depth == 0 or real in ancestors:  # A link back up the tree would never end.
+        if real in ancestors:  # A link back up the tree would never end.
             return
         try:
             children = list(os.scandir(real))
@@ -88,7 +88,8 @@ class PosixStore(Store):
         for child in children:
             key = f"{folder}/{child.name}" if folder else child.name
             if child.is_dir():
-                yield from self._walk(key, depth and depth - 1, ancestors | {real})
+                if enter(key):
+                    yield from self._walk(key, enter, ancestors | {real})
             elif entry := self.stat(key):
                 yield entry
             elif child.is_symlink():  # A dangling link must fail by name, not vanish.
@@ -123,20 +124,19 @@ class PosixStore(Store):
         if not names:
             return
         target = self._path(folder)
-        # A new folder is filled out of sight and arrives in one rename.
-        is_new = not os.path.isdir(target)
-        gathering = self._path(os.path.dirname(next(iter(names))) + ".publishing") if is_new else target
-        _make_folder(gathering)
+        gathering = self._path(os.path.dirname(next(iter(names))) + ".gathered")
         for key, name in names.items():
-            try:
-                os.replace(self._path(key), os.path.join(gathering, name))
-            except FileNotFoundError:
-                if not any(os.path.exists(os.path.join(place, name)) for place in (gathering, target)):
-                    raise
-        _sync_folder(gathering)
-        if is_new:
-            os.rename(gathering, target)
-            _sync_folder(os.path.dirname(target))
+            _move(self._path(key), gathering, name)
+        try:
+            _sync_folder(gathering)
+            os.rename(gathering, target)  # A new folder arrives whole.
+        except OSError:
+            for name in names.values():
+                _move(os.path.join(gathering, name), target, name)
+        for name in names.values():
+            os.stat(os.path.join(target, name))
+        _sync_folder(target)
+        _sync_folder(os.path.dirname(target))
 
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -144,6 +144,14 @@ class PosixStore(Store):
 
     def delete_folder(self, folder: str) -> None:
         shutil.rmtree(self._path(folder), ignore_errors=True)
+
+
+def _move(path: str, folder: str, name: str) -> None:
+    """Move a file, unless an earlier or racing call already has."""
+    if os.path.exists(path):
+        _make_folder(folder)
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(path, os.path.join(folder, name))
 
 
 def _name_if_absent(draft: str, path: str) -> bool:

@@ -1,0 +1,131 @@
+"""Write and read the files that hold rows: Arrow IPC or Parquet, checksummed as they are written."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from shardmill.storage.errors import StorageError
+from shardmill.storage.manifest import Encoding, PartFile
+from shardmill.storage.stores import Sink, Store
+
+ROW_GROUP_BYTES = 16 << 20  # A reader holds one row group at a time.
+_BLOCK_BYTES = 8 << 20
+
+
+class _ChecksummedSink:
+    closed = False
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink: Sink | None = sink
+        self.hash = xxhash.xxh3_128()
+        self.nbytes = 0
+
+    def write(self, data: Any) -> None:
+        if self._sink:
+            view = memoryview(data)
+            self.hash.update(view)
+            self._sink.write(view)
+            self.nbytes += view.nbytes
+
+    def detach(self) -> None:
+        """An abandoned Parquet writer still writes its footer when it is collected."""
+        self._sink = None
+
+
+class PartWriter:
+    """Streams batches into one file, which exists only once the `with` block has ended well."""
+
+    def __init__(self, store: Store, key: str, schema: pa.Schema, encoding: Encoding) -> None:
+        self._key = key
+        self._session = self._open(store, schema, encoding)
+        self._is_parquet = encoding.format == "parquet"
+        self.batch_rows: list[int] = []
+
+    @contextlib.contextmanager
+    def _open(self, store: Store, schema: pa.Schema, encoding: Encoding) -> Iterator[None]:
+        with store.create(self._key) as sink:
+            self._sink = _ChecksummedSink(sink)
+            try:
+                self._writer = _open_writer(pa.PythonFile(self._sink, mode="w"), schema, encoding)
+                yield
+                self._writer.close()
+            finally:
+                self._sink.detach()
+
+    def __enter__(self) -> "PartWriter":
+        self._session.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._session.__exit__(*error)
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        options = {"row_group_size": len(batch)} if self._is_parquet else {}
+        self._writer.write_batch(batch, **options)
+        self.batch_rows.append(len(batch))
+
+    @property
+    def file(self) -> PartFile:
+        return PartFile(self._key, sum(self.batch_rows), self._sink.nbytes, self._sink.hash.hexdigest())
+
+
+def _open_writer(sink: pa.NativeFile, schema: pa.Schema, encoding: Encoding) -> Any:
+    if encoding.format == "parquet":
+        from shardmill.storage.parquet import open_writer
+
+        return open_writer(sink, schema, encoding.compression)
+    compression = None if encoding.compression == "none" else encoding.compression
+    options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False, allow_64bit=True)
+    return pa.ipc.new_file(sink, schema, options=options)
+
+
+def read_batches(
+    store: Store, path: str, numbers: Iterable[int], columns: Sequence[str] | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Record batches or row groups by number. Parquet alters a few types, which `conform` restores."""
+    with store.open(path) as blob, blob.arrow_file() as file:
+        if path.endswith(".parquet"):
+            from shardmill.storage.parquet import read_row_groups
+
+            yield from read_row_groups(file, numbers, columns)
+        else:
+            reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+            for batch in map(reader.get_batch, numbers):
+                yield batch if columns is None else batch.select(columns)
+
+
+def describe(store: Store, path: str) -> tuple[pa.Schema, list[int]]:
+    """A part's schema, and the rows of each record batch or row group, as the file itself has them."""
+    with store.open(path) as blob, blob.arrow_file(mapped=True) as file:
+        if path.endswith(".parquet"):
+            from shardmill.storage.parquet import describe_row_groups
+
+            return describe_row_groups(file)
+        reader = pa.ipc.open_file(file)
+        last = pa.ipc.IpcReadOptions(included_fields=[len(reader.schema) - 1], use_threads=False)
+        narrow = pa.ipc.open_file(file, options=last)
+        return reader.schema, [len(narrow.get_batch(number)) for number in range(reader.num_record_batches)]
+
+
+def checked_blocks(store: Store, file: PartFile) -> Iterator[bytes | memoryview]:
+    """The file's bytes. Raises `StorageError` by the end if they are not those that were written."""
+    digest = xxhash.xxh3_128()
+    entry = store.stat(file.path)
+    if entry is None or entry.size != file.nbytes:
+        found = "is missing" if entry is None else f"has {entry.size:,} bytes instead of {file.nbytes:,}"
+        raise StorageError(f"{store.location}/{file.path} {found}")
+    offsets = range(0, file.nbytes, _BLOCK_BYTES)
+    with store.open(file.path) as blob:
+        for block in blob.read_ranges(offsets, [min(_BLOCK_BYTES, file.nbytes - at) for at in offsets]):
+            digest.update(block)
+            yield block
+    if digest.hexdigest() != file.checksum:
+        raise StorageError(f"{store.location}/{file.path} does not match its checksum")
+
+
+def check(store: Store, file: PartFile) -> None:
+    for _ in checked_blocks(store, file):
+        pass

@@ -1,0 +1,63 @@
+"""Read and write the small records that describe jobs and datasets."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+import xxhash
+
+from shardmill.storage.errors import StorageError
+from shardmill.storage.stores import Store
+
+FORMAT_VERSION = 1
+BOOKKEEPING = "__shardmill__"  # With two underscores, so that other tools' readers pass it over.
+
+T = TypeVar("T")
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int = FORMAT_VERSION
+
+
+def staging_folder(generation: int) -> str:
+    return f"{BOOKKEEPING}/staging/{generation:08}"
+
+
+def digest(*values: Any) -> str:
+    """An id that is the same for equal values in any process."""
+    return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(values, order="deterministic"))[:20]
+
+
+def encode(key: str, record: Any) -> bytes:
+    """JSON where the key says so, and otherwise MessagePack, which is smaller for what holds bytes."""
+    return msgspec.json.encode(record) if key.endswith(".json") else msgspec.msgpack.encode(record)
+
+
+def save(store: Store, key: str, record: Any) -> bool:
+    """Store a record unless the key is taken, and say whether this call did."""
+    return store.write_new(key, encode(key, record))
+
+
+def load(store: Store, key: str, kind: type[T]) -> T:
+    decode = msgspec.json.decode if key.endswith(".json") else msgspec.msgpack.decode
+    parse: Callable[..., Any] = functools.partial(decode, store.read(key))
+    try:
+        if (
+            hasattr(kind, "format_version")
+            and (found := parse(type=_Versioned).format_version) > FORMAT_VERSION
+        ):
+            raise StorageError(
+                f"{store.location}/{key} has format version {found}, and this shardmill reads up to "
+                f"{FORMAT_VERSION}: upgrade shardmill"
+            )
+        return parse(type=kind)
+    except msgspec.DecodeError as error:
+        raise StorageError(f"{store.location}/{key} is damaged ({error}): restore it from a copy") from None
+
+
+def find(store: Store, key: str, kind: type[T]) -> T | None:
+    try:
+        return load(store, key, kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
