@@ -1,6 +1,6 @@
-"""The settings that decide what a job reads."""
+"""The settings of a job."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -16,3 +16,22 @@ class ReadOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
     nest: bool = False
     raw: bool = False
     reader_options: dict[str, str] = {}  # One reader's own, such as a CSV delimiter.
+
+
+class WriteOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """None stands for the default, or for the dataset's own setting when one is being extended."""
+
+    format: Literal["arrow", "parquet"] | None = None
+    compression: Literal["none", "lz4", "zstd", "snappy", "gzip", "brotli"] | None = None
+    tensors: Literal["arrow", "lists"] | None = None
+
+
+class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Settings that leave the rows as they are, and so are no part of a job's identity."""
+
+    mode: Literal["create", "append", "sync", "overwrite", "ignore"] = "create"
+    on_error: Literal["fail", "skip"] = "fail"
+    shard_size: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    workers: Annotated[int, msgspec.Meta(gt=0)] | None = None  # How many processes to plan for.
+    queue: str | None = None
+    time_limit: Annotated[float, msgspec.Meta(gt=0)] | None = None  # Seconds for one probe or shard.

@@ -14,6 +14,7 @@ import pyarrow as pa
 from shardmill.storage.files import InputFile
 from shardmill.storage.types import Schema, Type
 from shardmill.tasks.options import ReadOptions
+from shardmill.tasks.progress import Role as Role
 
 BATCH_BYTES = 2 << 20  # Small enough to stay in the processor's cache between reading and writing.
 
@@ -29,15 +30,6 @@ class Probe(msgspec.Struct, array_like=True):
 class Probed(NamedTuple):
     file: InputFile
     probes: list[Probe]  # The first probe, then one for each of its sections.
-
-
-class Role(msgspec.Struct, frozen=True):
-    """What becomes of one named thing in the input."""
-
-    name: str
-    role: str  # "column", "constant" or "excluded".
-    type: str
-    note: str = ""
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -65,7 +57,9 @@ class Cut(NamedTuple):
 
 
 class Rows(NamedTuple):
-    batch: pa.RecordBatch  # About `BATCH_BYTES` at most. Its buffers are not written to again.
+    """About `BATCH_BYTES` at most. Its buffers are not written to again, and no fixed-size array is null."""
+
+    batch: pa.RecordBatch
     runs: Sequence[tuple[str, int]]  # Which source each run of consecutive rows came from.
 
 

@@ -1,0 +1,57 @@
+"""Tell apart what goes wrong while a file is read: the file, the moment, or the whole job."""
+
+import contextlib
+import errno
+import logging
+from collections.abc import Iterator
+
+from shardmill.storage.errors import InputError, ShardmillError, TransientError
+from shardmill.storage.files import Failure, InputFile
+
+log = logging.getLogger(__name__)
+
+_PASSING = {
+    errno.EIO,
+    errno.ESTALE,
+    errno.EAGAIN,
+    errno.ETIMEDOUT,
+    errno.ECONNRESET,
+    errno.EMFILE,
+    errno.ENFILE,
+}
+_CHANGED = "it changed or vanished while it was being read: run again once it is complete"
+
+
+def is_transient(error: BaseException) -> bool:
+    return isinstance(error, TransientError | MemoryError) or getattr(error, "errno", None) in _PASSING
+
+
+@contextlib.contextmanager
+def blame(file: InputFile, failures: list[Failure]) -> Iterator[None]:
+    """Record a fault of this file, or a change to it, and carry on with the next."""
+    cause = None
+    try:
+        yield
+    except InputError as error:
+        cause = str(error)
+    except Exception as error:
+        if isinstance(error, ShardmillError) or is_transient(error):
+            raise
+        # Libraries raise errors of every kind for a damaged file.
+        log.debug("reading %s failed", file.name, exc_info=True)
+        detail = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        cause = f"it cannot be read ({detail}): check that it is whole and readable"
+    if file.has_changed():
+        cause = _CHANGED if file.stamp else "it is a link to a file that does not exist: repair or remove it"
+    if cause:
+        failures.append(Failure(file.name, cause))
+
+
+class Watcher:
+    """Hears how a running unit is getting on."""
+
+    def reading(self, file: str) -> None:
+        """A file is about to be read."""
+
+    def wrote(self, rows: int, nbytes: int) -> None:
+        """The totals of this attempt so far."""

@@ -1,0 +1,136 @@
+"""Expand files, folders, globs and URLs into the files of a job, each with a name that will not shift."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from shardmill.storage.errors import UsageError
+from shardmill.storage.files import InputFile, natural_order
+from shardmill.storage.manifest import DATA
+from shardmill.storage.records import BOOKKEEPING
+from shardmill.storage.stores import is_url, open_store
+from shardmill.tasks.options import ReadOptions
+from shardmill.tasks.sources import Choice, choose_format
+from shardmill.tasks.spec import check_name
+
+_MAGIC = re.compile(r"[*?[]")
+
+
+class _Match(NamedTuple):
+    input: str
+    files: list[InputFile]
+    is_named: bool  # The input is this one file.
+
+
+def find_inputs(
+    inputs: Sequence[str], output: str, options: ReadOptions, known: Iterable[InputFile] = ()
+) -> Choice:
+    """The files in input order. `known` are a dataset's own, whose roots go on naming what is under them."""
+    matches = [_expand(location, output) for location in inputs]
+    namer = _Namer(known, [match.files[0].root for match in matches if match.is_named])
+    matches = [
+        match._replace(files=[namer.rename(file, match.is_named) for file in match.files])
+        for match in matches
+    ]
+    found = list({file.location: file for match in matches for file in match.files}.values())
+    choice = choose_format(found, {match.files[0].name for match in matches if match.is_named}, options)
+    chosen = {file.location for file in choice.files}
+    for match in matches:
+        if not any(file.location in chosen for file in match.files):
+            raise UsageError(
+                f"{match.input} holds no {choice.reader} file, only others such as {match.files[0].name}: "
+                "check the path, or name the format with --reader"
+            )
+    _refuse_collisions(choice.files)
+    return choice
+
+
+def _expand(location: str, output: str) -> _Match:
+    folder, _, name = location.rpartition("/")
+    is_bucket = is_url(location) and not is_url(folder)
+    if not is_bucket and (entry := open_store(folder or "/").stat(name)):
+        return _Match(location, [InputFile(folder or "/", *entry)], True)
+    # A folder whose name only looks like a glob is taken literally.
+    magic = None if os.path.isdir(location) else _MAGIC.search(location)
+    root = location[: magic.start()].rpartition("/")[0] or "/" if magic else location
+    pattern = location[len(root) :].strip("/").split("/") if magic else []
+    files = _walk(root, pattern, output)
+    if not files:
+        raise UsageError(f"{location} matches no file: check the path")
+    return _Match(location, files, False)
+
+
+def _walk(root: str, pattern: list[str], output: str) -> list[InputFile]:
+    """Leave out hidden files, and the datasets that this or an earlier job wrote among the inputs."""
+    datasets = {os.path.relpath(os.path.realpath(output), os.path.realpath(root))}
+
+    def enter(folder: str) -> bool:
+        if os.path.basename(folder) == BOOKKEEPING:
+            datasets.add(os.path.dirname(folder))
+            return False
+        return _matches(pattern, folder.split("/"), partly=True)
+
+    entries = list(open_store(root).walk("", enter))
+    written = tuple(os.path.normpath(f"{dataset or '.'}/{DATA}/part-") for dataset in datasets)
+    keys = (
+        entry
+        for entry in entries
+        if _matches(pattern, entry.key.split("/")) and not entry.key.startswith(written)
+    )
+    return [InputFile(root, *entry) for entry in sorted(keys, key=lambda entry: natural_order(entry.key))]
+
+
+def _matches(pattern: list[str], path: list[str], *, partly: bool = False) -> bool:
+    """Whether the pattern matches the path or a folder above it; with `partly`, or might further down."""
+    if not path:
+        return partly or not pattern
+    is_visible = not path[0].startswith(".")
+    if not pattern:
+        return is_visible and _matches(pattern, path[1:], partly=partly)
+    if pattern[0] == "**":
+        return _matches(pattern[1:], path, partly=partly) or (
+            is_visible and _matches(pattern, path[1:], partly=partly)
+        )
+    is_match = fnmatchcase(path[0], pattern[0]) and (is_visible or pattern[0].startswith("."))
+    return is_match and _matches(pattern[1:], path[1:], partly=partly)
+
+
+class _Namer:
+    def __init__(self, known: Iterable[InputFile], named_folders: list[str]) -> None:
+        self._known = {file.location: file.root for file in known}
+        self._roots = sorted(set(self._known.values()), key=len, reverse=True)
+        # A shell expands `*/scan.h5` before we see it, so files named outright share one root.
+        self._named_root = common_root(named_folders)
+
+    def rename(self, file: InputFile, is_named: bool) -> InputFile:
+        location = file.location
+        check_name(location)
+        above = (root for root in self._roots if location.startswith(f"{root.rstrip('/')}/"))
+        root = self._known.get(location) or next(above, None) or (self._named_root if is_named else None)
+        return file.under(root) if root else file
+
+
+def common_root(folders: Sequence[str]) -> str | None:
+    """The deepest folder that holds all of these, if they are on one file system or in one bucket."""
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    shared = "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
+    if any(map(is_url, folders)):
+        return shared if is_url(shared) else None
+    return shared or "/"
+
+
+def _refuse_collisions(files: Iterable[InputFile]) -> None:
+    seen: dict[str, InputFile] = {}
+    for file in files:
+        if (other := seen.setdefault(file.name, file)) is not file:
+            raise name_collision(other, file)
+
+
+def name_collision(first: InputFile, second: InputFile) -> UsageError:
+    return UsageError(
+        f"{first.location} and {second.location} would both be the source {first.name!r}: "
+        "give a folder above both as the input, or a glob that starts there"
+    )

@@ -1,0 +1,86 @@
+"""Commit the parts that the receipts name. No rows move."""
+
+import os
+from collections.abc import Sequence
+
+import msgspec
+
+from shardmill.storage import records
+from shardmill.storage.commit import Intent, commit
+from shardmill.storage.manifest import (
+    CATALOGS,
+    CONSTANTS,
+    DATA,
+    Catalog,
+    Manifest,
+    Origin,
+    Part,
+    PartFile,
+    find_manifest,
+    load_catalog,
+)
+from shardmill.storage.names import name_parts
+from shardmill.storage.parts import PartWriter
+from shardmill.storage.types import part_schema
+from shardmill.tasks.carry import catalog_files
+from shardmill.tasks.job import Job
+from shardmill.tasks.listing import Listing
+from shardmill.tasks.shards import Recipe
+
+
+def commit_parts(
+    job: Job, listing: Listing, recipe: Recipe, origin: Origin | None, parts: Sequence[Part]
+) -> None:
+    """`parts` are in row order: staged ones, and those of the dataset that stay."""
+    store, token = job.store, os.urandom(6).hex()
+    # Parts with no rows stay in the catalog for their sources' sake, but are not published.
+    files = [part.file for part in parts if part.file.rows] or [_schema_part(job, recipe, token)]
+    paths = name_parts([file.path if _is_published(file) else None for file in files], recipe.encoding.format)
+    moves = {file.path: path for file, path in zip(files, paths, strict=True) if file.path != path}
+    for file in filter(None, (part.constants for part in parts)):
+        if not _is_published(file):
+            moves[file.path] = f"{CONSTANTS}/{token}-{len(moves)}.ipc"
+
+    def moved(file: PartFile) -> PartFile:
+        return msgspec.structs.replace(
+            file, path=moves.get(file.path, file.path if _is_published(file) else "")
+        )
+
+    published = [
+        msgspec.structs.replace(
+            part, file=moved(part.file), constants=part.constants and moved(part.constants)
+        )
+        for part in parts
+    ]
+    catalog = Catalog(origin, *catalog_files(listing, job.failures()), published)
+    manifest = Manifest(
+        generation=job.generation,
+        job=job.spec.id,
+        schema=recipe.schema,
+        encoding=recipe.encoding,
+        parts=list(map(moved, files)),
+        catalog=f"{CATALOGS}/{job.generation:08}-{token}.json",
+    )
+    staged_catalog = job.staged(f"catalogs/{token}.json")
+    records.save(store, staged_catalog, catalog)
+    previous = find_manifest(store)
+    obsolete = (
+        _keys(previous, load_catalog(store, previous)) - _keys(manifest, catalog) if previous else set()
+    )
+    commit(store, Intent(manifest, moves | {staged_catalog: manifest.catalog}, sorted(obsolete)))
+
+
+def _is_published(file: PartFile) -> bool:
+    return file.path.startswith((f"{DATA}/", f"{CONSTANTS}/"))
+
+
+def _schema_part(job: Job, recipe: Recipe, token: str) -> PartFile:
+    schema = part_schema(recipe.schema, recipe.encoding.tensors)
+    with PartWriter(job.store, job.staged(f"parts/{token}"), schema, recipe.encoding) as writer:
+        pass
+    return writer.file
+
+
+def _keys(manifest: Manifest, catalog: Catalog) -> set[str]:
+    constants = (part.constants.path for part in catalog.parts if part.constants)
+    return {manifest.catalog, *(file.path for file in manifest.parts), *constants}

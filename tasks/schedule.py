@@ -1,0 +1,119 @@
+"""All that a runner needs: which units are due, how to perform one, and how to give one up.
+
+while isinstance(due := advance(job), Due):
+    for unit in due.units:  # in parallel, in any order
+        perform(job, unit, watcher)
+"""
+
+import contextlib
+import logging
+
+from shardmill.storage import records
+from shardmill.storage.commit import is_decided
+from shardmill.storage.errors import ShardmillError, TransientError
+from shardmill.storage.files import Failure
+from shardmill.storage.manifest import newest_generation
+from shardmill.tasks import steps
+from shardmill.tasks.convert import convert_shard
+from shardmill.tasks.faults import Watcher, is_transient
+from shardmill.tasks.job import Job
+from shardmill.tasks.probe import probe_files
+from shardmill.tasks.progress import Due, Outcome, Unit
+
+log = logging.getLogger(__name__)
+
+
+def advance(job: Job) -> Due | Outcome:
+    """Read from storage alone what is left to do. It takes time in proportion to the round's size."""
+    try:
+        return job.outcome() or _due(job)
+    except Exception as error:
+        return _fail(job, error)
+
+
+def _due(job: Job) -> Due:
+    if job.generation and is_decided(job.store, job.generation):
+        return Due([Unit("merge", "commit")])
+    last = job.last_round()
+    if last is None:
+        return Due([Unit("list", "0")])
+    if last.then == "plan":
+        ended = set(job.store.names(job.staged("probes")))
+    else:
+        ended = {name.removesuffix(".json") for name in job.store.names(job.staged("receipts"))}
+        ended.update(job.store.names(job.own("failures")))
+    if waiting := [unit for unit in last.units if unit.id not in ended]:
+        return Due(waiting, [unit for unit in last.units if unit.id in ended], last.plan)
+    return Due(
+        [Unit(last.then, str(last.number), nbytes=sum(unit.nbytes for unit in last.units))], plan=last.plan
+    )
+
+
+def perform(job: Job, unit: Unit, watcher: Watcher, *, is_retry: bool = False) -> Outcome | None:
+    """Run a unit, and return the run's outcome if that ended it. Raises only `TransientError`."""
+    try:
+        if unit.kind in ("probe", "convert"):
+            run = probe_files if unit.kind == "probe" else convert_shard
+            run(job, unit, _Trail(job, unit, watcher) if is_retry else watcher)
+            return None
+        outcome = job.outcome() or _step(job, unit)
+        return outcome and job.conclude(outcome)
+    except Exception as error:
+        return _fail(job, error)
+
+
+def _step(job: Job, unit: Unit) -> Outcome | None:
+    if job.generation and is_decided(job.store, job.generation):
+        return steps.after_commit(job)
+    last = job.last_round()
+    if last is None:
+        return steps.list_inputs(job)
+    if unit.id != str(last.number):  # A repeat of a step that is over.
+        return None
+    return steps.plan(job, last) if last.then == "plan" else steps.merge(job, last)
+
+
+class _Trail(Watcher):
+    """Stores the name of each file before it is read, so that a crash or a hang can be laid at its door."""
+
+    def __init__(self, job: Job, unit: Unit, watcher: Watcher) -> None:
+        self._job, self._key, self._watcher = job, job.own(f"trails/{unit.id}"), watcher
+
+    def reading(self, file: str) -> None:
+        self._job.store.write(self._key, records.encode(self._key, file))
+        self._watcher.reading(file)
+
+    def wrote(self, rows: int, nbytes: int) -> None:
+        self._watcher.wrote(rows, nbytes)
+
+
+def give_up(job: Job, unit: Unit, cause: str) -> Outcome | None:
+    """Fail the file that the unit's last retry was reading, or the run if no file is to blame."""
+    try:
+        file = records.find(job.store, job.own(f"trails/{unit.id}"), str) if unit.table else None
+        if file is None:
+            raise ShardmillError(f"the {unit.kind} step failed: {cause}")
+        job.record_failures(unit.id, [Failure(file, cause)])
+        job.store.delete([job.own(f"trails/{unit.id}")])
+    except Exception as error:
+        return _fail(job, error)
+    return None
+
+
+def _fail(job: Job, error: Exception) -> Outcome:
+    if is_transient(error):
+        raise TransientError(str(error) or type(error).__name__) from error
+    if isinstance(error, ShardmillError):
+        outcome = Outcome("failed", str(error), error.exit_status)
+    elif isinstance(error, OSError) and error.strerror:
+        place = error.filename or job.spec.output
+        outcome = Outcome("failed", f"cannot use {place} ({error.strerror}): mend that and run again", 1)
+    else:
+        log.error("unexpected error", exc_info=error)
+        outcome = Outcome("failed", f"unexpected {type(error).__name__}: {error}", 1)
+    with contextlib.suppress(OSError, ShardmillError):  # The output may be the very thing that failed.
+        # Another writer's commit clears the staging from under this run.
+        if job.generation and newest_generation(job.store) >= job.generation:
+            outcome = steps.after_commit(job)
+        return job.conclude(outcome)
+    return outcome

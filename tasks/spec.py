@@ -1,0 +1,97 @@
+"""What a user asked for. This module loads quickly: producers need little else."""
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from shardmill.storage.errors import UsageError
+from shardmill.storage.records import FORMAT_VERSION, digest
+from shardmill.storage.stores import absolute
+from shardmill.tasks.options import ReadOptions, RunOptions, WriteOptions
+
+Location: TypeAlias = str | os.PathLike[str]
+Inputs: TypeAlias = Location | Iterable[Location]
+Action: TypeAlias = Literal["convert", "inspect", "merge"]
+
+_OPTION_GROUPS = (ReadOptions, WriteOptions, RunOptions)
+_PATTERN_LISTS = ("include", "exclude", "constant", "attach")
+
+
+class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    id: str  # The same whenever the inputs, the output and the settings that change the result are.
+    run: str  # New at each start, and sorts by time. A new run lists the inputs again and retries failures.
+    action: Action
+    inputs: tuple[str, ...]
+    output: str
+    read: ReadOptions
+    write: WriteOptions
+    options: RunOptions
+
+
+def new_run() -> str:
+    return f"{time.time_ns() // 1000:014x}{os.urandom(2).hex()}"
+
+
+def make_spec(action: Action, inputs: Inputs, output: Location, **keywords: Any) -> JobSpec:
+    """Check a call's arguments. The keywords are the fields of the three groups of options."""
+    locations = tuple(map(absolute, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
+    if not locations:
+        raise UsageError("no input was given: name a file, a folder, a glob or a URL")
+    output = absolute(output)
+    for location in (*locations, output):
+        check_name(location)
+        if re.match(r"\w+://[^/]*:[^/]*@", location):
+            raise UsageError("a URL holds a password, which would be stored: give it through the environment")
+    read, write, options = parse_options(keywords)
+    if action == "merge" and read != ReadOptions():
+        raise UsageError("merge copies rows as they are and takes no read options: use convert")
+    job_id = digest(action, locations, output, read, write)[:12]
+    return JobSpec(
+        id=job_id,
+        run=new_run(),
+        action=action,
+        inputs=locations,
+        output=output,
+        read=read,
+        write=write,
+        options=options,
+    )
+
+
+def check_name(path: str) -> None:
+    if not path.isascii() and re.search("[\ud800-\udfff]", path):
+        raise UsageError(f"the name {os.fsencode(path)!r} is not UTF-8: rename it")
+
+
+def parse_options(keywords: dict[str, Any]) -> tuple[ReadOptions, WriteOptions, RunOptions]:
+    given = {name: value for name, value in keywords.items() if value is not None}
+    given |= {name: [given[name]] for name in _PATTERN_LISTS if isinstance(given.get(name), str)}
+    if isinstance(given.get("shard_size"), str):
+        given["shard_size"] = parse_size(given["shard_size"])
+    known = [name for group in _OPTION_GROUPS for name in group.__struct_fields__]
+    if unknown := given.keys() - known:
+        raise UsageError(f"there is no option {min(unknown)!r}: the options are {', '.join(known)}")
+    groups: list[Any] = []
+    for group in _OPTION_GROUPS:
+        try:
+            groups.append(
+                msgspec.convert({key: given[key] for key in group.__struct_fields__ if key in given}, group)
+            )
+        except msgspec.ValidationError as error:
+            problem, _, place = str(error).partition(" - at `$.")
+            raise UsageError(f"the option {place.rstrip('`')} is wrong: {problem}") from None
+    return groups[0], groups[1], groups[2]
+
+
+def parse_size(text: str) -> int:
+    """Bytes from `64MB`, `1.5 GiB` or `4096`."""
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i)?)?b?", text.strip().lower())
+    if not match:
+        raise UsageError(f"{text!r} is not a size: write it like 256MB or 1GiB")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

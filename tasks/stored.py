@@ -1,0 +1,98 @@
+"""Read rows back out of a committed part, as a source would yield them."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage.conform import conform_batch
+from shardmill.storage.constants import read_constants
+from shardmill.storage.manifest import Encoding, Part, Span
+from shardmill.storage.parts import read_batches
+from shardmill.storage.stores import open_store
+from shardmill.storage.types import Record
+from shardmill.tasks.batches import RunQueue
+from shardmill.tasks.sources.base import Constant, Rows
+
+
+class StoredRange(msgspec.Struct, frozen=True, tag="stored", array_like=True):
+    """Consecutive spans of a part."""
+
+    dataset: str
+    part: Part  # With only the spans of the range, under the names that they are to have.
+    first_row: int
+    is_whole: bool
+    renamed: dict[str, str] = {}  # From stored source names, where they differ.
+
+    @property
+    def rows(self) -> int:
+        return sum(span.rows for span in self.part.spans)
+
+    @property
+    def nbytes(self) -> int:
+        return self.part.file.nbytes * self.rows // max(1, self.part.file.rows)
+
+
+class StoredForm(msgspec.Struct, frozen=True):
+    schema: Record
+    encoding: Encoding
+
+
+def select(dataset: str, part: Part, first_row: int, spans: list[Span]) -> StoredRange:
+    return StoredRange(dataset, msgspec.structs.replace(part, spans=spans), first_row, spans == part.spans)
+
+
+def ranges_by_file(dataset: str, part: Part) -> Iterator[StoredRange]:
+    row = 0
+    for _, spans in itertools.groupby(part.spans, lambda span: span.file):
+        stored = select(dataset, part, row, list(spans))
+        row += stored.rows
+        yield stored
+
+
+class StoredRows:
+    """Random access to the rows of ranges. It keeps the last batch, which neighbouring small files share."""
+
+    def __init__(self, schema: Record) -> None:
+        self._schema = schema
+        self._batch = functools.lru_cache(maxsize=1)(self._load)
+
+    def _load(self, dataset: str, path: str, number: int) -> pa.RecordBatch:
+        (batch,) = read_batches(open_store(dataset), path, [number], self._schema.names)
+        return conform_batch(batch, self._schema)
+
+    def between(self, ranges: Iterable[StoredRange], start: int, stop: int) -> Iterator[pa.RecordBatch]:
+        """Rows `start` to `stop`, counting through all of the ranges."""
+        for stored in ranges:
+            first, last = stored.first_row + max(start, 0), stored.first_row + min(stop, stored.rows)
+            for number, rows in _overlaps(stored.part, first, last):
+                yield self._batch(stored.dataset, stored.part.file.path, number)[rows]
+            start, stop = start - stored.rows, stop - stored.rows
+
+
+def _overlaps(part: Part, start: int, stop: int) -> list[tuple[int, slice]]:
+    """The batches that hold these rows of a part, and the rows within each."""
+    if start >= stop:
+        return []
+    edges = list(itertools.accumulate(part.batch_rows, initial=0))
+    numbers = range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
+    return [(number, slice(max(0, start - edges[number]), stop - edges[number])) for number in numbers]
+
+
+def read_stored(stored: StoredRange, schema: Record) -> Iterator[Rows | Constant]:
+    """The range's constants, then its rows in `schema`: the part's own, or some of its columns."""
+    store, part = open_store(stored.dataset), stored.part
+    if part.constants:
+        sources = stored.renamed.keys() or {span.source for span in part.spans}
+        for source, name, value in read_constants(store, part.constants, sources):
+            yield Constant(stored.renamed.get(source, source), name, value)
+    if not stored.rows:
+        return
+    overlaps = _overlaps(part, stored.first_row, stored.first_row + stored.rows)
+    batches = read_batches(store, part.file.path, [number for number, _ in overlaps], schema.names)
+    runs = RunQueue((span.source, span.rows) for span in part.spans)
+    for (_, rows), batch in zip(overlaps, batches, strict=True):
+        yield Rows(conform_batch(batch[rows], schema), runs.take(len(batch[rows])))
