@@ -1,1 +1,50 @@
-"""Turn HDF5 and other scientific files into one Arrow dataset."""
+"""Turn HDF5 and other scientific files into one Arrow dataset, on a laptop or a Celery fleet."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardmill.api import convert as convert
+    from shardmill.api import inspect as inspect
+    from shardmill.api import merge as merge
+    from shardmill.api import verify as verify
+    from shardmill.dataset import Dataset as Dataset
+    from shardmill.dataset import open as open
+    from shardmill.outcomes import JobError as JobError
+    from shardmill.storage.errors import ShardmillError as ShardmillError
+    from shardmill.storage.errors import StorageError as StorageError
+    from shardmill.storage.errors import UsageError as UsageError
+
+__version__ = "0.1.0"
+
+# Each name loads its module on first use, so that a command pays only for what it needs.
+_MODULES = {
+    "Dataset": "dataset",
+    "Frame": "frame",
+    "Job": "job",
+    "JobError": "outcomes",
+    "ShardmillError": "storage.errors",
+    "StorageError": "storage.errors",
+    "UsageError": "storage.errors",
+    "batch_function": "frame",
+    "col": "frame",
+    "concat": "dataset",
+    "convert": "api",
+    "inspect": "api",
+    "merge": "api",
+    "open": "dataset",
+    "read": "frame",
+    "submit": "job",
+    "verify": "api",
+    "write": "writing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_MODULES)

@@ -1,0 +1,67 @@
+"""The Python calls that run on this machine. Their keywords mirror the command line's options."""
+
+from __future__ import annotations
+
+import importlib
+import tempfile
+from typing import TYPE_CHECKING, Any
+
+import shardmill
+from shardmill.outcomes import raise_if_failed
+from shardmill.progress import follow
+from shardmill.storage.errors import StorageError
+from shardmill.storage.stores import absolute
+from shardmill.tasks.progress import Outcome, PlanSummary
+from shardmill.tasks.spec import Inputs, JobSpec, Location, make_spec
+from shardmill.tasks.verdict import Verdict, VerifyRequest
+from shardmill.worker.helper import in_helper
+from shardmill.worker.status import Status
+
+if TYPE_CHECKING:
+    from shardmill.dataset import Dataset
+
+
+def convert(inputs: Inputs, output: Location, *, progress: bool = True, **options: Any) -> Dataset:
+    """Convert files into a dataset, on every core. Calling it again resumes, or does nothing.
+
+    `inputs` is a file, a folder, a glob or a URL, or a list of them. Raises `UsageError` for a wrong or
+    ambiguous call, and `JobError` if the work fails.
+    """
+    return run_and_open(make_spec("convert", inputs, output, **options), progress=progress)
+
+
+def merge(datasets: Inputs, output: Location, *, progress: bool = True, **options: Any) -> Dataset:
+    """Combine, compact or re-encode datasets into a new one."""
+    return run_and_open(make_spec("merge", datasets, output, **options), progress=progress)
+
+
+def inspect(inputs: Inputs, **options: Any) -> PlanSummary:
+    """What `convert` would do, from the files' metadata. Files that would fail are in its `failures`."""
+    with tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
+        outcome = _run(make_spec("inspect", inputs, scratch, **options), progress=False)
+    assert outcome.plan
+    return outcome.plan
+
+
+def verify(dataset: Location, *, sources: bool = False, workers: int | None = None) -> Verdict:
+    """Check a dataset's files and, with `sources`, every value against its input.
+
+    Raises `StorageError` with all that is wrong.
+    """
+    request = VerifyRequest(absolute(dataset), sources, workers)
+    with in_helper("shardmill.worker.verify:verify_locally", request, Verdict) as verdicts:
+        *_, verdict = verdicts
+    if verdict.problems:
+        raise StorageError("\n  ".join([f"{request.dataset} failed verification:", *verdict.problems]))
+    return verdict
+
+
+def run_and_open(spec: JobSpec, *, progress: bool) -> Dataset:
+    _run(spec, progress=progress, then_import="shardmill.dataset")
+    return shardmill.open(spec.output)
+
+
+def _run(spec: JobSpec, *, progress: bool, then_import: str = __name__) -> Outcome:
+    with in_helper("shardmill.worker.local:run_locally", spec, Status) as statuses:
+        importlib.import_module(then_import)  # While the helper starts, this process would only wait.
+        return raise_if_failed(follow(statuses, visible=progress))

@@ -1,0 +1,66 @@
+"""The `shardmill` command. Its modules import heavy ones only inside a command, to start quickly."""
+
+import json
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from shardmill import __version__
+from shardmill.cli.local import convert, inspect, merge, verify
+from shardmill.cli.show import show
+from shardmill.storage.errors import ShardmillError
+
+COMMANDS = [
+    inspect,
+    convert,
+    show,
+    verify,
+    merge,
+]
+_INTERRUPTED = 130
+
+
+@click.group(
+    commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(__version__, prog_name="shardmill")
+def shardmill() -> None:
+    """Turn HDF5 and other scientific files into one Arrow dataset.
+
+    Exit status: 0 done, 1 the work failed, 2 the call was wrong or ambiguous.
+    """
+
+
+def main() -> NoReturn:
+    # Each process has a core to itself, so a pool of BLAS threads in each would only slow the start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    status = _run()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # Tearing down the imported libraries takes longer than a small job.
+
+
+def _run() -> int:
+    try:
+        return shardmill.main(prog_name="shardmill", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        click.echo("Interrupted. Run the same command again to go on.", err=True)
+        return _INTERRUPTED
+    except ShardmillError as error:
+        return _report(str(error), error.exit_status)
+    except OSError as error:
+        return _report(f"cannot use {error.filename} ({error.strerror})" if error.filename else str(error), 1)
+
+
+def _report(message: str, exit_status: int) -> int:
+    from shardmill.progress import say
+
+    if "--json" in sys.argv:
+        click.echo(json.dumps({"state": "failed", "message": message, "exit_status": exit_status}))
+    say(f"Error: {message}")
+    return exit_status

@@ -1,0 +1,90 @@
+"""The commands that do their work on this machine."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shardmill.cli import options
+
+if TYPE_CHECKING:
+    from shardmill.tasks.spec import Action
+
+
+@click.command(short_help="Show what a row is, the schema and the size. Writes nothing.")
+@options.together(options.inputs, options.read, options.shard_size, options.workers)
+@options.together(options.as_json, options.ignored_redis)
+def inspect(inputs: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
+    """Show the plan for converting INPUT: a file, a folder, a glob or a URL."""
+    import tempfile
+
+    from shardmill.cli.output import print_json, print_lines
+    from shardmill.outcomes import full_plan, raise_if_failed
+    from shardmill.progress import follow
+    from shardmill.tasks.spec import make_spec
+    from shardmill.worker.local import run_locally
+
+    with tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
+        statuses = run_locally(make_spec("inspect", inputs, scratch, **keywords))
+        outcome = raise_if_failed(follow(statuses, with_plan=False))
+    assert outcome.plan
+    if as_json:
+        print_json(outcome.plan)
+    else:
+        print_lines(full_plan(outcome.plan))
+    return outcome.exit_status
+
+
+@click.command(short_help="Convert files into a dataset, here, on every core.")
+@options.together(options.inputs, options.output, options.read, options.write)
+@options.together(options.as_json, options.ignored_redis)
+def convert(inputs: tuple[str, ...], output: str, as_json: bool, **keywords: Any) -> int:
+    """Convert INPUT (a file, a folder, a glob or a URL) into a dataset. Run it again to resume."""
+    return _run("convert", inputs, output, as_json, keywords)
+
+
+@click.command(short_help="Combine, compact or re-encode datasets.")
+@click.argument("datasets", metavar="DATASET...", nargs=-1, required=True)
+@options.together(options.output, options.write, options.as_json, options.ignored_redis)
+def merge(datasets: tuple[str, ...], output: str, as_json: bool, **keywords: Any) -> int:
+    """Write the rows of each DATASET, in order, as one dataset with one schema."""
+    return _run("merge", datasets, output, as_json, keywords)
+
+
+def _run(
+    action: Action, inputs: tuple[str, ...], output: str, as_json: bool, keywords: dict[str, Any]
+) -> int:
+    from shardmill.cli.output import print_outcome
+    from shardmill.progress import follow
+    from shardmill.tasks.spec import make_spec
+    from shardmill.worker.local import run_locally
+
+    spec = make_spec(action, inputs, output, **keywords)
+    return print_outcome(spec.id, output, follow(run_locally(spec)), as_json=as_json)
+
+
+@click.command(short_help="Check a dataset's checksums, or every value against its input.")
+@click.argument("dataset", metavar="OUT")
+@click.option("--sources", is_flag=True, help="Also read the inputs again, with no fast path, and compare.")
+@options.together(options.workers, options.as_json, options.ignored_redis)
+def verify(dataset: str, sources: bool, workers: int | None, as_json: bool) -> int:
+    """Check the checksums, row counts and schema of the dataset OUT."""
+    from shardmill.cli.output import print_json, print_lines
+    from shardmill.outcomes import count
+    from shardmill.progress import say
+    from shardmill.storage.stores import absolute
+    from shardmill.tasks.verdict import VerifyRequest
+    from shardmill.worker.verify import verify_locally
+
+    *_, verdict = verify_locally(VerifyRequest(absolute(dataset), sources, workers))
+    if as_json:
+        print_json(verdict)
+    if verdict.problems:
+        say(f"Error: {dataset} failed verification:", *(f"  {problem}" for problem in verdict.problems))
+    elif not as_json:
+        compared = f", and every value matches its input in {count(verdict.files, 'file')}" if sources else ""
+        print_lines(
+            [f"OK: {count(verdict.rows, 'row')} in {count(verdict.parts, 'part')} are whole{compared}."]
+        )
+    return int(bool(verdict.problems))

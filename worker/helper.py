@@ -1,0 +1,75 @@
+"""Run a generator that forks a pool from a fresh process.
+
+A caller's own process may have threads or open stores, which makes forking it unsafe, and may have no
+`__main__` guard, which rules out spawning it again.
+"""
+
+import contextlib
+import os
+import pkgutil
+import signal
+import subprocess
+import sys
+import typing
+from collections.abc import Iterator
+from typing import IO, TypeVar
+
+import msgspec
+
+from shardmill.storage.errors import ShardmillError, UsageError
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def in_helper(generator: str, argument: msgspec.Struct, item: type[T]) -> Iterator[Iterator[T]]:
+    """The items of `module:function`, which stops when the block ends or this process dies."""
+    # Each child has a core to itself, so a pool of BLAS threads in each would only slow the start.
+    environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    ours, theirs = os.pipe()  # Not standard output, where users' functions and C libraries may print.
+    command = [sys.executable, "-P", "-m", __name__, generator, str(theirs)]
+    with (
+        subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=[theirs]) as helper,
+        open(ours, "rb") as lines,
+    ):
+        os.close(theirs)
+        try:
+            assert helper.stdin
+            with helper.stdin:
+                helper.stdin.write(msgspec.json.encode(argument))
+            yield _items(helper, lines, item)
+        finally:
+            helper.terminate()
+
+
+def _items(helper: subprocess.Popen[bytes], lines: IO[bytes], item: type[T]) -> Iterator[T]:
+    for line in lines:
+        exit_status, payload = msgspec.json.decode(line, type=tuple[int, msgspec.Raw])
+        if exit_status:
+            error = UsageError if exit_status == UsageError.exit_status else ShardmillError
+            raise error(msgspec.json.decode(payload))
+        yield msgspec.json.decode(payload, type=item)
+    if helper.wait():
+        raise ShardmillError(
+            f"the working process stopped with status {helper.returncode}: run again to resume"
+        )
+
+
+def _main(generator: str, descriptor: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(1))
+    function = pkgutil.resolve_name(generator)
+    argument_type = next(iter(typing.get_type_hints(function).values()))
+    argument = msgspec.json.decode(sys.stdin.buffer.read(), type=argument_type)
+    with contextlib.suppress(BrokenPipeError), open(descriptor, "wb") as lines:
+        try:
+            for item in function(argument):
+                lines.write(msgspec.json.encode((0, item)) + b"\n")
+                lines.flush()
+        except ShardmillError as error:
+            lines.write(msgspec.json.encode((error.exit_status, str(error))) + b"\n")
+    os._exit(0)  # Tearing down the imported libraries takes longer than a small job.
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1], int(sys.argv[2]))

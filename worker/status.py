@@ -1,0 +1,18 @@
+"""A snapshot of a job, the same from either runner."""
+
+import msgspec
+
+from shardmill.tasks.progress import Outcome, PlanSummary, UnitKind
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    output: str
+    stage: UnitKind = "list"
+    units_done: int = 0  # The counts are those of the current stage.
+    units: int = 0
+    rows: int = 0
+    nbytes: int = 0
+    total_bytes: int = 0
+    plan: PlanSummary | None = None
+    outcome: Outcome | None = None  # Set once the job has ended.
