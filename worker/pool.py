@@ -1,6 +1,7 @@
 """Forked processes that say which call crashed or hung, which the standard library's pools cannot."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
@@ -9,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from shardmill.storage.errors import TransientError
@@ -33,7 +35,22 @@ class _Child:
 
 
 def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, less what a container's quota withholds."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *map(math.ceil, _cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")))])
+
+
+def _cpu_quotas(memberships: Path, root: Path) -> Iterator[float]:
+    """Each limit, in cores, on this process's control groups and those above them."""
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        for level in (Path(group), *Path(group).parents):
+            with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+                files = (Path(root, controllers, level.relative_to("/"), name) for name in names)
+                quota, period = map(int, " ".join(file.read_text() for file in files).split())
+                if quota > 0:
+                    yield quota / period
 
 
 class Pool:

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints constraints.txt
+
+.PHONY: demo test lint wheel-check programs clean
+
+demo: .venv/.core
+	$(BIN)/python examples/make_samples.py demo/samples
+	$(BIN)/shardmill convert demo/samples -o demo/out --mode overwrite
+	$(BIN)/shardmill show demo/out
+
+test: .venv/.test programs
+	$(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel-check: .venv/.core
+	deploy/check-wheel.sh $(BIN)/uv
+
+programs:
+	@deploy/install-test-programs.sh
+
+clean:
+	rm -rf .venv demo dist
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --reinstall-package shardmill --editable .
+	touch $@
+
+# torch comes through pip, whose settings may choose a CPU build.
+.venv/.test: .venv/.core
+	$(INSTALL) --editable '.[all]' --group test --group lint
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt torch
+	touch $@
