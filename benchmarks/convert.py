@@ -30,7 +30,7 @@ def command_for(tool: str, source: Path, output: Path) -> Command:
 def compare(
     source: Path, scratch: Path, peers: list[str], repeats: int, sync: bool
 ) -> dict[str, Measurement]:
-    """A first round warms the cache and checks the values. A peer that cannot convert the files is left out."""
+    """A first round warms the cache and checks the values. A peer that fails is left out."""
     commands, slow, expected = {}, {}, None
     for tool in ("shardmill", *peers):
         output = scratch / tool

@@ -23,7 +23,7 @@ class Measurement(NamedTuple):
 
 
 def measure(command: Command, *, sync: bool = False) -> Measurement:
-    """Raises `CalledProcessError` if the command fails. With `sync`, flushing its output is part of the time."""
+    """Raises `CalledProcessError` if the command fails. With `sync`, flushing to disk is timed too."""
     # A child inherits the peak memory of whoever starts it, so a small process does that.
     launcher = [sys.executable, "-S", __file__, "sync" if sync else "", *map(str, command)]
     return Measurement(*json.loads(subprocess.run(launcher, capture_output=True, check=True).stdout))

@@ -66,7 +66,7 @@ def from_rows(rows: Sequence[NDArray[Any] | None]) -> pa.Array:
         return pa.nulls(len(rows))
     cells = _concatenate([row.reshape(-1) for row in present])
     absent = np.array([row is None for row in rows]) if len(present) < len(rows) else None
-    return _ragged_rows(cells, [() if row is None else row.shape for row in rows], absent)
+    return ragged_rows(cells, [() if row is None else row.shape for row in rows], absent)
 
 
 def _concatenate(flat: list[NDArray[Any]]) -> pa.Array:
@@ -78,10 +78,10 @@ def _concatenate(flat: list[NDArray[Any]]) -> pa.Array:
     return pa.concat_arrays([conform(column, common) for column in columns])
 
 
-def _ragged_rows(cells: pa.Array, shapes: list[tuple[int, ...]], absent: arrays.Mask | None) -> pa.Array:
+def ragged_rows(cells: pa.Array, shapes: list[tuple[int, ...]], absent: arrays.Mask | None) -> pa.Array:
     if _has_fields(cells):
         fields = zip(cells.type, cells.flatten(), strict=True)
-        children = {field.name: _ragged_rows(child, shapes, absent) for field, child in fields}
+        children = {field.name: ragged_rows(child, shapes, absent) for field, child in fields}
         return arrays.record(children, len(shapes), absent)
     present = np.ones(len(shapes), bool) if absent is None else ~absent
     ranks = np.array([len(shape) for shape in shapes])
@@ -100,7 +100,7 @@ def _flat(values: NDArray[Any]) -> pa.Array:
     if type(values) is not np.ndarray and isinstance(values, np.ma.MaskedArray):
         flat = _flat(values.data)
         absent = np.ma.getmaskarray(values).reshape(-1)
-        return flat.take(_with_nulls(np.arange(len(flat)), pa.int64(), absent)) if absent.any() else flat
+        return flat.take(with_nulls(np.arange(len(flat)), pa.int64(), absent)) if absent.any() else flat
     if dtype.metadata and "enum" in dtype.metadata and dtype.kind in "iu":
         return _enum(values.reshape(-1), dtype.metadata["enum"])
     if not dtype.isnative:
@@ -119,7 +119,7 @@ def _flat(values: NDArray[Any]) -> pa.Array:
     return _objects(values.reshape(-1).tolist()) if values.size or dtype.kind == "O" else texts([])
 
 
-def _with_nulls(values: NDArray[Any], arrow: pa.DataType, absent: arrays.Mask) -> pa.Array:
+def with_nulls(values: NDArray[Any], arrow: pa.DataType, absent: arrays.Mask) -> pa.Array:
     buffers = [arrays.validity(absent if absent.any() else None), pa.py_buffer(np.ascontiguousarray(values))]
     return pa.Array.from_buffers(arrow, len(values), buffers)
 
@@ -155,7 +155,7 @@ def _times(values: NDArray[Any]) -> pa.Array:
         raise InputError(
             f"Arrow's times cannot hold these {values.dtype} values exactly; store them as integers"
         )
-    return _with_nulls(ticks, pa.from_numpy_dtype(converted.dtype), absent)
+    return with_nulls(ticks, pa.from_numpy_dtype(converted.dtype), absent)
 
 
 def _long_doubles(values: NDArray[Any]) -> pa.Array:
@@ -218,6 +218,6 @@ def _objects(values: list[Any]) -> pa.Array:
     if all(issubclass(kind, str | bytes | None) for kind in kinds):
         filled = texts([value or "" for value in values])
         absent = np.array([value is None for value in values])
-        return filled.take(_with_nulls(np.arange(len(values)), pa.int64(), absent))
+        return filled.take(with_nulls(np.arange(len(values)), pa.int64(), absent))
     names = ", ".join(sorted(kind.__name__ for kind in kinds))
     raise InputError(f"objects of type {names} cannot be stored; use numbers, text, bytes or arrays")

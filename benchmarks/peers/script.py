@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 BLOCK_BYTES = 64 << 20
+sys.modules["pandas"] = None  # pyarrow loads it where it is installed, which would unfairly slow this script.
 
 
 def to_arrow(values: np.ndarray) -> pa.Array:
@@ -17,6 +18,8 @@ def to_arrow(values: np.ndarray) -> pa.Array:
         return pa.StructArray.from_arrays(list(map(to_arrow, fields.values())), list(fields))
     if values.ndim > 1:
         return pa.FixedShapeTensorArray.from_numpy_ndarray(np.ascontiguousarray(values))
+    if values.dtype.kind == "S":
+        return pa.array(values).cast(pa.large_string())
     if isinstance(values[0], bytes):
         return pa.array(values, pa.large_string())
     return pa.array(np.ascontiguousarray(values))
