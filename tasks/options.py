@@ -1,6 +1,6 @@
 """The settings of a job."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -16,6 +16,15 @@ class ReadOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
     nest: bool = False
     raw: bool = False
     reader_options: dict[str, str] = {}  # One reader's own, such as a CSV delimiter.
+    steps: tuple[dict[str, Any], ...] = ()  # A frame's, as JSON: only a job that has some loads their types.
+    sides: tuple["Side", ...] = ()  # What the readers "concat" and "zip" combine.
+
+
+class Side(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Inputs that are read in their own way."""
+
+    inputs: tuple[str, ...]
+    read: ReadOptions
 
 
 class WriteOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
