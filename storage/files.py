@@ -6,14 +6,23 @@ from collections.abc import Collection
 
 import msgspec
 
-from shardmill.storage.stores import Blob, open_store
+from shardmill.storage.records import digest
+from shardmill.storage.stores import Blob, Entry, open_store
 
 
-class InputFile(msgspec.Struct, frozen=True):
+class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
     root: str  # The folder or URL that the input named. Links may be followed only below it.
     name: str  # Relative to `root`, and unique in a dataset.
     size: int
     stamp: str
+    marker: str = ""  # Set for a folder that is one input, such as a Zarr store: the file that marks it.
+
+    @classmethod
+    def of_folder(cls, root: str, name: str, marker: Entry, entries: Collection[Entry]) -> "InputFile":
+        """Its fingerprint covers every file in it."""
+        contents = digest(sorted((entry.key[len(name) :].lstrip("/"), *entry[1:]) for entry in entries))
+        size = sum(entry.size for entry in entries)
+        return cls(root, name, size, f"{marker.stamp}/{contents}", marker.key.rpartition("/")[2])
 
     @property
     def location(self) -> str:
@@ -25,12 +34,15 @@ class InputFile(msgspec.Struct, frozen=True):
 
     def under(self, root: str) -> "InputFile":
         """The same file, named from another folder above it."""
-        return InputFile(root, self.location[len(root) :].lstrip("/"), self.size, self.stamp)
+        return msgspec.structs.replace(self, root=root, name=self.location[len(root) :].lstrip("/"))
 
     def open(self) -> Blob:
         return open_store(self.root).open(self.name)
 
     def has_changed(self) -> bool:
+        if self.marker:  # This is asked for every shard, and a folder may hold millions of chunks.
+            entry = open_store(self.location).stat(self.marker)
+            return entry is None or entry.stamp != self.stamp.rpartition("/")[0]
         entry = open_store(self.root).stat(self.name)
         return entry is None or (entry.size, entry.stamp) != self.fingerprint
 

@@ -7,45 +7,68 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import msgspec
+
 from shardmill.storage.errors import UsageError
 from shardmill.storage.files import InputFile, natural_order
 from shardmill.storage.manifest import DATA
 from shardmill.storage.records import BOOKKEEPING
-from shardmill.storage.stores import is_url, open_store
+from shardmill.storage.stores import Entry, is_url, open_store
 from shardmill.tasks.options import ReadOptions
-from shardmill.tasks.sources import Choice, choose_format
+from shardmill.tasks.sources import FORMATS
+from shardmill.tasks.sources.choice import Recogniser, choose_reader, files_of_format
 from shardmill.tasks.spec import check_name
 
 _MAGIC = re.compile(r"[*?[]")
+_MARKERS = [marker for known in FORMATS.values() for marker in known.markers]
+
+
+class Choice(NamedTuple):
+    reader: str
+    files: list[InputFile]
+    passed_over: list[InputFile]
 
 
 class _Match(NamedTuple):
     input: str
     files: list[InputFile]
     is_named: bool  # The input is this one file.
+    hidden: Sequence[InputFile] = ()
 
 
 def find_inputs(
     inputs: Sequence[str], output: str, options: ReadOptions, known: Iterable[InputFile] = ()
 ) -> Choice:
-    """The files in input order. `known` are a dataset's own, whose roots go on naming what is under them."""
+    """The files in input order. `known` are a dataset's own, whose roots go on naming what is under them.
+
+    Files named outright are always inputs, so that a damaged one fails by name.
+    """
     matches = [_expand(location, output) for location in inputs]
     namer = _Namer(known, [match.files[0].root for match in matches if match.is_named])
     matches = [
         match._replace(files=[namer.rename(file, match.is_named) for file in match.files])
         for match in matches
     ]
-    found = list({file.location: file for match in matches for file in match.files}.values())
-    choice = choose_format(found, {match.files[0].name for match in matches if match.is_named}, options)
-    chosen = {file.location for file in choice.files}
+    found = {file.location: file for match in matches for file in match.files}
+    formats = Recogniser(found.values())
+    named = {match.files[0].name for match in matches if match.is_named}
+    reader = options.reader or choose_reader(list(found.values()), named, formats)
+    chosen: set[str] = set()
     for match in matches:
-        if not any(file.location in chosen for file in match.files):
+        files = match.files
+        if not match.is_named:
+            files = files_of_format(files, reader, formats, is_forced=bool(options.reader))
+        if not files:
+            is_known = options.reader or any(formats.of(file) == reader for file in found.values())
             raise UsageError(
-                f"{match.input} holds no {choice.reader} file, only others such as {match.files[0].name}: "
-                "check the path, or name the format with --reader"
+                f"{match.input} holds no {reader if is_known else 'data'} file, only others such as "
+                f"{match.files[0].name}: check the path, or name the format with --reader"
             )
-    _refuse_collisions(choice.files)
-    return choice
+        chosen.update(file.location for file in files)
+    files = [file for location, file in found.items() if location in chosen]
+    _refuse_collisions(files)
+    others = [file for location, file in found.items() if location not in chosen]
+    return Choice(reader, files, [*others, *(file for match in matches for file in match.hidden)])
 
 
 def _expand(location: str, output: str) -> _Match:
@@ -57,14 +80,23 @@ def _expand(location: str, output: str) -> _Match:
     magic = None if os.path.isdir(location) else _MAGIC.search(location)
     root = location[: magic.start()].rpartition("/")[0] or "/" if magic else location
     pattern = location[len(root) :].strip("/").split("/") if magic else []
-    files = _walk(root, pattern, output)
+    files, hidden = [], []
+    for file in _walk(root, pattern, output):
+        if not file.name:
+            whole = file if is_bucket else msgspec.structs.replace(file, root=folder or "/", name=name)
+            return _Match(location, [whole], True)
+        path = file.name.split("/")
+        if _matches(pattern, path):
+            files.append(file)
+        elif _matches(pattern, [*path[:-1], path[-1].lstrip(".")]) and file.name.isprintable():
+            hidden.append(file)
     if not files:
         raise UsageError(f"{location} matches no file: check the path")
-    return _Match(location, files, False)
+    return _Match(location, files, False, hidden)
 
 
 def _walk(root: str, pattern: list[str], output: str) -> list[InputFile]:
-    """Leave out hidden files, and the datasets that this or an earlier job wrote among the inputs."""
+    """Leave out hidden folders, and the datasets that this or an earlier job wrote among the inputs."""
     datasets = {os.path.relpath(os.path.realpath(output), os.path.realpath(root))}
 
     def enter(folder: str) -> bool:
@@ -75,12 +107,27 @@ def _walk(root: str, pattern: list[str], output: str) -> list[InputFile]:
 
     entries = list(open_store(root).walk("", enter))
     written = tuple(os.path.normpath(f"{dataset or '.'}/{DATA}/part-") for dataset in datasets)
-    keys = (
-        entry
-        for entry in entries
-        if _matches(pattern, entry.key.split("/")) and not entry.key.startswith(written)
-    )
-    return [InputFile(root, *entry) for entry in sorted(keys, key=lambda entry: natural_order(entry.key))]
+    files = _gather(root, pattern, [entry for entry in entries if not entry.key.startswith(written)])
+    return sorted(files, key=lambda file: natural_order(file.name))
+
+
+def _gather(root: str, pattern: list[str], entries: list[Entry]) -> list[InputFile]:
+    """The entries as files, but with each outermost marked folder that the pattern matches as one."""
+    marked: dict[str, Entry] = {}
+    for entry in entries:
+        folder, _, name = entry.key.rpartition("/")
+        if name in _MARKERS and _matches(pattern, folder.split("/") if folder else []):
+            marked[folder] = max(entry, marked.get(folder, entry))
+    files = []
+    contents: dict[str, list[Entry]] = {}
+    for entry in entries:
+        above = itertools.accumulate(entry.key.split("/")[:-1], "{}/{}".format) if marked else ()
+        owner = next((folder for folder in ("", *above) if folder in marked), None)
+        if owner is None:
+            files.append(InputFile(root, *entry))
+        else:
+            contents.setdefault(owner, []).append(entry)
+    return files + [InputFile.of_folder(root, name, marked[name], held) for name, held in contents.items()]
 
 
 def _matches(pattern: list[str], path: list[str], *, partly: bool = False) -> bool:

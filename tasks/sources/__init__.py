@@ -1,76 +1,105 @@
-"""File formats: which one a set of files has, and the source that reads it."""
+"""The registry of file formats. Code is named, not imported, so a job loads only its own format's library."""
 
 from __future__ import annotations
 
+import functools
 import pkgutil
-from collections.abc import Sequence
-from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardmill.storage.errors import UsageError
-from shardmill.storage.files import InputFile
 from shardmill.tasks.options import ReadOptions
 
 if TYPE_CHECKING:
     from shardmill.tasks.sources.base import Source
 
+ENTRY_POINTS = "shardmill.sources"
+
 
 class Format(NamedTuple):
-    """Code is named, not imported, so that a job loads only the library of its own format."""
+    """How to recognise a format's files, and what reads them."""
 
-    source: str
-    extensions: tuple[str, ...]
-    has_signature: str
+    source: str  # "module:Class"
+    extensions: tuple[str, ...] = ()  # In lower case, with the dot.
+    # A regular expression for how a file's first 512 bytes begin, or a "module:function" that takes a `Blob`.
+    signature: bytes | str = b""
+    compressed: bool = False  # Whether a suffix such as `.gz` may follow the extension.
+    markers: tuple[str, ...] = ()  # A folder that holds one of these files is itself one input.
+
+
+def _format(
+    source: str, extensions: str, signature: bytes | str = b"", *, compressed: bool = False
+) -> Format:
+    return Format(f"{__name__}.{source}", tuple(extensions.split()), signature, compressed)
 
 
 FORMATS = {
-    "hdf5": Format(
-        "shardmill.tasks.sources.hdf5.source:Hdf5Source",
-        (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".mat", ".nwb", ".nxs", ".uvh5", ".fast5"),
-        "shardmill.tasks.sources.hdf5.signature:has_signature",
+    "hdf5": _format(
+        "hdf5.source:Hdf5Source",
+        ".h5 .hdf5 .hdf .he5 .h5ad .nc .nc4 .mat .nwb .nxs .uvh5 .fast5",
+        f"{__name__}.hdf5.signature:has_signature",
     ),
+    "numpy": _format("npy:NumpySource", ".npy .npz", rb"\x93NUMPY"),
+    "zarr": _format("zarr:ZarrSource", ".zarr.zip")._replace(markers=("zarr.json", ".zgroup", ".zarray")),
+    "parquet": _format("parquet:ParquetSource", ".parquet .parq .pq", rb"PAR1"),
+    "arrow": _format(
+        "ipc:ArrowSource",
+        ".arrow .arrows .feather .ipc .arrow_file .stream",
+        rb"ARROW1|\xff{4}...\0[\x04-\x40]\0\0\0",
+    ),
+    "csv": _format("csv:CsvSource", ".csv .tsv .tab .psv", compressed=True),
+    "json": _format("json:JsonSource", ".json .jsonl .ndjson .jsonlines", compressed=True),
+    "text": _format("lines:TextSource", ".txt .text .log", compressed=True),
+    "binary": _format("lines:BinarySource", ""),
+    "image": _format(
+        "image:ImageSource",
+        ".png .jpg .jpeg .jfif .tif .tiff .bmp .gif .webp .avif .ppm .pgm .pbm .pnm .jp2 .j2k .tga .ico .qoi",
+        rb"\x89PNG|\xff\xd8\xff|II[*+]\0|MM\0[*+]|GIF8[79]a|RIFF....WEBP",
+    ),
+    "audio": _format(
+        "audio:AudioSource",
+        ".wav .flac .ogg .oga .opus .mp3 .aif .aiff .aifc .au .caf .w64 .rf64 .sph .m4a .aac",
+        rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|FORM....AIF",
+    ),
+    "video": _format(
+        "video:VideoSource",
+        ".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .wmv .flv .ogv .mts .3gp .y4m",
+        rb"RIFF....AVI |\x1aE\xdf\xa3",
+    ),
+    "tfrecord": _format(
+        "tfrecord:TfRecordSource",
+        ".tfrecord .tfrecords .tfrec",
+        rb"...[\0-\x7f]\0{4}....\x0a",
+        compressed=True,
+    ),
+    "webdataset": _format("webdataset:WebDatasetSource", ".tar .tgz", rb".{257}ustar", compressed=True),
+    "avro": _format("avro:AvroSource", ".avro", rb"Obj\x01"),
+    "mcap": _format("mcap:McapSource", ".mcap", rb"\x89MCAP"),
 }
 
 
-class Choice(NamedTuple):
-    reader: str
-    files: list[InputFile]
-    passed_over: list[InputFile]
+@functools.cache
+def all_formats() -> dict[str, Format]:
+    """Ours, then those of other packages. Looking for those is slow, so it is done only when ours fail."""
+    from importlib.metadata import entry_points
+
+    found = dict(FORMATS)
+    for point in entry_points(group=ENTRY_POINTS):
+        if point.name not in found:
+            try:
+                found[point.name] = Format(*point.load())
+            except Exception as error:
+                raise UsageError(
+                    f"the reader {point.name!r} ({point.value}) cannot be loaded ({error}): "
+                    "repair or uninstall its package"
+                ) from error
+    return found
 
 
-def _format(reader: str) -> Format:
-    if reader not in FORMATS:
-        raise UsageError(f"there is no reader {reader!r}: choose from {', '.join(FORMATS)}")
-    return FORMATS[reader]
+def format_named(reader: str) -> Format:
+    if found := FORMATS.get(reader) or all_formats().get(reader):
+        return found
+    raise UsageError(f"there is no reader {reader!r}: choose from {', '.join(all_formats())}")
 
 
 def open_source(options: ReadOptions, *, reference: bool = False) -> Source:
-    return pkgutil.resolve_name(_format(options.reader or "").source)(options, reference=reference)
-
-
-def choose_format(found: Sequence[InputFile], named: set[str], options: ReadOptions) -> Choice:
-    """Pick the files to convert. Those `named` outright always are, so that a damaged one fails by name."""
-    reader = options.reader or "hdf5"
-    chosen = _format(reader)
-    extensions, signed = set(chosen.extensions), set()
-    for file in found:
-        if _extension(file) not in extensions and _has_signature(file, chosen):
-            signed.add(file.name)
-            extensions |= {_extension(file)} - {""}
-    files: list[InputFile] = []
-    others: list[InputFile] = []
-    for file in found:
-        is_input = file.name in named or file.name in signed or _extension(file) in extensions
-        (files if is_input else others).append(file)
-    return Choice(reader, files, others)
-
-
-def _extension(file: InputFile) -> str:
-    return PurePosixPath(file.name).suffix.lower()
-
-
-def _has_signature(file: InputFile, chosen: Format) -> bool:
-    if not file.size:
-        return False
-    with file.open() as blob:
-        return pkgutil.resolve_name(chosen.has_signature)(blob)
+    return pkgutil.resolve_name(format_named(options.reader or "").source)(options, reference=reference)

@@ -6,7 +6,7 @@ Each step may run in another process, so all that passes between them is a recor
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -15,6 +15,7 @@ from shardmill.storage.files import InputFile
 from shardmill.storage.types import Schema, Type
 from shardmill.tasks.options import ReadOptions
 from shardmill.tasks.progress import Role as Role
+from shardmill.tasks.sources.settings import Settings, parse_settings
 
 BATCH_BYTES = 2 << 20  # Small enough to stay in the processor's cache between reading and writing.
 
@@ -84,8 +85,11 @@ class Source(ABC):
     or ambiguous call. Any other exception also fails only the file at hand.
     """
 
+    settings_type: ClassVar[type[Settings]] = Settings  # The reader's own options.
+
     def __init__(self, options: ReadOptions, *, reference: bool = False) -> None:
         self.options = options
+        self.settings = parse_settings(self.settings_type, options.reader_options, options.reader)
         self.reference = reference  # Read through the format's own library, with no fast path.
 
     @abstractmethod
