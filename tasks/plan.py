@@ -19,6 +19,7 @@ from shardmill.storage.types import Record
 from shardmill.tasks import carry
 from shardmill.tasks.agreement import Claims, agree, check_columns
 from shardmill.tasks.job import Job
+from shardmill.tasks.limits import check_free_space, check_shard_count
 from shardmill.tasks.listing import Listing
 from shardmill.tasks.progress import PlanSummary, Role, Unit
 from shardmill.tasks.shards import (
@@ -75,12 +76,13 @@ def make_plan(job: Job, listing: Listing, probed: list[Probed]) -> Plan:
 
     failed = job.failures()
     probed = [file for file in probed if file.file.name not in failed]
+    receipts = _load_receipts(job)
+    _check_limits(job, listing, probed, size, receipts)
     if source and probed:
         layout = source.arrange(probed, layout)
         origin = Origin(_plain(listing.read), _plain(layout))
     layout = layout or Layout("Rows are copied as they are." if origins else "No file could be read.")
     cuts = _cut_files(job, source, probed, layout, size, bool(fixed)) if source else _Cuts({}, {})
-    receipts = _load_receipts(job)
     while True:
         provisional, conflicts = agree(fixed, cuts.claims, settle)
         if not conflicts:
@@ -120,6 +122,18 @@ def _shard_size(job: Job, probed: list[Probed]) -> int:
     size = LARGEST_SHARD if job.spec.action == "merge" else even_shard_size(total, workers)
     key = job.staged(f"shard-sizes/{job.spec.id}")
     return size if not total or records.save(job.store, key, size) else records.load(job.store, key, int)
+
+
+def _check_limits(
+    job: Job, listing: Listing, probed: list[Probed], size: int, receipts: list[Receipt]
+) -> None:
+    nbytes = sum(probe.nbytes for file in probed for probe in file.probes)
+    if job.spec.action == "merge":
+        nbytes = sum(dataset.manifest.nbytes for dataset in listing.carried)
+    # Compression, or a step that filters, leaves the output's size unknown.
+    if job.spec.action != "inspect" and listing.encoding.compression == "none":
+        check_free_space(job.spec.output, nbytes - sum(receipt.part.file.nbytes for receipt in receipts))
+    check_shard_count(nbytes, size)
 
 
 def _cut_files(

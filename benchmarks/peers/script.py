@@ -9,7 +9,17 @@ import numpy as np
 import pyarrow as pa
 
 BLOCK_BYTES = 64 << 20
-sys.modules["pandas"] = None  # pyarrow loads it where it is installed, which would unfairly slow this script.
+
+
+class WithoutPandas:
+    """pyarrow loads pandas wherever that is installed, which would add to this script's time unfairly."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+sys.meta_path.insert(0, WithoutPandas())
 
 
 def to_arrow(values: np.ndarray) -> pa.Array:

@@ -1,0 +1,47 @@
+import shutil
+
+import pytest
+
+import shardmill as sm
+from shardmill.worker.pool import _cpu_quotas
+from support import convert, write_h5
+
+
+@pytest.fixture
+def tree(tmp_path):
+    for name in ("a/ep10.h5", "a/ep2.h5", "a/._ep2.h5", "b/ep2.h5", "b/deep/ep1.h5", "run[1]/ep3.h5"):
+        write_h5(tmp_path / "in" / name, {"x": [[1, 2], [3, 4]]})
+    return tmp_path / "in"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "sources"),
+    [
+        (["a"], ["ep2.h5", "ep10.h5"]),
+        (["*/ep2.h5"], ["a/ep2.h5", "b/ep2.h5"]),
+        (["b/ep2.h5", "a/ep2.h5"], ["b/ep2.h5", "a/ep2.h5"]),
+        (["b/**/*.h5"], ["deep/ep1.h5", "ep2.h5"]),
+        (["run[1]"], ["ep3.h5"]),
+        (["a", "a/*.h5"], ["ep2.h5", "ep10.h5"]),
+    ],
+)
+def test_sources_are_named_from_the_input_and_sorted_naturally(tree, out, inputs, sources):
+    assert convert([tree / name for name in inputs], out).sources == sources
+
+
+def test_two_files_of_one_name_are_refused(tree, out):
+    with pytest.raises(sm.UsageError, match=r"would both be the source 'ep2\.h5'"):
+        convert([tree / "a", tree / "b"], out)
+
+
+def test_hdf5_is_recognised_under_any_extension(tree, out):
+    shutil.move(tree / "a/ep10.h5", tree / "a/ep10.capture")
+    assert convert(tree / "a", out).sources == ["ep2.h5", "ep10.capture"]
+
+
+def test_a_containers_cpu_quota_is_found(tmp_path):
+    (tmp_path / "pod/job").mkdir(parents=True)
+    (tmp_path / "pod/cpu.max").write_text("150000 100000\n")
+    (tmp_path / "pod/job/cpu.max").write_text("max 100000\n")
+    (tmp_path / "cgroup").write_text("0::/pod/job\n")
+    assert list(_cpu_quotas(tmp_path / "cgroup", tmp_path)) == [1.5]
