@@ -95,7 +95,7 @@ from shardmill.worker.status import Status
 
 def statuses():
     for done in range(6):
-        yield Status(id="j", output="o", stage="convert", units=9, rows=done, nbytes=done << 20, total_bytes=9 << 20)
+        yield Status(id="j", output="o", stage="convert", rows=done, nbytes=done << 20, total_bytes=9 << 20)
         time.sleep(0.1)
     yield Status(id="j", output="o", outcome=Outcome("committed"))
 
