@@ -2,10 +2,13 @@
 
 import os
 
+from shardmill.storage.errors import UsageError
 from shardmill.storage.stores.base import Blob, Entry, Sink, Store
 from shardmill.storage.stores.posix import PosixStore
 
 __all__ = ["Blob", "Entry", "Sink", "Store", "absolute", "is_url", "open_store"]
+
+_SCHEMES = ("s3", "gs", "az")
 
 
 def is_url(location: str) -> bool:
@@ -15,8 +18,23 @@ def is_url(location: str) -> bool:
 def absolute(location: str | os.PathLike[str]) -> str:
     """The location as any process will understand it, whatever its working folder."""
     location = os.fspath(location)
-    return location.rstrip("/") if is_url(location) else os.path.abspath(os.path.expanduser(location))
+    if not is_url(location):
+        return os.path.abspath(os.path.expanduser(location))
+    # The messages leave out the rest of the URL, which may hold a password or a signature.
+    scheme, _, rest = location.partition("://")
+    if scheme.lower() not in _SCHEMES:
+        raise UsageError(f"{scheme}:// is not a kind of store: use a path, or an s3://, gs:// or az:// URL")
+    bucket = rest.partition("/")[0]
+    if not bucket or ":" in bucket or "@" in bucket:
+        raise UsageError(
+            f"a URL must read {scheme}://BUCKET/PATH: give any endpoint, key or password in the environment"
+        )
+    return f"{scheme.lower()}://{'/'.join(filter(None, rest.split('/')))}"
 
 
 def open_store(location: str) -> Store:
-    return PosixStore(location)
+    if not is_url(location):
+        return PosixStore(location)
+    from shardmill.storage.stores.objects import ObjectStore
+
+    return ObjectStore(absolute(location))

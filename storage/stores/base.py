@@ -1,7 +1,7 @@
 """What shardmill needs from a place that holds files.
 
 Keys are relative paths with `/`. A missing key raises `FileNotFoundError`, a failure that may pass
-`TransientError`, and any other failure `OSError`.
+`TransientError`, a missing bucket `UsageError`, wrong settings `StorageError`, and any other `OSError`.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, Self
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_BLOCK_BYTES = 8 << 20
 
 
 class Entry(NamedTuple):
@@ -53,6 +55,11 @@ class Blob(ABC):
     def read(self, offset: int, size: int) -> bytes:
         return bytes(next(self.read_ranges([offset], [size])))
 
+    def blocks(self) -> Iterator[bytes | memoryview]:
+        """The whole file, a few megabytes at a time."""
+        offsets = range(0, self.size, _BLOCK_BYTES)
+        return self.read_ranges(offsets, [min(_BLOCK_BYTES, self.size - offset) for offset in offsets])
+
     def __enter__(self) -> Self:
         return self
 
@@ -85,7 +92,10 @@ class Store(ABC):
 
     @abstractmethod
     def write_new(self, key: str, data: bytes) -> bool:
-        """Write unless `key` exists, and say whether this call did. Of racing callers exactly one wins."""
+        """Write unless `key` exists, and say whether this call did.
+
+        Of racing callers exactly one wins, though any that offered the very same bytes may be told so too.
+        """
 
     @abstractmethod
     def publish(self, folder: str, names: Mapping[str, str]) -> None:

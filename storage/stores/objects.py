@@ -1,0 +1,146 @@
+"""A store under a prefix of an S3, Google Cloud or Azure bucket."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from shardmill.storage.errors import TransientError
+from shardmill.storage.stores.base import Blob, Entry, Sink, Store
+from shardmill.storage.stores.clients import connect, explained
+from shardmill.storage.stores.ranges import BLOCK_BYTES, RemoteBlob, concurrently
+
+_UPLOAD_BYTES = 8 << 20  # An object may have 10,000 of these.
+_UPLOADS_AT_ONCE = 4
+_LARGEST_COPY = 5 << 30  # S3 copies no more than this in one request.
+
+
+class _Upload:
+    def __init__(self, writer: Any, url: str) -> None:
+        self._writer, self._url = writer, url
+
+    def write(self, data: bytes | memoryview) -> None:
+        view = memoryview(data).cast("B") if len(data) else b""
+        with explained(self._url):
+            for at in range(0, len(view), _UPLOAD_BYTES):
+                # The writer may keep what it is given, while the caller reuses its buffer.
+                self._writer.write(bytes(view[at : at + _UPLOAD_BYTES]))
+
+
+class ObjectStore(Store):
+    """It holds no connection itself, so it can be used on both sides of a fork."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        scheme, _, bucket, *folders = location.split("/")
+        self._bucket, self._prefix = f"{scheme}//{bucket}", "".join(f"{name}/" for name in folders)
+
+    @contextlib.contextmanager
+    def _request(self, key: str) -> Iterator[tuple[Any, str]]:
+        """The client, and the key's path in the bucket."""
+        client, path = connect(self._bucket), (self._prefix + key).rstrip("/")
+        with explained(f"{self._bucket}/{path}"):
+            yield client, path
+
+    def _entry(self, found: Mapping[str, Any]) -> Entry:
+        # Azure quotes an ETag in a header, but not in a listing.
+        return Entry(found["path"].removeprefix(self._prefix), found["size"], found["e_tag"].strip('"'))
+
+    def open(self, key: str) -> Blob:
+        try:
+            with self._request(key) as (client, path):
+                response = client.get(path, options={"range": (0, BLOCK_BYTES)})
+                found, head = response.meta, response.bytes()
+        except EOFError:  # An empty object has no range.
+            found, head = {"size": 0, "e_tag": None}, b""
+        fetch = functools.partial(self._fetch, key, found["e_tag"])
+        return RemoteBlob(found["size"], memoryview(head), fetch)
+
+    def _fetch(self, key: str, version: str, start: int, stop: int) -> memoryview:
+        with self._request(key) as (client, path):
+            return memoryview(client.get(path, options={"range": (start, stop), "if_match": version}).bytes())
+
+    def read(self, key: str) -> bytes:
+        with self._request(key) as (client, path):
+            return bytes(client.get(path).bytes())
+
+    def stat(self, key: str) -> Entry | None:
+        with contextlib.suppress(FileNotFoundError), self._request(key) as (client, path):
+            return self._entry(client.head(path))
+        return None
+
+    def walk(self, folder: str = "", enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+        folders = [folder]
+        while folders:
+            listings, folders = concurrently(self._list, folders), []
+            for entries, below in listings:
+                yield from entries
+                folders += filter(enter, below)
+
+    def _list(self, folder: str) -> tuple[list[Entry], list[str]]:
+        with self._request(folder) as (client, path):
+            listing = client.list_with_delimiter(path or None)
+        # A console's "create folder" makes an empty object that is named as the folder is.
+        entries = [self._entry(found) for found in listing["objects"] if found["path"] != path]
+        return entries, [below.removeprefix(self._prefix) for below in listing["common_prefixes"]]
+
+    @contextlib.contextmanager
+    def create(self, key: str) -> Iterator[Sink]:
+        with self._request(key) as (client, path):
+            writer = sys.modules["obstore"].open_writer(
+                client, path, buffer_size=_UPLOAD_BYTES, max_concurrency=_UPLOADS_AT_ONCE
+            )
+        try:
+            yield _Upload(writer, f"{self.location}/{key}")
+        except BaseException as error:
+            with contextlib.suppress(Exception):  # The first error is the one to report.
+                writer.__exit__(type(error), error, error.__traceback__)
+            raise
+        with self._request(key):
+            writer.close()
+
+    def write_new(self, key: str, data: bytes) -> bool:
+        with contextlib.suppress(FileExistsError), self._request(key) as (client, path):
+            client.put(path, data, mode="create", use_multipart=False)
+            return True
+        try:
+            # If the answer to a write is lost, the client's second try is refused by its own first.
+            return self.read(key) == data
+        except FileNotFoundError:
+            raise TransientError(f"another write to {self.location}/{key} is under way: try again") from None
+
+    def publish(self, folder: str, names: Mapping[str, str]) -> None:
+        published = set(self.names(folder)) if names else set()
+        moves = [(key, f"{folder}/{name}") for key, name in names.items() if name not in published]
+        concurrently(lambda move: self._copy(*move), moves)
+
+    def _copy(self, key: str, target: str) -> None:
+        try:
+            if (entry := self.stat(key)) and entry.size > _LARGEST_COPY:
+                with self.open(key) as blob, self.create(target) as sink:
+                    for block in blob.blocks():
+                        sink.write(block)
+            else:
+                with self._request(key) as (client, path):
+                    client.copy(path, self._prefix + target)
+        except FileNotFoundError:
+            if not self.stat(target):  # Otherwise a racing call has published it and cleared up.
+                raise
+
+    def delete(self, keys: Iterable[str]) -> None:
+        if paths := [self._prefix + key for key in keys]:
+            try:
+                with self._request("") as (client, _):
+                    client.delete(paths)
+            except FileNotFoundError:  # Google and Azure stop at a missing key, which S3 passes over.
+                concurrently(self._delete_one, [path.removeprefix(self._prefix) for path in paths])
+
+    def _delete_one(self, key: str) -> None:
+        with contextlib.suppress(FileNotFoundError), self._request(key) as (client, path):
+            client.delete(path)
+
+    def delete_folder(self, folder: str) -> None:
+        with self._request(folder) as (client, path):
+            keys = [self._entry(found).key for found in client.list(path).collect()]
+        self.delete(keys)
