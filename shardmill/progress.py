@@ -42,7 +42,7 @@ class _Display(contextlib.ExitStack):
         self._is_terminal = sys.stderr.isatty()
         self._due = time.monotonic() + (_BAR_AFTER_SECONDS if self._is_terminal else _LINE_EVERY_SECONDS)
         self._draw: Callable[[str, float | None], None] | None = None
-        self._owes_plan = with_plan
+        self._owes_plan, self._notice = with_plan, ""
         self._stage, self._began, self._bytes_before = "", 0.0, 0
 
     def show(self, status: Status) -> None:
@@ -52,10 +52,13 @@ class _Display(contextlib.ExitStack):
         if status.plan and status.plan.shards and self._owes_plan:
             self._owes_plan = False
             self._say(short_plan(status.plan))
+        if status.notice != self._notice:
+            self._notice = status.notice
+            self._say([status.notice] if status.notice else [])
         if outcome:
             self._say(skipped_lines(outcome.failures) if outcome.state in ("committed", "unchanged") else [])
-        elif now >= self._due:
-            text = _describe(status, (status.nbytes - self._bytes_before) / max(now - self._began, 1e-3))
+        elif now >= self._due and (self._is_terminal or status.units or not status.notice):
+            text = describe(status, (status.nbytes - self._bytes_before) / max(now - self._began, 1e-3))
             if self._is_terminal:
                 self._draw = self._draw or self.enter_context(_bar())
                 self._draw(text, status.nbytes / status.total_bytes if status.total_bytes else None)
@@ -70,7 +73,7 @@ class _Display(contextlib.ExitStack):
             say(*lines)
 
 
-def _describe(status: Status, bytes_per_second: float) -> str:
+def describe(status: Status, bytes_per_second: float) -> str:
     text = _STAGES[status.stage]
     if status.stage == "probe":
         return f"{text}: {status.units_done:,} of {status.units:,} batches of files"

@@ -6,7 +6,10 @@ from typing import Literal, NamedTuple
 from shardmill.tasks.progress import Unit
 from shardmill.tasks.spec import JobSpec
 
-_TRIES = {"transient": 6, "crash": 3, "hang": 3}
+ADVANCE = Unit("list", "advance")  # Asks storage what is due.
+
+# A unit that dies with its whole worker is seldom the cause, so it gets many tries.
+_TRIES = {"transient": 6, "crash": 3, "hang": 3, "death": 10}
 _BASE_SECONDS = 300
 _STEP_SECONDS = 3600
 _SLOWEST_BYTES_PER_SECOND = 1e6
@@ -15,7 +18,7 @@ _SLOWEST_BYTES_PER_SECOND = 1e6
 class Setback(NamedTuple):
     """Why an attempt did not end."""
 
-    kind: Literal["transient", "crash", "hang"]
+    kind: Literal["transient", "crash", "hang", "death"]
     cause: str
 
     @classmethod
@@ -32,6 +35,30 @@ class Setback(NamedTuple):
         )
 
 
+DEATH = Setback("death", "each worker that read it died, most likely for lack of memory")
+
+
+class Attempt(NamedTuple):
+    unit: Unit
+    failed: int = 0  # The attempts before it.
+    lost_to: str | None = None  # If set, the unit is not to be run but given up, with this cause.
+    delay: float = 0  # Seconds to wait first.
+
+    def after(self, setback: Setback) -> "Attempt | None":
+        """What to try next, or None if the run cannot go on."""
+        delay = retry_delay(setback, self.failed + 1)
+        if delay is not None:
+            return self._replace(failed=self.failed + 1, delay=delay)
+        return None if self.lost_to or self.unit == ADVANCE else Attempt(self.unit, lost_to=setback.cause)
+
+    def time_limit(self, chosen: float | None) -> float:
+        """Seconds until it counts as hung. The user's choice is for the units that read files."""
+        allowance = round(self.unit.nbytes / _SLOWEST_BYTES_PER_SECOND)
+        if self.unit.kind in ("probe", "convert"):
+            return chosen or _BASE_SECONDS + allowance
+        return _STEP_SECONDS + allowance
+
+
 def retry_delay(setback: Setback, attempts: int) -> float | None:
     """Seconds to wait after this many failed attempts, or None to give up."""
     if attempts >= _TRIES[setback.kind]:
@@ -40,7 +67,4 @@ def retry_delay(setback: Setback, attempts: int) -> float | None:
 
 
 def time_limit(spec: JobSpec, unit: Unit) -> float:
-    allowance = round(unit.nbytes / _SLOWEST_BYTES_PER_SECOND)
-    if unit.kind in ("probe", "convert"):
-        return spec.options.time_limit or _BASE_SECONDS + allowance
-    return _STEP_SECONDS + allowance
+    return Attempt(unit).time_limit(spec.options.time_limit)

@@ -8,7 +8,9 @@ from typing import NoReturn
 import click
 
 from shardmill import __version__
+from shardmill.cli.jobs import cancel, resume, status, submit, wait
 from shardmill.cli.local import convert, inspect, merge, verify
+from shardmill.cli.servers import up, worker
 from shardmill.cli.show import show
 from shardmill.storage.errors import ShardmillError
 
@@ -18,6 +20,13 @@ COMMANDS = [
     show,
     verify,
     merge,
+    submit,
+    worker,
+    status,
+    wait,
+    cancel,
+    resume,
+    up,
 ]
 _INTERRUPTED = 130
 

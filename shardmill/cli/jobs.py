@@ -1,0 +1,126 @@
+"""The commands that submit, follow and steer jobs on the queue."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shardmill.cli import options
+
+if TYPE_CHECKING:
+    from shardmill.job import Job
+    from shardmill.tasks.spec import JobSpec
+
+_job = click.argument("name", metavar="JOB")
+_everywhere = options.together(options.as_json, options.redis)
+queue_options = options.together(
+    click.option("--queue", metavar="NAME", help="The queue whose workers are to run it."),
+    click.option("--wait", "waits", is_flag=True, help="Follow the job to its end."),
+    _everywhere,
+)
+
+
+@click.command(short_help="Queue a conversion for the workers.")
+@options.together(options.inputs, options.output, options.read, options.write, queue_options)
+def submit(
+    inputs: tuple[str, ...], output: str, waits: bool, as_json: bool, redis: str | None, **keywords: Any
+) -> int:
+    """Queue the conversion of INPUT (a file, a folder, a glob or a URL), and print the job's id."""
+    from shardmill.tasks.spec import make_spec
+
+    return enqueue(make_spec("convert", inputs, output, **keywords), redis, waits=waits, as_json=as_json)
+
+
+def enqueue(spec: JobSpec, redis: str | None, *, waits: bool, as_json: bool) -> int:
+    from shardmill.job import submit_spec
+
+    return _announce(submit_spec(spec, redis), waits=waits, as_json=as_json)
+
+
+def _announce(job: Job, *, waits: bool, as_json: bool) -> int:
+    from shardmill.cli.output import print_json, print_lines
+    from shardmill.job import no_worker
+    from shardmill.progress import say
+
+    status = job.status()
+    standing = f"is on the queue {status.queue}" if status.is_active else f"has ended: {status.state}"
+    if waits:
+        say(f"Job {job.id} {standing}.")
+        return _wait(job, None, as_json)
+    if as_json:
+        print_json(status)
+    else:
+        print_lines([job.id])
+        say(f"The job {standing}. For its result, run `shardmill wait {job.id}`.")
+    if status.is_active and job.is_unserved():
+        say(no_worker(status.queue))
+    return 0
+
+
+@click.command(short_help="Follow a job to its end.")
+@_job
+@click.option(
+    "--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Give up waiting, with status 1."
+)
+@_everywhere
+def wait(name: str, timeout: float | None, as_json: bool, redis: str | None) -> int:
+    """Wait for JOB, an id or an output. Ctrl-C leaves it running."""
+    from shardmill.job import Job
+
+    return _wait(Job(name, redis=redis), timeout, as_json)
+
+
+def _wait(job: Job, timeout: float | None, as_json: bool) -> int:
+    from shardmill.cli.output import print_outcome
+    from shardmill.progress import follow, say
+
+    try:
+        return print_outcome(job.id, job.output, follow(job.statuses(timeout)), as_json=as_json)
+    except KeyboardInterrupt:
+        say(f"The job goes on. To stop it, run `shardmill cancel {job.id}`.")
+        return 130
+
+
+@click.command(short_help="Show one job, or all jobs and workers.")
+@click.argument("name", metavar="[JOB]", required=False)
+@_everywhere
+def status(name: str | None, as_json: bool, redis: str | None) -> None:
+    """Show JOB, an id or an output. Without it, show the latest jobs, the workers and the queues."""
+    from shardmill.cli import reports
+    from shardmill.worker.ledger.server import Server
+
+    if name is None:
+        reports.print_overview(Server(redis), as_json=as_json)
+    else:
+        reports.print_job(name, Server(redis), as_json=as_json)
+
+
+@click.command(short_help="Stop a job, and keep its finished work.")
+@options.together(_job, _everywhere)
+def cancel(name: str, as_json: bool, redis: str | None) -> None:
+    """Stop JOB, an id or an output. `resume` goes on from where it stopped."""
+    from shardmill.cli.output import print_json, print_lines
+    from shardmill.job import Job
+
+    job = Job(name, redis=redis).cancel()
+    if as_json:
+        print_json(job)
+    elif job.state == "cancelled":
+        print_lines([f"Job {job.id} is cancelled. To go on with it, run `shardmill resume {job.id}`."])
+    else:
+        print_lines([f"Job {job.id} had already ended: {job.state}."])
+
+
+@click.command(short_help="Go on with a job, or try its failed files again.")
+@_job
+@click.option(
+    "--on-error", type=click.Choice(["fail", "skip"]), help="skip: commit without the files that fail."
+)
+@click.option("--time-limit", type=float, metavar="SECONDS", help="For one shard.")
+@queue_options
+def resume(name: str, waits: bool, as_json: bool, redis: str | None, **changes: Any) -> int:
+    """Put JOB, an id or an output, back on the queue. Finished shards are kept."""
+    from shardmill.job import Job
+
+    return _announce(Job(name, redis=redis).resume(**changes), waits=waits, as_json=as_json)

@@ -1,0 +1,101 @@
+"""The commands that run until they are stopped."""
+
+import click
+
+from shardmill.cli import options
+
+_worker_options = options.together(
+    click.option(
+        "--concurrency",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Units at a time.  [default: one per usable core]",
+    ),
+    click.option(
+        "--queue",
+        "queues",
+        metavar="NAME",
+        multiple=True,
+        help="Serve this queue. Repeatable.  [default: default]",
+    ),
+    click.option(
+        "--import", "modules", metavar="MODULE", multiple=True, help="Load your own readers and functions."
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Log as JSON lines."),
+)
+
+
+@click.command(short_help="Run the units of queued jobs.")
+@_worker_options
+@click.option(
+    "--lease",
+    type=click.FloatRange(0.5),
+    default=12,
+    envvar="SHARDMILL_LEASE",
+    metavar="SECONDS",
+    show_default=True,
+    help="How long this worker may be silent before others take over its units.",
+)
+@click.option(
+    "--grace",
+    type=click.FloatRange(0),
+    default=20,
+    metavar="SECONDS",
+    show_default=True,
+    help="How long running units may go on after SIGTERM, before they are handed back.",
+)
+@options.redis
+def worker(
+    concurrency: int | None,
+    queues: tuple[str, ...],
+    modules: tuple[str, ...],
+    as_json: bool,
+    lease: float,
+    grace: float,
+    redis: str | None,
+) -> None:
+    """Take units from the queue until SIGTERM or Ctrl-C."""
+    from shardmill.worker.ledger.records import DEFAULT_QUEUE, check_queue
+    from shardmill.worker.ledger.server import Server
+
+    names = [check_queue(name.strip()) for given in queues or [DEFAULT_QUEUE] for name in given.split(",")]
+    server = Server(redis)
+    server.check()
+
+    from shardmill.worker import logs
+    from shardmill.worker.pool import usable_cpus
+    from shardmill.worker.slot import Timing
+    from shardmill.worker.supervisor import Supervisor
+
+    logs.configure(as_json=as_json)
+    _import(modules)
+    Supervisor(server, sorted(set(names)), concurrency or usable_cpus(), Timing(lease, grace)).run()
+
+
+def _import(modules: tuple[str, ...]) -> None:
+    import importlib
+    import os
+    import sys
+
+    from shardmill.storage.errors import UsageError
+
+    if modules:
+        sys.path.append(os.getcwd())
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise UsageError(
+                f"cannot import {module} ({error}): name one in this folder or on PYTHONPATH, without .py"
+            ) from None
+
+
+@click.command(short_help="Start Redis, a worker and the dashboard on this machine.")
+@_worker_options
+def up(concurrency: int | None, queues: tuple[str, ...], modules: tuple[str, ...], as_json: bool) -> int:
+    """Run a private Redis and a worker until Ctrl-C, and say how to submit to them."""
+    from shardmill.cli.stack import run_stack
+
+    arguments = [f"--concurrency={concurrency}"] if concurrency else []
+    arguments += [f"--queue={queue}" for queue in queues] + [f"--import={module}" for module in modules]
+    return run_stack(arguments, as_json=as_json)

@@ -1,0 +1,100 @@
+"""`shardmill up`: a private Redis and the processes that use it, which start and stop together."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+from celery.platforms import set_pdeathsig
+
+from shardmill.storage.errors import ShardmillError
+from shardmill.worker.ledger.monitor import Monitor
+from shardmill.worker.ledger.server import QueueError, Server
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def run_stack(worker_arguments: Sequence[str], *, as_json: bool) -> int:
+    program = shutil.which("redis-server") or shutil.which("valkey-server")
+    if program is None:
+        raise ShardmillError(
+            "there is no redis-server or valkey-server on PATH: install one with `apt install redis-server`, "
+            "`dnf install valkey`, `brew install redis` or `conda install -c conda-forge redis-server`. "
+            "`shardmill convert` needs no server"
+        )
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        # Only this user can enter the folder, and so reach the socket.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardmill-")))
+        url = f"unix://{folder}/redis.sock"
+        settings = ["--port", "0", "--unixsocket", f"{folder}/redis.sock", "--save", "", "--dir", str(folder)]
+        redis = stack.enter_context(_running([program, *settings, "--logfile", "redis.log"], url))
+        monitor = Monitor(Server(url))
+        while _workers(monitor) is None:
+            _watch({"Redis": redis}, folder / "redis.log")
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "shardmill",
+            "worker",
+            *worker_arguments,
+            *["--json"] * as_json,
+        ]
+        processes = {"Redis": redis, "the worker": stack.enter_context(_running(command, url))}
+        while not _workers(monitor):
+            _watch(processes, folder / "redis.log")
+        click.echo(json.dumps({"redis": url}) if as_json else _greeting(url))
+        while True:
+            _watch(processes, folder / "redis.log")
+    return 0
+
+
+def _greeting(url: str) -> str:
+    return (
+        "Redis and a worker are running. Ctrl-C stops them. To submit a job, in another terminal:\n\n"
+        f"  export SHARDMILL_REDIS={url}\n  shardmill submit 'scans/*.h5' -o out --wait\n"
+    )
+
+
+def _workers(monitor: Monitor) -> int | None:
+    try:
+        return len(monitor.workers())
+    except QueueError:
+        return None
+
+
+def _watch(processes: dict[str, subprocess.Popen[bytes]], redis_log: Path) -> None:
+    time.sleep(0.1)
+    for name, process in processes.items():
+        if process.poll() is not None:
+            last = redis_log.read_text().splitlines()[-1:] if name == "Redis" and redis_log.exists() else []
+            raise ShardmillError(": ".join([f"{name} stopped with status {process.returncode}", *last]))
+
+
+@contextlib.contextmanager
+def _running(command: list[str], url: str) -> Iterator[subprocess.Popen[bytes]]:
+    """In a session of its own, so that Ctrl-C reaches only us and Redis can be stopped last."""
+    process = subprocess.Popen(
+        command,
+        env=os.environ | {"SHARDMILL_REDIS": url},
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=lambda: set_pdeathsig("SIGKILL"),
+    )
+    try:
+        yield process
+    finally:
+        while process.poll() is None:
+            with contextlib.suppress(KeyboardInterrupt):  # Each further Ctrl-C is passed on.
+                process.terminate()
+                process.wait()

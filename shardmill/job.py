@@ -1,0 +1,214 @@
+"""Submit jobs to the queue, and follow and steer them. Celery, Arrow and NumPy stay unloaded."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+import shardmill
+from shardmill.outcomes import raise_if_failed
+from shardmill.progress import follow
+from shardmill.storage.errors import UsageError
+from shardmill.storage.files import some_of
+from shardmill.storage.stores import absolute
+from shardmill.tasks.job import Job as StoredRun
+from shardmill.tasks.progress import Outcome
+from shardmill.tasks.spec import Inputs, JobSpec, Location, make_spec, new_run, parse_options
+from shardmill.worker.ledger.changes import add_job, cancel_job, restore_job
+from shardmill.worker.ledger.monitor import Monitor
+from shardmill.worker.ledger.records import DEFAULT_QUEUE, JobStatus, Submission, check_queue
+from shardmill.worker.ledger.server import QueueError, Server
+from shardmill.worker.status import Status
+
+if TYPE_CHECKING:
+    from shardmill.dataset import Dataset
+
+_POLL_SECONDS = 0.05
+_CHECK_WORKERS_SECONDS = 2
+
+
+def submit(inputs: Inputs, output: Location, *, redis: str | None = None, **options: Any) -> Job:
+    """Queue a conversion and return at once. It takes the keywords of `convert`, and `queue`.
+
+    Workers list and read the inputs, so they must see them, and the output, at the same places.
+    """
+    return submit_spec(make_spec("convert", inputs, output, **options), redis)
+
+
+def submit_spec(spec: JobSpec, redis: str | Server | None = None) -> Job:
+    """Queue any job. It takes over from a run of the same job, whose finished work it keeps."""
+    server = _connect(redis)
+    spec = replace(
+        spec, options=replace(spec.options, queue=check_queue(spec.options.queue or DEFAULT_QUEUE))
+    )
+    server.check()
+    StoredRun(spec).save()
+    add_job(server, _submission(spec))
+    return Job(_submission(spec), redis=server)
+
+
+class Job:
+    """A job on the queue, named by its id or by its output. It outlives this object and this process."""
+
+    def __init__(self, job: Location | Submission, *, redis: str | Server | None = None) -> None:
+        self._server = _connect(redis)
+        self._monitor = Monitor(self._server)
+        self._known = job if isinstance(job, Submission) else self._find(os.fspath(job))
+        self.id, self.output = self._known.id, self._known.output
+
+    def _find(self, name: str) -> Submission:
+        if not re.fullmatch("[0-9a-f]{12}", name) or os.path.exists(name):
+            return _submission(StoredRun.load(absolute(name)).spec)
+        if status := self._monitor.job(name):
+            return status.submission
+        raise UsageError(
+            f"Redis at {self._server.address} knows no job {name}: name it by its output instead"
+        )
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r}, output={self.output!r})"
+
+    def status(self) -> JobStatus:
+        """Its `state`, `stage`, counts, rate and times: from Redis, or from storage if Redis lacks it."""
+        return self._look()[0]
+
+    def outcome(self) -> Outcome | None:
+        """How it ended, with every failure, or None if it has not."""
+        return self._look()[1]
+
+    def wait(self, timeout: float | None = None, *, progress: bool = True) -> Dataset:
+        """The dataset. Raises `JobError` with the failures, or `TimeoutError` while the job goes on."""
+        raise_if_failed(follow(self.statuses(timeout), visible=progress))
+        return shardmill.open(self.output)
+
+    def cancel(self) -> JobStatus:
+        """Stop the job and keep its finished work. If it is committing already, the commit is awaited."""
+        outcome = Outcome("cancelled", f"the job was cancelled: `shardmill resume {self.output}` goes on", 1)
+        while not cancel_job(self._server, self.id, outcome):
+            time.sleep(_POLL_SECONDS)
+        if self.status().state in ("cancelled", "interrupted"):
+            self._stored().conclude(outcome)  # Or a worker could restore it after a loss of Redis.
+        return self.status()
+
+    def resume(self, **options: Any) -> Job:
+        """Go on with a job that was interrupted or cancelled, or try again the files that failed.
+
+        With `on_error="skip"` it commits without those that fail again. `queue` and `time_limit` may be
+        changed too. A job that is running or has nothing left to do is left alone.
+        """
+        (status, outcome), spec = self._look(), self._stored().spec
+        changes = {name: value for name, value in options.items() if value is not None}
+        if unknown := changes.keys() - {"on_error", "queue", "time_limit"}:
+            raise UsageError(f"resume can change on_error, queue and time_limit, but not {min(unknown)}")
+        if outcome and not outcome.exit_status:
+            if not outcome.failures:
+                return self
+            changes["mode"] = "sync" if spec.options.mode == "sync" else "append"
+        chosen = parse_options(msgspec.structs.asdict(spec.options) | changes)[2]
+        if outcome or chosen != spec.options or not chosen.queue:
+            self._known = submit_spec(replace(spec, run=new_run(), options=chosen), self._server)._known
+        elif not status.is_active:
+            restore_job(self._server, self._known)
+        return self
+
+    def statuses(self, timeout: float | None = None) -> Iterator[Status]:
+        """Yield the status until it has the outcome, through any outage or loss of Redis."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        status = Status(id=self.id, output=self.output)
+        check_at, is_unserved = time.monotonic() + _CHECK_WORKERS_SECONDS, False
+        while True:
+            try:
+                job, outcome = self._look()
+                if job.state == "interrupted":
+                    self._restore()
+                if time.monotonic() >= check_at:
+                    check_at, is_unserved = time.monotonic() + _CHECK_WORKERS_SECONDS, self.is_unserved()
+                plan = status.plan or (
+                    self._monitor.plan(self.id) if job.stage in ("convert", "merge") else None
+                )
+                notice = (
+                    no_worker(job.queue) if is_unserved else job.message and f"Trying again: {job.message}"
+                )
+                status = replace(as_status(job), plan=plan, outcome=outcome, notice="" if outcome else notice)
+            except QueueError as error:
+                if not self._server.has_answered:
+                    raise
+                status = replace(status, notice=f"Still waiting: {error}")
+                time.sleep(0.5)
+            yield status
+            if status.outcome:
+                return
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"job {self.id} has not ended after {timeout:g} s, and goes on")
+            time.sleep(_POLL_SECONDS)
+
+    def is_unserved(self) -> bool:
+        """Whether no live worker takes units from the job's queue."""
+        return not any(self._known.queue in worker.queues for worker in self._monitor.workers())
+
+    def _restore(self) -> None:
+        if not self._known.queue:
+            raise UsageError(
+                f"the job in {self.output} was not started on the queue: to move it there, "
+                f"run `shardmill resume {self.output}`"
+            )
+        restore_job(self._server, self._known)
+
+    def _stored(self) -> StoredRun:
+        return StoredRun.load(self.output, self.id, self._known.run)
+
+    def _look(self) -> tuple[JobStatus, Outcome | None]:
+        try:
+            status = self._monitor.job(self.id)
+        except QueueError:
+            if self._stored().outcome() is None:
+                raise
+            status = None
+        # A later run may have been made with `convert`, of which Redis hears nothing.
+        if status and (status.is_active or status.run >= self._known.run):
+            self._known = status.submission
+            if status.is_active:
+                return status, None
+            if outcome := self._monitor.outcome(self.id):
+                return status, outcome
+        outcome = self._stored().outcome()
+        status = JobStatus(**msgspec.structs.asdict(self._known), state="interrupted")
+        if outcome:
+            totals = {"rows": outcome.rows, "nbytes": outcome.nbytes, "total_bytes": outcome.nbytes}
+            failed = len(outcome.failures)
+            status = replace(
+                status, state=outcome.state, message=outcome.message, failed_files=failed, **totals
+            )
+        return status, outcome
+
+
+def as_status(job: JobStatus) -> Status:
+    return msgspec.convert(job, Status, from_attributes=True)
+
+
+def no_worker(queue: str) -> str:
+    option = "" if queue == DEFAULT_QUEUE else f" --queue {queue}"
+    return f"No worker serves the queue {queue}: start one with `shardmill worker{option}`."
+
+
+def _connect(redis: str | Server | None) -> Server:
+    return redis if isinstance(redis, Server) else Server(redis)
+
+
+def _submission(spec: JobSpec) -> Submission:
+    return Submission(
+        id=spec.id,
+        run=spec.run,
+        action=spec.action,
+        inputs=some_of(spec.inputs),
+        output=spec.output,
+        queue=spec.options.queue or "",
+        time_limit=spec.options.time_limit,
+    )

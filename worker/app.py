@@ -1,0 +1,75 @@
+"""The Celery app. Celery delivers the units and runs them; the ledger decides which to send, and sends them.
+
+`celery -A shardmill.worker.app:tools` gives Celery's own tools the Redis that SHARDMILL_REDIS names.
+"""
+
+import typing
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote
+
+import redis
+from celery import Celery
+
+from shardmill.tasks.progress import UnitKind
+from shardmill.worker.ledger.server import PREFIX, TIMEOUTS, Server
+
+
+def make_app(server: Server, run: Callable[[str, str], None]) -> Celery:
+    """Each task is called with the ids of a job and of a unit."""
+    app = Celery("shardmill", backend="disabled", set_as_current=False, fixups=[])
+    url = _broker_url(server.settings)
+    app.conf.update(
+        broker_url=url,
+        # These two outrank a CELERY_BROKER_URL that is meant for the user's own app.
+        broker_read_url=url,
+        broker_write_url=url,
+        broker_use_ssl=_tls(server.settings),
+        broker_transport_options={
+            "global_keyprefix": PREFIX,
+            "ack_emulation": False,
+            "socket_keepalive": True,
+            **TIMEOUTS,
+        },
+        broker_connection_max_retries=None,
+        broker_channel_error_retry=True,
+        accept_content=["json"],
+        task_acks_late=False,  # Leases bring back lost units, and far sooner.
+        task_ignore_result=True,
+        worker_prefetch_multiplier=0,  # No limit is needed: a slot asks for a message only when it is idle.
+        worker_enable_prefetch_count_reduction=False,
+    )
+
+    def run_unit(job: str, unit: str) -> None:
+        run(job, unit)
+
+    for name in ("advance", *typing.get_args(UnitKind)):
+        app.task(run_unit, name=f"shardmill.{name}", shared=False)
+    return app
+
+
+def _broker_url(settings: dict[str, Any]) -> str:
+    user, password = (quote(settings.get(name) or "", safe="") for name in ("username", "password"))
+    login, database = f"{user}:{password}@" if password else "", settings.get("db", 0)
+    if "path" in settings:
+        return f"redis+socket://{login}{quote(settings['path'])}?virtual_host={database}"
+    host = f"[{settings['host']}]" if ":" in settings["host"] else settings["host"]
+    return f"redis://{login}{host}:{settings['port']}/{database}"
+
+
+def _tls(settings: dict[str, Any]) -> dict[str, Any] | None:
+    """Given a bare `rediss://`, Celery would not check the server's certificate."""
+    if settings.get("connection_class") is not redis.SSLConnection:
+        return None
+    given = {name: value for name, value in settings.items() if name.startswith("ssl_")}
+    return {"ssl_cert_reqs": "required", **given}
+
+
+def __getattr__(name: str) -> Celery:
+    if name != "tools":
+        raise AttributeError(name)
+    return make_app(Server(), _refuse)
+
+
+def _refuse(job: str, unit: str) -> None:
+    raise RuntimeError("start workers with `shardmill worker`, which also keeps their leases")

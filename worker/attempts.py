@@ -1,0 +1,34 @@
+"""Make one attempt at a unit, in a child process of either runner."""
+
+import time
+
+from shardmill.tasks.faults import Watcher
+from shardmill.tasks.job import Job
+from shardmill.tasks.progress import Due, Outcome
+from shardmill.tasks.schedule import advance, give_up, perform
+from shardmill.worker.pool import Report
+from shardmill.worker.retry import ADVANCE, Attempt
+
+REPORT_SECONDS = 0.1
+
+
+def make_attempt(job: Job, attempt: Attempt, reporter: Watcher) -> Due | Outcome | None:
+    if attempt.unit == ADVANCE:
+        return advance(job)
+    if attempt.lost_to:
+        return give_up(job, attempt.unit, attempt.lost_to)
+    return perform(job, attempt.unit, reporter, is_retry=attempt.failed > 0)
+
+
+class Reporter(Watcher):
+    """Passes a unit's rows and bytes to the parent now and then."""
+
+    def __init__(self, report: Report) -> None:
+        self._report, self._next = report, time.monotonic() + REPORT_SECONDS
+        self.rows = 0
+
+    def wrote(self, rows: int, nbytes: int) -> None:
+        self.rows = rows
+        if time.monotonic() >= self._next:
+            self._report((rows, nbytes))
+            self._next = time.monotonic() + REPORT_SECONDS

@@ -1,0 +1,92 @@
+"""The process of a slot that reads and writes storage. It knows nothing of Redis."""
+
+import functools
+import os
+import re
+import socket
+from typing import NamedTuple
+
+import msgspec
+
+from shardmill.storage.errors import StorageError, TransientError, UsageError
+from shardmill.storage.files import Failure
+from shardmill.storage.stores import is_url
+from shardmill.tasks.job import Job
+from shardmill.tasks.progress import Due, Outcome
+from shardmill.worker import logs
+from shardmill.worker.attempts import Reporter, make_attempt
+from shardmill.worker.ledger.records import Submission
+from shardmill.worker.pool import Report
+from shardmill.worker.retry import Attempt
+
+
+class Request(NamedTuple):
+    job: Submission
+    attempt: Attempt
+    slots: int
+
+
+class Finished(NamedTuple):
+    rows: int
+    failures: list[Failure]
+
+
+class Unseen(NamedTuple):
+    """This worker cannot reach the job's files. That is no fault of theirs, and another worker may."""
+
+    cause: str
+
+
+Result = Due | Outcome | Finished | Unseen
+
+
+def serve(request: Request, report: Report) -> Result:
+    unit, reporter = request.attempt.unit, Reporter(report)
+    logs.set_subject(request.job.id, unit)
+    try:
+        job = _load(request.job, request.slots)
+    except StorageError as error:
+        return Outcome("failed", f"{_this_worker()} cannot take the job: {error}", 1)
+    except UsageError:
+        return _unseen(f"the output {request.job.output}")
+    except OSError as error:
+        return _unseen(f"the output {request.job.output} ({error.strerror or error})")
+    if unit.table and (folder := _missing_folder(job)):
+        return _unseen(f"the input folder {folder}")
+    result = make_attempt(job, request.attempt, reporter)
+    if isinstance(result, Outcome) and unit.kind == "list" and result.exit_status and _missing_folder(job):
+        hint = f"({_this_worker()} cannot see {_missing_folder(job)}: is it mounted there?)"
+        return msgspec.structs.replace(result, message=f"{result.message} {hint}")
+    if result:
+        return result
+    try:
+        failures = job.failures_of(unit.id) if unit.table else []
+    except OSError as error:
+        raise TransientError(str(error)) from error
+    return Finished(reporter.rows if unit.rows is None else unit.rows, failures)
+
+
+@functools.lru_cache(maxsize=16)
+def _load(submission: Submission, slots: int) -> Job:
+    spec = Job.load(submission.output, submission.id, submission.run).spec
+    options = msgspec.structs.replace(spec.options, workers=spec.options.workers or slots)
+    return Job(msgspec.structs.replace(spec, options=options))
+
+
+def _missing_folder(job: Job) -> str | None:
+    return next((folder for folder in _input_folders(job) if not os.path.isdir(folder)), None)
+
+
+@functools.lru_cache(maxsize=16)
+def _input_folders(job: Job) -> list[str]:
+    """A few of the folders that hold the inputs: enough to tell a missing mount."""
+    paths = [location for location in job.spec.inputs[:8] if not is_url(location)]
+    return sorted({os.path.dirname(re.split(r"[*?\[]", path)[0]) for path in paths})
+
+
+def _this_worker() -> str:
+    return f"the worker on {socket.gethostname()}"
+
+
+def _unseen(what: str) -> Unseen:
+    return Unseen(f"{_this_worker()} cannot see {what}: every worker needs it at that same place")

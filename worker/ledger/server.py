@@ -1,0 +1,90 @@
+"""The connection to Redis, and the script that does all our work there."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from shardmill.storage.errors import ShardmillError, UsageError
+
+PREFIX = "shardmill:"
+TIMEOUTS = {"socket_timeout": 10, "socket_connect_timeout": 5}
+_DEFAULT_URL = "redis://localhost:6379"
+_SCRIPT_FILES = ("tickets.lua", "jobs.lua", "reconcile.lua", "views.lua")
+
+
+class QueueError(ShardmillError):
+    """Redis cannot be reached, or has refused a command."""
+
+
+class Server:
+    """Connects on first use. `address` is safe to show: it has no password."""
+
+    def __init__(self, url: str | None = None) -> None:
+        url = (url or os.environ.get("SHARDMILL_REDIS") or _DEFAULT_URL).strip()
+        self.settings = _parse(url if "://" in url else f"redis://{url}")
+        self.address = self.settings.get("path") or f"{self.settings['host']}:{self.settings['port']}"
+        self.has_answered = False  # Until it has, a failure is more likely a wrong URL than an outage.
+        settings: dict[str, Any] = {**TIMEOUTS, "retry": Retry(NoBackoff(), 0), **self.settings}
+        self._client = redis.Redis.from_pool(redis.ConnectionPool(**settings))
+        source = "\n".join(Path(__file__).with_name(name).read_text() for name in _SCRIPT_FILES)
+        self._script = self._client.register_script(source)
+
+    def call(self, operation: str, answer: Any = Any, /, **given: Any) -> Any:
+        """Run one of the script's operations, and decode its answer as the type `answer`."""
+        arguments = msgspec.json.encode({name: value for name, value in given.items() if value is not None})
+        with self._errors():
+            reply = self._script(args=[operation, arguments])
+        return msgspec.json.decode(reply, type=answer, strict=False)
+
+    def stage_list(self, items: list[bytes]) -> str:
+        """Upload a list in pieces, so that Redis serves others meanwhile. It expires unless it is kept."""
+        key = f"{PREFIX}staged:{os.urandom(8).hex()}"
+        with self._errors():
+            for start in range(0, len(items), 2000):
+                self._client.rpush(key, *items[start : start + 2000])
+                self._client.expire(key, 600)
+        return key
+
+    def check(self) -> None:
+        with self._errors():
+            self._client.ping()
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+            self.has_answered = True
+        except redis.AuthenticationError:
+            raise QueueError(
+                f"Redis at {self.address} wants another password: give it as redis://:PASSWORD@HOST:PORT"
+            ) from None
+        except (redis.ConnectionError, redis.TimeoutError) as error:
+            cause = getattr(error.__context__, "strerror", None) or str(error).rstrip(".")
+            raise QueueError(
+                f"cannot reach Redis at {self.address} ({cause}): name a running one with --redis or "
+                "SHARDMILL_REDIS, or start one with `shardmill up`"
+            ) from None
+        except redis.RedisError as error:
+            raise QueueError(f"Redis at {self.address} refused a command: {error}") from None
+
+
+def _parse(url: str) -> dict[str, Any]:
+    # The URL and the parser's complaint may both hold the password, so neither is repeated.
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme == "unix":
+            return redis.connection.parse_url(url)
+        if "@" in parts.netloc or "@" not in url:
+            return {"host": "localhost", "port": 6379, **redis.connection.parse_url(url)}
+    raise UsageError(
+        "the Redis URL is not valid: write redis://[:PASSWORD@]HOST[:PORT][/DB], rediss://… or unix://PATH, "
+        "with any / ? # in the password percent-encoded"
+    )

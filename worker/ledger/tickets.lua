@@ -1,0 +1,134 @@
+-- What every operation shares. The files of this folder run as one script, so each operation is atomic.
+--
+-- A job's units wait in a list. A few at a time get a ticket, which is `queued` while a Celery message for
+-- it is on its way, `running` under a lease, or `delayed` before a retry. A ticket whose `due` time passes
+-- is sent again. A message can only claim a queued ticket, so duplicates do nothing.
+
+local PREFIX = 'shardmill:'
+local ACTIVE, ENDED, WORKERS = PREFIX .. 'active', PREFIX .. 'ended', PREFIX .. 'workers'
+local SLOTS, WINDOWS = PREFIX .. 'slots', PREFIX .. 'windows'
+local WORKING_PARTS = { 'tickets', 'waiting', 'failed' }
+local KEPT_PARTS = { 'plan', 'outcome', 'states', 'samples', 'slowest', 'causes', 'examples' }
+local KEEP_SECONDS = 7 * 24 * 3600
+local SMALLEST_WINDOW = 2
+
+local call = redis.call
+local clock = call('TIME')
+local now = clock[1] + math.floor(clock[2] / 1000) / 1000
+local operations = {}
+
+local function key(id, part)
+  return PREFIX .. 'job:' .. id .. (part and ':' .. part or '')
+end
+
+local function queue_key(queue)
+  return PREFIX .. 'queue.' .. queue
+end
+
+local function read_hash(name, decode)
+  local flat, hash = call('HGETALL', name), {}
+  for i = 1, #flat, 2 do
+    hash[flat[i]] = decode and decode(flat[i + 1]) or flat[i + 1]
+  end
+  return hash
+end
+
+local function find_job(id)
+  local job = read_hash(key(id))
+  return job.run and job
+end
+
+local function update(job, fields)
+  local flat = {}
+  for name, value in pairs(fields) do
+    job[name] = value
+    table.insert(flat, name)
+    table.insert(flat, value)
+  end
+  call('HSET', key(job.id), unpack(flat))
+end
+
+local function tickets_of(job)
+  return read_hash(key(job.id, 'tickets'), cjson.decode)
+end
+
+local function find_ticket(job, unit_id)
+  local stored = call('HGET', key(job.id, 'tickets'), unit_id)
+  return stored and cjson.decode(stored)
+end
+
+local function save(job, ticket)
+  call('HSET', key(job.id, 'tickets'), ticket.id, cjson.encode(ticket))
+end
+
+local function mark(job, ticket, state)
+  if ticket.index then
+    call('SETRANGE', key(job.id, 'states'), ticket.index, state)
+  end
+end
+
+-- Version 2 of Celery's message protocol, in the envelope of its Redis transport.
+local function celery_message(job, ticket)
+  local task_id = job.id .. '-' .. ticket.id .. '-' .. clock[1] .. '.' .. clock[2]
+  local arguments = cjson.encode({ job.id, ticket.id })
+  return cjson.encode({
+    body = '[' .. arguments .. ',{},{}]',
+    ['content-type'] = 'application/json',
+    ['content-encoding'] = 'utf-8',
+    headers = { lang = 'py', task = 'shardmill.' .. ticket.task, id = task_id, argsrepr = arguments },
+    properties = {
+      correlation_id = task_id,
+      delivery_tag = task_id,
+      delivery_info = { exchange = '', routing_key = 'queue.' .. job.queue },
+    },
+  })
+end
+
+local function send(job, ticket, is_urgent)
+  ticket.state, ticket.due, ticket.holder = 'queued', nil, nil
+  save(job, ticket)
+  mark(job, ticket, 'w')
+  update(job, { queued = job.queued + 1 })
+  call(is_urgent and 'RPUSH' or 'LPUSH', queue_key(job.queue), celery_message(job, ticket))
+end
+
+local function send_next(job, is_urgent)
+  local entry = call('LPOP', key(job.id, 'waiting'))
+  if entry then
+    local index, unit = unpack(cjson.decode(entry))
+    local ticket = { id = unit[2], task = unit[1], entry = entry, index = index >= 0 and index or nil }
+    send(job, ticket, is_urgent)
+  end
+  return entry
+end
+
+-- Ask storage what is due.
+local function send_advance(job, is_urgent)
+  send(job, { id = 'advance', task = 'advance' }, is_urgent)
+end
+
+local function fill_window(job)
+  local window = tonumber(call('HGET', WINDOWS, job.queue)) or SMALLEST_WINDOW
+  while tonumber(job.queued) < window and send_next(job) do
+  end
+  if call('EXISTS', key(job.id, 'tickets'), key(job.id, 'waiting')) == 0 then
+    send_advance(job, true)
+  end
+end
+
+local function delete_parts(id, parts)
+  for _, part in ipairs(parts) do
+    call('UNLINK', key(id, part))
+  end
+end
+
+-- The round's rows and bytes, with those of the units that are still running, and how many those are.
+local function progress(job, tickets)
+  local rows, nbytes, running = tonumber(job.rows), tonumber(job.nbytes), 0
+  for _, ticket in pairs(tickets) do
+    if ticket.state == 'running' and ticket.due > now then
+      rows, nbytes, running = rows + ticket.rows, nbytes + ticket.nbytes, running + 1
+    end
+  end
+  return rows, math.min(nbytes, tonumber(job.total_bytes)), running
+end

@@ -1,0 +1,175 @@
+"""A worker: one Celery consumer for each slot, under a process that keeps them and the ledger in order.
+
+At each tick it replaces dead slots, reports itself, reconciles, and restores the jobs that Redis has lost.
+It never touches storage, so it can always fork.
+"""
+
+import contextlib
+import gc
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+
+import psutil
+from celery.app.trace import setup_worker_optimizations
+from celery.platforms import set_pdeathsig
+from celery.worker import state
+
+from shardmill.worker.app import make_app
+from shardmill.worker.ledger.changes import restore_job
+from shardmill.worker.ledger.monitor import Monitor
+from shardmill.worker.ledger.records import Submission, WorkerStatus
+from shardmill.worker.ledger.server import QueueError, Server
+from shardmill.worker.slot import Slot, Timing
+
+log = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_HAND_BACK = signal.SIGUSR1
+_LAST_WORDS_SECONDS = 3  # For a slot to hand its unit back.
+_MEMORY_EVERY_SECONDS = 5
+
+
+class Supervisor:
+    def __init__(self, server: Server, queues: Sequence[str], slots: int, timing: Timing) -> None:
+        self._server, self._queues, self._timing = server, list(queues), timing
+        self._name = f"{os.getpid()}@{socket.gethostname()}"
+        self._slots: list[BaseProcess | None] = [None] * slots
+        self._jobs: dict[str, Submission] = {}
+        self._started, self._memory, self._measure_at = time.time(), 0, 0.0
+        self._is_cut_off, self._stop_requests = False, 0
+        self._slot = Slot(server, self._name, timing)  # Each process gets its own copy.
+        app = make_app(server, self._slot.run)
+        setup_worker_optimizations(app)
+        self._make_consumer = app.WorkController
+
+    def run(self) -> None:
+        """Work until SIGTERM or Ctrl-C. A second signal cuts short the wait for running units."""
+        for number in _STOP_SIGNALS:
+            signal.signal(number, self._request_stop)
+        # Frees the children from copying every page that a collection would touch.
+        gc.freeze()
+        log.info(
+            "worker %s has %d slots for the queue %s, on Redis at %s",
+            *(self._name, len(self._slots), ", ".join(self._queues), self._server.address),
+        )
+        try:
+            while not self._stop_requests:
+                self._fill_slots()
+                self._tick()
+                time.sleep(self._timing.tick)
+        finally:
+            self._stop()
+
+    def _request_stop(self, *_: object) -> None:
+        self._stop_requests += 1
+
+    def _fill_slots(self) -> None:
+        for number, process in enumerate(self._slots):
+            if process is None or not process.is_alive():
+                if process:
+                    log.warning(
+                        "slot %d ended with status %s, and is started again", number, process.exitcode
+                    )
+                process = multiprocessing.get_context("fork").Process(target=self._consume, args=[number])
+                process.start()
+                self._slots[number] = process
+
+    def _consume(self, number: int) -> None:
+        def finish(*_: object) -> None:
+            state.should_stop = 0
+
+        for stop_signal in _STOP_SIGNALS:
+            signal.signal(stop_signal, finish)
+        signal.signal(_HAND_BACK, lambda *_: self._slot.hand_back())
+        set_pdeathsig("SIGKILL")
+        os.register_at_fork(after_in_child=lambda: set_pdeathsig("SIGKILL"))
+        try:
+            # The solo pool takes no message while a task runs, so no unit ever waits behind another.
+            self._make_consumer(
+                hostname=f"shardmill-{number}-{self._name}",
+                queues=[f"queue.{queue}" for queue in self._queues],
+                pool_cls="solo",
+                concurrency=1,
+                without_gossip=True,
+                without_mingle=True,
+                without_heartbeat=True,
+            ).start()
+        finally:
+            self._slot.end_child()
+
+    def _tick(self) -> None:
+        status = WorkerStatus(self._name, self._queues, len(self._slots), self._memory_used(), self._started)
+        try:
+            runs = self._server.call(
+                "tick", worker=status, lease=self._timing.lease, interval=self._timing.tick
+            )
+            self._track(runs)
+        except QueueError as error:
+            if not self._is_cut_off:
+                log.warning("running units go on, and the worker waits: %s", error)
+            self._is_cut_off = True
+        else:
+            if self._is_cut_off:
+                log.info("Redis is back")
+            self._is_cut_off = False
+
+    def _track(self, runs: dict[str, str]) -> None:
+        """Remember each active job, and restore any that has gone without ending."""
+        for job_id in self._jobs.keys() - runs.keys():
+            if restore_job(self._server, self._jobs[job_id]):
+                log.info("restored job %s, which Redis had lost", job_id)
+            else:
+                self._learn(job_id)
+        for job_id, run in runs.items():
+            if job_id not in self._jobs or self._jobs[job_id].run != run:
+                self._learn(job_id)
+
+    def _learn(self, job_id: str) -> None:
+        job = Monitor(self._server).job(job_id)
+        if job and job.is_active:
+            self._jobs[job_id] = job.submission
+        elif job:
+            self._jobs.pop(job_id, None)
+
+    def _memory_used(self) -> int:
+        if time.monotonic() >= self._measure_at:
+            self._memory, self._measure_at = 0, time.monotonic() + _MEMORY_EVERY_SECONDS
+            for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    used = process.memory_full_info()
+                    self._memory += getattr(used, "pss", used.uss)  # Forked processes share most pages.
+        return self._memory
+
+    def _stop(self) -> None:
+        log.info("stopping: running units have %g s to finish, or until the next signal", self._timing.grace)
+        self._signal_slots(signal.SIGTERM)
+        self._await_slots(self._timing.grace, until_requests=2)
+        self._signal_slots(_HAND_BACK)
+        self._await_slots(_LAST_WORDS_SECONDS, until_requests=3)
+        self._signal_slots(signal.SIGKILL)
+        with contextlib.suppress(QueueError):
+            self._server.call("leave", worker=self._name)
+
+    def _live_slots(self) -> list[BaseProcess]:
+        return [process for process in self._slots if process and process.is_alive()]
+
+    def _signal_slots(self, number: int) -> None:
+        for process in self._live_slots():
+            assert process.pid
+            os.kill(process.pid, number)
+
+    def _await_slots(self, seconds: float, until_requests: int) -> None:
+        deadline = time.monotonic() + seconds
+        while (live := self._live_slots()) and time.monotonic() < deadline:
+            if self._stop_requests >= until_requests:
+                return
+            wait([process.sentinel for process in live], self._timing.tick)
+            if not self._is_cut_off:
+                self._tick()
