@@ -3,7 +3,7 @@
 set -eu
 
 missing=""
-for program in redis-server chromium; do
+for program in redis-server openssl chromium; do
     command -v "$program" >/dev/null || missing="$missing $program"
 done
 [ -n "$missing" ] || exit 0

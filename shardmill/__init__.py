@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from shardmill.api import verify as verify
     from shardmill.dataset import Dataset as Dataset
     from shardmill.dataset import open as open
+    from shardmill.job import Job as Job
+    from shardmill.job import submit as submit
     from shardmill.outcomes import JobError as JobError
     from shardmill.storage.errors import ShardmillError as ShardmillError
     from shardmill.storage.errors import StorageError as StorageError

@@ -30,9 +30,11 @@ def convert(inputs: Inputs, output: Location, *, progress: bool = True, **option
     return run_and_open(make_spec("convert", inputs, output, **options), progress=progress)
 
 
-def merge(datasets: Inputs, output: Location, *, progress: bool = True, **options: Any) -> Dataset:
-    """Combine, compact or re-encode datasets into a new one."""
-    return run_and_open(make_spec("merge", datasets, output, **options), progress=progress)
+def merge(
+    datasets: Inputs, output: Location, *, progress: bool = True, redis: str | None = None, **options: Any
+) -> Dataset:
+    """Combine, compact or re-encode datasets into a new one: here, or on the workers of a named `queue`."""
+    return run_and_open(make_spec("merge", datasets, output, **options), progress=progress, redis=redis)
 
 
 def inspect(inputs: Inputs, **options: Any) -> PlanSummary:
@@ -56,7 +58,11 @@ def verify(dataset: Location, *, sources: bool = False, workers: int | None = No
     return verdict
 
 
-def run_and_open(spec: JobSpec, *, progress: bool) -> Dataset:
+def run_and_open(spec: JobSpec, *, progress: bool, redis: str | None = None) -> Dataset:
+    if spec.options.queue:
+        from shardmill.job import submit_spec
+
+        return submit_spec(spec, redis).wait(progress=progress)
     _run(spec, progress=progress, then_import="shardmill.dataset")
     return shardmill.open(spec.output)
 

@@ -12,7 +12,6 @@ from shardmill.storage.manifest import Encoding, PartFile
 from shardmill.storage.stores import Sink, Store
 
 ROW_GROUP_BYTES = 16 << 20  # A reader holds one row group at a time.
-_BLOCK_BYTES = 8 << 20
 
 
 class _ChecksummedSink:
@@ -117,9 +116,8 @@ def checked_blocks(store: Store, file: PartFile) -> Iterator[bytes | memoryview]
     if entry is None or entry.size != file.nbytes:
         found = "is missing" if entry is None else f"has {entry.size:,} bytes instead of {file.nbytes:,}"
         raise StorageError(f"{store.location}/{file.path} {found}")
-    offsets = range(0, file.nbytes, _BLOCK_BYTES)
     with store.open(file.path) as blob:
-        for block in blob.read_ranges(offsets, [min(_BLOCK_BYTES, file.nbytes - at) for at in offsets]):
+        for block in blob.blocks():
             digest.update(block)
             yield block
     if digest.hexdigest() != file.checksum:
