@@ -43,7 +43,7 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, kind: Type | None = None) -> Va
             return map_values(cells, lambda flat: flat.reshape(len(column), *shape, *flat.shape[1:]))
         case List() | Ragged():
             pieces = arrays.take_apart(column, kind)
-            return map_values(to_numpy(pieces.values, kind.element), lambda flat: _split_rows(flat, pieces))
+            return map_values(to_numpy(pieces.values, kind.element), lambda flat: _ragged_rows(flat, pieces))
         case Scalar():
             return _scalars(column)
     names = object_array([*column.dictionary.to_pylist(), None])
@@ -55,6 +55,17 @@ def map_values(values: Values, function: Callable[[NDArray[Any]], Any]) -> Any:
     if isinstance(values, dict):
         return {name: map_values(field, function) for name, field in values.items()}
     return function(values)
+
+
+def split_rows(values: Values, count: int) -> list[Any]:
+    """One item for each of `count` rows: a dict if they are records, and None for a null number."""
+    if isinstance(values, dict):
+        fields = [split_rows(field, count) for field in values.values()]
+        rows = zip(*fields, strict=True) if fields else [()] * count
+        return [dict(zip(values, row, strict=True)) for row in rows]
+    if type(values) is np.ndarray:
+        return list(values)
+    return [None if row is np.ma.masked else row for row in values]
 
 
 def object_array(items: Iterable[Any]) -> NDArray[np.object_]:
@@ -73,7 +84,7 @@ def _one_chunk(column: pa.ChunkedArray, kind: Type | None) -> pa.Array:
     return pa.concat_arrays([chunk.cast(large) if large else conform(chunk, kind) for chunk in column.chunks])
 
 
-def _split_rows(flat: NDArray[Any], pieces: arrays.Pieces) -> NDArray[np.object_]:
+def _ragged_rows(flat: NDArray[Any], pieces: arrays.Pieces) -> NDArray[np.object_]:
     edges = itertools.pairwise(pieces.offsets.tolist())
     absent = itertools.repeat(False) if pieces.absent is None else pieces.absent.tolist()
     return object_array(
@@ -105,15 +116,16 @@ def _record(column: pa.Array, kind: Record) -> Values:
     }
     # No complex dtype is exact for pairs of 64-bit integers, so they stay two fields.
     if kind.is_complex and str(innermost(kind.fields[0][1])) not in ("int64", "uint64"):
-        return _complex(fields["real"], fields["imag"])
+        return join_complex(fields["real"], fields["imag"])
     return fields
 
 
-def _complex(real: Any, imag: Any) -> Any:
+def join_complex(real: Any, imag: Any) -> Any:
+    """Complex values from their parts, which may be masked, ragged or None."""
     if real is None or imag is None:
         return None
     if real.dtype == object:
-        return object_array(map(_complex, real.flat, imag.flat)).reshape(real.shape)
+        return object_array(map(join_complex, real.flat, imag.flat)).reshape(real.shape)
     values = np.empty(real.shape, np.result_type(real.dtype, np.complex64))
     values.real, values.imag = real, imag
     if type(real) is np.ndarray and type(imag) is np.ndarray:

@@ -1,0 +1,79 @@
+"""Regroup, shuffle and read ahead on any stream of record batches."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage.arrays import wrap
+
+SHUFFLE_BYTES = 128 << 20
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def join(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+
+def rebatch(stream: Iterable[pa.RecordBatch], size: int, drop_last: bool = False) -> Iterator[pa.RecordBatch]:
+    """Batches of `size` rows from batches of one schema. Only those that span two are copied."""
+    held: list[pa.RecordBatch] = []
+    lacking = size
+    for batch in stream:
+        while len(batch) >= lacking:
+            yield join([*held, batch.slice(0, lacking)])
+            batch, held, lacking = batch.slice(lacking), [], size
+        if len(batch):
+            held.append(batch)
+            lacking -= len(batch)
+    if held and not drop_last:
+        yield join(held)
+
+
+def shuffled(
+    stream: Iterable[pa.RecordBatch], seed: int | None, buffer_size: int = SHUFFLE_BYTES
+) -> Iterator[pa.RecordBatch]:
+    """The same rows, mixed within each run of about `buffer_size` bytes."""
+    random, batches = np.random.default_rng(seed), iter(stream)
+    while True:
+        held, nbytes = [], 0
+        while nbytes < buffer_size and (batch := next(batches, None)) is not None:
+            held.append(batch)
+            nbytes += batch.nbytes
+        if not held:
+            return
+        count, held = len(held), [join(held)]
+        for places in np.array_split(random.permutation(len(held[0])), count):
+            yield held[0].take(wrap(places))
+
+
+def map_ahead(function: Callable[[T], R], items: Iterable[T], depth: int, threads: int = 1) -> Iterator[R]:
+    """Like `map`, with up to `depth` results made in the background before they are asked for."""
+    if not depth:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(threads, "shardmill-read")
+    try:
+        futures = (pool.submit(function, item) for item in items)
+        pending = collections.deque(itertools.islice(futures, depth))
+        while pending:
+            pending.extend(itertools.islice(futures, 1))
+            yield pending.popleft().result()
+    finally:
+        # Without waiting, as the garbage collector may close this generator from the pool's own thread.
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def prefetched(stream: Iterable[T], depth: int) -> Iterator[T]:
+    """The same items, none of which is None, with up to `depth` of them made in the background."""
+    items = iter(stream)
+    for item in map_ahead(lambda _: next(items, None), itertools.count(), depth):
+        if item is None:
+            return
+        yield item
