@@ -1,0 +1,148 @@
+"""The few layouts that have two readings, of which a wrong guess would go unnoticed."""
+
+import re
+import shlex
+from collections.abc import Collection, Sequence
+
+from shardmill.storage.errors import UsageError
+from shardmill.storage.types import BYTES, TEXT, Record
+from shardmill.tasks.layout.census import Cohort
+
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val(?:id)?|dev|eval)(?:ing|ation|set)?(?![a-z])", re.IGNORECASE)
+_FEW = 4  # Lengths up to this (colours, axes, corners) often coincide.
+
+
+def ask(problem: str, *readings: tuple[str, str]) -> UsageError:
+    choices = "".join(f"\n  {option}: {meaning}" for option, meaning in readings)
+    return UsageError(f"what a row is cannot be told, as {problem}. Choose one:{choices}")
+
+
+def _option(option: str, names: Collection[str]) -> str:
+    return " ".join(f"--{option} {shlex.quote(name)}" for name in names)
+
+
+def unrelated_files(first: Cohort, other: Cohort) -> UsageError:
+    assert first.main
+    assert other.main
+    return ask(
+        f"the files share no main dataset: {first.example} has {first.describe(first.main)} "
+        f"and {other.example} has {other.describe(other.main)}",
+        ("convert each kind of file apart", "one dataset for each"),
+        ("--rows slices", "stack their rows, with nulls for what a file lacks"),
+        ("--rows whole", "one row for each file"),
+    )
+
+
+def check_lengths(cohorts: Sequence[Cohort], main: str, columns: Collection[str]) -> None:
+    """`cohorts` all have rows along `main`, and so do the `columns` that they have."""
+    first = cohorts[0]
+    for name in first.arrays:
+        having = [cohort for cohort in cohorts if name in cohort.arrays]
+        if name == main:
+            continue
+        if all(_is_other_table(cohort, main, name) for cohort in having):
+            raise _two_tables(first, main, name)
+        if first.arrays[name].marks.axis and first.arrays[main].marks.axis:
+            continue
+        if name not in columns and all(_is_off_by_one(cohort, main, name) for cohort in having):
+            raise _off_by_one(first, main, name)
+        if name in columns and all(_may_be_coordinate(cohort, name) for cohort in having):
+            raise _label_or_coordinate(first, main, name)
+
+
+def _is_off_by_one(cohort: Cohort, main: str, name: str) -> bool:
+    """As with T+1 observations around T actions."""
+    ours, theirs = cohort.arrays[name], cohort.arrays[main]
+    assert ours.slots
+    assert theirs.slots
+    is_table = isinstance(ours.element, Record) and isinstance(theirs.element, Record)
+    if is_table or theirs.marks.use or ours.element in (TEXT, BYTES) or ours.slots[0] in theirs.slots:
+        return False
+    lengths = [(sizes[ours.slots[0]], sizes[theirs.slots[0]]) for sizes in cohort.sizes]
+    return all(abs(one - other) == 1 and min(one, other) > 1 for one, other in lengths)
+
+
+def _off_by_one(cohort: Cohort, main: str, name: str) -> UsageError:
+    longer, shorter = sorted((main, name), key=lambda each: -cohort.shape(each)[0])
+    return ask(
+        f"{cohort.describe(longer)} is always one longer than {cohort.describe(shorter)}",
+        ("--rows whole", "one row for each file, with every step of both"),
+        (_option("constant", _as_long(cohort, longer)), f"a row for each slice of {shorter!r}"),
+        (_option("constant", _as_long(cohort, shorter)), f"a row for each slice of {longer!r}"),
+    )
+
+
+def _as_long(cohort: Cohort, name: str) -> list[str]:
+    return [other for other in cohort.arrays if cohort.slot(other) == cohort.slot(name)]
+
+
+def _may_be_coordinate(cohort: Cohort, name: str) -> bool:
+    member, slot = cohort.arrays[name], cohort.slot(name)
+    if len(member.slots or ()) > 1 or member.marks.use or cohort.shape(name)[0] <= _FEW:
+        return False
+    if member.element in (TEXT, BYTES) or isinstance(member.element, Record):
+        return False
+    return any(
+        slots[0] == slot and slot in slots[1:] for each in cohort.arrays.values() if (slots := each.slots)
+    )
+
+
+def _label_or_coordinate(cohort: Cohort, main: str, name: str) -> UsageError:
+    slot = cohort.slot(name)
+    square = next(each for each, member in cohort.arrays.items() if slot in (member.slots or ())[1:])
+    doubtful = [each for each in _as_long(cohort, main) if each != main and _may_be_coordinate(cohort, each)]
+    return ask(
+        f"{cohort.describe(name)} could label the rows of {cohort.describe(square)} or another of its axes",
+        ("--rows slices", f"{name!r} has a value for each row"),
+        (_option("constant", doubtful), "a coordinate, which is stored once"),
+    )
+
+
+def _split_of(name: str) -> str | None:
+    found = _SPLIT.search(name)
+    return found[1].lower() if found else None
+
+
+def _is_other_table(cohort: Cohort, main: str, name: str) -> bool:
+    ours, theirs = cohort.arrays[name], cohort.arrays[main]
+    assert ours.slots
+    assert theirs.slots
+    length = cohort.shape(name)[0]
+    is_parallel = ours.element == theirs.element and ours.slots[1:] == theirs.slots[1:]
+    if (
+        is_parallel
+        and length
+        and None not in (splits := {_split_of(main), _split_of(name)})
+        and len(splits) == 2
+    ):
+        return True
+    if ours.slots[0] in theirs.slots or length <= _FEW:
+        return False
+    if ours.marks.label and theirs.marks.label:
+        # A small frame beside a large one describes it.
+        sizes = [sum(cohort.nbytes[each] for each in _as_long(cohort, one)) for one in (name, main)]
+        return ours.marks.label == theirs.marks.label or 9 * sizes[0] > sizes[1]
+    is_wide = len(ours.slots) > 1 or isinstance(ours.element, Record)
+    is_peer = main.count("/") == name.count("/")
+    return is_parallel and is_wide and is_peer and not theirs.marks.axis and len(_as_long(cohort, name)) > 1
+
+
+def _two_tables(cohort: Cohort, main: str, name: str) -> UsageError:
+    readings = [(_choice(cohort, each), f"a row for each slice of {each!r}") for each in (main, name)]
+    return ask(
+        f"{cohort.describe(main)} and {cohort.describe(name)} belong to two tables",
+        *readings,
+        ("--rows whole", "one row for each file, holding both"),
+    )
+
+
+def _choice(cohort: Cohort, name: str) -> str:
+    """The shortest options that pick the table that `name` is in."""
+    split = _split_of(name)
+    table = [each for each in _as_long(cohort, name) if split is None or _split_of(each) in (split, None)]
+    group = name
+    while group := group.rpartition("/")[0]:
+        under = [each for each in cohort.arrays if each.startswith(f"{group}/")]
+        if set(under) == set(table):
+            return _option("include", [group])
+    return _option("include", table)

@@ -1,0 +1,157 @@
+"""Decide what a row is from the surveys of all files, whatever their order."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from shardmill.tasks.layout import describe, rules
+from shardmill.tasks.layout.blocks import decode_form, encode
+from shardmill.tasks.layout.census import Cohort, count_forms
+from shardmill.tasks.layout.decision import Decision, decode_decision
+from shardmill.tasks.layout.patterns import Pattern
+from shardmill.tasks.layout.proposals import sibling_patterns, wrapper_pattern
+from shardmill.tasks.layout.siblings import MOST
+from shardmill.tasks.layout.survey import Survey, SurveyedFile, regroup
+from shardmill.tasks.layout.variables import ANY_MEANING, STORED
+from shardmill.tasks.layout.wishes import Wishes, lineage, nothing_matches
+from shardmill.tasks.options import ReadOptions
+from shardmill.tasks.sources.base import Layout
+
+
+class Census(NamedTuple):
+    pattern: Pattern
+    surveys: list[Survey]
+    units: list[Cohort]
+    outside: list[Cohort]  # Of files, if they are not the units.
+    are_siblings: bool = False
+
+
+class Arranger:
+    def __init__(self, files: Sequence[SurveyedFile], options: ReadOptions, wishes: Wishes) -> None:
+        self._files = sorted(files, key=lambda file: file.name)
+        self._options, self._wishes = options, wishes
+
+    def afresh(self) -> Layout:
+        options = self._options
+        is_free = options.rows == "auto" and not options.groups
+        census = self._find_units() if is_free else self._count(Pattern.parse(options.groups))
+        self._check_options(census)
+        if undecoded := _disputed(census.units):
+            census = self._count(census.pattern, undecoded)._replace(are_siblings=census.are_siblings)
+        decision = self._choose_rows(census, is_free)
+        decision = replace(
+            decision, meanings=_meanings(census.units, decision, dict.fromkeys(undecoded, STORED))
+        )
+        return Layout(
+            describe.sentence(decision, census.units),
+            encode(decision),
+            tuple(describe.roles(decision, census.units, census.outside)),
+            tuple(describe.notes([*census.units, *census.outside])),
+        )
+
+    def _choose_rows(self, census: Census, is_free: bool) -> Decision:
+        cohorts, blank = census.units, Decision(census.pattern)
+        if is_free and not census.are_siblings:
+            return rules.choose_rows(cohorts, blank)
+        if self._options.rows == "whole" or (is_free and not rules.declares_rows(cohorts)):
+            return rules.as_whole(cohorts, blank)
+        lengths = rules.find_lengths(cohorts)
+        if self._options.rows == "auto" and not lengths.leads:
+            return rules.as_whole(cohorts, blank)
+        decision = replace(blank, mains=tuple(dict.fromkeys(lengths.leads.values())))
+        return rules.as_slices(cohorts, decision, lengths.columns)
+
+    def extend(self, earlier: Layout) -> Layout:
+        """Names that are new get a role, and all else stays."""
+        decision = decode_decision(earlier.decision)
+        named = {role.name for role in earlier.roles} | decision.columns
+
+        def is_settled(name: str) -> bool:
+            return name in named or describe.collapsed(name) in named
+
+        census = self._count(decision.units, decision.undecoded)
+        meanings = dict(decision.meanings)
+        if undecoded := _disputed(census.units) - named:
+            meanings |= dict.fromkeys(undecoded, STORED)
+            census = self._count(decision.units, decision.undecoded | undecoded)
+        cohorts = census.units
+        if decision.mains and self._options.rows == "auto":
+            cohorts, mains = rules.find_kin(cohorts, decision.mains, named)
+            decision = replace(decision, mains=mains)
+        if not decision.whole:
+            lengths = rules.find_lengths(cohorts, decision.columns, is_settled)
+            leads = [
+                lead
+                for cohort, lead in lengths.leads.items()
+                if cohort.arrays.keys().isdisjoint(decision.mains)
+            ]
+            decision = replace(
+                decision, columns=lengths.columns, mains=(*decision.mains, *dict.fromkeys(leads))
+            )
+        decision = replace(decision, meanings=_meanings(cohorts, decision, meanings, named))
+        fresh = [
+            role for role in describe.roles(decision, cohorts, census.outside) if not is_settled(role.name)
+        ]
+        notes = dict.fromkeys([*earlier.notes, *describe.notes([*cohorts, *census.outside])])
+        return Layout(earlier.sentence, encode(decision), (*earlier.roles, *fresh), tuple(notes))
+
+    def _count(self, pattern: Pattern, undecoded: Collection[str] = ()) -> Census:
+        surveys = [regroup(file, pattern, undecoded, self._wishes) for file in self._files]
+        named = list(zip((file.name for file in self._files), surveys, strict=True))
+        files = count_forms((name, [survey.outside]) for name, survey in named)
+        if not pattern:
+            return Census(pattern, surveys, files, [])
+        return Census(pattern, surveys, count_forms((name, survey.blocks) for name, survey in named), files)
+
+    def _find_units(self) -> Census:
+        """Siblings are the units if most files have them, and they hold nearly all the bytes of those."""
+        for pattern in sibling_patterns(self._files):
+            census = self._count(pattern)
+            having = [survey for survey in census.surveys if survey.blocks]
+            lacking = sum(not survey.blocks and survey.nbytes > 0 for survey in census.surveys)
+            inside, total = sum(each.inside_bytes for each in having), sum(each.nbytes for each in having)
+            if len(having) >= lacking and inside >= MOST * total:
+                return census._replace(are_siblings=True)
+        census = self._count(Pattern())
+        wrapper = wrapper_pattern(census.units)
+        return self._count(wrapper) if wrapper else census
+
+    def _check_options(self, census: Census) -> None:
+        members = [member for cohort in (*census.units, *census.outside) for member in cohort.members]
+        if self._options.groups and not census.units and not any(map(self._is_in_unit, census.surveys)):
+            paths = [above for member in members for above in reversed(list(lineage(member.path)))]
+            raise nothing_matches("groups", self._options.groups, [*map(describe.collapsed, paths), *paths])
+        if self._wishes.globs:
+            matched = {place for member in members for place in member.wish.globs}
+            names = sorted(members, key=lambda member: member.attribute is not None)
+            self._wishes.check(matched, [each.name for each in names if each.marks.use != "bookkeeping"])
+
+    @staticmethod
+    def _is_in_unit(survey: Survey) -> bool:
+        """Whether anything matches, though it was excluded."""
+        return any(survey.pattern.unit_of(member.path) for member in decode_form(survey.outside.forms[0]))
+
+
+def _disputed(cohorts: Sequence[Cohort]) -> frozenset[str]:
+    """The datasets that do not mean the same in every unit."""
+    seen: dict[str, set[str]] = {}
+    for cohort in cohorts:
+        for member in cohort.members:
+            if member.attribute is None and member.is_kept and member.marks.meaning != ANY_MEANING:
+                seen.setdefault(member.name, set()).add(member.marks.meaning)
+    return frozenset(name for name, meanings in seen.items() if len(meanings) > 1)
+
+
+def _meanings(
+    cohorts: Sequence[Cohort], decision: Decision, known: dict[str, str], settled: Collection[str] = ()
+) -> tuple[tuple[str, str], ...]:
+    found = {
+        member.name: member.marks.meaning
+        for cohort in cohorts
+        for member, part in zip(cohort.members, decision.parts(cohort.members, is_unit=True), strict=True)
+        if part in ("column", "attached")
+        and member.marks.meaning not in ("", ANY_MEANING)
+        and member.name not in settled
+    }
+    return tuple(sorted((found | known).items()))

@@ -1,0 +1,101 @@
+"""Apply a decision to a form: which members are read how, or why its units do not fit."""
+
+import functools
+from typing import NamedTuple
+
+from shardmill.storage.errors import InputError
+from shardmill.storage.files import some_of
+from shardmill.storage.types import Record, Schema, Type
+from shardmill.tasks.layout.blocks import EMPTY_SLOT, SINGLE_SLOT, Form, Member, decode_form
+from shardmill.tasks.layout.decision import Decision
+from shardmill.tasks.layout.variables import ANY_MEANING, STORED
+
+
+class Assignment(NamedTuple):
+    """Members are given by their place in the form."""
+
+    form: Form
+    columns: dict[str, int]
+    attached: dict[str, int]
+    constants: list[int]  # Those that are attached too.
+    rows_slot: int  # Where in a unit's sizes its number of rows is.
+    fault: str
+    uneven: tuple[int, ...]  # The column that gives the number of rows, and one that disagrees.
+
+    def check(self, unit: str, sizes: tuple[int, ...]) -> None:
+        if not (self.fault or self.uneven):
+            return
+        fault = self.fault
+        if not fault:
+            main, other = (self.form[place] for place in self.uneven)
+            found = f"has {sizes[other.slots[0]]:,} rows" if other.slots else "is a scalar"
+            fault = (
+                f"{other.name!r} {found} but {main.name!r} has {sizes[self.rows_slot]:,}, where others "
+                f"agree: repair the file, or use --constant {other.name!r} or --rows whole"
+            )
+        raise InputError(f"in {unit}, {fault}" if unit else fault)
+
+
+@functools.lru_cache(maxsize=4096)
+def assign(form: bytes, decision: Decision, is_unit: bool = True) -> Assignment:
+    members = decode_form(form)
+    parts = decision.parts(members, is_unit=is_unit)
+    # Datasets come first, and attributes after them.
+    order = sorted(range(len(members)), key=lambda place: members[place].attribute is not None)
+    columns = {decision.column_name(members[place]): place for place in order if parts[place] == "column"}
+    attached = {members[place].name: place for place in order if parts[place] == "attached"}
+    constants = [place for place, part in enumerate(parts) if part in ("attached", "constant")]
+    rows_slot, uneven = _rows_slot(members, list(columns.values()), decision)
+    fault = (
+        _unreadable(members)
+        or _other_meaning([members[place] for place in columns.values()], decision)
+        or (_stranger(members, decision) if is_unit else "")
+    )
+    return Assignment(members, columns, attached, constants, rows_slot, fault, uneven)
+
+
+def _rows_slot(members: Form, columns: list[int], decision: Decision) -> tuple[int, tuple[int, ...]]:
+    if decision.whole or not columns:
+        return SINGLE_SLOT if columns else EMPTY_SLOT, ()
+    slots = {place: (members[place].slots or (None,))[0] for place in columns}
+    main = max(columns, key=lambda place: (slots[place] is not None, members[place].name in decision.mains))
+    other = next((place for place in columns if slots[place] is None or slots[place] != slots[main]), None)
+    return slots[main] or EMPTY_SLOT, () if other is None else (main, other)
+
+
+def _unreadable(members: Form) -> str:
+    member = next((member for member in members if member.problem and member.is_kept), None)
+    return f"{member.name}: {member.problem} (--exclude {member.name!r} converts the rest)" if member else ""
+
+
+def _other_meaning(columns: list[Member], decision: Decision) -> str:
+    meanings = dict(decision.meanings)
+    for member in columns:
+        expected = meanings.get(member.name, "")
+        if expected != STORED and member.marks.meaning not in (expected, ANY_MEANING):
+            return (
+                f"{member.name!r} cannot be decoded as it was in the rows already stored "
+                f"({member.marks.note or 'it is a plain value here'}): convert all the files together"
+            )
+    return ""
+
+
+def _stranger(members: Form, decision: Decision) -> str:
+    datasets = {member.name: member for member in members if member.attribute is None and member.is_kept}
+    arrays = [name for name, member in datasets.items() if member.slots and EMPTY_SLOT not in member.slots]
+    if not arrays or not decision.mains or not datasets.keys().isdisjoint(decision.mains):
+        return ""
+    return f"it has {some_of(arrays)} but, unlike the others, no {decision.mains[0]!r}: convert it apart"
+
+
+@functools.lru_cache(maxsize=4096)
+def unit_schema(form: bytes, decision: Decision, sizes: tuple[int | None, ...]) -> Schema:
+    """None in `sizes` stands for a length that varies."""
+    assignment = assign(form, decision)
+    members, skipped_axes = assignment.form, 0 if decision.whole else 1
+    types: dict[str, Type] = {
+        name: members[place].type(sizes, skipped_axes) for name, place in assignment.columns.items()
+    }
+    return Record.of(
+        types | {name: members[place].type(sizes) for name, place in assignment.attached.items()}
+    )

@@ -1,0 +1,168 @@
+"""Units packed so that planning reads only what they have in common, and no more than once.
+
+A unit's *form* says what it holds but for the lengths of the axes, so thousands of units share a few.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage.types import Type, array_of, nullable
+from shardmill.tasks.layout.conventions import AnyDecoder
+from shardmill.tasks.layout.variables import Marks, Variable, join_path, name_of
+from shardmill.tasks.layout.wishes import Wish, Wishes
+from shardmill.tasks.sources.tree import Array
+
+EMPTY_SLOT, SINGLE_SLOT = 0, 1  # These always stand for the lengths 0 and 1.
+_COMPRESS_FROM_BYTES = 16 << 10
+
+
+class Member(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One variable of a form."""
+
+    path: str  # Within the unit.
+    attribute: str | None
+    slots: tuple[int, ...] | None  # Where in the unit's `sizes` the length of each axis is.
+    element: Type
+    marks: Marks
+    wish: Wish
+    problem: str
+
+    @property
+    def name(self) -> str:
+        return name_of(self.path, self.attribute)
+
+    @property
+    def is_kept(self) -> bool:
+        return not self.wish.excluded and self.marks.use not in ("bookkeeping", "link")
+
+    def type(self, sizes: Sequence[int | None], skipped_axes: int = 0) -> Type:
+        """None in `sizes` stands for a length that varies."""
+        shape = [sizes[slot] for slot in (self.slots or ())[skipped_axes:]]
+        kind = array_of(self.element, tuple(size or 0 for size in shape))
+        return kind if self.slots is not None else nullable(kind)
+
+
+Form: TypeAlias = tuple[Member, ...]
+
+
+class Unit(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    path: str
+    form: int
+    sizes: tuple[int, ...]  # The distinct lengths of its axes.
+    nbytes: int  # Of what is kept.
+
+
+class Block(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Consecutive units of one file."""
+
+    forms: list[bytes]
+    units: list[Unit]
+    weights: list[list[int]]  # For each form, the bytes of each member in all these units.
+    places: bytes  # What only reading needs.
+    inflated: int = 0  # The size of `places` before compression, if it is compressed.
+
+
+class _Place(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    nbytes: int = 0
+    chunk_rows: int = 0  # Zero unless the variable is its own stored array.
+    place: bytes = b""
+    stored: tuple[int, ...] = ()  # Among its unit's shared arrays.
+    decoder: AnyDecoder | None = None
+
+
+class Contents(NamedTuple):
+    """A unit, unpacked. Its variables have their whole paths, in the order of its form."""
+
+    path: str
+    variables: list[Variable]
+
+
+_FORM = msgspec.msgpack.Decoder(Form)
+_PLACES = msgspec.msgpack.Decoder(list[tuple[list[_Place], list[Array]]])
+encode = msgspec.msgpack.Encoder(order="deterministic").encode
+
+
+@functools.lru_cache(maxsize=4096)
+def decode_form(form: bytes) -> Form:
+    return _FORM.decode(form)
+
+
+def source_name(file: str, unit: str) -> str:
+    return f"{file}::{unit}" if unit else file
+
+
+def common_sizes(sizes: Iterable[tuple[int, ...]]) -> tuple[int | None, ...]:
+    """For units of one form: each length that is the same in all of them, and None for the rest."""
+    return tuple(each[0] if len(set(each)) == 1 else None for each in zip(*sizes, strict=True))
+
+
+def pack(units: Sequence[Contents], wishes: Wishes) -> Block:
+    forms: dict[Form, int] = {}
+    weights: list[list[int]] = []
+    packed, places = [], []
+    for path, variables in units:
+        slots = {0: EMPTY_SLOT, 1: SINGLE_SLOT}
+        skip = len(path) + bool(path)
+        form = tuple([_member(variable, variable.path[skip:], slots, wishes) for variable in variables])
+        own = [variable.nbytes * member.is_kept for variable, member in zip(variables, form, strict=True)]
+        number = forms.setdefault(form, len(forms))
+        if number == len(weights):
+            weights.append(own)
+        else:
+            weights[number] = list(map(operator.add, weights[number], own))
+        packed.append(Unit(path, number, tuple(slots), sum(own)))
+        places.append(_places(variables))
+    data, inflated = encode(places), 0
+    if len(units) > 1 and len(data) > _COMPRESS_FROM_BYTES:
+        data, inflated = pa.Codec("zstd", 1).compress(data, asbytes=True), len(data)
+    return Block([encode(form) for form in forms], packed, weights, data, inflated)
+
+
+def _member(variable: Variable, path: str, slots: dict[int, int], wishes: Wishes) -> Member:
+    shape, stored = variable.shape, variable.stored
+    axes = shape and tuple([slots.setdefault(size, len(slots)) for size in shape])
+    problem = next(filter(None, [array.problem for array in stored]), "")
+    return Member(
+        path, variable.attribute, axes, variable.element, variable.marks, wishes.of(variable, path), problem
+    )
+
+
+def _places(variables: list[Variable]) -> tuple[list[_Place], list[Array]]:
+    shared: dict[Array, int] = {}
+    places = []
+    for variable in variables:
+        if variable.decoder is None and variable.stored:
+            places.append(_Place(variable.nbytes, variable.stored[0].chunk_rows, variable.stored[0].place))
+        else:
+            stored = tuple(shared.setdefault(array, len(shared)) for array in variable.stored)
+            places.append(_Place(variable.nbytes, 0, b"", stored, variable.decoder))
+    return places, list(shared)
+
+
+def unpack(block: Block) -> list[Contents]:
+    data = block.places
+    if block.inflated:
+        data = pa.Codec("zstd").decompress(data, block.inflated, asbytes=True)
+    forms = [decode_form(form) for form in block.forms]
+    return [
+        Contents(
+            unit.path, [_variable(unit, *each, shared) for each in zip(forms[unit.form], places, strict=True)]
+        )
+        for unit, (places, shared) in zip(block.units, _PLACES.decode(data), strict=True)
+    ]
+
+
+def _variable(unit: Unit, member: Member, place: _Place, shared: list[Array]) -> Variable:
+    path, sizes = join_path(unit.path, member.path), unit.sizes
+    shape = member.slots and tuple([sizes[slot] for slot in member.slots])
+    described = path, member.attribute, shape, member.element, place.nbytes
+    if place.chunk_rows:
+        stored: tuple[Array, ...] = (Array(*described, place.chunk_rows, place.place, member.problem),)
+    else:
+        stored = tuple([shared[number] for number in place.stored])
+    return Variable(*described, stored, place.decoder, member.marks)

@@ -1,0 +1,82 @@
+"""Count the units of all files by their form, so that the rules for rows look at each form once."""
+
+import functools
+import operator
+from collections.abc import Iterable
+
+from shardmill.tasks.layout.blocks import EMPTY_SLOT, Block, Member, common_sizes, decode_form, source_name
+
+
+class Cohort:
+    """All the units that have one form."""
+
+    def __init__(self, form: bytes, example: str, sizes: tuple[int, ...]) -> None:
+        self.members = decode_form(form)
+        self.example, self.example_sizes = example, sizes
+        self.count = 0
+        self.weights = [0] * len(self.members)
+        self.sizes: set[tuple[int, ...]] = set()
+
+    @functools.cached_property
+    def common_sizes(self) -> tuple[int | None, ...]:
+        return common_sizes(self.sizes)
+
+    @functools.cached_property
+    def nbytes(self) -> dict[str, int]:
+        return {member.name: weight for member, weight in zip(self.members, self.weights, strict=True)}
+
+    @functools.cached_property
+    def datasets(self) -> dict[str, Member]:
+        """Those that are kept, and that nobody has said to be constants."""
+        return {
+            member.name: member
+            for member in self.members
+            if member.attribute is None
+            and member.is_kept
+            and not (member.wish.constant or member.marks.use == "aside")
+        }
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, Member]:
+        """The datasets that have an axis."""
+        return {name: member for name, member in self.datasets.items() if member.slots}
+
+    @functools.cached_property
+    def main(self) -> str | None:
+        """The dataset with the most bytes. Coordinates and scalars count only if there is nothing else."""
+        return max(self.datasets, key=self._rank, default=None)
+
+    def _rank(self, name: str) -> tuple[bool, bool, int]:
+        member = self.datasets[name]
+        return bool(member.slots), member.marks.use != "coordinate", self.nbytes[name]
+
+    def slot(self, name: str) -> int | None:
+        """Datasets with the same slot have the same length."""
+        slots = self.datasets[name].slots
+        return slots[0] if slots else None
+
+    def is_empty_along(self, name: str) -> bool:
+        return self.slot(name) == EMPTY_SLOT
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """In the example."""
+        return tuple(self.example_sizes[slot] for slot in self.datasets[name].slots or ())
+
+    def describe(self, name: str) -> str:
+        return f"{name!r} {self.shape(name)}"
+
+
+def count_forms(files: Iterable[tuple[str, list[Block]]]) -> list[Cohort]:
+    """The most common first. Give the files in a fixed order, and the examples are always the same."""
+    cohorts: dict[bytes, Cohort] = {}
+    for file, blocks in files:
+        for block in blocks:
+            for unit in block.units:
+                form = block.forms[unit.form]
+                if (cohort := cohorts.get(form)) is None:
+                    cohort = cohorts[form] = Cohort(form, source_name(file, unit.path), unit.sizes)
+                cohort.count += 1
+                cohort.sizes.add(unit.sizes)
+            for form, weights in zip(block.forms, block.weights, strict=True):
+                cohorts[form].weights = list(map(operator.add, cohorts[form].weights, weights))
+    return sorted(cohorts.values(), key=lambda cohort: -cohort.count)

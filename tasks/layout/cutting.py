@@ -1,0 +1,197 @@
+"""Cut one file into splits: runs of small units, and ranges of the rows of large ones."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import msgspec
+
+from shardmill.storage.errors import InputError
+from shardmill.storage.types import Record, Schema, Type
+from shardmill.storage.unify import TypeConflict, unify_schemas
+from shardmill.tasks.layout import limits
+from shardmill.tasks.layout.assignment import Assignment, assign, unit_schema
+from shardmill.tasks.layout.blocks import (
+    EMPTY_SLOT,
+    Block,
+    Contents,
+    Unit,
+    common_sizes,
+    encode,
+    pack,
+    source_name,
+    unpack,
+)
+from shardmill.tasks.layout.decision import Decision
+from shardmill.tasks.layout.nesting import nest
+from shardmill.tasks.layout.survey import Survey
+from shardmill.tasks.layout.variables import Variable
+from shardmill.tasks.layout.wishes import Wishes
+from shardmill.tasks.sources.base import Cut, Split
+from shardmill.tasks.sources.tree import Array, Tree
+
+Fields: TypeAlias = tuple[tuple[str, Type], ...]
+
+
+class Portion(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """What one split reads."""
+
+    block: Block
+    is_outside: bool = False  # The block is what lies outside the file's units.
+    attached: Block | None = None  # From outside the units, to repeat on their rows.
+    rows: tuple[int, int] | None = None  # Of the block's one unit, if not all of them.
+
+
+class Cutter:
+    def __init__(self, file: str, decision: Decision, size: int, wishes: Wishes, tree: type[Tree]) -> None:
+        self._file, self._decision, self._size, self._wishes, self._tree = file, decision, size, wishes, tree
+        self._attached: list[Variable] = []
+        self._attached_block: Block | None = None
+
+    def cut(self, survey: Survey, *, nested: bool) -> Cut:
+        if self._decision.units:
+            extra, last = self._outside(survey)
+            blocks = survey.blocks
+        else:
+            extra, last, blocks = (), [], [survey.outside]
+        splits = [split for block in blocks for split in self._splits(block)]
+        return Cut(_finish(self._schema(blocks), extra, nested), splits + last)
+
+    def _outside(self, survey: Survey) -> tuple[Fields, list[Split]]:
+        """The columns that what is outside the units adds, and the split for its constants."""
+        block, unit = survey.outside, survey.outside.units[0]
+        assignment = assign(block.forms[0], self._decision, False)
+        assignment.check("", unit.sizes)
+        form = assignment.form
+        if not survey.blocks and any(
+            each.is_kept and each.slots and each.attribute is None and EMPTY_SLOT not in each.slots
+            for each in form
+        ):
+            raise InputError(
+                f"unlike the others, it has nothing that matches {self._decision.units}: convert it apart"
+            )
+        if assignment.attached or unit.nbytes > limits.MAX_ROW_CELLS:
+            variables = unpack(block)[0].variables
+            for place in assignment.constants:
+                limits.check_constant(variables[place])
+            self._attached = [variables[place] for place in assignment.attached.values()]
+            self._attached_block = pack([Contents("", self._attached)], self._wishes)
+        columns = tuple((name, form[place].type(unit.sizes)) for name, place in assignment.attached.items())
+        if survey.blocks and not assignment.constants:
+            return columns, []
+        return columns, [Split([self._file], unit.nbytes, 0, 0, encode(Portion(block, is_outside=True)))]
+
+    def _schema(self, blocks: Sequence[Block]) -> Schema:
+        """Units with no rows have no say, unless none has any."""
+        found: dict[tuple[bool, bytes], list[Unit]] = {}
+        for block in blocks:
+            slots = [assign(form, self._decision).rows_slot for form in block.forms]
+            for unit in block.units:
+                found.setdefault((unit.sizes[slots[unit.form]] > 0, block.forms[unit.form]), []).append(unit)
+        has_rows = any(key[0] for key in found)
+        schemas: dict[Schema, str] = {}
+        for (is_filled, form), units in found.items():
+            if is_filled == has_rows:
+                sizes = units[0].sizes if len(units) == 1 else common_sizes({unit.sizes for unit in units})
+                schemas.setdefault(unit_schema(form, self._decision, sizes), units[0].path)
+        return next(iter(schemas)) if len(schemas) == 1 else _unify(schemas)
+
+    def _splits(self, block: Block) -> Iterator[Split]:
+        assignments = [assign(form, self._decision) for form in block.forms]
+        for unit in block.units:
+            assignments[unit.form].check(unit.path, unit.sizes)
+        rows = [unit.sizes[assignments[unit.form].rows_slot] for unit in block.units]
+        nbytes = sum(unit.nbytes for unit in block.units)
+        attaches = self._attached or any(assignment.attached for assignment in assignments)
+        if nbytes <= min(self._size, limits.MAX_ROW_CELLS) and not attaches:
+            sources = [source_name(self._file, unit.path) for unit in block.units]
+            yield Split(sources, nbytes, sum(rows), 0, encode(Portion(block)))
+            return
+        run: list[Contents] = []
+        run_rows = run_bytes = 0
+        for unit, contents, count in zip(block.units, unpack(block), rows, strict=True):
+            assignment = assignments[unit.form]
+            nbytes = unit.nbytes + count * self._check_row(contents, assignment)
+            if run and run_bytes + nbytes > self._size:
+                yield self._split(run, run_bytes, run_rows)
+                run, run_rows, run_bytes = [], 0, 0
+            if nbytes > self._size and count > 1:
+                yield from self._ranges(contents, assignment, count, nbytes)
+            else:
+                run.append(contents)
+                run_rows, run_bytes = run_rows + count, run_bytes + nbytes
+        if run:
+            yield self._split(run, run_bytes, run_rows)
+
+    def _check_row(self, unit: Contents, assignment: Assignment) -> int:
+        """Refuse a row or a constant that is too large, and return the bytes attached to each row."""
+        columns = [unit.variables[place] for place in assignment.columns.values()]
+        attached = [*self._attached, *(unit.variables[place] for place in assignment.attached.values())]
+        if self._decision.whole:
+            limits.check_row([], columns + attached)
+        else:
+            limits.check_row(columns, attached)
+        for place in assignment.constants:
+            limits.check_constant(unit.variables[place])
+        return sum(variable.nbytes for variable in attached)
+
+    def _split(self, units: list[Contents], nbytes: int, rows: int, start: int | None = None) -> Split:
+        span = None if start is None else (start, start + rows)
+        portion = Portion(pack(units, self._wishes), False, self._attached_block, span)
+        sources = [source_name(self._file, unit.path) for unit in units]
+        return Split(sources, nbytes, rows, start or 0, encode(portion))
+
+    def _ranges(self, unit: Contents, assignment: Assignment, rows: int, nbytes: int) -> Iterator[Split]:
+        """Cut at the edges of the chunks of the largest column. Only the first range has the constants."""
+        columns = [unit.variables[place] for place in assignment.columns.values()]
+        largest = max(columns, key=lambda variable: variable.nbytes)
+        chunk = largest.stored[0].chunk_rows if _keeps_rows(largest) else 1
+        step = math.ceil(rows / (math.ceil(nbytes / self._size) * chunk)) * chunk
+        for start in range(0, rows, step):
+            stop = min(rows, start + step)
+            narrowed: dict[Array, Array] = {}
+            variables = [self._narrow(variable, start, stop, narrowed) for variable in columns]
+            others = assignment.attached.values() if start else assignment.constants
+            variables += (unit.variables[place] for place in others)
+            yield self._split(
+                [Contents(unit.path, variables)], nbytes * (stop - start) // rows, stop - start, start
+            )
+
+    def _narrow(self, variable: Variable, start: int, stop: int, done: dict[Array, Array]) -> Variable:
+        if not _keeps_rows(variable):
+            return variable
+        first, *others = variable.stored
+        if first not in done:
+            done[first] = self._tree.narrow(first, start, stop)
+        return variable.but(stored=(done[first], *others))
+
+
+def _keeps_rows(variable: Variable) -> bool:
+    return variable.decoder is None or variable.decoder.keeps_rows
+
+
+def _unify(schemas: dict[Schema, str]) -> Schema:
+    """`schemas` has a unit that has each."""
+    try:
+        return unify_schemas(schemas)
+    except TypeConflict as conflict:
+        units = {
+            kind: unit
+            for schema, unit in reversed(schemas.items())
+            for name, kind in schema.fields
+            if conflict.column == name or conflict.column.startswith(f"{name}.")
+        }
+        found = " but ".join(f"{kind} in {unit}" for kind, unit in reversed(list(units.items())[-3:]))
+        raise InputError(
+            f"{conflict.column!r} is {found}, and no type is exact for all: "
+            "--exclude it, or make it a --constant"
+        ) from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _finish(schema: Schema, attached: Fields, nested: bool) -> Schema:
+    """A unit's own column hides one of the same name from outside it."""
+    columns = dict(schema.fields)
+    columns |= {name: kind for name, kind in attached if name not in columns}
+    return Record.of(nest(columns, Record.of) if nested else columns)

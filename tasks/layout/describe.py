@@ -1,0 +1,131 @@
+"""Say what a decision means: one sentence, a role for every name, and notes."""
+
+from collections.abc import Iterable, Sequence
+
+from shardmill.storage.files import some_of
+from shardmill.storage.types import Type
+from shardmill.storage.unify import TypeConflict, unify
+from shardmill.tasks.layout.blocks import Member
+from shardmill.tasks.layout.census import Cohort
+from shardmill.tasks.layout.decision import Decision, Part
+from shardmill.tasks.layout.patterns import NUMBER, template
+from shardmill.tasks.sources.base import Role
+
+_ROLES_IN_FULL = 256  # Beyond this many, names that differ only in their numbers share a role.
+_MOST_ROLES = 4096
+_MOST_LINK_NOTES = 8
+
+Seen = list[tuple[Cohort, Member]]
+
+
+def sentence(decision: Decision, cohorts: Sequence[Cohort]) -> str:
+    kind = (
+        "dataset"
+        if any(not each.path for cohort in cohorts for each in cohort.datasets.values())
+        else "group"
+    )
+    unit = f"{kind} matching {decision.units}" if decision.units else "file"
+    if decision.whole:
+        return f"A row is one whole {unit}."
+    columns = {
+        name: each for cohort in cohorts for name, each in cohort.arrays.items() if name in decision.columns
+    }
+    if not columns:
+        return f"There are no rows, as no {unit} holds an array to cut."
+    names = sorted(columns, key=lambda name: name not in decision.mains)
+    listed = some_of([decision.column_name(columns[name]) for name in names])
+    marks, where = columns[names[0]].marks, f", in each {unit}" if decision.units else ""
+    if marks.axis:
+        return f"A row is one {marks.axis!r} of {listed}{where}."
+    if marks.label and decision.table:
+        return f"A row is one row of the table {decision.table.rstrip('/')}{where}."
+    return f"A row is one slice along the first axis of {listed}{where}."
+
+
+def collapsed(name: str) -> str:
+    return template(name).replace(NUMBER, "*")
+
+
+def roles(decision: Decision, units: Sequence[Cohort], outside: Sequence[Cohort]) -> list[Role]:
+    seen: dict[tuple[str, Part, bool], Seen] = {}
+    for cohorts, is_unit in ((units, True), (outside, False)):
+        for cohort in cohorts:
+            for member, part in zip(
+                cohort.members, decision.parts(cohort.members, is_unit=is_unit), strict=True
+            ):
+                name = decision.column_name(member) if part == "column" else member.name
+                seen.setdefault((name, part, is_unit), []).append((cohort, member))
+    if sum(part in ("constant", "excluded") for _, part, _ in seen) > _ROLES_IN_FULL:
+        seen = _merge_numbered(seen)
+    found = [_role(name, part, is_unit, each, decision) for (name, part, is_unit), each in seen.items()]
+    columns = [role for role in found if role.role == "column"]
+    others = sorted((role for role in found if role.role != "column"), key=lambda role: role.role)
+    rest = others[_MOST_ROLES:]
+    summaries = [
+        Role(f"… and {count:,} more", role, "")
+        for role in ("constant", "excluded")
+        if (count := sum(each.role == role for each in rest))
+    ]
+    return columns + others[:_MOST_ROLES] + summaries
+
+
+def _merge_numbered(seen: dict[tuple[str, Part, bool], Seen]) -> dict[tuple[str, Part, bool], Seen]:
+    families: dict[tuple[str, Part, bool], list[str]] = {}
+    for name, part, is_unit in seen:
+        shared = collapsed(name) if part in ("constant", "excluded") else name
+        families.setdefault((shared, part, is_unit), []).append(name)
+    return {
+        (shared if len(names) > 1 else names[0], part, is_unit): [
+            each for name in names for each in seen[name, part, is_unit]
+        ]
+        for (shared, part, is_unit), names in families.items()
+    }
+
+
+def _role(name: str, part: Part, is_unit: bool, seen: Seen, decision: Decision) -> Role:
+    member = seen[0][1]
+    notes = [next(filter(None, (each.marks.note for _, each in seen)), "")]
+    if part == "excluded":
+        is_mention = member.slots is None and not member.is_kept
+        why = "as asked" if member.wish.excluded and not notes[0] else notes[0]
+        return Role(name, part, "" if is_mention else _type(seen, 0), why)
+    if part == "attached":
+        notes.append("a constant, repeated on each row")
+    elif not is_unit:
+        notes.append("of the file")
+    elif name in decision.demoted:
+        notes.append("not a column, as no one type holds all its values")
+    kind = _type(seen, part == "column" and not decision.whole)
+    return Role(name, "constant" if part == "constant" else "column", kind, "; ".join(filter(None, notes)))
+
+
+def _type(seen: Seen, skipped_axes: int) -> str:
+    types: dict[Type, None] = {
+        member.type(cohort.common_sizes, skipped_axes): None for cohort, member in seen
+    }
+    try:
+        return str(unify(types))
+    except TypeConflict:
+        return " or ".join(sorted(map(str, types))[:3])
+
+
+def notes(cohorts: Iterable[Cohort]) -> list[str]:
+    """The conventions that were applied, and the links that were not followed."""
+    applied: dict[str, dict[str, dict[str, None]]] = {}
+    links: dict[str, None] = {}
+    for member in (member for cohort in cohorts for member in cohort.members if not member.wish.excluded):
+        marks = member.marks
+        if marks.use == "link":
+            links[f"{member.name} is {marks.note}."] = None
+        elif marks.convention:
+            done = applied.setdefault(marks.convention, {})
+            if marks.note and marks.use != "bookkeeping":
+                done.setdefault(marks.note, {})[member.name] = None
+    found = []
+    for convention, done in sorted(applied.items()):
+        found.append(f"The {convention} convention applies; --raw keeps every dataset as stored.")
+        found += (f"{some_of(names)}: {note}." for note, names in done.items())
+    found += list(links)[:_MOST_LINK_NOTES]
+    if len(links) > _MOST_LINK_NOTES:
+        found.append(f"{len(links) - _MOST_LINK_NOTES:,} more links were not followed.")
+    return found

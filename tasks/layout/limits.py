@@ -1,0 +1,56 @@
+"""How large a row, and how deep a tree, may be."""
+
+import math
+from collections.abc import Sequence
+
+from shardmill.storage.errors import InputError
+from shardmill.tasks.layout.variables import Variable
+
+MAX_DEPTH = 100
+MAX_ROW_BYTES = 4 << 30
+MAX_ROW_CELLS = 2**31 - 1  # Of one array. Arrow counts a fixed-size list's cells in 32 bits.
+
+
+def check_depth(path: str) -> None:
+    if path.count("/") >= MAX_DEPTH:
+        top = path.partition("/")[0]
+        raise InputError(f"its groups nest more than the limit of {MAX_DEPTH} deep: --exclude {top!r}")
+
+
+def check_paths(count: int, file_bytes: int) -> None:
+    """Groups that link to one another can have exponentially many paths. Any real object takes space."""
+    if count > (limit := 100_000 + file_bytes // 16):
+        raise InputError(
+            f"its links multiply into more than {limit:,} paths, the limit for a file of its size: "
+            "--exclude the groups that repeat"
+        )
+
+
+def check_row(sliced: Sequence[Variable], whole: Sequence[Variable]) -> None:
+    """A row holds one slice of each of `sliced`, and all of each of `whole`."""
+    sizes = [_size(variable, 1) for variable in sliced] + [_size(variable, 0) for variable in whole]
+    if excess := _excess(sizes):
+        remedy = "cut it with --rows slices or --groups, or" if whole and not sliced else "leave it out with"
+        raise InputError(f"a row would hold {excess}: {remedy} --exclude {max(sizes)[2]!r}")
+
+
+def check_constant(variable: Variable) -> None:
+    if excess := _excess([_size(variable, 0)]):
+        name = variable.name
+        raise InputError(
+            f"the constant {name!r} would hold {excess}: --exclude it, and convert it alone with --include"
+        )
+
+
+def _size(variable: Variable, skipped_axes: int) -> tuple[int, int, str]:
+    shape = variable.shape or ()
+    nbytes = variable.nbytes // max(1, math.prod(shape[:skipped_axes]))
+    return nbytes, math.prod(shape[skipped_axes:]), variable.name
+
+
+def _excess(sizes: list[tuple[int, int, str]]) -> str:
+    if (nbytes := sum(size[0] for size in sizes)) > MAX_ROW_BYTES:
+        return f"{nbytes / 2**30:,.1f} GiB, past the row size limit of {MAX_ROW_BYTES >> 30} GiB"
+    if (cells := max((size[1] for size in sizes), default=0)) > MAX_ROW_CELLS:
+        return f"an array of {cells:,} values, past the row size limit of {MAX_ROW_CELLS:,}"
+    return ""

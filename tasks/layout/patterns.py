@@ -1,0 +1,77 @@
+"""Which groups or datasets of a file are its units."""
+
+import fnmatch
+import functools
+import glob
+import re
+from collections.abc import Collection, Iterable
+
+import msgspec
+
+NUMBER = "\0"  # Stands for a number in a segment. No name holds it.
+
+_UUID = "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_NUMBER = re.compile(rf"(?:{_UUID}|(?:(?<![0-9A-Za-z])-)?[0-9]++(?:\.[0-9]++)?)")
+
+
+class Pattern(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, cache_hash=True):
+    """One glob for each level of the tree. With none, the unit is the file."""
+
+    segments: tuple[str, ...] = ()
+    but: frozenset[str] = frozenset()  # Paths that match, yet are unlike the units.
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Pattern":
+        return cls(tuple(filter(None, (text or "").split("/"))))
+
+    def __bool__(self) -> bool:
+        return bool(self.segments)
+
+    def __str__(self) -> str:
+        return "/".join(self.segments).replace(NUMBER, "*")
+
+    def unit_of(self, path: str) -> str | None:
+        """The unit that a path is in."""
+        names = path.split("/", len(self.segments))[: len(self.segments)]
+        if not path or len(names) < len(self.segments):
+            return None
+        for name, segment in zip(names, self.segments, strict=True):
+            if not (segment == "*" or name == segment or _compiled(segment).match(name)):
+                return None
+        unit = "/".join(names)
+        return None if unit in self.but else unit
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(segment: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate(segment).replace(NUMBER, _NUMBER.pattern))
+
+
+@functools.lru_cache(maxsize=4096)
+def template(name: str) -> str:
+    """The same text for all names that differ only in their numbers."""
+    return _NUMBER.sub(NUMBER, name)
+
+
+def literal(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(glob.escape(name) for name in names if name)
+
+
+def segment_for(names: Iterable[str]) -> str:
+    """The narrowest segment that matches all of these names."""
+    return _common(set(literal(names)))
+
+
+def generalise(patterns: Collection[Pattern]) -> Pattern:
+    """The narrowest pattern that matches all that these do. They have one depth."""
+    levels = zip(*(pattern.segments for pattern in patterns), strict=True)
+    return Pattern(
+        tuple(_common(set(level)) for level in levels),
+        frozenset().union(*(pattern.but for pattern in patterns)),
+    )
+
+
+def _common(segments: set[str]) -> str:
+    if len(segments) > 1:
+        segments = set(map(template, segments))
+    return segments.pop() if len(segments) == 1 else "*"

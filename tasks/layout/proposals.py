@@ -1,0 +1,58 @@
+"""From the units that each probe guessed, the patterns worth trying on all the files."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from shardmill.tasks.layout.census import Cohort, count_forms
+from shardmill.tasks.layout.patterns import Pattern, generalise, literal
+from shardmill.tasks.layout.survey import SurveyedFile
+
+
+def sibling_patterns(files: Sequence[SurveyedFile]) -> Iterator[Pattern]:
+    weights, declined = Counter[Pattern](), Counter[tuple[str, ...]]()
+    silent = []
+    for file in files:
+        guessing = [survey for survey in file.surveys if survey.pattern]
+        for survey in guessing:
+            weights[survey.pattern] += survey.inside_bytes
+        if not guessing:
+            silent.append((file.name, [file.surveys[0].outside]))
+            declined[file.surveys[0].declined.segments] += 1
+    if not weights:
+        return
+    heaviest = weights.most_common(1)[0][0].segments
+    if declined[heaviest] > len(files) - len(silent):
+        return
+    peers = [pattern for pattern in weights if len(pattern.segments) == len(heaviest)]
+    if heaviest[-1] != "*":
+        peers += filter(None, (_only_child(cohort, heaviest) for cohort in count_forms(silent)))
+    widest = generalise(peers)
+    alike = generalise([pattern for pattern in peers if pattern.segments[-1] == heaviest[-1]])
+    # One family's pattern is not widened, for the sake of an unrelated one, to match at every level.
+    yield from dict.fromkeys([alike, widest] if "*" in widest.segments[:-1] else [widest, alike])
+
+
+def _only_child(file: Cohort, segments: tuple[str, ...]) -> Pattern | None:
+    """A file that has just one of the siblings could not tell that it is one."""
+    names = (file.main or "").split("/")[: len(segments)]
+    if len(names) == len(segments) and Pattern(segments[-1:]).unit_of(names[-1]):
+        return Pattern((*literal(names[:-1]), segments[-1]))
+    return None
+
+
+def wrapper_pattern(files: Sequence[Cohort]) -> Pattern:
+    """Where each file keeps the same datasets in a group with a name of its own, such as a date."""
+    files = [file for file in files if file.main and file.nbytes[file.main]]
+    mains = {file.main: file.datasets[file.main] for file in files if file.main}
+    kinds = {
+        (name.count("/"), name.rpartition("/")[2], main.element, len(main.slots or ()))
+        for name, main in mains.items()
+    }
+    if len(mains) < 2 or len(kinds) > 1 or any(len(mains.keys() & file.datasets) > 1 for file in files):
+        return Pattern()
+    levels = zip(*(name.split("/") for name in mains), strict=True)
+    depth = max(level for level, names in enumerate(levels, 1) if len(set(names)) > 1)
+    pattern = generalise([Pattern(literal(name.split("/")[:depth])) for name in mains])
+    matching = {pattern.unit_of(member.path) for file in files for member in file.members}
+    others = matching - {pattern.unit_of(name) for name in mains}
+    return Pattern(pattern.segments, frozenset(filter(None, others)))

@@ -1,0 +1,169 @@
+"""Find siblings of like structure that hold nearly all of a file's bytes, and so are its units."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from shardmill.storage.types import Record
+from shardmill.tasks.layout.patterns import NUMBER, Pattern, literal, segment_for, template
+from shardmill.tasks.layout.variables import Variable
+
+MOST = 0.9  # The share of the bytes that rows must hold.
+MANY = 64  # From this many siblings on, their names do not matter.
+_MANY_NESTED = 16
+_SMALL_BYTES = 256
+
+
+class Finding(NamedTuple):
+    units: Pattern = Pattern()
+    declined: Pattern = Pattern()  # Siblings that might have been units, but look like columns.
+
+
+class _Node:
+    __slots__ = ("children", "dataset", "name", "nbytes", "parent")
+
+    def __init__(self, name: str, parent: "_Node | None") -> None:
+        self.name, self.parent = name, parent
+        self.children: dict[str, _Node] = {}
+        self.dataset: Variable | None = None
+        self.nbytes = 0
+
+    @property
+    def path(self) -> str:
+        return f"{self.parent.path}/{self.name}".removeprefix("/") if self.parent else ""
+
+    def datasets(self, prefix: str = "") -> Iterator[tuple[str, Variable]]:
+        """Each under its path from here, less its numbers."""
+        if self.dataset:
+            yield prefix, self.dataset
+        for name, child in self.children.items():
+            yield from child.datasets(f"{prefix}/{template(name)}")
+
+
+def find_units(datasets: Sequence[Variable]) -> Finding:
+    """Go down the tree by the heaviest branches, until they are a family of siblings."""
+    if len(datasets) < MANY and NUMBER not in template("/".join(each.path for each in datasets)):
+        return Finding()
+    root = _grow(datasets)
+    found, level = Finding(), [root]
+    segments: tuple[str, ...] = ()
+    while children := [child for node in level for child in node.children.values()]:
+        outer, (level, unlike) = level, _heaviest(children, root.nbytes)
+        segments += ("*" if unlike else segment_for(node.name for node in level),)
+        if not _is_family(level, segments[-1]):
+            continue
+        pattern = Pattern(segments, frozenset(node.path for node in unlike))
+        if _are_columns(level, segments[-1], datasets):
+            return found if found.units else Finding(declined=pattern)
+        if not found.units or _is_nested_series(outer, level):
+            found = Finding(pattern)
+    return found
+
+
+def crowd_units(group: str, datasets: Sequence[Variable]) -> Pattern:
+    """The members of a group that has too many for them to be columns."""
+    node, names = _grow(datasets), list(filter(None, group.split("/")))
+    for name in names:
+        node = node.children.get(name, node)
+    members, unlike = _heaviest(list(node.children.values()), node.nbytes)
+    if not members:
+        return Pattern()
+    last = "*" if unlike else segment_for(member.name for member in members)
+    return Pattern((*literal(names), last), frozenset(each.path for each in unlike))
+
+
+def _grow(datasets: Sequence[Variable]) -> _Node:
+    root = _Node("", None)
+    for dataset in datasets:
+        node = root
+        node.nbytes += dataset.nbytes
+        for name in filter(None, dataset.path.split("/")):
+            if name not in node.children:
+                node.children[name] = _Node(name, node)
+            node = node.children[name]
+            node.nbytes += dataset.nbytes
+        node.dataset = dataset
+    return root
+
+
+def _heaviest(nodes: list[_Node], total: int) -> tuple[list[_Node], list[_Node]]:
+    """The nodes to go on with and, if only their structure sets them apart, the others."""
+    named: dict[str, list[_Node]] = {}
+    for node in nodes:
+        named.setdefault(template(node.name), []).append(node)
+    if len(named) <= 1:
+        return nodes, []
+    heaviest = max(named.values(), key=_nbytes)
+    like = _alike(nodes) if len(nodes) >= MANY else []
+    # Any array of labels is like a bare series, so a few of those with other names are not units.
+    strays = len(set(like) - set(heaviest))
+    if len(like) >= MANY and _nbytes(like) >= MOST * total and strays > (3 if like[0].dataset else 0):
+        chosen = set(like)
+        return like, [node for node in nodes if node not in chosen]
+    return (heaviest if _nbytes(heaviest) >= MOST * total else nodes), []
+
+
+def _nbytes(nodes: list[_Node]) -> int:
+    return sum(node.nbytes for node in nodes)
+
+
+def _alike(nodes: list[_Node]) -> list[_Node]:
+    """Those that consist largely of what most of them hold."""
+    contents = [_contents(node) for node in nodes]
+    counts = Counter(key for held in contents for key in held)
+    usual = {key for key, count in counts.items() if count > len(nodes) / 2}
+    return [
+        node
+        for node, held in zip(nodes, contents, strict=True)
+        if (shared := usual & held.keys())
+        and (2 * len(shared) >= len(held) or 2 * sum(held[key] for key in shared) >= node.nbytes)
+    ]
+
+
+def _contents(node: _Node) -> dict[Hashable, int]:
+    if node.dataset:
+        return {(len(node.dataset.shape or ()), isinstance(node.dataset.element, Record)): node.nbytes}
+    return {path: dataset.nbytes for path, dataset in node.datasets()}
+
+
+def _is_family(nodes: list[_Node], segment: str) -> bool:
+    if len({node.name for node in nodes}) < (MANY if segment == "*" else 2):
+        return False
+    like = len(_alike(nodes))
+    return like == len(nodes) if segment == "*" else like > len(nodes) / 2
+
+
+def _are_columns(nodes: list[_Node], segment: str, datasets: Sequence[Variable]) -> bool:
+    held = [[dataset for _, dataset in node.datasets()] for node in nodes]
+    mains = [max(each, key=lambda dataset: dataset.nbytes) for each in held]
+    lengths: dict[_Node | None, set[tuple[int, ...]]] = {}
+    for node, main in zip(nodes, mains, strict=True):
+        lengths.setdefault(node.parent, set()).add((main.shape or ())[:1])
+    most_lengths = max(map(len, lengths.values()))
+    is_few, rank = len(nodes) < MANY * len(lengths), len(mains[0].shape or ())
+    if nodes[0].dataset:
+        if any(main.marks.axis or main.marks.label for main in mains):
+            return True
+        if rank == 0:
+            return is_few or (segment == "*" and _nbytes(nodes) < _SMALL_BYTES * len(nodes))
+        if is_few or rank == 1:
+            # Among many named columns there may be a few constants, or a second table.
+            return most_lengths <= (len(nodes) // 8 if segment == "*" else 1)
+    if most_lengths > 1 or not (is_few or rank == 1):
+        return False
+    inside = {dataset.path for each in held for dataset in each}
+    outside = {
+        each.shape[:1] for each in datasets if each.shape and each.path not in inside and _is_data(each)
+    }
+    return all(length <= outside - {(1,)} for length in lengths.values())
+
+
+def _is_data(dataset: Variable) -> bool:
+    """A list of names, such as those of the training set, may have any length."""
+    return str(dataset.element) not in ("text", "bytes")
+
+
+def _is_nested_series(outer: list[_Node], inner: list[_Node]) -> bool:
+    """Whether these are trials of subjects, say, and not the same few parts of every unit."""
+    names = {frozenset(node.children) for node in outer}
+    return len(inner) >= _MANY_NESTED * len(outer) or (len(names) > 1 and not inner[0].dataset)

@@ -1,0 +1,97 @@
+"""A dataset or attribute as its writer meant it: its stored arrays, and how to decode them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage.types import NULL, Type
+from shardmill.tasks.sources.tree import Array
+
+if TYPE_CHECKING:
+    from shardmill.tasks.layout.values import Values
+
+# Two meanings are special. Any other is a convention's own word, and the empty one is a plain value.
+STORED = "as stored"
+ANY_MEANING = "anything"
+
+Use = Literal[
+    "",
+    "rows",  # Its first axis is the rows of a table or a series.
+    "whole",  # It makes sense only in one piece, like a map.
+    "coordinate",  # It labels an axis of other variables.
+    "aside",  # It does not run along the rows, whatever its length.
+    "bookkeeping",  # It is the format's own, and holds no data.
+    "link",  # It is a link that was not followed.
+]
+
+
+class Marks(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, cache_hash=True):
+    """What a file declares about a variable."""
+
+    convention: str = ""
+    note: str = ""  # For the plan: what was done, or why nothing was.
+    use: Use = ""
+    axis: str = ""  # The name of its first axis.
+    label: str = ""  # Its name within its table, which ends its path.
+    meaning: str = ""  # Values with different meanings never share a column.
+
+
+UNMARKED = Marks()
+
+
+class Decoder(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """Turns stored cells into a variable's own. This one changes nothing."""
+
+    keeps_rows: ClassVar[bool] = True  # A range of rows needs only that range of the first stored array.
+
+    def cells(self, values: Values, variable: Variable, rows: range) -> Iterator[pa.Array]:
+        """The cells of `rows.step` rows at a time, flat. A scalar counts as one row."""
+        return values.stored_cells(variable.stored[0], rows)
+
+    def undone(self, variable: Variable) -> Variable:
+        """The variable in the form that every file can give."""
+        array = variable.stored[0]
+        return variable.but(shape=array.shape, element=array.element, nbytes=array.nbytes, decoder=Decoder())
+
+
+class Variable(msgspec.Struct, frozen=True, gc=False):
+    path: str
+    attribute: str | None
+    shape: tuple[int, ...] | None
+    element: Type
+    nbytes: int
+    stored: tuple[Array, ...] = ()
+    decoder: Decoder | None = None  # None: it is its one stored array, under that array's own name.
+    marks: Marks = UNMARKED
+
+    @classmethod
+    def of(cls, array: Array) -> Variable:
+        return cls(array.path, array.attribute, array.shape, array.element, array.nbytes, (array,))
+
+    @classmethod
+    def mention(cls, path: str, attribute: str | None = None, marks: Marks = UNMARKED) -> Variable:
+        """Something that gets a role but is never read."""
+        return cls(path, attribute, None, NULL, 0, marks=marks)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.path, self.attribute)
+
+    def but(self, **changes: Any) -> Variable:
+        return msgspec.structs.replace(self, **changes)
+
+    def marked(self, **changes: str) -> Variable:
+        return self.but(marks=msgspec.structs.replace(self.marks, **changes))
+
+
+def name_of(path: str, attribute: str | None) -> str:
+    """The empty path is the unit itself, so a unit that is a dataset needs a name."""
+    return path or "data" if attribute is None else f"{path}@{attribute}"
+
+
+def join_path(group: str, name: str) -> str:
+    return f"{group}/{name}" if group and name else group or name
