@@ -12,12 +12,14 @@ from shardmill.storage.manifest import (
     CONSTANTS,
     DATA,
     MANIFESTS,
+    Key,
     Manifest,
     find_manifest,
     generation_key,
+    generations,
     newest_generation,
 )
-from shardmill.storage.records import BOOKKEEPING, staging_folder
+from shardmill.storage.records import BOOKKEEPING, FORMAT_VERSION, staging_folder
 from shardmill.storage.stores import Store
 
 INTENTS = f"{BOOKKEEPING}/intents"
@@ -25,8 +27,9 @@ INTENTS = f"{BOOKKEEPING}/intents"
 
 class Intent(msgspec.Struct, frozen=True):
     manifest: Manifest
-    moves: dict[str, str]  # From staged keys to keys that were never used before.
-    obsolete: list[str]
+    moves: dict[Key, Key]  # From staged keys to keys that were never used before.
+    obsolete: list[Key]
+    format_version: int = FORMAT_VERSION
 
 
 def is_decided(store: Store, generation: int) -> bool:
@@ -42,20 +45,25 @@ def commit(store: Store, intent: Intent) -> None:
 
 def recover(store: Store) -> Manifest | None:
     """Finish any interrupted commit, and return the dataset's manifest."""
-    for name in store.names(INTENTS):
-        if intent := records.find(store, f"{INTENTS}/{name}", Intent):
+    for generation in generations(store, INTENTS):
+        key = generation_key(INTENTS, generation)
+        if intent := records.find(store, key, Intent):
             _roll_forward(store, intent)
-            store.delete([f"{INTENTS}/{name}"])
+            store.delete([key])
     return find_manifest(store)
 
 
 def _roll_forward(store: Store, intent: Intent) -> None:
     manifest = intent.manifest
     if newest_generation(store) < manifest.generation:
-        for folder in (CATALOGS, CONSTANTS, DATA):
-            moves = {key: to for key, to in intent.moves.items() if to.startswith(f"{folder}/")}
-            store.publish(folder, {key: to.removeprefix(f"{folder}/") for key, to in moves.items()})
-        records.save(store, generation_key(MANIFESTS, manifest.generation), manifest)
+        try:
+            for folder in (CATALOGS, CONSTANTS, DATA):
+                moves = {key: to for key, to in intent.moves.items() if to.startswith(f"{folder}/")}
+                store.publish(folder, {key: to.removeprefix(f"{folder}/") for key, to in moves.items()})
+            records.save(store, generation_key(MANIFESTS, manifest.generation), manifest)
+        except FileNotFoundError:
+            if newest_generation(store) < manifest.generation:  # Otherwise another process got ahead.
+                raise
     # An intent recorded after another writer's commit was over must delete nothing of the dataset.
     if find_manifest(store) == manifest:
         store.delete([*intent.obsolete, generation_key(MANIFESTS, manifest.generation - 1)])

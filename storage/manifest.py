@@ -1,6 +1,7 @@
 """The records of a committed dataset: a small manifest, and a catalog that is read on demand."""
 
-from typing import Literal
+import re
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
@@ -16,6 +17,11 @@ MANIFESTS = f"{BOOKKEEPING}/manifests"
 CATALOGS = f"{BOOKKEEPING}/catalogs"
 CONSTANTS = f"{BOOKKEEPING}/constants"
 
+# A dataset from elsewhere must not be able to have any other file read, moved or deleted.
+Key: TypeAlias = Annotated[
+    str, msgspec.Meta(pattern=rf"\A(({DATA}/part-|{BOOKKEEPING}/)(?!.*\.\.)[\w./-]+)?\Z")
+]
+
 
 class Encoding(msgspec.Struct, frozen=True):
     format: Literal["arrow", "parquet"]
@@ -24,7 +30,7 @@ class Encoding(msgspec.Struct, frozen=True):
 
 
 class PartFile(msgspec.Struct, frozen=True):
-    path: str  # Relative to the dataset.
+    path: Key  # Relative to the dataset.
     rows: int
     nbytes: int
     checksum: str  # XXH3-128 of the file, in hexadecimal.
@@ -64,6 +70,7 @@ class Catalog(msgspec.Struct, frozen=True):
     files: list[InputFile]
     skipped: list[Skipped]
     parts: list[Part]
+    shard_size: int | None = None  # If the user chose one. Files that join are packed to it too.
 
     @property
     def sources(self) -> list[str]:
@@ -74,10 +81,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     generation: int  # Counts commits, from 1.
     job: str
+    change: str  # A digest of what the commit was asked to do, by which a run knows its own.
     schema: Record
     encoding: Encoding
     parts: list[PartFile]  # In row order.
-    catalog: str
+    catalog: Key
 
     @property
     def rows(self) -> int:
@@ -92,15 +100,22 @@ def generation_key(folder: str, generation: int) -> str:
     return f"{folder}/{generation:08}.json"
 
 
+def generations(store: Store, folder: str) -> list[int]:
+    return [int(name[:8]) for name in store.names(folder) if re.fullmatch(r"[0-9]{8}\.json", name)]
+
+
 def newest_generation(store: Store, folder: str = MANIFESTS) -> int:
-    return max((int(name[:8]) for name in store.names(folder) if name[:8].isdigit()), default=0)
+    return max(generations(store, folder), default=0)
 
 
 def find_manifest(store: Store) -> Manifest | None:
-    while generation := newest_generation(store):
-        # A commit may replace it between the listing and the read.
-        if manifest := records.find(store, generation_key(MANIFESTS, generation), Manifest):
-            return manifest
+    generation = newest_generation(store)
+    while generation:
+        try:
+            return records.load(store, generation_key(MANIFESTS, generation), Manifest)
+        except FileNotFoundError:  # A commit may replace it between the listing and the read.
+            if generation == (generation := newest_generation(store)):
+                raise
     return None
 
 

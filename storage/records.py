@@ -1,7 +1,7 @@
 """Read and write the small records that describe jobs and datasets."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -54,6 +54,10 @@ def load(store: Store, key: str, kind: type[T]) -> T:
         return parse(type=kind)
     except msgspec.DecodeError as error:
         raise StorageError(f"{store.location}/{key} is damaged ({error}): restore it from a copy") from None
+
+
+def load_all(store: Store, keys: Sequence[str], kind: type[T]) -> list[T]:
+    return store.for_each(lambda key: load(store, key, kind), keys)
 
 
 def find(store: Store, key: str, kind: type[T]) -> T | None:

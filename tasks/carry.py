@@ -8,8 +8,8 @@ import msgspec
 
 from shardmill.storage.files import InputFile
 from shardmill.storage.manifest import Part, Skipped, Span
-from shardmill.tasks.listing import Carried, Listing
-from shardmill.tasks.shards import FileRange, Piece
+from shardmill.tasks.listing import Carried, Listing, rename_span
+from shardmill.tasks.shards import LARGEST_SHARD, FileRange, Piece
 from shardmill.tasks.stored import StoredRange, ranges_by_file, select
 
 # A part that nothing touches, a range to convert, or None where a shard must end.
@@ -43,22 +43,29 @@ def extend(listing: Listing, ranges: Mapping[str, Sequence[FileRange]]) -> Itera
             yield from ranges.get(file.name, [None])
 
 
-def repack(dataset: Carried, size: int | None) -> Iterator[StoredRange]:
+def room_to_rewrite(listing: Listing) -> int:
+    """A shard size at which a sync leaves the parts that it touches in one piece, if they grow a little."""
+    dropped = {*listing.gone, *(file.name for file in listing.fresh)}
+    parts = (part for dataset in listing.carried for part in dataset.catalog.parts)
+    sizes = (part.file.nbytes for part in parts if not dropped.isdisjoint(span.file for span in part.spans))
+    return min(LARGEST_SHARD, max(sizes, default=0)) * 5 // 4
+
+
+def repack(dataset: Carried, size: int | None) -> Iterator[Item]:
     """All of a dataset's rows, with any part larger than `size` cut up."""
-    names = {file.name: file.under(dataset.root).name for file in dataset.catalog.files if dataset.root}
+    if dataset.stays and not dataset.root:
+        yield from dataset.catalog.parts
+        return
+    names = {file.name: dataset.renamed(file).name for file in dataset.catalog.files if dataset.root}
     for part in dataset.catalog.parts:
         for stored in _cut(dataset.location, part, size):
             if names:
                 old = stored.part.spans
-                new = [Span(names[span.file], _rename(span, names[span.file]), span.rows) for span in old]
+                new = [rename_span(span, names[span.file]) for span in old]
                 renamed = {before.source: after.source for before, after in zip(old, new, strict=True)}
                 part_renamed = msgspec.structs.replace(stored.part, spans=new)
                 stored = msgspec.structs.replace(stored, part=part_renamed, renamed=renamed)
             yield stored
-
-
-def _rename(span: Span, file: str) -> str:
-    return file.removesuffix(span.file) + span.source
 
 
 def _cut(dataset: str, part: Part, size: int | None) -> Iterator[StoredRange]:
@@ -82,9 +89,15 @@ def catalog_files(listing: Listing, failed: Mapping[str, str]) -> tuple[list[Inp
     files: dict[str, InputFile] = {}
     skipped: dict[str, Skipped] = {}
     for dataset in listing.carried:
-        renamed = (file.under(dataset.root) if dataset.root else file for file in dataset.catalog.files)
-        files |= {file.name: file for file in renamed}
-        skipped |= {entry.file.name: entry for entry in dataset.catalog.skipped}
+        files |= {file.name: file for file in map(dataset.renamed, dataset.catalog.files)}
+    held = {file.location for file in files.values()}
+    for dataset in listing.carried:
+        own = {dataset.renamed(file).name for file in dataset.catalog.files}
+        for entry in dataset.catalog.skipped:
+            file = dataset.renamed(entry.file)
+            if file.name in own or file.location not in held:  # Otherwise another dataset has it, repaired.
+                skipped[file.name] = Skipped(file, entry.cause)
+    files |= {file.name: file for file in listing.moved}
     for name in listing.gone:
         files.pop(name, None)
         skipped.pop(name, None)

@@ -3,6 +3,7 @@
 A run is a series of rounds. A round's units run in parallel, and then one step decides the next round.
 """
 
+import contextlib
 import functools
 import itertools
 import os
@@ -15,7 +16,7 @@ from shardmill.storage import records
 from shardmill.storage.errors import UsageError
 from shardmill.storage.files import Failure
 from shardmill.storage.records import BOOKKEEPING, staging_folder
-from shardmill.storage.stores import Store, open_store
+from shardmill.storage.stores import Store, is_url, open_store
 from shardmill.tasks.progress import Outcome, PlanSummary, Unit
 from shardmill.tasks.spec import JobSpec
 
@@ -32,11 +33,18 @@ class Round(msgspec.Struct, frozen=True):
     plan: PlanSummary | None = None
 
 
+class Aim(msgspec.Struct, frozen=True):
+    """The commit that a run is working towards."""
+
+    generation: int = 0
+    change: str = ""
+
+
 class Job:
     def __init__(self, spec: JobSpec) -> None:
         self.spec = spec
         self._record = f"{JOBS}/{spec.run}-{spec.id}"
-        self._generation: int | None = None
+        self._aim: Aim | None = None
         self._shared: tuple[str, Any] = ("", None)
 
     @classmethod
@@ -68,16 +76,30 @@ class Job:
         return outcome
 
     @property
+    def aim(self) -> Aim:
+        self._aim = self._aim or records.find(self.store, f"{self._record}.aim.json", Aim)
+        return self._aim or Aim()
+
+    @property
     def generation(self) -> int:
         """The generation of the dataset that this run is to commit, or 0 before it has begun."""
-        self._generation = self._generation or records.find(
-            self.store, f"{self._record}.generation.json", int
-        )
-        return self._generation or 0
+        return self.aim.generation
 
-    def begin(self, generation: int) -> None:
+    def begin(self, aim: Aim) -> None:
         self.save()
-        records.save(self.store, f"{self._record}.generation.json", generation)
+        records.save(self.store, f"{self._record}.aim.json", aim)
+
+    def discard(self) -> None:
+        """Remove the traces of a run that was refused, and the output folder if they were all it held."""
+        if self.generation:
+            self.store.delete_folder(self.own("").rstrip("/"))
+        self.store.delete(f"{self._record}.{kind}.json" for kind in ("spec", "aim", "outcome"))
+        staging = os.path.dirname(staging_folder(0))
+        if not any(self.store.walk(BOOKKEEPING, lambda folder: folder != staging)):
+            self.store.delete_folder(BOOKKEEPING)
+            if not is_url(self.spec.output):
+                with contextlib.suppress(OSError):
+                    os.rmdir(self.spec.output)
 
     def staged(self, key: str) -> str:
         """A key shared by all runs towards this generation, so that each reuses the others' work."""

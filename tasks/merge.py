@@ -52,10 +52,11 @@ def commit_parts(
         )
         for part in parts
     ]
-    catalog = Catalog(origin, *catalog_files(listing, job.failures()), published)
+    catalog = Catalog(origin, *catalog_files(listing, job.failures()), published, listing.shard_size)
     manifest = Manifest(
         generation=job.generation,
         job=job.spec.id,
+        change=job.aim.change,
         schema=recipe.schema,
         encoding=recipe.encoding,
         parts=list(map(moved, files)),

@@ -1,22 +1,19 @@
 """The single steps between a run's parallel rounds. Each stores the next round, or ends the run."""
 
-import shutil
-
 import msgspec
 
 from shardmill.storage import records
-from shardmill.storage.commit import clear_staging, recover
-from shardmill.storage.errors import StorageError
+from shardmill.storage.commit import clear_staging, is_decided, recover
 from shardmill.storage.files import Failure, natural_order
 from shardmill.storage.manifest import Manifest, Origin, Part, load_catalog
 from shardmill.storage.receipts import Receipt
-from shardmill.storage.stores import is_url
 from shardmill.tasks import probe
 from shardmill.tasks.carry import catalog_files
-from shardmill.tasks.job import Job, Round
-from shardmill.tasks.listing import Listing, make_listing
+from shardmill.tasks.job import Aim, Job, Round
+from shardmill.tasks.listing import Listing
 from shardmill.tasks.merge import commit_parts
-from shardmill.tasks.plan import Plan, make_plan
+from shardmill.tasks.modes import make_listing
+from shardmill.tasks.plan import make_plan
 from shardmill.tasks.progress import Outcome, PlanSummary
 from shardmill.tasks.shards import Recipe
 from shardmill.tasks.sources.base import Probed
@@ -34,7 +31,7 @@ def list_inputs(job: Job) -> Outcome | None:
     listing = make_listing(job.spec, job.store)
     if isinstance(listing, Manifest):
         return _unchanged(listing)
-    job.begin(listing.generation)
+    job.begin(Aim(listing.generation, listing.change))
     if job.generation == listing.generation:
         if not records.save(job.store, job.own("listing"), listing):
             listing = _listing(job)
@@ -61,23 +58,9 @@ def plan(job: Job, last: Round) -> Outcome | None:
         return Outcome(
             "inspected", exit_status=int(bool(summary.failures)), failures=summary.failures, plan=summary
         )
-    _check_free_space(job, made)
     assembly = Assembly(made.origin, made.order, len(summary.failures))
     job.add_round(last.number + 1, made.work, made.recipe, "merge", summary, assembly)
     return None
-
-
-def _check_free_space(job: Job, made: Plan) -> None:
-    """A small file can declare terabytes of unwritten chunks. Compressed output has no size to check."""
-    if is_url(job.spec.output) or made.recipe.encoding.compression != "none":
-        return
-    done = set(job.store.names(job.staged("receipts")))
-    needed = sum(unit.nbytes for unit, _ in made.work if f"{unit.id}.json" not in done)
-    if needed > (free := shutil.disk_usage(job.spec.output).free):
-        raise StorageError(
-            f"the output needs about {needed / 1e6:,.0f} MB, but the disk of {job.spec.output} has "
-            f"{free / 1e6:,.0f} MB free: make room, or use --compression zstd"
-        )
 
 
 def merge(job: Job, last: Round) -> Outcome | None:
@@ -86,23 +69,44 @@ def merge(job: Job, last: Round) -> Outcome | None:
     failures = _failures(job)
     if len(failures) > assembly.failures:
         return plan(job, last)
-    receipts = {
-        unit.id: records.load(job.store, job.staged(f"receipts/{unit.id}.json"), Receipt)
-        for unit in last.units
-    }
+    keys = [job.staged(f"receipts/{unit.id}.json") for unit in last.units]
+    receipts = {receipt.shard: receipt for receipt in records.load_all(job.store, keys, Receipt)}
     if any(receipt.schema != recipe.schema for receipt in receipts.values()):
         return plan(job, last)
+    if _drop_lost(job, receipts):
+        # The files of a commit that has just been decided are on their way, not lost.
+        return after_commit(job, last.plan) if is_decided(job.store, job.generation) else plan(job, last)
     listing = _listing(job)
     is_all_lost = not listing.carried and not assembly.order
     if failures and (job.spec.options.on_error == "fail" or is_all_lost):
         return _failed(failures, len(listing.fresh), last.plan)
-    if not last.units and len(listing.carried) == 1:
+    if not last.units and listing.carried and job.spec.action != "merge":
         kept = listing.carried[0]
         if catalog_files(listing, job.failures()) == (kept.catalog.files, kept.catalog.skipped):
             return msgspec.structs.replace(_unchanged(kept.manifest), failures=failures)
     parts = [entry if isinstance(entry, Part) else receipts[entry].part for entry in assembly.order]
     commit_parts(job, listing, recipe, assembly.origin, parts)
     return after_commit(job, last.plan)
+
+
+def _drop_lost(job: Job, receipts: dict[str, Receipt]) -> bool:
+    """Withdraw the receipts of staged files that were deleted or cut short: a commit cannot be undone."""
+    entries = (entry for folder in ("parts", "constants") for entry in job.store.walk(job.staged(folder)))
+    sizes = {entry.key: entry.size for entry in entries}
+    lost = [
+        job.staged(f"receipts/{shard}.json")
+        for shard, receipt in receipts.items()
+        for file in filter(None, (receipt.part.file, receipt.part.constants))
+        # On NFS a listing may lack a fresh file that can be opened by name.
+        if sizes.get(file.path) != file.nbytes and _size(job, file.path) != file.nbytes
+    ]
+    job.store.delete(lost)
+    return bool(lost)
+
+
+def _size(job: Job, key: str) -> int | None:
+    entry = job.store.stat(key)
+    return entry.size if entry else None
 
 
 def _failures(job: Job) -> list[Failure]:
@@ -125,10 +129,7 @@ def after_commit(job: Job, summary: PlanSummary | None = None) -> Outcome:
     """How the run ends, now that some writer has won its generation."""
     manifest = recover(job.store)
     clear_staging(job.store, job.generation)
-    if manifest is None or manifest.job != job.spec.id:
-        message = (
-            f"another job committed to {job.spec.output} first, so this one changed nothing: run it again"
-        )
-        return Outcome("failed", message, 1)
+    if manifest is None or manifest.change != job.aim.change:
+        return Outcome("failed", f"another job committed to {job.spec.output} first: run this one again", 1)
     skipped = [Failure(entry.file.name, entry.cause) for entry in load_catalog(job.store, manifest).skipped]
     return msgspec.structs.replace(_unchanged(manifest), state="committed", failures=skipped, plan=summary)

@@ -9,12 +9,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, Self, TypeVar
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 _BLOCK_BYTES = 8 << 20
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Entry(NamedTuple):
@@ -111,10 +114,13 @@ class Store(ABC):
     @abstractmethod
     def delete_folder(self, folder: str) -> None: ...
 
+    @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """The sorted names of a folder's own files, less any that are still being written."""
-        found = (entry.key.rpartition("/")[2] for entry in self.walk(folder, lambda _: False))
-        return sorted(name for name in found if not name.startswith("."))
+        """The sorted names of a folder's own files, less hidden ones and any that are still being written."""
+
+    def for_each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Map a function that makes requests of this store: several at once, where each has to wait."""
+        return list(map(function, items))
 
     def write(self, key: str, data: bytes) -> None:
         with self.create(key) as sink:

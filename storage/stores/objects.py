@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardmill.storage.errors import TransientError
-from shardmill.storage.stores.base import Blob, Entry, Sink, Store
+from shardmill.storage.stores.base import Blob, Entry, R, Sink, Store, T
 from shardmill.storage.stores.clients import connect, explained
 from shardmill.storage.stores.ranges import BLOCK_BYTES, RemoteBlob, concurrently
 
@@ -77,6 +77,13 @@ class ObjectStore(Store):
             for entries, below in listings:
                 yield from entries
                 folders += filter(enter, below)
+
+    def names(self, folder: str) -> list[str]:
+        found = (entry.key.rpartition("/")[2] for entry in self._list(folder)[0])
+        return sorted(name for name in found if not name.startswith("."))
+
+    def for_each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return concurrently(function, items)
 
     def _list(self, folder: str) -> tuple[list[Entry], list[str]]:
         with self._request(folder) as (client, path):

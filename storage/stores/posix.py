@@ -95,6 +95,14 @@ class PosixStore(Store):
             elif child.is_symlink():  # A dangling link must fail by name, not vanish.
                 yield Entry(key, 0, "")
 
+    def names(self, folder: str) -> list[str]:
+        # With no `stat` after the listing, a file that is being replaced by another cannot hide both.
+        try:
+            with os.scandir(self._path(folder)) as children:
+                return sorted(c.name for c in children if not c.name.startswith(".") and not c.is_dir())
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
     @contextlib.contextmanager
     def _draft(self, path: str) -> Iterator[BinaryIO]:
         folder, name = os.path.split(path)
@@ -139,8 +147,12 @@ class PosixStore(Store):
         _sync_folder(os.path.dirname(target))
 
     def delete(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            Path(self._path(key)).unlink(missing_ok=True)
+        paths = [Path(self._path(key)) for key in keys]
+        for path in paths:
+            path.unlink(missing_ok=True)
+        for folder in {str(path.parent) for path in paths}:
+            with contextlib.suppress(FileNotFoundError):
+                _sync_folder(folder)
 
     def delete_folder(self, folder: str) -> None:
         shutil.rmtree(self._path(folder), ignore_errors=True)
@@ -158,7 +170,7 @@ def _name_if_absent(draft: str, path: str) -> bool:
     try:
         os.link(draft, path)
     except FileExistsError:
-        return False
+        return os.stat(draft).st_nlink > 1  # NFS sends a call again when its answer is lost.
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
             raise
@@ -195,5 +207,8 @@ def _sync_folder(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot flush a folder.
+            raise
     finally:
         os.close(descriptor)

@@ -8,9 +8,9 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
-from shardmill.storage.stores.base import Blob
+from shardmill.storage.stores.base import Blob, R, T
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -23,8 +23,6 @@ _LARGEST_GAP = 1 << 20  # Fetching more than this takes longer than another requ
 _WASTE = 10  # One byte of gaps may be fetched for every so many that are asked for.
 _THREADS = 16
 
-T = TypeVar("T")
-R = TypeVar("R")
 Range = tuple[int, int]
 
 
