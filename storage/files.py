@@ -16,6 +16,7 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
     size: int
     stamp: str
     marker: str = ""  # Set for a folder that is one input, such as a Zarr store: the file that marks it.
+    via: "Via | None" = None
 
     @classmethod
     def of_folder(cls, root: str, name: str, marker: Entry, entries: Collection[Entry]) -> "InputFile":
@@ -40,11 +41,25 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
         return open_store(self.root).open(self.name)
 
     def has_changed(self) -> bool:
-        if self.marker:  # This is asked for every shard, and a folder may hold millions of chunks.
-            entry = open_store(self.location).stat(self.marker)
-            return entry is None or entry.stamp != self.stamp.rpartition("/")[0]
-        entry = open_store(self.root).stat(self.name)
+        if self.via:
+            return self.via.file.has_changed()
+        try:
+            if self.marker:  # This is asked for every shard, and a folder may hold millions of chunks.
+                entry = open_store(self.location).stat(self.marker)
+                return entry is None or entry.stamp != self.stamp.rpartition("/")[0]
+            entry = open_store(self.root).stat(self.name)
+        except PermissionError:  # Reading it fails too, and says why.
+            return False
         return entry is None or (entry.size, entry.stamp) != self.fingerprint
+
+
+class Via(msgspec.Struct, frozen=True):
+    """How a file came into a job that combines several inputs."""
+
+    side: int
+    reader: str
+    file: InputFile  # As that side alone would name it.
+    peers: int  # How many files the side has.
 
 
 class Failure(msgspec.Struct, frozen=True):

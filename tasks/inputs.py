@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pkgutil
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -11,7 +12,7 @@ import msgspec
 
 from shardmill.storage.errors import UsageError
 from shardmill.storage.files import InputFile, natural_order
-from shardmill.storage.manifest import DATA
+from shardmill.storage.manifest import DATA, MANIFESTS, generation_key, newest_generation
 from shardmill.storage.records import BOOKKEEPING
 from shardmill.storage.stores import Entry, is_url, open_store
 from shardmill.tasks.options import ReadOptions
@@ -43,7 +44,9 @@ def find_inputs(
 
     Files named outright are always inputs, so that a damaged one fails by name.
     """
-    matches = [_expand(location, output) for location in inputs]
+    if options.sides:
+        return pkgutil.resolve_name("shardmill.tasks.frames.sides:find_files")(inputs, output, options, known)
+    matches = [_expand(location, output, options.reader) for location in inputs]
     namer = _Namer(known, [match.files[0].root for match in matches if match.is_named])
     matches = [
         match._replace(files=[namer.rename(file, match.is_named) for file in match.files])
@@ -71,20 +74,22 @@ def find_inputs(
     return Choice(reader, files, [*others, *(file for match in matches for file in match.hidden)])
 
 
-def _expand(location: str, output: str) -> _Match:
+def _expand(location: str, output: str, reader: str | None) -> _Match:
     folder, _, name = location.rpartition("/")
     is_bucket = is_url(location) and not is_url(folder)
     if not is_bucket and (entry := open_store(folder or "/").stat(name)):
         return _Match(location, [InputFile(folder or "/", *entry)], True)
     # A folder whose name only looks like a glob is taken literally.
     magic = None if os.path.isdir(location) else _MAGIC.search(location)
+    place = (location, "") if is_bucket else (folder or "/", name)
+    if not magic and location != output and reader in (None, "dataset") and (found := _dataset(*place)):
+        return _Match(location, [found], True)
     root = location[: magic.start()].rpartition("/")[0] or "/" if magic else location
     pattern = location[len(root) :].strip("/").split("/") if magic else []
     files, hidden = [], []
     for file in _walk(root, pattern, output):
         if not file.name:
-            whole = file if is_bucket else msgspec.structs.replace(file, root=folder or "/", name=name)
-            return _Match(location, [whole], True)
+            return _Match(location, [msgspec.structs.replace(file, root=place[0], name=place[1])], True)
         path = file.name.split("/")
         if _matches(pattern, path):
             files.append(file)
@@ -93,6 +98,14 @@ def _expand(location: str, output: str) -> _Match:
     if not files:
         raise UsageError(f"{location} matches no file: check the path")
     return _Match(location, files, False, hidden)
+
+
+def _dataset(root: str, name: str) -> InputFile | None:
+    """A dataset as one input. Each commit removes the manifest before it, so that marks its state."""
+    store = open_store(f"{root.rstrip('/')}/{name}")
+    generation = newest_generation(store)
+    manifest = store.stat(generation_key(MANIFESTS, generation)) if generation else None
+    return manifest and InputFile(root, name, manifest.size, f"{manifest.stamp}/{generation}", manifest.key)
 
 
 def _walk(root: str, pattern: list[str], output: str) -> list[InputFile]:

@@ -7,6 +7,7 @@ import pkgutil
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardmill.storage.errors import UsageError
+from shardmill.storage.records import BOOKKEEPING
 from shardmill.tasks.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -46,10 +47,10 @@ FORMATS = {
         ".arrow .arrows .feather .ipc .arrow_file .stream",
         rb"ARROW1|\xff{4}...\0[\x04-\x40]\0\0\0",
     ),
-    "csv": _format("csv:CsvSource", ".csv .tsv .tab .psv", compressed=True),
-    "json": _format("json:JsonSource", ".json .jsonl .ndjson .jsonlines", compressed=True),
-    "text": _format("lines:TextSource", ".txt .text .log", compressed=True),
-    "binary": _format("lines:BinarySource", ""),
+    "csv": _format("text.csv:CsvSource", ".csv .tsv .tab .psv", compressed=True),
+    "json": _format("text.json:JsonSource", ".json .jsonl .ndjson .jsonlines", compressed=True),
+    "text": _format("text.lines:TextSource", ".txt .text .log", compressed=True),
+    "binary": _format("binary:BinarySource", ""),
     "image": _format(
         "image:ImageSource",
         ".png .jpg .jpeg .jfif .tif .tiff .bmp .gif .webp .avif .ppm .pgm .pbm .pnm .jp2 .j2k .tga .ico .qoi",
@@ -74,6 +75,7 @@ FORMATS = {
     "webdataset": _format("webdataset:WebDatasetSource", ".tar .tgz", rb".{257}ustar", compressed=True),
     "avro": _format("avro:AvroSource", ".avro", rb"Obj\x01"),
     "mcap": _format("mcap:McapSource", ".mcap", rb"\x89MCAP"),
+    "dataset": Format("shardmill.tasks.frames.dataset:DatasetSource", markers=(BOOKKEEPING,)),
 }
 
 
@@ -102,4 +104,6 @@ def format_named(reader: str) -> Format:
 
 
 def open_source(options: ReadOptions, *, reference: bool = False) -> Source:
+    if options.steps or options.sides:
+        return pkgutil.resolve_name("shardmill.tasks.frames.source:open_frame")(options, reference=reference)
     return pkgutil.resolve_name(format_named(options.reader or "").source)(options, reference=reference)

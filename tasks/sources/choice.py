@@ -97,7 +97,8 @@ def _is_paperwork(file: InputFile) -> bool:
 
 def _by_name(file: InputFile, formats: Mapping[str, Format]) -> str | None:
     if file.marker:
-        return next((reader for reader, known in formats.items() if file.marker in known.markers), None)
+        marker = file.marker.partition("/")[0]
+        return next((reader for reader, known in formats.items() if marker in known.markers), None)
     name = _base_name(file.name)
     plain = _SHARD_NUMBER.sub("", COMPRESSED_SUFFIX.sub("", name))
     for reader, known in formats.items():

@@ -1,6 +1,5 @@
 """The base of formats whose files are simply streams of record batches."""
 
-import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -109,12 +108,11 @@ class StreamSource(Source):
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         outline = _OUTLINE.decode(probed.probes[0].detail)
-        stretches = self.divide(probed.file, outline, size)
-        starts = itertools.accumulate((stretch.rows for stretch in stretches), _add, initial=0)
-        splits = [
-            Split([probed.file.name], stretch.nbytes, stretch.rows, start, stretch.detail)
-            for stretch, start in zip(stretches, starts, strict=False)
-        ]
+        splits: list[Split] = []
+        start: int | None = 0
+        for nbytes, rows, detail in self.divide(probed.file, outline, size):
+            splits.append(Split([probed.file.name], nbytes, rows, start, detail))
+            start = None if start is None or rows is None else start + rows
         schema = outline.schema
         if self.options.include or self.options.exclude:
             schema = Record(tuple(field for field in schema.fields if self.keeps(field[0])))
@@ -132,7 +130,3 @@ class StreamSource(Source):
 
 def _matches(column: str, globs: Sequence[str]) -> bool:
     return any(column == glob or fnmatchcase(column, glob) for glob in globs)
-
-
-def _add(start: int | None, rows: int | None) -> int | None:
-    return None if start is None or rows is None else start + rows

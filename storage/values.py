@@ -1,0 +1,261 @@
+"""Python values to Arrow columns, exactly. Arrow's own inference rounds, truncates and imports pandas."""
+
+import datetime
+import decimal
+import enum
+import functools
+import itertools
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage import arrays
+from shardmill.storage.encode import binaries, from_numpy, from_rows
+from shardmill.storage.errors import InputError
+from shardmill.storage.types import NULL, TEXT, List, Record, Scalar, Type, scalar
+
+MAX_DEPTH = 48  # Arrow's readers refuse more than 64 levels.
+MAX_KEYS = 1000  # An object with more is a lookup table, not a record.
+MAX_COLUMNS = 20_000
+EXACT_IN_FLOAT = 2**53
+
+BOOL, INT, UINT, FLOAT = map(scalar, (pa.bool_(), pa.int64(), pa.uint64(), pa.float64()))
+NUMBERS = (INT, UINT, FLOAT)  # In the order in which a column of numbers tries them.
+
+_TIMES = (datetime.datetime, datetime.date, datetime.time, datetime.timedelta)
+_FAMILIES = (bool, int, float, complex, str, bytes, *_TIMES, decimal.Decimal, uuid.UUID)
+_FAMILY_OF_TYPE: dict[Type, type] = {BOOL: bool, INT: int, UINT: int, FLOAT: float, TEXT: str}
+
+
+class _Place(NamedTuple):
+    column: str
+    lenient: bool
+    hint: Type
+    depth: int = 0
+
+    def inside(self, hint: Type, suffix: str = "") -> "_Place":
+        if self.depth >= MAX_DEPTH:
+            name = self.column.partition(".")[0]
+            raise InputError(f"{name!r} is nested over {MAX_DEPTH} levels deep, which is the limit")
+        return _Place(self.column + suffix, self.lenient, hint, self.depth + 1)
+
+
+class _Misfit(Exception):
+    """No Arrow type is exact for the values."""
+
+
+def from_values(values: Sequence[Any], column: str, *, lenient: bool = False, hint: Type = NULL) -> pa.Array:
+    """One row for each value. The type is `hint` if that holds them, and otherwise the least that does.
+
+    Values that no one type holds are an error, or with `lenient` become text: JSON, but for strings.
+    """
+    return _column(values, _Place(column, lenient, hint))
+
+
+def from_records(
+    rows: Sequence[Mapping[Any, Any]], *, lenient: bool = False, hint: Record | None = None
+) -> pa.RecordBatch:
+    """One column for each key of any row, as `from_values` makes it."""
+    keys, hints = _keys(rows), dict(hint.fields if hint else ())
+    if len(keys) > MAX_COLUMNS:
+        raise InputError(f"the rows have {len(keys):,} keys, past the limit of {MAX_COLUMNS:,} columns")
+    if odd := [key for key in keys if not isinstance(key, str)]:
+        raise InputError(f"the column name {odd[0]!r} is not text: rename it")
+    columns = {
+        key: from_values([row.get(key) for row in rows], key, lenient=lenient, hint=hints.get(key, NULL))
+        for key in keys
+    }
+    return pa.RecordBatch.from_struct_array(arrays.record(columns, len(rows)))
+
+
+def settle_inferred(types: frozenset[Type]) -> Type:
+    """`Source.settle` for types that were inferred from text. Reading again shows whether the values fit."""
+    if types <= set(NUMBERS):
+        return max(types, key=NUMBERS.index)
+    others = [kind for kind in types if kind != scalar(pa.date32())]
+    naive = [kind for kind in others if isinstance(kind, Scalar) and kind.name.startswith("timestamp")]
+    if naive == others and not any(kind.arrow.tz for kind in naive):
+        return max(naive, key=lambda kind: ("s", "ms", "us", "ns").index(kind.arrow.unit))
+    return TEXT
+
+
+def _keys(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, None]:
+    return dict.fromkeys(itertools.chain.from_iterable(dict.fromkeys(map(tuple, rows))))
+
+
+@functools.cache
+def _family(kind: type) -> type:
+    if kind is type(None) or kind.__name__ in ("NaTType", "NAType"):  # The last two are pandas'.
+        return type(None)
+    if issubclass(kind, enum.Enum):
+        return enum.Enum
+    if issubclass(kind, bytearray | memoryview):
+        return bytes
+    if issubclass(kind, np.generic) and not issubclass(kind, str | bytes):
+        return np.generic
+    if plain := next((family for family in _FAMILIES if issubclass(kind, family)), None):
+        return plain
+    if issubclass(kind, Mapping):
+        return dict
+    if issubclass(kind, list | tuple | range):
+        return list
+    return np.ndarray if hasattr(kind, "__array__") or hasattr(kind, "__array_interface__") else kind
+
+
+def _column(values: Sequence[Any], place: _Place) -> pa.Array:
+    kinds = set(map(type, values))
+    gaps = {kind for kind in kinds if _family(kind) is type(None)}
+    families = {_family(kind) for kind in kinds - gaps}
+    if not families:
+        return pa.nulls(len(values))
+    absent = np.array([type(value) in gaps for value in values]) if gaps else None
+    present = [value for value in values if type(value) not in gaps] if gaps else values
+    if place.lenient and place.hint != NULL:
+        families.add({List: list, Record: dict}.get(type(place.hint)) or _FAMILY_OF_TYPE.get(place.hint, str))
+    try:
+        if np.ndarray in families and families <= {np.ndarray, list}:
+            return _arrays(present, absent, place)
+        return spread(_present(present, families, place), absent)
+    except _Misfit as misfit:
+        if not place.lenient:
+            raise InputError(f"the column {place.column!r} {misfit}") from None
+    dump = json.JSONEncoder(ensure_ascii=False, default=str).encode
+    return spread(
+        _texts([value if isinstance(value, str) else dump(value) for value in present], place), absent
+    )
+
+
+def spread(present: pa.Array, absent: arrays.Mask | None) -> pa.Array:
+    """The values in order, with a null wherever `absent` is set."""
+    if absent is None:
+        return present
+    places = np.maximum(np.cumsum(~absent) - 1, 0)
+    buffers = [arrays.validity(absent), pa.py_buffer(places)]
+    return present.take(pa.Array.from_buffers(pa.int64(), len(places), buffers))
+
+
+def _present(values: Sequence[Any], families: set[type], place: _Place) -> pa.Array:
+    if families == {np.generic} and len({value.dtype for value in values}) == 1:
+        return _numpy(np.array(values))
+    if np.generic in families:
+        if any(isinstance(value, np.datetime64 | np.timedelta64 | np.longdouble) for value in values):
+            raise _Misfit("holds NumPy values of several types: give them one dtype")
+        return _column([value.item() if isinstance(value, np.generic) else value for value in values], place)
+    if families <= {int, float, complex}:
+        return _numbers(values, families, place.hint)
+    if len(families) > 1:
+        listed = " and ".join(sorted(family.__name__ for family in families))
+        raise _Misfit(f"holds {listed} values, and no type is exact for all: convert them to one")
+    (family,) = families
+    if family is bool:
+        return arrays.wrap(np.array(values, bool))
+    if family is str:
+        return _texts(values, place)
+    if family is bytes:
+        return binaries(list(map(bytes, values)))
+    if family is list:
+        element = place.hint.element if isinstance(place.hint, List) else NULL
+        cells = _column(list(itertools.chain.from_iterable(values)), place.inside(element))
+        return arrays.list_rows(cells, arrays.offsets_of(np.fromiter(map(len, values), np.int64)))
+    if family is dict:
+        return _records(values, place)
+    if family is enum.Enum:
+        return _texts([value.name for value in values], place)
+    if family in _FAMILIES:
+        return _through_arrow(values, family)
+    raise _Misfit(f"holds {family.__name__} objects, which Arrow cannot store: convert them, or leave it out")
+
+
+def _texts(values: Sequence[str], place: _Place) -> pa.Array:
+    try:
+        return binaries(list(map(str.encode, values))).view(pa.large_string())
+    except UnicodeEncodeError as error:
+        half = error.object[error.start]
+        raise InputError(f"the column {place.column!r} holds {half!r}, half a character: remove it") from None
+
+
+def _numbers(values: Sequence[Any], families: set[type], hint: Type) -> pa.Array:
+    if families == {int}:
+        for dtype in (np.int64, np.uint64)[hint == UINT :]:
+            try:
+                return arrays.wrap(np.fromiter(values, dtype, len(values)))
+            except OverflowError:
+                continue
+    try:
+        numbers = np.array(values, complex if complex in families else float)
+    except OverflowError:
+        raise _Misfit("holds an integer too large for any type: convert it to text") from None
+    for row in np.flatnonzero(np.abs(numbers) >= EXACT_IN_FLOAT).tolist() if int in families else ():
+        if isinstance(values[row], int) and values[row] != numbers[row].item():
+            raise _Misfit(f"holds {values[row]}, and no type is exact for that and its other numbers")
+    return from_numpy(numbers)
+
+
+def _records(values: Sequence[Mapping[Any, Any]], place: _Place) -> pa.Array:
+    keys, hints = _keys(values), dict(place.hint.fields if isinstance(place.hint, Record) else ())
+    if len(keys.keys() | hints) > MAX_KEYS or not all(isinstance(key, str) for key in keys):
+        if place.lenient:
+            raise _Misfit
+        pairs = [[{"key": key, "value": item} for key, item in value.items()] for value in values]
+        return _column(pairs, place)
+    fields = {
+        key: _column([value.get(key) for value in values], place.inside(hints.get(key, NULL), f".{key}"))
+        for key in keys
+    }
+    return arrays.record(fields, len(values))
+
+
+def as_numpy(value: Any) -> np.ndarray[Any, Any]:
+    """An array, a torch tensor on any device or a Pillow image as a NumPy array."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # NumPy has no such type, and float32 holds it exactly.
+            value = value.float()
+    elif getattr(value, "mode", None) == "P":  # Its pixels are only places in a palette.
+        value = value.convert()
+    return np.asanyarray(value)
+
+
+def _arrays(values: Sequence[Any], absent: arrays.Mask | None, place: _Place) -> pa.Array:
+    try:
+        rows = list(map(as_numpy, values))
+        is_plain = all(type(row) is np.ndarray for row in rows)
+        if len({(row.shape, row.dtype) for row in rows}) == 1 and is_plain:
+            if absent is None:
+                return from_numpy(np.stack(rows))
+            if not rows[0].shape:
+                return spread(from_numpy(np.stack(rows)), absent)
+        given = iter(rows)
+        return from_rows(rows if absent is None else [None if gap else next(given) for gap in absent])
+    except (InputError, TypeError, ValueError) as error:
+        raise InputError(f"the column {place.column!r} cannot be stored: {error}") from None
+
+
+def _numpy(values: np.ndarray[Any, Any]) -> pa.Array:
+    try:
+        return from_numpy(values)
+    except InputError as error:
+        raise _Misfit(f"cannot be stored: {error}") from None
+
+
+def _through_arrow(values: Sequence[Any], family: type) -> pa.Array:
+    """Times, decimals and UUIDs, with the guards that `pa.array` lacks."""
+    if family is uuid.UUID:
+        return pa.ExtensionArray.from_storage(pa.uuid(), pa.array([v.bytes for v in values], pa.binary(16)))
+    zones = {getattr(value, "tzinfo", None) for value in values}
+    if zones != {None} and (None in zones or family is datetime.time):
+        raise _Misfit(
+            "holds times with a zone that Arrow cannot keep, or only some with one: give all or none"
+        )
+    has_nanoseconds = any(getattr(v, "nanosecond", 0) or getattr(v, "nanoseconds", 0) for v in values)
+    unit = "ns" if has_nanoseconds else "us"
+    try:
+        if family is datetime.datetime:
+            return pa.array(values, pa.timestamp(unit, zones.pop() if len(zones) == 1 else "UTC"))
+        return pa.array(values, pa.duration(unit) if family is datetime.timedelta else None)
+    except (pa.ArrowException, OverflowError, TypeError) as error:
+        raise _Misfit(f"holds a {family.__name__} that Arrow cannot store ({error})") from None
