@@ -100,10 +100,11 @@ def conform(array: pa.Array, target: Type, tensors: TensorEncoding = "arrow") ->
         pieces = _pieces(array)
         pieces = pieces._replace(values=conform(pieces.values, target.element, tensors))
         return pieces.as_list() if isinstance(target, List) else pieces.as_ragged()
+    # Arrow's own check refuses some widenings that are exact, such as any to float16.
+    is_widening = is_number(array.type) and is_number(arrow) and array.type.bit_width < arrow.bit_width
     try:
-        # Arrow's own check refuses some widenings that are exact, such as any to float16.
-        return array.cast(arrow, safe=not is_number(array.type))
-    except pa.ArrowInvalid as error:
+        return array.cast(arrow, safe=not is_widening)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise InputError(f"{array.type} values do not fit the column's type, {target}: {error}") from None
 
 

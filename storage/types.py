@@ -15,6 +15,7 @@ import pyarrow as pa
 
 TensorEncoding: TypeAlias = Literal["arrow", "lists"]
 
+MAX_COLUMNS = 20_000
 SOURCE_COLUMN = "_source"
 SOURCE_FIELD = pa.field(SOURCE_COLUMN, pa.dictionary(pa.int32(), pa.string()))
 

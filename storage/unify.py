@@ -56,8 +56,9 @@ def unify(types: Iterable[Type], settle: Settle | None = None, column: str = "")
         return distinct[0]
     if NULL in distinct:
         return nullable(unify([kind for kind in distinct if kind != NULL], settle, column))
-    if any(isinstance(kind, Tensor | List | Ragged) for kind in distinct):
-        return _arrays(distinct, settle, column)
+    if arrays := [kind for kind in distinct if isinstance(kind, Tensor | List | Ragged)]:
+        settled = settle(frozenset(distinct)) if settle and arrays != distinct else None
+        return settled or _arrays(distinct, settle, column)
     records = [kind for kind in distinct if isinstance(kind, Record) and kind != LONG_DOUBLE]
     if len(records) == len(distinct) and len({record.is_complex for record in records}) == 1:
         return _records(records, settle, f"{column}.")

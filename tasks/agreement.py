@@ -4,10 +4,8 @@ from typing import TypeAlias
 
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.files import Failure
-from shardmill.storage.types import SOURCE_COLUMN, Record, Schema
+from shardmill.storage.types import MAX_COLUMNS, SOURCE_COLUMN, Record, Schema
 from shardmill.storage.unify import Settle, TypeConflict, unify_schemas
-
-MAX_COLUMNS = 20_000
 
 Claims: TypeAlias = dict[Schema, list[str]]  # The files that have each schema.
 
