@@ -17,6 +17,9 @@ from shardmill.worker.ledger.monitor import Monitor
 from shardmill.worker.ledger.server import Server
 
 PATIENCE = 90  # Seconds. Only a failing test waits this long.
+SHORT_LEASE = 3
+# So that a child process can import `support`.
+PYTHONPATH = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
 
 
 def until(condition, patience=PATIENCE):
@@ -69,12 +72,11 @@ class Worker(contextlib.AbstractContextManager):
 
     def __init__(self, url, folder, *arguments, slots=2, lease=None, env=None, prefix=()):
         self._url, self._log = url, Path(folder, f"worker-{os.urandom(3).hex()}.log")
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
         command = [*prefix, sys.executable, "-m", "shardmill", "worker", f"--concurrency={slots}", *arguments]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*map(str, command), *([f"--lease={lease}"] if lease else [])],
-                env={**os.environ, "SHARDMILL_REDIS": url, "PYTHONPATH": path, **(env or {})},
+                env={**os.environ, "SHARDMILL_REDIS": url, "PYTHONPATH": PYTHONPATH, **(env or {})},
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

@@ -1,0 +1,82 @@
+"""One retry policy, for both runners."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import shardmill as sm
+from support.servers import PATIENCE, PYTHONPATH, until
+from support.traps import ONE_FILE, crash, fail_once, hang, hold, run_out_of_memory
+
+
+def start_convert(inputs, out, *arguments):
+    command = [sys.executable, "-m", "support.trapped", "convert", inputs, "-o", out, "--json", *arguments]
+    env = {**os.environ, "PYTHONPATH": PYTHONPATH}
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.fixture(params=["local", "queue"])
+def run_skipping(request, inputs, out):
+    """Converts all files as one shard, and returns the cause for each that failed."""
+
+    def locally(time_limit):
+        arguments = ["--on-error=skip", "--shard-size=1MB", f"--time-limit={time_limit}"]
+        stdout, stderr = start_convert(inputs, out, *arguments).communicate(timeout=PATIENCE)
+        assert "Traceback" not in stderr
+        return {failure["file"]: failure["cause"] for failure in json.loads(stdout)["failures"]}
+
+    def queued(time_limit):
+        fleet = request.getfixturevalue("shared")
+        job = fleet.submit(inputs, out, on_error="skip", shard_size="1MB", time_limit=time_limit)
+        job.wait(PATIENCE)
+        return {failure.file: failure.cause for failure in job.outcome().failures}
+
+    return locally if request.param == "local" else queued
+
+
+def test_files_that_crash_the_reader_fail_alone_and_by_name(run_skipping, inputs, out):
+    inputs.trap("f1.h5", crash, "probe")
+    inputs.trap("f3.h5", crash)
+    inputs.trap("f4.h5", run_out_of_memory)
+    causes = run_skipping(time_limit=PATIENCE)
+    assert list(causes) == ["f1.h5", "f3.h5", "f4.h5"]
+    assert "SIGSEGV" in causes["f1.h5"]
+    assert "SIGSEGV" in causes["f3.h5"]
+    assert "memory" in causes["f4.h5"]
+    assert [len(inputs.readers(file)) for file in ("f3.h5", "f4.h5")] == [3, 3]
+    inputs.assert_converted(out, without=causes)
+
+
+def test_a_file_that_hangs_the_reader_fails_alone_and_by_name(run_skipping, inputs, out):
+    inputs.trap("f3.h5", hang)
+    causes = run_skipping(time_limit=2)
+    assert list(causes) == ["f3.h5"]
+    assert "--time-limit" in causes["f3.h5"]
+    inputs.assert_converted(out, without=causes)
+
+
+def test_a_passing_io_error_is_retried_and_bad_input_is_not(run_skipping, inputs, out):
+    inputs.trap("f1.h5", fail_once)
+    (inputs.folder / "f4.h5").write_bytes(b"not HDF5")
+    assert list(run_skipping(time_limit=PATIENCE)) == ["f4.h5"]
+    assert len(inputs.readers("f1.h5")) == 2
+    inputs.assert_converted(out, without=["f4.h5"])
+
+
+def test_ctrl_c_stops_convert_and_the_queue_can_resume_it(shared, inputs, out):
+    inputs.trap("f2.h5", hold)
+    with start_convert(inputs, out, "--workers=1", f"--shard-size={ONE_FILE}") as process:
+        until(lambda: inputs.readers("f2.h5"))
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == 130
+    inputs.release("f2.h5")
+    job = sm.Job(out, redis=shared.url)
+    with pytest.raises(sm.UsageError, match="not started on the queue"):
+        job.wait(PATIENCE)
+    job.resume().wait(PATIENCE)
+    inputs.assert_converted(out)
+    assert [len(inputs.readers(f"f{index}.h5")) for index in range(4)] == [1, 1, 2, 1]
