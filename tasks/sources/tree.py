@@ -78,12 +78,19 @@ class Tree(ABC):
 
         A tree may read many small arrays far faster this way than one by one.
         """
-        return join([_flatten(self.whole(array), array.element, array.shape or ()) for array in arrays])
+        return join([flatten(self.whole(array), array.element, array.shape or ()) for array in arrays])
 
     @classmethod
     def narrow(cls, array: Array, start: int, stop: int) -> Array:
         """The array with only as much of `place` as reading these rows needs."""
         return array
+
+    @classmethod
+    def transposed(cls, array: Array) -> Array:
+        """A dataset with its axes reversed, to be read like any other."""
+        return msgspec.structs.replace(
+            array, problem="only HDF5 can be read with its axes reversed; use --raw"
+        )
 
     @abstractmethod
     def close(self) -> None: ...
@@ -101,15 +108,15 @@ def join(pieces: Sequence[pa.Array]) -> pa.Array:
     return pa.concat_arrays([conform(piece, common) for piece in pieces])
 
 
-def _flatten(row: pa.Array, element: Type, shape: tuple[int, ...]) -> pa.Array:
-    """Undo `shape_rows` for one row."""
-    count = math.prod(shape)
+def flatten(rows: pa.Array, element: Type, shape: tuple[int, ...]) -> pa.Array:
+    """Undo `shape_rows`: the cells of rows that each have `shape`, in C order."""
+    count = len(rows) * math.prod(shape)
     if not count:
         return conform(pa.nulls(0), element)
     if not shape:
-        return row
+        return rows
     if isinstance(element, Record) and element != LONG_DOUBLE:
-        return record({name: _flatten(row.field(name), kind, shape) for name, kind in element.fields}, count)
+        return record({name: flatten(rows.field(name), kind, shape) for name, kind in element.fields}, count)
     if isinstance(element, Tensor):
-        return fixed_rows(fixed_values(row, len(shape) + len(element.shape)), element.shape)
-    return fixed_values(row, len(shape))
+        return fixed_rows(fixed_values(rows, len(shape) + len(element.shape)), element.shape)
+    return fixed_values(rows, len(shape))

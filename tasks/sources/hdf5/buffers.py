@@ -1,7 +1,8 @@
 """Memory for values, and reading scattered bytes into it."""
 
 import math
-from typing import Any, TypeAlias
+import operator
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from shardmill.storage.stores import Blob
 
 Octets: TypeAlias = NDArray[np.uint8]
 
+_T = TypeVar("_T")
 _POOLED_BYTES = 64 << 10
 
 
@@ -49,3 +51,24 @@ def read_extents(blob: Blob, offsets: Integers, sizes: Integers) -> Octets:
         for target, start in zip(targets, starts, strict=True):
             blob.read_into(target, start)
     return octets
+
+
+def read_pieces(blob: Blob, offsets: list[int], sizes: list[int]) -> list[bytes | memoryview]:
+    """Ranges of the file, each by itself. If little lies between them, they are read in one call."""
+    ends = list(map(operator.add, offsets, sizes))
+    start, stop = min(offsets), max(ends)
+    if start < 0 or stop > blob.size:
+        raise EOFError("data lies past its end")
+    if blob.path is None or stop - start > 2 * sum(sizes):
+        return list(blob.read_ranges(offsets, sizes))
+    span = allocate_octets(stop - start).data
+    blob.read_into(span, start)
+    return [span[offset - start : end - start] for offset, end in zip(offsets, ends, strict=True)]
+
+
+def remember(cache: dict[Any, _T], key: object, value: _T, limit: int) -> _T:
+    """A cache on a method would tie its object into a cycle, and cost more to set up than a small file."""
+    if len(cache) >= limit:
+        cache.clear()
+    cache[key] = value
+    return value

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.hdf5.classic import DECLINED, Classic
-from shardmill.tasks.sources.hdf5.errors import LIBRARY_ERRORS, explained
-from shardmill.tasks.sources.hdf5.places import Datatype, Entry
+from shardmill.tasks.sources.hdf5.errors import Explained
+from shardmill.tasks.sources.hdf5.limits import RepeatGuard, check_depth
+from shardmill.tasks.sources.hdf5.places import Attributes, Entry
 from shardmill.tasks.sources.hdf5.superblock import Superblock
 from shardmill.tasks.sources.tree import Group, Link
 
@@ -19,6 +20,7 @@ _T = TypeVar("_T")
 class Catalog:
     def __init__(self, blob: Blob, folder: str, superblock: Superblock, *, reference: bool) -> None:
         self._blob, self._folder, self._superblock, self._reference = blob, folder, superblock, reference
+        self._guard = RepeatGuard()
         self._classic: Classic | None = None
         self._library: Library | None = None
 
@@ -32,16 +34,15 @@ class Catalog:
         return self._library
 
     def members(self, group: str) -> list[str]:
-        return self._ask(lambda reader: reader.members(group))
+        identity, names = self._ask(lambda reader: reader.members(group))
+        self._guard.count(group, identity, len(names))
+        return names
 
     def node(self, path: str) -> Group | Link | Entry:
+        check_depth(path)
         return self._ask(lambda reader: reader.node(path))
 
-    def datatype(self, path: str) -> Datatype | None:
-        """None unless `path` is a dataset."""
-        return self._ask(lambda reader: reader.datatype(path))
-
-    def attributes(self, path: str) -> dict[bytes, Entry]:
+    def attributes(self, path: str) -> Attributes:
         return self._ask(lambda reader: reader.attributes(path))
 
     def _ask(self, question: "Callable[[Classic | Library], _T]") -> _T:
@@ -51,9 +52,9 @@ class Catalog:
                 self._classic = Classic(self._blob, base, root)
             try:
                 return question(self._classic)
-            except (*DECLINED, *LIBRARY_ERRORS):
+            except DECLINED:
                 pass
-        with explained():
+        with Explained():
             return question(self.library)
 
     def close(self) -> None:

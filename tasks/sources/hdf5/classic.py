@@ -9,22 +9,22 @@ import functools
 import math
 import struct
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
+from typing import NamedTuple
 
 from shardmill.storage.stores import Blob
-from shardmill.tasks.sources.hdf5 import messages
-from shardmill.tasks.sources.hdf5.chunks import pack_index
+from shardmill.tasks.sources.hdf5 import index, messages
+from shardmill.tasks.sources.hdf5.buffers import remember
 from shardmill.tasks.sources.hdf5.datatypes import plain_datatype
 from shardmill.tasks.sources.hdf5.names import to_text
 from shardmill.tasks.sources.hdf5.places import (
     INLINE_BYTES,
+    Attributes,
     Chunked,
     Contiguous,
     Datatype,
     Entry,
     Inline,
+    Listing,
     Place,
     Unexpected,
 )
@@ -36,12 +36,10 @@ _PREFIX = struct.Struct("<BxHxxxxIxxxx")
 _MESSAGE = struct.Struct("<HHBxxx")
 _PAIR = struct.Struct("<QQ")
 _LOCAL_HEAP = struct.Struct("<8sQ8xQ")
-_TREE = struct.Struct("<4sBBH16x")
 _LEAF = struct.Struct("<6sH")
 _SYMBOL = struct.Struct("<QQ24x")
 _UNDEFINED = 2**64 - 1
 _CACHED = 256
-_T = TypeVar("_T")
 
 
 class _Header(NamedTuple):
@@ -66,9 +64,10 @@ class Classic:
         self._nodes: dict[int, _Node] = {}
         self._heaps: dict[int, bytes] = {}
 
-    def members(self, group: str) -> list[str]:
+    def members(self, group: str) -> Listing:
         tree, heap = _PAIR.unpack(self._header(group).bodies[messages.SYMBOL_TABLE])
-        return [to_text(name) for leaf in self._leaves(tree, heap, None, set()) for name in leaf.names]
+        names = [to_text(name) for leaf in self._leaves(tree, heap, None, set()) for name in leaf.names]
+        return Listing(self._header(group).lineage[-1], names)
 
     def node(self, path: str) -> Group | Entry:
         bodies = self._header(path).bodies
@@ -79,8 +78,7 @@ class Classic:
         layout = bodies[messages.LAYOUT]
         size = math.prod(shape) * datatype.size
         if layout.startswith(messages.CHUNKED):
-            place = self._chunked(bodies, shape, datatype)
-            return Entry(shape, datatype, place, place.chunk[0] if place.filters else 1)
+            return Entry(shape, datatype, self._chunked(bodies, shape, datatype))
         if layout.startswith(messages.CONTIGUOUS):
             address, held = _PAIR.unpack_from(layout, 2)
             if held == size and (not size or self._base + address + size <= self._size):
@@ -94,13 +92,9 @@ class Classic:
             return Entry(shape, datatype, Inline(datatype.stored, layout[4 : 4 + size]))
         raise Unexpected
 
-    def datatype(self, path: str) -> Datatype | None:
-        message = self._header(path).bodies.get(messages.DATATYPE)
-        return None if message is None else _datatype(message)
-
-    def attributes(self, path: str) -> dict[bytes, Entry]:
-        entries = {}
-        for body, offset in self._header(path).attributes:
+    def attributes(self, path: str) -> Attributes:
+        entries, header = {}, self._header(path)
+        for body, offset in header.attributes:
             name, message, shape, start = messages.parse_attribute(body)
             datatype = _datatype(message)
             size = math.prod(shape) * datatype.size
@@ -110,7 +104,8 @@ class Classic:
             if size <= INLINE_BYTES:
                 place = Inline(datatype.stored, body[start : start + size])
             entries[name] = Entry(shape, datatype, place)
-        return entries
+        is_dataset = messages.LAYOUT in header.bodies
+        return Attributes(entries, _datatype(header.bodies[messages.DATATYPE]).enums if is_dataset else ())
 
     def close(self) -> None:
         self._stream.close()
@@ -132,7 +127,7 @@ class Classic:
             address, above = self._look_up(group, name.encode()), group.lineage
         if address in above:
             raise Unexpected
-        return _remember(self._headers, path, self._parse_header(address, above), _CACHED)
+        return remember(self._headers, path, self._parse_header(address, above), _CACHED)
 
     def _parse_header(self, address: int, above: tuple[int, ...]) -> _Header:
         version, count, size = _PREFIX.unpack(self._read(address, _PREFIX.size))
@@ -179,7 +174,7 @@ class Classic:
     def _node(self, address: int, heap: int, height: int | None) -> _Node:
         node = self._nodes.get(address)
         if node is None:
-            node = _remember(self._nodes, address, self._parse_node(address, heap, height == -1), 4 * _CACHED)
+            node = remember(self._nodes, address, self._parse_node(address, heap, height == -1), 4 * _CACHED)
         if height is not None and node.height != height:
             raise Unexpected
         return node
@@ -190,9 +185,9 @@ class Classic:
             is_valid, height = signature == b"SNOD\x01\x00", -1
             pairs = list(_SYMBOL.iter_unpack(self._read(address + _LEAF.size, count * _SYMBOL.size)))
         else:
-            signature, kind, height, count = _TREE.unpack(self._read(address, _TREE.size))
+            signature, kind, height, count = index.NODE.unpack(self._read(address, index.NODE.size))
             is_valid = (signature, kind) == (b"TREE", 0)
-            body = self._read(address + _TREE.size + 8, count * _PAIR.size)
+            body = self._read(address + index.NODE.size + 8, count * _PAIR.size)
             pairs = [(key, child) for child, key in _PAIR.iter_unpack(body)]
         if not is_valid:
             raise Unexpected
@@ -205,31 +200,17 @@ class Classic:
         signature, size, address = _LOCAL_HEAP.unpack(self._read(heap, _LOCAL_HEAP.size))
         if not signature.startswith(b"HEAP\x00"):
             raise Unexpected
-        return _remember(self._heaps, heap, self._read(address, size), 4 * _CACHED)
+        return remember(self._heaps, heap, self._read(address, size), 4 * _CACHED)
 
     def _chunked(self, bodies: dict[int, bytes], shape: tuple[int, ...], datatype: Datatype) -> Chunked:
         size = datatype.size
         address, chunk = messages.parse_chunking(bodies[messages.LAYOUT], len(shape), size)
         filters = messages.parse_filters(bodies[messages.FILTERS]) if messages.FILTERS in bodies else ()
         fill = messages.parse_fill(bodies[messages.FILL], size)
-        key = _chunk_key(len(shape))
-        leaves = [] if address == _UNDEFINED else self._chunk_leaves(address, key, None, set())
-        keys = np.frombuffer(b"".join(leaves), key)
-        table = np.column_stack([keys["child"] + self._base, keys["size"], keys["mask"], keys["first"]])
-        return Chunked(datatype.stored, chunk, filters, fill, *pack_index(shape, chunk, table))
-
-    def _chunk_leaves(
-        self, address: int, key: np.dtype[Any], height: int | None, seen: set[int]
-    ) -> list[bytes]:
-        signature, kind, level, count = _TREE.unpack(self._read(address, _TREE.size))
-        if (signature, kind) != (b"TREE", 1) or height not in (None, level) or address in seen:
-            raise Unexpected
-        seen.add(address)
-        body = self._read(address + _TREE.size, count * key.itemsize)
-        if not level:
-            return [body]
-        children = np.frombuffer(body, key)["child"].astype(np.uint64).tolist()
-        return [leaf for child in children for leaf in self._chunk_leaves(child, key, level - 1, seen)]
+        keys, height = b"", 0
+        if address != _UNDEFINED:
+            keys, height = index.parse_node(self._read(address, index.node_bytes(len(shape))), len(shape))
+        return Chunked(datatype.stored, chunk, filters, fill, keys, height, self._base)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -238,17 +219,3 @@ def _datatype(message: bytes) -> Datatype:
     if datatype.size != messages.cell_size(message):
         raise Unexpected
     return datatype
-
-
-@functools.cache
-def _chunk_key(rank: int) -> np.dtype[Any]:
-    return np.dtype(
-        [("size", "<u4"), ("mask", "<u4"), ("first", "<i8", (rank,)), ("", "V8"), ("child", "<i8")]
-    )
-
-
-def _remember(cache: dict[Any, Any], key: object, value: _T, limit: int) -> _T:
-    if len(cache) >= limit:
-        cache.clear()
-    cache[key] = value
-    return value

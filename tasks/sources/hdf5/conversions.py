@@ -11,7 +11,8 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.types import NULL
 from shardmill.tasks.sources.hdf5.cells import is_variable
 from shardmill.tasks.sources.hdf5.datatypes import describe, plain_datatype
-from shardmill.tasks.sources.hdf5.encoded import DEEPEST, parse_datatype
+from shardmill.tasks.sources.hdf5.encoded import parse_datatype
+from shardmill.tasks.sources.hdf5.limits import DEEPEST_TYPE
 from shardmill.tasks.sources.hdf5.objects import follow_objects
 from shardmill.tasks.sources.hdf5.places import Datatype, Unexpected
 
@@ -87,7 +88,7 @@ def _parts(kind: Any) -> list[Any]:
 
 
 def _check_depth(kind: Any, depth: int) -> None:
-    if depth > DEEPEST:
-        raise InputError(f"it is nested more than {DEEPEST} deep")
+    if depth > DEEPEST_TYPE:
+        raise InputError(f"it is nested more than {DEEPEST_TYPE} deep")
     for part in _parts(kind):
         _check_depth(part, depth + 1)

@@ -1,5 +1,6 @@
 """Read values straight from the places that a probe recorded."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,18 +10,23 @@ from numpy.typing import NDArray
 
 from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.hdf5.buffers import allocate_octets, read_extents
-from shardmill.tasks.sources.hdf5.chunks import read_chunked
+from shardmill.tasks.sources.hdf5.chunks import ChunkReader
 from shardmill.tasks.sources.hdf5.places import Chunked, Contiguous, Direct, Inline, stored_dtype
+from shardmill.tasks.sources.hdf5.windows import ReadRows
 
 
-def read_rows(blob: Blob, place: Direct, shape: tuple[int, ...], start: int, stop: int) -> NDArray[Any]:
+def row_reader(blob: Blob, place: Direct, shape: tuple[int, ...]) -> ReadRows:
     """A scalar counts as one row."""
-    dtype, wanted = stored_dtype(place.stored), (stop - start, *shape[1:])
-    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    if isinstance(place, Chunked) and all(shape):
+        return ChunkReader(blob, place, shape).read
+    return functools.partial(_read_rows, blob, place, shape[1:])
+
+
+def _read_rows(blob: Blob, place: Any, row_shape: tuple[int, ...], start: int, stop: int) -> NDArray[Any]:
+    dtype, wanted = stored_dtype(place.stored), (stop - start, *row_shape)
+    row_bytes = math.prod(row_shape) * dtype.itemsize
     if not row_bytes or start == stop:
         return np.empty(wanted, dtype)
-    if isinstance(place, Chunked):
-        return read_chunked(blob, place, shape, start, stop)
     if isinstance(place, Inline):
         return np.ndarray(wanted, dtype, place.data, start * row_bytes)
     octets = allocate_octets((stop - start) * row_bytes)
@@ -38,10 +44,9 @@ def read_cells(blob: Blob, places: Sequence[Any], shapes: Sequence[tuple[int, ..
         sizes = np.array([math.prod(shape) for shape in shapes]) * dtype.itemsize
         data = read_extents(blob, np.array([place.offset for place in places]), sizes)
     else:
-        data = b"".join(
-            read_rows(blob, place, shape, 0, shape[0] if shape else 1)
-            .view(f"V{dtype.base.itemsize}")
-            .tobytes()
+        wholes = (
+            row_reader(blob, place, shape)(0, shape[0] if shape else 1)
             for place, shape in zip(places, shapes, strict=True)
         )
+        data = b"".join(whole.view(f"V{whole.itemsize}").tobytes() for whole in wholes)
     return np.ndarray(len(data) // dtype.itemsize, dtype, data)

@@ -6,10 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from shardmill.tasks.sources.hdf5.limits import DEEPEST_TYPE
 from shardmill.tasks.sources.hdf5.names import to_text
 from shardmill.tasks.sources.hdf5.places import HEAP_ID, Stored, Unexpected
-
-DEEPEST = 32
 
 _BIG_ENDIAN, _SIGNED, _FLOAT_FORM = 0x01, 0x08, 0xFF70
 _ENDINGS: tuple[Literal["nul", "", "spaces"], ...] = ("nul", "", "spaces")
@@ -35,7 +34,7 @@ class _Parser:
         """The next type and the size that it states."""
         head, size = self._take("II")
         self._depth += 1
-        if self._depth > DEEPEST or not size:
+        if self._depth > DEEPEST_TYPE or not size:
             raise Unexpected
         stored = _CLASSES[head & 0x0F](self, head >> 4 & 0x0F, head >> 8, size)
         self._depth -= 1

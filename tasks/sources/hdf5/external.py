@@ -11,21 +11,29 @@ from h5py import h5d, h5s, h5z
 from shardmill.storage.errors import InputError, MissingExtraError
 from shardmill.tasks.sources.hdf5.links import File, Files, Found, Missing, Unreachable, open_path
 
-_DEEPEST = 16
+_DEEPEST = 4
 
 
-def check_readable(files: Files, found: Found, creation: Any, depth: int = 0) -> None:
-    """Raise `InputError` unless all that the dataset needs is at hand."""
-    _load_filters(found, creation)
+def check_readable(files: Files, found: Found, creation: Any, depth: int = 0) -> tuple[int, ...]:
+    """Raise `InputError` unless all that a dataset needs is at hand.
+
+    Returns the shape of the largest chunk that must be decoded whole, if there is one.
+    """
+    layout = creation.get_layout()
+    if layout == h5d.CHUNKED:
+        _load_filters(found, creation)
+        return creation.get_chunk() if creation.get_nfilters() else ()
+    if layout == h5d.VIRTUAL:
+        if depth >= _DEEPEST:
+            raise InputError(f"its virtual sources form a cycle, or are nested more than {_DEEPEST} deep")
+        mappings = range(creation.get_virtual_count())
+        chunks = (chunk for each in mappings for chunk in _sources(files, found.file, creation, each, depth))
+        return max(chunks, key=math.prod, default=())
     if creation.get_external_count():
         if depth:  # HDF5 would look for them in the working folder.
             raise Unreachable("its own values are in external storage")
         segments(files, found, creation)
-    if creation.get_layout() == h5d.VIRTUAL:
-        if depth > _DEEPEST:
-            raise InputError("its virtual sources form a cycle")
-        for mapping in range(creation.get_virtual_count()):
-            _check_mapping(files, found.file, creation, mapping, depth)
+    return ()
 
 
 def _load_filters(found: Found, creation: Any) -> None:
@@ -89,7 +97,8 @@ def read_segments(pieces: list[Segment], buffer: memoryview, start: int) -> None
         raise EOFError("its external storage is smaller than the dataset")
 
 
-def _check_mapping(files: Files, file: File, creation: Any, mapping: int, depth: int) -> None:
+def _sources(files: Files, file: File, creation: Any, mapping: int, depth: int) -> Iterator[tuple[int, ...]]:
+    """Check each source of one mapping, and yield its chunk."""
     names = creation.get_virtual_filename(mapping), creation.get_virtual_dsetname(mapping)
     for block, (name, path) in enumerate(_expand(*names)):
         try:
@@ -97,7 +106,7 @@ def _check_mapping(files: Files, file: File, creation: Any, mapping: int, depth:
             source = files.walk(holder.root, path.encode(), [])
             if not isinstance(source.id, h5d.DatasetID):
                 raise Unreachable("it is not a dataset")
-            check_readable(files, source, source.id.get_create_plist(), depth + 1)
+            yield check_readable(files, source, source.id.get_create_plist(), depth + 1)
             if not _fits(creation, mapping, source.id.shape):
                 raise Unreachable("it is smaller than the part that is mapped")
         except Unreachable as reason:

@@ -6,7 +6,9 @@ from typing import Any
 import deflate
 import numpy as np
 
+from shardmill.storage.arrays import Integers
 from shardmill.tasks.sources.hdf5.buffers import Octets, allocate_octets
+from shardmill.tasks.sources.hdf5.errors import Corrupt
 from shardmill.tasks.sources.hdf5.places import Unexpected
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
@@ -14,6 +16,7 @@ DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 _CHECKSUM_BYTES = 4
 _MODULUS = 65535
 _ROW_WORDS = 1024
+_WRONG_SIZE = "a chunk has the wrong size"
 
 
 def can_undo(filters: Sequence[int]) -> bool:
@@ -32,10 +35,10 @@ def undo(chunks: Any, filters: Sequence[tuple[int, int]], mask: int, size: int) 
         elif number == SHUFFLE:
             chunks = _unshuffle(_matrix(chunks), parameter)
         else:
-            chunks = [_verified(np.frombuffer(chunk, np.uint8)) for chunk in chunks]
+            chunks = _verified(chunks)
     decoded = _matrix(chunks)
     if decoded.shape[1] != size:
-        raise Unexpected
+        raise Corrupt(_WRONG_SIZE)
     return decoded
 
 
@@ -43,7 +46,7 @@ def _matrix(chunks: Any) -> Octets:
     if isinstance(chunks, np.ndarray):
         return chunks
     if len(set(map(len, chunks))) > 1:
-        raise Unexpected
+        raise Corrupt(_WRONG_SIZE)
     joined = chunks[0] if len(chunks) == 1 else b"".join(chunks)
     return np.frombuffer(joined, np.uint8).reshape(len(chunks), -1)
 
@@ -52,7 +55,7 @@ def _inflate(chunks: Any, size: int) -> list[bytearray]:
     try:
         return [deflate.zlib_decompress(chunk, size) for chunk in chunks]
     except (deflate.DeflateError, OverflowError):
-        raise Unexpected from None
+        raise Unexpected("a compressed chunk is corrupt") from None
 
 
 def _unshuffle(chunks: Octets, width: int) -> Octets:
@@ -80,23 +83,28 @@ def _unshuffle(chunks: Octets, width: int) -> Octets:
     return result
 
 
-def _verified(chunk: Octets) -> Octets:
-    data, checksum = chunk[:-_CHECKSUM_BYTES], chunk[-_CHECKSUM_BYTES:]
-    if not len(data) or _fletcher32(data) != [half % _MODULUS for half in checksum.view("<u2").tolist()]:
-        raise Unexpected
+def _verified(chunks: Any) -> list[memoryview]:
+    views = [memoryview(chunk) for chunk in chunks]
+    if min(map(len, views)) <= _CHECKSUM_BYTES:
+        raise Corrupt(_WRONG_SIZE)
+    data = [view[:-_CHECKSUM_BYTES] for view in views]
+    stated = np.frombuffer(b"".join([view[-_CHECKSUM_BYTES:] for view in views]), "<u2").reshape(-1, 2)
+    if (_fletcher32(data) != stated % _MODULUS).any():
+        raise Unexpected("a chunk fails its Fletcher-32 checksum")
     return data
 
 
-def _fletcher32(data: Octets) -> list[int]:
-    """The sum of the big-endian words, and the sum of its running totals."""
-    count = (len(data) + 1) // 2
-    rows = -(-count // _ROW_WORDS)
-    if len(data) != 2 * rows * _ROW_WORDS:
-        data = np.concatenate([data, np.zeros(2 * rows * _ROW_WORDS - len(data), np.uint8)])
-    words = data.view("<u2").reshape(rows, _ROW_WORDS)
-    by_row = words.sum(axis=1, dtype=np.uint32) % _MODULUS
-    by_column = words.sum(axis=0, dtype=np.uint32 if rows <= _MODULUS else np.uint64) % _MODULUS
-    total = int(by_row.sum())
-    weighted = _ROW_WORDS * int(by_row @ np.arange(rows)) + int(by_column @ np.arange(_ROW_WORDS))
+def _fletcher32(chunks: list[memoryview]) -> Integers:
+    """For each chunk, the sum of its big-endian words and the sum of its running totals."""
+    counts = (np.array(list(map(len, chunks))) + 1) // 2
+    columns = min(int(counts.max()), _ROW_WORDS)
+    rows = -(-int(counts.max()) // columns)
+    zeros, size = memoryview(bytes(2 * rows * columns - 2 * counts.min() + 1)), 2 * rows * columns
+    padded = b"".join([piece for chunk in chunks for piece in (chunk, zeros[: size - len(chunk)])])
+    words = np.frombuffer(padded, "<u2").reshape(len(chunks), rows, columns)
+    by_row = words.sum(axis=2, dtype=np.uint32) % _MODULUS
+    by_column = words.sum(axis=1, dtype=np.uint32 if rows <= _MODULUS else np.int64)
+    total = by_row.sum(axis=1, dtype=np.int64) % _MODULUS
+    weighted = columns * (by_row @ np.arange(rows) % _MODULUS) + by_column @ np.arange(columns)
     # Swapping a word's bytes multiplies it by 256 under this modulus.
-    return [256 * total % _MODULUS, 256 * (count * total - weighted) % _MODULUS]
+    return 256 * (np.column_stack([total, counts * total - weighted]) % _MODULUS) % _MODULUS

@@ -4,7 +4,6 @@ The heap is a set of collections. Each has a header of two 8-byte words, then ob
 word, a size word and the bytes, padded to a word. Unused space has the index 0 and comes last.
 """
 
-import functools
 import itertools
 from typing import Any
 
@@ -16,22 +15,25 @@ from shardmill.storage import arrays
 from shardmill.storage.arrays import Integers
 from shardmill.storage.encode import as_text
 from shardmill.storage.stores import Blob
-from shardmill.tasks.sources.hdf5.buffers import Octets, read_extents
-from shardmill.tasks.sources.hdf5.cells import Follow, notes_of, pointed_dtype, to_column
+from shardmill.tasks.sources.hdf5.buffers import Octets, read_extents, remember
+from shardmill.tasks.sources.hdf5.cells import Follow, pointed_dtype, to_column
+from shardmill.tasks.sources.hdf5.errors import Corrupt
 from shardmill.tasks.sources.hdf5.places import HEAP_ID, Unexpected
 
 _SIGNATURE = int.from_bytes(b"GCOL\x01", "little")
 _INDEXES = 1 << 16
 _FEW = 32  # So few values are quicker to fetch one by one.
+_LISTED_COLLECTIONS = 16
 _LOADED_BYTES = 16 << 20
 _LARGE_OBJECT_BYTES = 1024
 _PRUNING_ROUNDS = 16
+_DAMAGE = "its variable-length values are corrupt"
 
 
 class Heap:
     def __init__(self, blob: Blob, base: int) -> None:
         self._blob, self._base = blob, base
-        self._objects = functools.lru_cache(16)(self._list_objects)
+        self._listed: dict[int, dict[int, tuple[int, int]]] = {}
 
     def follow(self, values: NDArray[Any]) -> pa.Array:
         """The cells that a flat array of heap ids points to."""
@@ -51,52 +53,70 @@ class Heap:
             return np.frombuffer(b"".join(self._fetch(*each) for each in wanted), np.uint8)
         runs = np.append(0, np.flatnonzero(addresses[1:] != addresses[:-1]) + 1)
         collections, run_owners = np.unique(addresses[runs], return_inverse=True)
-        extents = self._extents(collections)
+        extents = self._extents(collections, np.bincount(run_owners, np.add.reduceat(sizes + 20, runs)))
         if extents.sum() > max(_LOADED_BYTES, 2 * sizes.sum()):  # The values are scattered over the heap.
             halves = (slice(len(sizes) // 2), slice(len(sizes) // 2, None))
             return np.concatenate([self._gather(addresses[h], indexes[h], sizes[h]) for h in halves])
         owners = np.repeat(run_owners, np.diff(runs, append=len(addresses)))
-        octets = read_extents(self._blob, collections + self._base, extents)
-        words, edges = octets.view("<i8"), arrays.offsets_of(extents // 8)
+        words, edges = self._load(collections, extents)
         headers = _scan(words, edges) if sizes.mean() < _LARGE_OBJECT_BYTES else None
-        if headers is None:
+        if headers is None or (chosen := _choose(words, edges, headers, owners, indexes)) is None:
             headers = _walk(words, edges)
-        chosen = _choose(words, edges, headers, owners, indexes)
+            chosen = _choose(words, edges, headers, owners, indexes)
         spans = np.empty((len(headers), 2), np.int64)
         spans[:, 0] = headers * 8 + 16
         held = words[headers + 1]
         spans[:, 1] = spans[:, 0] + held
-        if (held[chosen] != sizes).any() or (spans[:, 1][chosen] > edges[owners + 1] * 8).any():
-            raise Unexpected
+        if (
+            chosen is None
+            or (held[chosen] != sizes).any()
+            or (spans[:, 1][chosen] > edges[owners + 1] * 8).any()
+        ):
+            raise Corrupt(_DAMAGE)
         # Seen as strings, objects alternate with the gaps between them, and Arrow can pick them out.
-        buffers = [None, pa.py_buffer(spans), pa.py_buffer(octets)]
+        buffers = [None, pa.py_buffer(spans), pa.py_buffer(words)]
         pieces = pa.Array.from_buffers(pa.large_binary(), spans.size - 1, buffers)
         return np.frombuffer(pieces.take(arrays.wrap(2 * chosen)).buffers()[2], np.uint8, sizes.sum())
 
-    def _extents(self, collections: Integers) -> Integers:
-        heads = read_extents(self._blob, collections + self._base, np.full_like(collections, 16)).view("<i8")
-        extents = heads[1::2]
-        if (heads[::2] & 0xFF_FFFF_FFFF != _SIGNATURE).any() or (extents % 8).any() or (extents < 16).any():
-            raise Unexpected
-        return extents
+    def _extents(self, collections: Integers, needed: NDArray[Any]) -> Integers:
+        """How much to read for each collection, of which about `needed` bytes are wanted.
+
+        One that is nearly all wanted reaches up to the next, so its header need not be read first.
+        """
+        extents = np.diff(collections, append=collections[-1])
+        unknown = np.flatnonzero((extents < 16) | (extents > 1.125 * needed + 256))
+        heads = read_extents(self._blob, collections[unknown] + self._base, np.full_like(unknown, 16))
+        extents[unknown] = _stated_extents(*heads.view("<i8").reshape(-1, 2).T)
+        return extents & ~7
+
+    def _load(self, collections: Integers, extents: Integers) -> tuple[Integers, Integers]:
+        """Some collections as words, and the word at which each starts."""
+        if extents.sum() > self._blob.size:
+            raise Corrupt(_DAMAGE)
+        words = read_extents(self._blob, collections + self._base, extents).view("<i8")
+        edges = arrays.offsets_of(extents // 8)
+        ends = edges[:-1] + _stated_extents(words[edges[:-1]], words[edges[:-1] + 1]) // 8
+        if (ends > edges[1:]).any():
+            raise Corrupt(_DAMAGE)
+        for short in np.flatnonzero(ends < edges[1:]).tolist():
+            words[ends[short] : edges[short + 1]] = 0
+        return words, edges
 
     def _list_objects(self, collection: int) -> dict[int, tuple[int, int]]:
         """The offset in the file and the size of each object of a collection."""
         address = np.array([collection])
-        words = read_extents(self._blob, address + self._base, self._extents(address)).view("<i8")
-        edges = np.array([0, len(words)])
-        headers = _scan(words, edges) if len(words) <= _INDEXES else None
-        if headers is None:
-            headers = _walk(words, edges)
-        places = zip(
-            (headers * 8 + 16 + collection + self._base).tolist(), words[headers + 1].tolist(), strict=True
-        )
+        words, edges = self._load(address, self._extents(address, np.zeros(1)))
+        headers = _walk(words, edges)
+        offsets = headers * 8 + 16 + collection + self._base
+        places = zip(offsets.tolist(), words[headers + 1].tolist(), strict=True)
         return dict(zip((words[headers] % _INDEXES).tolist(), places, strict=True))
 
     def _fetch(self, collection: int, index: int, size: int) -> bytes:
-        offset, held = self._objects(collection).get(index, (0, None))
+        if collection not in self._listed:
+            remember(self._listed, collection, self._list_objects(collection), _LISTED_COLLECTIONS)
+        offset, held = self._listed[collection].get(index, (0, None))
         if held != size:
-            raise Unexpected
+            raise Corrupt(_DAMAGE)
         return self._blob.read(offset, size)
 
 
@@ -112,6 +132,14 @@ def _cells(element: np.dtype[Any] | None, offsets: Integers, data: Octets, follo
         raise Unexpected
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     return as_text(pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers))
+
+
+def _stated_extents(signatures: Integers, extents: Integers) -> Integers:
+    if (signatures & 0xFF_FFFF_FFFF != _SIGNATURE).any() or (extents < 16).any() or (extents >> 48).any():
+        raise Corrupt(_DAMAGE)
+    if (extents % 8).any():
+        raise Unexpected
+    return extents
 
 
 def _scan(words: Integers, edges: Integers) -> Integers | None:
@@ -147,10 +175,10 @@ def _walk(words: Integers, edges: Integers) -> Integers:
 
 def _choose(
     words: Integers, edges: Integers, headers: Integers, owners: Integers, indexes: Integers
-) -> Integers:
-    """For each wanted object, its place in `headers`."""
+) -> Integers | None:
+    """For each wanted object, its place in `headers`; None if any is not there."""
     if not len(headers) or indexes.max() >= _INDEXES:
-        raise Unexpected
+        return None
     firsts = np.searchsorted(headers, edges)
     keys = np.repeat(np.arange(len(edges) - 1) * _INDEXES, np.diff(firsts)) + (words[headers] & _INDEXES - 1)
     wanted = owners * _INDEXES + indexes
@@ -160,15 +188,5 @@ def _choose(
         order = np.argsort(keys, kind="stable")
         chosen = order[np.minimum(np.searchsorted(keys[order], wanted), len(headers) - 1)]
         if (keys[chosen] != wanted).any():
-            raise Unexpected
+            return None
     return chosen
-
-
-def pointed_bytes(values: NDArray[Any]) -> int:
-    """How many bytes the heap ids among some values point to."""
-    if values.dtype.names:
-        return sum(pointed_bytes(values[name]) for name in values.dtype.names)
-    if "heap" not in (notes := notes_of(values.dtype)):
-        return 0
-    lengths = values.reshape(-1).view(HEAP_ID)["length"]
-    return int(lengths.sum()) * (1 if notes["heap"] is None else notes["heap"].itemsize)

@@ -8,31 +8,35 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5t
+from h5py import h5a, h5d, h5g, h5s, h5t
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
-from shardmill.tasks.sources.hdf5.chunks import pack_index
 from shardmill.tasks.sources.hdf5.conversions import conversion_of, datatype_of
 from shardmill.tasks.sources.hdf5.external import check_readable, segments
 from shardmill.tasks.sources.hdf5.filters import can_undo
+from shardmill.tasks.sources.hdf5.index import list_keys
 from shardmill.tasks.sources.hdf5.links import Files, Found, Unreachable
 from shardmill.tasks.sources.hdf5.names import to_bytes, to_text
 from shardmill.tasks.sources.hdf5.places import (
     INLINE_BYTES,
+    Attributes,
     Chunked,
     Contiguous,
     Datatype,
     Entry,
     Indirect,
     Inline,
+    Listing,
     Place,
     Text,
     Unexpected,
     stored_dtype,
 )
-from shardmill.tasks.sources.hdf5.readers import AttributeReader, ExternalReader, Reader
+from shardmill.tasks.sources.hdf5.readers import AttributeReader, ExternalReader, Reader, TransposedReader
 from shardmill.tasks.sources.tree import Group, Link
+
+_MOST_LISTED_CHUNKS = 500_000
 
 
 class Library:
@@ -49,12 +53,13 @@ class Library:
         except Unreachable:
             return None
 
-    def members(self, group: str) -> list[str]:
+    def members(self, group: str) -> Listing:
         item = self._open(group)
+        if not isinstance(item, h5g.GroupID):
+            return Listing(None, [])
         names: list[bytes] = []
-        if isinstance(item, h5g.GroupID):
-            item.links.iterate(names.append)
-        return [to_text(name) for name in sorted(names)]
+        item.links.iterate(names.append)
+        return Listing(self._files.find(group)[1:], [to_text(name) for name in sorted(names)])
 
     def node(self, path: str) -> Group | Link | Entry:
         try:
@@ -65,29 +70,25 @@ class Library:
             return Group(path)
         datatype, creation = datatype_of(found.id.get_type()), found.id.get_create_plist()
         try:
-            check_readable(self._files, found, creation)
+            place: Place = Indirect(check_readable(self._files, found, creation))
         except InputError as error:
             return Entry(_declared_shape(found, creation), datatype, problem=str(error))
         shape = found.id.shape
-        chunk = creation.get_chunk() if creation.get_layout() == h5d.CHUNKED else ()
-        place: Place = Indirect(math.prod(chunk) * datatype.size if chunk else 0)
         if shape is not None and datatype.stored and not self._reference and self._is_direct(found):
             with contextlib.suppress(Unexpected):
-                place = _place(found, creation, shape, chunk, datatype)
-        return Entry(shape, datatype, place, chunk[0] if chunk and creation.get_nfilters() else 1)
+                place = _place(found, creation, shape, datatype)
+        return Entry(shape, datatype, place)
 
     def _is_direct(self, found: Found) -> bool:
         return found.file is self._files.main and found.file.superblock.is_64_bit
 
-    def datatype(self, path: str) -> Datatype | None:
-        item = self._open(path)
-        return datatype_of(item.get_type()) if isinstance(item, h5d.DatasetID) else None
-
-    def attributes(self, path: str) -> dict[bytes, Entry]:
+    def attributes(self, path: str) -> Attributes:
         names: list[bytes] = []
-        if item := self._open(path):
+        item = self._open(path)
+        if item is not None and h5a.get_num_attrs(item):
             h5a.iterate(item, names.append)
-        return {name: self._attribute(h5a.open(item, name)) for name in names}
+        enums = datatype_of(item.get_type()).enums if isinstance(item, h5d.DatasetID) else ()
+        return Attributes({name: self._attribute(h5a.open(item, name)) for name in names}, enums)
 
     def _attribute(self, item: Any) -> Entry:
         kind, shape = item.get_type(), item.shape
@@ -105,7 +106,7 @@ class Library:
                 return Entry(shape, datatype, Text(text))
         return Entry(shape, datatype)
 
-    def reader(self, path: str, attribute: str | None) -> Reader:
+    def reader(self, path: str, attribute: str | None, *, is_transposed: bool) -> Reader:
         found = self._files.find(path)
         if attribute is not None:
             name = to_bytes(attribute, functools.partial(h5a.exists, found.id))
@@ -113,8 +114,10 @@ class Library:
         creation = found.id.get_create_plist()
         check_readable(self._files, found, creation)
         if creation.get_external_count():
+            if is_transposed:
+                raise InputError("external storage cannot be read with its axes reversed; use --raw")
             return ExternalReader(found.file, found.id, segments(self._files, found, creation))
-        return Reader(found.file, found.id)
+        return (TransposedReader if is_transposed else Reader)(found.file, found.id)
 
     def close(self) -> None:
         self._files.close()
@@ -131,11 +134,9 @@ def _declared_shape(found: Found, creation: Any) -> tuple[int, ...] | None:
     return found.id.shape
 
 
-def _place(
-    found: Found, creation: Any, shape: tuple[int, ...], chunk: tuple[int, ...], datatype: Datatype
-) -> Place:
+def _place(found: Found, creation: Any, shape: tuple[int, ...], datatype: Datatype) -> Place:
     item, dtype = found.id, stored_dtype(datatype.stored)
-    if not chunk:
+    if creation.get_layout() != h5d.CHUNKED:
         size = math.prod(shape) * dtype.itemsize
         if not size or item.get_storage_size() != size or creation.get_external_count():
             raise Unexpected
@@ -145,20 +146,35 @@ def _place(
     filters = [creation.get_filter(place) for place in range(creation.get_nfilters())]
     # Older libraries differ in whether a chunk's address counts the user block.
     is_doubtful = found.file.superblock.base and h5py.version.hdf5_version_tuple < (2,)
-    if is_doubtful or not can_undo([number for number, *_ in filters]):
+    # If only a later axis can grow, HDF5 lists the chunks with the wrong coordinates.
+    growing = [limit == h5s.UNLIMITED for limit in item.get_space().get_simple_extent_dims(True)]
+    if (
+        is_doubtful
+        or (sum(growing) == 1 and not growing[0])
+        or not can_undo([number for number, *_ in filters])
+    ):
+        raise Unexpected
+    if item.get_num_chunks() > _MOST_LISTED_CHUNKS:
         raise Unexpected
     table = array.array("q")
     item.chunk_iter(lambda each: table.extend((each[2], each[3], each[1], *each[0])))
-    widths, packed = pack_index(shape, chunk, np.frombuffer(table, np.int64).reshape(-1, 3 + len(shape)))
+    keys = list_keys(np.frombuffer(table, np.int64).reshape(-1, 3 + len(shape)))
     pipeline = tuple((number, parameters[0] if parameters else 0) for number, _, parameters, _ in filters)
-    return Chunked(datatype.stored, chunk, pipeline, _fill(creation, dtype), widths, packed)
+    return Chunked(
+        datatype.stored, creation.get_chunk(), pipeline, _fill(creation, item.get_type(), dtype), keys, None
+    )
 
 
-def _fill(creation: Any, dtype: np.dtype[Any]) -> bytes:
+def _fill(creation: Any, kind: Any, dtype: np.dtype[Any]) -> bytes:
+    """One cell, or nothing for zeros."""
     is_unused = creation.get_fill_time() == h5d.FILL_TIME_NEVER
     if is_unused or creation.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED:
         return b""
-    if dtype.kind not in "iuf" or dtype.metadata:
-        raise Unexpected
-    creation.get_fill_value(value := np.zeros(1, dtype))
-    return value.tobytes()
+    if kind.get_class() in (h5t.INTEGER, h5t.FLOAT):
+        creation.get_fill_value(number := np.zeros(1, dtype))
+        return number.tobytes()
+    if kind.get_class() == h5t.STRING:  # netCDF fills text with "".
+        creation.get_fill_value(text := np.zeros(1, h5py.string_dtype()))
+        if not text[0]:
+            return b""
+    raise Unexpected

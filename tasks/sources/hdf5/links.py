@@ -8,7 +8,7 @@ from h5py import h5f, h5fd, h5g, h5l, h5o, h5p
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob, open_store
-from shardmill.tasks.sources.hdf5.errors import NoSuchPath, explained
+from shardmill.tasks.sources.hdf5.errors import Explained, NoSuchPath
 from shardmill.tasks.sources.hdf5.names import to_bytes, to_text
 from shardmill.tasks.sources.hdf5.superblock import read_superblock
 
@@ -46,7 +46,7 @@ class File:
         else:
             # With the default driver, HDF5 would share a handle that the calling program has on the file.
             access.set_fapl_stdio()
-        with explained():
+        with Explained():
             self.id = h5f.open(os.fsencode(blob.path or repr(self._stream)), h5f.ACC_RDONLY, access)
 
     @property
@@ -57,13 +57,14 @@ class File:
     @functools.cached_property
     def paths(self) -> dict[int, str]:
         """A path to each object, by address. HDF5 would search the whole file for every reference."""
-        found = {self.root.address: "/"}
+        root = self.root  # Named, since its links do not keep it open.
+        found = {root.address: "/"}
 
         def note(name: bytes, link: Any) -> None:
             if link.type == h5l.TYPE_HARD:
                 found.setdefault(link.u, f"/{to_text(name)}")
 
-        self.root.id.links.visit(note, info=True)
+        root.id.links.visit(note, info=True)
         return found
 
     def close(self) -> None:

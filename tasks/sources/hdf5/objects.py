@@ -36,9 +36,10 @@ def follow_objects(file: File | None, values: NDArray[Any]) -> pa.Array:
 def _target(file: File, reference: Any) -> str | None:
     """The path that a reference points to, with its selection; None if it is null or dangles."""
     try:
-        path = file.paths[address_of(h5r.dereference(reference, file.id))] if reference else None
+        address = address_of(h5r.dereference(reference, file.id)) if reference else None
     except (KeyError, ValueError, OSError):
         return None
+    path = None if address is None else file.paths.get(address)
     if path and isinstance(reference, h5py.RegionReference):
         return path + _selection(h5r.get_region(reference, file.id))
     return path

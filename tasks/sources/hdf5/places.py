@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from shardmill.storage.types import Type
 
 HEAP_ID = np.dtype([("length", "<u4"), ("collection", "<u8"), ("index", "<u4")])
-CHUNK_FIELDS = ("number", "offset", "size", "mask")
 INLINE_BYTES = 256
 
 
 class Unexpected(Exception):
-    """A fast path has met something that it does not cover, so h5py takes over."""
+    """A fast path has met something that it does not cover, so h5py takes over.
+
+    The message, if any, says what is damaged should h5py fail too.
+    """
 
 
 class Stored(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -78,19 +80,16 @@ class Chunked(_Place, frozen=True, tag=3):
     chunk: tuple[int, ...]
     filters: tuple[tuple[int, int], ...]  # Each one's id and first parameter, in the order of writing.
     fill: bytes  # One cell, or empty for zeros.
-    widths: str  # A NumPy character code for each of `CHUNK_FIELDS`.
-    packed: bytes
-
-    @property
-    def index(self) -> NDArray[Any]:
-        """The chunks that were written, sorted by their number in the C order of the chunk grid."""
-        return np.frombuffer(self.packed, index_dtype(self.widths))
+    keys: bytes  # The top node of the chunk index; see `index.py`.
+    height: int | None  # Levels of the index below `keys`; None if the library listed every chunk.
+    base: int = 0  # What the index's addresses count from.
 
 
 class Indirect(_Place, frozen=True, tag=4):
     """Only h5py can read it."""
 
-    chunk_bytes: int = 0
+    chunk: tuple[int, ...] = ()  # What it must decode whole.
+    is_transposed: bool = False
 
 
 Direct: TypeAlias = Contiguous | Inline | Chunked
@@ -100,13 +99,15 @@ encode_place = msgspec.msgpack.Encoder().encode
 _decoder = msgspec.msgpack.Decoder(Place)
 
 
+def decoded_whole(place: Place) -> tuple[int, ...]:
+    """The shape of the chunks, if no part of one can be read alone."""
+    if isinstance(place, Indirect) or (isinstance(place, Chunked) and place.filters):
+        return place.chunk
+    return ()
+
+
 def decode_place(encoded: bytes) -> Place:
     return _decoder.decode(encoded) if encoded else Indirect()
-
-
-@functools.cache
-def index_dtype(widths: str) -> np.dtype[Any]:
-    return np.dtype([(name, f"<{width}") for name, width in zip(CHUNK_FIELDS, widths, strict=True)])
 
 
 class Datatype(NamedTuple):
@@ -124,5 +125,14 @@ class Entry(NamedTuple):
     shape: tuple[int, ...] | None
     datatype: Datatype
     place: Place = Indirect()
-    chunk_rows: int = 1
     problem: str = ""
+
+
+class Listing(NamedTuple):
+    identity: Hashable  # The same at each place where the group is linked.
+    names: list[str]
+
+
+class Attributes(NamedTuple):
+    entries: dict[bytes, Entry]
+    enums: tuple[tuple[str, Entry], ...]  # Of the object's own type, if it is a dataset.

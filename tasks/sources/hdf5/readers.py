@@ -27,22 +27,36 @@ class Reader:
         shape = (stop - start, *self._shape[1:])
         if not math.prod(shape):
             return np.empty(shape, self._dtype)
-        values = self._read(start, shape)
-        # HDF5 reads zeros past the end of a file that shrinks while it is open.
-        if self._file.path and os.path.getsize(self._file.path) < self._file.size:
-            raise truncated("it shrank while it was read")
-        return values
+        try:
+            return self._read(start, shape)
+        finally:
+            # HDF5 reads zeros past the end of a file that shrinks while it is open.
+            if self._file.path and os.path.getsize(self._file.path) < self._file.size:
+                raise truncated("it shrank while it was read")
 
     def follow(self, values: NDArray[Any]) -> pa.Array:
         return follow_objects(self._file, values)
 
     def _read(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
+        return self._hyperslab((start,) + (0,) * (len(shape) - 1), shape)
+
+    def _hyperslab(self, corner: tuple[int, ...], shape: tuple[int, ...]) -> NDArray[Any]:
         space = self._item.get_space()
         if self._shape:
-            space.select_hyperslab((start,) + (0,) * (len(shape) - 1), shape)
+            space.select_hyperslab(corner, shape)
         values = allocate(shape, self._dtype, zeroed=True)  # HDF5 may skip cells that were never written.
         self._item.read(h5s.create_simple(shape), space, values, self._memory)
         return values
+
+
+class TransposedReader(Reader):
+    def __init__(self, file: File, item: Any) -> None:
+        super().__init__(file, item)
+        self._shape = self._shape[::-1]
+
+    def _read(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
+        values = self._hyperslab((0,) * (len(shape) - 1) + (start,), shape[::-1])
+        return values.transpose(*reversed(range(len(shape))), *range(len(shape), values.ndim))
 
 
 class AttributeReader(Reader):

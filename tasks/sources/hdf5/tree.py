@@ -1,48 +1,42 @@
 """An HDF5 file as a tree of arrays, read directly where possible and through h5py elsewhere."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import pyarrow as pa
+from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from shardmill.storage.encode import shape_rows, texts
 from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
-from shardmill.storage.types import TEXT
-from shardmill.tasks.sources.hdf5 import chunks
+from shardmill.tasks.sources.hdf5 import index
 from shardmill.tasks.sources.hdf5.catalog import Catalog
 from shardmill.tasks.sources.hdf5.cells import Follow, to_column
 from shardmill.tasks.sources.hdf5.datatypes import is_enum_table
-from shardmill.tasks.sources.hdf5.direct import read_cells, read_rows
-from shardmill.tasks.sources.hdf5.errors import explained
-from shardmill.tasks.sources.hdf5.heap import Heap, pointed_bytes
+from shardmill.tasks.sources.hdf5.direct import read_cells, row_reader
+from shardmill.tasks.sources.hdf5.errors import Explained
+from shardmill.tasks.sources.hdf5.heap import Heap
+from shardmill.tasks.sources.hdf5.limits import chunk_problem
 from shardmill.tasks.sources.hdf5.names import to_text
 from shardmill.tasks.sources.hdf5.places import (
     Chunked,
     Direct,
     Entry,
     Indirect,
-    Inline,
     Place,
     Text,
     Unexpected,
     decode_place,
+    decoded_whole,
     encode_place,
-    stored_dtype,
 )
+from shardmill.tasks.sources.hdf5.sampling import guess_pointed_bytes, sample_pointed_bytes
 from shardmill.tasks.sources.hdf5.superblock import read_superblock
-from shardmill.tasks.sources.hdf5.windows import Budget, Demand, ReadRows, blocks
+from shardmill.tasks.sources.hdf5.windows import Budget, Demand, ReadRows, blocks, demand_of
 from shardmill.tasks.sources.tree import Array, Group, Link, Tree, join
-
-_BLOCK_BYTES = 256 << 10
-_HEAP_BLOCK_BYTES = 4 << 20  # Collections at the edges of a block are read again for the next.
-_REMOTE_BLOCK_BYTES = 16 << 20
-_DIRECT_SAMPLE_CELLS, _LIBRARY_SAMPLE_CELLS = 4096, 8
-_TYPICAL_TEXT_BYTES = 64
 
 
 class _Reader(NamedTuple):
@@ -60,7 +54,7 @@ class Hdf5Tree(Tree):
             raise
         self._catalog = Catalog(self._blob, file.root, superblock, reference=reference)
         self._heap = Heap(self._blob, superblock.base)
-        self._budget = Budget()
+        self._budget = Budget(is_remote=self._blob.path is None)
 
     def members(self, group: str) -> list[str]:
         return self._catalog.members(group)
@@ -70,107 +64,80 @@ class Hdf5Tree(Tree):
         return self._describe(path, None, found) if isinstance(found, Entry) else found
 
     def attributes(self, path: str) -> list[Array]:
-        entries = self._catalog.attributes(path)
-        found = [self._describe(path, to_text(name), entries[name]) for name in sorted(entries)]
-        if datatype := self._catalog.datatype(path):
-            found += [self._describe(path, name, entry) for name, entry in datatype.enums]
-        return found
+        entries, enums = self._catalog.attributes(path)
+        named = [(to_text(name), entries[name]) for name in sorted(entries)]
+        return [self._describe(path, name, entry) for name, entry in (*named, *enums)]
 
     def _describe(self, path: str, attribute: str | None, entry: Entry) -> Array:
-        shape, datatype, place, chunk_rows, problem = entry
+        shape, datatype, place, problem = entry
         nbytes = 0 if shape is None else math.prod(shape) * datatype.size
-        problem = problem or datatype.problem
-        array = Array(
-            path, attribute, shape, datatype.element, nbytes, chunk_rows, encode_place(place), problem
-        )
+        problem, chunk = problem or datatype.problem, decoded_whole(place)
+        if chunk:
+            problem = problem or chunk_problem(math.prod(chunk) * datatype.size, nbytes)
+        rows = chunk[0] if chunk else 1
+        array = Array(path, attribute, shape, datatype.element, nbytes, rows, encode_place(place), problem)
         if nbytes and datatype.is_variable and not problem:
-            return msgspec.structs.replace(array, nbytes=nbytes + self._variable_bytes(array, place))
+            return replace(array, nbytes=nbytes + self._pointed_bytes(array, place))
         return array
 
-    def _variable_bytes(self, array: Array, place: Place) -> int:
-        """Estimate what an array's cells point to, from rows at its start, middle and end."""
-        rows, *row_shape = array.shape or (1,)
-        if (array.attribute is not None and not isinstance(place, Direct)) or isinstance(place, Text):
-            return rows * math.prod(row_shape) * _TYPICAL_TEXT_BYTES
-        if isinstance(place, Inline) and not array.shape and array.element == TEXT:
-            return int.from_bytes(place.data[:4], "little")
-        is_direct = isinstance(place, Direct)
-        cells = _DIRECT_SAMPLE_CELLS if is_direct else _LIBRARY_SAMPLE_CELLS
-        count = max(1, cells // math.prod(row_shape))
-        starts, count = ([0], rows) if rows <= 3 * count else ([0, (rows - count) // 2, rows - count], count)
+    def _pointed_bytes(self, array: Array, place: Place) -> int:
+        if (guess := guess_pointed_bytes(array, place)) is not None:
+            return guess
         try:
-            with explained():
-                reader = self._reader(array, place)
-                samples = (reader.read(start, start + count) for start in starts)
-                total = sum(
-                    pointed_bytes(sample) if is_direct else to_column(sample, reader.follow).nbytes
-                    for sample in samples
-                )
+            with Explained():
+                return sample_pointed_bytes(array, place, *self._reader(array, place))
         except (Unexpected, InputError):  # Reading will report it, unless the array is excluded.
             return 0
-        return total * rows // (count * len(starts))
 
     def _place(self, array: Array) -> Place:
         if array.problem:
             raise InputError(f"{_label(array)}: {array.problem}")
-        if self._reference and not is_enum_table(array.attribute):
-            return Indirect()
-        return decode_place(array.place)
+        place = decode_place(array.place)
+        return _indirect(place) if self._reference and not is_enum_table(array.attribute) else place
 
     def _reader(self, array: Array, place: Place) -> _Reader:
         if isinstance(place, Direct):
-            return _Reader(
-                functools.partial(read_rows, self._blob, place, array.shape or ()), self._heap.follow
-            )
-        reader = self._catalog.library.reader(array.path, array.attribute)
+            return _Reader(row_reader(self._blob, place, array.shape or ()), self._heap.follow)
+        is_transposed = isinstance(place, Indirect) and place.is_transposed
+        reader = self._catalog.library.reader(array.path, array.attribute, is_transposed=is_transposed)
         return _Reader(reader.read, reader.follow)
 
     def slices(self, array: Array, start: int, stop: int, step: int) -> Iterator[pa.Array]:
-        place, shape = self._place(array), array.shape or (1,)
-        if start >= stop:
-            return iter(())
-        if stop - start <= step:
-            return self._single(array, place, start, stop)
-        block_bytes = _HEAP_BLOCK_BYTES if _is_in_heap(place) else _BLOCK_BYTES
-        if self._blob.path is None:
-            block_bytes = _REMOTE_BLOCK_BYTES
-        band_rows = min(array.chunk_rows, stop - start)
-        demand = Demand(array.nbytes // shape[0], band_rows, _chunk_bytes(place), block_bytes)
+        place, rows = self._place(array), range(start, stop)
+        if len(rows) <= step:
+            return (self._rows(array, place, start, stop) for _ in rows[:1])
+        demand = demand_of(array, place, rows, is_remote=self._blob.path is None)
         self._budget.claim(demand)
-        return self._stream(array, place, range(start, stop), step, demand)
+        return self._stream(array, place, rows, step, demand)
 
-    def _single(self, array: Array, place: Place, start: int, stop: int) -> Iterator[pa.Array]:
-        yield self._rows(array, place, start, stop)
-
-    def _rows(self, array: Array, place: Place, start: int, stop: int, *, flat: bool = False) -> pa.Array:
+    def _rows(
+        self, array: Array, place: Place, start: int, stop: int, *, flat: bool = False, suspicion: str = ""
+    ) -> pa.Array:
         try:
-            with explained():
+            with Explained(_label(array), suspicion):
                 read, follow = self._reader(array, place)
                 values = read(start, stop)
-                return to_column(
-                    values.reshape(-1, *values.shape[len(array.shape or (1,)) :]) if flat else values, follow
-                )
-        except Unexpected:
-            return self._rows(array, Indirect(), start, stop, flat=flat)
+                return to_column(_flat(values, array) if flat else values, follow)
+        except Unexpected as reason:
+            return self._rows(array, _indirect(place), start, stop, flat=flat, suspicion=str(reason))
 
     def _stream(
         self, array: Array, place: Place, rows: range, step: int, demand: Demand
     ) -> Iterator[pa.Array]:
-        size = self._budget.block_rows(demand, step)
-        kept_rows = self._budget.band_rows(demand)
-        if kept_rows == demand.band_rows:
-            kept_rows = array.chunk_rows
+        size, kept_rows = self._budget.block_rows(demand, step), self._budget.kept_rows(demand)
+        suspicion = ""
         while rows:
             try:
-                with explained():
+                with Explained(_label(array), suspicion):
                     read, follow = self._reader(array, place)
-                    for block in blocks(read, rows, size, array.chunk_rows, kept_rows):
+                    for block in blocks(read, rows, size, demand.band_rows, kept_rows):
                         column, rows = to_column(block, follow), rows[size:]
                         if not rows:
                             self._budget.release(demand)
-                        yield from (column.slice(at, step) for at in range(0, len(column), step))
-            except Unexpected:
-                place = Indirect()
+                        for at in range(0, len(column), step):
+                            yield column.slice(at, step)
+            except Unexpected as reason:
+                place, suspicion = _indirect(place), str(reason)
 
     def whole(self, array: Array) -> pa.Array:
         if array.shape is None:
@@ -188,7 +155,8 @@ class Hdf5Tree(Tree):
         if all(isinstance(place, Text) for place in places):
             return texts([place.data for place in places])
         if all(isinstance(place, Direct) and place.stored == places[0].stored for place in places):
-            with contextlib.suppress(Unexpected), explained():
+            # Read one by one, the array at fault is found and named.
+            with contextlib.suppress(Unexpected, InputError), Explained():
                 values = read_cells(self._blob, places, [array.shape or () for array in arrays])
                 return to_column(values, self._heap.follow)
         return join([self._cells(array) for array in arrays])
@@ -196,11 +164,19 @@ class Hdf5Tree(Tree):
     @classmethod
     def narrow(cls, array: Array, start: int, stop: int) -> Array:
         place = decode_place(array.place)
-        if not isinstance(place, Chunked) or not array.shape:
+        if isinstance(place, Chunked):
+            with contextlib.suppress(Unexpected):
+                return replace(array, place=encode_place(index.narrow(place, start, stop)))
+        return array
+
+    @classmethod
+    def transposed(cls, array: Array) -> Array:
+        shape = (array.shape or ())[::-1]
+        if len(shape) < 2:
             return array
-        return msgspec.structs.replace(
-            array, place=encode_place(chunks.narrow(place, array.shape, start, stop))
-        )
+        chunk = decoded_whole(decode_place(array.place))[::-1]
+        place = encode_place(Indirect(chunk, is_transposed=True))
+        return replace(array, shape=shape, chunk_rows=chunk[0] if chunk else 1, place=place)
 
     def close(self) -> None:
         self._catalog.close()
@@ -211,11 +187,11 @@ def _label(array: Array) -> str:
     return array.path if array.attribute is None else f"{array.path}@{array.attribute}"
 
 
-def _is_in_heap(place: Place) -> bool:
-    return isinstance(place, Direct) and b"in_heap" in place.stored
+def _indirect(place: Place) -> Indirect:
+    return place if isinstance(place, Indirect) else Indirect(decoded_whole(place))
 
 
-def _chunk_bytes(place: Place) -> int:
-    if isinstance(place, Chunked):
-        return math.prod(place.chunk) * stored_dtype(place.stored).itemsize
-    return place.chunk_bytes if isinstance(place, Indirect) else 0
+def _flat(values: NDArray[Any], array: Array) -> NDArray[Any]:
+    """One axis for the array's cells, before any that each cell has."""
+    shape = array.shape or (1,)
+    return values.reshape(math.prod(shape), *values.shape[len(shape) :])

@@ -1,50 +1,87 @@
 """Read rows in pieces that suit the file, and hand them on in pieces that suit the caller."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
 from shardmill.tasks.sources.hdf5.buffers import allocate
+from shardmill.tasks.sources.hdf5.cells import is_variable
+from shardmill.tasks.sources.hdf5.places import Chunked, Direct, Indirect, Place, decoded_whole, stored_dtype
+from shardmill.tasks.sources.tree import Array
 
 ReadRows: TypeAlias = Callable[[int, int], NDArray[Any]]
 
-BAND_BYTES = 128 << 20  # For the decoded chunks of all the columns being read.
-_BLOCK_BYTES = 24 << 20  # For reading ahead in all of them.
+BAND_BYTES = 96 << 20  # For the decoded chunks of all the columns being read.
+_VIEWED_BYTES = 4 << 20
+
+
+class _Sizes(NamedTuple):
+    block: int  # What one column reads at once.
+    heap_block: int  # Larger, since collections at the edges of a block are read again for the next.
+    all_blocks: int
+    extent: int  # The least that is worth a read of its own.
+
+
+_LOCAL = _Sizes(256 << 10, 2 << 20, 32 << 20, 16 << 10)
+_REMOTE = _Sizes(16 << 20, 16 << 20, 48 << 20, 1 << 20)
 
 
 class Demand(NamedTuple):
-    """What one column would like to hold. A band is the chunks that cover the same rows."""
+    """What one column would like to hold. A band is the rows that are best read together."""
 
     row_bytes: int
     band_rows: int
+    band_bytes: int  # Of the part that is asked for.
     chunk_bytes: int
     block_bytes: int
+
+
+def demand_of(array: Array, place: Place, rows: range, *, is_remote: bool) -> Demand:
+    shape, sizes = array.shape or (1,), _REMOTE if is_remote else _LOCAL
+    row_bytes = max(1, array.nbytes // shape[0])
+    dtype = stored_dtype(place.stored) if isinstance(place, Direct) else None
+    cell_bytes = max(1, row_bytes // (math.prod(shape[1:]) or 1)) if dtype is None else dtype.itemsize
+    band_rows, chunk = array.chunk_rows, decoded_whole(place)
+    # Where the cells of a row lie apart, take enough rows that each read is long.
+    if not chunk and isinstance(place, Chunked) and place.chunk[1:] != shape[1:]:
+        band_rows = min(place.chunk[0], -(-sizes.extent // (math.prod(place.chunk[1:]) * cell_bytes)))
+    elif not chunk and isinstance(place, Indirect) and place.is_transposed:
+        band_rows = -(-sizes.extent // cell_bytes)
+    block_bytes = sizes.heap_block if dtype is not None and is_variable(dtype) else sizes.block
+    band_bytes = min(band_rows, len(rows)) * row_bytes
+    return Demand(row_bytes, band_rows, band_bytes, math.prod(chunk) * cell_bytes, block_bytes)
 
 
 class Budget:
     """Shares memory among the columns that are being read at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_remote: bool) -> None:
+        self._all_blocks = (_REMOTE if is_remote else _LOCAL).all_blocks
         self._columns = self._band_bytes = 0
 
     def claim(self, demand: Demand, sign: int = 1) -> None:
         self._columns += sign
-        self._band_bytes += sign * demand.band_rows * demand.row_bytes
+        self._band_bytes += sign * demand.band_bytes
 
     def release(self, demand: Demand) -> None:
         self.claim(demand, -1)
 
-    def band_rows(self, demand: Demand) -> int:
+    def kept_rows(self, demand: Demand) -> int:
         """How many rows of a band to keep. Fewer than it has means decoding its chunks again."""
         # Decoding needs a whole chunk in memory anyway.
         passes = -(-self._band_bytes // max(BAND_BYTES, 2 * demand.chunk_bytes))
-        return -(-demand.band_rows // max(passes, 1))
+        if passes <= 1 or demand.band_bytes <= self._block_bytes(demand):
+            return demand.band_rows
+        return -(-demand.band_bytes // (demand.row_bytes * passes))
 
     def block_rows(self, demand: Demand, step: int) -> int:
         """How many rows to convert at once: enough steps that a narrow column costs few calls."""
-        size = min(demand.block_bytes, _BLOCK_BYTES // self._columns)
-        return step * max(1, size // max(1, step * demand.row_bytes))
+        return step * max(1, self._block_bytes(demand) // (step * demand.row_bytes))
+
+    def _block_bytes(self, demand: Demand) -> int:
+        return min(demand.block_bytes, self._all_blocks // self._columns)
 
 
 def blocks(read: ReadRows, rows: range, size: int, band_rows: int, kept_rows: int) -> Iterator[NDArray[Any]]:
@@ -53,7 +90,8 @@ def blocks(read: ReadRows, rows: range, size: int, band_rows: int, kept_rows: in
     top = bottom = rows.start  # The rows that `window` holds.
     for start in rows[::size]:
         stop = min(start + size, rows.stop)
-        block, filled = None, start
+        block: Any = None
+        filled = start
         while filled < stop:
             if filled == bottom:
                 window = None  # Free it before the next is allocated.
@@ -61,16 +99,17 @@ def blocks(read: ReadRows, rows: range, size: int, band_rows: int, kept_rows: in
                 edge = min(band + -(-(stop - band) // kept_rows) * kept_rows, band + band_rows)
                 top, bottom = filled, min(edge, rows.stop)
                 window = read(top, bottom)
-            if (top, bottom) == (start, stop):
-                block, window, filled = window, None, stop
-                break
-            # A view would keep the whole window alive for as long as the caller holds its rows.
-            if block is None:
-                block = allocate((stop - start, *window.shape[1:]), window.dtype)
             end = min(stop, bottom)
-            _copy(block[filled - start : end - start], window[filled - top : end - top])
+            piece = window[filled - top : end - top]
+            # A view keeps the whole window alive for as long as the caller holds its rows.
+            if len(piece) == stop - start and window.nbytes <= max(_VIEWED_BYTES, 2 * piece.nbytes):
+                block = piece
+            else:
+                if block is None:
+                    block = allocate((stop - start, *window.shape[1:]), window.dtype)
+                _copy(block[filled - start : end - start], piece)
             filled = end
-        assert block is not None
+            del piece
         yield block
 
 
