@@ -40,7 +40,7 @@ FORMATS = {
         f"{__name__}.hdf5.signature:has_signature",
     ),
     "numpy": _format("npy:NumpySource", ".npy .npz", rb"\x93NUMPY"),
-    "zarr": _format("zarr:ZarrSource", ".zarr.zip")._replace(markers=("zarr.json", ".zgroup", ".zarray")),
+    "zarr": _format("zarr:ZarrSource", "")._replace(markers=("zarr.json", ".zgroup", ".zarray")),
     "parquet": _format("parquet:ParquetSource", ".parquet .parq .pq", rb"PAR1"),
     "arrow": _format(
         "ipc:ArrowSource",

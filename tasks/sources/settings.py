@@ -46,7 +46,10 @@ def parse_settings(kind: type[S], given: Mapping[str, str], reader: str | None) 
         except msgspec.ValidationError:
             wanted = _describe(msgspec.inspect.type_info(fields[name]))
             raise UsageError(f"the reader option {name} cannot be {text!r}: give {wanted}") from None
-    return kind(**values)
+    try:
+        return kind(**values)
+    except ValueError as error:  # From the record's own `__post_init__`.
+        raise UsageError(f"a reader option is wrong: {error}") from None
 
 
 def _parse(text: str, kind: Any) -> Any:

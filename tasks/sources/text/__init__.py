@@ -1,0 +1,1 @@
+"""Formats whose files are text: CSV, JSON and plain lines."""

@@ -1,0 +1,287 @@
+"""Work out from its first lines how a CSV file is written, and ask where that is ambiguous."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage.errors import InputError
+from shardmill.storage.types import TEXT, Scalar, scalar
+from shardmill.tasks.sources.text.base import TextSettings
+
+_SAMPLE_RECORDS = 64
+_DELIMITERS = "\t;,|"  # Of those that fit equally, the first is least likely to be part of a value.
+_NAMED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_TYPED = re.compile(rf"{_NUMBER.pattern}|\d+[-/.:]\d+[-/.:]\d+.*|true|false", re.IGNORECASE)
+_WITH_POINT = re.compile(r"[+-]?\d*\.\d+([eE][+-]?\d+)?")
+_WITH_COMMA = re.compile(r"[+-]?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
+
+Character = Annotated[str, msgspec.Meta(max_length=1)]
+
+
+class CsvSettings(TextSettings, frozen=True):
+    delimiter: str = ""
+    quote: Character = '"'
+    escape: Character = ""
+    comment: str = ""
+    header: bool | None = None
+    skip_rows: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    names: tuple[str, ...] = ()
+    types: dict[str, str] = msgspec.field(default_factory=dict)
+    nulls: tuple[str, ...] = ("NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N")
+    decimal: Literal[".", ","] | None = None
+    thousands: Character = ""
+    pad: bool = False
+    keep_empty_rows: bool = False
+    split: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        marks = _NAMED_DELIMITERS.get(self.delimiter, self.delimiter or "\0") + self.quote + self.escape
+        if len(set(marks) - set("\r\n")) != 1 + len(self.quote + self.escape) or not marks.isascii():
+            raise ValueError("delimiter, quote and escape must each be one ASCII character, and all differ")
+        self.chosen_types()
+
+    def chosen_types(self) -> dict[str, Scalar]:
+        try:
+            return {
+                column: TEXT if name in ("text", "string", "str") else scalar(pa.type_for_alias(name))
+                for column, name in self.types.items()
+            }
+        except ValueError:
+            raise ValueError("each of types must be text, bool, date32 or such as int16, float32") from None
+
+    def reader(self, lines: Iterable[str], delimiter: str, *, spaced: bool, strict: bool = False) -> Any:
+        return csv.reader(
+            lines,
+            delimiter=delimiter,
+            quotechar=self.quote or None,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            escapechar=self.escape or None,
+            skipinitialspace=spaced,
+            strict=strict,
+        )
+
+
+class Dialect(msgspec.Struct, array_like=True):
+    delimiter: str
+    spaced: bool  # A space follows each delimiter, and is no part of the value.
+    decimal: str
+    names: list[str]
+    named: int  # How many columns the header names. Those after them come of a delimiter at the line's end.
+    preamble: str  # The lines above the header.
+    body: int  # The length in characters of all that is above the first row.
+
+
+class _Record(NamedTuple):
+    cells: list[str]
+    start: int  # Its first line.
+    stop: int
+
+    @property
+    def filled(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip())
+
+    @property
+    def has_values(self) -> bool:
+        return any(_TYPED.fullmatch(cell.strip()) for cell in self.cells)
+
+
+def sniff(text: str, settings: CsvSettings, usual: str) -> tuple[Dialect, list[str]] | None:
+    """The dialect, and notes for the user; None if these lines hold no table.
+
+    `usual` is the delimiter that the file's extension suggests.
+    """
+    lines = io.StringIO(text, newline="").readlines()
+    first = settings.skip_rows or 0
+    if settings.skip_rows is None:
+        remarks = ("#", "sep=", settings.comment or "#")
+        first = next(
+            (at for at, line in enumerate(lines) if line.strip() and not line.startswith(remarks)), 0
+        )
+    delimiter = _NAMED_DELIMITERS.get(settings.delimiter, settings.delimiter)
+    tried = delimiter or [mark for mark in _DELIMITERS if mark == usual or mark in text]
+    readings = {mark: _records(lines, first, mark, settings) for mark in tried}
+    delimiter = delimiter or max(readings, key=lambda mark: _fit(readings[mark]) or (mark == usual) / 2)
+    if not (records := readings[delimiter]):
+        return None
+    if spaced := delimiter == " " or _is_spaced(lines[records[0].start : records[-1].stop], delimiter):
+        records = _records(lines, first, delimiter, settings, spaced=True)
+    if settings.skip_rows is None:
+        above = _records(lines[:first], max(0, first - 1), delimiter, settings, spaced=spaced)
+        records = _from_header(above, records, delimiter)
+    top, *rows = records
+    notes = []
+    if not (has_header := _is_header(top, rows) if settings.header is None else settings.header):
+        rows = records
+        if settings.header is None and not settings.names:
+            notes.append("The first line holds values, so columns are numbered; header=true says otherwise.")
+    names, named = _names(top.cells if has_header else [], rows, settings, notes)
+    preamble = "".join(lines[: top.start])
+    if preamble.strip():
+        notes.append("The lines above the header are kept as the constant @preamble.")
+    decimal = settings.decimal or _decimal(names, rows, delimiter, settings, notes)
+    body = sum(map(len, lines[: top.stop if has_header else top.start]))
+    return Dialect(delimiter, spaced, decimal, names, named, preamble.strip(), body), notes
+
+
+def _records(
+    lines: list[str], first: int, delimiter: str, settings: CsvSettings, *, spaced: bool = False
+) -> list[_Record]:
+    reader = settings.reader(
+        itertools.islice(lines, first, None), delimiter, spaced=spaced or delimiter == " "
+    )
+    records, start = [], first
+    for cells in reader:
+        if "".join(cells).strip() and not (settings.comment and cells[0].startswith(settings.comment)):
+            records.append(_Record(cells, start, first + reader.line_num))
+            if len(records) == _SAMPLE_RECORDS:
+                break
+        start = first + reader.line_num
+    return records
+
+
+def _width(records: list[_Record]) -> int:
+    """The commonest number of cells, with single cells counted only if they are the rule to the end."""
+    counts = Counter(len(record.cells) for record in records)
+    singles = counts.pop(1, 0)
+    width = max(counts, key=lambda width: (counts[width], width), default=1)
+    is_table = singles * 2 <= len(records) or all(len(record.cells) == width for record in records[-3:])
+    return width if is_table else 1
+
+
+def _fit(records: list[_Record]) -> int:
+    width = _width(records)
+    return sum(len(record.cells) == width for record in records) if width > 1 else 0
+
+
+def _is_spaced(lines: list[str], delimiter: str) -> bool:
+    if delimiter + " " not in lines[-1]:
+        return False
+    bare = re.sub(r'"[^"]*"', '""', "".join(lines))
+    return delimiter + " " in bare and not re.search(re.escape(delimiter) + r"[^ \r\n]", bare)
+
+
+def _from_header(above: list[_Record], records: list[_Record], delimiter: str) -> list[_Record]:
+    """Drop the titles. `above` is the last of any comment lines, which may be the header itself."""
+    width = _width(records)
+    at = next((at for at, record in enumerate(records) if not _is_title(record, width)), 0)
+    top, rows = records[at], records[at + 1 :]
+    if not at:
+        first = above[0].cells[0] if above and len(above[0].cells) == width > 1 else ""
+        if first.startswith("#") and (top.has_values or not first.startswith("# ")):
+            return [above[0]._replace(cells=[first.removeprefix("# "), *above[0].cells[1:]]), *records]
+        return records
+    previous = records[at - 1]
+    count, is_adjacent = len(previous.cells), previous.stop == top.start
+    if is_adjacent and not any("".join(row.cells[previous.filled :]).strip() for row in records[at:]):
+        return records[at - 1 :]  # Only the rows end with a delimiter.
+    if is_adjacent and top.has_values and count == width - 1 > 1:  # R gives its row labels no heading.
+        return [previous._replace(cells=["", *previous.cells]), *records[at:]]
+    stands_apart = not is_adjacent or count == width or (width > 2 and count == 1)
+    if top.has_values or not (stands_apart or any(row.has_values for row in rows)):
+        raise InputError(
+            f"line {top.start + 1} has more cells than the lines above it, cut at {delimiter!r}: give "
+            f"--reader-option skip_rows={top.start} if those are titles, or else the right delimiter=X"
+        )
+    return records[at:]
+
+
+def _is_title(record: _Record, width: int) -> bool:
+    """A spreadsheet pads a title with delimiters to the table's width."""
+    is_alone = width > 1 and record.filled == 1 and record.cells[0].strip() != "" and not record.has_values
+    return is_alone or len(record.cells) < width
+
+
+def _is_header(top: _Record, rows: list[_Record]) -> bool:
+    cells = [cell.strip() for cell in top.cells]
+    numbers = [float(cell.replace(",", ".")) for cell in cells if _NUMBER.fullmatch(cell)]
+    if not top.has_values:
+        return True
+    columns = itertools.zip_longest(*(row.cells for row in rows), fillvalue="")
+    below = [[cell.strip() for cell in column if cell.strip()] for column in columns]
+    is_axis = len(set(numbers)) == len(numbers) and sorted(numbers) in (numbers, numbers[::-1])
+    for name, values in zip(cells, below, strict=False):
+        is_word = name and not _TYPED.fullmatch(name) and name.lower() not in ("na", "nan", "null", "?")
+        if is_word and values and all(map(_TYPED.fullmatch, values)):
+            return True
+    if is_axis and not cells[0] and len(cells) > 1:  # A table of pandas, with its index.
+        return True
+    if not is_axis:
+        return False
+    wholes = [values for name, values in zip(cells, below, strict=False) if name.isdigit()]
+    if len(wholes) == len(numbers) > 1 and not any(value.isdigit() for values in wholes for value in values):
+        return True  # Years or positions, above measurements.
+    raise InputError(
+        f"line {top.start + 1} could be a header or a row, as it holds numbers or dates: "
+        "give --reader-option header=true or header=false"
+    )
+
+
+def _names(
+    header: list[str], rows: list[_Record], settings: CsvSettings, notes: list[str]
+) -> tuple[list[str], int]:
+    width = _width(rows) if rows else 0
+    given = list(settings.names) or [name.strip() for name in header]
+    if not given:
+        given = [f"column_{place + 1}" for place in range(width)]
+        while len(given) > 1 and not any("".join(row.cells[len(given) - 1 :]).strip() for row in rows):
+            given.pop()
+    while len(given) > 1 and not given[-1] and not any("".join(r.cells[len(given) - 1 :]) for r in rows):
+        given.pop()
+    has_spare = not any("".join(row.cells[len(given) :]).strip() for row in rows)
+    spare = [""] * (max(width, len(header)) - len(given)) if has_spare else []
+    names: dict[str, None] = {}
+    for place, name in enumerate([*given, *spare]):
+        if not name and place:
+            name = f"column_{place + 1}"
+        if name in names:
+            notes.append(f"Columns after the first named {name!r} have their position added to the name.")
+        while name in names:
+            name = f"{name}_{place + 1}"
+        names[name] = None
+    return list(names), len(given)
+
+
+def _decimal(
+    names: list[str], rows: list[_Record], delimiter: str, settings: CsvSettings, notes: list[str]
+) -> str:
+    if settings.thousands in (",", "."):
+        return ".,"[settings.thousands == "."]
+    has_point = unsure = False
+    commas = []
+    for name, column in zip(
+        names, zip(*(row.cells for row in rows if len(row.cells) > 1), strict=False), strict=False
+    ):
+        values = [value for cell in column if (value := cell.strip()) and value not in settings.nulls]
+        if not values or not (_NUMBER.fullmatch(values[0]) or _GROUPED.fullmatch(values[0])):
+            continue
+        marked = [value for value in values if not value.lstrip("+-").isdigit()]
+        if not marked or name in settings.types:
+            continue
+        is_grouped = all(map(_GROUPED.fullmatch, marked))
+        if all(map(_WITH_POINT.fullmatch, marked)):
+            has_point, unsure = has_point or not is_grouped, unsure or is_grouped
+        elif all(map(_WITH_COMMA.fullmatch, marked)) and (delimiter == ";" or not is_grouped):
+            commas.append((name, marked[0], is_grouped))
+        if not settings.thousands and any(_GROUPED.fullmatch(v) and not _NUMBER.fullmatch(v) for v in marked):
+            notes.append(
+                f"{name!r} stays text, as its digits are grouped; thousands=X reads them as numbers."
+            )
+    if not commas or (has_point and delimiter != ";"):
+        return "," if delimiter == ";" and not has_point and not unsure else "."
+    if delimiter == ";" and not has_point and not all(is_grouped for _, _, is_grouped in commas):
+        return ","
+    name, value, _ = commas[0]
+    raise InputError(
+        f"the comma in {value!r}, in the column {name!r}, may be a decimal mark: give --reader-option "
+        "decimal=, if it is, thousands=, if it groups digits, or decimal=. to keep such values as text"
+    )
