@@ -16,11 +16,10 @@ import pyarrow as pa
 from shardmill.storage import arrays
 from shardmill.storage.encode import binaries, from_numpy, from_rows
 from shardmill.storage.errors import InputError
-from shardmill.storage.types import NULL, TEXT, List, Record, Scalar, Type, scalar
+from shardmill.storage.types import MAX_COLUMNS, NULL, TEXT, List, Record, Scalar, Type, scalar
 
 MAX_DEPTH = 48  # Arrow's readers refuse more than 64 levels.
 MAX_KEYS = 1000  # An object with more is a lookup table, not a record.
-MAX_COLUMNS = 20_000
 EXACT_IN_FLOAT = 2**53
 
 BOOL, INT, UINT, FLOAT = map(scalar, (pa.bool_(), pa.int64(), pa.uint64(), pa.float64()))

@@ -85,6 +85,7 @@ class ZarrTree(Tree):
     def _open(self, key: str) -> Any:
         """A group, an array, or why Zarr cannot open it."""
         if key not in self._opened:
+            node: Any
             version: Any = 3 if "zarr.json" in self._markers else 2
             try:
                 with warnings.catch_warnings(action="ignore"):  # That a type or a codec is not yet standard.

@@ -17,8 +17,7 @@ from shardmill.storage.conform import schema_of
 from shardmill.storage.encode import texts
 from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
-from shardmill.storage.types import NULL, Record
-from shardmill.storage.values import MAX_COLUMNS
+from shardmill.storage.types import MAX_COLUMNS, NULL, Record
 from shardmill.tasks.sources.base import Constant, Reading
 from shardmill.tasks.sources.stream import Outline
 from shardmill.tasks.sources.text.base import Block, Extent, Grammar, TextSourceBase, sample_bytes
@@ -135,7 +134,9 @@ class CsvSource(TextSourceBase):
                     use_threads=False, block_size=len(data) + 1, column_names=dialect.names
                 ),
                 pyarrow.csv.ParseOptions(
-                    dialect.delimiter, self.settings.quote or False, newlines_in_values=True
+                    delimiter=dialect.delimiter,
+                    quote_char=self.settings.quote or False,
+                    newlines_in_values=True,
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(dialect.names, pa.large_string())),
             )
@@ -166,9 +167,9 @@ class CsvSource(TextSourceBase):
                 line = reader.line_num
         except csv.Error:
             raise fault(
-                "has a quote that is never closed, or text after a closing quote: check that the file is whole, "
-                ""
-                "or give --reader-option escape=\\ if quotes are escaped so, or quote= if they are text"
+                "has a quote that is never closed, or text after a closing quote: check that the file is "
+                "whole, or give --reader-option escape='\\' if quotes are escaped with a backslash, "
+                "or quote= if they are only text"
             ) from None
         return [texts(column) for column in zip(*rows, strict=True)] or [texts([])] * width
 

@@ -213,7 +213,7 @@ def _parse_quickly(data: bytes, schema: Record) -> pa.RecordBatch | None:
             pa.BufferReader(data),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
             pyarrow.json.ParseOptions(
-                pa.schema(list(_parsed_type(schema))), unexpected_field_behavior="error"
+                explicit_schema=pa.schema(list(_parsed_type(schema))), unexpected_field_behavior="error"
             ),
         )
         (batch,) = table.to_batches()
