@@ -36,7 +36,7 @@ class Outline(msgspec.Struct, array_like=True):
     nbytes: int  # An estimate of the decoded size.
     rows: int | None = None  # If set, a file that gives another number fails.
     detail: bytes = b""  # The source's own notes.
-    notes: tuple[str, ...] = ()  # For people: what was decoded or left out.
+    notes: tuple[str, ...] = ()  # For people. Of those that agree up to a colon, one is shown.
 
 
 class Stretch(NamedTuple):
@@ -101,10 +101,11 @@ class StreamSource(Source):
         if columns and not kept:
             raise UsageError(f"--include and --exclude leave no column: the files have {', '.join(columns)}")
         roles = [Role(name, "excluded", str(kind)) for name, kind in columns.items() if name not in kept]
-        notes = [note for outline in outlines for note in outline.notes]
+        notes = sorted(note for outline in outlines for note in outline.notes)
         if earlier:
             roles, notes = [*earlier.roles, *roles], [*earlier.notes, *notes]
-        return Layout(self.sentence, b"", tuple(dict.fromkeys(roles)), tuple(dict.fromkeys(notes)))
+        topics = {note.partition(": ")[0]: note for note in notes}
+        return Layout(self.sentence, b"", tuple(dict.fromkeys(roles)), tuple(topics.values()))
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         outline = _OUTLINE.decode(probed.probes[0].detail)

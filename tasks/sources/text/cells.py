@@ -1,7 +1,8 @@
 """Give a column of CSV cells the first type that loses nothing of them."""
 
+import datetime
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from shardmill.storage import arrays
 from shardmill.storage.encode import texts
 from shardmill.storage.types import NULL, TEXT, Scalar, Type, scalar
 from shardmill.storage.values import BOOL, EXACT_IN_FLOAT, FLOAT, NUMBERS
+from shardmill.tasks.sources.text.spelling import Spelling
 
 _UNITS = ("s", "ms", "us", "ns")
 _TIMES = (scalar(pa.date32()), *(scalar(pa.timestamp(unit)) for unit in _UNITS))
@@ -26,14 +28,6 @@ _FAMILIES: dict[re.Pattern[str], tuple[Scalar, ...]] = {
     re.compile(r"[+-]?([\d.,][\d.,'\s]*(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE): NUMBERS,
 }
 _TRIAL_ROWS = 16  # A cast that fails is slow, as it words an error for every cell.
-
-
-class Spelling(NamedTuple):
-    """How a file writes its values."""
-
-    nulls: tuple[str, ...]
-    decimal: str = "."
-    thousands: str = ""
 
 
 def parse_columns(columns: list[pa.Array], hints: list[Type], spelling: Spelling) -> list[pa.Array]:
@@ -54,6 +48,9 @@ def parse_columns(columns: list[pa.Array], hints: list[Type], spelling: Spelling
 def _parse_column(cells: pa.Array, hint: Type, spelling: Spelling) -> pa.Array:
     if hint == TEXT:
         return cells
+    if spelling.date_format and hint not in NUMBERS and (dates := _iso_dates(cells, spelling)) is not None:
+        parsed = _parse_column(dates, hint, spelling._replace(date_format=""))
+        return cells if parsed is dates else parsed
     if (
         hint != NULL
         and isinstance(hint, Scalar)
@@ -73,6 +70,17 @@ def _parse_column(cells: pa.Array, hint: Type, spelling: Spelling) -> pa.Array:
         if is_likely and (parsed := _convert(values, kind, spelling)) is not None:
             return parsed
     return cells
+
+
+def _iso_dates(cells: pa.Array, spelling: Spelling) -> pa.Array | None:
+    """Through Python, as Arrow's `strptime` takes 30 February for a day in March."""
+    coded, pattern = _cleaned(cells, spelling).dictionary_encode(), spelling.date_format
+    try:
+        times = [datetime.datetime.strptime(text, pattern) for text in coded.dictionary.to_pylist()]
+    except ValueError:
+        return None
+    has_clock = re.search("%[HIMSTRXc]", pattern)
+    return texts([(time if has_clock else time.date()).isoformat() for time in times]).take(coded.indices)
 
 
 def parse_as(cells: pa.Array, kind: Scalar, spelling: Spelling) -> pa.Array:
@@ -111,7 +119,8 @@ def _with_nulls(cells: pa.Array, absent: arrays.Mask) -> pa.Array:
 def _cleaned(cells: pa.Array, spelling: Spelling) -> pa.Array:
     trimmed = pc.utf8_trim_whitespace(cells)
     absent = pc.is_in(trimmed, value_set=texts(["", *spelling.nulls]))
-    return _with_nulls(trimmed, arrays.unwrap(absent, bool))
+    gaps, held = arrays.unwrap(absent, bool), arrays.missing(cells)
+    return _with_nulls(trimmed, gaps if held is None else gaps | held)
 
 
 def _convert(values: pa.Array, kind: Scalar, spelling: Spelling) -> pa.Array | None:

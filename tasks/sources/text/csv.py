@@ -21,9 +21,10 @@ from shardmill.storage.types import MAX_COLUMNS, NULL, Record
 from shardmill.tasks.sources.base import Constant, Reading
 from shardmill.tasks.sources.stream import Outline
 from shardmill.tasks.sources.text.base import Block, Extent, Grammar, TextSourceBase, sample_bytes
-from shardmill.tasks.sources.text.cells import Spelling, parse_as, parse_columns
+from shardmill.tasks.sources.text.cells import parse_as, parse_columns
 from shardmill.tasks.sources.text.dialect import CsvSettings, Dialect, sniff
 from shardmill.tasks.sources.text.quoting import CsvGrammar
+from shardmill.tasks.sources.text.spelling import why_text
 
 csv.field_size_limit(2 * CsvGrammar.longest_record)
 
@@ -43,7 +44,7 @@ class CsvSource(TextSourceBase):
         with self.open(file) as stream:
             head, is_whole = self._head(stream, sample_bytes(file))
             text = head.decode("utf-8-sig")
-        if "\0" in text[:100]:
+        if "\0" in text[:4]:
             raise InputError("it holds NUL bytes: if it is text, give --reader-option encoding=utf-16-le")
         if not (found := sniff(text, self.settings, usual)):
             raise InputError("it has no header and no rows: check the file, and any skip_rows")
@@ -54,6 +55,11 @@ class CsvSource(TextSourceBase):
         if not is_whole:
             sample = sample[: self._grammar(dialect).last_end(sample)]
         batch = self._batch(file, Block(dialect.body, sample), dialect, Reading(b"", Record(())))
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            if column.type == pa.large_string() and not self.settings.types.keys() & {name, "*"}:
+                cells = (cell.strip() for cell in column[:_HEAD_LINES].to_pylist())
+                values = [cell for cell in cells if cell and cell not in self.settings.nulls]
+                notes += why_text(name, values, dialect.spelling)
         can_split = self.settings.split and not self.settings.escape
         nbytes, detail = self.measure(
             file, msgspec.msgpack.encode(dialect), body=dialect.body, can_split=can_split
@@ -106,8 +112,7 @@ class CsvSource(TextSourceBase):
             if (place < dialect.named or name in hints or pc.any(_filled(column)).as_py())
             and (reading.columns is None or name in reading.columns or not place)
         }
-        spelling = Spelling(self.settings.nulls, dialect.decimal, self.settings.thousands)
-        chosen = self.settings.chosen_types()
+        spelling, chosen = dialect.spelling, self.settings.chosen_types()
         inferred = [] if "*" in chosen else [name for name in columns if name not in chosen]
         parsed = parse_columns(
             [columns[n] for n in inferred], [hints.get(n, NULL) for n in inferred], spelling

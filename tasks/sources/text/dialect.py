@@ -14,15 +14,12 @@ import pyarrow as pa
 from shardmill.storage.errors import InputError
 from shardmill.storage.types import TEXT, Scalar, scalar
 from shardmill.tasks.sources.text.base import TextSettings
+from shardmill.tasks.sources.text.spelling import NUMBER, Spelling, number_marks
 
 _SAMPLE_RECORDS = 64
 _DELIMITERS = "\t;,|"  # Of those that fit equally, the first is least likely to be part of a value.
 _NAMED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-_TYPED = re.compile(rf"{_NUMBER.pattern}|\d+[-/.:]\d+[-/.:]\d+.*|true|false", re.IGNORECASE)
-_WITH_POINT = re.compile(r"[+-]?\d*\.\d+([eE][+-]?\d+)?")
-_WITH_COMMA = re.compile(r"[+-]?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)?")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
+_TYPED = re.compile(rf"{NUMBER.pattern}|\d+[-/.:]\d+[-/.:]\d+.*|true|false", re.IGNORECASE)
 
 Character = Annotated[str, msgspec.Meta(max_length=1)]
 
@@ -39,6 +36,7 @@ class CsvSettings(TextSettings, frozen=True):
     nulls: tuple[str, ...] = ("NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N")
     decimal: Literal[".", ","] | None = None
     thousands: Character = ""
+    date_format: str = ""
     pad: bool = False
     keep_empty_rows: bool = False
     split: bool = True
@@ -74,7 +72,7 @@ class CsvSettings(TextSettings, frozen=True):
 class Dialect(msgspec.Struct, array_like=True):
     delimiter: str
     spaced: bool  # A space follows each delimiter, and is no part of the value.
-    decimal: str
+    spelling: Spelling
     names: list[str]
     named: int  # How many columns the header names. Those after them come of a delimiter at the line's end.
     preamble: str  # The lines above the header.
@@ -128,9 +126,9 @@ def sniff(text: str, settings: CsvSettings, usual: str) -> tuple[Dialect, list[s
     preamble = "".join(lines[: top.start])
     if preamble.strip():
         notes.append("The lines above the header are kept as the constant @preamble.")
-    decimal = settings.decimal or _decimal(names, rows, delimiter, settings, notes)
+    spelling = _spelling(names, rows, delimiter, settings)
     body = sum(map(len, lines[: top.stop if has_header else top.start]))
-    return Dialect(delimiter, spaced, decimal, names, named, preamble.strip(), body), notes
+    return Dialect(delimiter, spaced, spelling, names, named, preamble.strip(), body), notes
 
 
 def _records(
@@ -167,13 +165,14 @@ def _is_spaced(lines: list[str], delimiter: str) -> bool:
     if delimiter + " " not in lines[-1]:
         return False
     bare = re.sub(r'"[^"]*"', '""', "".join(lines))
-    return delimiter + " " in bare and not re.search(re.escape(delimiter) + r"[^ \r\n]", bare)
+    return delimiter + " " in bare and not re.search(re.escape(delimiter) + r'[^ "\r\n]', bare)
 
 
 def _from_header(above: list[_Record], records: list[_Record], delimiter: str) -> list[_Record]:
     """Drop the titles. `above` is the last of any comment lines, which may be the header itself."""
     width = _width(records)
     at = next((at for at, record in enumerate(records) if not _is_title(record, width)), 0)
+    at += _groups_columns(records[at:])
     top, rows = records[at], records[at + 1 :]
     if not at:
         first = above[0].cells[0] if above and len(above[0].cells) == width > 1 else ""
@@ -182,7 +181,11 @@ def _from_header(above: list[_Record], records: list[_Record], delimiter: str) -
         return records
     previous = records[at - 1]
     count, is_adjacent = len(previous.cells), previous.stop == top.start
-    if is_adjacent and not any("".join(row.cells[previous.filled :]).strip() for row in records[at:]):
+    if (
+        is_adjacent
+        and count < width
+        and not any("".join(row.cells[max(count, 1) :]).strip() for row in records[at:])
+    ):
         return records[at - 1 :]  # Only the rows end with a delimiter.
     if is_adjacent and top.has_values and count == width - 1 > 1:  # R gives its row labels no heading.
         return [previous._replace(cells=["", *previous.cells]), *records[at:]]
@@ -195,6 +198,13 @@ def _from_header(above: list[_Record], records: list[_Record], delimiter: str) -
     return records[at:]
 
 
+def _groups_columns(records: list[_Record]) -> bool:
+    """Whether the first record only heads groups of the columns that the second names."""
+    if len(records) < 3 or records[0].has_values or records[1].has_values or not records[2].has_values:
+        return False
+    return records[0].filled < len(records[0].cells) - 1 and records[1].filled == len(records[0].cells)
+
+
 def _is_title(record: _Record, width: int) -> bool:
     """A spreadsheet pads a title with delimiters to the table's width."""
     is_alone = width > 1 and record.filled == 1 and record.cells[0].strip() != "" and not record.has_values
@@ -203,7 +213,7 @@ def _is_title(record: _Record, width: int) -> bool:
 
 def _is_header(top: _Record, rows: list[_Record]) -> bool:
     cells = [cell.strip() for cell in top.cells]
-    numbers = [float(cell.replace(",", ".")) for cell in cells if _NUMBER.fullmatch(cell)]
+    numbers = [float(cell.replace(",", ".")) for cell in cells if NUMBER.fullmatch(cell)]
     if not top.has_values:
         return True
     columns = itertools.zip_longest(*(row.cells for row in rows), fillvalue="")
@@ -251,37 +261,15 @@ def _names(
     return list(names), len(given)
 
 
-def _decimal(
-    names: list[str], rows: list[_Record], delimiter: str, settings: CsvSettings, notes: list[str]
-) -> str:
-    if settings.thousands in (",", "."):
-        return ".,"[settings.thousands == "."]
-    has_point = unsure = False
-    commas = []
-    for name, column in zip(
-        names, zip(*(row.cells for row in rows if len(row.cells) > 1), strict=False), strict=False
-    ):
-        values = [value for cell in column if (value := cell.strip()) and value not in settings.nulls]
-        if not values or not (_NUMBER.fullmatch(values[0]) or _GROUPED.fullmatch(values[0])):
-            continue
-        marked = [value for value in values if not value.lstrip("+-").isdigit()]
-        if not marked or name in settings.types:
-            continue
-        is_grouped = all(map(_GROUPED.fullmatch, marked))
-        if all(map(_WITH_POINT.fullmatch, marked)):
-            has_point, unsure = has_point or not is_grouped, unsure or is_grouped
-        elif all(map(_WITH_COMMA.fullmatch, marked)) and (delimiter == ";" or not is_grouped):
-            commas.append((name, marked[0], is_grouped))
-        if not settings.thousands and any(_GROUPED.fullmatch(v) and not _NUMBER.fullmatch(v) for v in marked):
-            notes.append(
-                f"{name!r} stays text, as its digits are grouped; thousands=X reads them as numbers."
-            )
-    if not commas or (has_point and delimiter != ";"):
-        return "," if delimiter == ";" and not has_point and not unsure else "."
-    if delimiter == ";" and not has_point and not all(is_grouped for _, _, is_grouped in commas):
-        return ","
-    name, value, _ = commas[0]
-    raise InputError(
-        f"the comma in {value!r}, in the column {name!r}, may be a decimal mark: give --reader-option "
-        "decimal=, if it is, thousands=, if it groups digits, or decimal=. to keep such values as text"
-    )
+def _spelling(names: list[str], rows: list[_Record], delimiter: str, settings: CsvSettings) -> Spelling:
+    thousands = settings.thousands
+    decimal: str = settings.decimal or ("," if thousands == "." else ".")
+    if not settings.decimal and not thousands:
+        cells = zip(*(row.cells for row in rows if len(row.cells) == len(names)), strict=True)
+        columns = {
+            name: [value for cell in column if (value := cell.strip()) and value not in settings.nulls]
+            for name, column in zip(names, cells, strict=False)
+            if name not in settings.types and "*" not in settings.types
+        }
+        decimal, thousands = number_marks(columns, delimiter)
+    return Spelling(settings.nulls, decimal, thousands, settings.date_format)

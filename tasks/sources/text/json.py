@@ -93,7 +93,8 @@ class JsonSource(TextSourceBase):
         except _Fault as fault:
             line = self.line_at(file, offset) + fault.line - 1
             raise InputError(
-                f"line {line:,} is not valid JSON ({fault.problem}): check that it is whole"
+                f"line {line:,} is not valid JSON ({fault.problem}): "
+                "check that the file is whole, and has no comments or trailing commas"
             ) from None
         except RecursionError:
             raise InputError(f"it is nested over {MAX_DEPTH} levels deep, which is the limit") from None
