@@ -1,0 +1,127 @@
+"""Tell from a sound or video file's own framing whether it was cut short.
+
+Decoders are made to play what they can, so most of them end such a file early and say nothing.
+"""
+
+import re
+import struct
+
+from shardmill.storage.errors import InputError
+from shardmill.storage.stores import Blob
+
+# What programs that write to a pipe put for a size that they do not know yet.
+_UNKNOWN_SIZES = {0xFFFFFFFF, 0x7FFFFFFF, 0x7FFFF000, 0x7F000008, 0x80000000}
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip", b"styp")
+_BOXES = (*_FIRST_BOXES, b"moof", b"sidx")
+_LARGEST_OGG_PAGE = 65_307
+_TRANSPORT_PACKET = 188
+
+
+def check_whole(blob: Blob) -> None:
+    try:
+        end = _declared_end(blob, blob.read(0, min(blob.size, 1024)))
+    except (EOFError, struct.error):
+        end = blob.size + 1
+    if end > blob.size:
+        raise InputError("it ends before its own framing says it does: it was cut short, so copy it again")
+
+
+def _declared_end(blob: Blob, head: bytes) -> int:
+    """How long the file must be at least. 0 for a format that does not say."""
+    match head[:4], head[8:12]:
+        case b"RIFF", b"WAVE":
+            return _end_of_chunk(blob, b"data", 12, "<4sI")
+        case b"RIFX", b"WAVE":
+            return _end_of_chunk(blob, b"data", 12, ">4sI")
+        case b"FORM", b"AIFF" | b"AIFC":
+            return _end_of_chunk(blob, b"SSND", 12, ">4sI")
+        case b"caff", _:
+            return _end_of_chunk(blob, b"data", 8, ">4sq", alignment=1)
+        case b"RIFF", b"AVI ":
+            return _end_of_avi(blob)
+        case b"RF64" | b"BW64", _:
+            return struct.unpack_from("<Q", head, 20)[0]
+        case b"riff", _:  # Wave64.
+            return struct.unpack_from("<Q", head, 16)[0]
+        case b".snd", _:
+            start, size = struct.unpack_from(">II", head, 4)
+            return 0 if size in _UNKNOWN_SIZES else start + size
+        case b"NIST", _:
+            return _end_of_sphere(head)
+        case b"OggS", _:
+            return _end_of_ogg(blob)
+        case b"\x1aE\xdf\xa3", _:
+            return _end_of_matroska(head)
+        case b"FLV\x01", _ if stated := re.search(rb"\x08filesize\0(.{8})", head, re.DOTALL):
+            return int(struct.unpack(">d", stated[1])[0])
+        case b"0&\xb2u", _ if stated := re.search(rb"\xa1\xdc\xab\x8c.{36}(.{8})", head, re.DOTALL):  # ASF.
+            return int.from_bytes(stated[1], "little")
+    if head[4:8] in _FIRST_BOXES:
+        return _end_of_boxes(blob)
+    if head[::_TRANSPORT_PACKET] == b"G" * 6:
+        return blob.size + -blob.size % _TRANSPORT_PACKET
+    return 0
+
+
+def _end_of_chunk(blob: Blob, wanted: bytes, offset: int, header: str, alignment: int = 2) -> int:
+    while True:
+        name, size = struct.unpack(header, blob.read(offset, struct.calcsize(header)))
+        offset += struct.calcsize(header)
+        if name == wanted or size < 0:
+            return 0 if size in _UNKNOWN_SIZES else offset + size
+        if not name.strip(b"\0") or not name.isascii():  # Badly padded, which decoders forgive.
+            return 0
+        offset += size + size % alignment
+
+
+def _end_of_avi(blob: Blob) -> int:
+    offset = 0
+    while offset + 8 <= blob.size:
+        name, size = struct.unpack("<4sI", blob.read(offset, 8))
+        if name != b"RIFF" or size in _UNKNOWN_SIZES:
+            break
+        offset += 8 + size
+    return offset
+
+
+def _end_of_boxes(blob: Blob) -> int:
+    """MP4 and QuickTime. Phones append data of their own, so an unknown box that overruns is let be."""
+    offset, name = 0, b""
+    while offset + 8 <= blob.size:
+        size, name = struct.unpack(">I4s", blob.read(offset, 8))
+        if size == 1:
+            (size,) = struct.unpack(">Q", blob.read(offset + 8, 8))
+        if size < 8 or (offset + size > blob.size and name not in _BOXES):
+            return 0
+        offset += size
+    return offset + 8 * (name == b"moof")  # A fragment's data must follow its header.
+
+
+def _end_of_matroska(head: bytes) -> int:
+    offset = 0
+    for _ in ("header", "segment"):
+        (first,) = struct.unpack_from("B", head, offset + 4)
+        width = min(8, 9 - first.bit_length())
+        unknown = (1 << 7 * width) - 1
+        size = int.from_bytes(head[offset + 4 : offset + 4 + width]) & unknown
+        if size == unknown:
+            return 0
+        offset += 4 + width + size
+    return offset
+
+
+def _end_of_sphere(head: bytes) -> int:
+    sizes = re.findall(rb"(?:sample_count|channel_count|sample_n_bytes) -\w+ (\d+)", head)
+    if len(sizes) != 3 or b"embedded" in head:  # Compressed samples take less room.
+        return 0
+    return len(head) + int(sizes[0]) * int(sizes[1]) * int(sizes[2])
+
+
+def _end_of_ogg(blob: Blob) -> int:
+    start = max(0, blob.size - _LARGEST_OGG_PAGE)
+    tail = blob.read(start, blob.size - start)
+    page = tail.rfind(b"OggS\0")
+    flags, segments = struct.unpack_from("5xB20xB", tail, page)
+    if not flags & 4:  # The last page of a stream says that it is.
+        raise EOFError
+    return start + page + 27 + segments + sum(tail[page + 27 : page + 27 + segments])

@@ -1,0 +1,102 @@
+"""TIFF files of any depth and any number of pages, through tifffile."""
+
+import math
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.storage.errors import InputError
+from shardmill.tasks.sources.image.pixels import Form, Pixels
+from shardmill.tasks.sources.media import needs
+
+with needs("Reading TIFF files", "image"):
+    import tifffile
+
+_CUT_SHORT = "its pages lead past its end: it was cut short, so copy it again"
+_MODES = {
+    tifffile.PHOTOMETRIC.MINISWHITE: "white-is-zero",
+    tifffile.PHOTOMETRIC.SEPARATED: "CMYK",
+    tifffile.PHOTOMETRIC.CIELAB: "CIELAB",
+}
+_ORIENTATION = 274
+
+
+class TiffPicture:
+    def __init__(self, stream: BinaryIO, raw: bool) -> None:
+        # Nameless, so that no other file is looked for; and no vendor's shortcut skips a page's header.
+        handle = tifffile.FileHandle(stream, name="image.tif")
+        self._file: Any = tifffile.TiffFile(handle, is_ome=False, is_scanimage=False)
+        self._raw = raw
+        self._pages = self._file.pages
+        self.count = len(self._pages)
+        self._check_last_link()
+        self._current = 0, self._pages.first
+        first = self._pages.first
+        self.notes = ["The SubIFDs of TIFF pages, such as pyramid levels, are left out."] * bool(
+            first.subifds
+        )
+        self.constants: dict[str, NDArray[Any] | str] = {}
+        if first.description:
+            self.constants["@description"] = first.description
+        if first.photometric == tifffile.PHOTOMETRIC.PALETTE and first.colormap is not None:
+            self.constants["@palette"] = first.colormap.T
+            self.notes.append("A TIFF's palette is kept as the constant @palette, and not applied.")
+        # ImageJ past 4 GB and MetaMorph write one header, followed by the pixels of every page.
+        self._is_stack = self.count == 1 and self._stacked_pages() > 1
+        if self._is_stack:
+            self.count = self._stacked_pages()
+            if first.dataoffsets[0] + self.count * first.nbytes > handle.size:
+                raise InputError(_CUT_SHORT)
+
+    def _check_last_link(self) -> None:
+        """tifffile only logs a link to a page that is not there."""
+        handle, size = self._file.filehandle, self._file.tiff.offsetsize
+        if self.count:
+            handle.seek(self._pages.next_page_offset)
+        if not self.count or handle.read(size) != bytes(size):
+            raise InputError(_CUT_SHORT)
+
+    def _stacked_pages(self) -> int:
+        file, first = self._file, self._pages.first
+        if file.is_imagej:
+            return int(file.imagej_metadata.get("images", 1))
+        if file.is_stk or (file.is_shaped and "truncated" in first.description):
+            return math.prod(file.series[0].shape) // first.size
+        return 1
+
+    def _page(self, page: int) -> Any:
+        if self._current[0] != page and not self._is_stack:
+            self._current = page, self._pages[page].aspage()
+        return self._current[1]
+
+    def form(self, page: int) -> Form:
+        found = self._page(page)
+        if found.dtype is None or found.imagedepth > 1:
+            raise InputError(
+                "its pages are volumes, or of an unknown type: keep it encoded with decode=false"
+            )
+        if (
+            max(map(sum, zip(found.dataoffsets, found.databytecounts, strict=True)))
+            > self._file.filehandle.size
+        ):
+            raise InputError(_CUT_SHORT)
+        channels = (found.samplesperpixel,) if found.samplesperpixel > 1 else ()
+        is_bits = found.dtype == bool
+        return Form(
+            (found.imagelength, found.imagewidth, *channels),
+            "u1" if is_bits else found.dtype.str[1:],
+            _MODES.get(found.photometric, "1" if is_bits else ""),
+            1 if self._raw else int(found.tags.valueof(_ORIENTATION, 1)),
+        )
+
+    def pixels(self, page: int) -> Pixels:
+        found, form = self._page(page), self.form(page)
+        if self._is_stack:
+            start, dtype = found.dataoffsets[0] + page * found.nbytes, self._file.byteorder + found.dtype.char
+            self._file.filehandle.seek(start)
+            planes = self._file.filehandle.read_array(dtype, found.size).reshape(found.shaped)
+        else:
+            planes = found.asarray(squeeze=False, maxworkers=1)
+        # Its axes are separate planes, depth, height, width and interleaved samples.
+        return np.moveaxis(planes, 0, -1).reshape(form.shape).astype(form.dtype, copy=False)

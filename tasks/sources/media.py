@@ -1,0 +1,92 @@
+"""What the readers of images, sound, video and record files share."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.storage import arrays
+from shardmill.storage.conform import type_of
+from shardmill.storage.encode import from_numpy, from_rows
+from shardmill.storage.errors import MissingExtraError
+from shardmill.storage.types import List, Ragged, Schema, Type
+from shardmill.storage.unify import unify
+from shardmill.tasks.sources.base import BATCH_BYTES
+
+T = TypeVar("T")
+Positive: TypeAlias = Annotated[int, msgspec.Meta(gt=0)]
+Size: TypeAlias = tuple[Positive, Positive]  # Width, then height.
+
+
+class Block(NamedTuple):
+    """A place in a file of records where reading can begin, and what lies between it and the next."""
+
+    offset: int
+    nbytes: int
+    rows: int
+
+
+@contextlib.contextmanager
+def needs(purpose: str, extra: str) -> Iterator[None]:
+    """Wrap the imports of an optional library."""
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtraError(purpose, extra) from error
+
+
+def in_batches(items: Iterable[T], nbytes: Callable[[T], int], limit: int = BATCH_BYTES) -> Iterator[list[T]]:
+    held: list[T] = []
+    total = 0
+    for item in items:
+        held.append(item)
+        total += nbytes(item)
+        if total >= limit:
+            yield held
+            held, total = [], 0
+    if held:
+        yield held
+
+
+def varies(schema: Schema, column: str) -> bool:
+    """Whether the job already stores a column with a shape for each row."""
+    return any(name == column and isinstance(kind, List | Ragged) for name, kind in schema.fields)
+
+
+def array_column(rows: Sequence[NDArray[Any] | None], ragged: bool) -> pa.Array:
+    """Arrays as a column, of one shape if they have one. Asking for `ragged` saves converting it later."""
+    first = rows[0]
+    if first is None or any(r is None or (r.shape, r.dtype) != (first.shape, first.dtype) for r in rows[1:]):
+        return from_rows(rows)
+    block = first[None] if len(rows) == 1 else np.array(rows)
+    if not ragged or block.dtype.kind not in "iuf" or not block.dtype.isnative:
+        return from_numpy(block)
+    if first.ndim == 1:
+        return arrays.list_rows(arrays.wrap(block), np.arange(len(rows) + 1) * len(first))
+    return arrays.Pieces.uniform(arrays.wrap(block), len(rows), first.shape).as_ragged()
+
+
+def declared(column: pa.Array, known: Type, name: str) -> pa.Array:
+    """Refuse to put values whose type the file states into a column that was settled as JSON's are."""
+    unify([known, type_of(column)], column=name)
+    return column
+
+
+def numbers(values: Iterable[float], dtype: type = np.int64) -> pa.Array:
+    return arrays.wrap(np.fromiter(values, dtype))
+
+
+def batch_of(columns: dict[str, pa.Array]) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+
+def group_blocks(blocks: Iterable[Block], end: int, size: int) -> Iterator[tuple[Block, int]]:
+    """Join consecutive blocks up to about `size` decoded bytes, and give each group the offset of its end."""
+    groups = list(in_batches(blocks, lambda block: block.nbytes, size * 4 // 5))
+    stops = [*(group[0].offset for group in groups[1:]), end]
+    for group, stop in zip(groups, stops, strict=False):
+        yield Block(group[0].offset, sum(b.nbytes for b in group), sum(b.rows for b in group)), stop
