@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.05
 _CHECK_WORKERS_SECONDS = 2
+_RESTORE_SECONDS = 1.5  # Enough for a worker to put back a job that Redis has just lost.
 
 
 def submit(inputs: Inputs, output: Location, *, redis: str | None = None, **options: Any) -> Job:
@@ -66,8 +67,11 @@ class Job:
     def _find(self, name: str) -> Submission:
         if not re.fullmatch("[0-9a-f]{12}", name) or os.path.exists(name):
             return _submission(StoredRun.load(absolute(name)).spec)
-        if status := self._monitor.job(name):
-            return status.submission
+        deadline = time.monotonic() + _RESTORE_SECONDS
+        while time.monotonic() < deadline:
+            if status := self._monitor.job(name):
+                return status.submission
+            time.sleep(_POLL_SECONDS)
         raise UsageError(
             f"Redis at {self._server.address} knows no job {name}: name it by its output instead"
         )

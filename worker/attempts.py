@@ -2,14 +2,22 @@
 
 import time
 
+from msgspec.structs import replace
+
 from shardmill.tasks.faults import Watcher
 from shardmill.tasks.job import Job
 from shardmill.tasks.progress import Due, Outcome
 from shardmill.tasks.schedule import advance, give_up, perform
+from shardmill.tasks.spec import JobSpec
 from shardmill.worker.pool import Report
 from shardmill.worker.retry import ADVANCE, Attempt
 
 REPORT_SECONDS = 0.1
+
+
+def planned_for(spec: JobSpec, workers: int) -> Job:
+    """The job, to be cut into shards for this many processes."""
+    return Job(replace(spec, options=replace(spec.options, workers=workers)))
 
 
 def make_attempt(job: Job, attempt: Attempt, reporter: Watcher) -> Due | Outcome | None:

@@ -14,7 +14,7 @@ from shardmill.storage.stores import is_url
 from shardmill.tasks.job import Job
 from shardmill.tasks.progress import Due, Outcome
 from shardmill.worker import logs
-from shardmill.worker.attempts import Reporter, make_attempt
+from shardmill.worker.attempts import Reporter, make_attempt, planned_for
 from shardmill.worker.ledger.records import Submission
 from shardmill.worker.pool import Report
 from shardmill.worker.retry import Attempt
@@ -69,8 +69,7 @@ def serve(request: Request, report: Report) -> Result:
 @functools.lru_cache(maxsize=16)
 def _load(submission: Submission, slots: int) -> Job:
     spec = Job.load(submission.output, submission.id, submission.run).spec
-    options = msgspec.structs.replace(spec.options, workers=spec.options.workers or slots)
-    return Job(msgspec.structs.replace(spec, options=options))
+    return planned_for(spec, spec.options.workers or slots)
 
 
 def _missing_folder(job: Job) -> str | None:

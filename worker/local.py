@@ -1,97 +1,71 @@
-"""Run a job on this machine's cores, with no server.
+"""Run a job on this machine's cores, with no server."""
 
-Only the children touch storage: a process that has used an object store cannot fork safely.
-"""
-
+import contextlib
 import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
-from shardmill.tasks.faults import Watcher
-from shardmill.tasks.job import Job
+from shardmill.storage.errors import ShardmillError, UsageError
+from shardmill.storage.stores import is_url
 from shardmill.tasks.progress import Due, Outcome, Unit
-from shardmill.tasks.schedule import advance, give_up, perform
 from shardmill.tasks.spec import JobSpec
-from shardmill.worker.pool import Pool, Report, usable_cpus
-from shardmill.worker.retry import Setback, retry_delay, time_limit
+from shardmill.worker.attempts import REPORT_SECONDS, Reporter, make_attempt, planned_for
+from shardmill.worker.pool import Pool, usable_cpus
+from shardmill.worker.retry import ADVANCE, Attempt
 from shardmill.worker.status import Status
 
-_TICK_SECONDS = 0.1
-_ADVANCE = Unit("list", "advance")
-
-
-class _Call(NamedTuple):
-    unit: Unit
-    attempts: int = 0
-    lost_to: str | None = None  # The cause to give the unit up with.
-    not_before: float = 0
-
-
-class _Reporter(Watcher):
-    def __init__(self, report: Report) -> None:
-        self._report, self._next = report, time.monotonic() + _TICK_SECONDS
-
-    def wrote(self, rows: int, nbytes: int) -> None:
-        if time.monotonic() >= self._next:
-            self._report((rows, nbytes))
-            self._next = time.monotonic() + _TICK_SECONDS
+_MOST_WAITING_PROCESSES = 32
 
 
 def run_locally(spec: JobSpec) -> Iterator[Status]:
     """Yield the job's status as it runs. The last has the outcome. This process must be safe to fork."""
-    workers = spec.options.workers or usable_cpus()
-    job = Job(msgspec.structs.replace(spec, options=msgspec.structs.replace(spec.options, workers=workers)))
-
-    def serve(call: _Call, report: Report) -> Due | Outcome | None:
-        if call.unit == _ADVANCE:
-            return advance(job)
-        if call.lost_to:
-            return give_up(job, call.unit, call.lost_to)
-        return perform(job, call.unit, _Reporter(report), is_retry=call.attempts > 0)
-
+    workers = spec.options.workers or _usual_workers(spec)
+    job = planned_for(spec, workers)
     status = Status(id=spec.id, output=spec.output)
-    with Pool(workers, serve) as pool:
+    with Pool(workers, lambda attempt, report: make_attempt(job, attempt, Reporter(report))) as pool:
         result = None
         while not isinstance(result, Outcome):
             if result is None:
-                result = yield from _drive(pool, spec, [_ADVANCE], _Tally(status, Due([])))
+                result = yield from _drive(pool, spec, [ADVANCE], _Tally(status, Due([])))
             else:
                 tally = _Tally(status, result)
                 result = yield from _drive(pool, spec, result.units, tally)
                 status = tally.status()
+    if result.exit_status == UsageError.exit_status:
+        with contextlib.suppress(OSError, ShardmillError):  # The refusal is what the user needs to hear.
+            job.discard()
     yield msgspec.structs.replace(status, outcome=result, plan=result.plan or status.plan)
+
+
+def _usual_workers(spec: JobSpec) -> int:
+    """A process that reads from an object store mostly waits, so each core takes several."""
+    cores = usable_cpus()
+    return max(cores, min(4 * cores, _MOST_WAITING_PROCESSES)) if any(map(is_url, spec.inputs)) else cores
 
 
 def _drive(pool: Pool, spec: JobSpec, units: list[Unit], tally: "_Tally") -> Generator[Status, None, Any]:
     """Run units until all have ended or one returns something."""
-    waiting = deque(map(_Call, units))
+    waiting = deque((0.0, Attempt(unit)) for unit in units)  # Each with the time before which it must wait.
     while waiting or pool.running:
-        while waiting and pool.has_room and waiting[0].not_before <= time.monotonic():
-            call = waiting.popleft()
-            pool.start(call, call, time_limit(spec, call.unit))
+        while waiting and pool.has_room and waiting[0][0] <= time.monotonic():
+            _, attempt = waiting.popleft()
+            pool.start(attempt, attempt, attempt.time_limit(spec.options.time_limit))
         yield tally.status()
-        for call, kind, value in pool.events(_TICK_SECONDS):
+        for attempt, kind, value in pool.events(REPORT_SECONDS):
             if kind == "report":
-                tally.running[call.unit.id] = value
+                tally.running[attempt.unit.id] = value
             elif kind == "result" and value is not None:
                 return value
             elif kind == "result":
-                tally.finish(call.unit)
-            elif retry := _retry(call, value):
-                waiting.append(retry)
+                tally.finish(attempt.unit)
+            elif retry := attempt.after(value):
+                waiting.append((time.monotonic() + retry.delay, retry))
             else:
-                return Outcome("failed", f"cannot go on with {spec.output}: {value.cause}", 1)
+                return value.ending(spec.output)
     return None
-
-
-def _retry(call: _Call, setback: Setback) -> _Call | None:
-    delay = retry_delay(setback, call.attempts + 1)
-    if delay is not None:
-        return call._replace(attempts=call.attempts + 1, not_before=time.monotonic() + delay)
-    return None if call.lost_to or call.unit == _ADVANCE else _Call(call.unit, lost_to=setback.cause)
 
 
 class _Tally:

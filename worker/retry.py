@@ -3,8 +3,7 @@
 import signal
 from typing import Literal, NamedTuple
 
-from shardmill.tasks.progress import Unit
-from shardmill.tasks.spec import JobSpec
+from shardmill.tasks.progress import Outcome, Unit
 
 ADVANCE = Unit("list", "advance")  # Asks storage what is due.
 
@@ -33,6 +32,10 @@ class Setback(NamedTuple):
         return cls(
             "hang", f"reading it took over {seconds:g} s: check that it is not damaged, or raise --time-limit"
         )
+
+    def ending(self, output: str) -> Outcome:
+        """The outcome of a run that this has stopped."""
+        return Outcome("failed", f"cannot go on with {output}: {self.cause}", 1)
 
 
 DEATH = Setback("death", "each worker that read it died, most likely for lack of memory")
@@ -64,7 +67,3 @@ def retry_delay(setback: Setback, attempts: int) -> float | None:
     if attempts >= _TRIES[setback.kind]:
         return None
     return 0.25 * 2**attempts if setback.kind == "transient" else 0
-
-
-def time_limit(spec: JobSpec, unit: Unit) -> float:
-    return Attempt(unit).time_limit(spec.options.time_limit)

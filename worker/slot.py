@@ -5,15 +5,17 @@ The child may crash, hang or hold the GIL. This process only waits for it, so it
 
 import logging
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from shardmill.tasks.progress import Due, Outcome
 from shardmill.worker import logs
 from shardmill.worker.child import Finished, Request, Result, Unseen, serve
 from shardmill.worker.ledger.changes import Lease
+from shardmill.worker.ledger.records import Submission
 from shardmill.worker.ledger.server import QueueError, Server
 from shardmill.worker.pool import Pool
-from shardmill.worker.retry import DEATH, Attempt, Setback, retry_delay
+from shardmill.worker.retry import ADVANCE, DEATH, Attempt, Setback, retry_delay
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +30,11 @@ class Timing(NamedTuple):
 
 
 class Slot:
-    def __init__(self, server: Server, worker: str, timing: Timing) -> None:
+    def __init__(
+        self, server: Server, worker: str, timing: Timing, on_job: Callable[[Submission], None]
+    ) -> None:
         self._server, self._worker, self._timing = server, worker, timing
-        self._pool = Pool(1, serve)
+        self._pool, self._on_job = Pool(1, serve), on_job
         self._must_hand_back = False
 
     def hand_back(self) -> None:
@@ -45,6 +49,8 @@ class Slot:
         try:
             if lease := Lease.claim(self._server, job_id, unit_id, self._worker, self._timing.lease):
                 logs.set_subject(job_id, lease.unit)
+                if lease.unit == ADVANCE:
+                    self._on_job(lease.job)
                 self._run(lease)
         except QueueError as error:
             log.warning("the unit will be sent again: %s", error)
@@ -65,10 +71,12 @@ class Slot:
             case Outcome() as outcome:
                 _conclude(lease, outcome)
             case Unseen(cause):
-                following = attempt.after(Setback("transient", cause))
-                _retry(lease, following if following and following.failed else None, cause)
+                following = attempt.after(setback := Setback("transient", cause))
+                _retry(
+                    lease, following if following and following.failed else None, setback
+                )  # Never given up.
             case Setback() as setback:
-                _retry(lease, attempt.after(setback), setback.cause)
+                _retry(lease, attempt.after(setback), setback)
             case None:
                 self.end_child()
                 log.info("stopped before the unit's end")
@@ -104,10 +112,11 @@ def _is_wanted(lease: Lease, progress: tuple[int, int]) -> bool:
         return True
 
 
-def _retry(lease: Lease, attempt: Attempt | None, cause: str) -> None:
+def _retry(lease: Lease, attempt: Attempt | None, setback: Setback) -> None:
+    cause = setback.cause
     log.warning("%s did not finish: %r", lease.ticket.task, cause)
     if attempt is None:
-        _conclude(lease, Outcome("failed", f"cannot go on with {lease.job.output}: {cause}", 1))
+        _conclude(lease, setback.ending(lease.job.output))
     else:
         lease.retry(attempt, f"{lease.unit.label}: {cause}" if lease.unit.label else cause)
 

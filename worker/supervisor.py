@@ -1,7 +1,6 @@
 """A worker: one Celery consumer for each slot, under a process that keeps them and the ledger in order.
 
 At each tick it replaces dead slots, reports itself, reconciles, and restores the jobs that Redis has lost.
-It never touches storage, so it can always fork.
 """
 
 import contextlib
@@ -22,9 +21,8 @@ from celery.platforms import set_pdeathsig
 from celery.worker import state
 
 from shardmill.worker.app import make_app
-from shardmill.worker.ledger.changes import restore_job
-from shardmill.worker.ledger.monitor import Monitor
-from shardmill.worker.ledger.records import Submission, WorkerStatus
+from shardmill.worker.keeper import JobKeeper
+from shardmill.worker.ledger.records import WorkerStatus
 from shardmill.worker.ledger.server import QueueError, Server
 from shardmill.worker.slot import Slot, Timing
 
@@ -41,10 +39,10 @@ class Supervisor:
         self._server, self._queues, self._timing = server, list(queues), timing
         self._name = f"{os.getpid()}@{socket.gethostname()}"
         self._slots: list[BaseProcess | None] = [None] * slots
-        self._jobs: dict[str, Submission] = {}
+        self._keeper = JobKeeper(server)
         self._started, self._memory, self._measure_at = time.time(), 0, 0.0
         self._is_cut_off, self._stop_requests = False, 0
-        self._slot = Slot(server, self._name, timing)  # Each process gets its own copy.
+        self._slot = Slot(server, self._name, timing, self._keeper.tell)  # Each fork gets its own copy.
         app = make_app(server, self._slot.run)
         setup_worker_optimizations(app)
         self._make_consumer = app.WorkController
@@ -110,7 +108,7 @@ class Supervisor:
             runs = self._server.call(
                 "tick", worker=status, lease=self._timing.lease, interval=self._timing.tick
             )
-            self._track(runs)
+            self._keeper.track(runs)
         except QueueError as error:
             if not self._is_cut_off:
                 log.warning("running units go on, and the worker waits: %s", error)
@@ -119,24 +117,6 @@ class Supervisor:
             if self._is_cut_off:
                 log.info("Redis is back")
             self._is_cut_off = False
-
-    def _track(self, runs: dict[str, str]) -> None:
-        """Remember each active job, and restore any that has gone without ending."""
-        for job_id in self._jobs.keys() - runs.keys():
-            if restore_job(self._server, self._jobs[job_id]):
-                log.info("restored job %s, which Redis had lost", job_id)
-            else:
-                self._learn(job_id)
-        for job_id, run in runs.items():
-            if job_id not in self._jobs or self._jobs[job_id].run != run:
-                self._learn(job_id)
-
-    def _learn(self, job_id: str) -> None:
-        job = Monitor(self._server).job(job_id)
-        if job and job.is_active:
-            self._jobs[job_id] = job.submission
-        elif job:
-            self._jobs.pop(job_id, None)
 
     def _memory_used(self) -> int:
         if time.monotonic() >= self._measure_at:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from shardmill.cli import options
+from shardmill.cli import imports, options
+from shardmill.cli.jobs import enqueue, queue_options
 
 if TYPE_CHECKING:
     from shardmill.tasks.spec import Action
@@ -14,8 +15,8 @@ if TYPE_CHECKING:
 
 @click.command(short_help="Show what a row is, the schema and the size. Writes nothing.")
 @options.together(options.inputs, options.read, options.shard_size, options.workers)
-@options.together(options.as_json, options.ignored_redis)
-def inspect(inputs: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
+@options.together(imports.option, options.as_json, options.ignored_redis)
+def inspect(inputs: tuple[str, ...], modules: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
     """Show the plan for converting INPUT: a file, a folder, a glob or a URL."""
     import tempfile
 
@@ -25,6 +26,7 @@ def inspect(inputs: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
     from shardmill.tasks.spec import make_spec
     from shardmill.worker.local import run_locally
 
+    imports.load(modules)
     with tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
         statuses = run_locally(make_spec("inspect", inputs, scratch, **keywords))
         outcome = raise_if_failed(follow(statuses, with_plan=False))
@@ -38,18 +40,27 @@ def inspect(inputs: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
 
 @click.command(short_help="Convert files into a dataset, here, on every core.")
 @options.together(options.inputs, options.output, options.read, options.write)
-@options.together(options.as_json, options.ignored_redis)
-def convert(inputs: tuple[str, ...], output: str, as_json: bool, **keywords: Any) -> int:
+@options.together(imports.option, options.as_json, options.ignored_redis)
+def convert(
+    inputs: tuple[str, ...], output: str, modules: tuple[str, ...], as_json: bool, **keywords: Any
+) -> int:
     """Convert INPUT (a file, a folder, a glob or a URL) into a dataset. Run it again to resume."""
+    imports.load(modules)
     return _run("convert", inputs, output, as_json, keywords)
 
 
 @click.command(short_help="Combine, compact or re-encode datasets.")
 @click.argument("datasets", metavar="DATASET...", nargs=-1, required=True)
-@options.together(options.output, options.write, options.as_json, options.ignored_redis)
-def merge(datasets: tuple[str, ...], output: str, as_json: bool, **keywords: Any) -> int:
-    """Write the rows of each DATASET, in order, as one dataset with one schema."""
-    return _run("merge", datasets, output, as_json, keywords)
+@options.together(options.output, options.write, queue_options)
+def merge(
+    datasets: tuple[str, ...], output: str, waits: bool, as_json: bool, redis: str | None, **keywords: Any
+) -> int:
+    """Write the rows of each DATASET, in order, as one dataset with one schema: here, or on a --queue."""
+    from shardmill.tasks.spec import make_spec
+
+    if keywords["queue"] is None:
+        return _run("merge", datasets, output, as_json, keywords)
+    return enqueue(make_spec("merge", datasets, output, **keywords), redis, waits=waits, as_json=as_json)
 
 
 def _run(

@@ -2,7 +2,7 @@
 
 import click
 
-from shardmill.cli import options
+from shardmill.cli import imports, options
 
 _worker_options = options.together(
     click.option(
@@ -18,9 +18,7 @@ _worker_options = options.together(
         multiple=True,
         help="Serve this queue. Repeatable.  [default: default]",
     ),
-    click.option(
-        "--import", "modules", metavar="MODULE", multiple=True, help="Load your own readers and functions."
-    ),
+    imports.option,
     click.option("--json", "as_json", is_flag=True, help="Log as JSON lines."),
 )
 
@@ -68,26 +66,8 @@ def worker(
     from shardmill.worker.supervisor import Supervisor
 
     logs.configure(as_json=as_json)
-    _import(modules)
+    imports.load(modules)
     Supervisor(server, sorted(set(names)), concurrency or usable_cpus(), Timing(lease, grace)).run()
-
-
-def _import(modules: tuple[str, ...]) -> None:
-    import importlib
-    import os
-    import sys
-
-    from shardmill.storage.errors import UsageError
-
-    if modules:
-        sys.path.append(os.getcwd())
-    for module in modules:
-        try:
-            importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            raise UsageError(
-                f"cannot import {module} ({error}): name one in this folder or on PYTHONPATH, without .py"
-            ) from None
 
 
 @click.command(short_help="Start Redis, a worker and the dashboard on this machine.")

@@ -16,11 +16,12 @@ class Fleet(contextlib.ExitStack):
         self.url, self.monitor = self.redis.url, self.redis.monitor
         self.submit = functools.partial(sm.submit, redis=self.url, shard_size=ONE_FILE)
 
-    def start_worker(self, *arguments, lease=SHORT_LEASE, **keywords):
+    def start_worker(self, *arguments, lease=SHORT_LEASE, is_awaited=True, **keywords):
         worker = Worker(
             self.url, self._folder, "--import=support.trapped", *arguments, lease=lease, **keywords
         )
-        return self.enter_context(worker).ready()
+        self.enter_context(worker)
+        return worker.ready() if is_awaited else worker
 
 
 @pytest.fixture

@@ -103,7 +103,6 @@ def test_a_worker_restores_a_job_that_redis_has_lost(fleet, inputs, out, loss):
 def test_units_that_end_during_an_outage_are_not_done_again(fleet, inputs, out):
     worker = fleet.start_worker(slots=1)
     job = submit_and_hold(fleet, inputs, out)
-    time.sleep(1)  # Two ticks, in which the worker notes the job.
     fleet.redis.stop()
     inputs.release("f2.h5")
     until(lambda: "will be sent again" in worker.log)

@@ -12,8 +12,6 @@ import pyarrow.dataset
 import pytest
 
 import shardmill as sm
-from shardmill.job import submit_spec
-from shardmill.tasks.spec import make_spec
 from support import cli, convert
 from support.servers import PATIENCE, until
 from support.traps import Inputs, dawdle, hold
@@ -94,9 +92,12 @@ def test_submitting_a_running_job_again_takes_it_over(shared, inputs, out):
     assert len(inputs.readers("f1.h5")) == 1
 
 
-def test_any_spec_can_be_queued(shared, inputs, tmp_path, out):
+def test_merge_runs_on_a_named_queue(shared, inputs, tmp_path, out):
     convert(inputs, tmp_path / "first")
-    submit_spec(make_spec("merge", tmp_path / "first", out), shared.url).wait(PATIENCE)
+    result = cli("merge", tmp_path / "first", "-o", out, "--queue=default", "--json", "--redis", shared.url)
+    job = sm.Job(json.loads(result.stdout)["id"], redis=shared.url)
+    job.wait(PATIENCE)
+    assert job.status().action == "merge"
     inputs.assert_converted(out)
 
 

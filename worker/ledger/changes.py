@@ -104,9 +104,6 @@ class Lease:
 
     def _call(self, operation: str, **given: Any) -> str:
         job = self.job
-        standing = self._server.call(
+        return self._server.call(
             operation, job=job.id, run=job.run, unit=self.unit.id, holder=self._holder, **given
         )
-        if standing == "forgotten":
-            restore_job(self._server, job)
-        return standing

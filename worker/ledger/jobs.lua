@@ -39,12 +39,10 @@ end
 local function as_holder(operation)
   return function(given)
     local job = find_job(given.job)
-    if not job then
-      return 'forgotten'
-    elseif job.ended or job.run ~= given.run then
+    if job and (job.ended or job.run ~= given.run) then
       return 'over'
     end
-    local ticket = find_ticket(job, given.unit)
+    local ticket = job and find_ticket(job, given.unit)
     if not ticket or ticket.holder ~= given.holder then
       return 'lapsed'
     end

@@ -49,7 +49,7 @@ class Monitor:
 
     def samples(self, job_id: str) -> list[Sample]:
         """Up to 240, evenly spread over the conversion so far."""
-        return [msgspec.json.decode(text, type=Sample) for text in self._call("samples", job=job_id) or ()]
+        return self._call("samples", list[Sample] | None, job=job_id) or []
 
     def slowest(self, job_id: str) -> list[Activity]:
         """The twenty finished shards that took longest, slowest first."""

@@ -38,7 +38,11 @@ function operations.part(given)
 end
 
 function operations.samples(given)
-  return list(call('LRANGE', key(given.job, 'samples'), 0, -1))
+  local found = {}
+  for i, sample in ipairs(call('LRANGE', key(given.job, 'samples'), 0, -1)) do
+    found[i] = cjson.decode(sample)
+  end
+  return list(found)
 end
 
 function operations.slowest(given)
