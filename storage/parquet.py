@@ -1,28 +1,87 @@
 """Parquet settings that suit tensors."""
 
 import base64
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardmill.storage.compare import identical
+from shardmill.storage.conform import conform, type_of
+from shardmill.storage.errors import UsageError
+
 
 def open_writer(sink: pa.NativeFile, schema: pa.Schema, compression: str) -> pq.ParquetWriter:
-    """Dictionaries and statistics help plain columns, but only cost time on the elements of arrays."""
+    """Dictionaries and statistics help plain columns. The elements of arrays are encoded by their type."""
     leaves = [leaf for field in schema for leaf in _leaves(field.name, field.type)]
-    plain = [path for path, _ in leaves if ".list.element" not in path]
-    # An enum that is written with no dictionary loses the order of its names.
-    enums = [path for path, arrow in leaves if pa.types.is_dictionary(arrow)]
-    # Floats compress better byte by byte. DuckDB cannot read that for float16.
-    floats = {path for path, arrow in leaves if arrow in (pa.float32(), pa.float64())} - set(plain)
+    plain = {path for path, _ in leaves if ".list.element" not in path}
+    encodings = {path: _encoding(arrow, compression) for path, arrow in leaves if path not in plain}
     return pq.ParquetWriter(
         sink,
         schema,
         compression=compression,
-        use_dictionary=plain + enums,
-        write_statistics=plain,
-        use_byte_stream_split=sorted(floats) if compression != "none" else False,
+        use_dictionary=[path for path, _ in leaves if not encodings.get(path)],
+        write_statistics=sorted(plain),
+        column_encoding={path: encoding for path, encoding in encodings.items() if encoding},
     )
+
+
+def _encoding(arrow: pa.DataType, compression: str) -> str | None:
+    """For the elements of an array. None stands for a dictionary."""
+    # Parquet stores a small integer in four bytes, and an enum without a dictionary loses its order.
+    if arrow in (pa.int8(), pa.uint8()) or pa.types.is_dictionary(arrow):
+        return None
+    if arrow in (pa.int16(), pa.uint16()):
+        return "DELTA_BINARY_PACKED"
+    # Floats compress better byte by byte. DuckDB cannot read that for float16.
+    is_split = arrow in (pa.float32(), pa.float64()) and compression != "none"
+    return "BYTE_STREAM_SPLIT" if is_split else "PLAIN"
+
+
+def check_types(schema: pa.Schema) -> None:
+    """Refuse, before any work is done, a column that Parquet has no type for."""
+    for field in schema if not _is_writable(schema) else ():
+        if not _is_writable(pa.schema([field])):
+            raise UsageError(
+                f"Parquet cannot hold the column {field.name!r} ({field.type}): use --format arrow, or --exclude it"
+            )
+
+
+def _is_writable(schema: pa.Schema) -> bool:
+    try:
+        pq.ParquetWriter(pa.MockOutputStream(), schema).close()
+    except (pa.ArrowException, OSError):
+        return False
+    return True
+
+
+def check_values(batch: pa.RecordBatch) -> None:
+    """Parquet counts dates in days and has no unit of seconds, so it cannot hold every such value."""
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if _may_not_fit(column.type) and not _survives(column):
+            raise UsageError(
+                f"Parquet cannot hold all the times in the column {name!r} exactly: use --format arrow"
+            )
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_not_fit(arrow: pa.DataType) -> bool:
+    return any(
+        pa.types.is_date64(leaf) or (pa.types.is_timestamp(leaf) and leaf.unit == "s")
+        for _, leaf in _leaves("", arrow)
+    )
+
+
+def _survives(column: pa.Array) -> bool:
+    sink = pa.BufferOutputStream()
+    try:
+        pq.write_table(pa.table([column], ["column"]), sink, compression="none")
+        found = pq.ParquetFile(sink.getvalue()).read(use_threads=False)[0].combine_chunks()
+    except pa.ArrowInvalid:
+        return False
+    kind = type_of(column)
+    return identical(conform(found, kind), conform(column, kind), kind)
 
 
 def _leaves(path: str, arrow: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:

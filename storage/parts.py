@@ -62,8 +62,13 @@ class PartWriter:
         self._session.__exit__(*error)
 
     def write(self, batch: pa.RecordBatch) -> None:
-        options = {"row_group_size": len(batch)} if self._is_parquet else {}
-        self._writer.write_batch(batch, **options)
+        if self._is_parquet:
+            from shardmill.storage.parquet import check_values
+
+            check_values(batch)
+            self._writer.write_batch(batch, row_group_size=len(batch))
+        else:
+            self._writer.write_batch(batch)
         self.batch_rows.append(len(batch))
 
     @property

@@ -27,7 +27,7 @@ from shardmill.tasks.progress import Unit
 from shardmill.tasks.shards import FileRange, Piece, Recipe, empty_spans
 from shardmill.tasks.sources import open_source
 from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Reading, Rows
-from shardmill.tasks.stored import StoredForm, StoredRange, read_stored
+from shardmill.tasks.stored import StoredRange, check_parts, read_stored
 
 
 class _Abandoned(Exception):
@@ -114,6 +114,10 @@ def convert_shard(job: Job, unit: Unit, watcher: Watcher) -> None:
     keys = job.staged(f"parts/{name}"), job.staged(f"constants/{name}")
     schema, widened_by = recipe.schema, None
     part = _copy(job.store, keys, pieces, recipe)
+    if part is None:
+        stored = [piece for piece in pieces if isinstance(piece, StoredRange)]
+        # A merge carries every row, so a part that it cuts up is checked once, with its first.
+        check_parts(piece for piece in stored if not piece.first_row or job.spec.action != "merge")
     while part is None:
         reader = ShardReader(recipe, schema, watcher)
         try:
@@ -166,10 +170,8 @@ def write_part(
 
 def _copy(store: Store, keys: tuple[str, str], pieces: list[Piece], recipe: Recipe) -> Part | None:
     """Copy the bytes of a shard that is one whole stored part and needs no change."""
-    stored = pieces[0]
-    if len(pieces) > 1 or not isinstance(stored, StoredRange) or stored.renamed or not stored.is_whole:
-        return None
-    if not stored.rows or recipe.forms[stored.dataset] != StoredForm(recipe.schema, recipe.encoding):
+    stored = recipe.unchanged(pieces)
+    if stored is None or not stored.rows:
         return None
 
     def copy(file: PartFile, key: str) -> PartFile:

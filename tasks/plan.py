@@ -15,7 +15,7 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.files import Failure, some_of
 from shardmill.storage.manifest import Origin, Part
 from shardmill.storage.receipts import Receipt
-from shardmill.storage.types import Record
+from shardmill.storage.types import Record, arrow_schema
 from shardmill.tasks import carry
 from shardmill.tasks.agreement import Claims, agree, check_columns
 from shardmill.tasks.job import Job
@@ -72,7 +72,7 @@ def make_plan(job: Job, listing: Listing, probed: list[Probed]) -> Plan:
     fixed = {
         kept.manifest.schema: [kept.location] for kept in listing.carried if kept.manifest.rows or not probed
     }
-    size = _shard_size(job, probed)
+    size = _shard_size(job, listing, probed)
 
     failed = job.failures()
     probed = [file for file in probed if file.file.name not in failed]
@@ -96,6 +96,10 @@ def make_plan(job: Job, listing: Listing, probed: list[Probed]) -> Plan:
         job.record_failures("plan", conflicts)
         cuts = _without(cuts, {failure.file for failure in conflicts})
 
+    if listing.encoding.format == "parquet":
+        from shardmill.storage.parquet import check_types
+
+        check_types(arrow_schema(schema))
     recipe = Recipe(basis, listing.read, layout.decision, schema, listing.encoding, forms)
     order, work = _assign(shards, recipe, job.spec.output, done)
     return Plan(
@@ -113,13 +117,15 @@ def _same_origin(first: Origin | None, other: Origin | None) -> bool:
     return first.options == other.options and first.layout["decision"] == other.layout["decision"]
 
 
-def _shard_size(job: Job, probed: list[Probed]) -> int:
+def _shard_size(job: Job, listing: Listing, probed: list[Probed]) -> int:
     """The first run's choice stands, so that a resumed job cuts its files in the same places."""
-    if job.spec.options.shard_size:
-        return job.spec.options.shard_size
+    if listing.shard_size:
+        return listing.shard_size
     total = sum(weight(probe.nbytes) for file in probed for probe in file.probes)
     workers = job.spec.options.workers or _USUAL_WORKERS
-    size = LARGEST_SHARD if job.spec.action == "merge" else even_shard_size(total, workers)
+    if job.spec.action == "merge":
+        return LARGEST_SHARD
+    size = max(even_shard_size(total, workers), carry.room_to_rewrite(listing))
     key = job.staged(f"shard-sizes/{job.spec.id}")
     return size if not total or records.save(job.store, key, size) else records.load(job.store, key, int)
 
@@ -167,7 +173,7 @@ def _without(cuts: _Cuts, files: set[str]) -> _Cuts:
 
 def _load_receipts(job: Job) -> list[Receipt]:
     folder = job.staged("receipts")
-    return [records.load(job.store, f"{folder}/{name}", Receipt) for name in job.store.names(folder)]
+    return records.load_all(job.store, [f"{folder}/{name}" for name in job.store.names(folder)], Receipt)
 
 
 def _items(job: Job, listing: Listing, cuts: _Cuts) -> Iterator[carry.Item]:
@@ -205,6 +211,8 @@ def _assign(
     order: list[Part | str] = []
     work = []
     for shard in shards:
+        if isinstance(shard, Shard) and (kept := recipe.unchanged(shard.pieces)) and kept.dataset == output:
+            shard = kept.part
         if isinstance(shard, Part):
             if recipe.forms[output].schema == recipe.schema:
                 order.append(shard)

@@ -68,8 +68,10 @@ def probe_files(job: Job, unit: Unit, watcher: Watcher) -> None:
 
 def collect(job: Job, work: Work, found: dict[str, Probed]) -> None:
     """Add the stored results of finished probe units to `found`."""
-    for unit, batch in work:
-        probes = records.load(job.store, job.staged(f"probes/{unit.id}"), dict[str, Probe])
+    stored = records.load_all(
+        job.store, [job.staged(f"probes/{unit.id}") for unit, _ in work], dict[str, Probe]
+    )
+    for (unit, batch), probes in zip(work, stored, strict=True):
         for file in (target.file for target in batch):
             if file.name in probes:
                 found.setdefault(file.name, Probed(file, [])).probes.append(probes[file.name])

@@ -45,6 +45,13 @@ class Recipe(msgspec.Struct, frozen=True):
     encoding: Encoding
     forms: dict[str, StoredForm]  # Of each dataset that rows are carried from.
 
+    def unchanged(self, pieces: Sequence[Piece]) -> StoredRange | None:
+        """The shard's only piece, if that is a whole stored part that will do as it is."""
+        stored = pieces[0]
+        if len(pieces) > 1 or not isinstance(stored, StoredRange) or stored.renamed or not stored.is_whole:
+            return None
+        return stored if self.forms[stored.dataset] == StoredForm(self.schema, self.encoding) else None
+
 
 def empty_spans(piece: Piece) -> list[Span]:
     if isinstance(piece, StoredRange):

@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardmill.storage.conform import conform_batch
 from shardmill.storage.constants import read_constants
 from shardmill.storage.manifest import Encoding, Part, Span
-from shardmill.storage.parts import read_batches
+from shardmill.storage.parts import check, read_batches
 from shardmill.storage.stores import open_store
 from shardmill.storage.types import Record
 from shardmill.tasks.batches import RunQueue
@@ -80,6 +80,13 @@ def _overlaps(part: Part, start: int, stop: int) -> list[tuple[int, slice]]:
     edges = list(itertools.accumulate(part.batch_rows, initial=0))
     numbers = range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
     return [(number, slice(max(0, start - edges[number]), stop - edges[number])) for number in numbers]
+
+
+def check_parts(ranges: Iterable[StoredRange]) -> None:
+    """Damaged rows must not be written anew, under a checksum that would vouch for them."""
+    for dataset, file in {(at.dataset, file) for at in ranges for file in (at.part.file, at.part.constants)}:
+        if file and file.path:
+            check(open_store(dataset), file)
 
 
 def read_stored(stored: StoredRange, schema: Record) -> Iterator[Rows | Constant]:

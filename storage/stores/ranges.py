@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 BLOCK_BYTES = 16 << 10  # The least that a small read fetches.
 _REQUEST_BYTES = 4 << 20
 _WINDOW_BYTES = 32 << 20  # Fetched at once.
-_SPARE_BYTES = 16 << 20
-_LARGEST_GAP = 1 << 20  # Fetching more than this takes longer than another request.
-_WASTE = 10  # One byte of gaps may be fetched for every so many that are asked for.
+_SPARE_BYTES = 32 << 20
+_TRIAL_BYTES = 16 << 20  # Of gaps, fetched in the hope that a later read will want them.
+_LARGEST_GAP = 768 << 10  # Fetching more than this takes longer than another request.
+_SLIGHT = 8  # So many bytes that are wanted may bring one that is not.
 _THREADS = 16
 
 Range = tuple[int, int]
@@ -35,7 +36,7 @@ def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 
 class _Spares:
-    """Bytes that were fetched without being asked for. The oldest are dropped first."""
+    """Blocks that hold bytes which were not asked for. The oldest are dropped first."""
 
     def __init__(self) -> None:
         self._blocks: dict[int, memoryview] = {}
@@ -57,26 +58,46 @@ class _Spares:
         self._nbytes -= len(self._blocks.pop(start))
         del self._starts[bisect.bisect_left(self._starts, start)]
 
-    def prefix(self, start: int, stop: int) -> memoryview:
-        """As much of the start of this range as one block holds."""
+    def prefix(self, start: int, stop: int) -> list[memoryview]:
+        """As much of the start of this range as is held."""
+        pieces = []
         with self._lock:
-            if index := bisect.bisect_right(self._starts, start):
+            while index := bisect.bisect_right(self._starts, start):
                 first = self._starts[index - 1]
-                return self._blocks[first][start - first : stop - first]
-        return memoryview(b"")
+                if not (piece := self._blocks[first][start - first : stop - first]):
+                    break
+                pieces.append(piece)
+                start += len(piece)
+        return pieces
 
 
-def _plan(ranges: list[Range], allowance: int) -> tuple[list[Range], list[Range]]:
-    """The requests that cover sorted ranges, and the gaps, up to `allowance` bytes, that they cover too."""
+def _length(pieces: list[memoryview]) -> int:
+    return sum(map(len, pieces))
+
+
+def _fill(buffer: memoryview, pieces: list[memoryview]) -> memoryview:
+    """Copy pieces to the start of a buffer, and return the rest of it."""
+    for piece in pieces:
+        buffer[: len(piece)], buffer = piece, buffer[len(piece) :]
+    return buffer
+
+
+def _plan(ranges: list[Range], allowance: int) -> tuple[list[Range], int]:
+    """The requests that cover sorted ranges, and the bytes of gaps that they cover too.
+
+    Those are the slight gaps, and up to `allowance` bytes of others.
+    """
     runs: list[list[int]] = []
-    gaps = []
+    gaps = 0
     for start, stop in ranges:
-        if not runs or (gap := start - runs[-1][1]) > min(_LARGEST_GAP, allowance):
+        gap = start - runs[-1][1] if runs else _LARGEST_GAP + 1
+        cost = gap if gap * _SLIGHT > stop - start else 0
+        if gap > _LARGEST_GAP or cost > allowance:
             runs.append([start, stop])
             continue
         if gap > 0:
-            allowance -= gap
-            gaps.append((runs[-1][1], start))
+            allowance -= cost
+            gaps += gap
         runs[-1][1] = max(runs[-1][1], stop)
     requests: list[Range] = []
     for start, stop in runs:
@@ -97,15 +118,14 @@ class RemoteBlob(Blob):
         self.size, self._fetch = size, fetch
         self._spares = _Spares()
         self._spares.add(0, head)
-        self._credit = min(size // 8, _REQUEST_BYTES)  # For gaps that a later read may want, and repay.
+        self._gap_bytes = self._reused_bytes = 0
         self._last_block = range(len(head))
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         for at in range(0, buffer.nbytes, _WINDOW_BYTES):
             target = buffer[at : at + _WINDOW_BYTES]
             (pieces,) = self._gather([(offset + at, offset + at + target.nbytes)])
-            for piece in pieces:
-                target[: len(piece)], target = piece, target[len(piece) :]
+            _fill(target, pieces)
 
     def read_ranges(self, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes | memoryview]:
         ranges = zip(offsets, sizes, itertools.accumulate(sizes, initial=0), strict=False)
@@ -118,14 +138,12 @@ class RemoteBlob(Blob):
         if (end := max(stop for _, stop in ranges)) > self.size:
             raise EOFError(f"the file ends before byte {end:,}")
         held = [self._spares.prefix(*wanted) for wanted in ranges]
-        missing = [(start + len(head), stop) for (start, stop), head in zip(ranges, held, strict=True)]
+        missing = [(start + _length(head), stop) for (start, stop), head in zip(ranges, held, strict=True)]
         missed = sorted(rest for rest in missing if rest[0] < rest[1])
         # If an earlier read's gaps held some of these ranges, their own gaps have been read already.
-        loan = self._credit if len(missed) == len(ranges) else 0
-        share = sum(stop - start for start, stop in ranges) // _WASTE
-        requests, gaps = _plan(missed, share + loan)
-        spent = sum(stop - start for start, stop in gaps)
-        self._credit = min(_SPARE_BYTES, self._credit + share + sum(map(len, held)) - spent)
+        requests, gaps = _plan(missed, self._allowance() if len(missed) == len(ranges) else 0)
+        self._gap_bytes += gaps
+        self._reused_bytes += sum(map(_length, held))
         bodies = concurrently(lambda request: self._fetch(*request), requests)
         starts = [start for start, _ in requests]
 
@@ -133,18 +151,25 @@ class RemoteBlob(Blob):
             numbers = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
             return [bodies[n][max(0, start - starts[n]) : stop - starts[n]] for n in numbers if start < stop]
 
-        for gap in gaps:
-            self._spares.add(gap[0], memoryview(b"".join(cut(*gap))))
-        return [[head] * bool(head) + cut(*rest) for head, rest in zip(held, missing, strict=True)]
+        for start, body in zip(starts, bodies, strict=True) if gaps else ():
+            self._spares.add(start, body)
+        return [head + cut(*rest) for head, rest in zip(held, missing, strict=True)]
+
+    def _allowance(self) -> int:
+        """Gaps are fetched for as long as nearly all get used."""
+        unused = self._gap_bytes - self._reused_bytes
+        if self._gap_bytes and unused * _SLIGHT <= self._reused_bytes:
+            return _TRIAL_BYTES
+        return max(0, min(self.size // _SLIGHT, _TRIAL_BYTES) - max(0, unused))
 
     def read_cached(self, buffer: memoryview, offset: int) -> None:
         """Fetch a block around a small read. Blocks grow for as long as the reads stay close together."""
-        while held := self._spares.prefix(offset, offset + buffer.nbytes):
-            buffer[: len(held)], buffer, offset = held, buffer[len(held) :], offset + len(held)
+        held = self._spares.prefix(offset, offset + buffer.nbytes)
+        buffer, offset = _fill(buffer, held), offset + _length(held)
         last = self._last_block
         is_close = last.start <= offset < last.stop + min(len(last), 4 * BLOCK_BYTES)
         size = min(2 * len(last), _REQUEST_BYTES) if is_close else BLOCK_BYTES
-        if buffer.nbytes > max(size, _LARGEST_GAP // 4):
+        if buffer.nbytes > max(size, 16 * BLOCK_BYTES):
             self.read_into(buffer, offset)
         elif buffer.nbytes:
             block = self._fetch(offset, min(offset + max(size, buffer.nbytes), self.size))

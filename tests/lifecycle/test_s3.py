@@ -190,7 +190,7 @@ def test_any_mix_of_reads_gives_the_files_bytes(calls):
             assert (bytes(data) == DATA[offset : offset + size]) is True
 
 
-@pytest.mark.parametrize(("arrays", "most_requests"), [([0, 1], 160), ([0], 320)])
+@pytest.mark.parametrize(("arrays", "most_requests"), [([0, 1], 40), ([0], 320)])
 def test_alternating_chunks_cost_few_extra_bytes(arrays, most_requests):
     blob, fetched = counted_blob()
     chunk, batch = 64 << 10, 2 << 20
@@ -198,7 +198,7 @@ def test_alternating_chunks_cost_few_extra_bytes(arrays, most_requests):
         for array in arrays:
             offsets = range(start + array * chunk, start + batch, 2 * chunk)
             list(blob.read_ranges(offsets, [chunk] * len(offsets)))
-    assert sum(fetched) <= 1.1 * len(DATA) * len(arrays) / 2 + (4 << 20)
+    assert sum(fetched) <= len(DATA) * len(arrays) / 2 + len(DATA) / 8
     assert len(fetched) <= most_requests
 
 

@@ -4,6 +4,7 @@ Import the fixtures `s3_server` and `bucket`. The server can also delay, count a
 """
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -147,9 +148,16 @@ class _Front:
 def _main():
     import logging
 
+    from moto.s3.models import FakeKey
     from moto.server import create_backend_app
     from werkzeug.serving import make_server
 
+    # moto reads the whole of an object for each range of it.
+    whole = FakeKey.value
+    cached = functools.lru_cache(4)(lambda key, _etag, _size: whole.fget(key))
+    FakeKey.value = whole.getter(
+        lambda key: cached(key, key._etag, key.size) if key.size > 1 << 24 else whole.fget(key)
+    )
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = make_server("127.0.0.1", 0, _Front(create_backend_app("s3")), threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
