@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 import tempfile
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +11,11 @@ import shardmill
 from shardmill.outcomes import raise_if_failed
 from shardmill.progress import follow
 from shardmill.storage.errors import StorageError
-from shardmill.storage.stores import absolute
+from shardmill.storage.stores import absolute, is_url
 from shardmill.tasks.progress import Outcome, PlanSummary
 from shardmill.tasks.spec import Inputs, JobSpec, Location, make_spec
 from shardmill.tasks.verdict import Verdict, VerifyRequest
-from shardmill.worker.helper import in_helper
+from shardmill.worker.helper import in_fork, in_helper
 from shardmill.worker.status import Status
 
 if TYPE_CHECKING:
@@ -51,8 +52,14 @@ def verify(dataset: Location, *, sources: bool = False, workers: int | None = No
     Raises `StorageError` with all that is wrong.
     """
     request = VerifyRequest(absolute(dataset), sources, workers)
-    with in_helper("shardmill.worker.verify:verify_locally", request, Verdict) as verdicts:
-        *_, verdict = verdicts
+    if sources and _has_functions() and _has_used_object_store():
+        from shardmill.worker.inline import verify_inline
+
+        verdict = verify_inline(request)
+    else:
+        helper = in_fork if sources and _has_functions() else in_helper
+        with helper("shardmill.worker.verify:verify_locally", request, Verdict) as verdicts:
+            *_, verdict = verdicts
     if verdict.problems:
         raise StorageError("\n  ".join([f"{request.dataset} failed verification:", *verdict.problems]))
     return verdict
@@ -68,6 +75,23 @@ def run_and_open(spec: JobSpec, *, progress: bool, redis: str | None = None) -> 
 
 
 def _run(spec: JobSpec, *, progress: bool, then_import: str = __name__) -> Outcome:
-    with in_helper("shardmill.worker.local:run_locally", spec, Status) as statuses:
+    inherits_steps = spec.options.mode in ("append", "sync") and not spec.read.steps
+    needs_functions = _has_functions() and (inherits_steps or spec.read.calls_functions)
+    if needs_functions and _has_used_object_store() and any(map(is_url, (*spec.inputs, spec.output))):
+        from shardmill.worker.inline import run_inline
+
+        return raise_if_failed(follow(run_inline(spec), visible=progress))
+    helper = in_fork if needs_functions else in_helper
+    with helper("shardmill.worker.local:run_locally", spec, Status) as statuses:
         importlib.import_module(then_import)  # While the helper starts, this process would only wait.
         return raise_if_failed(follow(statuses, visible=progress))
+
+
+def _has_functions() -> bool:
+    functions = sys.modules.get("shardmill.tasks.frames.functions")
+    return bool(functions and functions.any_registered())
+
+
+def _has_used_object_store() -> bool:
+    """Its threads do not survive a fork, and a child that used it again would wait for them for ever."""
+    return "obstore" in sys.modules

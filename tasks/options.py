@@ -19,6 +19,11 @@ class ReadOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
     steps: tuple[dict[str, Any], ...] = ()  # A frame's, as JSON: only a job that has some loads their types.
     sides: tuple["Side", ...] = ()  # What the readers "concat" and "zip" combine.
 
+    @property
+    def calls_functions(self) -> bool:
+        is_own = any(step.get("type") == "map" for step in self.steps)
+        return is_own or any(side.read.calls_functions for side in self.sides)
+
 
 class Side(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Inputs that are read in their own way."""

@@ -19,6 +19,7 @@ Action: TypeAlias = Literal["convert", "inspect", "merge"]
 
 _OPTION_GROUPS = (ReadOptions, WriteOptions, RunOptions)
 _PATTERN_LISTS = ("include", "exclude", "constant", "attach")
+_STEP_KEYWORDS = ("set", "where")
 
 
 class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,15 +39,9 @@ def new_run() -> str:
 
 
 def make_spec(action: Action, inputs: Inputs, output: Location, **keywords: Any) -> JobSpec:
-    """Check a call's arguments. The keywords are the fields of the three groups of options."""
-    locations = tuple(map(absolute, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
-    if not locations:
-        raise UsageError("no input was given: name a file, a folder, a glob or a URL")
-    output = absolute(output)
-    for location in (*locations, output):
-        check_name(location)
-        if re.match(r"\w+://[^/]*:[^/]*@", location):
-            raise UsageError("a URL holds a password, which would be stored: give it through the environment")
+    """Check a call's arguments. The keywords are `set`, `where` and the fields of the groups of options."""
+    locations, output = locate(inputs), absolute(output)
+    check_name(output)
     read, write, options = parse_options(keywords)
     if action == "merge" and read != ReadOptions():
         raise UsageError("merge copies rows as they are and takes no read options: use convert")
@@ -63,6 +58,15 @@ def make_spec(action: Action, inputs: Inputs, output: Location, **keywords: Any)
     )
 
 
+def locate(inputs: Inputs) -> tuple[str, ...]:
+    locations = tuple(map(absolute, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
+    if not locations:
+        raise UsageError("no input was given: name a file, a folder, a glob or a URL")
+    for location in locations:
+        check_name(location)
+    return locations
+
+
 def check_name(path: str) -> None:
     if not path.isascii() and re.search("[\ud800-\udfff]", path):
         raise UsageError(f"the name {os.fsencode(path)!r} is not UTF-8: rename it")
@@ -73,9 +77,16 @@ def parse_options(keywords: dict[str, Any]) -> tuple[ReadOptions, WriteOptions, 
     given |= {name: [given[name]] for name in _PATTERN_LISTS if isinstance(given.get(name), str)}
     if isinstance(given.get("shard_size"), str):
         given["shard_size"] = parse_size(given["shard_size"])
+    if isinstance(own := given.get("reader_options"), dict):
+        given["reader_options"] = {name: _as_text(value) for name, value in own.items()}
+    if written := [(name, given.pop(name)) for name in list(given) if name in _STEP_KEYWORDS]:
+        from shardmill.tasks.frames.parse import parse_steps
+
+        given["steps"] = (*given.get("steps", ()), *parse_steps(written))
     known = [name for group in _OPTION_GROUPS for name in group.__struct_fields__]
     if unknown := given.keys() - known:
-        raise UsageError(f"there is no option {min(unknown)!r}: the options are {', '.join(known)}")
+        offered = [name for name in (*known, *_STEP_KEYWORDS) if name not in ("steps", "sides")]
+        raise UsageError(f"there is no option {min(unknown)!r}: the options are {', '.join(offered)}")
     groups: list[Any] = []
     for group in _OPTION_GROUPS:
         try:
@@ -86,6 +97,10 @@ def parse_options(keywords: dict[str, Any]) -> tuple[ReadOptions, WriteOptions, 
             problem, _, place = str(error).partition(" - at `$.")
             raise UsageError(f"the option {place.rstrip('`')} is wrong: {problem}") from None
     return groups[0], groups[1], groups[2]
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=str).decode()
 
 
 def parse_size(text: str) -> int:

@@ -1,7 +1,8 @@
-"""Run a generator that forks a pool from a fresh process.
+"""Run a generator that forks a pool from a process of its own.
 
-A caller's own process may have threads or open stores, which makes forking it unsafe, and may have no
-`__main__` guard, which rules out spawning it again.
+A caller's process may have threads or open stores, which makes forking it unsafe, and may have no
+`__main__` guard, which rules out spawning it again. So the helper is a fresh process, unless the work needs
+the caller's batch functions: no other process could import those of a script or a notebook.
 """
 
 import contextlib
@@ -11,8 +12,8 @@ import signal
 import subprocess
 import sys
 import typing
-from collections.abc import Iterator
-from typing import IO, TypeVar
+from collections.abc import Callable, Iterator
+from typing import IO, Any, TypeVar
 
 import msgspec
 
@@ -37,30 +38,51 @@ def in_helper(generator: str, argument: msgspec.Struct, item: type[T]) -> Iterat
             assert helper.stdin
             with helper.stdin:
                 helper.stdin.write(msgspec.json.encode(argument))
-            yield _items(helper, lines, item)
+            yield _items(helper.wait, lines, item)
         finally:
             helper.terminate()
 
 
-def _items(helper: subprocess.Popen[bytes], lines: IO[bytes], item: type[T]) -> Iterator[T]:
+@contextlib.contextmanager
+def in_fork(generator: str, argument: msgspec.Struct, item: type[T]) -> Iterator[Iterator[T]]:
+    """As `in_helper`, in a copy of this process."""
+    import multiprocessing
+
+    function = pkgutil.resolve_name(generator)
+    ours, theirs = os.pipe()
+
+    def serve() -> None:
+        os.close(ours)
+        _serve(function, argument, theirs)
+
+    def wait() -> int:
+        helper.join()
+        return helper.exitcode or 0
+
+    helper = multiprocessing.get_context("fork").Process(target=serve)
+    with open(ours, "rb") as lines, contextlib.ExitStack() as stack:
+        with open(theirs, "wb"):
+            helper.start()
+        stack.callback(wait)
+        stack.callback(helper.terminate)
+        yield _items(wait, lines, item)
+
+
+def _items(wait: Callable[[], int], lines: IO[bytes], item: type[T]) -> Iterator[T]:
     for line in lines:
         exit_status, payload = msgspec.json.decode(line, type=tuple[int, msgspec.Raw])
         if exit_status:
             error = UsageError if exit_status == UsageError.exit_status else ShardmillError
             raise error(msgspec.json.decode(payload))
         yield msgspec.json.decode(payload, type=item)
-    if helper.wait():
-        raise ShardmillError(
-            f"the working process stopped with status {helper.returncode}: run again to resume"
-        )
+    if status := wait():
+        raise ShardmillError(f"the working process stopped with status {status}: run again to resume")
 
 
-def _main(generator: str, descriptor: int) -> None:
+def _serve(function: Callable[[Any], Iterator[Any]], argument: msgspec.Struct, descriptor: int) -> None:
+    signal.set_wakeup_fd(-1)  # A notebook's event loop would take these signals for its own.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(1))
-    function = pkgutil.resolve_name(generator)
-    argument_type = next(iter(typing.get_type_hints(function).values()))
-    argument = msgspec.json.decode(sys.stdin.buffer.read(), type=argument_type)
     with contextlib.suppress(BrokenPipeError), open(descriptor, "wb") as lines:
         try:
             for item in function(argument):
@@ -69,6 +91,13 @@ def _main(generator: str, descriptor: int) -> None:
         except ShardmillError as error:
             lines.write(msgspec.json.encode((error.exit_status, str(error))) + b"\n")
     os._exit(0)  # Tearing down the imported libraries takes longer than a small job.
+
+
+def _main(generator: str, descriptor: int) -> None:
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(1))
+    function = pkgutil.resolve_name(generator)
+    argument_type = next(iter(typing.get_type_hints(function).values()))
+    _serve(function, msgspec.json.decode(sys.stdin.buffer.read(), type=argument_type), descriptor)
 
 
 if __name__ == "__main__":

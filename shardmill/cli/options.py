@@ -1,9 +1,14 @@
 """Options that several commands share. Their names are the keywords of the Python calls."""
 
+import importlib
+import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import click
+
+from shardmill.storage.errors import UsageError
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -31,6 +36,60 @@ def _pairs(_context: click.Context, _option: click.Parameter, values: tuple[str,
     return dict(value.split("=", 1) for value in values)
 
 
+def _import(_context: click.Context, _option: click.Parameter, modules: tuple[str, ...]) -> None:
+    if modules:
+        sys.path.append(os.getcwd())
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise UsageError(
+                f"cannot import {module} ({error}): name one in this folder or on PYTHONPATH, without .py"
+            ) from None
+
+
+class _StepOption(click.Option):
+    """One of the options that add a step. Click keeps each one's values in order, but not their mixture."""
+
+    def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
+        super().add_to_parser(parser, ctx)
+        if not self.expose_value:
+            return
+        parse = parser.parse_args
+
+        def parse_and_note(args: list[str]) -> Any:
+            values, _, order = parsed = parse(args)
+            left = {option: iter(values[option.name]) for option in order if isinstance(option, _StepOption)}
+            ctx.meta["steps"] = [
+                (option.opts[0][2:], next(left[option])) for option in order if option in left
+            ]
+            return parsed
+
+        parser.parse_args = parse_and_note
+
+
+def _steps(context: click.Context, _option: click.Parameter, _values: tuple[str, ...]) -> Any:
+    if not context.meta["steps"]:
+        return None
+    from shardmill.tasks.frames.parse import parse_steps
+
+    return parse_steps(context.meta["steps"])
+
+
+def _step(*names: str, metavar: str, help: str, **keywords: Any) -> Decorator:
+    keywords = keywords or {"expose_value": False}
+    return click.option(*names, cls=_StepOption, metavar=metavar, multiple=True, help=help, **keywords)
+
+
+imports = click.option(
+    "--import",
+    metavar="MODULE",
+    multiple=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_import,
+    help="Load your own batch functions.",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 redis = click.option(
     "--redis", metavar="URL", help="The queue's Redis.  [default: SHARDMILL_REDIS, or redis://localhost:6379]"
@@ -70,6 +129,10 @@ read = together(
     _patterns("--attach", "Repeat matching constants onto every row."),
     click.option("--nest", is_flag=True, help="Store obs/qpos as the field qpos of a struct obs."),
     click.option("--raw", is_flag=True, help="Apply no convention: keep every dataset as stored."),
+    _step("--set", "steps", metavar="NAME=EXPR", help="Add or replace a column.", callback=_steps),
+    _step("--where", metavar="EXPR", help="Keep only the rows for which this is true."),
+    _step("--map", metavar="NAME", help="Apply a batch function. Steps run in the order given."),
+    imports,
 )
 
 write = together(

@@ -1,0 +1,39 @@
+"""Lazy frames: record DataFrame-style steps, and run them while converting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from shardmill.frame.frame import Frame
+from shardmill.storage.errors import UsageError
+from shardmill.tasks.frames.expression import Expr, col
+from shardmill.tasks.frames.functions import register
+from shardmill.tasks.options import RunOptions, Side, WriteOptions
+from shardmill.tasks.spec import Inputs, locate, parse_options
+
+__all__ = ["Expr", "Frame", "batch_function", "col", "read"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def read(inputs: Inputs, **options: Any) -> Frame:
+    """A frame over files or a dataset, with the read options of `convert`. Nothing is read yet."""
+    if late := options.keys() & {*WriteOptions.__struct_fields__, *RunOptions.__struct_fields__}:
+        raise UsageError(f"{min(late)} is not a read option: give it to the frame's convert or submit")
+    return Frame(Side(locate(inputs), parse_options(options)[0]))
+
+
+@overload
+def batch_function(function: Function, /, *, name: str | None = None) -> Function: ...
+@overload
+def batch_function(name: str | None = None) -> Callable[[Function], Function]: ...
+def batch_function(function: Any = None, /, *, name: str | None = None) -> Any:  # type: ignore[misc]
+    """Register a function for `Frame.map_batches`, under its own name or the one given.
+
+    It takes a dict of NumPy columns, and returns a dict of those to add or replace, with as many rows.
+    """
+    if not callable(function):
+        return lambda decorated: batch_function(decorated, name=function or name)
+    register(function, name or function.__name__)
+    return function

@@ -1,0 +1,245 @@
+"""The `Frame`: what is done to it is recorded, and runs when it is converted or read."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.dataset.formats import BatchFormat, Dtypes, FormatName
+from shardmill.dataset.streams import SHUFFLE_BYTES, prefetched, rebatch, shuffled
+from shardmill.frame.record import Combined, Recording
+from shardmill.storage.conform import conform_batch
+from shardmill.storage.decode import split_rows
+from shardmill.storage.errors import UsageError
+from shardmill.storage.types import SOURCE_COLUMN, part_schema
+from shardmill.tasks.frames.expression import Expr
+from shardmill.tasks.frames.functions import BatchFunction, name_of
+from shardmill.tasks.frames.parse import parse
+from shardmill.tasks.frames.tree import Drop, Map, Rename, Select, Set, Where, decode_steps
+from shardmill.tasks.options import ReadOptions, Side
+from shardmill.tasks.spec import JobSpec, Location, make_spec, parse_size
+
+if TYPE_CHECKING:
+    from shardmill.dataset import Dataset
+    from shardmill.job import Job
+    from shardmill.tasks.frames.stream import Stream
+
+_ROWS_AT_ONCE = 256
+
+
+class Frame:
+    """Make one with `shardmill.read`. Assignment and `del` change a frame; all else returns a new one."""
+
+    __slots__ = ("_recording",)
+    _recording: Recording
+
+    def __init__(self, start: Side | Recording) -> None:
+        if isinstance(start, Side):
+            origin = Side(start.inputs, msgspec.structs.replace(start.read, steps=()))
+            start = Recording(origin, decode_steps(start.read.steps))
+        self._recording = start
+
+    def __getitem__(self, key: Any) -> Any:
+        """A column by its name, or a frame of the listed columns or of the rows where a mask is true."""
+        if isinstance(key, str):
+            return self._recording.column(key)
+        if isinstance(key, Expr):
+            return self.filter(key)
+        return Frame(self._recording.then(Select(_names(key))))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") and name != SOURCE_COLUMN:
+            raise AttributeError(name)
+        return self[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if not isinstance(name, str) or not name:
+            raise UsageError("assign to one column by its name, and use np.where to change only some rows")
+        self._recording = self._recording.then(Set(name, self._recording.node(value)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_recording":
+            object.__setattr__(self, name, value)
+        elif hasattr(Frame, name):
+            raise UsageError(f"df.{name} cannot be assigned: write df[{name!r}] = ... or use df.rename")
+        else:
+            self[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        self._recording = self.drop(name)._recording
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.columns
+
+    def __len__(self) -> NoReturn:
+        raise TypeError("a frame's rows are counted only as it runs: take len(df.convert(...))")
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return "\n  ".join(["Frame", *self._recording.lines()])
+
+    def copy(self) -> Frame:
+        return Frame(self._recording)
+
+    def row_index(self) -> Expr:
+        """Each row's index within its source, counted before any filter."""
+        return self._recording.row_index()
+
+    def filter(self, condition: Expr | str) -> Frame:
+        """Keep the rows where the condition is true. Text is read as for `--where`."""
+        if not isinstance(condition, Expr | str):
+            raise UsageError("filter takes a condition on columns, such as df.snr > 0")
+        condition = parse(condition) if isinstance(condition, str) else condition
+        return Frame(self._recording.then(Where(self._recording.node(condition))))
+
+    def drop(self, columns: str | Iterable[str]) -> Frame:
+        return Frame(self._recording.then(Drop(_names(columns))))
+
+    def rename(self, columns: Mapping[str, str]) -> Frame:
+        """From each old name to its new one."""
+        names = dict(zip(_names(columns), _names(columns.values()), strict=True))
+        return Frame(self._recording.then(Rename(names)))
+
+    def map_batches(
+        self, function: BatchFunction | str, /, columns: str | Iterable[str] | None = None, **arguments: Any
+    ) -> Frame:
+        """Apply a registered batch function to `columns`, or to all. It also gets `arguments`, as JSON."""
+        try:
+            stored = msgspec.json.decode(msgspec.json.encode(arguments))
+            if repr(msgspec.msgpack.decode(msgspec.msgpack.encode(arguments))) != repr(stored):
+                raise TypeError("one of them would change")
+        except (TypeError, OverflowError) as error:
+            raise UsageError(
+                f"the arguments are stored as JSON ({error}): use finite numbers, text and lists"
+            ) from None
+        names = None if columns is None else _names(columns)
+        return Frame(self._recording.then(Map(name_of(function), "", names, stored)))
+
+    def concat(self, *others: Frame | Iterable[Frame]) -> Frame:
+        """This frame's rows, then those of the others. A column that some lack is null there."""
+        frames = [
+            self,
+            *(frame for other in others for frame in (other if isinstance(other, list | tuple) else [other])),
+        ]
+        sides: list[Recording] = []
+        for origin, steps in map(_recording_of, frames):
+            is_plain_concat = isinstance(origin, Combined) and origin.how == "concat" and not steps
+            sides += origin.sides if is_plain_concat else [Recording(origin, steps)]  # type: ignore[union-attr]
+        return Frame(Recording(Combined("concat", tuple(sides))))
+
+    def zip(self, other: Frame) -> Frame:
+        """Each row beside the same row of a frame of equal length. `_source` stays this frame's."""
+        return Frame(Recording(Combined("zip", (self._recording, _recording_of(other)))))
+
+    @property
+    def schema(self) -> pa.Schema:
+        """From the files' metadata, and from the first rows where the steps need them."""
+        return part_schema(self._stream().schema, "arrow")
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._stream().schema.names)
+
+    def head(self, count: int = 5, *, format: FormatName = "numpy") -> Any:
+        """The first rows, as one batch."""
+        stream = self._stream()
+        first = next(_regrouped(stream, count, iter), None) if count > 0 else None
+        return BatchFormat(format).from_arrow(first or stream.no_rows())
+
+    def batches(
+        self,
+        size: int,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        buffer_size: int | str = SHUFFLE_BYTES,
+        drop_last: bool = False,
+        format: FormatName = "numpy",
+        dtype: Dtypes = None,
+        pad: bool | float = False,
+    ) -> Iterator[Any]:
+        """One pass over the inputs, in this process. `shuffle` mixes rows within `buffer_size` bytes."""
+        if size < 1:
+            raise UsageError(f"a batch needs at least one row, not {size}")
+        form, stream = BatchFormat(format, dtype, pad), self._stream()
+        buffer = parse_size(buffer_size) if isinstance(buffer_size, str) else buffer_size
+        mix = functools.partial(shuffled, seed=seed, buffer_size=buffer) if shuffle else iter
+        batches = (batch for batch in _regrouped(stream, size, mix) if len(batch) == size or not drop_last)
+        return map(form.from_arrow, prefetched(batches, 2))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Each row, as a dict."""
+        return (
+            row
+            for batch in self.batches(_ROWS_AT_ONCE)
+            for row in split_rows(batch, len(batch[SOURCE_COLUMN]))
+        )
+
+    def convert(
+        self, output: Location, *, progress: bool = True, redis: str | None = None, **options: Any
+    ) -> Dataset:
+        """Run here, on every core, with the write options of `shardmill.convert`."""
+        from shardmill.api import run_and_open
+
+        return run_and_open(self._spec(output, options), progress=progress, redis=redis)
+
+    def submit(self, output: Location, *, redis: str | None = None, **options: Any) -> Job:
+        """Run on the queue, with the write options of `shardmill.submit`."""
+        from shardmill.job import submit_spec
+
+        return submit_spec(self._spec(output, options), redis)
+
+    def _spec(self, output: Location, options: dict[str, Any]) -> JobSpec:
+        if early := options.keys() & set(ReadOptions.__struct_fields__):
+            raise UsageError(f"{min(early)} is a read option: give it to shardmill.read")
+        side = self._recording.side()
+        return make_spec("convert", side.inputs, output, **msgspec.structs.asdict(side.read), **options)
+
+    def _stream(self) -> Stream:
+        from shardmill.tasks.frames.stream import Stream
+
+        return Stream(self._recording.side())
+
+
+def _regrouped(
+    stream: Stream, size: int, mix: Callable[..., Iterator[pa.RecordBatch]]
+) -> Iterator[pa.RecordBatch]:
+    """Where the schema widens, the rows left over from before are widened to join those after."""
+    left: list[pa.RecordBatch] = []
+    for schema, group in itertools.groupby(stream, operator.itemgetter(0)):
+        widened = [
+            conform_batch(batch, schema).append_column(SOURCE_COLUMN, batch[SOURCE_COLUMN]) for batch in left
+        ]
+        left = []
+        for batch in rebatch(itertools.chain(widened, mix(batch for _, batch in group)), size):
+            if len(batch) < size:
+                left.append(batch)
+            else:
+                yield batch
+    yield from left
+
+
+def _recording_of(frame: Any) -> Recording:
+    if not isinstance(frame, Frame):
+        raise UsageError(
+            f"frames combine only with frames, not with a {type(frame).__name__}: use shardmill.read"
+        )
+    return frame._recording
+
+
+def _names(given: Any) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(name, str) and name for name in names):
+        raise UsageError(
+            f"{given!r:.60} does not name columns. A frame's rows are chosen by a condition, "
+            "such as df[df.row_index() < 10], and shown by df.head()"
+        )
+    return tuple(map(str, names))

@@ -1,0 +1,74 @@
+"""A column of one batch, computed only if something needs it, and only for the rows still kept by then."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from shardmill.storage.arrays import Integers
+from shardmill.tasks.frames.operations.base import Value
+from shardmill.tasks.frames.values import Jagged, decode, encode, take_column, take_value
+
+_LONGEST_CHAIN = 16  # Of columns that wait for each other. Longer ones could exhaust Python's stack.
+
+
+class Selection:
+    """The rows of a batch that its filters have kept so far."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.filters: list[Integers] = []  # Each indexes the rows that the one before it left.
+
+    def keep(self, rows: Integers) -> None:
+        if len(rows) < self.count:
+            self.count = len(rows)
+            self.filters.append(rows)
+
+    def since(self, filters: int) -> Integers | None:
+        """The rows that are left of those that there were after so many filters, or None for all."""
+        rows = None
+        for later in self.filters[filters:]:
+            rows = later if rows is None else rows[later]
+        return rows
+
+
+class Cells:
+    def __init__(
+        self, selection: Selection, make: Callable[[], Value | pa.Array], uses: Sequence["Cells"] = ()
+    ) -> None:
+        self._selection, self._make = selection, make
+        self._made: Any = None
+        self._decoded: Value | Jagged | None = None
+        self._filters = 0
+        self.reads: frozenset[str] = frozenset().union(*(cells.reads for cells in uses))  # Input columns.
+        self.copy_of: str | None = None  # The input column that this is, unchanged.
+        self._chain: int = 1 + max((cells._chain for cells in uses), default=0)
+        if self._chain > _LONGEST_CHAIN:
+            self._settle()
+
+    @classmethod
+    def given(cls, selection: Selection, column: pa.Array, reads: frozenset[str]) -> "Cells":
+        cells = cls(selection, lambda: column)
+        cells.reads = reads
+        cells._settle()
+        return cells
+
+    def _settle(self) -> Any:
+        if self._made is None:
+            self._made, self._chain = self._make(), 0
+            del self._make  # And with it the columns that only this one needed.
+        elif (rows := self._selection.since(self._filters)) is not None:
+            take = take_value if isinstance(self._made, Value) else take_column
+            self._made, self._decoded = take(self._made, rows), None
+        self._filters = len(self._selection.filters)
+        return self._made
+
+    def arrow(self) -> pa.Array:
+        made = self._settle()
+        return encode(made, self._selection.count) if isinstance(made, Value) else made
+
+    def operand(self) -> Value | Jagged:
+        made = self._settle()
+        if self._decoded is None:
+            self._decoded = made if isinstance(made, Value) else decode(made)
+        return self._decoded

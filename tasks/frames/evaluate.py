@@ -1,0 +1,155 @@
+"""Evaluate an expression over a whole batch. Rows of one shape are evaluated together."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage.encode import from_rows
+from shardmill.tasks.frames.describe import describe
+from shardmill.tasks.frames.operations import OPERATIONS
+from shardmill.tasks.frames.operations.base import NULL, Uneven, Value
+from shardmill.tasks.frames.tree import Call, Literal, Node, StepError, literal_value
+from shardmill.tasks.frames.values import Jagged, absent_row, dense, masked, repeated, take_value
+
+Operands: TypeAlias = Mapping[int, Value | Jagged]  # By the `id` of each node that stands for a column.
+FAULTS = (ArithmeticError, IndexError, TypeError, ValueError)  # What NumPy raises for a wrong call.
+
+_ROW_BYTES = 256 << 20
+_GROWTH = 16  # From uint8 to complex128.
+
+
+class NeedsRows(Exception):
+    """The types of the columns do not settle the result's."""
+
+
+class Gauge:
+    """Finds the size of every intermediate result, on no rows, before any memory is spent on it."""
+
+    def __init__(self, input_row_bytes: int) -> None:
+        self._limit = max(_ROW_BYTES, _GROWTH * input_row_bytes)
+        self.widest = 1  # Bytes in a row.
+
+    def note(self, value: Value) -> None:
+        shape, dtype = value.array.shape[1:], value.array.dtype
+        self.widest = max(self.widest, math.prod(shape) * dtype.itemsize)
+        if self.widest > self._limit:
+            raise ValueError(
+                f"a row would be {dtype}{list(shape)}, past the limit of {self._limit >> 20:,} MiB: "
+                "check the shapes, or use a batch function"
+            )
+
+
+def evaluate(node: Node, operands: Operands, count: int, gauge: Gauge | None) -> Value | pa.Array:
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        values = {key: operand for key, operand in operands.items() if isinstance(operand, Value)}
+        try:
+            if len(values) == len(operands):
+                return _evaluate_dense(node, values, count, gauge)
+            return _evaluate_groups(node, operands, _by_shape(operands), count, gauge)
+        except Uneven:
+            return _evaluate_groups(node, operands, ([row] for row in range(count)), count, gauge)
+
+
+def _evaluate_dense(node: Node, operands: Mapping[int, Value], count: int, gauge: Gauge | None) -> Value:
+    if gauge:
+        try:
+            empty = _compute(node, {key: _no_rows(value) for key, value in operands.items()}, gauge)
+            if not count:
+                return _no_rows(repeated(empty, 0))
+        except Uneven:
+            if count != 1:
+                raise
+    return repeated(_compute(node, operands, None), count)
+
+
+def _no_rows(value: Value) -> Value:
+    return value if value.absent else take_value(value._replace(data=value.array), slice(0))
+
+
+def _compute(node: Node, operands: Mapping[int, Value], gauge: Gauge | None) -> Value:
+    if id(node) in operands:
+        return operands[id(node)]
+    if isinstance(node, Literal):
+        constant = literal_value(node)
+        if node.shape is None:
+            return NULL if constant is None else Value(constant)
+        return Value(constant[None][: 0 if gauge else 1])
+    assert isinstance(node, Call)
+    given: list[Any] = [_compute(operand, operands, gauge) for operand in node.operands]
+    try:
+        result = _apply(node, given, gauge is not None)
+        if gauge:
+            gauge.note(result := _no_rows(result))
+        return result
+    except FAULTS as error:
+        raise StepError(f"`{describe(node):.200}` fails: {error}") from None
+
+
+def _apply(node: Call, given: list[Any], is_dry: bool) -> Value:
+    if node.function == "field":
+        raise TypeError("only a column has fields: take the field first, as in x['name'][0]")
+    if node.function not in OPERATIONS:
+        raise TypeError("this version of shardmill has no such function")
+    operation = OPERATIONS[node.function]
+    if operation.takes_constant:
+        assert isinstance(node.operands[-1], Literal)
+        given[-1] = np.asarray(literal_value(node.operands[-1]))
+    if is_dry and not any(isinstance(value, Value) and isinstance(value.data, np.ndarray) for value in given):
+        given[0] = _no_rows(given[0])
+    return operation.apply(*(given if operation.operands else [given]), **node.options)
+
+
+def _by_shape(operands: Operands) -> Iterable[list[int]]:
+    jagged = {id(operand): operand.rows for operand in operands.values() if isinstance(operand, Jagged)}
+    shapes = ([None if row is None else row.shape for row in rows] for rows in jagged.values())
+    groups: dict[tuple[Any, ...], list[int]] = {}
+    for row, key in enumerate(zip(*shapes, strict=True)):
+        groups.setdefault(key, []).append(row)
+    return groups.values()
+
+
+def _gather(operand: Value | Jagged, rows: list[int]) -> Value:
+    if isinstance(operand, Value):
+        return take_value(operand, rows)
+    chosen = operand.rows[rows].tolist()
+    if chosen[0] is None:
+        return absent_row(operand.cell)
+    if type(chosen[0]) is not np.ndarray or chosen[0].dtype == object:
+        return dense(np.ma.stack(chosen) if np.ma.isMA(chosen[0]) else np.stack(chosen), operand.cell)
+    return dense(np.array(chosen) if len(chosen) > 1 else chosen[0][None], operand.cell)
+
+
+def _evaluate_groups(
+    node: Node, operands: Operands, groups: Iterable[list[int]], count: int, gauge: Gauge | None
+) -> Value | pa.Array:
+    if not count:
+        raise NeedsRows
+    distinct = {id(operand): operand for operand in operands.values()}
+    present = []
+    for rows in groups:
+        gathered = {key: _gather(operand, rows) for key, operand in distinct.items()}
+        chosen = {key: gathered[id(operand)] for key, operand in operands.items()}
+        if not (result := _evaluate_dense(node, chosen, len(rows), gauge)).absent:
+            present.append((rows, result))
+    return _scatter(present, count) if present else result
+
+
+def _scatter(results: list[tuple[list[int], Value]], count: int) -> Value | pa.Array:
+    shapes = {value.data.shape[1:] for _, value in results}
+    if shapes == {()} or (len(shapes) == 1 and sum(len(rows) for rows, _ in results) == count):
+        shape = (count, *shapes.pop())
+        data = np.zeros(shape, np.result_type(*{value.data.dtype for _, value in results}))
+        mask = np.ones(shape, bool)
+        for rows, value in results:
+            data[rows], mask[rows] = value.data, False if value.mask is None else value.mask
+        return Value(data, mask if mask.any() else None)
+    jagged: list[Any] = [None] * count
+    for rows, value in results:
+        cells = masked(value)
+        for place, row in enumerate(rows):
+            jagged[row] = cells[place, ...]
+    return from_rows(jagged)

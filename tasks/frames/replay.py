@@ -1,0 +1,228 @@
+"""Replay a frame's steps on one batch."""
+
+import contextlib
+import functools
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage import arrays
+from shardmill.storage.errors import UsageError
+from shardmill.storage.files import some_of
+from shardmill.storage.types import SOURCE_COLUMN, Record
+from shardmill.tasks.frames.columns import Cells, Selection
+from shardmill.tasks.frames.describe import column_text, describe, describe_step
+from shardmill.tasks.frames.evaluate import FAULTS, Gauge, NeedsRows, evaluate
+from shardmill.tasks.frames.expression import suggest
+from shardmill.tasks.frames.functions import apply_function
+from shardmill.tasks.frames.operations.base import Value
+from shardmill.tasks.frames.tree import (
+    Call,
+    Column,
+    Drop,
+    Map,
+    Node,
+    Rename,
+    Select,
+    Set,
+    Step,
+    StepError,
+    Where,
+    columns_in,
+)
+from shardmill.tasks.frames.values import field_of, null_column
+from shardmill.tasks.sources.base import Rows
+
+
+class Program:
+    """Steps, and the types of the input columns that they name, which are null where a file lacks them."""
+
+    def __init__(self, steps: Sequence[Step], named: Record, others: Sequence[str] = ()) -> None:
+        self.steps, self.named = steps, named
+        self.others = others  # Names to suggest for an unknown column, from other files.
+        self.looks_back = {column.after for step in steps for column in columns_in(step)}
+
+
+class Replay:
+    """`firsts` has the index in its source of each run's first row. A gauge makes this a trial."""
+
+    def __init__(
+        self, program: Program, rows: Rows, firsts: Sequence[int], gauge: Gauge | None = None
+    ) -> None:
+        self._program, self._runs, self._firsts, self._gauge = program, rows.runs, firsts, gauge
+        self._selection = selection = Selection(len(rows.batch))
+        self._before: dict[int, dict[str, Cells]] = {}
+        self.columns: dict[str, Cells] = {}
+        self.always_reads: frozenset[str] = frozenset()  # Whichever columns are wanted.
+        given = dict(zip(rows.batch.schema.names, rows.batch.columns, strict=True))
+        for name, column in given.items():
+            self.columns[name] = Cells.given(selection, column, frozenset([name]))
+            self.columns[name].copy_of = name
+        for name, kind in program.named.fields:
+            if name not in given:
+                self.columns[name] = Cells(selection, functools.partial(self._nulls, kind))
+                self.columns[name].reads = frozenset([name])
+        for number, step in enumerate(program.steps):
+            if number in program.looks_back:
+                self._before[number] = dict(self.columns)
+            self._perform(step)
+            if len(rows.batch) and not selection.count:
+                break
+
+    def __len__(self) -> int:
+        return self._selection.count
+
+    def _nulls(self, kind: Record) -> pa.Array:
+        return null_column(kind, len(self))
+
+    def _perform(self, step: Step) -> None:
+        for column in columns_in(step):
+            self._lookup(column, step)
+        match step:
+            case Set(name, value):
+                self.columns[name] = self._cells(value, step)
+            case Where(condition):
+                self._filter(self._cells(condition, step), step)
+            case Select(names):
+                self.columns = {name: self.columns[name] for name in names if name != SOURCE_COLUMN}
+            case Drop(names):
+                self.columns = {name: cells for name, cells in self.columns.items() if name not in names}
+            case Rename(names):
+                renamed = {names.get(name, name): cells for name, cells in self.columns.items()}
+                if len(renamed) < len(self.columns):
+                    raise StepError(f"`{describe_step(step)}` gives two columns one name: delete one first")
+                self.columns = renamed
+            case Map():
+                self._map(step)
+        if SOURCE_COLUMN in self.columns or (isinstance(step, Drop | Rename) and SOURCE_COLUMN in step.names):
+            raise UsageError(f"{SOURCE_COLUMN} records each row's origin and cannot change: use another name")
+
+    def _lookup(self, column: Column, step: Step) -> Cells:
+        columns = self.columns if column.after is None else self._before[column.after]
+        if column.name in columns:
+            return columns[column.name]
+        if column.name == SOURCE_COLUMN:
+            return self._source
+        if column.name in self._program.named.names:
+            hint = "an earlier step removed or renamed it"
+        else:
+            hint = suggest(column.name, [*self._program.others, *columns])
+        names = some_of([column_text(name) for name in columns], 20)
+        raise UsageError(
+            f"there is no column {column.name!r} for `{describe_step(step):.200}`: "
+            f"{hint or 'if it is a constant of its file, use --attach'} (the columns are {names})"
+        )
+
+    def _leaf(self, node: Node, step: Step) -> Cells | None:
+        """What stands for a whole column, and so needs no evaluation."""
+        if isinstance(node, Column):
+            return self._lookup(node, step)
+        if isinstance(node, Call) and node.function == "row_index":
+            return Cells(self._selection, self._row_indices)
+        if (
+            isinstance(node, Call)
+            and node.function == "field"
+            and (owner := self._leaf(node.operands[0], step))
+        ):
+
+            def make() -> pa.Array:
+                with _naming(node):
+                    return field_of(owner.arrow(), node.options["name"])
+
+            return Cells(self._selection, make, [owner])
+        return None
+
+    def _leaves(self, node: Node, step: Step) -> Iterator[tuple[Node, Cells]]:
+        if cells := self._leaf(node, step):
+            yield node, cells
+        elif isinstance(node, Call):
+            for operand in node.operands:
+                yield from self._leaves(operand, step)
+
+    def _cells(self, node: Node, step: Step) -> Cells:
+        leaves = list(self._leaves(node, step))
+        if leaves and leaves[0][0] is node:
+            return leaves[0][1]
+
+        def make() -> Value | pa.Array:
+            operands = {}
+            for leaf, cells in leaves:
+                with _naming(leaf):
+                    operands[id(leaf)] = cells.operand()
+            return evaluate(node, operands, len(self), self._gauge)
+
+        return Cells(self._selection, make, [cells for _, cells in leaves])
+
+    def _filter(self, condition: Cells, step: Where) -> None:
+        self.always_reads |= condition.reads
+        with _naming(step.condition):
+            value = condition.operand()
+        if not isinstance(value, Value) or value.data.ndim > 1:
+            raise StepError(f"`{describe_step(step)}` needs one value for each row: add .any() or .all()")
+        if value.data.dtype != bool:
+            raise StepError(
+                f"`{describe_step(step)}` needs true or false, not {value.data.dtype}: compare it"
+            )
+        self._selection.keep(np.flatnonzero(value.data & ~value.nulls))
+
+    def _map(self, step: Map) -> None:
+        if not len(self):
+            raise NeedsRows
+        names = [*self.columns, SOURCE_COLUMN] if step.names is None else step.names
+        given = {name: self._lookup(Column(name), step) for name in names}
+        self.always_reads = self.always_reads.union(*(cells.reads for cells in given.values()))
+        made = apply_function(step, {name: cells.arrow() for name, cells in given.items()}, len(self))
+        for name, column in made.items():
+            if name in self.columns:  # The function may leave it alone in another batch.
+                self.always_reads |= self.columns[name].reads
+            self.columns[name] = Cells.given(self._selection, column, frozenset())
+
+    def _kept(self, every: arrays.Integers) -> arrays.Integers:
+        rows = self._selection.since(0)
+        return every if rows is None else every[rows]
+
+    def _run_numbers(self) -> arrays.Integers:
+        return self._kept(np.repeat(np.arange(len(self._runs)), [count for _, count in self._runs]))
+
+    def _row_indices(self) -> Value:
+        counts = np.array([count for _, count in self._runs], np.int64)
+        shifts = np.array(self._firsts, np.int64) - arrays.offsets_of(counts)[:-1]
+        return Value(self._kept(np.arange(counts.sum()) + shifts.repeat(counts)))
+
+    @functools.cached_property
+    def _source(self) -> Cells:
+        return Cells(self._selection, lambda: source_column(self.runs()))
+
+    def runs(self) -> Sequence[tuple[str, int]]:
+        if len(self._runs) == 1:
+            return [(self._runs[0][0], len(self))]
+        counts = np.bincount(self._run_numbers(), minlength=len(self._runs)).tolist()
+        return [(source, count) for (source, _), count in zip(self._runs, counts, strict=True) if count]
+
+    def rows(self, wanted: Container[str] | None = None) -> Rows:
+        columns = {
+            name: cells.arrow() for name, cells in self.columns.items() if wanted is None or name in wanted
+        }
+        return Rows(batch_of(columns, len(self)), self.runs())
+
+
+def batch_of(columns: Mapping[str, pa.Array], count: int) -> pa.RecordBatch:
+    """Unlike Arrow's constructors, this keeps the number of rows when there is no column."""
+    if not columns:
+        return pa.RecordBatch.from_arrays([pa.nulls(count)], [""]).select([])
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+
+def source_column(runs: Sequence[tuple[str, int]]) -> pa.Array:
+    numbers = np.repeat(np.arange(len(runs), dtype=np.int32), [count for _, count in runs])
+    names = arrays.labels(tuple(source for source, _ in runs))
+    return pa.DictionaryArray.from_arrays(arrays.wrap(numbers), names, safe=False)
+
+
+@contextlib.contextmanager
+def _naming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except FAULTS as error:
+        raise StepError(f"`{describe(node):.200}` cannot be used: {error}") from None

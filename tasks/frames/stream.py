@@ -1,0 +1,65 @@
+"""Read a frame's rows in this process, in order, with no job and no output."""
+
+from collections.abc import Iterator
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage.conform import conform_batch, schema_of
+from shardmill.storage.errors import InputError
+from shardmill.storage.files import InputFile
+from shardmill.storage.types import SOURCE_COLUMN, Schema
+from shardmill.storage.unify import unify_schemas
+from shardmill.tasks.agreement import Claims, agree, check_columns
+from shardmill.tasks.frames.replay import batch_of, source_column
+from shardmill.tasks.frames.source import has_rows, raising_faults_of
+from shardmill.tasks.frames.values import null_column
+from shardmill.tasks.inputs import find_inputs
+from shardmill.tasks.options import Side
+from shardmill.tasks.shards import LARGEST_SHARD
+from shardmill.tasks.sources import open_source
+from shardmill.tasks.sources.base import Cut, Probed, Reading, Rows
+
+
+class Stream:
+    """Reads the metadata of every file at once, so that a wrong frame fails before its first row."""
+
+    def __init__(self, frame: Side) -> None:
+        choice = find_inputs(frame.inputs, "", frame.read)
+        self._source = open_source(msgspec.structs.replace(frame.read, reader=choice.reader))
+        files = [self._probe(file) for file in choice.files]
+        self._decision = self._source.arrange(files, None).decision
+        self._cuts = [(probed.file, self._cut(probed)) for probed in files]
+        claims: Claims = {}
+        for file, cut in [entry for entry in self._cuts if has_rows(entry[1])] or self._cuts:
+            claims.setdefault(cut.schema, []).append(file.name)
+        self.schema, conflicts = agree({}, claims, self._source.settle)
+        if conflicts:
+            raise InputError(f"{conflicts[0].file}: {conflicts[0].cause}")
+
+    def _probe(self, file: InputFile) -> Probed:
+        with raising_faults_of(file, named=True):
+            first = self._source.probe(file)
+            return Probed(file, [first, *(self._source.probe(file, section) for section in first.sections)])
+
+    def _cut(self, probed: Probed) -> Cut:
+        with raising_faults_of(probed.file, named=True):
+            cut = self._source.cut(probed, self._decision, LARGEST_SHARD)
+            check_columns(cut.schema)
+            return cut
+
+    def no_rows(self) -> pa.RecordBatch:
+        columns = {name: null_column(kind, 0) for name, kind in self.schema.fields}
+        return batch_of(columns | {SOURCE_COLUMN: source_column([("", 0)])}, 0)
+
+    def __iter__(self) -> Iterator[tuple[Schema, pa.RecordBatch]]:
+        """Batches with `_source` last, each with its schema, which widens if a later row needs that."""
+        schema = self.schema
+        for file, cut in self._cuts:
+            with raising_faults_of(file, named=True):
+                for split in cut.splits:
+                    for item in self._source.read(file, split, Reading(self._decision, schema)):
+                        if isinstance(item, Rows) and len(item.batch):
+                            schema = unify_schemas([schema, schema_of(item.batch)], self._source.settle)
+                            batch = conform_batch(item.batch, schema)
+                            yield schema, batch.append_column(SOURCE_COLUMN, source_column(item.runs))
