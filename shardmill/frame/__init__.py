@@ -28,7 +28,7 @@ def read(inputs: Inputs, **options: Any) -> Frame:
 def batch_function(function: Function, /, *, name: str | None = None) -> Function: ...
 @overload
 def batch_function(name: str | None = None) -> Callable[[Function], Function]: ...
-def batch_function(function: Any = None, /, *, name: str | None = None) -> Any:  # type: ignore[misc]
+def batch_function(function: Any = None, /, *, name: str | None = None) -> Any:
     """Register a function for `Frame.map_batches`, under its own name or the one given.
 
     It takes a dict of NumPy columns, and returns a dict of those to add or replace, with as many rows.

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 import msgspec
 
@@ -13,8 +14,8 @@ from shardmill.storage.stores import open_store
 from shardmill.storage.types import Record
 from shardmill.tasks.carry import repack
 from shardmill.tasks.listing import Carried
-from shardmill.tasks.options import ReadOptions
-from shardmill.tasks.sources.base import Constant, Cut, Layout, Probe, Probed, Reading, Rows, Source, Split
+from shardmill.tasks.sources.base import Constant, Cut, Layout, Probed, Reading, Rows, Split
+from shardmill.tasks.sources.stream import Outline, StreamSource
 from shardmill.tasks.stored import StoredRange, read_stored
 
 
@@ -33,19 +34,14 @@ def load_dataset(file: InputFile) -> Carried:
     return dataset
 
 
-class DatasetSource(Source):
-    def __init__(self, options: ReadOptions, *, reference: bool = False) -> None:
-        super().__init__(options, reference=reference)
-        if given := [name for name in msgspec.to_builtins(options) if name != "reader"]:
-            raise UsageError(
-                f"a dataset's rows are already laid out, so --{given[0]} does not apply: "
-                "choose its columns with df[[...]]"
-            )
+class DatasetSource(StreamSource):
+    sentence = "A row is one row of the dataset."
 
-    def probe(self, file: InputFile, section: bytes | None = None) -> Probe:
+    def outline(self, file: InputFile) -> Outline:
         if not file.marker:
             raise InputError("it is not a dataset: name the output folder of a finished job")
-        return Probe(load_dataset(file).manifest.nbytes)
+        manifest = load_dataset(file).manifest
+        return Outline(manifest.schema, manifest.nbytes, manifest.rows)
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         if earlier and any(probed.file.name not in earlier.decision.decode().split("\0") for probed in files):
@@ -57,14 +53,18 @@ class DatasetSource(Source):
                 "combine them with sm.read(a).concat(sm.read(b)), which tells them apart"
             )
         names = "\0".join(sorted(probed.file.name for probed in files))
-        return earlier or Layout("A row is one row of the dataset.", names.encode())
+        return earlier or msgspec.structs.replace(super().arrange(files, None), decision=names.encode())
+
+    def batches(self, file: InputFile, detail: bytes, reading: Reading) -> NoReturn:
+        raise NotImplementedError("a dataset's batches belong to many sources, so `read` yields them itself")
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         dataset = load_dataset(probed.file)
-        schema, counts = dataset.manifest.schema, Counter[str]()
+        schema = Record(tuple(field for field in dataset.manifest.schema.fields if self.keeps(field[0])))
+        counts = Counter[str]()
         splits = []
         for stored in repack(dataset, size):
-            if spans := stored.part.spans:
+            if isinstance(stored, StoredRange) and (spans := stored.part.spans):
                 detail = msgspec.msgpack.encode(_Detail(stored, schema))
                 sources = [span.source for span in spans]
                 splits.append(Split(sources, stored.nbytes, stored.rows, counts[sources[0]], detail))

@@ -10,7 +10,7 @@ import pyarrow as pa
 from shardmill.storage import arrays
 from shardmill.storage.errors import UsageError
 from shardmill.storage.files import some_of
-from shardmill.storage.types import SOURCE_COLUMN, Record
+from shardmill.storage.types import SOURCE_COLUMN, Record, Type
 from shardmill.tasks.frames.columns import Cells, Selection
 from shardmill.tasks.frames.describe import column_text, describe, describe_step
 from shardmill.tasks.frames.evaluate import FAULTS, Gauge, NeedsRows, evaluate
@@ -73,7 +73,7 @@ class Replay:
     def __len__(self) -> int:
         return self._selection.count
 
-    def _nulls(self, kind: Record) -> pa.Array:
+    def _nulls(self, kind: Type) -> pa.Array:
         return null_column(kind, len(self))
 
     def _perform(self, step: Step) -> None:

@@ -138,7 +138,7 @@ def as_complex(x: Value, axis: int = -1) -> Value:
         raise ValueError(f"axis {axis} of rows of shape {x.array.shape[1:]} is not a pair: name another axis")
     pairs = np.ascontiguousarray(np.moveaxis(x.array, place, -1), np.finfo(dtype).dtype)
     data = pairs.view(dtype)[..., 0]
-    return Value(data) if x.mask is None else with_nulls(data, x.mask.any(axis=place))
+    return Value(data) if x.mask is None else with_nulls(data, np.asarray(x.mask.any(axis=place)))
 
 
 for _name in (

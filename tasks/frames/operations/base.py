@@ -96,7 +96,7 @@ def mixing(function: Callable[..., Array], *operands: Value, **options: Any) -> 
     if any(operand.absent for operand in operands):
         return absent(np.result_type(*(operand.array for operand in operands)))
     data = function(*(packed(operand.array) for operand in operands), **options)
-    masks = [flat(operand.mask).any(axis=1) for operand in operands if operand.mask is not None]
+    masks: list[Any] = [flat(operand.mask).any(axis=1) for operand in operands if operand.mask is not None]
     return with_nulls(data, lift(functools.reduce(np.logical_or, masks), data.ndim)) if masks else Value(data)
 
 
@@ -152,7 +152,7 @@ def batch_axes(rows: Array, axes: int | Sequence[int] | None) -> tuple[int, ...]
     """A row's axes, or all of them, as axes of the batch."""
     if axes is None:
         return tuple(range(1, rows.ndim))
-    return tuple(axis + 1 for axis in normalize_axis_tuple(axes, rows.ndim - 1))  # type: ignore[arg-type]
+    return tuple(axis + 1 for axis in normalize_axis_tuple(axes, rows.ndim - 1))
 
 
 def batch_axis(rows: Array, axis: int) -> int:
