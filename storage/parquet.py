@@ -44,7 +44,8 @@ def check_types(schema: pa.Schema) -> None:
     for field in schema if not _is_writable(schema) else ():
         if not _is_writable(pa.schema([field])):
             raise UsageError(
-                f"Parquet cannot hold the column {field.name!r} ({field.type}): use --format arrow, or --exclude it"
+                f"Parquet cannot hold the column {field.name!r} ({field.type}): "
+                "use --format arrow, or --exclude it"
             )
 
 

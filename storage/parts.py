@@ -9,7 +9,7 @@ import xxhash
 
 from shardmill.storage.errors import StorageError
 from shardmill.storage.manifest import Encoding, PartFile
-from shardmill.storage.stores import Sink, Store
+from shardmill.storage.stores import Blob, Sink, Store
 
 ROW_GROUP_BYTES = 16 << 20  # A reader holds one row group at a time.
 
@@ -86,17 +86,26 @@ def _open_writer(sink: pa.NativeFile, schema: pa.Schema, encoding: Encoding) -> 
     return pa.ipc.new_file(sink, schema, options=options)
 
 
+def _is_parquet(blob: Blob) -> bool:
+    return blob.read(0, 4) == b"PAR1"  # A staged part has no extension.
+
+
 def read_batches(
     store: Store, path: str, numbers: Iterable[int], columns: Sequence[str] | None = None
 ) -> Iterator[pa.RecordBatch]:
     """Record batches or row groups by number. Parquet alters a few types, which `conform` restores."""
     with store.open(path) as blob, blob.arrow_file() as file:
-        if path.endswith(".parquet"):
+        if _is_parquet(blob):
             from shardmill.storage.parquet import read_row_groups
 
             yield from read_row_groups(file, numbers, columns)
         else:
-            reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+            names = pa.ipc.open_file(file).schema.names if columns else []
+            wanted = set(columns or ())
+            # With no fields named, all are read. That is quicker than leaving out `_source` alone.
+            fields = [n for n, name in enumerate(names) if name in wanted] * (len(wanted) < len(names) - 1)
+            options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+            reader = pa.ipc.open_file(file, options=options)
             for batch in map(reader.get_batch, numbers):
                 yield batch if columns is None else batch.select(columns)
 
@@ -104,7 +113,7 @@ def read_batches(
 def describe(store: Store, path: str) -> tuple[pa.Schema, list[int]]:
     """A part's schema, and the rows of each record batch or row group, as the file itself has them."""
     with store.open(path) as blob, blob.arrow_file(mapped=True) as file:
-        if path.endswith(".parquet"):
+        if _is_parquet(blob):
             from shardmill.storage.parquet import describe_row_groups
 
             return describe_row_groups(file)

@@ -13,13 +13,14 @@ from shardmill.storage import arrays, parts, records
 from shardmill.storage.conform import conform_batch, has_enum, schema_of
 from shardmill.storage.constants import ConstantWriter
 from shardmill.storage.errors import InputError, StorageError
-from shardmill.storage.files import Failure
+from shardmill.storage.files import Failure, InputFile
 from shardmill.storage.manifest import Part, PartFile, Span
 from shardmill.storage.receipts import Receipt
 from shardmill.storage.stores import Store, open_store
 from shardmill.storage.types import Schema, arrow_schema, part_schema
 from shardmill.storage.unify import Settle, unify_schemas
 from shardmill.tasks.agreement import check_columns
+from shardmill.tasks.ahead import fetching_ahead
 from shardmill.tasks.batches import coalesce
 from shardmill.tasks.faults import Watcher, blame
 from shardmill.tasks.job import Job
@@ -32,6 +33,10 @@ from shardmill.tasks.stored import StoredRange, check_parts, read_stored
 
 class _Abandoned(Exception):
     """A file has failed or the schema has widened, so what was written is of no use."""
+
+
+def _need(piece: Piece) -> tuple[InputFile, int] | None:
+    return (piece.file, piece.nbytes) if isinstance(piece, FileRange) else None
 
 
 class ShardReader:
@@ -49,7 +54,7 @@ class ShardReader:
         self.counts: Counter[str] = Counter()
 
     def rows(self, pieces: list[Piece], on_constant: Callable[[Constant], None]) -> Iterator[Rows]:
-        for piece in pieces:
+        for piece in fetching_ahead(pieces, _need):
             for item in (
                 self._read_stored(piece) if isinstance(piece, StoredRange) else self._read_file(piece)
             ):

@@ -153,8 +153,8 @@ class Job:
 
     def failures(self) -> dict[str, str]:
         """The cause for each file that has failed in this run."""
-        units = self.store.names(self.own("failures"))
-        return {failure.file: failure.cause for unit in units for failure in self.failures_of(unit)}
+        found = self.store.for_each(self.failures_of, self.store.names(self.own("failures")))
+        return {failure.file: failure.cause for failures in found for failure in failures}
 
     def failed_before(self) -> set[str]:
         """The files that have failed in other runs towards this generation."""

@@ -83,7 +83,9 @@ def choose_encoding(write: WriteOptions, inherited: Encoding | None = None) -> E
 
 def refuse_changes(spec: JobSpec, *pairs: tuple[msgspec.Struct, msgspec.Struct]) -> None:
     changes = [
-        f"{name} was {getattr(old, name)!r} and is now {getattr(new, name)!r}"
+        "the frame's steps, or a function among them, have changed"
+        if name in ("steps", "sides")
+        else f"{name} was {getattr(old, name)!r} and is now {getattr(new, name)!r}"
         for old, new in pairs
         for name in old.__struct_fields__
         if getattr(old, name) != getattr(new, name)

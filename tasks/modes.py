@@ -24,7 +24,7 @@ from shardmill.tasks.spec import JobSpec
 
 def make_listing(spec: JobSpec, store: Store) -> Listing | Manifest:
     """What to do, or the dataset's manifest if it is to stay as it is."""
-    manifest, mode = recover(store) or _check_vacant(store), spec.options.mode
+    manifest, mode = current_manifest(store), spec.options.mode
     if manifest and mode == "ignore":
         return manifest
     if spec.action == "merge":
@@ -44,14 +44,16 @@ def make_listing(spec: JobSpec, store: Store) -> Listing | Manifest:
     )
 
 
-def _check_vacant(store: Store) -> Manifest | None:
-    """Other readers take all of `data/` for rows, so a first commit must find nothing there."""
+def current_manifest(store: Store) -> Manifest | None:
+    """The dataset that a writer finds. Other readers take all of `data/` for rows, so none means empty."""
+    if manifest := recover(store):
+        return manifest
     visible = (entry for entry in store.walk(DATA) if "/." not in entry.key)
     stranger = store.stat(DATA) or next(visible, None)
-    manifest = stranger and recover(store)  # Another writer may have begun its commit just now.
-    if stranger and not manifest:
+    # Another writer may have begun its commit just now.
+    if stranger and not (manifest := recover(store)):
         raise UsageError(f"{store.location}/{stranger.key} is no part of a dataset: choose another output")
-    return manifest or None
+    return manifest
 
 
 def _list_changes(spec: JobSpec, existing: Carried) -> Listing | Manifest:

@@ -137,7 +137,8 @@ def _check_limits(
     if job.spec.action == "merge":
         nbytes = sum(dataset.manifest.nbytes for dataset in listing.carried)
     # Compression, or a step that filters, leaves the output's size unknown.
-    if job.spec.action != "inspect" and listing.encoding.compression == "none":
+    is_known = listing.encoding.compression == "none" and not (listing.read.steps or listing.read.sides)
+    if job.spec.action != "inspect" and is_known:
         check_free_space(job.spec.output, nbytes - sum(receipt.part.file.nbytes for receipt in receipts))
     check_shard_count(nbytes, size)
 

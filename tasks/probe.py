@@ -7,6 +7,7 @@ import msgspec
 
 from shardmill.storage import records
 from shardmill.storage.files import Failure, InputFile, some_of
+from shardmill.tasks.ahead import fetching_ahead
 from shardmill.tasks.faults import Watcher, blame
 from shardmill.tasks.job import Job
 from shardmill.tasks.options import ReadOptions
@@ -56,7 +57,7 @@ def probe_files(job: Job, unit: Unit, watcher: Watcher) -> None:
     given_up = {failure.file for failure in job.failures_of(unit.id)}
     probes: dict[str, Probe] = {}
     failures: list[Failure] = []
-    for target in job.instructions(unit, list[Target]):
+    for target in fetching_ahead(job.instructions(unit, list[Target]), lambda target: (target.file, 0)):
         if target.file.name not in given_up:
             watcher.reading(target.file.name)
             with blame(target.file, failures):

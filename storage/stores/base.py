@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, Self, TypeVar
 
 if TYPE_CHECKING:
@@ -121,6 +121,13 @@ class Store(ABC):
     def for_each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Map a function that makes requests of this store: several at once, where each has to wait."""
         return list(map(function, items))
+
+    def opened_ahead(self, heads: Mapping[str, int]) -> AbstractContextManager[None]:
+        """A hint that these files will be read within the block, and so many bytes of the start of each.
+
+        Until it ends, this process may see them as they were when it began.
+        """
+        return nullcontext()
 
     def write(self, key: str, data: bytes) -> None:
         with self.create(key) as sink:

@@ -4,9 +4,9 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardmill.storage.errors import TransientError
+from shardmill.storage.errors import ShardmillError, TransientError
 from shardmill.storage.stores.base import Blob, Entry, R, Sink, Store, T
 from shardmill.storage.stores.clients import connect, explained
 from shardmill.storage.stores.ranges import BLOCK_BYTES, RemoteBlob, concurrently
@@ -14,6 +14,14 @@ from shardmill.storage.stores.ranges import BLOCK_BYTES, RemoteBlob, concurrentl
 _UPLOAD_BYTES = 8 << 20  # An object may have 10,000 of these.
 _UPLOADS_AT_ONCE = 4
 _LARGEST_COPY = 5 << 30  # S3 copies no more than this in one request.
+
+
+class _Head(NamedTuple):
+    found: Mapping[str, Any]
+    data: memoryview
+
+
+_ahead: dict[str, _Head] = {}  # By URL, as readers open stores of their own.
 
 
 class _Upload:
@@ -49,13 +57,28 @@ class ObjectStore(Store):
 
     def open(self, key: str) -> Blob:
         try:
-            with self._request(key) as (client, path):
-                response = client.get(path, options={"range": (0, BLOCK_BYTES)})
-                found, head = response.meta, response.bytes()
+            found, head = _ahead.get(f"{self.location}/{key}") or self._head(key)
         except EOFError:  # An empty object has no range.
-            found, head = {"size": 0, "e_tag": None}, b""
-        fetch = functools.partial(self._fetch, key, found["e_tag"])
-        return RemoteBlob(found["size"], memoryview(head), fetch)
+            found, head = {"size": 0, "e_tag": None}, memoryview(b"")
+        return RemoteBlob(found["size"], head, functools.partial(self._fetch, key, found["e_tag"]))
+
+    def _head(self, key: str, size: int = 0) -> _Head:
+        with self._request(key) as (client, path):
+            response = client.get(path, options={"range": (0, max(size, BLOCK_BYTES))})
+            return _Head(response.meta, memoryview(response.bytes()))
+
+    @contextlib.contextmanager
+    def opened_ahead(self, heads: Mapping[str, int]) -> Iterator[None]:
+        def fetch(key: str) -> None:
+            with contextlib.suppress(OSError, EOFError, ShardmillError):  # The read itself will report it.
+                _ahead[f"{self.location}/{key}"] = self._head(key, heads[key])
+
+        try:
+            concurrently(fetch, list(heads))
+            yield
+        finally:
+            for key in heads:
+                _ahead.pop(f"{self.location}/{key}", None)
 
     def _fetch(self, key: str, version: str, start: int, stop: int) -> memoryview:
         with self._request(key) as (client, path):
@@ -66,6 +89,8 @@ class ObjectStore(Store):
             return bytes(client.get(path).bytes())
 
     def stat(self, key: str) -> Entry | None:
+        if head := _ahead.get(f"{self.location}/{key}"):  # Every read of it is of this very version.
+            return self._entry(head.found)
         with contextlib.suppress(FileNotFoundError), self._request(key) as (client, path):
             return self._entry(client.head(path))
         return None

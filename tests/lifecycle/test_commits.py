@@ -17,10 +17,10 @@ from shardmill.storage.stores import open_store
 from shardmill.storage.stores.objects import ObjectStore
 from shardmill.tasks.faults import Watcher
 from shardmill.tasks.job import Job
-from shardmill.tasks.schedule import advance, perform
+from shardmill.tasks.schedule import perform
 from shardmill.tasks.spec import make_spec
 from support import cli, convert, merge, run, verify
-from support.datasets import assert_tidy, converted, numbers, part_names, write_rows
+from support.datasets import advance_to, assert_tidy, converted, numbers, part_names, write_rows
 from support.s3 import upload
 
 A_FILE = 40_000
@@ -176,14 +176,6 @@ def test_a_mount_with_no_hard_links_still_commits(folder, out, monkeypatch):
     monkeypatch.setattr(os, "link", refuse)
     assert convert(folder, out)["n"].tolist() == list(range(9))
     assert [open_store(str(out)).write_new("key", data) for data in (b"1", b"2")] == [True, False]
-
-
-def advance_to(job, kind):
-    """Run a job until a unit of this kind is due, and return that unit."""
-    while (units := advance(job).units)[0].kind != kind:
-        for unit in units:
-            perform(job, unit, Watcher())
-    return units[0]
 
 
 @pytest.mark.parametrize("kind", ["probe", "plan", "convert", "merge"])

@@ -13,7 +13,10 @@ import shardmill as sm
 from shardmill.storage.errors import StorageError, TransientError, UsageError
 from shardmill.storage.stores import absolute, clients, objects, open_store
 from shardmill.storage.stores.ranges import RemoteBlob
-from support import cli, convert, verify, write_numbered
+from shardmill.tasks.job import Job
+from shardmill.tasks.spec import make_spec
+from support import cli, convert, run, verify, write_numbered
+from support.datasets import advance_to
 from support.s3 import upload
 
 DATA = random.Random(0).randbytes(1 << 20) * 40
@@ -81,10 +84,27 @@ def test_a_server_that_is_down_is_a_passing_failure(bucket, monkeypatch, impatie
 
 def test_a_forbidden_input_fails_alone(bucket, s3_server, tmp_path, out):
     upload(write_numbered(tmp_path / "in", [1, 1, 1]), bucket)
-    s3_server.control(
-        faults=[{"times": 99, "status": 403, "code": "AccessDenied", "path": "f1.h5", "method": "GET"}]
-    )
+    s3_server.control(faults=[{"times": 99, "status": 403, "code": "AccessDenied", "path": "f1.h5"}])
     assert convert(bucket, out, on_error="skip")["n"].tolist() == [0, 2]
+
+
+def test_small_files_take_one_request_to_probe_and_one_to_read(bucket, s3_server, tmp_path, out):
+    upload(write_numbered(tmp_path / "in", [50] * 40, width=500), bucket)
+    s3_server.control()
+    assert convert(bucket, out)["n"].tolist() == list(range(2000))
+    counts = s3_server.control()
+    assert counts["requests"] <= 2 * 40 + 5
+    assert counts["bytes"] <= 1.2 * sum(path.stat().st_size for path in (tmp_path / "in").iterdir())
+
+
+@pytest.mark.parametrize("rows", [1, 5000])
+def test_an_object_that_changes_after_its_probe_fails_by_name(bucket, tmp_path, out, rows):
+    upload(write_numbered(tmp_path / "in", [rows, rows]), bucket)
+    job = Job(make_spec("convert", bucket, out))
+    advance_to(job, "convert")
+    upload(write_numbered(tmp_path / "in", [rows], first=7), bucket)
+    (failure,) = run(job.spec).failures
+    assert (failure.file, failure.cause[:10]) == ("f0.h5", "it changed")
 
 
 def test_a_write_whose_answer_was_lost_has_won(bucket, s3_server):

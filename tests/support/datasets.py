@@ -10,6 +10,8 @@ import shardmill as sm
 from shardmill.storage.manifest import load_catalog, load_manifest
 from shardmill.storage.records import staging_folder
 from shardmill.storage.stores import open_store
+from shardmill.tasks.faults import Watcher
+from shardmill.tasks.schedule import advance, perform
 from support import write_h5
 
 
@@ -40,6 +42,14 @@ def part_names(output):
 
 def converted(performed):
     return [unit for unit in performed if unit.kind == "convert"]
+
+
+def advance_to(job, kind):
+    """Run a job until a unit of this kind is due, and return that unit."""
+    while (units := advance(job).units)[0].kind != kind:
+        for unit in units:
+            perform(job, unit, Watcher())
+    return units[0]
 
 
 def assert_tidy(output, expected, *, is_idle=True):
