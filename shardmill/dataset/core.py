@@ -1,0 +1,143 @@
+"""The dataset that users hold."""
+
+import html
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.dataset import groups
+from shardmill.dataset.display import brief, html_table
+from shardmill.dataset.epoch import pick
+from shardmill.dataset.formats import BatchFormat, Dtypes, FormatName, check_names
+from shardmill.dataset.reader import Reader
+from shardmill.dataset.snapshot import Snapshot
+from shardmill.dataset.summary import Summary, summarise
+from shardmill.dataset.table import Table
+from shardmill.dataset.view import View
+from shardmill.dataset.windows import Windows
+from shardmill.outcomes import count, printable, table_lines
+from shardmill.storage.files import some_of
+from shardmill.storage.stores import absolute
+from shardmill.storage.types import SOURCE_COLUMN
+
+_SHOWN_ROWS = 5
+_SHOWN_COLUMNS = 50
+
+
+class Dataset(View):
+    """Stored rows, read on demand. Get one from `open`, `convert` or `concat`."""
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._reader.table.arrow_schema(self._columns)
+
+    @property
+    def sources(self) -> list[str]:
+        """The names in the `_source` column and, for a whole dataset, those of inputs that had no rows."""
+        sources = self._reader.table.sources
+        if isinstance(self._rows, range) and len(self) == self._reader.table.rows:
+            return list(sources.origins)
+        return sources.names[np.unique(sources.codes_of(self._rows))].tolist()
+
+    def constants(self, source: str) -> dict[str, Any]:
+        """The values that belong to a whole source, such as its attributes."""
+        origins = self._reader.table.sources.origins
+        check_names([source], origins, "source")
+        snapshot, name = origins[source]
+        return snapshot.constants(name)
+
+    def windows(self, length: int, stride: int = 1) -> Windows:
+        """Every `stride`th run of `length` consecutive rows that lies within one source."""
+        return Windows(self, length, stride)
+
+    def groupby(self, column: str) -> Iterator[tuple[Any, "Dataset"]]:
+        """Each value of the column, with the rows that have it."""
+        check_names([column], self._reader.table.kinds)
+        keys, codes = groups.group_codes(self._reader, self._rows, column)
+        return zip(keys, self._divided(codes, len(keys)), strict=True)
+
+    def split(
+        self, fractions: float | Sequence[float], *, seed: int = 0, by: str | None = None
+    ) -> list["Dataset"]:
+        """Divide the rows at random, with one more piece for whatever the fractions leave.
+
+        Rows that agree in the column `by`, such as `_source`, stay together. Pieces keep the rows' order.
+        """
+        shares = groups.shares_of(fractions)
+        if by is None:
+            return self._divided(groups.deal(np.ones(len(self), np.int64), shares, seed, "rows"), len(shares))
+        check_names([by], self._reader.table.kinds)
+        _, codes = groups.group_codes(self._reader, self._rows, by)
+        sides = groups.deal(np.bincount(codes), shares, seed, f"values of {by!r}")
+        return self._divided(sides[codes], len(shares))
+
+    def _divided(self, codes: Any, pieces: int) -> list["Dataset"]:
+        return [self._changed(_rows=pick(self._rows, at)) for at in groups.places_by_code(codes, pieces)]
+
+    def summary(self, axis: int | tuple[int, ...] | None = None) -> Summary:
+        """Statistics of every column, from a pass over all rows. `axis` names a row's channels."""
+        return summarise(self._reader.table, self._rows, self._columns, axis)
+
+    def to_arrow(self) -> pa.Table:
+        """All rows: without a copy, if they are consecutive and in local, uncompressed Arrow."""
+        reader = (
+            self._reader if self._reader.table.is_mapped else Reader(self._reader.table, is_one_pass=True)
+        )
+        return pa.Table.from_batches(reader.scan(self._rows, self._columns), self.schema)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        stream = Reader(self._reader.table, is_one_pass=True).scan(self._rows, self._columns)
+        return pa.RecordBatchReader.from_batches(self.schema, stream).__arrow_c_stream__(requested_schema)
+
+    def to_pandas(self) -> Any:
+        """A `DataFrame` in which each array is a NumPy array of its own shape and dtype."""
+        return self.with_format("pandas")[:]
+
+    def to_huggingface(self) -> Any:
+        """A `datasets.Dataset`, with tensors as nested lists of fixed lengths."""
+        from shardmill.dataset.huggingface import to_huggingface
+
+        return to_huggingface(self.to_arrow(), self.types)
+
+    def to_ray(self) -> Any:
+        """A lazy `ray.data.Dataset`. Ray's workers need shardmill, and must reach the dataset's location."""
+        import ray.data
+
+        from shardmill.dataset.ray_source import RaySource
+
+        return ray.data.read_datasource(RaySource(self, self._reader.row_bytes(self._columns)))
+
+    def __repr__(self) -> str:
+        lines = table_lines([(name, str(kind)) for name, kind in self._shown_types().items()])
+        return printable("\n".join([self._heading(), *lines]))
+
+    def _repr_html_(self) -> str:
+        shown = self._shown_types()
+        first = self.select(list(shown)).subset(slice(_SHOWN_ROWS))._changed(_format=BatchFormat())
+        rows = [
+            list(shown),
+            list(map(str, shown.values())),
+            *(list(map(brief, row.values())) for row in first),
+        ]
+        return f"<p>{html.escape(self._heading())}</p>{html_table(rows)}"
+
+    def _shown_types(self) -> dict[str, Any]:
+        kinds = dict(itertools.islice(self.types.items(), _SHOWN_COLUMNS))
+        return {name: "text" if name == SOURCE_COLUMN else kind for name, kind in kinds.items()}
+
+    def _heading(self) -> str:
+        locations = some_of([snapshot.location for snapshot in self._reader.table.snapshots])
+        return (
+            f"Dataset of {count(len(self), 'row')} and {count(len(self._columns), 'column')} in {locations}"
+        )
+
+
+def open(location: str | os.PathLike[str], *, format: FormatName = "numpy", dtype: Dtypes = None) -> Dataset:
+    """Open the dataset in a folder or at a URL. This reads only its manifest."""
+    table = Table([Snapshot(absolute(location))])
+    dataset = Dataset(Reader(table), range(table.rows), tuple(table.kinds), BatchFormat())
+    return dataset.with_format(format, dtype=dtype)

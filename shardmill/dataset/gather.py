@@ -1,0 +1,221 @@
+"""Read columns of fixed width straight from the memory maps, by address.
+
+A shuffled batch has rows in hundreds of blocks and many parts. Seen as places in one array that spans
+the whole address space, they are all copied by a single NumPy indexing operation.
+"""
+
+import ctypes
+import functools
+import itertools
+import math
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.dataset.maps import Maps
+from shardmill.dataset.table import Columns, Rows, Table, locate
+from shardmill.storage import arrays
+from shardmill.storage.decode import Values, join_complex, object_array, to_numpy
+from shardmill.storage.types import SOURCE_COLUMN, Enum, Record, Scalar, Tensor, Type, arrow_type
+
+_ADDRESS_SPACE = 1 << 48
+_WIDEST_ITEM = (1 << 63) // _ADDRESS_SPACE  # NumPy refuses an array of 2**63 bytes.
+_CACHED_BYTES = 256 << 10
+_FLOATS = (np.dtype("f4"), np.dtype("f8"))
+
+
+class _Leaf(NamedTuple):
+    """One buffer of values in each block."""
+
+    number: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]  # Of a row.
+    cells: int
+
+
+class _Scattered(NamedTuple):
+    """Fetches a copy of any rows."""
+
+    starts: arrays.Integers  # The address of each leaf of each row's block.
+    within: arrays.Integers
+
+    def __call__(self, leaf: _Leaf) -> NDArray[Any]:
+        starts = self.starts[leaf.number]
+        if leaf.dtype.kind != "b":
+            return _copy(starts + self.within * (leaf.cells * leaf.dtype.itemsize), leaf, leaf.dtype)
+        bits = self.within[:, None] * leaf.cells + np.arange(leaf.cells)
+        octets = _memory(1)[starts[:, None] + (bits >> 3) - 1].view(np.uint8)
+        return (octets >> (bits & 7) & 1).astype(bool).reshape(-1, *leaf.shape)
+
+    def complex(self, real: _Leaf, imag: _Leaf) -> NDArray[Any]:
+        """A few rows at a time, so that the parts are still in the processor's cache when they are joined."""
+        values = np.empty((len(self.within), *real.shape), f"c{real.dtype.itemsize * 2}")
+        width = real.cells * real.dtype.itemsize
+        reals, imags = self.starts[[real.number, imag.number]] + self.within * width
+        step = max(1, _CACHED_BYTES // width)
+        for rows in (slice(start, start + step) for start in range(0, len(values), step)):
+            if values.itemsize == 8:  # Widening integers fills the low halves faster than a strided copy.
+                values[rows].view("u8")[...] = _copy(reals[rows], real, "u4")
+            else:
+                values[rows].real = _copy(reals[rows], real, real.dtype)
+            values[rows].imag = _copy(imags[rows], imag, imag.dtype)
+        return values
+
+
+class _Consecutive(NamedTuple):
+    """Fetches a range of rows: as a view, if one block holds it."""
+
+    pieces: list[tuple[pa.Buffer, list[int], int, int]]  # A part, its leaves' offsets, first row, row count.
+
+    def __call__(self, leaf: _Leaf) -> NDArray[Any]:
+        views = []
+        for memory, offsets, first, count in self.pieces:
+            at, skipped, cells = offsets[leaf.number], first * leaf.cells, count * leaf.cells
+            if leaf.dtype.kind == "b":
+                bits = pa.Array.from_buffers(pa.bool_(), cells, [None, memory], 0, at * 8 + skipped)
+                views.append(arrays.unwrap(bits, bool))
+            else:
+                views.append(np.frombuffer(memory, leaf.dtype, cells, at + skipped * leaf.dtype.itemsize))
+        return (views[0] if len(views) == 1 else np.concatenate(views)).reshape(-1, *leaf.shape)
+
+    def complex(self, real: _Leaf, imag: _Leaf) -> NDArray[Any]:
+        if len(self.pieces) == 1:
+            return join_complex(self(real), self(imag))
+        values = np.empty(
+            (sum(piece[3] for piece in self.pieces), *real.shape), f"c{real.dtype.itemsize * 2}"
+        )
+        row = 0
+        for piece in self.pieces:
+            one, rows = _Consecutive([piece]), values[row : (row := row + piece[3])]
+            rows.real, rows.imag = one(real), one(imag)
+        return values
+
+
+_Build: TypeAlias = Callable[[_Scattered | _Consecutive], Values]
+
+
+@functools.lru_cache(maxsize=256)
+def _memory(width: int) -> NDArray[np.void]:
+    """Item `i` is the `width` bytes at address `i + 1`. Index it, and only that, with mapped addresses."""
+    layout = {"data": (1, True), "shape": (_ADDRESS_SPACE - 1,), "strides": (1,), "typestr": f"V{width}"}
+    return np.asarray(types.SimpleNamespace(__array_interface__={"version": 3, **layout}))
+
+
+def _copy(addresses: arrays.Integers, leaf: _Leaf, dtype: Any) -> NDArray[Any]:
+    width = leaf.cells * leaf.dtype.itemsize
+    if width <= _WIDEST_ITEM:
+        return _memory(width)[addresses - 1].view(dtype).reshape(-1, *leaf.shape)
+    rows = np.empty((len(addresses), *leaf.shape), dtype)
+    for row, address in zip(range(rows.ctypes.data, 1 << 63, width), addresses.tolist(), strict=False):
+        ctypes.memmove(row, address, width)
+    return rows
+
+
+class Gatherer:
+    """Serves those of the columns that have a fixed width, in the blocks where they have no nulls."""
+
+    def __init__(self, table: Table, columns: Columns) -> None:
+        self._table = table
+        self._leaves: list[_Leaf] = []
+        self._builds: dict[str, _Build] = {}
+        for name in columns:
+            if name != SOURCE_COLUMN and _is_fixed(table.kinds[name]):
+                self._builds[name] = self._plan(table.kinds[name], ())
+        blocks = len(table.blocks.parts)
+        self._seen = np.zeros(blocks, bool)
+        self._direct = np.zeros((blocks, len(self._builds)), bool)
+        self._offsets = np.zeros((len(self._leaves), blocks), np.int64)  # From the start of the part.
+
+    def _plan(self, kind: Type, shape: tuple[int, ...]) -> _Build:
+        if isinstance(kind, Tensor):
+            return self._plan(kind.element, shape + kind.shape)
+        if isinstance(kind, Record):
+            fields = {name: self._plan(field, shape) for name, field in kind.fields}
+            if not kind.is_complex:
+                return lambda fetch: {name: build(fetch) for name, build in fields.items()}
+            real, imag = self._leaves[-2:]
+            if real.dtype in _FLOATS:
+                return lambda fetch: fetch.complex(real, imag)
+            return lambda fetch: join_complex(fetch(real), fetch(imag))
+        dtype = np.dtype(np.int32) if isinstance(kind, Enum) else _dtype(kind)
+        leaf = _Leaf(len(self._leaves), dtype, shape, math.prod(shape))
+        self._leaves.append(leaf)
+        if isinstance(kind, Enum):
+            names = object_array(arrays.labels(kind.names).to_pylist())
+            return lambda fetch: names[fetch(leaf)]
+        return lambda fetch: fetch(leaf)
+
+    def read(self, maps: Maps, rows: Rows) -> dict[str, Values]:
+        """`rows` is not empty, and every one of them exists."""
+        if not self._builds:
+            return {}
+        blocks = self._table.blocks
+        fetch: _Scattered | _Consecutive
+        if isinstance(rows, range):
+            pieces, direct = [], [True] * len(self._builds)
+            for block, first, count in blocks.overlaps(rows):
+                if not self._seen[block]:
+                    self._survey(maps, block)
+                memory = maps.memory(blocks.parts.item(block))
+                pieces.append((memory, self._offsets[:, block].tolist(), first, count))
+                direct = list(map(min, direct, self._direct[block].tolist()))
+            fetch = _Consecutive(pieces)
+        else:
+            held = locate(blocks.edges, rows)
+            for block in set(held[~self._seen[held]].tolist()):
+                self._survey(maps, block)
+            direct = self._direct[held].all(0).tolist()
+            starts = self._offsets.take(held, 1) + maps.addresses(blocks.parts[held])
+            fetch = _Scattered(starts, rows - blocks.edges[held])
+        return {name: build(fetch) for name, build in itertools.compress(self._builds.items(), direct)}
+
+    def _survey(self, maps: Maps, block: int) -> None:
+        """Find a block's buffers. Only one that lies whole within its part is ever read by address."""
+        memory = maps.memory(self._table.blocks.parts.item(block))
+        batch, leaves = maps.parse(block, tuple(self._builds)), iter(self._leaves)
+        for place, (name, column) in enumerate(zip(self._builds, batch.columns, strict=True)):
+            direct = True
+            for values in _flat_arrays(column, self._table.kinds[name]):
+                leaf = next(leaves)
+                if values is None or values.offset:
+                    direct = False
+                    continue
+                bits = 1 if leaf.dtype.kind == "b" else leaf.dtype.itemsize * 8
+                offset = self._offsets[leaf.number, block] = values.buffers()[1].address - memory.address
+                direct &= 0 <= offset <= memory.size - len(batch) * leaf.cells * bits / 8
+            self._direct[block, place] = direct
+        self._seen[block] = True
+
+
+def _dtype(kind: Type) -> np.dtype[Any]:
+    empty = to_numpy(pa.nulls(0, arrow_type(kind)), kind)
+    return np.dtype(object) if isinstance(empty, dict) else empty.dtype
+
+
+def _is_fixed(kind: Type) -> bool:
+    """Whether NumPy reads every row of the type from bytes of one length, as they lie."""
+    if isinstance(kind, Tensor):
+        return _is_fixed(kind.element)
+    if isinstance(kind, Record):
+        is_pair = kind.is_complex and _dtype(kind).kind != "c"
+        return bool(kind.fields) and not is_pair and all(_is_fixed(field) for _, field in kind.fields)
+    if isinstance(kind, Scalar):
+        return _dtype(kind).kind != "O" and not pa.types.is_date32(kind.arrow)
+    return isinstance(kind, Enum)
+
+
+def _flat_arrays(column: pa.Array | None, kind: Type) -> Iterator[pa.Array | None]:
+    """The values of each leaf, or None if there are nulls on the way down to it."""
+    column = None if column is None or column.null_count else column
+    if isinstance(kind, Tensor):
+        values = None if column is None else arrays.fixed_values(column, len(kind.shape))
+        yield from _flat_arrays(values, kind.element)
+    elif isinstance(kind, Record):
+        for place, (_, field) in enumerate(kind.fields):
+            yield from _flat_arrays(None if column is None else column.field(place), field)
+    else:
+        yield column.indices if column is not None and isinstance(kind, Enum) else column

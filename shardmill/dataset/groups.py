@@ -1,0 +1,70 @@
+"""Divide rows by the value of a column, or at random."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardmill.dataset.reader import Reader
+from shardmill.dataset.table import Rows
+from shardmill.storage.arrays import Integers, offsets_of
+from shardmill.storage.errors import UsageError
+from shardmill.storage.types import SOURCE_COLUMN, Enum, Scalar
+
+
+def group_codes(reader: Reader, rows: Rows, column: str) -> tuple[list[Any], Integers]:
+    """The column's distinct values, and each row's place among them.
+
+    Sources keep their order. Other values are sorted, with None last for the nulls.
+    """
+    kind = reader.table.kinds[column]
+    if column == SOURCE_COLUMN:
+        used, codes = np.unique(reader.table.sources.codes_of(rows), return_inverse=True)
+        return reader.table.sources.names[used].tolist(), codes
+    if not isinstance(kind, Scalar | Enum) or (isinstance(kind, Scalar) and kind.arrow.num_fields):
+        raise UsageError(f"{column!r} holds {kind}: group by a column with one plain value in each row")
+    values: Any = reader.numpy(rows, (column,))[column]
+    if values.dtype == object:
+        keys = [*sorted(set(values) - {None}), *({None} & set(values))]
+        places = {key: place for place, key in enumerate(keys)}
+        return keys, np.fromiter(map(places.__getitem__, values), np.int64, len(values))
+    present = ~np.ma.getmaskarray(values)
+    distinct, inverse = np.unique(np.asarray(values)[present], return_inverse=True)
+    codes = np.full(len(values), len(distinct))
+    codes[present] = inverse
+    keys = list(distinct) if distinct.dtype.kind in "mM" else distinct.tolist()
+    return keys if present.all() else [*keys, None], codes
+
+
+def places_by_code(codes: Integers, count: int) -> list[Rows]:
+    """For each code, the places that have it, in order: as a range if they are consecutive."""
+    order, edges = codes.argsort(kind="stable"), offsets_of(np.bincount(codes, minlength=count))
+    groups = np.split(order, edges[1:-1]) if count else []
+    return [
+        range(group[0], group[-1] + 1) if len(group) and group[-1] - group[0] < len(group) else group
+        for group in groups
+    ]
+
+
+def shares_of(fractions: float | Sequence[float]) -> list[float]:
+    """The fractions, and one more for the rest if they leave any."""
+    shares = [float(share) for share in np.ravel(fractions)]
+    if not shares or not all(share > 0 for share in shares) or sum(shares) > 1 + 1e-9:
+        raise UsageError(
+            f"fractions must be above 0 and add up to at most 1, as in [0.8, 0.1]: not {fractions}"
+        )
+    return shares if math.isclose(sum(shares), 1) else [*shares, 1 - sum(shares)]
+
+
+def deal(sizes: Integers, shares: list[float], seed: int, noun: str) -> Integers:
+    """Give each group to one side, so that each side has a group and about its share of the rows."""
+    if len(sizes) < len(shares):
+        raise UsageError(f"a split into {len(shares)} needs as many {noun}, and there are {len(sizes)}")
+    order = np.random.default_rng(seed).permutation(len(sizes))
+    edges = offsets_of(sizes[order])
+    sides, cut = np.zeros(len(sizes), np.int64), 0
+    for side, target in enumerate(np.cumsum(shares[:-1]) * edges[-1], 1):
+        cut = min(max(cut + 1, int(abs(edges - target).argmin())), len(sizes) - len(shares) + side)
+        sides[order[cut:]] = side
+    return sides

@@ -1,0 +1,97 @@
+"""A dataset as one commit left it."""
+
+import contextlib
+import errno
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage import records
+from shardmill.storage.constants import read_constants
+from shardmill.storage.decode import split_rows, to_numpy
+from shardmill.storage.errors import StorageError
+from shardmill.storage.manifest import Catalog, Manifest, Part, find_manifest, load_catalog, load_manifest
+from shardmill.storage.stores import Store, open_store
+
+
+class Snapshot:
+    """It keeps its rows through a later append. After any other commit, it has them or says that it has not.
+
+    A part's name is never used twice, so a part that can still be opened holds the rows that it held.
+    """
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        manifest = load_manifest(self.store)
+        self.schema, self.encoding = manifest.schema, manifest.encoding
+        self.rows, self.nbytes, self.part_count = manifest.rows, manifest.nbytes, len(manifest.parts)
+        self._catalog_key = manifest.catalog
+        self.identity = self._identify(manifest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_caches(self)
+
+    def _identify(self, manifest: Manifest) -> str:
+        return records.digest(self.location, manifest.schema, manifest.parts[: self.part_count])
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return open_store(self.location)
+
+    @functools.cached_property
+    def catalog(self) -> Catalog:
+        with self.reading(self._catalog_key):
+            if catalog := records.find(self.store, self._catalog_key, Catalog):
+                return catalog
+            newest = find_manifest(self.store)
+            if newest is None or self._identify(newest) != self.identity:
+                raise FileNotFoundError
+            catalog = load_catalog(self.store, newest)
+        ends = itertools.accumulate(part.file.rows for part in catalog.parts)
+        kept = [part for part, end in zip(catalog.parts, ends, strict=True) if end <= self.rows]
+        return msgspec.structs.replace(catalog, parts=kept)
+
+    @functools.cached_property
+    def _parts_by_source(self) -> dict[str, list[Part]]:
+        parts: dict[str, list[Part]] = {}
+        for part in self.catalog.parts:
+            for span in part.spans:
+                parts.setdefault(span.source, []).append(part)
+        return parts
+
+    def constants(self, source: str) -> dict[str, Any]:
+        found = {}
+        for file in filter(None, (part.constants for part in self._parts_by_source[source])):
+            with self.reading(file.path):
+                for _, name, value in read_constants(self.store, file, {source}):
+                    (found[name],) = split_rows(to_numpy(value), 1)
+        return found
+
+    @contextlib.contextmanager
+    def reading(self, key: str) -> Iterator[None]:
+        """Explain a failure to read one of the dataset's files."""
+        try:
+            yield
+        except (OSError, EOFError, IndexError, ValueError, pa.ArrowException) as error:
+            if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.ENOENT):
+                raise
+            newest = find_manifest(self.store)
+            if newest is None or self._identify(newest) != self.identity:
+                raise StorageError(
+                    f"{self.location} has changed since it was opened: open it again"
+                ) from None
+            fault = "is missing" if isinstance(error, FileNotFoundError) else f"is damaged ({error})"
+            raise StorageError(f"{self.location}/{key} {fault}: restore it, or convert again") from None
+
+
+def without_caches(holder: object) -> dict[str, Any]:
+    """The state to send to another process, which fills the cached properties again for itself."""
+    return {
+        name: value
+        for name, value in vars(holder).items()
+        if not isinstance(getattr(type(holder), name, None), functools.cached_property)
+    }

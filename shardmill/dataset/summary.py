@@ -1,0 +1,84 @@
+"""A dataset's statistics, in plain values that JSON can hold."""
+
+from typing import Any
+
+import numpy as np
+
+from shardmill.dataset.display import brief, html_table
+from shardmill.dataset.reader import THREADS, Reader
+from shardmill.dataset.streams import map_ahead
+from shardmill.dataset.table import Columns, Rows, Table, cut
+from shardmill.outcomes import printable, table_lines
+from shardmill.storage.arrays import offsets_of
+from shardmill.storage.statistics import Statistics, leaves
+
+_TOP_VALUES = 5
+_FIGURES = ("count", "nulls", "min", "max", "mean", "std", "nans", "infinities", "zeros")
+
+
+class Summary(dict[str, dict[str, Any]]):
+    """The statistics of each column or record field, by name. One that does not apply is None."""
+
+    def cells(self) -> list[list[str]]:
+        rows = [["column", *_FIGURES, "shapes", "top"]]
+        for name, found in self.items():
+            figures = ["" if found[key] is None else brief(found[key]) for key in _FIGURES]
+            shapes = found["shapes"] and f"{found['shapes']['min']} to {found['shapes']['max']}"
+            top = (f"{brief(value)} ({times:,})" for value, times in (found["top"] or [])[:3] if times > 1)
+            rows.append([name, *figures, shapes or "", ", ".join(top)])
+        used = [place for place in range(len(rows[0])) if any(row[place] for row in rows[1:])]
+        return [[row[place] for place in used] for row in rows]
+
+    def __repr__(self) -> str:
+        return printable("\n".join(table_lines(self.cells())))
+
+    def _repr_html_(self) -> str:
+        return html_table(self.cells())
+
+
+def summarise(table: Table, rows: Rows, columns: Columns, axis: int | tuple[int, ...] | None) -> Summary:
+    """Parts are measured in parallel and merged in order, so the result never depends on timing."""
+
+    def measure(piece: Rows) -> dict[str, Statistics]:
+        reader = Reader(table, is_one_pass=True)
+        found: dict[str, Statistics] = {}
+        for batch in reader.scan(piece, columns) if len(piece) else [reader.arrow(piece, columns)]:
+            for column in columns:
+                for name, values, kind in leaves(column, batch[column], table.kinds[column]):
+                    found.setdefault(name, Statistics(axis)).add(values, kind)
+        return found
+
+    total = measure(range(0))
+    part_edges = offsets_of(np.array([part.file.rows for _, part in table.parts], np.int64))
+    for found in map_ahead(measure, cut(rows, part_edges), THREADS, THREADS):
+        for name, statistics in found.items():
+            total[name].merge(statistics)
+    return Summary({name: _describe(statistics) for name, statistics in total.items()})
+
+
+def _describe(statistics: Statistics) -> dict[str, Any]:
+    found: dict[str, Any] = dict.fromkeys(("rows", *_FIGURES, "shapes", "top"))
+    found |= {"rows": statistics.rows, "count": statistics.count, "nulls": statistics.nulls}
+    if moments := statistics.moments:
+        found |= {key: _plain(getattr(moments, key)) for key in ("nans", "infinities", "zeros")}
+        for key in ("min", "max", "mean", "std"):
+            found[key] = _plain(np.where(moments.finite > 0, getattr(moments, key), None))
+    if statistics.period:
+        found["min"], found["max"] = map(str, statistics.period)
+    if shapes := statistics.shapes:
+        found["shapes"] = {"min": shapes[min(shapes)][0].tolist(), "max": shapes[max(shapes)][1].tolist()}
+    if statistics.values:
+        found["top"] = [(_plain(value), times) for value, times in statistics.values.most_common(_TOP_VALUES)]
+    return found
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return str(value)
+    if isinstance(value, np.longdouble):
+        return float(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return value if isinstance(value, int | float | str | None) else str(value)

@@ -1,0 +1,170 @@
+"""Where each row of one or more snapshots lies, and which source it came from."""
+
+import functools
+import itertools
+import os
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.dataset.snapshot import Snapshot, without_caches
+from shardmill.storage.arrays import Integers, labels, offsets_of, wrap
+from shardmill.storage.conform import conform_batch
+from shardmill.storage.decode import object_array
+from shardmill.storage.manifest import Part
+from shardmill.storage.stores import is_url
+from shardmill.storage.types import SOURCE_COLUMN, SOURCE_FIELD, Enum, Record, Type, part_schema
+from shardmill.storage.unify import unify_schemas
+
+Rows: TypeAlias = range | Integers  # Row numbers. A range has a step of 1.
+Columns: TypeAlias = tuple[str, ...]
+
+
+def as_array(rows: Rows) -> Integers:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+
+def locate(edges: Integers, rows: Any) -> Any:
+    """Which of the intervals between `edges` holds each row."""
+    return edges.searchsorted(rows, "right") - 1
+
+
+def cut(rows: Rows, edges: Integers) -> list[Rows]:
+    """The rows in ascending order, divided at the edges into pieces that are not empty."""
+    if isinstance(rows, range):
+        places = (edges - rows.start).clip(0, len(rows))
+    else:
+        rows = np.sort(rows)
+        places = rows.searchsorted(edges)
+    return [rows[start:stop] for start, stop in itertools.pairwise(places.tolist()) if start < stop]
+
+
+class Blocks(NamedTuple):
+    """The record batches or row groups of all parts, in row order."""
+
+    edges: Integers  # Block `b` holds the rows from `edges[b]` up to `edges[b + 1]`.
+    parts: Integers
+    numbers: Integers  # Within the part.
+
+    def overlaps(self, rows: range) -> Iterator[tuple[int, int, int]]:
+        """Each block that holds some of the rows, with the first of them in it and their count."""
+        block, row = int(locate(self.edges, rows.start)), rows.start
+        while row < rows.stop:
+            stop = min(rows.stop, self.edges.item(block + 1))
+            yield block, row - self.edges.item(block), stop - row
+            block, row = block + 1, stop
+
+
+class Sources(NamedTuple):
+    origins: dict[str, tuple[Snapshot, str]]  # By name: the snapshot, and the name there.
+    names: NDArray[np.object_]
+    edges: Integers  # Of the runs of rows that come from one source.
+    codes: Integers  # Each run's place in `names`.
+    is_renamed: bool
+
+    def codes_of(self, rows: Rows) -> Integers:
+        return self.codes[locate(self.edges, as_array(rows))]
+
+    def column(self, rows: Rows) -> pa.Array:
+        used, indices = np.unique(self.codes_of(rows), return_inverse=True)
+        names = labels.__wrapped__(tuple(self.names[used]))  # Each batch has its own, not worth caching.
+        return pa.DictionaryArray.from_arrays(wrap(indices.astype(np.int32)), names, safe=False)
+
+
+class Table:
+    """Snapshots end to end, under the one schema that holds them all."""
+
+    def __init__(self, snapshots: Sequence[Snapshot], columns: Container[str] | None = None) -> None:
+        self.snapshots = list(snapshots)
+        self.rows = sum(snapshot.rows for snapshot in snapshots)
+        schemas = [each.schema for each in snapshots if each.rows] or [each.schema for each in snapshots]
+        if columns is not None:
+            schemas = [
+                Record(tuple(field for field in each.fields if field[0] in columns)) for each in schemas
+            ]
+        self.schema = unify_schemas(schemas)
+        self.tensors = snapshots[0].encoding.tensors
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_caches(self)
+
+    @functools.cached_property
+    def kinds(self) -> dict[str, Type]:
+        return {**dict(self.schema.fields), SOURCE_COLUMN: Enum(())}
+
+    @functools.cached_property
+    def _arrow(self) -> pa.Schema:
+        return part_schema(self.schema, self.tensors)
+
+    def arrow_schema(self, columns: Columns) -> pa.Schema:
+        return pa.schema(map(self._arrow.field, columns))
+
+    @functools.cached_property
+    def is_mapped(self) -> bool:
+        """Whether any row can be read where it lies, so that random access costs little."""
+        return all(
+            not is_url(each.location)
+            and (each.encoding.format, each.encoding.compression) == ("arrow", "none")
+            for each in self.snapshots
+        )
+
+    @functools.cached_property
+    def parts(self) -> list[tuple[Snapshot, Part]]:
+        """Those that have rows."""
+        return [(each, part) for each in self.snapshots for part in each.catalog.parts if part.file.rows]
+
+    @functools.cached_property
+    def blocks(self) -> Blocks:
+        counts = np.array([len(part.batch_rows) for _, part in self.parts], np.int64)
+        sizes = np.array([rows for _, part in self.parts for rows in part.batch_rows], np.int64)
+        parts = np.repeat(np.arange(len(counts)), counts)
+        return Blocks(offsets_of(sizes), parts, np.arange(len(sizes)) - offsets_of(counts)[parts])
+
+    @functools.cached_property
+    def sources(self) -> Sources:
+        prefixes = _prefixes(self.snapshots)
+        origins = {}
+        codes: dict[str, int] = {}
+        runs: list[list[int]] = []
+        for snapshot in self.snapshots:
+            first_run = len(runs)
+            for span in (span for part in snapshot.catalog.parts for span in part.spans):
+                name = prefixes.get(snapshot.location, "") + span.source
+                origins[name] = snapshot, span.source
+                code = codes.setdefault(name, len(codes))
+                if len(runs) > first_run and runs[-1][0] == code:
+                    runs[-1][1] += span.rows
+                elif span.rows:
+                    runs.append([code, span.rows])
+        run_codes, sizes = np.array(runs, np.int64).reshape(-1, 2).T
+        return Sources(origins, object_array(codes), offsets_of(sizes), run_codes.copy(), bool(prefixes))
+
+    def fit(self, batch: pa.RecordBatch, block: int, columns: Columns) -> pa.RecordBatch:
+        """A block as it was read, in the table's own types and with exactly these columns."""
+        snapshot, _ = self.parts[self.blocks.parts[block]]
+        rows = range(*self.blocks.edges[block : block + 2].tolist())
+        if len(batch) != len(rows):
+            raise ValueError(f"a batch has {len(batch):,} rows instead of {len(rows):,}")
+        if len(self.snapshots) == 1 and snapshot.encoding.format == "arrow":
+            return batch.select(columns)
+        wanted = Record.of({name: self.kinds[name] for name in columns if name != SOURCE_COLUMN})
+        fitted = conform_batch(batch, wanted, self.tensors)
+        if SOURCE_COLUMN in columns:
+            origin = self.sources.column(rows) if self.sources.is_renamed else batch[SOURCE_COLUMN]
+            fitted = fitted.append_column(SOURCE_FIELD, origin)
+        return fitted.select(columns)
+
+
+def _prefixes(snapshots: list[Snapshot]) -> dict[str, str]:
+    """If datasets share a source name, what to put before the names of each to tell them apart."""
+    held: dict[str, set[str]] = {}
+    if len(snapshots) > 1:
+        for snapshot in snapshots:
+            held.setdefault(snapshot.location, set()).update(snapshot.catalog.sources)
+    if sum(map(len, held.values())) == len(set().union(*held.values())):
+        return {}
+    folders = {location: f"{os.path.basename(location)}/" for location in held}
+    return folders if len(set(folders.values())) == len(held) else {place: f"{place}/" for place in held}

@@ -1,0 +1,39 @@
+"""Runs of consecutive rows from one source, for episodes and signals."""
+
+import numpy as np
+
+from shardmill.dataset.epoch import check_at_least
+from shardmill.dataset.table import as_array, locate
+from shardmill.dataset.view import View
+from shardmill.outcomes import count
+from shardmill.storage.arrays import offsets_of
+from shardmill.storage.decode import Values, map_values
+from shardmill.storage.types import SOURCE_COLUMN
+
+
+class Windows(View):
+    """Indexed and batched like a dataset whose every row has one more axis, of `length` steps."""
+
+    def __init__(self, view: View, length: int, stride: int) -> None:
+        check_at_least(1, length=length, stride=stride)
+        rows = as_array(view._rows)
+        runs = locate(view._reader.table.sources.edges, rows)
+        breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(runs) != 0)) + 1
+        edges = np.concatenate([[0], breaks, [len(rows)]])
+        counts = ((np.diff(edges) - length) // stride + 1).clip(min=0)
+        offsets = offsets_of(counts)
+        places = np.repeat(edges[:-1] - offsets[:-1] * stride, counts) + np.arange(offsets[-1]) * stride
+        super().__init__(view._reader, rows[places], view._columns, view._format)
+        self._length = length
+
+    def __repr__(self) -> str:
+        return f"<{count(len(self), 'window')} of {count(self._length, 'row')}: {', '.join(self._columns)}>"
+
+    def _prepare(self, columns: dict[str, Values]) -> dict[str, Values]:
+        length = self._length
+        windows = map_values(
+            super()._prepare(columns), lambda rows: rows.reshape(len(rows) // length, length, *rows.shape[1:])
+        )
+        if SOURCE_COLUMN in windows:
+            windows[SOURCE_COLUMN] = windows[SOURCE_COLUMN][:, 0]
+        return windows
