@@ -76,9 +76,7 @@ def test_a_job_ends_right_and_a_worker_rejoins_after_a_minute_without_redis(tmp_
             later.trap(f"f{index}.h5", hold)
         job = sm.submit(later, tmp_path / "second", redis=redis.url, shard_size=ONE_FILE)
         until(lambda: len(later.read_counts()) == 3)
-        print(
-            f"all slots worked again {time.monotonic() - went - OUTAGE_SECONDS:.1f} s after the link came back"
-        )
+        print(f"all slots worked again {time.monotonic() - went - OUTAGE_SECONDS:.1f} s after the outage")
         assert {unit.worker for unit in redis.monitor.running()} == {cut_off.name}
         for index in range(3):
             later.release(f"f{index}.h5")

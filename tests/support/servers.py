@@ -110,4 +110,5 @@ class Worker(contextlib.AbstractContextManager):
 
     def __exit__(self, *_):
         self.kill()
-        print(self.log[-4000:])  # Shown if the test fails.
+        if "PYTEST_CURRENT_TEST" in os.environ:
+            print(self.log[-4000:])  # Shown if the test fails.

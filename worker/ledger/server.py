@@ -68,10 +68,9 @@ class Server:
             ) from None
         except (redis.ConnectionError, redis.TimeoutError) as error:
             cause = getattr(error.__context__, "strerror", None) or str(error).rstrip(".")
-            raise QueueError(
-                f"cannot reach Redis at {self.address} ({cause}): name a running one with --redis or "
-                "SHARDMILL_REDIS, or start one with `shardmill up`"
-            ) from None
+            advice = ": name a running one with --redis or SHARDMILL_REDIS, or start one with `shardmill up`"
+            problem = f"cannot reach Redis at {self.address} ({cause})"
+            raise QueueError(problem if self.has_answered else problem + advice) from None
         except redis.RedisError as error:
             raise QueueError(f"Redis at {self.address} refused a command: {error}") from None
 

@@ -1,0 +1,125 @@
+"""Cost per unit, Redis's memory, fairness and the monitor's speed, under jobs of many one-row shards."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import h5py
+import numpy as np
+import psutil
+
+import shardmill as sm
+from benchmarks.measure import SHARDMILL, measure
+from shardmill.tasks.progress import Outcome
+from shardmill.worker.ledger.changes import add_job, cancel_job
+from shardmill.worker.ledger.records import Submission
+from shardmill.worker.ledger.server import Server
+from shardmill.worker.pool import usable_cpus
+from tests.support.servers import RedisServer, Worker, until
+
+_PAST_JOBS = 1000
+_PATIENCE_SECONDS = 3600
+
+
+def submit_shards(folder: Path, shards: int, url: str) -> sm.Job:
+    source = folder / f"{shards}.h5"
+    with h5py.File(source, "w") as file:
+        file["n"] = np.arange(shards)
+    return sm.submit(source, folder / f"{shards}", shard_size=8, redis=url)
+
+
+def add_past_jobs(url: str) -> None:
+    server = Server(url)
+    for number in range(_PAST_JOBS):
+        job = Submission(
+            id=f"{number:012x}", run="0", action="convert", inputs="in", output="out", queue="past"
+        )
+        add_job(server, job)
+        cancel_job(server, job.id, Outcome("cancelled", exit_status=1))
+
+
+def milliseconds(call: Callable[[], object]) -> float:
+    times = []
+    for _ in range(9):
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times) * 1000
+
+
+def time_monitor(redis: RedisServer, job_id: str) -> dict[str, float]:
+    times = {name: milliseconds(getattr(redis.monitor, name)) for name in ("jobs", "workers", "backlogs")}
+    for name in ("job", "plan", "unit_states", "samples", "slowest", "running", "causes"):
+        times[name] = milliseconds(lambda name=name: getattr(redis.monitor, name)(job_id))
+    return times
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> np.ndarray:
+    return np.array([sum(process.cpu_times()[:2]) for process in processes])
+
+
+def run(folder: Path, shards: int) -> dict[str, str]:
+    with RedisServer(folder) as redis, Worker(redis.url, folder, slots=usable_cpus()).ready() as worker:
+        add_past_jobs(redis.url)
+        idle_memory = redis.client.info()["used_memory"]
+        job = submit_shards(folder, shards, redis.url)
+        until(lambda: job.status().stage == "convert", _PATIENCE_SECONDS)
+        planned, memory = time.time(), redis.client.info()["used_memory"] - idle_memory
+        slots = psutil.Process(worker.process.pid).children()
+        processes = [psutil.Process(redis.process.pid), *slots]
+        cpu_before = cpu_seconds(processes)
+
+        small = submit_shards(folder, 10, redis.url)
+        until(small.outcome)
+        views = time_monitor(redis, job.id)
+        while job.status().stage == "convert":
+            time.sleep(0.1)
+        converted, cpu = time.time(), (cpu_seconds(processes) - cpu_before) / shards * 1000
+        assert np.array_equal(job.wait(progress=False)["n"], np.arange(shards))
+        large, little, slowest = job.status(), small.status(), max(views, key=views.__getitem__)
+        assert large.units == shards
+        return {
+            "Units a second": f"{shards / (converted - planned):,.0f}",
+            "Redis's CPU for a unit": f"{cpu[0]:.2f} ms",
+            "A slot's CPU for a unit, with Celery": f"{cpu[1:].sum():.2f} ms",
+            "Redis's memory": f"{memory / 1e6:.1f} MB",
+            "Listing and planning": f"{planned - large.submitted:.1f} s",
+            "Committing": f"{large.ended - converted:.1f} s",
+            "A 10-shard job behind it starts in": f"{little.started - little.submitted:.2f} s",
+            "and ends in": f"{little.ended - little.submitted:.2f} s",
+            f"Slowest view, with {_PAST_JOBS:,} past jobs": f"{views[slowest]:.1f} ms ({slowest})",
+        }
+
+
+def time_submit(folder: Path, files: int) -> float:
+    (folder / "many").mkdir()
+    for number in range(files):
+        (folder / f"many/{number}.h5").touch()
+    with RedisServer(folder) as redis:
+        command = [*SHARDMILL, "submit", folder / "many/*.h5", "-o", folder / "out", "--redis", redis.url]
+        return statistics.median(measure(command).seconds for _ in range(3))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shards", nargs="*", type=int, default=[10_000, 100_000])
+    parser.add_argument("--folder", type=Path, help="on a disk, its flushes set the pace: try /dev/shm")
+    options = parser.parse_args()
+    columns = []
+    for shards in options.shards:
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            column = run(Path(folder), shards)
+            column["`submit` of a glob of as many files"] = f"{time_submit(Path(folder), shards):.2f} s"
+            columns.append(column)
+    print(
+        f"| Shards | {' | '.join(f'{shards:,}' for shards in options.shards)} |\n{'|---' * (len(columns) + 1)}|"
+    )
+    for name in columns[0]:
+        print(f"| {name} | {' | '.join(column[name] for column in columns)} |")
+
+
+if __name__ == "__main__":
+    main()
