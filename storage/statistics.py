@@ -133,6 +133,8 @@ class Statistics:
         cells = self._cells(column, kind, is_row=True)
         if self._axes:
             return self._add_channels(to_numpy(column, kind), kind)
+        if type(cells) is np.ndarray and cells.dtype in (np.uint8, np.uint16) and len(cells):
+            return self._add_histogram(cells)
         for start in range(0, len(cells), _CELLS_AT_ONCE):
             self._add_cells(cells[start : start + _CELLS_AT_ONCE])
         return None
@@ -184,6 +186,19 @@ class Statistics:
         if self.values is not None:
             self._tally(_tally(cells, self._most_values))
 
+    def _add_histogram(self, cells: NDArray[Any]) -> None:
+        """Pixels have few distinct values, so one pass to count them gives every figure."""
+        size, starts = int(cells.max()) + 1, range(0, len(cells), _CELLS_AT_ONCE)
+        bins = np.asarray(sum(np.bincount(cells[at : at + _CELLS_AT_ONCE], minlength=size) for at in starts))
+        values = np.flatnonzero(bins).astype(cells.dtype)
+        repeats = bins[values]
+        mean = np.average(values, weights=repeats)
+        squares = ((values - mean) ** 2 * repeats).sum()
+        counts = Moments.of(values)._replace(finite=repeats.sum(), zeros=bins[0], mean=mean, squares=squares)
+        self.moments = counts.merge(self.moments)
+        if self.values is not None:
+            self._tally(dict(zip(values.tolist(), repeats.tolist(), strict=True)))
+
     def _add_channels(self, values: Any, kind: Type) -> None:
         stacks = [values] if values.dtype != object else [row for row in values if row is not None]
         for stack in stacks:
@@ -233,12 +248,7 @@ def _tally(cells: NDArray[Any], most: float) -> dict[Any, int] | None:
         counts = Counter(cells.tolist())
         del counts[None]
         return counts
-    if cells.dtype.kind == "u" and cells.itemsize <= 2:
-        bins = np.bincount(cells)
-        values = np.flatnonzero(bins)
-        repeats = bins[values]
-    else:
-        values, repeats = np.unique(cells[cells == cells], return_counts=True)
+    values, repeats = np.unique(cells[cells == cells], return_counts=True)
     if len(values) > most:
         return None
     return dict(zip(values if cells.dtype.kind in "mM" else values.tolist(), repeats.tolist(), strict=True))

@@ -39,9 +39,20 @@ class Dataset(View):
     def sources(self) -> list[str]:
         """The names in the `_source` column and, for a whole dataset, those of inputs that had no rows."""
         sources = self._reader.table.sources
-        if isinstance(self._rows, range) and len(self) == self._reader.table.rows:
+        if self._has_all_rows:
             return list(sources.origins)
         return sources.names[np.unique(sources.codes_of(self._rows))].tolist()
+
+    @property
+    def _has_all_rows(self) -> bool:
+        return isinstance(self._rows, range) and len(self) == self._reader.table.rows
+
+    def __fspath__(self) -> str:
+        """A whole dataset can stand for its location, as in `merge([first, second], "both")`."""
+        snapshot, *others = self._reader.table.snapshots
+        if others or not self._has_all_rows or self._columns != (*snapshot.schema.names, SOURCE_COLUMN):
+            raise UsageError("a selection or a concatenation has no location: give a whole dataset")
+        return snapshot.location
 
     def constants(self, source: str) -> dict[str, Any]:
         """The values that belong to a whole source, such as its attributes."""

@@ -29,7 +29,7 @@ def _words(value: Any) -> str:
     if isinstance(value, str | bytes):
         return repr(value[:_MOST_CHARACTERS])
     if isinstance(value, float | np.floating):
-        return f"{value:.5g}"
+        return f"{value:.6g}"
     if isinstance(value, np.complexfloating):
         return f"{value:.3g}"
     return str(value)

@@ -1,7 +1,9 @@
 """What a dataset holds, how it was read, and what was left out."""
 
+import operator
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgspec
 
@@ -9,9 +11,10 @@ from shardmill.dataset.core import open
 from shardmill.dataset.display import brief
 from shardmill.dataset.summary import Summary
 from shardmill.outcomes import count, size, skipped_lines, table_lines
+from shardmill.storage.decode import map_values
 from shardmill.storage.files import Failure, some_of
 from shardmill.storage.manifest import Encoding
-from shardmill.storage.types import SOURCE_COLUMN
+from shardmill.storage.types import Record, Type
 from shardmill.tasks.progress import Role
 from shardmill.tasks.sources.base import Layout
 
@@ -25,7 +28,8 @@ class Overview(msgspec.Struct):
     nbytes: int
     encoding: Encoding
     columns: dict[str, str]  # Their types.
-    first_rows: list[dict[str, str]]  # Each value in brief.
+    fields: dict[str, str]  # The same, with each record's fields in its place.
+    first_rows: list[dict[str, str]]  # Each field's value in brief.
     sources: int
     first_source: str | None
     constants: dict[str, str]  # Of the first source, in brief.
@@ -45,7 +49,7 @@ class Overview(msgspec.Struct):
         noted = {role.name: role.note for role in self.roles if role.role == "column"}
         columns = [
             (name, kind, *(row[name] for row in self.first_rows), noted.get(name, ""))
-            for name, kind in self.columns.items()
+            for name, kind in self.fields.items()
         ]
         yield from _section("Columns and first rows:", columns)
         yield from _section(f"Constants of {self.first_source}:", list(self.constants.items()))
@@ -66,13 +70,22 @@ def _section(heading: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
         yield f"  and {len(rows) - _MOST_LINES:,} more; --json lists them all"
 
 
+def _fields(prefix: str, record: Record, values: dict[str, Any]) -> Iterator[tuple[str, Type, Any]]:
+    for name, kind in record.fields:
+        if isinstance(kind, Record) and isinstance(values[name], dict):
+            yield from _fields(f"{prefix}{name}.", kind, values[name])
+        else:
+            yield prefix + name, kind, values[name]
+
+
 def describe(location: str | os.PathLike[str], *, with_summary: bool = False) -> Overview:
     dataset = open(location)
     (snapshot,) = dataset._reader.table.snapshots
     catalog, sources = snapshot.catalog, dataset.sources
     layout = msgspec.convert(catalog.origin.layout, Layout) if catalog.origin else None
-    first_rows = list(dataset.subset(slice(_FIRST_ROWS)))
-    source = first_rows[0][SOURCE_COLUMN] if first_rows else next(iter(sources), None)
+    first = dataset.subset(slice(_FIRST_ROWS))
+    fields = list(_fields("", snapshot.schema, first[:]))
+    source = next(iter(first.sources or sources), None)
     constants = {} if source is None else dataset.constants(source)
     return Overview(
         rows=len(dataset),
@@ -80,7 +93,11 @@ def describe(location: str | os.PathLike[str], *, with_summary: bool = False) ->
         nbytes=snapshot.nbytes,
         encoding=snapshot.encoding,
         columns={name: str(kind) for name, kind in snapshot.schema.fields},
-        first_rows=[{name: brief(value) for name, value in row.items()} for row in first_rows],
+        fields={name: str(kind) for name, kind, _ in fields},
+        first_rows=[
+            {name: brief(map_values(rows, operator.itemgetter(row))) for name, _, rows in fields}
+            for row in range(len(first))
+        ],
         sources=len(sources),
         first_source=source,
         constants={name: brief(value) for name, value in constants.items()},

@@ -25,7 +25,7 @@ def measured(column, cuts=(), **options):
 
 
 @given(
-    st.sampled_from(["?", "u1", "i2", "u8", "i8", "f2", "f4", "c8"]).flatmap(
+    st.sampled_from(["?", "u1", "u2", "i2", "u8", "i8", "f2", "f4", "c8"]).flatmap(
         lambda dtype: npst.arrays(dtype, npst.array_shapes(max_dims=3))
     ),
     st.lists(st.integers(0, 6), max_size=3),

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardmill as sm
-from support import convert, write_numbered
+from support import convert, merge, write_numbered
 from support.stored import ROWS, assert_same, indexed, store_columns
 
 
@@ -112,3 +112,11 @@ def test_concat_refuses_only_conflicts_among_the_selected_columns(tmp_path):
     with pytest.raises(sm.UsageError, match="only some of the datasets select x"):
         sm.concat([a, a.select("n")])
     assert sm.concat([a.select("n"), b.select("n")])[[1, 42]]["n"].tolist() == [1, 2]
+
+
+def test_only_a_whole_dataset_stands_for_its_location(tmp_path, out):
+    ds = convert(write_numbered(tmp_path / "in", [3]), out)
+    assert merge([ds], tmp_path / "copy")["n"].tolist() == [0, 1, 2]
+    for view in (ds.select("n"), ds.subset([2, 1, 0]), sm.concat([ds, sm.open(tmp_path / "copy")])):
+        with pytest.raises(sm.UsageError, match="has no location"):
+            merge([view], tmp_path / "other")
