@@ -117,11 +117,15 @@ def _end_of_sphere(head: bytes) -> int:
     return len(head) + int(sizes[0]) * int(sizes[1]) * int(sizes[2])
 
 
-def _end_of_ogg(blob: Blob) -> int:
+def last_ogg_page(blob: Blob) -> bytes:
     start = max(0, blob.size - _LARGEST_OGG_PAGE)
     tail = blob.read(start, blob.size - start)
-    page = tail.rfind(b"OggS\0")
-    flags, segments = struct.unpack_from("5xB20xB", tail, page)
+    return tail[tail.rfind(b"OggS\0") :]
+
+
+def _end_of_ogg(blob: Blob) -> int:
+    page = last_ogg_page(blob)
+    flags, segments = struct.unpack_from("5xB20xB", page)
     if not flags & 4:  # The last page of a stream says that it is.
         raise EOFError
-    return start + page + 27 + segments + sum(tail[page + 27 : page + 27 + segments])
+    return blob.size - len(page) + 27 + segments + sum(page[27 : 27 + segments])

@@ -171,7 +171,7 @@ class WebDatasetSource(StreamSource):
             case "JSON":
                 return json.loads(data)
             case "images":
-                return decode_image(data, self.settings, self.options.raw)
+                return decode_image(data, self.settings, self.options.raw, self.reference)
             case "arrays":
                 return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
         return data

@@ -16,7 +16,7 @@ from shardmill.storage.files import InputFile
 from shardmill.storage.types import BYTES, Record, Type, array_of, scalar
 from shardmill.storage.unify import unify
 from shardmill.tasks.sources.base import Constant, Reading
-from shardmill.tasks.sources.image.common import CommonPicture, decode_plain, looks_whole
+from shardmill.tasks.sources.image.common import CommonPicture
 from shardmill.tasks.sources.image.pixels import (
     Form,
     ImageSettings,
@@ -26,6 +26,7 @@ from shardmill.tasks.sources.image.pixels import (
     finish,
     rows_of,
 )
+from shardmill.tasks.sources.image.plain import decode_plain, looks_whole, plain_form
 from shardmill.tasks.sources.media import array_column, batch_of, in_batches, numbers, varies
 from shardmill.tasks.sources.stream import Outline, StreamSource, Stretch
 
@@ -58,12 +59,15 @@ def checked_forms(picture: Picture, stored: int, settings: ImageSettings) -> Cou
     return forms
 
 
-def decode_image(data: bytes, settings: ImageSettings, raw: bool) -> Pixels:
+def decode_image(data: bytes, settings: ImageSettings, raw: bool, reference: bool) -> Pixels:
     """An image that another format holds. Several pages make a first axis."""
-    picture = open_picture(io.BytesIO(data), raw)
+    stream = io.BytesIO(data)
+    if not reference and (form := plain_form(stream, raw)):
+        settings.check_expansion(form.nbytes, len(data), "its image")
+        if (pixels := decode_plain(data)) is not None:
+            return finish(pixels, form, settings)
+    picture = open_picture(stream, raw)
     checked_forms(picture, len(data), settings)
-    if isinstance(picture, CommonPicture) and picture.is_plain and (pixels := decode_plain(data)) is not None:
-        return finish(pixels, picture.form(0), settings)
     pages = list(rows_of(picture, range(picture.count), settings))
     return pages[0] if len(pages) == 1 else np.stack(pages)
 
@@ -86,12 +90,13 @@ class ImageSource(StreamSource):
                 raise UsageError("size and mode need images to be decoded: leave out decode=false")
             return Outline(Record.of({"image": BYTES}), file.size, 1, notes=("Images are kept encoded.",))
         with file.open() as blob, blob.stream() as stream:
+            if not self.reference and (form := plain_form(stream, self.options.raw)):
+                self.settings.check_expansion(form.nbytes, file.size, "its image")
+                return _outline(((form, 1),), self.settings, form)
             picture = open_picture(stream, self.options.raw)
             forms = checked_forms(picture, file.size, self.settings)
-        is_plain = isinstance(picture, CommonPicture) and picture.is_plain
-        schema, nbytes, notes = _summarise(tuple(forms.items()), self.settings)
-        detail = msgspec.msgpack.encode(_Pages(0, picture.count, picture.form(0) if is_plain else None))
-        return Outline(schema, nbytes, picture.count, detail, (*notes, *picture.notes))
+        outline = _outline(tuple(forms.items()), self.settings, None)
+        return msgspec.structs.replace(outline, notes=(*outline.notes, *picture.notes))
 
     def divide(self, file: InputFile, outline: Outline, size: int) -> list[Stretch]:
         count = outline.rows or 1
@@ -115,7 +120,7 @@ class ImageSource(StreamSource):
                 return
             start, stop, plain = _PAGES.decode(detail)
             ragged = varies(reading.schema, "image")
-            if plain and not self.reference and (pixels := decode_plain(blob.read(0, blob.size))) is not None:
+            if plain and (pixels := decode_plain(blob.read(0, blob.size))) is not None:
                 yield batch_of({"image": array_column([finish(pixels, plain, self.settings)], ragged)})
                 return
             with blob.stream() as stream:
@@ -142,13 +147,11 @@ class ImageSource(StreamSource):
             picture.pixels(picture.count - 1)
 
 
-@functools.lru_cache(maxsize=1024)
-def _summarise(
-    forms: tuple[tuple[Form, int], ...], settings: ImageSettings
-) -> tuple[Record, int, tuple[str, ...]]:
+@functools.lru_cache(maxsize=4096)
+def _outline(forms: tuple[tuple[Form, int], ...], settings: ImageSettings, plain: Form | None) -> Outline:
     finals = [(Form(final_shape(form, settings), form.dtype), count) for form, count in forms]
     columns = {"image": unify(array_of(_element(form.dtype), form.shape) for form, _ in finals)}
-    if sum(count for _, count in forms) > 1:
+    if (pages := sum(count for _, count in forms)) > 1:
         columns["page"] = scalar(pa.int64())
     notes = ["Only pixels are kept, not tags or colour profiles; decode=false keeps whole files."]
     for form, _ in forms:
@@ -160,7 +163,8 @@ def _summarise(
             )
             notes.append(f"{stored}, as they are stored.")
     nbytes = sum(form.nbytes * count for form, count in finals)
-    return Record.of(columns), nbytes, (*notes, *setting_notes(settings))
+    detail = msgspec.msgpack.encode(_Pages(0, pages, plain))
+    return Outline(Record.of(columns), nbytes, pages, detail, (*notes, *setting_notes(settings)))
 
 
 @functools.cache

@@ -33,22 +33,6 @@ def _strict() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
-def looks_whole(data: bytes) -> bool:
-    """Whether this is a PNG or JPEG file that ends as one should."""
-    return data.endswith(b"IEND\xaeB`\x82" if data.startswith(b"\x89PNG") else b"\xff\xd9")
-
-
-def decode_plain(data: bytes) -> Pixels | None:
-    """The pixels of a file that `is_plain`, quickly. None if only Pillow can judge it."""
-    is_png = data.startswith(b"\x89PNG")
-    if not looks_whole(data) or (is_png and b"eXIf" in data):
-        return None
-    try:
-        return imagecodecs.spng_decode(data) if is_png else imagecodecs.jpeg8_decode(data)
-    except RuntimeError:
-        return None
-
-
 class CommonPicture:
     def __init__(self, stream: BinaryIO, raw: bool) -> None:
         self._stream, self._raw = stream, raw
@@ -70,14 +54,6 @@ class CommonPicture:
         self._decode_deep = self._deep_decoder()
         self._mode = self._choose_mode()
         self._form = self._describe()
-
-    @property
-    def is_plain(self) -> bool:
-        image = self._image
-        everyday = image.format in ("PNG", "JPEG") and image.mode in ("L", "RGB", "RGBA")
-        if not everyday or self.count > 1 or self.constants or self._decode_deep:
-            return False
-        return image.format == "JPEG" or image.tile[0].args == image.mode
 
     def form(self, page: int) -> Form:
         return self._form

@@ -16,7 +16,7 @@ from shardmill.storage.files import InputFile
 from shardmill.storage.types import NULL, List, Record, Scalar, Tensor
 from shardmill.tasks.sources.base import BATCH_BYTES, Cut, Layout, Probed, Reading
 from shardmill.tasks.sources.compression import open_stream
-from shardmill.tasks.sources.media import Block, batch_of, group_blocks, in_batches, needs
+from shardmill.tasks.sources.media import Block, batch_of, group_blocks, in_batches, needs, outlines_of
 from shardmill.tasks.sources.settings import Settings
 from shardmill.tasks.sources.stream import Outline, StreamSource, Stretch
 from shardmill.tasks.sources.tfrecord.examples import columns_of
@@ -70,7 +70,7 @@ class TfRecordSource(StreamSource):
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         """A feature that is a list in any file is one in all, even where it has one value."""
         layout = super().arrange(files, earlier)
-        schemas = {msgspec.msgpack.decode(file.probes[0].detail, type=Outline).schema for file in files}
+        schemas = {outline.schema for outline in outlines_of(files)}
         lists = {name for s in schemas for name, kind in s.fields if isinstance(kind, List | Tensor)}
         decision = earlier.decision if earlier else msgspec.msgpack.encode(sorted(lists))
         return msgspec.structs.replace(layout, decision=decision)

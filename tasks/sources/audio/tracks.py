@@ -1,0 +1,173 @@
+"""Open the sound in a file: by itself if it is plain WAV, or else through libsndfile or FFmpeg."""
+
+import contextlib
+import itertools
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.storage.errors import InputError
+from shardmill.storage.stores import Blob
+from shardmill.tasks.sources.containers import last_ogg_page
+from shardmill.tasks.sources.media import needs
+from shardmill.tasks.sources.settings import Settings
+
+with needs("Reading sound", "audio"):
+    import soundfile
+
+Samples: TypeAlias = NDArray[Any]  # By time, then channel.
+
+_DTYPES = {
+    "PCM_U8": "uint8",
+    "PCM_S8": "int8",
+    "DOUBLE": "float64",
+    **dict.fromkeys(("PCM_24", "PCM_32", "DWVW_24", "ALAC_20", "ALAC_24", "ALAC_32"), "int32"),
+    **dict.fromkeys(
+        ("FLOAT", "VORBIS", "OPUS", "MPEG_LAYER_I", "MPEG_LAYER_II", "MPEG_LAYER_III"), "float32"
+    ),
+}  # All the rest decode to 16 bits.
+_STORED_AS_THEY_ARE = ("PCM_U8", "PCM_S8", "PCM_16", "PCM_32", "FLOAT", "DOUBLE")
+_UNKNOWN_LENGTH = 2**63 - 1
+_WAV_HEADER = struct.Struct("<4s4x8sIHHI4xHH")
+_WAV_DTYPES = {(1, 8): "uint8", (1, 16): "int16", (1, 32): "int32", (3, 32): "float32", (3, 64): "float64"}
+
+
+class Track(NamedTuple):
+    rate: int
+    channels: int
+    dtype: str
+    frames: int | None
+    notes: list[str]
+    read: Callable[[int | None], Iterator[Samples]]  # In pieces of this many frames, or all at once.
+
+
+class PlainWav(NamedTuple):
+    """Samples that need only be copied. For a short clip, a library takes longer just to open it."""
+
+    rate: int
+    channels: int
+    dtype: str
+    frames: int
+    offset: int
+
+    def track(self, blob: Blob) -> Track:
+        def read(count: int | None) -> Iterator[Samples]:
+            for start in range(0, self.frames, count or self.frames):
+                samples = np.empty(
+                    (min(count or self.frames, self.frames - start), self.channels), self.dtype
+                )
+                blob.read_into(samples.data.cast("B"), self.offset + start * samples.strides[0])
+                yield samples
+
+        return Track(self.rate, self.channels, self.dtype, self.frames, [], read)
+
+
+def find_plain_wav(blob: Blob) -> PlainWav | None:
+    head = blob.read(0, min(blob.size, 1024))
+    try:
+        riff, wave, size, encoding, channels, rate, width, bits = _WAV_HEADER.unpack_from(head)
+        dtype = _WAV_DTYPES.get((encoding, bits))
+        if (
+            (riff, wave) != (b"RIFF", b"WAVEfmt ")
+            or not dtype
+            or not rate
+            or not 0 < width * 8 == channels * bits
+        ):
+            return None
+        name, offset = b"", 20
+        while name != b"data":
+            offset += size + size % 2 + 8
+            name, size = struct.unpack_from("<4sI", head, offset - 8)
+    except struct.error:
+        return None
+    return (
+        PlainWav(rate, channels, dtype, size // width, offset)
+        if width <= size <= blob.size - offset
+        else None
+    )
+
+
+@contextlib.contextmanager
+def open_track(blob: Blob, settings: Settings) -> Iterator[Track]:
+    """Through libsndfile, unless it does not know the format or would guess the length."""
+    with contextlib.ExitStack() as stack:
+        try:
+            sound = stack.enter_context(soundfile.SoundFile(blob.path or stack.enter_context(blob.stream())))
+        except soundfile.LibsndfileError:
+            sound = None
+        if sound is None or not _knows_length(sound, blob):
+            yield stack.enter_context(_ffmpeg_track(blob, settings))
+            return
+        if not sound.frames and blob.size > 8192:
+            raise InputError(
+                "its header counts no samples, though data follows: its recording was not closed"
+            )
+        dtype = _DTYPES.get(sound.subtype, "int16")
+        notes = []
+        if sound.subtype == "PCM_24":
+            notes.append("Samples of 24 bits fill the top of an int32.")
+        elif sound.subtype not in _STORED_AS_THEY_ARE:
+            notes.append(f"{sound.subtype_info} is decoded to {dtype}.")
+
+        def read(count: int | None) -> Iterator[Samples]:
+            for _ in range(0, sound.frames, count) if count else range(1):
+                if not dtype.endswith("8"):
+                    yield sound.read(count or sound.frames, dtype, always_2d=True)
+                else:  # The library widens these.
+                    wide = sound.read(count or sound.frames, "int16", always_2d=True)
+                    yield ((wide >> 8) + (128 if dtype == "uint8" else 0)).astype(dtype)
+
+        yield Track(sound.samplerate, sound.channels, dtype, sound.frames, notes, read)
+
+
+def _knows_length(sound: Any, blob: Blob) -> bool:
+    if sound.format == "OGG":  # It reads only the first of several streams that are chained.
+        return last_ogg_page(blob)[14:18] == blob.read(14, 4)
+    if sound.format == "MP3":  # Only a first frame of this kind gives the length.
+        tag = blob.read(0, 10)
+        start = 10 + sum(byte << 7 * at for at, byte in enumerate(tag[:5:-1])) if tag[:3] == b"ID3" else 0
+        first = blob.read(start, min(64, blob.size - start))
+        return b"Xing" in first or b"Info" in first
+    return sound.frames != _UNKNOWN_LENGTH
+
+
+@contextlib.contextmanager
+def _ffmpeg_track(blob: Blob, settings: Settings) -> Iterator[Track]:
+    from shardmill.tasks.sources.ffmpeg import frames_of, open_container, others_left_out
+
+    with open_container(blob) as container:
+        stream = container.streams.best("audio")
+        if stream is None or stream.codec_context is None:
+            raise InputError("it has no sound in a known format: leave it out")
+        frames = frames_of(container, stream)
+        if (first := next(frames, None)) is None:
+            raise InputError("none of its sound can be decoded: it is cut short or damaged, so copy it again")
+        rate, channels, dtype = form = first.sample_rate, first.layout.nb_channels, first.to_ndarray().dtype
+
+        def pieces() -> Iterator[Samples]:
+            nbytes = 0
+            for frame in itertools.chain([first], frames):
+                samples = frame.to_ndarray()
+                if (frame.sample_rate, frame.layout.nb_channels, samples.dtype) != form:
+                    raise InputError("its sample rate or channels change part way: split it there")
+                settings.check_expansion(nbytes := nbytes + samples.nbytes, blob.size, "its sound")
+                yield samples.T if frame.format.is_planar else samples.reshape(-1, channels)
+
+        notes = [f"{stream.codec.long_name} is decoded to {dtype}.", *others_left_out(container, stream)]
+        yield Track(rate, channels, dtype.name, None, notes, lambda count: _regroup(pieces(), count))
+
+
+def _regroup(pieces: Iterator[Samples], count: int | None) -> Iterator[Samples]:
+    held, length = [], 0
+    for piece in pieces:
+        held.append(piece)
+        length += len(piece)
+        if count and length >= count:
+            *full, rest = np.split(np.concatenate(held), range(count, length + 1, count))
+            yield from full
+            held, length = [rest], len(rest)
+    if length:
+        yield np.concatenate(held)
