@@ -17,7 +17,7 @@ from shardmill.frame.record import Combined, Recording
 from shardmill.storage.conform import conform_batch
 from shardmill.storage.decode import split_rows
 from shardmill.storage.errors import UsageError
-from shardmill.storage.types import SOURCE_COLUMN, part_schema
+from shardmill.storage.types import SOURCE_COLUMN, Schema, part_schema
 from shardmill.tasks.frames.expression import Expr
 from shardmill.tasks.frames.functions import BatchFunction, name_of
 from shardmill.tasks.frames.parse import parse
@@ -51,7 +51,7 @@ class Frame:
             return self._recording.column(key)
         if isinstance(key, Expr):
             return self.filter(key)
-        return Frame(self._recording.then(Select(_names(key))))
+        return Frame(self._recording.then(Select(column_names(key))))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and name != SOURCE_COLUMN:
@@ -101,11 +101,11 @@ class Frame:
         return Frame(self._recording.then(Where(self._recording.node(condition))))
 
     def drop(self, columns: str | Iterable[str]) -> Frame:
-        return Frame(self._recording.then(Drop(_names(columns))))
+        return Frame(self._recording.then(Drop(column_names(columns))))
 
     def rename(self, columns: Mapping[str, str]) -> Frame:
         """From each old name to its new one."""
-        names = dict(zip(_names(columns), _names(columns.values()), strict=True))
+        names = dict(zip(column_names(columns), column_names(columns.values()), strict=True))
         return Frame(self._recording.then(Rename(names)))
 
     def map_batches(
@@ -120,7 +120,7 @@ class Frame:
             raise UsageError(
                 f"the arguments are stored as JSON ({error}): use finite numbers, text and lists"
             ) from None
-        names = None if columns is None else _names(columns)
+        names = None if columns is None else column_names(columns)
         return Frame(self._recording.then(Map(name_of(function), "", names, stored)))
 
     def concat(self, *others: Frame | Iterable[Frame]) -> Frame:
@@ -209,6 +209,11 @@ class Frame:
         return Stream(self._recording.side())
 
 
+def typed_batches(frame: Frame) -> Iterable[tuple[Schema, pa.RecordBatch]]:
+    """As they are read, each with its schema."""
+    return frame._stream()
+
+
 def _regrouped(
     stream: Stream, size: int, mix: Callable[..., Iterator[pa.RecordBatch]]
 ) -> Iterator[pa.RecordBatch]:
@@ -235,7 +240,7 @@ def _recording_of(frame: Any) -> Recording:
     return frame._recording
 
 
-def _names(given: Any) -> tuple[str, ...]:
+def column_names(given: Any) -> tuple[str, ...]:
     names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not all(isinstance(name, str) and name for name in names):
         raise UsageError(

@@ -1,7 +1,6 @@
 """Operations on each cell alone: NumPy's ufuncs, casts, choices and encodings."""
 
 import inspect
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -34,9 +33,7 @@ def _ufunc(name: str, ufunc: Callable[..., Any]) -> Callable[..., Any]:
         if "O" in kinds and name not in _COMPARISONS:
             raise TypeError("it needs numbers, not bytes, decimals or arrays of arrays")
         if "T" not in kinds:
-            # Only the operator takes NumPy's short cuts, such as a product for `x ** 2`.
-            is_power = name == "power" and isinstance(operands[0], np.ndarray)
-            return operator.pow(*operands) if is_power else ufunc(*operands)
+            return _power(*operands) if name == "power" else ufunc(*operands)
         if name in _COMPARISONS:
             return ufunc(*(_comparable(operand, kinds) for operand in operands))
         if (name, kinds) != ("add", "TT"):
@@ -46,6 +43,15 @@ def _ufunc(name: str, ufunc: Callable[..., Any]) -> Callable[..., Any]:
         return ufunc(*(Value(operand).array for operand in operands))
 
     return apply
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if not isinstance(exponent, np.ndarray):
+        # Only the operator takes all of NumPy's short cuts, such as a product for 2.
+        return Value(base).array ** exponent
+    # They round differently, and NumPy would take them for a batch of one row.
+    shape = np.broadcast_shapes(np.shape(base), exponent.shape)
+    return np.power(base, np.broadcast_to(exponent, shape).copy())
 
 
 def _comparable(operand: Any, kinds: str) -> Any:

@@ -1,0 +1,207 @@
+"""Scalers and encoders: fitted in one pass over a frame, applied as its steps, and saved as JSON."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.frame import Expr, Frame, read
+from shardmill.frame.frame import column_names, typed_batches
+from shardmill.storage.errors import UsageError
+from shardmill.storage.statistics import Moments, Statistics
+from shardmill.storage.types import Record, Tensor, innermost
+from shardmill.tasks.frames.tree import MAX_LITERAL_VALUES
+from shardmill.tasks.spec import Inputs
+
+__all__ = ["Chain", "LabelEncoder", "MinMaxScaler", "OneHotEncoder", "Preprocessor", "StandardScaler", "load"]
+
+Data: TypeAlias = Frame | Inputs  # A frame, or anything that `shardmill.read` takes.
+
+
+class Preprocessor(msgspec.Struct, tag=True, forbid_unknown_fields=True):
+    def fit(self, data: Data) -> Self:
+        """Learn from every row, in place."""
+        raise NotImplementedError
+
+    def transform(self, data: Data) -> Frame:
+        """A new frame, with the fitted values as constants in its steps."""
+        raise NotImplementedError
+
+    def fit_transform(self, data: Data) -> Frame:
+        return self.fit(data).transform(data)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_bytes(msgspec.json.encode(self))
+
+
+class _OnColumns(Preprocessor):
+    columns: str | list[str]
+
+    def _gather(self, data: Data, axis: int | tuple[int, ...] | None, most_values: int) -> dict[str, Statistics]:
+        found = {name: Statistics(axis, most_values) for name in column_names(self.columns)}
+        for schema, batch in typed_batches(_frame(data)[list(found)]):
+            for name, kind in schema.fields:
+                if isinstance(cell := innermost(kind), Record):
+                    raise UsageError(f"{name!r} holds {cell}: assign its abs(), a part or a field to a column first")
+                found[name].add(batch[name], kind)
+        return found
+
+    def transform(self, data: Data) -> Frame:
+        frame = _frame(data).copy()
+        for name in column_names(self.columns):
+            try:
+                frame[name] = self._apply(name, frame[name])
+            except KeyError:
+                raise UsageError(f"this {type(self).__name__} has not seen {name!r}: call fit first") from None
+        return frame
+
+    def _apply(self, name: str, column: Expr) -> Expr:
+        raise NotImplementedError
+
+
+class _Scaler(_OnColumns, kw_only=True):
+    """`axis` names the axes of a row that are channels, each scaled alone. NaN and nulls are passed over."""
+
+    axis: int | tuple[int, ...] | None = None
+    dtype: str = "float32"  # Of the result.
+
+    def __post_init__(self) -> None:
+        self.dtype = np.dtype(self.dtype).name
+        if np.dtype(self.dtype).kind != "f":
+            raise UsageError(f"scaled values are not whole, so they cannot be {self.dtype}: use a float dtype")
+
+    def _moments(self, data: Data) -> dict[str, Moments]:
+        moments = {}
+        for name, found in self._gather(data, self.axis, 0).items():
+            if found.moments is None or not found.moments.finite.any():
+                raise UsageError(f"{name!r} has no finite number to fit: choose a column of numbers")
+            moments[name] = found.moments
+        return moments
+
+    def _scaled(self, column: Expr, centre: Any, spread: Any, start: float = 0) -> Expr:
+        """A channel that never varies is only shifted."""
+        centre, spread = np.array(centre, float), np.where(np.equal(spread, 0), 1.0, spread)
+        # Such as for times in seconds since 1970, whose differences float32 would round away.
+        is_delicate = (np.abs(centre) > 16 * spread).any() or not 1e-30 < spread.min() <= spread.max() < 1e30
+        working = np.promote_types(self.dtype, np.float64 if is_delicate else np.float32)
+        # With the channels' axes last, the constants broadcast against rows of any rank.
+        axes = () if self.axis is None else np.atleast_1d(self.axis).tolist()
+        last = list(range(-len(axes), 0))
+        moved = column if not axes or axes == last else column.moveaxis(axes, last)
+        scaled = (moved.astype(working) - centre.astype(working)) / spread.astype(working)
+        scaled = scaled + start if start else scaled
+        return (scaled if moved is column else scaled.moveaxis(last, axes)).astype(self.dtype)
+
+
+class StandardScaler(_Scaler, kw_only=True):
+    """To a mean of 0 and a standard deviation of 1."""
+
+    mean: dict[str, Any] = {}
+    std: dict[str, Any] = {}
+
+    def fit(self, data: Data) -> Self:
+        moments = self._moments(data)
+        self.mean = {name: _listed(found, found.mean) for name, found in moments.items()}
+        self.std = {name: _listed(found, found.std * (found.min < found.max)) for name, found in moments.items()}
+        return self
+
+    def _apply(self, name: str, column: Expr) -> Expr:
+        return self._scaled(column, self.mean[name], self.std[name])
+
+
+class MinMaxScaler(_Scaler, kw_only=True):
+    """So that the least and greatest fitted values become the ends of `feature_range`."""
+
+    feature_range: tuple[float, float] = (0, 1)
+    min: dict[str, Any] = {}
+    max: dict[str, Any] = {}
+
+    def fit(self, data: Data) -> Self:
+        if not self.feature_range[0] < self.feature_range[1]:
+            raise UsageError(f"feature_range must rise, which {self.feature_range} does not")
+        moments = self._moments(data)
+        self.min = {name: _listed(found, found.min) for name, found in moments.items()}
+        self.max = {name: _listed(found, found.max) for name, found in moments.items()}
+        return self
+
+    def _apply(self, name: str, column: Expr) -> Expr:
+        low, high = self.feature_range
+        spread = np.subtract(self.max[name], self.min[name]) / (high - low)
+        return self._scaled(column, self.min[name], spread, low)
+
+
+class LabelEncoder(_OnColumns, kw_only=True):
+    """Each value as its index among the sorted `classes`. A null stays null, and an unseen value is an error."""
+
+    classes: dict[str, list[Any]] = {}
+
+    def fit(self, data: Data) -> Self:
+        self.classes = {}
+        for name, found in self._gather(data, None, MAX_LITERAL_VALUES).items():
+            if found.values is None:
+                raise UsageError(f"{name!r} has over {MAX_LITERAL_VALUES:,} different values: choose a label")
+            if not all(isinstance(value, str | int) or _is_finite(value) for value in found.values):
+                raise UsageError(f"the classes of {name!r} must be text or finite numbers: convert it with astype")
+            self.classes[name] = sorted(found.values)
+        return self
+
+    def _apply(self, name: str, column: Expr) -> Expr:
+        return column.index_in(self.classes[name])
+
+
+class OneHotEncoder(LabelEncoder, kw_only=True):
+    """Each value as an array with a 1 at its index among the sorted `classes`."""
+
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        self.dtype = np.dtype(self.dtype).name
+
+    def _apply(self, name: str, column: Expr) -> Expr:
+        return super()._apply(name, column).one_hot(len(self.classes[name]), self.dtype)
+
+
+class Chain(Preprocessor):
+    """Several in turn, each fitted to what those before it give."""
+
+    steps: list[StandardScaler | MinMaxScaler | LabelEncoder | OneHotEncoder | Chain]
+
+    def fit(self, data: Data) -> Self:
+        for step in self.steps:
+            data = step.fit_transform(data)
+        return self
+
+    def transform(self, data: Data) -> Frame:
+        frame = _frame(data).copy()
+        for step in self.steps:
+            frame = step.transform(frame)
+        return frame
+
+
+def load(path: str | os.PathLike[str]) -> Preprocessor:
+    """What `save` wrote."""
+    try:
+        return msgspec.json.decode(
+            Path(path).read_text("utf-8-sig"), type=StandardScaler | MinMaxScaler | LabelEncoder | OneHotEncoder | Chain
+        )
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} is not a saved preprocessor ({error}): name a file that `save` wrote") from None
+
+
+def _frame(data: Data) -> Frame:
+    return data if isinstance(data, Frame) else read(data)
+
+
+def _listed(moments: Moments, values: NDArray[Any]) -> Any:
+    return np.where(moments.finite > 0, values, 0).astype(float).tolist()
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, float) and math.isfinite(value)
