@@ -44,12 +44,16 @@ class Preprocessor(msgspec.Struct, tag=True, forbid_unknown_fields=True):
 class _OnColumns(Preprocessor):
     columns: str | list[str]
 
-    def _gather(self, data: Data, axis: int | tuple[int, ...] | None, most_values: int) -> dict[str, Statistics]:
+    def _gather(
+        self, data: Data, axis: int | tuple[int, ...] | None, most_values: int
+    ) -> dict[str, Statistics]:
         found = {name: Statistics(axis, most_values) for name in column_names(self.columns)}
         for schema, batch in typed_batches(_frame(data)[list(found)]):
             for name, kind in schema.fields:
                 if isinstance(cell := innermost(kind), Record):
-                    raise UsageError(f"{name!r} holds {cell}: assign its abs(), a part or a field to a column first")
+                    raise UsageError(
+                        f"{name!r} holds {cell}: assign its abs(), a part or a field to a column first"
+                    )
                 found[name].add(batch[name], kind)
         return found
 
@@ -59,7 +63,9 @@ class _OnColumns(Preprocessor):
             try:
                 frame[name] = self._apply(name, frame[name])
             except KeyError:
-                raise UsageError(f"this {type(self).__name__} has not seen {name!r}: call fit first") from None
+                raise UsageError(
+                    f"this {type(self).__name__} has not seen {name!r}: call fit first"
+                ) from None
         return frame
 
     def _apply(self, name: str, column: Expr) -> Expr:
@@ -75,7 +81,9 @@ class _Scaler(_OnColumns, kw_only=True):
     def __post_init__(self) -> None:
         self.dtype = np.dtype(self.dtype).name
         if np.dtype(self.dtype).kind != "f":
-            raise UsageError(f"scaled values are not whole, so they cannot be {self.dtype}: use a float dtype")
+            raise UsageError(
+                f"scaled values are not whole, so they cannot be {self.dtype}: use a float dtype"
+            )
 
     def _moments(self, data: Data) -> dict[str, Moments]:
         moments = {}
@@ -109,7 +117,9 @@ class StandardScaler(_Scaler, kw_only=True):
     def fit(self, data: Data) -> Self:
         moments = self._moments(data)
         self.mean = {name: _listed(found, found.mean) for name, found in moments.items()}
-        self.std = {name: _listed(found, found.std * (found.min < found.max)) for name, found in moments.items()}
+        self.std = {
+            name: _listed(found, found.std * (found.min < found.max)) for name, found in moments.items()
+        }
         return self
 
     def _apply(self, name: str, column: Expr) -> Expr:
@@ -148,7 +158,9 @@ class LabelEncoder(_OnColumns, kw_only=True):
             if found.values is None:
                 raise UsageError(f"{name!r} has over {MAX_LITERAL_VALUES:,} different values: choose a label")
             if not all(isinstance(value, str | int) or _is_finite(value) for value in found.values):
-                raise UsageError(f"the classes of {name!r} must be text or finite numbers: convert it with astype")
+                raise UsageError(
+                    f"the classes of {name!r} must be text or finite numbers: convert it with astype"
+                )
             self.classes[name] = sorted(found.values)
         return self
 
@@ -189,10 +201,13 @@ def load(path: str | os.PathLike[str]) -> Preprocessor:
     """What `save` wrote."""
     try:
         return msgspec.json.decode(
-            Path(path).read_text("utf-8-sig"), type=StandardScaler | MinMaxScaler | LabelEncoder | OneHotEncoder | Chain
+            Path(path).read_text("utf-8-sig"),
+            type=StandardScaler | MinMaxScaler | LabelEncoder | OneHotEncoder | Chain,
         )
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise UsageError(f"{path} is not a saved preprocessor ({error}): name a file that `save` wrote") from None
+        raise UsageError(
+            f"{path} is not a saved preprocessor ({error}): name a file that `save` wrote"
+        ) from None
 
 
 def _frame(data: Data) -> Frame:

@@ -55,41 +55,47 @@ def evaluate(node: Node, operands: Operands, count: int, gauge: Gauge | None) ->
 
 
 def _evaluate_dense(node: Node, operands: Mapping[int, Value], count: int, gauge: Gauge | None) -> Value:
-    if gauge:
-        try:
-            empty = _compute(node, {key: _no_rows(value) for key, value in operands.items()}, gauge)
-            if not count:
-                return _no_rows(repeated(empty, 0))
-        except Uneven:
-            if count != 1:
-                raise
-    return repeated(_compute(node, operands, None), count)
+    return repeated(_compute(node, operands, count, gauge), count)
 
 
-def _no_rows(value: Value) -> Value:
-    return value if value.absent else take_value(value._replace(data=value.array), slice(0))
-
-
-def _compute(node: Node, operands: Mapping[int, Value], gauge: Gauge | None) -> Value:
+def _compute(node: Node, operands: Mapping[int, Value], count: int, gauge: Gauge | None) -> Value:
     if id(node) in operands:
         return operands[id(node)]
     if isinstance(node, Literal):
         constant = literal_value(node)
         if node.shape is None:
             return NULL if constant is None else Value(constant)
-        return Value(constant[None][: 0 if gauge else 1])
+        return Value(constant[None][:count])
     assert isinstance(node, Call)
-    given: list[Any] = [_compute(operand, operands, gauge) for operand in node.operands]
+    given = [_compute(operand, operands, count, gauge) for operand in node.operands]
     try:
-        result = _apply(node, given, gauge is not None)
         if gauge:
-            gauge.note(result := _no_rows(result))
-        return result
+            try:
+                gauge.note(empty := _no_rows(_apply(node, _emptied(given))))
+                if not count:
+                    return empty
+            except Uneven:
+                if count != 1:
+                    raise
+        return _apply(node, given)
     except FAULTS as error:
         raise StepError(f"`{describe(node):.200}` fails: {error}") from None
 
 
-def _apply(node: Call, given: list[Any], is_dry: bool) -> Value:
+def _no_rows(value: Value) -> Value:
+    return take_value(value._replace(data=value.array), slice(0))
+
+
+def _emptied(operands: list[Value]) -> list[Value]:
+    """Python's scalars stay as they are, to adapt to the dtype of an array, if there is one."""
+    has_array = any(isinstance(value.data, np.ndarray) for value in operands)
+    return [
+        _no_rows(value) if isinstance(value.data, np.ndarray) or not has_array else value
+        for value in operands
+    ]
+
+
+def _apply(node: Call, operands: list[Any]) -> Value:
     if node.function == "field":
         raise TypeError("only a column has fields: take the field first, as in x['name'][0]")
     if node.function not in OPERATIONS:
@@ -97,10 +103,8 @@ def _apply(node: Call, given: list[Any], is_dry: bool) -> Value:
     operation = OPERATIONS[node.function]
     if operation.takes_constant:
         assert isinstance(node.operands[-1], Literal)
-        given[-1] = np.asarray(literal_value(node.operands[-1]))
-    if is_dry and not any(isinstance(value, Value) and isinstance(value.data, np.ndarray) for value in given):
-        given[0] = _no_rows(given[0])
-    return operation.apply(*(given if operation.operands else [given]), **node.options)
+        operands = [operands[0], np.asarray(literal_value(node.operands[-1]))]
+    return operation.apply(*(operands if operation.operands else [operands]), **node.options)
 
 
 def _by_shape(operands: Operands) -> Iterable[list[int]]:

@@ -17,19 +17,32 @@ ROWS = 6  # As long as some of the rows' own axes, so that a broadcast against a
 SHAPES = {"s": (), "t": (), "v": (ROWS,), "w": (ROWS,), "m": (ROWS, ROWS), "c": (2, ROWS, 3), "p": (40, 2)}
 DTYPES = ["f4", "f4", "f8", "i2", "u1", "i8", "c8", "?"]
 FORMS = [
-    *(f"({{a}} {symbol} {{b}})" for symbol in ("+", "-", "*", "/", "//", "%", "<", ">=", "==", "&", "|", "@")),
+    *(
+        f"({{a}} {symbol} {{b}})"
+        for symbol in ("+", "-", "*", "/", "//", "%", "<", ">=", "==", "&", "|", "@")
+    ),
     *(f"({{a}} {symbol} {{k}})" for symbol in ("+", "*", "/", "**", ">")),
-    *(f"np.{name}({{a}})" for name in ("abs", "sqrt", "exp", "sin", "conj", "real", "imag", "angle", "isnan")),
+    *(
+        f"np.{name}({{a}})"
+        for name in ("abs", "sqrt", "exp", "sin", "conj", "real", "imag", "angle", "isnan")
+    ),
     *(f"np.{name}({{a}})" for name in ("sign", "transpose", "flip", "ravel", "squeeze", "size", "cumsum")),
     *(f"np.{name}({{a}}, {{b}})" for name in ("maximum", "arctan2", "logical_or", "power")),
     *(f"{{a}}.{name}()" for name in ("sum", "mean", "max", "argmax", "std", "any")),
-    *(f"np.{name}({{a}}, axis={{axis}})" for name in ("sum", "mean", "min", "argmin", "var", "median", "prod")),
+    *(
+        f"np.{name}({{a}}, axis={{axis}})"
+        for name in ("sum", "mean", "min", "argmin", "var", "median", "prod")
+    ),
     *(f"np.{name}({{a}}, axis={{axis}})" for name in ("cumsum", "sort", "diff", "flip", "expand_dims")),
     *(f"np.fft.{name}({{a}})" for name in ("fft", "ifft", "rfft", "fft2", "ifftn", "fftshift", "ifftshift")),
-    *(f"{{a}}[{key}]" for key in ("0", "-1", "1:", "::-2", "..., 1", "None", ":, None", "[1, 0]", "0, :, [2, 0]")),
+    *(
+        f"{{a}}[{key}]"
+        for key in ("0", "-1", "1:", "::-2", "..., 1", "None", ":, None", "[1, 0]", "0, :, [2, 0]")
+    ),
     *(f"{{a}}.astype('{dtype}')" for dtype in ("float64", "complex64", "bool")),
     *(f"{{a}}.reshape({shape})" for shape in ("-1", "2, -1", "(-1, 3)")),
-    "({k} - {a})",
+    "({a} - {k})",
+    "(2 - {a})",
     "(-{a})",
     "{a}.T",
     "np.sum({a}, axis=(0, -1), keepdims=True)",
@@ -54,14 +67,18 @@ FORMS = [
 def random_values(generator, shape, dtype):
     """Quarters, whose sums are exact in any order, so that a comparison cannot hinge on rounding."""
     values = generator.integers(0, 16, (*shape, 2)) / 4
-    return (values @ [1, 1j] if dtype == "c8" else values[..., 0] * (2 if dtype in "i2 u1 i8" else 1)).astype(dtype)
+    return (values @ [1, 1j] if dtype == "c8" else values[..., 0] * (2 if dtype in "i2 u1 i8" else 1)).astype(
+        dtype
+    )
 
 
 def write_inputs(folder, generator):
     dtypes = {name: generator.choice(DTYPES) for name in SHAPES}
     rows = []
     for number in range(2):
-        columns = {name: random_values(generator, (ROWS, *shape), dtypes[name]) for name, shape in SHAPES.items()}
+        columns = {
+            name: random_values(generator, (ROWS, *shape), dtypes[name]) for name, shape in SHAPES.items()
+        }
         ragged = [random_values(generator, (length,), "f4") for length in generator.integers(3, 7, ROWS)]
         with h5py.File(folder / f"{number}.h5", "w") as file:
             file.update(columns)
@@ -90,10 +107,17 @@ def random_expressions(chooser, rows):
             continue
         has_no_axis = "axis" in text and known[a][0].ndim == 0  # NumPy lets a few functions name one even so.
         drops_imaginary = "astype('float" in text and known[a][0].dtype.kind == "c"
-        if text not in known and not has_no_axis and not drops_imaginary and all(r.size < 500 for r in results):
+        if (
+            text not in known
+            and not has_no_axis
+            and not drops_imaginary
+            and all(r.size < 500 for r in results)
+        ):
             yield text, results
             # Rounding may differ in the last place, which a later comparison or floor would magnify.
-            is_exact = all((np.round(r * 64.0) == r * 64.0).all() and (abs(r * 1.0) < 256).all() for r in results)
+            is_exact = all(
+                (np.round(r * 64.0) == r * 64.0).all() and (abs(r * 1.0) < 256).all() for r in results
+            )
             if is_exact and "fft" not in text and "size" not in text:  # `np.size` gives no array.
                 known[text] = results
 
@@ -124,7 +148,13 @@ def test_expressions_mean_what_numpy_means_on_one_row_however_the_rows_are_cut(t
     # The same text as `--set` takes, in other shards and batches, must give the same bits.
     batch_rows = [1, 2, 4, 5][seed % 4]
     monkeypatch.setattr(analysis.Needs, "batch_rows", batch_rows)
-    cut = convert(tmp_path / "*.h5", tmp_path / "cut", rows="slices", set=names, shard_size=chooser.choice([8000, 40_000]))
+    cut = convert(
+        tmp_path / "*.h5",
+        tmp_path / "cut",
+        rows="slices",
+        set=names,
+        shard_size=chooser.choice([8000, 40_000]),
+    )
     assert cut.schema == whole.schema
     for name, text in names.items():
         ours, theirs = ([np.asarray(row) for row in stored_rows(dataset, name)] for dataset in (cut, whole))
@@ -142,8 +172,28 @@ def test_rounding_does_not_depend_on_how_many_rows_are_evaluated_together(tmp_pa
             file[name] = (values @ [1, 1j] if dtype == "c8" else values[..., 0]).astype(dtype)
         file["k"] = np.resize([2, 0.5, -1, 3], 19).astype(dtype)
     texts = ["v.sum()", "v.std()", "m.T.sum(0)", "m.mean(0)", "m[[3, 1, 2]].sum()", "m.T @ m", "v @ v"]
-    texts += ["s ** k", "m ** k", "one ** k", "s * s", "one * s", "v[::-1] * v", "exp(s)", "exp(v[::-2])", "sin(v[0])"]
-    texts += ["abs(s)", "abs(v[::-1])", "angle(v[7])", "fft(m)", "fft2(m)", "fft(m[0])", "norm(m)", "s / k", "cumsum(v)"]
+    texts += [
+        "s ** k",
+        "m ** k",
+        "one ** k",
+        "s * s",
+        "one * s",
+        "v[::-1] * v",
+        "exp(s)",
+        "exp(v[::-2])",
+        "sin(v[0])",
+    ]
+    texts += [
+        "abs(s)",
+        "abs(v[::-1])",
+        "angle(v[7])",
+        "fft(m)",
+        "fft2(m)",
+        "fft(m[0])",
+        "norm(m)",
+        "s / k",
+        "cumsum(v)",
+    ]
     texts += ["s ** 2", "v[3] ** 2", "log(m[::-1, 0])", "tanh(m[2, ::-1])", "v.mean(dtype='complex128')"]
     names = {f"e{number}": text for number, text in enumerate(texts)}
     convert(tmp_path / "a.h5", tmp_path / "out", rows="slices", set=names)

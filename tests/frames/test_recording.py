@@ -104,7 +104,10 @@ def test_the_steps_are_stored_and_are_part_of_the_job(inputs, out):
     steps = {"set": {"y": "clip(x * -0.0, -np.inf, [1.5]) + 2j"}, "where": "n in (1, 6, 20)"}
     convert(inputs, out, **steps)
     (catalog,) = out.glob("__shardmill__/catalogs/*.json")
-    assert [step["type"] for step in json.loads(catalog.read_text())["origin"]["options"]["steps"]] == ["set", "where"]
+    assert [step["type"] for step in json.loads(catalog.read_text())["origin"]["options"]["steps"]] == [
+        "set",
+        "where",
+    ]
     performed = []
     convert(inputs, out, performed, **steps)
     assert [unit.kind for unit in performed] == ["list"]
@@ -130,7 +133,9 @@ def test_a_filter_that_keeps_nothing_leaves_the_schema(inputs, out):
 
 
 def test_columns_that_nothing_uses_are_not_read(tmp_path, out):
-    path = write_h5(tmp_path / "a.h5", {"a": np.arange(9), "b": np.arange(9), "bad": np.ones(9)}, fletcher32=True)
+    path = write_h5(
+        tmp_path / "a.h5", {"a": np.arange(9), "b": np.arange(9), "bad": np.ones(9)}, fletcher32=True
+    )
     contents = path.read_bytes()
     path.write_bytes(contents.replace(np.ones(9).tobytes(), np.zeros(9).tobytes()))
     frame = sm.read(path)
@@ -139,7 +144,10 @@ def test_columns_that_nothing_uses_are_not_read(tmp_path, out):
         convert_frame(frame, tmp_path / "all")
     assert convert_frame(frame[frame.b > 6][["a"]], out)["a"].tolist() == [7, 8]
     assert rows_of(frame.drop(["bad", "unused"]), "a") == list(range(9))
-    assert rows_of(frame.concat(frame)[["a"]].zip(frame.concat(frame).rename({"a": "c"})[["c"]]), "c") == [*range(9)] * 2
+    assert (
+        rows_of(frame.concat(frame)[["a"]].zip(frame.concat(frame).rename({"a": "c"})[["c"]]), "c")
+        == [*range(9)] * 2
+    )
 
 
 def test_a_wide_result_is_made_a_few_rows_at_a_time_and_in_more_shards(tmp_path, out):

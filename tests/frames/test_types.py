@@ -100,7 +100,9 @@ def test_columns_that_pass_through_a_filter_are_stored_as_without_one(table, tmp
 
 def test_a_column_that_a_file_lacks_is_null_there_and_keeps_its_dtype(tmp_path, out):
     write_h5(tmp_path / "in/a.h5", {"x": np.ones((2, 9), "f4")})
-    write_h5(tmp_path / "in/b.h5", {"x": np.ones((1, 9), "f4"), "w": np.float32([2]), "v": np.float32([[1, 3]])})
+    write_h5(
+        tmp_path / "in/b.h5", {"x": np.ones((1, 9), "f4"), "w": np.float32([2]), "v": np.float32([[1, 3]])}
+    )
     steps = {"a": "w.fill_null(1) * x[0]", "b": "v.mean().fill_null(0)", "c": "v * 2"}
     dataset = convert(tmp_path / "in", out, set=steps)
     assert (dataset["a"].tolist(), dataset["b"].tolist()) == ([1, 1, 2], [0, 0, 2])
@@ -118,7 +120,11 @@ def test_a_result_is_ragged_only_if_some_row_makes_it_so(tmp_path, out, shard_si
     frame = sm.read(tmp_path / "a.h5", set={"two": "v[:2]", "four": "v[:4]"})
     dataset = convert(tmp_path / "a.h5", out, set={"two": "v[:2]", "four": "v[:4]"}, shard_size=shard_size)
     assert dataset.schema.types[1:3] == [pa.list_(pa.float32(), 2), pa.large_list(pa.float32())]
-    assert [len(row) for row in dataset["four"]] == [len(row) for row in rows_of(frame, "four")] == [4] * 99 + [3]
+    assert (
+        [len(row) for row in dataset["four"]]
+        == [len(row) for row in rows_of(frame, "four")]
+        == [4] * 99 + [3]
+    )
     assert verify(out) == []
 
 
