@@ -20,6 +20,7 @@ from shardmill.dataset.table import Table
 from shardmill.dataset.view import View
 from shardmill.dataset.windows import Windows
 from shardmill.outcomes import count, printable, table_lines
+from shardmill.storage.errors import UsageError
 from shardmill.storage.files import some_of
 from shardmill.storage.stores import absolute
 from shardmill.storage.types import SOURCE_COLUMN
