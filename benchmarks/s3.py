@@ -22,6 +22,7 @@ CASES = {
     "contiguous": (None, ["x"], None),
     "chunks-1MB": (256, ["x"], None),
     "chunks-64kB": (16, ["x"], None),
+    "chunks-4kB": (1, ["x"], None),
     "alternating": (16, ["x", "y"], None),
     "one-of-two": (256, ["x", "y"], "x"),
 }
@@ -29,11 +30,11 @@ CASES = {
 
 def write(path: Path, megabytes: int, chunk_rows: int | None, names: list[str]) -> None:
     """The arrays grow in step, as they do while an instrument records, so their chunks alternate."""
-    step = chunk_rows or 256
+    step = chunk_rows if chunk_rows and len(names) > 1 else 256
     rows = megabytes * 10**6 // ROW // len(names)
     block = np.random.default_rng(0).random((step, ROW // 4), np.float32)
     with h5py.File(path, "w", rdcc_nbytes=0) as file:
-        chunks = block.shape if chunk_rows else None
+        chunks = (chunk_rows, ROW // 4) if chunk_rows else None
         arrays = [file.create_dataset(name, (rows, ROW // 4), "f4", chunks=chunks) for name in names]
         for start in range(0, rows, step):
             for array in arrays:

@@ -8,6 +8,7 @@ from shardmill.storage.files import InputFile, some_of
 from shardmill.storage.manifest import DATA, Manifest
 from shardmill.storage.records import digest
 from shardmill.storage.stores import Store
+from shardmill.tasks.combine import list_datasets
 from shardmill.tasks.inputs import find_inputs, name_collision
 from shardmill.tasks.listing import (
     Carried,
@@ -17,7 +18,6 @@ from shardmill.tasks.listing import (
     next_generation,
     refuse_changes,
 )
-from shardmill.tasks.merging import list_datasets
 from shardmill.tasks.options import ReadOptions
 from shardmill.tasks.spec import JobSpec
 
