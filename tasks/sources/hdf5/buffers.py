@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -32,7 +33,7 @@ def allocate_octets(*shape: int) -> Octets:
     return allocate(shape, np.dtype(np.uint8))
 
 
-def read_extents(blob: Blob, offsets: Integers, sizes: Integers) -> Octets:
+def read_extents(blob: "Blob | Prefetched", offsets: Integers, sizes: Integers) -> Octets:
     """Ranges of the file back to back. Neighbours are read in one call."""
     if len(offsets) and (offsets.min() < 0 or sizes.min() < 0 or (sizes > blob.size - offsets).any()):
         raise EOFError("data lies past its end")
@@ -53,7 +54,7 @@ def read_extents(blob: Blob, offsets: Integers, sizes: Integers) -> Octets:
     return octets
 
 
-def read_pieces(blob: Blob, offsets: list[int], sizes: list[int]) -> list[bytes | memoryview]:
+def read_pieces(blob: "Prefetched", offsets: list[int], sizes: list[int]) -> list[bytes | memoryview]:
     """Ranges of the file, each by itself. If little lies between them, they are read in one call."""
     ends = list(map(operator.add, offsets, sizes))
     start, stop = min(offsets), max(ends)
@@ -72,3 +73,27 @@ def remember(cache: dict[Any, _T], key: object, value: _T, limit: int) -> _T:
         cache.clear()
     cache[key] = value
     return value
+
+
+class Prefetched:
+    """A file that can keep one stretch in memory, so that ranges within it cost no request."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self.size, self.path = blob, blob.size, blob.path
+        self.read_into = blob.read_into
+        self._start, self._data = 0, memoryview(b"")
+
+    def hold(self, start: int, stop: int) -> None:
+        self._start, self._data = start, allocate_octets(stop - start).data
+        self._blob.read_into(self._data, start)
+
+    def read_ranges(self, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes | memoryview]:
+        if not self._data:
+            return self._blob.read_ranges(offsets, sizes)
+        ranges = [(offset - self._start, size) for offset, size in zip(offsets, sizes, strict=True)]
+        held = [
+            self._data[at : at + size] if 0 <= at <= len(self._data) - size else None for at, size in ranges
+        ]
+        missing = [place for place, piece in enumerate(held) if piece is None]
+        fetched = self._blob.read_ranges([offsets[n] for n in missing], [sizes[n] for n in missing])
+        return (next(fetched) if piece is None else piece for piece in held)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardmill.storage.arrays import Integers
 from shardmill.storage.stores import Blob
-from shardmill.tasks.sources.hdf5.buffers import Octets, allocate, read_extents, read_pieces
+from shardmill.tasks.sources.hdf5.buffers import Octets, Prefetched, allocate, read_extents, read_pieces
 from shardmill.tasks.sources.hdf5.filters import undo
 from shardmill.tasks.sources.hdf5.index import ChunkIndex, Keys
 from shardmill.tasks.sources.hdf5.places import Chunked, Unexpected, stored_dtype
@@ -22,7 +22,8 @@ _MOST_CHUNKS = 1 << 15  # At once, since each costs some Python objects.
 
 class ChunkReader:
     def __init__(self, blob: Blob, place: Chunked, shape: tuple[int, ...]) -> None:
-        self._blob, self._place, self._index = blob, place, ChunkIndex(blob, place)
+        self._blob, self._place = Prefetched(blob), place
+        self._index = ChunkIndex(self._blob, place)
         self._shape, self._dtype = shape, stored_dtype(place.stored)
         self._cell = np.dtype(f"V{self._dtype.itemsize}")
         self._height, *across = place.chunk

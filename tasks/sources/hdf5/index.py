@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.storage.arrays import Integers
-from shardmill.storage.stores import Blob
+from shardmill.tasks.sources.hdf5.buffers import Prefetched
 from shardmill.tasks.sources.hdf5.places import Chunked, Unexpected
 
 # For each chunk or lower node, in C order: `first` cell and `address`; for a chunk, `size` and filter `mask`.
@@ -22,6 +22,8 @@ Keys: TypeAlias = NDArray[np.void]
 
 NODE = struct.Struct("<4sBBH16x")  # Signature, kind, height and number of children.
 _CHILDREN = 64
+_MANY_LEAVES = 6
+_PREFETCH_BYTES = 32 << 20
 
 
 @functools.cache
@@ -57,7 +59,7 @@ def list_keys(table: Integers) -> bytes:
 
 
 class ChunkIndex:
-    def __init__(self, blob: Blob, place: Chunked) -> None:
+    def __init__(self, blob: Prefetched, place: Chunked) -> None:
         self._blob, self._place = blob, place
         self._nodes: dict[int, dict[int, bytes]] = {}  # By height: the last read's, which the next may share.
 
@@ -76,14 +78,28 @@ class ChunkIndex:
         ):
             raise Unexpected
         missing = [address for address in addresses if address not in known]
-        for address, node in zip(
-            missing, self._blob.read_ranges(missing, [size] * len(missing)), strict=True
-        ):
-            known[address], stated_height = parse_node(node, rank)
-            if stated_height != height:
-                raise Unexpected
+        if not height and self._blob.path is None and len(missing) >= _MANY_LEAVES:
+            known |= self._read_nodes(missing[:1], height)
+            self._prefetch(np.frombuffer(known[missing.pop(0)], parents.dtype), missing)
+        known |= self._read_nodes(missing, height)
         self._nodes[height] = nodes = {address: known[address] for address in addresses}
         return np.frombuffer(b"".join(nodes.values()), parents.dtype)
+
+    def _read_nodes(self, addresses: list[int], height: int) -> dict[int, bytes]:
+        rank = len(self._place.chunk)
+        pieces = self._blob.read_ranges(addresses, [node_bytes(rank)] * len(addresses))
+        nodes = [parse_node(piece, rank) for piece in pieces]
+        if any(stated != height for _, stated in nodes):
+            raise Unexpected
+        return {address: keys for address, (keys, _) in zip(addresses, nodes, strict=True)}
+
+    def _prefetch(self, sample: Keys, leaves: list[int]) -> None:
+        """Leaves lie among their chunks. If little else does, fetch them together and not a leaf at a time."""
+        leaf_bytes = node_bytes(len(self._place.chunk))
+        start, stop = min(leaves), max(leaves) + leaf_bytes
+        expected = len(leaves) * (leaf_bytes + int(sample["size"].sum()))
+        if stop - start <= min(1.125 * expected, _PREFETCH_BYTES):
+            self._blob.hold(start, stop)
 
 
 def narrow(place: Chunked, start: int, stop: int) -> Chunked:

@@ -24,7 +24,7 @@ class _Sizes(NamedTuple):
     extent: int  # The least that is worth a read of its own.
 
 
-_LOCAL = _Sizes(256 << 10, 2 << 20, 32 << 20, 16 << 10)
+_LOCAL = _Sizes(256 << 10, 2 << 20, 32 << 20, 128 << 10)
 _REMOTE = _Sizes(16 << 20, 16 << 20, 48 << 20, 1 << 20)
 
 
