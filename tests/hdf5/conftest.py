@@ -10,6 +10,6 @@ def path(tmp_path):
 
 @pytest.fixture(params=["earliest", "latest"])
 def file(request, path):
-    """A new file at `path`, in the layout that we parse and in the one that h5py does. Tests close it."""
+    """A new file at `path`, in the oldest layout and in the newest. Tests close it."""
     with h5py.File(path, "w", libver=request.param) as opened:
         yield opened

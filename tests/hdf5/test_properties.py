@@ -73,6 +73,8 @@ def random_storage(rng, dtype, shape):
         pick(rng, 1, length, int(rng.integers(1, length + 1)), limit or length + 2)
         for length, limit in zip(shape, limits, strict=True)
     )
+    if rng.random() < 0.4:
+        limits, chunk = shape, tuple(map(min, chunk, shape))
     if rng.random() < 0.3:
         chunk = chunk[:1] + shape[1:]
     options = {"chunks": chunk, "maxshape": limits}
@@ -88,7 +90,10 @@ def random_storage(rng, dtype, shape):
 def write_random(rng, path):
     """A few datasets of one length, some with rows that were never written."""
     rows, written = int(rng.integers(1, 90)), {}
-    options = {"libver": pick(rng, "earliest", "earliest", "v108", "latest")}
+    options = {
+        "libver": pick(rng, "earliest", "earliest", "v108", "v110", "latest"),
+        "track_order": rng.random() < 0.3,
+    }
     with h5py.File(path, "w", userblock_size=pick(rng, 0, 0, 512, 4096), **options) as file:
         for name in ("a", "g/b", "g/h/c"):
             dtype, shape = random_dtype(rng), (rows, *rng.integers(1, 6, rng.integers(0, 4)).tolist())

@@ -115,8 +115,13 @@ def test_no_chunk_is_inflated_twice(path, monkeypatch):
     assert sum(counts) == 4 * 9
 
 
-def test_a_classic_file_is_read_without_importing_h5py(path):
-    write_h5(path, {"g/x": VALUES, "text": ["a"] * 100}, {"note": "n"}, compression="gzip")
+@pytest.mark.parametrize("track_order", [False, True])
+def test_a_plain_file_is_read_without_importing_h5py(file, path, track_order):
+    with file:
+        group = file.create_group("g", track_order=track_order)
+        group.create_dataset("x", data=VALUES, chunks=(30, 30), compression="gzip", track_times=True)
+        file.create_dataset("text", data=["a"] * 100, chunks=(100,), compression="gzip")
+        file.attrs["note"] = "n"
     code = """if True:
         import sys
         from shardmill.storage.files import InputFile

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from shardmill.storage.stores import Blob
-from shardmill.tasks.sources.hdf5.classic import DECLINED, Classic
 from shardmill.tasks.sources.hdf5.errors import Explained
 from shardmill.tasks.sources.hdf5.limits import RepeatGuard, check_depth
+from shardmill.tasks.sources.hdf5.metadata import Metadata
+from shardmill.tasks.sources.hdf5.parser import DECLINED, Parser
 from shardmill.tasks.sources.hdf5.places import Attributes, Entry
 from shardmill.tasks.sources.hdf5.superblock import Superblock
 from shardmill.tasks.sources.tree import Group, Link
@@ -19,10 +20,12 @@ _T = TypeVar("_T")
 
 class Catalog:
     def __init__(self, blob: Blob, folder: str, superblock: Superblock, *, reference: bool) -> None:
-        self._blob, self._folder, self._superblock, self._reference = blob, folder, superblock, reference
+        self._blob, self._folder, self._reference = blob, folder, reference
         self._guard = RepeatGuard()
-        self._classic: Classic | None = None
+        self._parser: Parser | None = None
         self._library: Library | None = None
+        if superblock.root is not None and not reference:
+            self._parser = Parser(Metadata(blob, superblock.base), superblock.root, self._look_up)
 
     @property
     def library(self) -> "Library":
@@ -45,20 +48,21 @@ class Catalog:
     def attributes(self, path: str) -> Attributes:
         return self._ask(lambda reader: reader.attributes(path))
 
-    def _ask(self, question: "Callable[[Classic | Library], _T]") -> _T:
-        base, _, root = self._superblock
-        if root is not None and not self._reference:
-            if self._classic is None:
-                self._classic = Classic(self._blob, base, root)
+    def _look_up(self, group: str, name: bytes) -> int:
+        with Explained():
+            return self.library.address(group, name)
+
+    def _ask(self, question: "Callable[[Parser | Library], _T]") -> _T:
+        if self._parser:
             try:
-                return question(self._classic)
+                return question(self._parser)
             except DECLINED:
                 pass
         with Explained():
             return question(self.library)
 
     def close(self) -> None:
-        for reader in (self._classic, self._library):
+        for reader in (self._parser, self._library):
             if reader:
                 reader.close()
-        self._classic = self._library = None
+        self._parser = self._library = None

@@ -1,19 +1,20 @@
 """Find the chunks that hold some rows.
 
 A classic file indexes them in a B-tree, which is descended only as far as each read needs, so that neither
-a probe nor a plan grows with the number of chunks. The newer indexes are listed by the library.
+a probe nor a plan grows with the number of chunks. The newer indexes are listed whole.
 """
 
 import bisect
 import functools
+import itertools
 import struct
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.storage.arrays import Integers
 from shardmill.tasks.sources.hdf5.buffers import Prefetched
 from shardmill.tasks.sources.hdf5.places import Chunked, Unexpected
 
@@ -48,14 +49,12 @@ def parse_node(node: bytes | memoryview, rank: int) -> tuple[bytes, int]:
     return bytes(node[NODE.size : end]), height
 
 
-def list_keys(table: Integers) -> bytes:
-    """Pack a row for each chunk: its address, size, mask and first cell."""
-    if (table[:, 1:] >> 32).any() or (table[:, 2] >> 8).any():
-        raise Unexpected
-    table = table[np.lexsort(table[:, :2:-1].T)]
-    keys = np.empty(len(table), _key(table.shape[1] - 3, listed=True))
-    keys["address"], keys["size"], keys["mask"], keys["first"] = *table.T[:3], table[:, 3:]
-    return keys.tobytes()
+def pack_keys(rank: int, chunks: Iterable[tuple[int, ...]]) -> bytes:
+    """A list of chunks, given the address, size, mask and first cell of each, in C order."""
+    try:
+        return b"".join(itertools.starmap(struct.Struct(f"<qIB{rank}I").pack, chunks))
+    except struct.error:
+        raise Unexpected from None
 
 
 class ChunkIndex:
@@ -94,7 +93,7 @@ class ChunkIndex:
         return {address: keys for address, (keys, _) in zip(addresses, nodes, strict=True)}
 
     def _prefetch(self, sample: Keys, leaves: list[int]) -> None:
-        """Leaves lie among their chunks. If little else does, fetch them together and not a leaf at a time."""
+        """Leaves lie among their chunks. If little else does, one request can bring many of both."""
         leaf_bytes = node_bytes(len(self._place.chunk))
         start, stop = min(leaves), max(leaves) + leaf_bytes
         expected = len(leaves) * (leaf_bytes + int(sample["size"].sum()))
@@ -113,7 +112,7 @@ def _top(place: Chunked) -> Keys:
 
 def _select(place: Chunked, keys: Keys, height: int, start: int, stop: int) -> Keys:
     rows = keys["first"][:, 0]
-    # A list is sorted when it is made. In a damaged node, a search would pass over chunks unnoticed.
+    # The newer indexes have checksums. In a damaged classic node, a search would pass over chunks unnoticed.
     if place.height is not None and (listed := rows.tolist()) != sorted(listed):
         raise Unexpected
     # `np.searchsorted` would copy the whole column, which is not contiguous.

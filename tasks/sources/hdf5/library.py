@@ -1,6 +1,5 @@
 """Describe and read anything in a file through h5py, which is the reference for the fast paths."""
 
-import array
 import contextlib
 import functools
 import math
@@ -8,14 +7,14 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5s, h5t
+from h5py import h5a, h5d, h5g, h5l, h5s, h5t
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.hdf5.conversions import conversion_of, datatype_of
 from shardmill.tasks.sources.hdf5.external import check_readable, segments
 from shardmill.tasks.sources.hdf5.filters import can_undo
-from shardmill.tasks.sources.hdf5.index import list_keys
+from shardmill.tasks.sources.hdf5.index import pack_keys
 from shardmill.tasks.sources.hdf5.links import Files, Found, Unreachable
 from shardmill.tasks.sources.hdf5.names import to_bytes, to_text
 from shardmill.tasks.sources.hdf5.places import (
@@ -36,7 +35,7 @@ from shardmill.tasks.sources.hdf5.places import (
 from shardmill.tasks.sources.hdf5.readers import AttributeReader, ExternalReader, Reader, TransposedReader
 from shardmill.tasks.sources.tree import Group, Link
 
-_MOST_LISTED_CHUNKS = 500_000
+_MOST_LISTED_CHUNKS = 250_000
 
 
 class Library:
@@ -60,6 +59,13 @@ class Library:
         names: list[bytes] = []
         item.links.iterate(names.append)
         return Listing(self._files.find(group)[1:], [to_text(name) for name in sorted(names)])
+
+    def address(self, group: str, name: bytes) -> int:
+        """Of a hard link's target."""
+        item = self._files.find(group).id
+        if not item.links.exists(name) or (link := item.links.get_info(name)).type != h5l.TYPE_HARD:
+            raise Unexpected
+        return link.u
 
     def node(self, path: str) -> Group | Link | Entry:
         try:
@@ -156,9 +162,10 @@ def _place(found: Found, creation: Any, shape: tuple[int, ...], datatype: Dataty
         raise Unexpected
     if item.get_num_chunks() > _MOST_LISTED_CHUNKS:
         raise Unexpected
-    table = array.array("q")
-    item.chunk_iter(lambda each: table.extend((each[2], each[3], each[1], *each[0])))
-    keys = list_keys(np.frombuffer(table, np.int64).reshape(-1, 3 + len(shape)))
+    listed: list[Any] = []
+    item.chunk_iter(listed.append)
+    listed.sort()
+    keys = pack_keys(len(shape), ((address, size, mask, *first) for first, mask, address, size in listed))
     pipeline = tuple((number, parameters[0] if parameters else 0) for number, _, parameters, _ in filters)
     return Chunked(
         datatype.stored, creation.get_chunk(), pipeline, _fill(creation, item.get_type(), dtype), keys, None

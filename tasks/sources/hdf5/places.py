@@ -81,7 +81,7 @@ class Chunked(_Place, frozen=True, tag=3):
     filters: tuple[tuple[int, int], ...]  # Each one's id and first parameter, in the order of writing.
     fill: bytes  # One cell, or empty for zeros.
     keys: bytes  # The top node of the chunk index; see `index.py`.
-    height: int | None  # Levels of the index below `keys`; None if the library listed every chunk.
+    height: int | None  # Levels of the index below `keys`; None if they list every chunk.
     base: int = 0  # What the index's addresses count from.
 
 
