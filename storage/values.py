@@ -16,14 +16,17 @@ import pyarrow as pa
 from shardmill.storage import arrays
 from shardmill.storage.encode import binaries, from_numpy, from_rows
 from shardmill.storage.errors import InputError
-from shardmill.storage.types import MAX_COLUMNS, NULL, TEXT, List, Record, Scalar, Type, scalar
+from shardmill.storage.types import MAX_COLUMNS, NULL, TEXT, List, Record, Type, scalar
 
 MAX_DEPTH = 48  # Arrow's readers refuse more than 64 levels.
 MAX_KEYS = 1000  # An object with more is a lookup table, not a record.
 EXACT_IN_FLOAT = 2**53
 
 BOOL, INT, UINT, FLOAT = map(scalar, (pa.bool_(), pa.int64(), pa.uint64(), pa.float64()))
-NUMBERS = (INT, UINT, FLOAT)  # In the order in which a column of numbers tries them.
+# The types that a column of each kind tries in turn.
+NUMBERS = (INT, UINT, FLOAT)
+DATES = (scalar(pa.date32()), *(scalar(pa.timestamp(unit)) for unit in ("s", "ms", "us", "ns")))
+CLOCKS = tuple(map(scalar, (pa.time32("s"), pa.time32("ms"), pa.time64("us"), pa.time64("ns"))))
 
 _TIMES = (datetime.datetime, datetime.date, datetime.time, datetime.timedelta)
 _FAMILIES = (bool, int, float, complex, str, bytes, *_TIMES, decimal.Decimal, uuid.UUID)
@@ -73,13 +76,8 @@ def from_records(
 
 def settle_inferred(types: frozenset[Type]) -> Type:
     """`Source.settle` for types that were inferred from text. Reading again shows whether the values fit."""
-    if types <= set(NUMBERS):
-        return max(types, key=NUMBERS.index)
-    others = [kind for kind in types if kind != scalar(pa.date32())]
-    naive = [kind for kind in others if isinstance(kind, Scalar) and kind.name.startswith("timestamp")]
-    if naive == others and not any(kind.arrow.tz for kind in naive):
-        return max(naive, key=lambda kind: ("s", "ms", "us", "ns").index(kind.arrow.unit))
-    return TEXT
+    ladder = next((ladder for ladder in (NUMBERS, DATES, CLOCKS) if types <= set(ladder)), None)
+    return max(types, key=ladder.index) if ladder else TEXT
 
 
 def _keys(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, None]:

@@ -14,8 +14,8 @@ COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$", re.IGNORECAS
 
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
 _PAPERWORK = re.compile(
-    r"(readme|licen[cs]e|copying|notice|changelog|changes|citation|authors)([._-][^.]*)?(\.(txt|text))?"
-    r"|(\w*sums?|md5|sha\d+)(\.txt)?|.*\.(md|rst|md5|sha\d+|crc)"
+    r"(readme([._-][^.]*)?|licen[cs]e(-[^.]*)?|copying|notice|change(s|log)|citation|authors"
+    r"|(check|md5|sha\d*|b2)[_-]?sums?|md5|sha\d+)(\.(txt|md|rst|cff|html|pdf))?|.*\.(md5|sha\d+|crc)"
     r"|_success|_(common_)?metadata|thumbs\.db|desktop\.ini"  # Left by Spark and Windows.
     r"|dataset_(infos?|dict)\.json",  # Left by Hugging Face and TensorFlow.
     re.IGNORECASE,

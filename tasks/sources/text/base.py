@@ -102,7 +102,9 @@ class TextSourceBase(StreamSource):
         try:
             with open_stream(file, self.settings) as stream:
                 yield (
-                    stream if self.settings.is_utf8 else pa.transcoding_input_stream(stream, encoding, "utf8")
+                    stream
+                    if self.settings.is_utf8
+                    else pa.transcoding_input_stream(pa.PythonFile(stream, "r"), encoding, "utf8")
                 )
         except UnicodeError:
             raise InputError(

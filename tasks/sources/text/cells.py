@@ -12,18 +12,15 @@ from numpy.typing import NDArray
 from shardmill.storage import arrays
 from shardmill.storage.encode import texts
 from shardmill.storage.types import NULL, TEXT, Scalar, Type, scalar
-from shardmill.storage.values import BOOL, EXACT_IN_FLOAT, FLOAT, NUMBERS
+from shardmill.storage.values import BOOL, CLOCKS, DATES, EXACT_IN_FLOAT, FLOAT, NUMBERS
 from shardmill.tasks.sources.text.spelling import Spelling
 
-_UNITS = ("s", "ms", "us", "ns")
-_TIMES = (scalar(pa.date32()), *(scalar(pa.timestamp(unit)) for unit in _UNITS))
-_ZONED_TIMES = tuple(scalar(pa.timestamp(unit, "UTC")) for unit in _UNITS)
-_CLOCKS = tuple(map(scalar, (pa.time32("s"), pa.time32("ms"), pa.time64("us"), pa.time64("ns"))))
+_ZONED_TIMES = tuple(scalar(pa.timestamp(kind.arrow.unit, "UTC")) for kind in DATES[1:])
 # What a column's first value looks like, and the types that the column then tries in turn.
 _FAMILIES: dict[re.Pattern[str], tuple[Scalar, ...]] = {
     re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+(Z|[+-][\d:]+)"): _ZONED_TIMES,
-    re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?"): _TIMES,
-    re.compile(r"\d\d:\d\d:\d\d(\.\d+)?"): _CLOCKS,
+    re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?"): DATES,
+    re.compile(r"\d\d:\d\d:\d\d(\.\d+)?"): CLOCKS,
     re.compile(r"true|false", re.IGNORECASE): (BOOL,),
     re.compile(r"[+-]?([\d.,][\d.,'\s]*(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE): NUMBERS,
 }

@@ -1,7 +1,9 @@
 """CSV and TSV files. Arrow's parser cuts the cells, and we choose their types, so that nothing is mangled."""
 
 import codecs
+import collections
 import csv
+import functools
 import io
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -97,8 +99,14 @@ class CsvSource(TextSourceBase):
             yield Constant(file.name, "@preamble", texts([dialect.preamble]))
         size = min(max(1 << 20, len(dialect.names) * _BYTES_PER_COLUMN), 16 << 20)
         with self.open(file) as stream:
-            for block in self.blocks(stream, extent, self._grammar(dialect), size, dialect.body):
-                yield self._batch(file, block, dialect, reading)
+            blocks = functools.partial(self.blocks, stream, grammar=self._grammar(dialect), skip=dialect.body)
+            try:
+                for block in blocks(extent, size=size):
+                    yield self._batch(file, block, dialect, reading)
+            except InputError:
+                if extent.start:  # If the cut before this extent was wrong, that is the fault to report.
+                    collections.deque(blocks(Extent(stop=extent.start, step=extent.step)), 0)
+                raise
 
     def _batch(self, file: InputFile, block: Block, dialect: Dialect, reading: Reading) -> pa.RecordBatch:
         cells = None if self.reference else self._cut_quickly(block.data, dialect)

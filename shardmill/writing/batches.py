@@ -1,0 +1,204 @@
+"""Whatever holds rows, as a stream of Arrow batches. No library is imported to tell what a thing is."""
+
+import dataclasses
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage import arrays
+from shardmill.storage.encode import from_numpy
+from shardmill.storage.errors import InputError
+from shardmill.storage.foreign import adopt, empty_batch, in_slices
+from shardmill.storage.values import as_numpy, from_records, from_values
+from shardmill.tasks.sources.base import BATCH_BYTES
+
+_MOST_ROWS = 1 << 16
+
+
+def batches_of(data: Any, *, batched: bool = False) -> Iterator[pa.RecordBatch]:
+    if batched:
+        for batch in data:
+            yield from batches_of(_snapshot(batch))
+    elif _is_from(data, "pandas"):
+        yield from _columns(_pandas_columns(data))
+    elif _is_from(data, "datasets") and not _is_transformed(data):
+        yield from _hugging_face(data)
+    elif _is_arrow(data):
+        yield from _arrow(data)
+    elif isinstance(data, Mapping):
+        yield from _columns(data)
+    elif hasattr(data, "__array__"):
+        yield from _columns({"data": data})
+    elif isinstance(data, str | bytes | os.PathLike):
+        raise InputError("the data is text or a path, not rows: use convert for files")
+    else:
+        yield from _rows(data)
+
+
+def _is_from(data: Any, package: str) -> bool:
+    return any(kind.__module__.partition(".")[0] == package for kind in type(data).__mro__)
+
+
+def _is_arrow(data: Any) -> bool:
+    return hasattr(type(data), "__arrow_c_stream__") or hasattr(type(data), "__arrow_c_array__")
+
+
+def _is_transformed(dataset: Any) -> bool:
+    return getattr(dataset, "format", {}).get("type") == "custom"
+
+
+def _in_steps(take: Callable[[int], pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Calls `take` for as many rows as the last batch suggests, until it gives fewer."""
+    count = 1
+    while True:
+        yield (batch := take(count))
+        if len(batch) < count:
+            return
+        count = max(1, min(count * 64, _MOST_ROWS, count * BATCH_BYTES // max(1, batch.nbytes)))
+
+
+def _arrow(data: Any) -> Iterator[pa.RecordBatch]:
+    if isinstance(data, pa.RecordBatch | pa.Table):
+        reader = pa.table(data).to_reader()
+    elif hasattr(data, "__arrow_c_stream__") and not hasattr(data, "dtype") and not hasattr(data, "chunks"):
+        reader = pa.RecordBatchReader.from_stream(data)
+    else:
+        column = pa.chunked_array(data if hasattr(data, "__arrow_c_stream__") else [pa.array(data)])
+        is_table = pa.types.is_struct(column.type)
+        reader = (pa.Table.from_struct_array(column) if is_table else pa.table({"data": column})).to_reader()
+    with reader:
+        yield adopt(empty_batch(reader.schema))
+        for batch in reader:
+            yield from map(adopt, in_slices(batch, BATCH_BYTES))
+
+
+def _hugging_face(dataset: Any) -> Iterator[pa.RecordBatch]:
+    if isinstance(dataset, Mapping):
+        raise InputError(f"the data has the splits {', '.join(dataset)}: write one, such as data['train']")
+    if dataset.features:
+        yield adopt(empty_batch(dataset.features.arrow_schema))
+    for table in dataset.with_format("arrow").iter(256):
+        yield from _arrow(table.combine_chunks())
+
+
+def _pandas_columns(frame: Any) -> dict[str, Any]:
+    if not hasattr(frame, "columns"):
+        frame = frame.to_frame("data" if frame.name is None else frame.name)
+    index = frame.index
+    if any(index.names) or index.dtype.kind != "i":  # Unnamed integers only count the rows.
+        frame = frame.reset_index()
+    columns = {}
+    for label, series in frame.items():
+        name = "/".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
+        if name in columns:
+            raise InputError(f"two columns are named {name!r}: rename one")
+        columns[name] = series
+    return columns
+
+
+def _columns(columns: Mapping[Any, Any]) -> Iterator[pa.RecordBatch]:
+    lengths = dict(_lengths(columns, ""))
+    if len(set(lengths.values())) > 1:
+        short, long = (pick(lengths, key=lengths.__getitem__) for pick in (min, max))
+        raise InputError(
+            f"the column {short!r} has {lengths[short]:,} rows, but {long!r} has {lengths[long]:,}"
+        )
+    start, total = 0, max(lengths.values(), default=0)
+
+    def take(count: int) -> pa.RecordBatch:
+        nonlocal start
+        rows, start = slice(start, min(total, start + count)), min(total, start + count)
+        return adopt(pa.RecordBatch.from_struct_array(_column(columns, rows, "")))
+
+    return _in_steps(take)
+
+
+def _lengths(column: Any, name: str) -> Iterator[tuple[str, int]]:
+    if isinstance(column, Mapping):
+        for key, inner in column.items():
+            yield from _lengths(inner, f"{name}.{key}" if name else str(key))
+    elif (
+        isinstance(column, str | bytes)
+        or not hasattr(column, "__getitem__")
+        or not getattr(column, "ndim", 1)
+    ):
+        raise InputError(
+            f"the column {name!r} is one value, not one for each row: put a single row in a list"
+        )
+    else:
+        yield name, len(column)
+
+
+def _column(column: Any, rows: slice, name: str) -> pa.Array:
+    if isinstance(column, Mapping):
+        fields = {
+            str(key): _column(inner, rows, f"{name}.{key}" if name else str(key))
+            for key, inner in column.items()
+        }
+        return arrays.record(fields, rows.stop - rows.start)
+    values = getattr(column, "iloc", column)[rows]
+    is_pandas = _is_from(values, "pandas")
+    if is_pandas and values.dtype == object:  # There, NaN stands for a missing value.
+        return from_values([None if isinstance(v, float) and math.isnan(v) else v for v in values], name)
+    if (_is_arrow(values) and not is_pandas) or (is_pandas and not isinstance(values.dtype, np.dtype)):
+        found = pa.array(values) if is_pandas or isinstance(values, pa.Array) else pa.chunked_array(values)
+        return found.combine_chunks() if isinstance(found, pa.ChunkedArray) else found
+    if not hasattr(values, "__array__"):
+        return from_values(list(values), name)
+    values = as_numpy(values)
+    if values.dtype == object:
+        return from_values(values.tolist(), name)
+    try:
+        return from_numpy(values)
+    except InputError as error:
+        raise InputError(f"the column {name!r} cannot be stored: {error}") from None
+
+
+def _rows(data: Any) -> Iterator[pa.RecordBatch]:
+    items: Iterator[Any]
+    if isinstance(data, Iterable):
+        items = iter(data)
+    elif hasattr(data, "__len__") and hasattr(data, "__getitem__"):  # As a torch dataset is.
+        items = (data[row] for row in range(len(data)))
+    else:
+        raise InputError(
+            f"a {type(data).__name__} is no array, table or iterable of rows, and has no __arrow_c_stream__"
+        )
+    first = list(itertools.islice(items, 1))
+    items = itertools.chain(first, items)
+    if first and (isinstance(first[0], pa.RecordBatch) or hasattr(first[0], "columns")):
+        return batches_of(items, batched=True)
+    names = [column[0] for column in getattr(data, "description", None) or () if isinstance(column, tuple)]
+    rows = (_row(item, names) for item in (items if isinstance(data, Sequence) else map(_snapshot, items)))
+    return _in_steps(lambda count: from_records(list(itertools.islice(rows, count))))
+
+
+def _row(item: Any, names: Sequence[str]) -> Mapping[Any, Any]:
+    """`names` are a database cursor's."""
+    if isinstance(item, dict | Mapping):
+        return item
+    if isinstance(item, tuple):
+        fields = getattr(item, "_fields", names) or [f"column_{place + 1}" for place in range(len(item))]
+        if len(set(fields)) < len(fields):
+            raise InputError(f"two of the columns {', '.join(fields)} have one name: rename one")
+        return dict(zip(fields, item, strict=True))
+    if dataclasses.is_dataclass(item):
+        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    return {"data": item}
+
+
+def _snapshot(item: Any) -> Any:
+    """A generator may fill the same dict or array again for its next row, before this one is written."""
+    kind = type(item)
+    if kind is dict:
+        return {key: _snapshot(value) for key, value in item.items()}
+    if kind is tuple or kind is list:
+        return kind(map(_snapshot, item))
+    if isinstance(item, np.ndarray):
+        return item.copy()
+    return item.clone() if hasattr(kind, "detach") else item
