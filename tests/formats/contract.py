@@ -4,14 +4,16 @@ import os
 
 import pytest
 
-from shardmill.outcomes import JobError
-from support import convert, inspect, verify
+import shardmill as sm
+from shardmill.outcomes import JobError, raise_if_failed
+from support import convert, inspect, run, s3, verify
 
 
 class SourceContract:
     reader: str
     suffix: str
     rows_in_a_file = 40  # Set 1 where a file is a row.
+    has_one_schema = False  # If set, `write_wider` is not needed.
     splits_files = False  # Whether one large file is shared among shards.
     rows_in_a_large_file = 4000
 
@@ -21,7 +23,7 @@ class SourceContract:
 
     def write_wider(self, path, numbers):
         """The same, but with a wider type, another shape or one more column."""
-        raise NotImplementedError
+        self.write(path, numbers)
 
     def numbers(self, dataset):
         """The number that each row stands for."""
@@ -43,6 +45,8 @@ class SourceContract:
         for index in range(3):
             self.write(self.path(folder, index), self.numbers_of(index))
         return folder
+
+    s3_server, bucket = staticmethod(s3.s3_server), staticmethod(s3.bucket)
 
     def expect(self, dataset, indices):
         assert self.numbers(dataset) == [n for index in indices for n in self.numbers_of(index)]
@@ -83,13 +87,25 @@ class SourceContract:
         self.write_wider(self.path(folder, 3), self.numbers_of(3))
         dataset = convert(folder, out, reader=self.reader, shard_size=1000, format=format)
         self.expect(dataset, range(4))
-        assert dataset.schema != narrow.schema
+        assert (dataset.schema == narrow.schema) == self.has_one_schema
         assert verify(out) == []
 
     def test_new_files_are_appended(self, folder, out):
         convert(folder, out, reader=self.reader)
         self.write_wider(self.path(folder, 3), self.numbers_of(3))
         self.expect(convert(folder, out, mode="append"), range(4))
+        assert verify(out) == []
+
+    def test_files_are_read_from_a_bucket(self, folder, out, bucket):
+        self.expect(convert(s3.upload(folder, f"{bucket}/in"), out, reader=self.reader), range(3))
+        assert verify(out) == []
+
+    def test_a_frame_filters_and_adds_columns(self, folder, out):
+        frame = sm.read(folder, reader=self.reader)
+        frame["place"] = frame.row_index()
+        frame = frame[frame["place"] == 0]
+        raise_if_failed(run(frame._spec(out, {})))  # `Frame.convert` would start processes.
+        assert self.numbers(sm.open(out)) == [self.numbers_of(index)[0] for index in range(3)]
         assert verify(out) == []
 
     def test_verify_notices_a_changed_input(self, folder, out):
