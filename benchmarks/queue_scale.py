@@ -114,9 +114,8 @@ def main() -> None:
             column = run(Path(folder), shards)
             column["`submit` of a glob of as many files"] = f"{time_submit(Path(folder), shards):.2f} s"
             columns.append(column)
-    print(
-        f"| Shards | {' | '.join(f'{shards:,}' for shards in options.shards)} |\n{'|---' * (len(columns) + 1)}|"
-    )
+    print(f"| Shards | {' | '.join(f'{shards:,}' for shards in options.shards)} |")
+    print(f"{'|---' * (len(columns) + 1)}|")
     for name in columns[0]:
         print(f"| {name} | {' | '.join(column[name] for column in columns)} |")
 

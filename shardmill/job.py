@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -95,32 +96,39 @@ class Job:
     def cancel(self) -> JobStatus:
         """Stop the job and keep its finished work. If it is committing already, the commit is awaited."""
         outcome = Outcome("cancelled", f"the job was cancelled: `shardmill resume {self.output}` goes on", 1)
-        while not cancel_job(self._server, self.id, outcome):
+        while self._known.queue and not cancel_job(self._server, self.id, outcome):
             time.sleep(_POLL_SECONDS)
         if self.status().state in ("cancelled", "interrupted"):
-            self._stored().conclude(outcome)  # Or a worker could restore it after a loss of Redis.
+            with contextlib.suppress(UsageError):  # The output is gone, or is not mounted here.
+                self._stored().conclude(outcome)  # Or a worker could restore it after a loss of Redis.
         return self.status()
 
-    def resume(self, **options: Any) -> Job:
-        """Go on with a job that was interrupted or cancelled, or try again the files that failed.
+    def resume(self, **changes: Any) -> Job:
+        """Queue a job that was interrupted or cancelled, or try again the files that failed.
 
         With `on_error="skip"` it commits without those that fail again. `queue` and `time_limit` may be
         changed too. A job that is running or has nothing left to do is left alone.
         """
-        (status, outcome), spec = self._look(), self._stored().spec
-        changes = {name: value for name, value in options.items() if value is not None}
+        if spec := self.next_run(**changes):
+            self._known = submit_spec(spec, self._server)._known
+        elif self.status().state == "interrupted":
+            restore_job(self._server, self._known)
+        return self
+
+    def next_run(self, **changes: Any) -> JobSpec | None:
+        """What `resume` would start. None means that the present run will do, or has done everything."""
+        outcome, spec = self.outcome(), self._stored().spec
+        changes = {name: value for name, value in changes.items() if value is not None}
         if unknown := changes.keys() - {"on_error", "queue", "time_limit"}:
             raise UsageError(f"resume can change on_error, queue and time_limit, but not {min(unknown)}")
         if outcome and not outcome.exit_status:
-            if not outcome.failures:
-                return self
-            changes["mode"] = "sync" if spec.options.mode == "sync" else "append"
-        chosen = parse_options(msgspec.structs.asdict(spec.options) | changes)[2]
-        if outcome or chosen != spec.options or not chosen.queue:
-            self._known = submit_spec(replace(spec, run=new_run(), options=chosen), self._server)._known
-        elif not status.is_active:
-            restore_job(self._server, self._known)
-        return self
+            if not outcome.failures or spec.action != "convert":
+                return None
+            changes["mode"] = "sync" if spec.options.mode == "sync" else "append"  # Adds the skipped files.
+        options = parse_options(msgspec.structs.asdict(spec.options) | changes)[2]
+        if not outcome and options == spec.options and options.queue:
+            return None
+        return replace(spec, run=new_run(), options=options)
 
     def statuses(self, timeout: float | None = None) -> Iterator[Status]:
         """Yield the status until it has the outcome, through any outage or loss of Redis."""
@@ -134,13 +142,9 @@ class Job:
                     self._restore()
                 if time.monotonic() >= check_at:
                     check_at, is_unserved = time.monotonic() + _CHECK_WORKERS_SECONDS, self.is_unserved()
-                plan = status.plan or (
-                    self._monitor.plan(self.id) if job.stage in ("convert", "merge") else None
-                )
-                notice = (
-                    no_worker(job.queue) if is_unserved else job.message and f"Trying again: {job.message}"
-                )
-                status = replace(as_status(job), plan=plan, outcome=outcome, notice="" if outcome else notice)
+                plan = status.plan or (self._monitor.plan(self.id) if job.units else None)
+                notice = "" if outcome else hindrance(job, is_unserved=is_unserved)
+                status = replace(as_status(job), plan=plan, outcome=outcome, notice=notice)
             except QueueError as error:
                 if not self._server.has_answered:
                     raise
@@ -160,7 +164,7 @@ class Job:
     def _restore(self) -> None:
         if not self._known.queue:
             raise UsageError(
-                f"the job in {self.output} was not started on the queue: to move it there, "
+                f"the job in {self.output} was not started on the queue: if it has stopped, "
                 f"run `shardmill resume {self.output}`"
             )
         restore_job(self._server, self._known)
@@ -168,21 +172,27 @@ class Job:
     def _stored(self) -> StoredRun:
         return StoredRun.load(self.output, self.id, self._known.run)
 
+    def _stored_outcome(self) -> Outcome | None:
+        try:
+            return self._stored().outcome()
+        except UsageError:  # The output is gone, or is not mounted here.
+            return None
+
     def _look(self) -> tuple[JobStatus, Outcome | None]:
         try:
-            status = self._monitor.job(self.id)
+            status = self._monitor.job(self.id) if self._known.queue else None
         except QueueError:
-            if self._stored().outcome() is None:
+            if self._stored_outcome() is None:
                 raise
             status = None
-        # A later run may have been made with `convert`, of which Redis hears nothing.
+        # Storage may hold a later run, made through another Redis.
         if status and (status.is_active or status.run >= self._known.run):
             self._known = status.submission
             if status.is_active:
                 return status, None
             if outcome := self._monitor.outcome(self.id):
                 return status, outcome
-        outcome = self._stored().outcome()
+        outcome = self._stored_outcome()
         status = JobStatus(**msgspec.structs.asdict(self._known), state="interrupted")
         if outcome:
             totals = {"rows": outcome.rows, "nbytes": outcome.nbytes, "total_bytes": outcome.nbytes}
@@ -195,6 +205,11 @@ class Job:
 
 def as_status(job: JobStatus) -> Status:
     return msgspec.convert(job, Status, from_attributes=True)
+
+
+def hindrance(job: JobStatus, *, is_unserved: bool) -> str:
+    """What holds up an active job, if anything does."""
+    return no_worker(job.queue) if is_unserved else job.message and f"Trying again: {job.message}"
 
 
 def no_worker(queue: str) -> str:

@@ -10,9 +10,20 @@ from urllib.parse import quote
 
 import redis
 from celery import Celery
+from celery.worker.consumer import Consumer
+from celery.worker.state import maybe_shutdown
 
 from shardmill.tasks.progress import UnitKind
 from shardmill.worker.ledger.server import PREFIX, TIMEOUTS, Server
+
+
+class PromptConsumer(Consumer):
+    """Tries to reconnect every two seconds at most, where Celery's own backs off to thirty."""
+
+    def ensure_connected(self, conn: Any) -> Any:
+        return conn.ensure_connection(
+            interval_start=0.5, interval_step=0.5, interval_max=2, callback=maybe_shutdown
+        )
 
 
 def make_app(server: Server, run: Callable[[str, str], None]) -> Celery:
@@ -31,7 +42,6 @@ def make_app(server: Server, run: Callable[[str, str], None]) -> Celery:
             "socket_keepalive": True,
             **TIMEOUTS,
         },
-        broker_connection_max_retries=None,
         broker_channel_error_retry=True,
         accept_content=["json"],
         task_acks_late=False,  # Leases bring back lost units, and far sooner.

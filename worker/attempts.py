@@ -1,16 +1,18 @@
 """Make one attempt at a unit, in a child process of either runner."""
 
+import errno
 import time
 
 from msgspec.structs import replace
 
+from shardmill.storage.errors import TransientError
 from shardmill.tasks.faults import Watcher
 from shardmill.tasks.job import Job
 from shardmill.tasks.progress import Due, Outcome
 from shardmill.tasks.schedule import advance, give_up, perform
 from shardmill.tasks.spec import JobSpec
 from shardmill.worker.pool import Report
-from shardmill.worker.retry import ADVANCE, Attempt
+from shardmill.worker.retry import ADVANCE, Attempt, Setback
 
 REPORT_SECONDS = 0.1
 
@@ -20,12 +22,20 @@ def planned_for(spec: JobSpec, workers: int) -> Job:
     return Job(replace(spec, options=replace(spec.options, workers=workers)))
 
 
-def make_attempt(job: Job, attempt: Attempt, reporter: Watcher) -> Due | Outcome | None:
-    if attempt.unit == ADVANCE:
-        return advance(job)
-    if attempt.lost_to:
-        return give_up(job, attempt.unit, attempt.lost_to)
-    return perform(job, attempt.unit, reporter, is_retry=attempt.failed > 0)
+def make_attempt(job: Job, attempt: Attempt, reporter: Watcher) -> Due | Outcome | Setback | None:
+    """The pool takes any `TransientError` for an outage, so those that a file may cause are picked out."""
+    try:
+        if attempt.unit == ADVANCE:
+            return advance(job)
+        if attempt.lost_to:
+            return give_up(job, attempt.unit, attempt.lost_to)
+        return perform(job, attempt.unit, reporter, is_retry=attempt.failed > 0)
+    except TransientError as error:
+        if isinstance(error.__cause__, MemoryError):
+            return Setback("crash", "reading it needs more memory than there is")
+        if getattr(error.__cause__, "errno", None) == errno.EIO:
+            return Setback("io", f"reading it keeps failing ({error}): check its disk")
+        raise
 
 
 class Reporter(Watcher):

@@ -17,7 +17,7 @@ from shardmill.worker import logs
 from shardmill.worker.attempts import Reporter, make_attempt, planned_for
 from shardmill.worker.ledger.records import Submission
 from shardmill.worker.pool import Report
-from shardmill.worker.retry import Attempt
+from shardmill.worker.retry import Attempt, Setback
 
 
 class Request(NamedTuple):
@@ -31,13 +31,7 @@ class Finished(NamedTuple):
     failures: list[Failure]
 
 
-class Unseen(NamedTuple):
-    """This worker cannot reach the job's files. That is no fault of theirs, and another worker may."""
-
-    cause: str
-
-
-Result = Due | Outcome | Finished | Unseen
+Result = Due | Outcome | Finished | Setback
 
 
 def serve(request: Request, report: Report) -> Result:
@@ -87,5 +81,8 @@ def _this_worker() -> str:
     return f"the worker on {socket.gethostname()}"
 
 
-def _unseen(what: str) -> Unseen:
-    return Unseen(f"{_this_worker()} cannot see {what}: every worker needs it at that same place")
+def _unseen(what: str) -> Setback:
+    """No fault of the files, and another worker may see them."""
+    return Setback(
+        "transient", f"{_this_worker()} cannot see {what}: every worker needs it at that same place"
+    )

@@ -14,7 +14,7 @@ from shardmill.tasks.progress import Due, Outcome, Unit
 from shardmill.tasks.spec import JobSpec
 from shardmill.worker.attempts import REPORT_SECONDS, Reporter, make_attempt, planned_for
 from shardmill.worker.pool import Pool, usable_cpus
-from shardmill.worker.retry import ADVANCE, Attempt
+from shardmill.worker.retry import ADVANCE, Attempt, Setback
 from shardmill.worker.status import Status
 
 _MOST_WAITING_PROCESSES = 32
@@ -57,10 +57,10 @@ def _drive(pool: Pool, spec: JobSpec, units: list[Unit], tally: "_Tally") -> Gen
         for attempt, kind, value in pool.events(REPORT_SECONDS):
             if kind == "report":
                 tally.running[attempt.unit.id] = value
-            elif kind == "result" and value is not None:
-                return value
-            elif kind == "result":
+            elif value is None:
                 tally.finish(attempt.unit)
+            elif not isinstance(value, Setback):
+                return value
             elif retry := attempt.after(value):
                 waiting.append((time.monotonic() + retry.delay, retry))
             else:

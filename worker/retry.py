@@ -8,7 +8,8 @@ from shardmill.tasks.progress import Outcome, Unit
 ADVANCE = Unit("list", "advance")  # Asks storage what is due.
 
 # A unit that dies with its whole worker is seldom the cause, so it gets many tries.
-_TRIES = {"transient": 6, "crash": 3, "hang": 3, "death": 10}
+_TRIES = {"transient": 6, "io": 6, "crash": 3, "hang": 3, "death": 10}
+BACKOFF_SECONDS = 0.25
 _BASE_SECONDS = 300
 _STEP_SECONDS = 3600
 _SLOWEST_BYTES_PER_SECOND = 1e6
@@ -17,7 +18,8 @@ _SLOWEST_BYTES_PER_SECOND = 1e6
 class Setback(NamedTuple):
     """Why an attempt did not end."""
 
-    kind: Literal["transient", "crash", "hang", "death"]
+    # "transient" is never a file's fault. "io" is an error that a bad disk under one file also gives.
+    kind: Literal["transient", "io", "crash", "hang", "death"]
     cause: str
 
     @classmethod
@@ -35,7 +37,9 @@ class Setback(NamedTuple):
 
     def ending(self, output: str) -> Outcome:
         """The outcome of a run that this has stopped."""
-        return Outcome("failed", f"cannot go on with {output}: {self.cause}", 1)
+        return Outcome(
+            "failed", f"cannot go on with {output}: {self.cause}. Finished work is kept, for a rerun", 1
+        )
 
 
 DEATH = Setback("death", "each worker that read it died, most likely for lack of memory")
@@ -52,7 +56,9 @@ class Attempt(NamedTuple):
         delay = retry_delay(setback, self.failed + 1)
         if delay is not None:
             return self._replace(failed=self.failed + 1, delay=delay)
-        return None if self.lost_to or self.unit == ADVANCE else Attempt(self.unit, lost_to=setback.cause)
+        if setback.kind == "transient" or self.lost_to or self.unit == ADVANCE:
+            return None
+        return Attempt(self.unit, lost_to=setback.cause)
 
     def time_limit(self, chosen: float | None) -> float:
         """Seconds until it counts as hung. The user's choice is for the units that read files."""
@@ -66,4 +72,4 @@ def retry_delay(setback: Setback, attempts: int) -> float | None:
     """Seconds to wait after this many failed attempts, or None to give up."""
     if attempts >= _TRIES[setback.kind]:
         return None
-    return 0.25 * 2**attempts if setback.kind == "transient" else 0
+    return BACKOFF_SECONDS * 2**attempts if setback.kind in ("transient", "io") else 0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shardmill.tasks.progress import Due, Outcome
 from shardmill.worker import logs
-from shardmill.worker.child import Finished, Request, Result, Unseen, serve
+from shardmill.worker.child import Finished, Request, Result, serve
 from shardmill.worker.ledger.changes import Lease
 from shardmill.worker.ledger.records import Submission
 from shardmill.worker.ledger.server import QueueError, Server
@@ -70,19 +70,14 @@ class Slot:
                 lease.finish(rows, failures)
             case Outcome() as outcome:
                 _conclude(lease, outcome)
-            case Unseen(cause):
-                following = attempt.after(setback := Setback("transient", cause))
-                _retry(
-                    lease, following if following and following.failed else None, setback
-                )  # Never given up.
             case Setback() as setback:
-                _retry(lease, attempt.after(setback), setback)
+                _retry(lease, attempt, setback)
             case None:
                 self.end_child()
                 log.info("stopped before the unit's end")
                 lease.retry(attempt, "")
 
-    def _attend(self, lease: Lease, attempt: Attempt) -> Result | Setback | None:
+    def _attend(self, lease: Lease, attempt: Attempt) -> Result | None:
         """None means that the unit is to stop: its job is over, or this worker is."""
         deaths = lease.ticket.deaths
         if retry_delay(DEATH, deaths) is None:
@@ -112,13 +107,12 @@ def _is_wanted(lease: Lease, progress: tuple[int, int]) -> bool:
         return True
 
 
-def _retry(lease: Lease, attempt: Attempt | None, setback: Setback) -> None:
-    cause = setback.cause
-    log.warning("%s did not finish: %r", lease.ticket.task, cause)
-    if attempt is None:
-        _conclude(lease, setback.ending(lease.job.output))
+def _retry(lease: Lease, attempt: Attempt, setback: Setback) -> None:
+    log.warning("%s did not finish: %r", lease.ticket.task, setback.cause)
+    if following := attempt.after(setback):
+        lease.retry(following, ": ".join(filter(None, [lease.unit.label, setback.cause])))
     else:
-        lease.retry(attempt, f"{lease.unit.label}: {cause}" if lease.unit.label else cause)
+        _conclude(lease, setback.ending(lease.job.output))
 
 
 def _conclude(lease: Lease, outcome: Outcome) -> None:

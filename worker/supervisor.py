@@ -4,6 +4,7 @@ At each tick it replaces dead slots, reports itself, reconciles, and restores th
 """
 
 import contextlib
+import functools
 import gc
 import logging
 import multiprocessing
@@ -20,7 +21,7 @@ from celery.app.trace import setup_worker_optimizations
 from celery.platforms import set_pdeathsig
 from celery.worker import state
 
-from shardmill.worker.app import make_app
+from shardmill.worker.app import PromptConsumer, make_app
 from shardmill.worker.keeper import JobKeeper
 from shardmill.worker.ledger.records import WorkerStatus
 from shardmill.worker.ledger.server import QueueError, Server
@@ -35,7 +36,9 @@ _MEMORY_EVERY_SECONDS = 5
 
 
 class Supervisor:
-    def __init__(self, server: Server, queues: Sequence[str], slots: int, timing: Timing) -> None:
+    def __init__(
+        self, server: Server, queues: Sequence[str], slots: int, timing: Timing, *, events: bool
+    ) -> None:
         self._server, self._queues, self._timing = server, list(queues), timing
         self._name = f"{os.getpid()}@{socket.gethostname()}"
         self._slots: list[BaseProcess | None] = [None] * slots
@@ -45,7 +48,18 @@ class Supervisor:
         self._slot = Slot(server, self._name, timing, self._keeper.tell)  # Each fork gets its own copy.
         app = make_app(server, self._slot.run)
         setup_worker_optimizations(app)
-        self._make_consumer = app.WorkController
+        # The solo pool takes no message while a task runs, so no unit ever waits behind another.
+        self._make_consumer = functools.partial(
+            app.WorkController,
+            queues=[f"queue.{queue}" for queue in queues],
+            pool_cls="solo",
+            concurrency=1,
+            consumer_cls=PromptConsumer,
+            task_events=events,
+            without_heartbeat=not events,
+            without_gossip=True,
+            without_mingle=True,
+        )
 
     def run(self) -> None:
         """Work until SIGTERM or Ctrl-C. A second signal cuts short the wait for running units."""
@@ -89,16 +103,7 @@ class Supervisor:
         set_pdeathsig("SIGKILL")
         os.register_at_fork(after_in_child=lambda: set_pdeathsig("SIGKILL"))
         try:
-            # The solo pool takes no message while a task runs, so no unit ever waits behind another.
-            self._make_consumer(
-                hostname=f"shardmill-{number}-{self._name}",
-                queues=[f"queue.{queue}" for queue in self._queues],
-                pool_cls="solo",
-                concurrency=1,
-                without_gossip=True,
-                without_mingle=True,
-                without_heartbeat=True,
-            ).start()
+            self._make_consumer(hostname=f"shardmill-{number}-{self._name}").start()
         finally:
             self._slot.end_child()
 

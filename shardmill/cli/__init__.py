@@ -10,6 +10,7 @@ import click
 from shardmill import __version__
 from shardmill.cli.jobs import cancel, resume, status, submit, wait
 from shardmill.cli.local import convert, inspect, merge, verify
+from shardmill.cli.runners import INTERRUPTED
 from shardmill.cli.servers import up, worker
 from shardmill.cli.show import show
 from shardmill.storage.errors import ShardmillError
@@ -28,7 +29,6 @@ COMMANDS = [
     resume,
     up,
 ]
-_INTERRUPTED = 130
 
 
 @click.group(
@@ -59,7 +59,7 @@ def _run() -> int:
         return error.exit_code
     except click.Abort:
         click.echo("Interrupted. Run the same command again to go on.", err=True)
-        return _INTERRUPTED
+        return INTERRUPTED
     except ShardmillError as error:
         return _report(str(error), error.exit_status)
     except OSError as error:

@@ -1,24 +1,14 @@
 """The commands that submit, follow and steer jobs on the queue."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from shardmill.cli import options
-
-if TYPE_CHECKING:
-    from shardmill.job import Job
-    from shardmill.tasks.spec import JobSpec
+from shardmill.cli.runners import announce, enqueue, queue_options, run_here, wait_for
 
 _job = click.argument("name", metavar="JOB")
 _everywhere = options.together(options.as_json, options.redis)
-queue_options = options.together(
-    click.option("--queue", metavar="NAME", help="The queue whose workers are to run it."),
-    click.option("--wait", "waits", is_flag=True, help="Follow the job to its end."),
-    _everywhere,
-)
 
 
 @click.command(short_help="Queue a conversion for the workers.")
@@ -32,32 +22,6 @@ def submit(
     return enqueue(make_spec("convert", inputs, output, **keywords), redis, waits=waits, as_json=as_json)
 
 
-def enqueue(spec: JobSpec, redis: str | None, *, waits: bool, as_json: bool) -> int:
-    from shardmill.job import submit_spec
-
-    return _announce(submit_spec(spec, redis), waits=waits, as_json=as_json)
-
-
-def _announce(job: Job, *, waits: bool, as_json: bool) -> int:
-    from shardmill.cli.output import print_json, print_lines
-    from shardmill.job import no_worker
-    from shardmill.progress import say
-
-    status = job.status()
-    standing = f"is on the queue {status.queue}" if status.is_active else f"has ended: {status.state}"
-    if waits:
-        say(f"Job {job.id} {standing}.")
-        return _wait(job, None, as_json)
-    if as_json:
-        print_json(status)
-    else:
-        print_lines([job.id])
-        say(f"The job {standing}. For its result, run `shardmill wait {job.id}`.")
-    if status.is_active and job.is_unserved():
-        say(no_worker(status.queue))
-    return 0
-
-
 @click.command(short_help="Follow a job to its end.")
 @_job
 @click.option(
@@ -68,18 +32,7 @@ def wait(name: str, timeout: float | None, as_json: bool, redis: str | None) -> 
     """Wait for JOB, an id or an output. Ctrl-C leaves it running."""
     from shardmill.job import Job
 
-    return _wait(Job(name, redis=redis), timeout, as_json)
-
-
-def _wait(job: Job, timeout: float | None, as_json: bool) -> int:
-    from shardmill.cli.output import print_outcome
-    from shardmill.progress import follow, say
-
-    try:
-        return print_outcome(job.id, job.output, follow(job.statuses(timeout)), as_json=as_json)
-    except KeyboardInterrupt:
-        say(f"The job goes on. To stop it, run `shardmill cancel {job.id}`.")
-        return 130
+    return wait_for(Job(name, redis=redis), timeout, as_json=as_json)
 
 
 @click.command(short_help="Show one job, or all jobs and workers.")
@@ -118,9 +71,16 @@ def cancel(name: str, as_json: bool, redis: str | None) -> None:
     "--on-error", type=click.Choice(["fail", "skip"]), help="skip: commit without the files that fail."
 )
 @click.option("--time-limit", type=float, metavar="SECONDS", help="For one shard.")
-@queue_options
+@options.together(options.imports, queue_options)
 def resume(name: str, waits: bool, as_json: bool, redis: str | None, **changes: Any) -> int:
-    """Put JOB, an id or an output, back on the queue. Finished shards are kept."""
+    """Go on with JOB, an id or an output, keeping its finished shards.
+
+    It runs where it ran before, on its queue or here, unless --queue moves it.
+    """
     from shardmill.job import Job
 
-    return _announce(Job(name, redis=redis).resume(**changes), waits=waits, as_json=as_json)
+    job = Job(name, redis=redis)
+    if changes["queue"] or job.status().queue:
+        return announce(job.resume(**changes), waits=waits, as_json=as_json)
+    spec = job.next_run(**changes)
+    return run_here(spec, job.output, as_json=as_json) if spec else wait_for(job, None, as_json=as_json)

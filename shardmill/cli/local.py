@@ -1,22 +1,17 @@
 """The commands that do their work on this machine."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from shardmill.cli import imports, options
-from shardmill.cli.jobs import enqueue, queue_options
-
-if TYPE_CHECKING:
-    from shardmill.tasks.spec import Action
+from shardmill.cli import options
+from shardmill.cli.runners import enqueue, queue_options, run_here
 
 
 @click.command(short_help="Show what a row is, the schema and the size. Writes nothing.")
 @options.together(options.inputs, options.read, options.shard_size, options.workers)
-@options.together(imports.option, options.as_json, options.ignored_redis)
-def inspect(inputs: tuple[str, ...], modules: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
+@options.together(options.as_json, options.ignored_redis)
+def inspect(inputs: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
     """Show the plan for converting INPUT: a file, a folder, a glob or a URL."""
     import tempfile
 
@@ -26,7 +21,6 @@ def inspect(inputs: tuple[str, ...], modules: tuple[str, ...], as_json: bool, **
     from shardmill.tasks.spec import make_spec
     from shardmill.worker.local import run_locally
 
-    imports.load(modules)
     with tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
         statuses = run_locally(make_spec("inspect", inputs, scratch, **keywords))
         outcome = raise_if_failed(follow(statuses, with_plan=False))
@@ -40,13 +34,12 @@ def inspect(inputs: tuple[str, ...], modules: tuple[str, ...], as_json: bool, **
 
 @click.command(short_help="Convert files into a dataset, here, on every core.")
 @options.together(options.inputs, options.output, options.read, options.write)
-@options.together(imports.option, options.as_json, options.ignored_redis)
-def convert(
-    inputs: tuple[str, ...], output: str, modules: tuple[str, ...], as_json: bool, **keywords: Any
-) -> int:
+@options.together(options.as_json, options.ignored_redis)
+def convert(inputs: tuple[str, ...], output: str, as_json: bool, **keywords: Any) -> int:
     """Convert INPUT (a file, a folder, a glob or a URL) into a dataset. Run it again to resume."""
-    imports.load(modules)
-    return _run("convert", inputs, output, as_json, keywords)
+    from shardmill.tasks.spec import make_spec
+
+    return run_here(make_spec("convert", inputs, output, **keywords), output, as_json=as_json)
 
 
 @click.command(short_help="Combine, compact or re-encode datasets.")
@@ -58,27 +51,16 @@ def merge(
     """Write the rows of each DATASET, in order, as one dataset with one schema: here, or on a --queue."""
     from shardmill.tasks.spec import make_spec
 
+    spec = make_spec("merge", datasets, output, **keywords)
     if keywords["queue"] is None:
-        return _run("merge", datasets, output, as_json, keywords)
-    return enqueue(make_spec("merge", datasets, output, **keywords), redis, waits=waits, as_json=as_json)
-
-
-def _run(
-    action: Action, inputs: tuple[str, ...], output: str, as_json: bool, keywords: dict[str, Any]
-) -> int:
-    from shardmill.cli.output import print_outcome
-    from shardmill.progress import follow
-    from shardmill.tasks.spec import make_spec
-    from shardmill.worker.local import run_locally
-
-    spec = make_spec(action, inputs, output, **keywords)
-    return print_outcome(spec.id, output, follow(run_locally(spec)), as_json=as_json)
+        return run_here(spec, output, as_json=as_json)
+    return enqueue(spec, redis, waits=waits, as_json=as_json)
 
 
 @click.command(short_help="Check a dataset's checksums, or every value against its input.")
 @click.argument("dataset", metavar="OUT")
 @click.option("--sources", is_flag=True, help="Also read the inputs again, with no fast path, and compare.")
-@options.together(options.workers, options.as_json, options.ignored_redis)
+@options.together(options.imports, options.workers, options.as_json, options.ignored_redis)
 def verify(dataset: str, sources: bool, workers: int | None, as_json: bool) -> int:
     """Check the checksums, row counts and schema of the dataset OUT."""
     from shardmill.cli.output import print_json, print_lines

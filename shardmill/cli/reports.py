@@ -5,7 +5,7 @@ from collections import Counter
 import msgspec
 
 from shardmill.cli.output import print_json, print_lines
-from shardmill.job import Job, as_status, no_worker
+from shardmill.job import Job, as_status, hindrance, no_worker
 from shardmill.outcomes import count, failure_lines, size, success_line, table_lines
 from shardmill.progress import describe
 from shardmill.storage.files import Failure
@@ -56,10 +56,11 @@ def print_job(name: str, server: Server, *, as_json: bool) -> None:
         lines.append(outcome.message or success_line(outcome, job.output))
     elif status.is_active:
         lines += [_progress(status), *table_lines([_activity(each) for each in running[:_MOST_LINES]])]
-        lines += [f"Trying again: {status.message}"] if status.message else []
-        lines += [no_worker(status.queue)] if job.is_unserved() else []
+        lines += filter(None, [hindrance(status, is_unserved=job.is_unserved())])
     else:
-        lines.append(f"It is not on the queue. To go on with it there, run `shardmill resume {job.output}`.")
+        lines.append(
+            f"It is not on the queue. Unless `convert` is at work on it, run `shardmill resume {job.output}`."
+        )
     if failures:
         lines += [f"{count(status.failed_files, 'file')} failed:", *failure_lines(failures)]
     return print_lines(lines)

@@ -2,7 +2,7 @@
 
 import click
 
-from shardmill.cli import imports, options
+from shardmill.cli import options
 
 _worker_options = options.together(
     click.option(
@@ -18,7 +18,6 @@ _worker_options = options.together(
         multiple=True,
         help="Serve this queue. Repeatable.  [default: default]",
     ),
-    imports.option,
     click.option("--json", "as_json", is_flag=True, help="Log as JSON lines."),
 )
 
@@ -42,14 +41,15 @@ _worker_options = options.together(
     show_default=True,
     help="How long running units may go on after SIGTERM, before they are handed back.",
 )
-@options.redis
+@click.option("--events", is_flag=True, help="Send Celery's task events, for Flower.")
+@options.together(options.imports, options.redis)
 def worker(
     concurrency: int | None,
     queues: tuple[str, ...],
-    modules: tuple[str, ...],
     as_json: bool,
     lease: float,
     grace: float,
+    events: bool,
     redis: str | None,
 ) -> None:
     """Take units from the queue until SIGTERM or Ctrl-C."""
@@ -66,12 +66,14 @@ def worker(
     from shardmill.worker.supervisor import Supervisor
 
     logs.configure(as_json=as_json)
-    imports.load(modules)
-    Supervisor(server, sorted(set(names)), concurrency or usable_cpus(), Timing(lease, grace)).run()
+    Supervisor(
+        server, sorted(set(names)), concurrency or usable_cpus(), Timing(lease, grace), events=events
+    ).run()
 
 
 @click.command(short_help="Start Redis, a worker and the dashboard on this machine.")
 @_worker_options
+@click.option("--import", "modules", metavar="MODULE", multiple=True, help="Load your own batch functions.")
 def up(concurrency: int | None, queues: tuple[str, ...], modules: tuple[str, ...], as_json: bool) -> int:
     """Run a private Redis and a worker until Ctrl-C, and say how to submit to them."""
     from shardmill.cli.stack import run_stack

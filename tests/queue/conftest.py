@@ -35,7 +35,7 @@ def fleet(tmp_path):
 def shared(tmp_path_factory):
     """A Redis and a worker with two slots, for the tests that break neither."""
     with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
-        fleet.worker = fleet.start_worker("--json")
+        fleet.worker = fleet.start_worker("--json", "--events", env={"TRAPPED_BACKOFF": "0.002"})
         yield fleet
 
 

@@ -115,6 +115,21 @@ def test_celerys_own_tools_see_the_named_tasks(shared):
     assert all("shardmill.convert" in tasks for tasks in json.loads(found).values())
 
 
+def test_events_name_each_task_for_flower(shared, inputs, out):
+    app, names = make_app(Server(shared.url), print), set()
+
+    def note(event):
+        names.add(event["name"])
+        receiver.should_stop = event["name"] == "shardmill.merge"
+
+    with app.connection_for_read() as connection:
+        receiver = app.events.Receiver(connection, handlers={"task-received": note})
+        receiver.on_consume_ready = lambda *_, **__: shared.submit(inputs, out)
+        receiver.capture(timeout=PATIENCE, wakeup=False)
+    assert {"shardmill.probe", "shardmill.plan", "shardmill.convert"} < names
+    sm.Job(out, redis=shared.url).wait(PATIENCE)
+
+
 def test_a_message_that_is_not_json_is_never_loaded(fleet, inputs, tmp_path, out):
     job = fleet.submit(inputs, out)
     message = json.loads(fleet.redis.client.lindex("shardmill:queue.default", 0))

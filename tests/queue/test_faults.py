@@ -252,6 +252,14 @@ def test_sigterm_lets_a_running_unit_finish(fleet, inputs, out):
     assert (job.status().units_done, fleet.monitor.workers()) == (3, [])
 
 
+def test_a_worker_stops_cleanly_while_redis_is_away(fleet):
+    worker = fleet.start_worker("--grace=1000")
+    fleet.redis.stop()
+    until(lambda: "cannot reach Redis" in worker.log)
+    worker.process.terminate()
+    assert (worker.process.wait(PATIENCE), "Traceback" in worker.log) == (0, False)
+
+
 @pytest.mark.parametrize(("grace", "signals"), [(0.2, 1), (100, 2)])
 def test_a_unit_that_outlasts_the_grace_is_handed_back_at_once(fleet, inputs, out, grace, signals):
     worker = fleet.start_worker(f"--grace={grace}", slots=1, lease=1000)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -124,6 +125,12 @@ def test_a_cancelled_job_stays_so_when_redis_loses_it(fleet, inputs, out):
     assert job.status().state == "cancelled"
     fleet.redis.stop()
     assert sm.Job(out, redis=fleet.url).status().state == "cancelled"
+
+
+def test_a_job_whose_output_was_deleted_can_be_cancelled(fleet, inputs, out):
+    job = fleet.submit(inputs, out)
+    shutil.rmtree(out)
+    assert (job.cancel().state, out.exists()) == ("cancelled", False)
 
 
 def test_cancel_lets_a_commit_finish(shared, inputs, out):

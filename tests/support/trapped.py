@@ -1,10 +1,12 @@
 """Importing this arms `support.traps`. Run as a module, it is the command line with the traps armed."""
 
+import os
 from pathlib import Path
 
 from shardmill.cli import main
 from shardmill.storage.stores.posix import PosixStore
 from shardmill.tasks.sources.hdf5.source import Hdf5Source
+from shardmill.worker import retry
 from support.traps import spring
 
 
@@ -28,6 +30,7 @@ def _publish(store, folder, names, plain=PosixStore.publish):
 _arm_reader("probe")
 _arm_reader("read")
 PosixStore.publish = _publish
+retry.BACKOFF_SECONDS = float(os.environ.get("TRAPPED_BACKOFF", retry.BACKOFF_SECONDS))
 
 if __name__ == "__main__":
     main()

@@ -105,6 +105,18 @@ def kill_slot(_):
     time.sleep(60)
 
 
+def lose_the_mount(_):
+    raise OSError(errno.ESTALE, "Stale file handle")
+
+
+def hit_a_bad_sector(_):
+    raise OSError(errno.EIO, "Input/output error")
+
+
+def ask_for_too_much(_):
+    raise MemoryError
+
+
 def fail_once(trap):
     trap.unlink()
-    raise OSError(errno.EIO, "Input/output error")
+    lose_the_mount(trap)

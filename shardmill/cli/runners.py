@@ -1,0 +1,67 @@
+"""Run a job for a command, here or on the queue, and say how it went. Each returns the exit status."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from shardmill.cli import options
+
+if TYPE_CHECKING:
+    from shardmill.job import Job
+    from shardmill.tasks.spec import JobSpec
+
+INTERRUPTED = 130
+
+queue_options = options.together(
+    click.option("--queue", metavar="NAME", help="The queue whose workers are to run it."),
+    click.option("--wait", "waits", is_flag=True, help="Follow a queued job to its end."),
+    options.as_json,
+    options.redis,
+)
+
+
+def run_here(spec: JobSpec, output: str, *, as_json: bool) -> int:
+    from shardmill.cli.output import print_outcome
+    from shardmill.progress import follow
+    from shardmill.worker.local import run_locally
+
+    return print_outcome(spec.id, output, follow(run_locally(spec)), as_json=as_json)
+
+
+def enqueue(spec: JobSpec, redis: str | None, *, waits: bool, as_json: bool) -> int:
+    from shardmill.job import submit_spec
+
+    return announce(submit_spec(spec, redis), waits=waits, as_json=as_json)
+
+
+def announce(job: Job, *, waits: bool, as_json: bool) -> int:
+    from shardmill.cli.output import print_json, print_lines
+    from shardmill.job import no_worker
+    from shardmill.progress import say
+
+    status = job.status()
+    standing = f"is on the queue {status.queue}" if status.is_active else f"has ended: {status.state}"
+    if waits:
+        say(f"Job {job.id} {standing}.")
+        return wait_for(job, None, as_json=as_json)
+    if as_json:
+        print_json(status)
+    else:
+        print_lines([job.id])
+        say(f"The job {standing}. For its result, run `shardmill wait {job.id}`.")
+    if status.is_active and job.is_unserved():
+        say(no_worker(status.queue))
+    return 0
+
+
+def wait_for(job: Job, timeout: float | None, *, as_json: bool) -> int:
+    from shardmill.cli.output import print_outcome
+    from shardmill.progress import follow, say
+
+    try:
+        return print_outcome(job.id, job.output, follow(job.statuses(timeout)), as_json=as_json)
+    except KeyboardInterrupt:
+        say(f"The job goes on. To stop it, run `shardmill cancel {job.id}`.")
+        return INTERRUPTED
