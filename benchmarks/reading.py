@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import math
 import os
 import statistics
 import tempfile
@@ -17,7 +18,6 @@ import shardmill as sm
 from benchmarks.workloads import make
 
 BATCH = 256
-_SECONDS = 1.0  # Each timing stops after an epoch or after this long.
 
 Epoch = Callable[[], Iterable[Any]]
 
@@ -49,11 +49,11 @@ def single(read: Callable[[int], Any], rows: int) -> Iterator[Any]:
     return map(read, np.random.default_rng().integers(rows, size=5000).tolist())
 
 
-def per_second(epoch: Epoch) -> float:
+def per_second(epoch: Epoch, most_seconds: float = 1) -> float:
     started, count = time.perf_counter(), 0
     for _ in epoch():
         count += 1
-        if time.perf_counter() - started > _SECONDS:
+        if time.perf_counter() - started > most_seconds:
             break
     return count / (time.perf_counter() - started)
 
@@ -83,11 +83,11 @@ def compare(source: Path, scratch: Path, repeats: int) -> list[str]:
     epochs: dict[str, Epoch] = {
         "ours": lambda: ours.batches(BATCH, shuffle=True),
         "first": lambda: sm.open(scratch / "arrow").batches(BATCH, shuffle=True),
-        "parquet": lambda: parquet.batches(BATCH, shuffle=True),
         "theirs": functools.partial(shuffled, theirs.__getitem__, rows),
         "ram": functools.partial(shuffled, gather, rows),
     }
     rate = {name: batches * BATCH for name, batches in medians(epochs, repeats).items()}
+    rate["parquet"] = per_second(lambda: parquet.batches(BATCH, shuffle=True), math.inf) * BATCH
     readers = {"ours": ours.__getitem__, "theirs": theirs.__getitem__}
     one = medians({name: functools.partial(single, read, rows) for name, read in readers.items()}, repeats)
     return [

@@ -1,12 +1,13 @@
 """Arrow columns back to NumPy, with dtypes as stored and without a copy where the layout allows."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from shardmill.storage import arrays
 from shardmill.storage.conform import conform, type_of
@@ -24,6 +25,8 @@ from shardmill.storage.types import (
 from shardmill.storage.unify import unify
 
 Values: TypeAlias = NDArray[Any] | dict[str, "Values"]
+
+_POOLED_BYTES = 64 << 10
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray, kind: Type | None = None) -> Values:
@@ -126,11 +129,25 @@ def join_complex(real: Any, imag: Any) -> Any:
         return None
     if real.dtype == object:
         return object_array(map(join_complex, real.flat, imag.flat)).reshape(real.shape)
-    values = np.empty(real.shape, np.result_type(real.dtype, np.complex64))
-    values.real, values.imag = real, imag
+    values = allocate(real.shape, np.result_type(real.dtype, np.complex64))
+    fill_complex(values, np.asarray(real), np.asarray(imag))
     if type(real) is np.ndarray and type(imag) is np.ndarray:
         return values
     return np.ma.MaskedArray(values, np.ma.getmaskarray(real) | np.ma.getmaskarray(imag))
+
+
+def fill_complex(values: NDArray[Any], real: NDArray[Any], imag: NDArray[Any]) -> None:
+    if real.dtype == np.float32:  # Widening integers fills the low halves faster than a strided copy.
+        values.view(np.uint64)[...] = real.view(np.uint32)
+    else:
+        values.real = real
+    values.imag = imag
+
+
+def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Like `np.empty`. Arrow's pool reuses memory that `malloc` would hand back and then fault in again."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, pa.allocate_buffer(nbytes) if nbytes > _POOLED_BYTES else None)
 
 
 def _long_doubles(exact: pa.Array) -> NDArray[Any]:

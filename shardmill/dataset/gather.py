@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from shardmill.dataset.maps import Maps
 from shardmill.dataset.table import Columns, Rows, Table, locate
 from shardmill.storage import arrays
-from shardmill.storage.decode import Values, join_complex, object_array, to_numpy
+from shardmill.storage.decode import Values, allocate, fill_complex, join_complex, object_array, to_numpy
 from shardmill.storage.types import SOURCE_COLUMN, Enum, Record, Scalar, Tensor, Type, arrow_type
 
 _ADDRESS_SPACE = 1 << 48
@@ -46,23 +46,19 @@ class _Scattered(NamedTuple):
     def __call__(self, leaf: _Leaf) -> NDArray[Any]:
         starts = self.starts[leaf.number]
         if leaf.dtype.kind != "b":
-            return _copy(starts + self.within * (leaf.cells * leaf.dtype.itemsize), leaf, leaf.dtype)
+            return _copy(starts + self.within * (leaf.cells * leaf.dtype.itemsize), leaf)
         bits = self.within[:, None] * leaf.cells + np.arange(leaf.cells)
         octets = _memory(1)[starts[:, None] + (bits >> 3) - 1].view(np.uint8)
         return (octets >> (bits & 7) & 1).astype(bool).reshape(-1, *leaf.shape)
 
     def complex(self, real: _Leaf, imag: _Leaf) -> NDArray[Any]:
         """A few rows at a time, so that the parts are still in the processor's cache when they are joined."""
-        values = np.empty((len(self.within), *real.shape), f"c{real.dtype.itemsize * 2}")
+        values = allocate((len(self.within), *real.shape), f"c{real.dtype.itemsize * 2}")
         width = real.cells * real.dtype.itemsize
         reals, imags = self.starts[[real.number, imag.number]] + self.within * width
         step = max(1, _CACHED_BYTES // width)
         for rows in (slice(start, start + step) for start in range(0, len(values), step)):
-            if values.itemsize == 8:  # Widening integers fills the low halves faster than a strided copy.
-                values[rows].view("u8")[...] = _copy(reals[rows], real, "u4")
-            else:
-                values[rows].real = _copy(reals[rows], real, real.dtype)
-            values[rows].imag = _copy(imags[rows], imag, imag.dtype)
+            fill_complex(values[rows], _copy(reals[rows], real), _copy(imags[rows], imag))
         return values
 
 
@@ -80,18 +76,16 @@ class _Consecutive(NamedTuple):
                 views.append(arrays.unwrap(bits, bool))
             else:
                 views.append(np.frombuffer(memory, leaf.dtype, cells, at + skipped * leaf.dtype.itemsize))
-        return (views[0] if len(views) == 1 else np.concatenate(views)).reshape(-1, *leaf.shape)
+        if len(views) > 1:
+            views = [np.concatenate(views, out=allocate((sum(map(len, views)),), leaf.dtype))]
+        return views[0].reshape(-1, *leaf.shape)
 
     def complex(self, real: _Leaf, imag: _Leaf) -> NDArray[Any]:
-        if len(self.pieces) == 1:
-            return join_complex(self(real), self(imag))
-        values = np.empty(
-            (sum(piece[3] for piece in self.pieces), *real.shape), f"c{real.dtype.itemsize * 2}"
-        )
-        row = 0
+        count, row = sum(piece[3] for piece in self.pieces), 0
+        values = allocate((count, *real.shape), f"c{real.dtype.itemsize * 2}")
         for piece in self.pieces:
-            one, rows = _Consecutive([piece]), values[row : (row := row + piece[3])]
-            rows.real, rows.imag = one(real), one(imag)
+            fetch = _Consecutive([piece])
+            fill_complex(values[row : (row := row + piece[3])], fetch(real), fetch(imag))
         return values
 
 
@@ -105,11 +99,11 @@ def _memory(width: int) -> NDArray[np.void]:
     return np.asarray(types.SimpleNamespace(__array_interface__={"version": 3, **layout}))
 
 
-def _copy(addresses: arrays.Integers, leaf: _Leaf, dtype: Any) -> NDArray[Any]:
+def _copy(addresses: arrays.Integers, leaf: _Leaf) -> NDArray[Any]:
     width = leaf.cells * leaf.dtype.itemsize
     if width <= _WIDEST_ITEM:
-        return _memory(width)[addresses - 1].view(dtype).reshape(-1, *leaf.shape)
-    rows = np.empty((len(addresses), *leaf.shape), dtype)
+        return _memory(width)[addresses - 1].view(leaf.dtype).reshape(-1, *leaf.shape)
+    rows = allocate((len(addresses), *leaf.shape), leaf.dtype)
     for row, address in zip(range(rows.ctypes.data, 1 << 63, width), addresses.tolist(), strict=False):
         ctypes.memmove(row, address, width)
     return rows
@@ -175,12 +169,13 @@ class Gatherer:
 
     def _survey(self, maps: Maps, block: int) -> None:
         """Find a block's buffers. Only one that lies whole within its part is ever read by address."""
-        memory = maps.memory(self._table.blocks.parts.item(block))
-        batch, leaves = maps.parse(block, tuple(self._builds)), iter(self._leaves)
-        for place, (name, column) in enumerate(zip(self._builds, batch.columns, strict=True)):
+        table, leaves = self._table, iter(self._leaves)
+        memory, stored = maps.memory(table.blocks.parts.item(block)), table.snapshot_of(block).kinds
+        batch = maps.parse(block, tuple(self._builds))
+        for place, name in enumerate(self._builds):
+            column = batch[name] if stored.get(name) == table.kinds[name] else None
             direct = True
-            for values in _flat_arrays(column, self._table.kinds[name]):
-                leaf = next(leaves)
+            for values, leaf in zip(_flat_arrays(column, table.kinds[name]), leaves, strict=False):
                 if values is None or values.offset:
                     direct = False
                     continue
@@ -191,6 +186,7 @@ class Gatherer:
         self._seen[block] = True
 
 
+@functools.lru_cache(maxsize=256)
 def _dtype(kind: Type) -> np.dtype[Any]:
     empty = to_numpy(pa.nulls(0, arrow_type(kind)), kind)
     return np.dtype(object) if isinstance(empty, dict) else empty.dtype

@@ -51,7 +51,7 @@ class Maps:
             batch = reader.get_batch(self._table.blocks.numbers.item(block))
             if len(stored.batch_rows) > 1:
                 self._readers[part] = reader
-            return self._table.fit(batch, block, columns)
+            return self._table.checked(batch, block).select(snapshot.held(columns))
 
     def batch(self, block: int, columns: Columns) -> pa.RecordBatch:
         """Like `parse`, but kept for the next call."""

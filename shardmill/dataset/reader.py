@@ -21,6 +21,7 @@ from shardmill.storage.types import NULL, SOURCE_COLUMN, Enum, Record, Scalar, T
 from shardmill.tasks.sources.base import BATCH_BYTES
 
 THREADS = min(8, os.cpu_count() or 1)
+_REMOTE_THREADS = 8  # They mostly wait.
 _MOST_MAPS = 4096  # Linux allows a process 65,530.
 _CACHE_BYTES = 64 << 20
 _SLICES_PER_TAKE = 8  # What one call of Arrow's `take` costs, in slices of one row.
@@ -75,15 +76,19 @@ class Reader:
 
     def scan(self, rows: Rows, columns: Columns) -> Iterator[pa.RecordBatch]:
         """The rows in order, a block or so at a time."""
-        if isinstance(rows, range):
-            overlaps = list(self.table.blocks.overlaps(rows))
-            blocks = self._blocks([block for block, _, _ in overlaps], columns)
-            for (_, first, count), batch in zip(overlaps, blocks, strict=True):
-                yield batch.slice(first, count)
-        elif len(rows):
+        if not isinstance(rows, range):
             step = self.rows_in(ROW_GROUP_BYTES if self.table.is_mapped else _CACHE_BYTES, columns)
-            for start in range(0, len(rows), step):
-                yield self.arrow(rows[start : start + step], columns)
+            yield from (self.arrow(rows[at : at + step], columns) for at in range(0, len(rows), step))
+            return
+        overlaps, row = list(self.table.blocks.overlaps(rows)), rows.start
+        may_be_renamed = SOURCE_COLUMN in columns and len(self.table.snapshots) > 1
+        blocks = self._blocks([block for block, _, _ in overlaps], columns)
+        for (_, first, count), block in zip(overlaps, blocks, strict=True):
+            batch = self.table.fit(block.slice(first, count), columns)
+            if may_be_renamed:
+                origin = self.table.sources.column(range(row, row := row + count))
+                batch = batch.set_column(columns.index(SOURCE_COLUMN), SOURCE_COLUMN, origin)
+            yield batch
 
     def row_bytes(self, columns: Columns) -> float:
         """About what a row decodes to. Where rows vary in size, each block counts as full."""
@@ -98,25 +103,34 @@ class Reader:
         return max(1, int(nbytes / (self.row_bytes(columns) + 8)))  # Each row also has a number.
 
     def _take(self, rows: Integers, columns: Columns) -> pa.RecordBatch:
-        held = locate(self.table.blocks.edges, rows)
-        within, order = rows - self.table.blocks.edges[held], held.argsort(kind="stable")
-        blocks, starts = np.unique(held[order], return_index=True)
-        batches = self._blocks(blocks.tolist(), columns)
-        if self.table.is_mapped and len(rows) <= len(blocks) * _SLICES_PER_TAKE:
-            by_block = dict(zip(blocks.tolist(), batches, strict=True))
-            places = zip(held.tolist(), within.tolist(), strict=True)
-            return pa.concat_batches([by_block[block].slice(row, 1) for block, row in places])
-        groups = zip(batches, np.split(within[order], starts[1:]), strict=True)
-        taken = join([batch.take(wrap(places)) for batch, places in groups])
-        return taken if (held[:-1] <= held[1:]).all() else taken.take(wrap(order.argsort()))
+        """Rows are picked before their types are widened, which would copy a whole block for each."""
+        table = self.table
+        held = locate(table.blocks.edges, rows)
+        within, order = rows - table.blocks.edges[held], held.argsort(kind="stable")
+        distinct, starts = np.unique(held[order], return_index=True)
+        blocks = distinct.tolist()
+        batches = zip(blocks, self._blocks(blocks, columns), strict=True)
+        if table.is_mapped and len(rows) <= len(blocks) * _SLICES_PER_TAKE:
+            if len(table.snapshots) == 1:
+                order = np.arange(len(rows))  # Slices can be joined in any order.
+            by_block, places = dict(batches), zip(held[order].tolist(), within[order].tolist(), strict=True)
+            pieces = ((block, by_block[block].slice(row, 1)) for block, row in places)
+            unite = pa.concat_batches
+        else:
+            groups = zip(batches, np.split(within[order], starts[1:]), strict=True)
+            pieces, unite = ((block, batch.take(wrap(places))) for (block, batch), places in groups), join
+        runs = itertools.groupby(pieces, lambda piece: table.snapshot_of(piece[0]))
+        taken = join([table.fit(unite([piece for _, piece in run]), columns) for _, run in runs])
+        return taken if (order[:-1] < order[1:]).all() else taken.take(wrap(order.argsort()))
 
     def _blocks(self, blocks: list[int], columns: Columns) -> Iterator[pa.RecordBatch]:
         if self.table.is_mapped:
             return (self._current_maps().batch(block, columns) for block in blocks)
         known = {block: self._decoded.get((block, columns)) for block in blocks}
         stretches = list(self._stretches(block for block in blocks if known[block] is None))
-        threads = THREADS if len(stretches) > 1 else 0
-        decoded = map_ahead(functools.partial(self._decode, columns), stretches, threads, THREADS)
+        threads = _REMOTE_THREADS if self.table.is_remote else THREADS
+        depth = threads if len(stretches) > 1 else 0
+        decoded = map_ahead(functools.partial(self._decode, columns), stretches, depth, threads)
         fresh = itertools.chain.from_iterable(decoded)
         return (next(fresh) if known[block] is None else known[block] for block in blocks)
 
@@ -124,22 +138,15 @@ class Reader:
         """Blocks to read with one opening of their part."""
         for part, group in itertools.groupby(blocks, self.table.blocks.parts.item):
             is_parquet = self.table.parts[part][0].encoding.format == "parquet"
-            while stretch := list(
-                itertools.islice(group, 1 if is_parquet else ROW_GROUP_BYTES // BATCH_BYTES)
-            ):
-                yield stretch
+            wanted, step = list(group), 1 if is_parquet else ROW_GROUP_BYTES // BATCH_BYTES
+            yield from (wanted[start : start + step] for start in range(0, len(wanted), step))
 
     def _decode(self, columns: Columns, stretch: list[int]) -> list[pa.RecordBatch]:
         snapshot, part = self.table.parts[self.table.blocks.parts[stretch[0]]]
-        held = set(snapshot.schema.names)
-        stored = [name for name in columns if name in held or name == SOURCE_COLUMN] or [SOURCE_COLUMN]
+        numbers = self.table.blocks.numbers[stretch].tolist()
         with snapshot.reading(part.file.path):
-            read = read_batches(
-                snapshot.store, part.file.path, self.table.blocks.numbers[stretch].tolist(), stored
-            )
-            batches = [
-                self.table.fit(batch, block, columns) for block, batch in zip(stretch, read, strict=True)
-            ]
+            read = read_batches(snapshot.store, part.file.path, numbers, snapshot.held(columns))
+            batches = list(map(self.table.checked, read, stretch))
         for block, batch in zip(stretch, batches, strict=True):
             self._decoded.put((block, columns), batch)
         return batches

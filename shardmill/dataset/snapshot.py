@@ -4,7 +4,7 @@ import contextlib
 import errno
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ from shardmill.storage.decode import split_rows, to_numpy
 from shardmill.storage.errors import StorageError
 from shardmill.storage.manifest import Catalog, Manifest, Part, find_manifest, load_catalog, load_manifest
 from shardmill.storage.stores import Store, open_store
+from shardmill.storage.types import SOURCE_COLUMN, Type
 
 
 class Snapshot:
@@ -41,6 +42,14 @@ class Snapshot:
     @functools.cached_property
     def store(self) -> Store:
         return open_store(self.location)
+
+    @functools.cached_property
+    def kinds(self) -> dict[str, Type]:
+        return dict(self.schema.fields)
+
+    def held(self, columns: Iterable[str]) -> list[str]:
+        """Those of the columns that it has. If it has none, `_source` is read to count the rows."""
+        return [name for name in columns if name in self.kinds or name == SOURCE_COLUMN] or [SOURCE_COLUMN]
 
     @functools.cached_property
     def catalog(self) -> Catalog:

@@ -10,6 +10,7 @@ from shardmill.dataset.streams import map_ahead
 from shardmill.dataset.table import Columns, Rows, Table, cut
 from shardmill.outcomes import printable, table_lines
 from shardmill.storage.arrays import offsets_of
+from shardmill.storage.errors import UsageError
 from shardmill.storage.statistics import Statistics, leaves
 
 _TOP_VALUES = 5
@@ -45,7 +46,10 @@ def summarise(table: Table, rows: Rows, columns: Columns, axis: int | tuple[int,
         for batch in reader.scan(piece, columns) if len(piece) else [reader.arrow(piece, columns)]:
             for column in columns:
                 for name, values, kind in leaves(column, batch[column], table.kinds[column]):
-                    found.setdefault(name, Statistics(axis)).add(values, kind)
+                    try:
+                        found.setdefault(name, Statistics(axis)).add(values, kind)
+                    except UsageError as error:
+                        raise UsageError(f"{name!r} cannot be summarised by channel: {error}") from None
         return found
 
     total = measure(range(0))

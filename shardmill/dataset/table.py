@@ -63,7 +63,6 @@ class Sources(NamedTuple):
     names: NDArray[np.object_]
     edges: Integers  # Of the runs of rows that come from one source.
     codes: Integers  # Each run's place in `names`.
-    is_renamed: bool
 
     def codes_of(self, rows: Rows) -> Integers:
         return self.codes[locate(self.edges, as_array(rows))]
@@ -87,6 +86,11 @@ class Table:
             ]
         self.schema = unify_schemas(schemas)
         self.tensors = snapshots[0].encoding.tensors
+        self.is_remote = any(is_url(each.location) for each in snapshots)
+        # Whether any row can be read where it lies, so that random access costs little.
+        self.is_mapped = not self.is_remote and all(
+            (each.encoding.format, each.encoding.compression) == ("arrow", "none") for each in snapshots
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return without_caches(self)
@@ -101,15 +105,6 @@ class Table:
 
     def arrow_schema(self, columns: Columns) -> pa.Schema:
         return pa.schema(map(self._arrow.field, columns))
-
-    @functools.cached_property
-    def is_mapped(self) -> bool:
-        """Whether any row can be read where it lies, so that random access costs little."""
-        return all(
-            not is_url(each.location)
-            and (each.encoding.format, each.encoding.compression) == ("arrow", "none")
-            for each in self.snapshots
-        )
 
     @functools.cached_property
     def parts(self) -> list[tuple[Snapshot, Part]]:
@@ -140,22 +135,25 @@ class Table:
                 elif span.rows:
                     runs.append([code, span.rows])
         run_codes, sizes = np.array(runs, np.int64).reshape(-1, 2).T
-        return Sources(origins, object_array(codes), offsets_of(sizes), run_codes.copy(), bool(prefixes))
+        return Sources(origins, object_array(codes), offsets_of(sizes), run_codes.copy())
 
-    def fit(self, batch: pa.RecordBatch, block: int, columns: Columns) -> pa.RecordBatch:
-        """A block as it was read, in the table's own types and with exactly these columns."""
-        snapshot, _ = self.parts[self.blocks.parts[block]]
-        rows = range(*self.blocks.edges[block : block + 2].tolist())
-        if len(batch) != len(rows):
-            raise ValueError(f"a batch has {len(batch):,} rows instead of {len(rows):,}")
-        if len(self.snapshots) == 1 and snapshot.encoding.format == "arrow":
-            return batch.select(columns)
+    def snapshot_of(self, block: int) -> Snapshot:
+        return self.parts[self.blocks.parts.item(block)][0]
+
+    def checked(self, batch: pa.RecordBatch, block: int) -> pa.RecordBatch:
+        if len(batch) != (rows := self.blocks.edges.item(block + 1) - self.blocks.edges.item(block)):
+            raise ValueError(f"a batch has {len(batch):,} rows instead of {rows:,}")
+        return batch
+
+    def fit(self, batch: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
+        """Rows as they were read, in the table's own types and with exactly these columns."""
+        if len(self.snapshots) == 1 and self.snapshots[0].encoding.format == "arrow":
+            return batch
         wanted = Record.of({name: self.kinds[name] for name in columns if name != SOURCE_COLUMN})
         fitted = conform_batch(batch, wanted, self.tensors)
-        if SOURCE_COLUMN in columns:
-            origin = self.sources.column(rows) if self.sources.is_renamed else batch[SOURCE_COLUMN]
-            fitted = fitted.append_column(SOURCE_FIELD, origin)
-        return fitted.select(columns)
+        if SOURCE_COLUMN not in columns:
+            return fitted
+        return fitted.add_column(columns.index(SOURCE_COLUMN), SOURCE_FIELD, batch[SOURCE_COLUMN])
 
 
 def _prefixes(snapshots: list[Snapshot]) -> dict[str, str]:

@@ -71,7 +71,7 @@ class View:
     def select(self, columns: str | Sequence[str]) -> Self:
         """Only these columns, in this order. The others are never read."""
         names = (columns,) if isinstance(columns, str) else tuple(dict.fromkeys(columns))
-        check_names(names, self.types)
+        check_names(names, dict.fromkeys(self._columns))
         if not names:
             raise UsageError("select at least one column")
         return self._changed(_columns=names)

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+import shardmill as sm
 from support import cli, convert, write_h5, write_numbered
 from support.stored import ROWS, store_columns
 
@@ -23,6 +24,8 @@ def test_the_summary_agrees_with_numpy(ds, expected):
 def test_an_axis_gives_figures_for_each_channel(ds, expected):
     found = ds.select("image").summary(axis=-1)["image"]
     assert found["std"] == pytest.approx(expected["image"].std((0, 1, 2)).tolist())
+    with pytest.raises(sm.UsageError, match="'n' cannot be summarised by channel"):
+        ds.summary(axis=-1)
 
 
 def test_names_and_values_stay_text_in_a_notebook_and_a_terminal(out):
