@@ -38,12 +38,19 @@ def write_with_ffmpeg(path, codec, **options):
 
 
 @pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE"])
-@pytest.mark.parametrize("channels", [0, slice(None)])
-def test_wav_samples_are_those_of_scipy(tmp_path, out, subtype, channels):
-    soundfile.write(path := tmp_path / "a.wav", SOUND[:999, channels], 22_050, subtype)
+@pytest.mark.parametrize(("channels", "kind"), [(0, "WAV"), (slice(None), "WAVEX"), (slice(None), "RF64")])
+def test_wav_samples_are_those_of_scipy(tmp_path, out, subtype, channels, kind):
+    soundfile.write(path := tmp_path / "a.wav", SOUND[:999, channels], 22_050, subtype, format=kind)
     row = convert(path, out)[0]
     assert_array_equal(row["samples"], wavfile.read(path)[1], strict=True)
     assert row["sample_rate"] == 22_050
+    assert verify(out) == []
+
+
+def test_samples_of_64_bits_are_kept(tmp_path, out):
+    wavfile.write(path := tmp_path / "a.wav", 8000, samples := np.array([2**62 + 1, -1], "i8"))
+    assert_array_equal(convert(path, out)[0]["samples"], samples, strict=True)
+    assert verify(out) == []
 
 
 @pytest.mark.parametrize(

@@ -171,6 +171,19 @@ def test_tiff_planes_become_channels_and_pages_may_differ(tmp_path, out):
     same(second, grey)
 
 
+@pytest.mark.parametrize("kind", ["fax", "white-is-zero", "palette"])
+def test_a_mode_gives_a_tiff_as_viewers_show_it(tmp_path, out, kind):
+    path, stored = tmp_path / "a.tif", noise(9, 8) > 99 if kind == "fax" else noise(9, 8)
+    if kind == "palette":
+        tifffile.imwrite(path, stored, colormap=noise(3, 256, dtype="u2"))
+    else:
+        tifffile.imwrite(path, stored, photometric="miniswhite")
+    same(only_image(path, out), stored.astype("u1"))
+    with Image.open(path) as image:
+        shown = np.asarray(image.convert("RGB"))
+    same(only_image(path, tmp_path / "shown", reader_options={"mode": "RGB"}), shown)
+
+
 def test_a_tiff_cut_between_pages_fails(tmp_path):
     with tifffile.TiffWriter(path := tmp_path / "a.tif") as writer:
         for _ in range(4):
@@ -204,6 +217,23 @@ def test_a_bomb_is_refused_from_its_header(tmp_path, out):
     data[16:24] = struct.pack(">II", 100_000, 100_000)
     data[29:33] = zlib.crc32(data[12:29]).to_bytes(4)
     path.write_bytes(data)
+    assert "max_expansion" in failure_of(path, out)
+
+
+def test_a_frame_that_outgrows_its_header_is_refused(tmp_path, out):
+    frames = [Image.new("L", (7, 5), shade) for shade in (0, 99)]
+    frames[0].save(path := tmp_path / "a.gif", save_all=True, append_images=frames[1:])
+    before, _, after = path.read_bytes().rpartition(struct.pack("<2H", 7, 5))
+    path.write_bytes(before + struct.pack("<2H", 20_000, 20_000) + after)
+    assert "max_expansion" in failure_of(path, out)
+
+
+def test_a_false_number_of_frames_is_refused_at_once(tmp_path, out):
+    frames = [Image.new("L", (7, 5), shade) for shade in (0, 99)]
+    frames[0].save(path := tmp_path / "a.png", save_all=True, append_images=frames[1:])
+    data = path.read_bytes()
+    chunk, at = b"acTL" + struct.pack(">II", 2**31, 0), data.index(b"acTL")
+    path.write_bytes(data[:at] + chunk + zlib.crc32(chunk).to_bytes(4) + data[at + 16 :])
     assert "max_expansion" in failure_of(path, out)
 
 

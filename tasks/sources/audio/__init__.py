@@ -43,7 +43,10 @@ class AudioSource(StreamSource):
 
     def outline(self, file: InputFile) -> Outline:
         with file.open() as blob:
-            if not (plain := None if self.reference else find_plain_wav(blob)):
+            plain = find_plain_wav(blob)
+            if self.reference and plain and plain.dtype != "int64":  # Neither library reads those.
+                plain = None
+            if not plain:
                 check_whole(blob)
             with self._open(blob, plain) as track:
                 detail = msgspec.msgpack.encode(_Detail(track.dtype, plain))
@@ -84,7 +87,7 @@ class AudioSource(StreamSource):
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         schema, splits = super().cut(probed, decision, size)
         stored = _DETAIL.decode(splits[0].detail).dtype
-        if decision == _SCALED:
+        if decision == _SCALED and (stored != "int64" or self.settings.dtype):
             element = _number(self._float_for(stored))
             fields = dict(schema.fields)
             if "samples" in fields:
@@ -92,8 +95,8 @@ class AudioSource(StreamSource):
             return Cut(Record.of(fields), splits)
         if stored != decision.decode():
             raise InputError(
-                f"its samples are {stored}, on another scale than the dataset's {decision.decode()}: "
-                "convert all the files again with --mode overwrite"
+                f"its samples are {stored}, on another scale than the dataset's: "
+                "convert all the files with --mode overwrite --reader-option dtype=float64"
             )
         return Cut(schema, splits)
 

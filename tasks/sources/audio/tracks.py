@@ -32,7 +32,16 @@ _DTYPES = {
 _STORED_AS_THEY_ARE = ("PCM_U8", "PCM_S8", "PCM_16", "PCM_32", "FLOAT", "DOUBLE")
 _UNKNOWN_LENGTH = 2**63 - 1
 _WAV_HEADER = struct.Struct("<4s4x8sIHHI4xHH")
-_WAV_DTYPES = {(1, 8): "uint8", (1, 16): "int16", (1, 32): "int32", (3, 32): "float32", (3, 64): "float64"}
+_EXTENSIBLE = 0xFFFE
+_WAV_DTYPES = {  # By encoding and width.
+    (1, 1): "uint8",
+    (1, 2): "int16",
+    **{(1, width): "int32" for width in (3, 4)},
+    **{(1, width): "int64" for width in range(5, 9)},
+    (3, 4): "float32",
+    (3, 8): "float64",
+}
+_PADDED = "Samples of {} bits fill the top of an {}."
 
 
 class Track(NamedTuple):
@@ -50,32 +59,35 @@ class PlainWav(NamedTuple):
     rate: int
     channels: int
     dtype: str
+    width: int  # Of a sample, in bytes.
     frames: int
     offset: int
 
     def track(self, blob: Blob) -> Track:
         def read(count: int | None) -> Iterator[Samples]:
-            for start in range(0, self.frames, count or self.frames):
-                samples = np.empty(
-                    (min(count or self.frames, self.frames - start), self.channels), self.dtype
-                )
-                blob.read_into(samples.data.cast("B"), self.offset + start * samples.strides[0])
-                yield samples
+            count = count or self.frames
+            for start in range(0, self.frames, count):
+                stored = np.empty((min(count, self.frames - start), self.channels * self.width), np.uint8)
+                blob.read_into(stored.data.cast("B"), self.offset + start * stored.shape[1])
+                if padding:
+                    cells = np.pad(stored.reshape(-1, self.width), ((0, 0), (padding, 0)))
+                    stored = cells.reshape(len(stored), -1)
+                yield stored.view(self.dtype)
 
-        return Track(self.rate, self.channels, self.dtype, self.frames, [], read)
+        padding = np.dtype(self.dtype).itemsize - self.width
+        notes = [_PADDED.format(8 * self.width, self.dtype)] if padding else []
+        return Track(self.rate, self.channels, self.dtype, self.frames, notes, read)
 
 
 def find_plain_wav(blob: Blob) -> PlainWav | None:
     head = blob.read(0, min(blob.size, 1024))
     try:
-        riff, wave, size, encoding, channels, rate, width, bits = _WAV_HEADER.unpack_from(head)
-        dtype = _WAV_DTYPES.get((encoding, bits))
-        if (
-            (riff, wave) != (b"RIFF", b"WAVEfmt ")
-            or not dtype
-            or not rate
-            or not 0 < width * 8 == channels * bits
-        ):
+        riff, wave, size, encoding, channels, rate, stride, bits = _WAV_HEADER.unpack_from(head)
+        if encoding == _EXTENSIBLE:
+            (encoding,) = struct.unpack_from("<H", head, 44)
+        width = (bits + 7) // 8
+        dtype = _WAV_DTYPES.get((encoding, width))
+        if riff + wave != b"RIFFWAVEfmt " or not (dtype and rate and 0 < stride == channels * width):
             return None
         name, offset = b"", 20
         while name != b"data":
@@ -83,11 +95,8 @@ def find_plain_wav(blob: Blob) -> PlainWav | None:
             name, size = struct.unpack_from("<4sI", head, offset - 8)
     except struct.error:
         return None
-    return (
-        PlainWav(rate, channels, dtype, size // width, offset)
-        if width <= size <= blob.size - offset
-        else None
-    )
+    is_whole = stride <= size <= blob.size - offset
+    return PlainWav(rate, channels, dtype, width, size // stride, offset) if is_whole else None
 
 
 @contextlib.contextmanager
@@ -108,7 +117,7 @@ def open_track(blob: Blob, settings: Settings) -> Iterator[Track]:
         dtype = _DTYPES.get(sound.subtype, "int16")
         notes = []
         if sound.subtype == "PCM_24":
-            notes.append("Samples of 24 bits fill the top of an int32.")
+            notes.append(_PADDED.format(24, dtype))
         elif sound.subtype not in _STORED_AS_THEY_ARE:
             notes.append(f"{sound.subtype_info} is decoded to {dtype}.")
 

@@ -42,19 +42,22 @@ class _Pages(NamedTuple):
 _PAGES = msgspec.msgpack.Decoder(_Pages)
 
 
-def open_picture(stream: BinaryIO, raw: bool) -> Picture:
+def open_picture(stream: BinaryIO, stored: int, settings: ImageSettings, raw: bool) -> Picture:
     mark = stream.read(4)
     stream.seek(0)
     if mark not in _TIFF_MARKS:
-        return CommonPicture(stream, raw)
+        return CommonPicture(stream, stored, settings, raw)
     from shardmill.tasks.sources.image.tiff import TiffPicture
 
-    return TiffPicture(stream, raw)
+    return TiffPicture(stream, raw, shown=bool(settings.mode))
 
 
 def checked_forms(picture: Picture, stored: int, settings: ImageSettings) -> Counter[Form]:
     """How many pages have each form. Nothing is decoded of a file that would expand too far."""
-    forms = Counter(map(picture.form, range(picture.count)))
+    if isinstance(picture, CommonPicture):  # Its frames are alike, and their number may be false.
+        forms = Counter({picture.form(0): picture.count})
+    else:
+        forms = Counter(map(picture.form, range(picture.count)))
     settings.check_expansion(sum(form.nbytes * count for form, count in forms.items()), stored, "its image")
     return forms
 
@@ -66,7 +69,7 @@ def decode_image(data: bytes, settings: ImageSettings, raw: bool, reference: boo
         settings.check_expansion(form.nbytes, len(data), "its image")
         if (pixels := decode_plain(data)) is not None:
             return finish(pixels, form, settings)
-    picture = open_picture(stream, raw)
+    picture = open_picture(stream, len(data), settings, raw)
     checked_forms(picture, len(data), settings)
     pages = list(rows_of(picture, range(picture.count), settings))
     return pages[0] if len(pages) == 1 else np.stack(pages)
@@ -93,7 +96,7 @@ class ImageSource(StreamSource):
             if not self.reference and (form := plain_form(stream, self.options.raw)):
                 self.settings.check_expansion(form.nbytes, file.size, "its image")
                 return _outline(((form, 1),), self.settings, form)
-            picture = open_picture(stream, self.options.raw)
+            picture = open_picture(stream, file.size, self.settings, self.options.raw)
             forms = checked_forms(picture, file.size, self.settings)
         outline = _outline(tuple(forms.items()), self.settings, None)
         return msgspec.structs.replace(outline, notes=(*outline.notes, *picture.notes))
@@ -124,7 +127,8 @@ class ImageSource(StreamSource):
                 yield batch_of({"image": array_column([finish(pixels, plain, self.settings)], ragged)})
                 return
             with blob.stream() as stream:
-                yield from self._pages(file, open_picture(stream, self.options.raw), start, stop, ragged)
+                picture = open_picture(stream, file.size, self.settings, self.options.raw)
+                yield from self._pages(file, picture, start, stop, ragged)
 
     def _pages(
         self, file: InputFile, picture: Picture, start: int, stop: int, ragged: bool
@@ -141,7 +145,7 @@ class ImageSource(StreamSource):
 
     def _decode_and_discard(self, data: bytes) -> None:
         """The only way to learn whether most formats are whole."""
-        picture = open_picture(io.BytesIO(data), raw=True)
+        picture = open_picture(io.BytesIO(data), len(data), self.settings, raw=True)
         checked_forms(picture, len(data), self.settings)
         if isinstance(picture, CommonPicture):
             picture.pixels(picture.count - 1)

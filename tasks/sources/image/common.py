@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from shardmill.storage.errors import InputError
 from shardmill.tasks.sources.image.pixels import MODES, Form, Pixels
 from shardmill.tasks.sources.media import needs
+from shardmill.tasks.sources.settings import FREE_EXPANSION, Settings
 
 with needs("Reading images", "image"):
     import imagecodecs
@@ -22,22 +23,11 @@ _PNG_DEPTH = 24
 _HEAD_BYTES = 1 << 16
 
 
-@contextlib.contextmanager
-def _strict() -> Iterator[None]:
-    """Training scripts often tell Pillow to pad truncated files. And the limit on size is ours to apply."""
-    before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
-    Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, False
-    try:
-        yield
-    finally:
-        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
-
-
 class CommonPicture:
-    def __init__(self, stream: BinaryIO, raw: bool) -> None:
-        self._stream, self._raw = stream, raw
+    def __init__(self, stream: BinaryIO, stored: int, settings: Settings, raw: bool) -> None:
+        self._stream, self._stored, self._settings, self._raw = stream, stored, settings, raw
         try:
-            with _strict():
+            with self._strict():
                 self._image: Any = Image.open(stream, formats=_FORMATS)
                 self.count: int = getattr(self._image, "n_frames", 1)
         except UnidentifiedImageError:
@@ -55,6 +45,20 @@ class CommonPicture:
         self._mode = self._choose_mode()
         self._form = self._describe()
 
+    @contextlib.contextmanager
+    def _strict(self) -> Iterator[None]:
+        """Training scripts often tell Pillow to pad truncated files, or to accept any size."""
+        before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+        limit = max(FREE_EXPANSION, self._stored * self._settings.max_expansion)
+        # A GIF's frames may outgrow its header. Pillow stops at twice this many pixels, of four bytes each.
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = limit // 8, False
+        try:
+            yield
+        except Image.DecompressionBombError:
+            self._settings.check_expansion(limit + 1, self._stored, "its image")
+        finally:
+            Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
+
     def form(self, page: int) -> Form:
         return self._form
 
@@ -65,8 +69,9 @@ class CommonPicture:
             channels = self._form.shape[2:]
             # A PNG's transparent colour comes back as one more channel.
             return pixels[..., : channels[0]] if channels and pixels.ndim == 3 else pixels
-        with _strict():
+        with self._strict():
             image.seek(page)
+            self._settings.check_expansion(image.width * image.height * self.count, self._stored, "its image")
             image.load()
         self._form = self._form._replace(orientation=self._orientation())  # A PNG may tell it last.
         pixels = np.asarray(image if image.mode == self._mode or self._raw else image.convert(self._mode))

@@ -15,7 +15,11 @@ with needs("Reading images", "image"):
     from PIL import ExifTags, Image
 
 _PNG = b"\x89PNG\r\n\x1a\n"
-_PNG_CHANNELS = {b"\x08\x00": (), b"\x08\x02": (3,), b"\x08\x06": (4,)}  # By depth and colour type.
+_PNG_CHANNELS = {
+    b"\x08\0\0\0": (),
+    b"\x08\2\0\0": (3,),
+    b"\x08\6\0\0": (4,),
+}  # By depth, colours and methods.
 _TELLING_CHUNKS = (b"acTL", b"tRNS", b"eXIf", b"CgBI")
 _TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 _JPEG_CHANNELS = {(8, 1): (), (8, 3): (3,)}  # By depth and number of components.
@@ -36,7 +40,7 @@ def plain_form(stream: BinaryIO, raw: bool) -> Form | None:
 
 
 def _png_form(stream: BinaryIO) -> Form | None:
-    name, width, height, kind = struct.unpack(">4x4sII2s7x", stream.read(25))
+    name, width, height, kind = struct.unpack(">4x4sII4s5x", stream.read(25))
     if name != b"IHDR" or kind not in _PNG_CHANNELS:
         return None
     while True:

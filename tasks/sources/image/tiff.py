@@ -13,21 +13,24 @@ from shardmill.tasks.sources.media import needs
 with needs("Reading TIFF files", "image"):
     import tifffile
 
-_CUT_SHORT = "its pages lead past its end: it was cut short, so copy it again"
+_CUT_SHORT = "its pages lead past its end: it is cut short or damaged, so copy it again"
 _MODES = {
     tifffile.PHOTOMETRIC.MINISWHITE: "white-is-zero",
     tifffile.PHOTOMETRIC.SEPARATED: "CMYK",
     tifffile.PHOTOMETRIC.CIELAB: "CIELAB",
+    tifffile.PHOTOMETRIC.YCBCR: "YCbCr",
 }
+_JPEG_COMPRESSIONS = (6, 7, 33003, 33007, 34892)
 _ORIENTATION = 274
 
 
 class TiffPicture:
-    def __init__(self, stream: BinaryIO, raw: bool) -> None:
+    def __init__(self, stream: BinaryIO, raw: bool, shown: bool) -> None:
+        """With `shown`, pixels are the shades that a viewer shows, not the numbers that are stored."""
         # Nameless, so that no other file is looked for; and no vendor's shortcut skips a page's header.
         handle = tifffile.FileHandle(stream, name="image.tif")
         self._file: Any = tifffile.TiffFile(handle, is_ome=False, is_scanimage=False)
-        self._raw = raw
+        self._raw, self._shown = raw, shown
         self._pages = self._file.pages
         self.count = len(self._pages)
         self._check_last_link()
@@ -39,7 +42,7 @@ class TiffPicture:
         self.constants: dict[str, NDArray[Any] | str] = {}
         if first.description:
             self.constants["@description"] = first.description
-        if first.photometric == tifffile.PHOTOMETRIC.PALETTE and first.colormap is not None:
+        if first.photometric == tifffile.PHOTOMETRIC.PALETTE and first.colormap is not None and not shown:
             self.constants["@palette"] = first.colormap.T
             self.notes.append("A TIFF's palette is kept as the constant @palette, and not applied.")
         # ImageJ past 4 GB and MetaMorph write one header, followed by the pixels of every page.
@@ -82,13 +85,31 @@ class TiffPicture:
         ):
             raise InputError(_CUT_SHORT)
         channels = (found.samplesperpixel,) if found.samplesperpixel > 1 else ()
-        is_bits = found.dtype == bool
-        return Form(
-            (found.imagelength, found.imagewidth, *channels),
-            "u1" if is_bits else found.dtype.str[1:],
-            _MODES.get(found.photometric, "1" if is_bits else ""),
-            1 if self._raw else int(found.tags.valueof(_ORIENTATION, 1)),
-        )
+        dtype, mode = "u1" if found.dtype == bool else found.dtype.str[1:], _MODES.get(found.photometric, "")
+        if (shades := self._shades(found)) is not None:
+            channels, dtype, mode = shades.shape[1:], shades.dtype.str[1:], ""
+        elif found.dtype == bool:
+            mode = mode or "1"
+        elif mode == "YCbCr" and found.compression in _JPEG_COMPRESSIONS:  # These are decoded to RGB.
+            mode = ""
+        orientation = 1 if self._raw else int(found.tags.valueof(_ORIENTATION, 1))
+        return Form((found.imagelength, found.imagewidth, *channels), dtype, mode, orientation)
+
+    def _shades(self, found: Any) -> Pixels | None:
+        """What each stored number shows as, if that is asked for."""
+        if (
+            not self._shown
+            or found.samplesperpixel > 1
+            or found.dtype.kind not in "bu"
+            or found.dtype.itemsize > 2
+        ):
+            return None
+        if found.photometric == tifffile.PHOTOMETRIC.PALETTE:
+            return (found.colormap.T >> 8).astype(np.uint8)
+        shades = np.arange(1 << found.bitspersample, dtype=np.uint16)
+        if found.bitspersample <= 8:
+            shades = (shades * 255 // shades[-1]).astype(np.uint8)
+        return shades[::-1] if found.photometric == tifffile.PHOTOMETRIC.MINISWHITE else shades
 
     def pixels(self, page: int) -> Pixels:
         found, form = self._page(page), self.form(page)
@@ -98,5 +119,7 @@ class TiffPicture:
             planes = self._file.filehandle.read_array(dtype, found.size).reshape(found.shaped)
         else:
             planes = found.asarray(squeeze=False, maxworkers=1)
+        if (shades := self._shades(found)) is not None:
+            return shades.take(planes.reshape(form.shape[:2]), axis=0)
         # Its axes are separate planes, depth, height, width and interleaved samples.
         return np.moveaxis(planes, 0, -1).reshape(form.shape).astype(form.dtype, copy=False)
