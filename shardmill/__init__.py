@@ -9,13 +9,19 @@ if TYPE_CHECKING:
     from shardmill.api import merge as merge
     from shardmill.api import verify as verify
     from shardmill.dataset import Dataset as Dataset
+    from shardmill.dataset import concat as concat
     from shardmill.dataset import open as open
+    from shardmill.frame import Frame as Frame
+    from shardmill.frame import batch_function as batch_function
+    from shardmill.frame import col as col
+    from shardmill.frame import read as read
     from shardmill.job import Job as Job
     from shardmill.job import submit as submit
     from shardmill.outcomes import JobError as JobError
     from shardmill.storage.errors import ShardmillError as ShardmillError
     from shardmill.storage.errors import StorageError as StorageError
     from shardmill.storage.errors import UsageError as UsageError
+    from shardmill.writing import write as write
 
 __version__ = "0.1.0"
 

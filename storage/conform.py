@@ -70,10 +70,13 @@ def conform_batch(batch: pa.RecordBatch, schema: Schema, tensors: TensorEncoding
 def _conform_fields(
     found: dict[str, pa.Array], rows: int, target: Record, tensors: TensorEncoding
 ) -> dict[str, pa.Array]:
-    return {
-        name: conform(found[name] if name in found else pa.nulls(rows), kind, tensors)
-        for name, kind in target.fields
-    }
+    fields = {}
+    for name, kind in target.fields:
+        try:
+            fields[name] = conform(found[name] if name in found else pa.nulls(rows), kind, tensors)
+        except InputError as error:
+            raise InputError(f"in {name!r}, {error}") from None
+    return fields
 
 
 def conform(array: pa.Array, target: Type, tensors: TensorEncoding = "arrow") -> pa.Array:
