@@ -80,6 +80,15 @@ def settle_inferred(types: frozenset[Type]) -> Type:
     return max(types, key=ladder.index) if ladder else TEXT
 
 
+def has_huge_floats(column: pa.Array) -> bool:
+    """Whether any float in it is so large that a parser may have rounded an integer to make it."""
+    if pa.types.is_struct(column.type):
+        return any(has_huge_floats(column.field(place)) for place in range(column.type.num_fields))
+    if pa.types.is_list(column.type):
+        return has_huge_floats(column.values)
+    return column.type == pa.float64() and bool((np.abs(arrays.unwrap(column, "f8")) >= EXACT_IN_FLOAT).any())
+
+
 def _keys(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, None]:
     return dict.fromkeys(itertools.chain.from_iterable(dict.fromkeys(map(tuple, rows))))
 

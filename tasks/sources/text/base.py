@@ -14,12 +14,13 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
 from shardmill.storage.types import Type
 from shardmill.storage.values import settle_inferred
-from shardmill.tasks.sources.compression import codec_of, open_stream
+from shardmill.tasks.sources.compression import open_stream
 from shardmill.tasks.sources.settings import Settings
 from shardmill.tasks.sources.stream import Outline, StreamSource, Stretch
 
 BLOCK_BYTES = 1 << 20
 _WINDOW_BYTES = 256 << 10  # How far to look for the start of a record.
+SMALL_FILE_BYTES = 4 << 20  # Guessing the types of each smaller file would cost more than a wrong guess.
 _USUAL_RATIO = 4  # Of compressed text.
 
 
@@ -49,6 +50,7 @@ class Extent(msgspec.Struct, array_like=True):
 class Block(NamedTuple):
     offset: int  # In the file's text, as UTF-8.
     data: bytes
+    is_regular: bool | None = None  # As `Grammar.cut` found it, if it was asked.
 
 
 class Grammar:
@@ -57,9 +59,9 @@ class Grammar:
     longest_record = 512 << 20
     may_hide_newlines = False
 
-    def last_end(self, data: bytes) -> int:
-        """Where the last whole record ends in data that begins with one; 0 if there is none."""
-        return data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
+    def cut(self, data: bytes) -> tuple[int, bool]:
+        """Where the last whole record ends, or 0, in data that begins with one; and if all are regular."""
+        return data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1, True
 
     def first_start(self, window: bytes) -> int | None:
         """Where a record starts, in bytes from anywhere in a file."""
@@ -86,14 +88,12 @@ class TextSourceBase(StreamSource):
         ]
 
     def measure(
-        self, file: InputFile, notes: bytes = b"", *, body: int = 0, can_split: bool = True
+        self, file: InputFile, stream: BinaryIO, notes: bytes = b"", *, body: int = 0, can_split: bool = True
     ) -> tuple[int, bytes]:
         """An outline's `nbytes` and `detail`. The file is cut only after `body` bytes."""
-        with file.open() as blob:
-            is_compressed = codec_of(blob) is not None
-        can_split = can_split and not is_compressed and self.settings.is_utf8 and body < file.size
+        can_split = can_split and stream.seekable() and body < file.size
         extent = Extent(notes, body, file.size if can_split else None)
-        return file.size * (_USUAL_RATIO if is_compressed else 1), msgspec.msgpack.encode(extent)
+        return file.size * (1 if stream.seekable() else _USUAL_RATIO), msgspec.msgpack.encode(extent)
 
     @contextlib.contextmanager
     def open(self, file: InputFile) -> Iterator[BinaryIO]:
@@ -137,12 +137,13 @@ class TextSourceBase(StreamSource):
             offset = position - len(data)
         end = 1
         while more := read(size if end else len(data)):
-            if end := grammar.last_end(data):
-                yield Block(offset, data[:end])
+            end, is_regular = grammar.cut(data)
+            if end:
+                yield Block(offset, data[:end], is_regular)
             elif len(data) > grammar.longest_record:
                 raise record_too_long(grammar)
             offset, data = offset + end, data[end:] + more
-        if stop is not None and grammar.may_hide_newlines and grammar.last_end(data) != len(data):
+        if stop is not None and grammar.may_hide_newlines and grammar.cut(data)[0] != len(data):
             raise InputError(
                 "a quote is never closed, or a quoted value is so long that the file was cut inside it: "
                 "mend the quote, or give --reader-option split=false"

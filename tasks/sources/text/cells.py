@@ -15,10 +15,10 @@ from shardmill.storage.types import NULL, TEXT, Scalar, Type, scalar
 from shardmill.storage.values import BOOL, CLOCKS, DATES, EXACT_IN_FLOAT, FLOAT, NUMBERS
 from shardmill.tasks.sources.text.spelling import Spelling
 
-_ZONED_TIMES = tuple(scalar(pa.timestamp(kind.arrow.unit, "UTC")) for kind in DATES[1:])
+ZONED_DATES = tuple(scalar(pa.timestamp(kind.arrow.unit, "UTC")) for kind in DATES[1:])
 # What a column's first value looks like, and the types that the column then tries in turn.
 _FAMILIES: dict[re.Pattern[str], tuple[Scalar, ...]] = {
-    re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+(Z|[+-][\d:]+)"): _ZONED_TIMES,
+    re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+(Z|[+-][\d:]+)"): ZONED_DATES,
     re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.]+)?"): DATES,
     re.compile(r"\d\d:\d\d:\d\d(\.\d+)?"): CLOCKS,
     re.compile(r"true|false", re.IGNORECASE): (BOOL,),
@@ -93,7 +93,7 @@ def _as_hinted(cells: pa.Array, kind: Scalar, spelling: Spelling) -> pa.Array | 
     starts, sizes, octets = _layout(cells)
     empty = sizes == 0
     is_plain = (octets.take(starts, mode="clip") - ord("-") <= ord("9") - ord("-")) | empty
-    if not is_plain.all() or any(null[:1] in "-.0123456789" for null in spelling.nulls if null):
+    if not is_plain.all() or spelling.has_numeric_nulls:
         cells = _cleaned(cells, spelling)
     elif empty.any():
         cells = _with_nulls(cells, empty)

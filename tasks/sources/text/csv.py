@@ -12,7 +12,6 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from shardmill.storage import arrays
 from shardmill.storage.conform import schema_of
@@ -21,10 +20,20 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
 from shardmill.storage.types import MAX_COLUMNS, NULL, Record
 from shardmill.tasks.sources.base import Constant, Reading
+from shardmill.tasks.sources.choice import COMPRESSED_SUFFIX
 from shardmill.tasks.sources.stream import Outline
-from shardmill.tasks.sources.text.base import Block, Extent, Grammar, TextSourceBase, sample_bytes
+from shardmill.tasks.sources.text.arrow_csv import parse_cells, parse_typed
+from shardmill.tasks.sources.text.base import (
+    SMALL_FILE_BYTES,
+    Block,
+    Extent,
+    Grammar,
+    TextSourceBase,
+    sample_bytes,
+)
 from shardmill.tasks.sources.text.cells import parse_as, parse_columns
-from shardmill.tasks.sources.text.dialect import CsvSettings, Dialect, sniff
+from shardmill.tasks.sources.text.csv_settings import CsvSettings
+from shardmill.tasks.sources.text.dialect import Dialect, sniff, sniff_plain
 from shardmill.tasks.sources.text.quoting import CsvGrammar
 from shardmill.tasks.sources.text.spelling import why_text
 
@@ -37,36 +46,53 @@ _BYTES_PER_COLUMN = 4 << 10  # Wide files need larger blocks, for each column of
 
 
 class CsvSource(TextSourceBase):
-    sentence = "A row is one record of a file."
     settings_type = CsvSettings
     settings: CsvSettings
 
+    @functools.cached_property
+    def _guesses(self) -> dict[bytes, tuple[Record, tuple[str, ...]]]:
+        """The schema and notes of a small file of each dialect, which do for the others."""
+        return {}
+
     def outline(self, file: InputFile) -> Outline:
-        usual = next((mark for end, mark in _USUAL_DELIMITERS.items() if end in file.name.lower()[-9:]), ",")
         with self.open(file) as stream:
             head, is_whole = self._head(stream, sample_bytes(file))
-            text = head.decode("utf-8-sig")
-        if "\0" in text[:4]:
-            raise InputError("it holds NUL bytes: if it is text, give --reader-option encoding=utf-16-le")
-        if not (found := sniff(text, self.settings, usual)):
-            raise InputError("it has no header and no rows: check the file, and any skip_rows")
-        dialect, notes = found
-        self._check_names(dialect)
-        dialect.body = len(text[: dialect.body].encode()) + 3 * head.startswith(codecs.BOM_UTF8)
-        sample = head[dialect.body :]
-        if not is_whole:
-            sample = sample[: self._grammar(dialect).last_end(sample)]
-        batch = self._batch(file, Block(dialect.body, sample), dialect, Reading(b"", Record(())))
+            dialect, notes = self._sniff(file, head)
+            key, can_split = msgspec.msgpack.encode(dialect), self.settings.split and not self.settings.escape
+            nbytes, detail = self.measure(file, stream, key, body=dialect.body, can_split=can_split)
+            if file.size > SMALL_FILE_BYTES or key not in self._guesses:
+                sample = head[dialect.body :]
+                if not is_whole:
+                    sample = sample[: self._grammar(dialect).cut(sample)[0]]
+                batch = self._batch(file, Block(dialect.body, sample), dialect, Reading(b"", Record(())))
+                if is_whole and not len(batch):
+                    return Outline(schema_of(batch), 0, 0, detail, tuple(notes))
+                self._guesses[key] = schema_of(batch), tuple(self._why_text(batch, dialect))
+        schema, reasons = self._guesses[key]
+        return Outline(schema, nbytes, None, detail, (*notes, *reasons))
+
+    def _sniff(self, file: InputFile, head: bytes) -> tuple[Dialect, list[str]]:
+        notes: list[str] = []
+        if not (dialect := sniff_plain(head, self.settings)):
+            text, name = head.decode("utf-8-sig"), COMPRESSED_SUFFIX.sub("", file.name.lower())
+            if "\0" in text[:4]:
+                raise InputError("it holds NUL bytes: if it is text, give --reader-option encoding=utf-16-le")
+            if not (found := sniff(text, self.settings, _USUAL_DELIMITERS.get(name[-4:], ","))):
+                raise InputError("it has no header and no rows: check the file, and any skip_rows")
+            dialect, notes = found
+            dialect.body += len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+        if len(dialect.names) > MAX_COLUMNS:
+            raise InputError(f"it has {len(dialect.names):,} columns, past the limit of {MAX_COLUMNS:,}")
+        if unknown := self.settings.types.keys() - {*dialect.names, "*"}:
+            raise InputError(f"it has no column {min(unknown)!r}, which the reader option types names")
+        return dialect, notes
+
+    def _why_text(self, batch: pa.RecordBatch, dialect: Dialect) -> Iterator[str]:
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             if column.type == pa.large_string() and not self.settings.types.keys() & {name, "*"}:
                 cells = (cell.strip() for cell in column[:_HEAD_LINES].to_pylist())
                 values = [cell for cell in cells if cell and cell not in self.settings.nulls]
-                notes += why_text(name, values, dialect.spelling)
-        can_split = self.settings.split and not self.settings.escape
-        nbytes, detail = self.measure(
-            file, msgspec.msgpack.encode(dialect), body=dialect.body, can_split=can_split
-        )
-        return Outline(schema_of(batch), nbytes, len(batch) if is_whole else None, detail, tuple(notes))
+                yield from why_text(name, values, dialect.spelling)
 
     def _head(self, stream: BinaryIO, size: int) -> tuple[bytes, bool]:
         """Enough whole lines to judge by, and whether they are all that there is."""
@@ -76,16 +102,10 @@ class CsvSource(TextSourceBase):
             head += more
             found = head.count(b"\n") or head.count(b"\r")
             if found - head.count(b"\n#") > lines or (found > 2 and len(head) > _HEAD_BYTES):
-                return head[: Grammar().last_end(head)], False
+                return head[: Grammar().cut(head)[0]], False
             if len(head) > CsvGrammar.longest_record:
                 raise InputError("its first lines are over the limit of 64 MiB: check that it is CSV")
         return head, True
-
-    def _check_names(self, dialect: Dialect) -> None:
-        if len(dialect.names) > MAX_COLUMNS:
-            raise InputError(f"it has {len(dialect.names):,} columns, past the limit of {MAX_COLUMNS:,}")
-        if unknown := self.settings.types.keys() - {*dialect.names, "*"}:
-            raise InputError(f"it has no column {min(unknown)!r}, which the reader option types names")
 
     def _grammar(self, dialect: Dialect) -> CsvGrammar:
         return CsvGrammar(dialect.delimiter, self.settings.quote, self.settings.escape, spaced=dialect.spaced)
@@ -109,7 +129,12 @@ class CsvSource(TextSourceBase):
                 raise
 
     def _batch(self, file: InputFile, block: Block, dialect: Dialect, reading: Reading) -> pa.RecordBatch:
-        cells = None if self.reference else self._cut_quickly(block.data, dialect)
+        cells = None
+        if not self.reference and self._suits_arrow(block, dialect):
+            quote = self.settings.quote
+            if not self.settings.types and (batch := parse_typed(block.data, dialect, quote, reading)):
+                return batch
+            cells = parse_cells(block.data, dialect, quote)
         cells = cells or self._cut(file, block, dialect)
         if len(cells) > 1 and not self.settings.keep_empty_rows:
             cells = _without_empty_rows(cells)
@@ -133,30 +158,12 @@ class CsvSource(TextSourceBase):
                 raise InputError(f"the column {name!r} is not of the type given in types: {error}") from None
         return pa.RecordBatch.from_arrays([typed[name] for name in columns], list(columns))
 
-    def _cut_quickly(self, data: bytes, dialect: Dialect) -> list[pa.Array] | None:
-        """The cells of well-formed records, column by column; None if any is not."""
-        comment = self.settings.comment.encode()
+    def _suits_arrow(self, block: Block, dialect: Dialect) -> bool:
+        """Whether Arrow's parser reads these records just as Python's does."""
+        data, comment = block.data, self.settings.comment.encode()
         if dialect.delimiter == " " or (comment and comment in data) or data.startswith(codecs.BOM_UTF8):
-            return None
-        if not self._grammar(dialect).is_regular(data):
-            return None
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(data) + 1, column_names=dialect.names
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=dialect.delimiter,
-                    quote_char=self.settings.quote or False,
-                    newlines_in_values=True,
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(dialect.names, pa.large_string())),
-            )
-        except pa.ArrowInvalid:
-            return None
-        cells = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table]
-        return [pc.ascii_ltrim(column, " ") for column in cells] if dialect.spaced else cells
+            return False
+        return self._grammar(dialect).is_regular(data) if block.is_regular is None else block.is_regular
 
     def _cut(self, file: InputFile, block: Block, dialect: Dialect) -> list[pa.Array]:
         """The same through Python's parser, which copes with more and can tell where a fault is."""

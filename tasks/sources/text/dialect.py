@@ -1,72 +1,28 @@
 """Work out from its first lines how a CSV file is written, and ask where that is ambiguous."""
 
-import csv
+import functools
 import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
-import pyarrow as pa
 
 from shardmill.storage.errors import InputError
-from shardmill.storage.types import TEXT, Scalar, scalar
-from shardmill.tasks.sources.text.base import TextSettings
+from shardmill.tasks.sources.text.csv_settings import NAMED_DELIMITERS, CsvSettings
 from shardmill.tasks.sources.text.spelling import NUMBER, Spelling, number_marks
 
 _SAMPLE_RECORDS = 64
 _DELIMITERS = "\t;,|"  # Of those that fit equally, the first is least likely to be part of a value.
-_NAMED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
 _TYPED = re.compile(rf"{NUMBER.pattern}|\d+[-/.:]\d+[-/.:]\d+.*|true|false", re.IGNORECASE)
+_PLAIN_NAME = re.compile(r"\w([\w .()/%-]*[\w.)%])?")
+_QUOTED = re.compile(rb'"[^"]*"')
+_QUOTED_NUMBER = re.compile(rb'" *[+-]?[\d.]+,\d')
+_COMMA_NUMBER = re.compile(rb",\d")
+_SPACED_NUMBER = re.compile(rb"\.(?<=[ '\xa0\xaf]\d{3}\.)")
 
-Character = Annotated[str, msgspec.Meta(max_length=1)]
-
-
-class CsvSettings(TextSettings, frozen=True):
-    delimiter: str = ""
-    quote: Character = '"'
-    escape: Character = ""
-    comment: str = ""
-    header: bool | None = None
-    skip_rows: Annotated[int, msgspec.Meta(ge=0)] | None = None
-    names: tuple[str, ...] = ()
-    types: dict[str, str] = msgspec.field(default_factory=dict)
-    nulls: tuple[str, ...] = ("NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N")
-    decimal: Literal[".", ","] | None = None
-    thousands: Character = ""
-    date_format: str = ""
-    pad: bool = False
-    keep_empty_rows: bool = False
-    split: bool = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        marks = _NAMED_DELIMITERS.get(self.delimiter, self.delimiter or "\0") + self.quote + self.escape
-        if len(set(marks) - set("\r\n")) != 1 + len(self.quote + self.escape) or not marks.isascii():
-            raise ValueError("delimiter, quote and escape must each be one ASCII character, and all differ")
-        self.chosen_types()
-
-    def chosen_types(self) -> dict[str, Scalar]:
-        try:
-            return {
-                column: TEXT if name in ("text", "string", "str") else scalar(pa.type_for_alias(name))
-                for column, name in self.types.items()
-            }
-        except ValueError:
-            raise ValueError("each of types must be text, bool, date32 or such as int16, float32") from None
-
-    def reader(self, lines: Iterable[str], delimiter: str, *, spaced: bool, strict: bool = False) -> Any:
-        return csv.reader(
-            lines,
-            delimiter=delimiter,
-            quotechar=self.quote or None,
-            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
-            escapechar=self.escape or None,
-            skipinitialspace=spaced,
-            strict=strict,
-        )
+_NO_SETTINGS = CsvSettings()
 
 
 class Dialect(msgspec.Struct, array_like=True):
@@ -76,7 +32,7 @@ class Dialect(msgspec.Struct, array_like=True):
     names: list[str]
     named: int  # How many columns the header names. Those after them come of a delimiter at the line's end.
     preamble: str  # The lines above the header.
-    body: int  # The length in characters of all that is above the first row.
+    body: int  # The length in bytes of all that is above the first row.
 
 
 class _Record(NamedTuple):
@@ -93,6 +49,31 @@ class _Record(NamedTuple):
         return any(_TYPED.fullmatch(cell.strip()) for cell in self.cells)
 
 
+def sniff_plain(head: bytes, settings: CsvSettings) -> Dialect | None:
+    """What `sniff` would find, far sooner, for a file that begins with names and has no odd numbers."""
+    header, _, rest = head.partition(b"\n")
+    found = _plain_header(header)
+    if not found or settings != _NO_SETTINGS:
+        return None
+    delimiter, names = found
+    row = _QUOTED.sub(b"", rest.partition(b"\n")[0])
+    suspect = _QUOTED_NUMBER if delimiter == "," else _COMMA_NUMBER
+    if row.count(delimiter.encode()) != len(names) - 1 or suspect.search(rest) or _SPACED_NUMBER.search(rest):
+        return None
+    return Dialect(delimiter, False, Spelling(settings.nulls), names, len(names), "", len(header) + 1)
+
+
+@functools.lru_cache(maxsize=16)
+def _plain_header(line: bytes) -> tuple[str, list[str]] | None:
+    text = line.decode("utf-8-sig").removesuffix("\r")
+    marks = [mark for mark in _DELIMITERS if mark in text]
+    if marks not in ([","], ["\t"], ["|"]):
+        return None
+    names = [name[1:-1] if name[:1] == name[-1:] == '"' else name for name in text.split(marks[0])]
+    is_plain = all(_PLAIN_NAME.fullmatch(name) and not _TYPED.fullmatch(name) for name in names)
+    return (marks[0], names) if is_plain and len(set(names)) == len(names) else None
+
+
 def sniff(text: str, settings: CsvSettings, usual: str) -> tuple[Dialect, list[str]] | None:
     """The dialect, and notes for the user; None if these lines hold no table.
 
@@ -105,7 +86,7 @@ def sniff(text: str, settings: CsvSettings, usual: str) -> tuple[Dialect, list[s
         first = next(
             (at for at, line in enumerate(lines) if line.strip() and not line.startswith(remarks)), 0
         )
-    delimiter = _NAMED_DELIMITERS.get(settings.delimiter, settings.delimiter)
+    delimiter = NAMED_DELIMITERS.get(settings.delimiter, settings.delimiter)
     tried = delimiter or [mark for mark in _DELIMITERS if mark == usual or mark in text]
     readings = {mark: _records(lines, first, mark, settings) for mark in tried}
     delimiter = delimiter or max(readings, key=lambda mark: _fit(readings[mark]) or (mark == usual) / 2)
@@ -127,7 +108,7 @@ def sniff(text: str, settings: CsvSettings, usual: str) -> tuple[Dialect, list[s
     if preamble.strip():
         notes.append("The lines above the header are kept as the constant @preamble.")
     spelling = _spelling(names, rows, delimiter, settings)
-    body = sum(map(len, lines[: top.stop if has_header else top.start]))
+    body = len("".join(lines[: top.stop if has_header else top.start]).encode())
     return Dialect(delimiter, spaced, spelling, names, named, preamble.strip(), body), notes
 
 

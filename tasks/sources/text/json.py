@@ -1,47 +1,38 @@
 """JSON Lines, and JSON files that hold an array of records or one document."""
 
 import codecs
+import functools
 import json
-import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from shardmill.storage import arrays
 from shardmill.storage.conform import conform_batch, schema_of
 from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
-from shardmill.storage.types import List, Record, Type, arrow_type
-from shardmill.storage.values import EXACT_IN_FLOAT, MAX_DEPTH, from_records
+from shardmill.storage.types import List, Record, Type, arrow_schema, arrow_type
+from shardmill.storage.values import MAX_DEPTH, from_records, has_huge_floats
 from shardmill.tasks.sources.base import Reading
 from shardmill.tasks.sources.stream import Outline
 from shardmill.tasks.sources.text.base import (
     BLOCK_BYTES,
+    SMALL_FILE_BYTES,
     Extent,
     Grammar,
     TextSettings,
     TextSourceBase,
-    record_too_long,
     sample_bytes,
 )
+from shardmill.tasks.sources.text.json_text import Document, JsonFault, decode_lines
 
 _LINES, _DOCUMENT = b"lines", b"document"
-_SPACE = re.compile(r"[ \t\r\n\x1e\ufeff]*")  # With the marks that begin joined files and JSON sequences.
-_MARGIN = 32  # A value or a fault this near the end of what has been read may only be cut off.
 
 
 class JsonSettings(TextSettings, frozen=True):
     field: str = ""  # The key of each document under which its rows are.
-
-
-class _Fault(Exception):
-    def __init__(self, line: int, problem: str) -> None:
-        self.line, self.problem = line, problem
 
 
 class JsonSource(TextSourceBase):
@@ -49,20 +40,24 @@ class JsonSource(TextSourceBase):
     settings_type = JsonSettings
     settings: JsonSettings
 
+    _guess: Outline | None = None  # Of one small file, which does for the others.
+
     def outline(self, file: InputFile) -> Outline:
-        size = sample_bytes(file)
         with self.open(file) as stream:
-            form = _form(stream.read(max(size, 64 << 10)))
-        rows: list[Any] = next(self._values(file, Extent(form), size, Record(())), [])
+            form = _form(stream)
+            nbytes, detail = self.measure(file, stream, form, can_split=form == _LINES)
+        if self._guess and self._guess.schema.fields and file.size <= SMALL_FILE_BYTES:
+            return msgspec.structs.replace(self._guess, nbytes=nbytes, detail=detail)
+        rows: list[Any] = next(self._values(file, Extent(form), sample_bytes(file), Record(())), [])
         notes = []
-        if len(rows) == 1 and isinstance(rows[0], dict) and not self.settings.field:
+        if form == _DOCUMENT and len(rows) == 1 and isinstance(rows[0], dict) and not self.settings.field:
             tables = [key for key, value in rows[0].items() if _is_table(value)]
             notes = [
-                f"The reader option field={key} makes a row of each of its records." for key in tables[:1]
+                f"A document holds records: the reader option field={key} makes rows of them."
+                for key in tables
             ]
-        nbytes, detail = self.measure(file, form, can_split=form == _LINES)
-        schema = schema_of(self._batch(rows, Record(())))
-        return Outline(schema, nbytes, None, detail, tuple(notes) if form == _DOCUMENT else ())
+        self._guess = Outline(schema_of(self._batch(rows, Record(()))), nbytes, None, detail, tuple(notes))
+        return self._guess
 
     def batches(self, file: InputFile, detail: bytes, reading: Reading) -> Iterator[pa.RecordBatch]:
         for rows in self._values(
@@ -81,16 +76,18 @@ class JsonSource(TextSourceBase):
     def _values(self, file: InputFile, extent: Extent, size: int, schema: Record) -> Iterator[Any]:
         """Lists of rows, or batches where Arrow's parser can make them in the job's schema."""
         offset = 0
-        is_quick = bool(schema.fields) and not self.reference and not self.settings.field
+        is_quick = schema.fields and not self.reference and not self.settings.field
+        quickly = functools.partial(_parse_quickly, schema=schema) if is_quick else None
         try:
             with self.open(file) as stream:
                 if extent.notes == _DOCUMENT:
-                    yield from filter(None, map(self._rows, _Document(stream, size).values()))
+                    for found in filter(len, Document(stream, size, quickly).values()):
+                        yield self._rows(found) if isinstance(found, list) else found
                     return
-                for offset, data in self.blocks(stream, extent, Grammar(), size):  # noqa: B007
-                    batch = _parse_quickly(data, schema) if is_quick else None
-                    yield self._rows(_lines(data)) if batch is None else batch
-        except _Fault as fault:
+                for offset, data, _ in self.blocks(stream, extent, Grammar(), size):  # noqa: B007
+                    batch = quickly(data) if quickly else None
+                    yield self._rows(decode_lines(data)) if batch is None else batch
+        except JsonFault as fault:
             line = self.line_at(file, offset) + fault.line - 1
             raise InputError(
                 f"line {line:,} is not valid JSON ({fault.problem}): "
@@ -111,7 +108,10 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def _form(head: bytes) -> bytes:
+def _form(stream: BinaryIO) -> bytes:
+    head = stream.read(2 << 10)
+    if head.count(b"\n") < 2:
+        head += stream.read(256 << 10)
     first, newline, rest = head.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
     if not rest.strip():
         return _LINES if newline and first.startswith(b"{") else _DOCUMENT
@@ -122,106 +122,30 @@ def _form(head: bytes) -> bytes:
     return _LINES
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise InputError(f"an object has the key {key!r} twice, so one value would be lost: remove one")
-    return found
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
-
-
-def _skip_space(text: str, at: int) -> int:
-    return _SPACE.match(text, at).end()  # type: ignore[union-attr]
-
-
-def _lines(data: bytes) -> list[Any]:
-    text, values, at = data.decode(), [], 0
-    try:
-        while (at := _skip_space(text, at)) < len(text):
-            value, at = _DECODER.raw_decode(text, at)
-            values.append(value)
-    except json.JSONDecodeError as error:
-        raise _Fault(text.count("\n", 0, at) + 1, error.msg.lower()) from None
-    return values
-
-
-class _Document:
-    """Reads values in bounded memory: one after another, with an outermost array giving its elements."""
-
-    def __init__(self, stream: BinaryIO, size: int) -> None:
-        self._stream, self._size = stream, size
-        self._decoder = codecs.getincrementaldecoder("utf-8")()
-        self._text, self._at, self._lines_before, self._has_ended = "", 0, 0, False
-        self._read: list[Any] = []
-
-    def values(self) -> Iterator[list[Any]]:
-        while mark := (yield from self._peek()):
-            if mark != "[":
-                yield from self._value()
-                continue
-            self._at += 1
-            while (yield from self._peek()) != "]":
-                yield from self._value()
-                if (mark := (yield from self._peek())) not in (",", "]"):
-                    raise self._fault(self._at, "expecting ',' or ']'")
-                self._at += mark == ","
-            self._at += 1
-        yield self._read
-
-    def _peek(self) -> Any:
-        while (at := _skip_space(self._text, self._at)) == len(self._text) and not self._has_ended:
-            self._at = at
-            yield from self._refill()
-        self._at = at
-        return self._text[at : at + 1]
-
-    def _value(self) -> Iterator[list[Any]]:
-        while True:
-            safe = len(self._text) - _MARGIN
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-                if end < safe or self._has_ended:
-                    self._read.append(value)
-                    self._at = end
-                    return
-            except json.JSONDecodeError as error:
-                if self._has_ended or (error.pos < safe and not error.msg.startswith("Unterminated")):
-                    raise self._fault(error.pos, error.msg.lower()) from None
-            yield from self._refill()
-
-    def _refill(self) -> Iterator[list[Any]]:
-        """Hands over the values read so far, so that a batch is as large as one read."""
-        yield self._read
-        self._lines_before += self._text.count("\n", 0, self._at)
-        rest = self._text[self._at :]
-        if len(rest) > Grammar.longest_record:
-            raise record_too_long(Grammar())
-        data = self._stream.read(max(self._size, 3 * len(rest)))
-        self._has_ended = not data
-        self._text, self._at, self._read = rest + self._decoder.decode(data, self._has_ended), 0, []
-
-    def _fault(self, at: int, problem: str) -> _Fault:
-        return _Fault(self._lines_before + self._text.count("\n", 0, at) + 1, problem)
-
-
 def _parse_quickly(data: bytes, schema: Record) -> pa.RecordBatch | None:
     """The lines in just this schema; None if they have other keys or types, or anything might be rounded."""
     try:
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(
-                explicit_schema=pa.schema(list(_parsed_type(schema))), unexpected_field_behavior="error"
-            ),
+            _parse_options(schema),
         )
         (batch,) = table.to_batches()
         batch.validate(full=True)
     except (ValueError, pa.ArrowException):
         return None
-    return None if any(map(_may_be_rounded, batch.columns)) else conform_batch(batch, schema)
+    if any(map(has_huge_floats, batch.columns)):
+        return None
+    return batch if batch.schema == arrow_schema(schema) else conform_batch(batch, schema)
+
+
+@functools.lru_cache(maxsize=4)
+def _parse_options(schema: Record) -> pyarrow.json.ParseOptions:
+    return pyarrow.json.ParseOptions(
+        explicit_schema=pa.schema(list(_parsed_type(schema))),
+        unexpected_field_behavior="error",
+        newlines_in_values=True,
+    )
 
 
 def _parsed_type(kind: Type) -> pa.DataType:
@@ -231,11 +155,3 @@ def _parsed_type(kind: Type) -> pa.DataType:
     if isinstance(kind, Record):
         return pa.struct([(name, _parsed_type(field)) for name, field in kind.fields])
     return arrow_type(kind)
-
-
-def _may_be_rounded(column: pa.Array) -> bool:
-    if pa.types.is_struct(column.type):
-        return any(_may_be_rounded(column.field(place)) for place in range(column.type.num_fields))
-    if pa.types.is_list(column.type):
-        return _may_be_rounded(column.values)
-    return column.type == pa.float64() and bool((np.abs(arrays.unwrap(column, "f8")) >= EXACT_IN_FLOAT).any())

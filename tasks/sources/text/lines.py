@@ -24,12 +24,13 @@ class TextSource(TextSourceBase):
     settings: LineSettings
 
     def outline(self, file: InputFile) -> Outline:
-        nbytes, detail = self.measure(file)
+        with self.open(file) as stream:
+            nbytes, detail = self.measure(file, stream)
         return Outline(Record.of({"text": TEXT}), nbytes, None, detail)
 
     def batches(self, file: InputFile, detail: bytes, reading: Reading) -> Iterator[pa.RecordBatch]:
         with self.open(file) as stream:
-            for _, data in self.blocks(stream, msgspec.msgpack.decode(detail, type=Extent), Grammar()):
+            for _, data, _ in self.blocks(stream, msgspec.msgpack.decode(detail, type=Extent), Grammar()):
                 if not data.isascii():
                     data.decode()  # Only to check it.
                 yield pa.RecordBatch.from_arrays([self._lines(data)], ["text"])

@@ -1,11 +1,11 @@
 """Tell a CSV record's end from a line break inside quotes."""
 
 import re
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmill.storage.arrays import Mask
 from shardmill.tasks.sources.text.base import Grammar
 
 
@@ -19,20 +19,20 @@ class CsvGrammar(Grammar):
 
     def is_regular(self, data: bytes) -> bool:
         """Whether whole records use quotes just as RFC 4180 says. Arrow's parser lets other uses pass."""
-        if self._escape and self._escape in data:
-            return False
-        quotes = self._quotes(data)
-        return len(quotes) % 2 == 0 and self._pair_up(data, quotes)
+        if not self._has_quotes(data):
+            return True
+        inside = self._inside(data)
+        return inside is not None and not inside[-1]
 
-    def last_end(self, data: bytes) -> int:
-        end = data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1
-        quotes = self._quotes(data)
-        if (self._escape and self._escape in data) or not self._pair_up(data, quotes):
-            return self._scan(data)
-        while (before := int(np.searchsorted(quotes, end))) % 2:
-            opener = int(quotes[before - 1])
-            end = max(data.rfind(b"\n", 0, opener), data.rfind(b"\r", 0, opener)) + 1
-        return end
+    def cut(self, data: bytes) -> tuple[int, bool]:
+        end = _last_break(data, len(data))
+        if not self._has_quotes(data):
+            return end, True
+        if (inside := self._inside(data)) is None:
+            return self._scan(data), False
+        while end and inside[end - 1]:
+            end = _last_break(data, data.rfind(self._quote, 0, end))
+        return end, True
 
     def first_start(self, window: bytes) -> int | None:
         """The next line is inside quotes or not, and as a rule the quotes after it pair up in only one way.
@@ -40,39 +40,45 @@ class CsvGrammar(Grammar):
         The extent before checks that it ends outside quotes, so a wrong guess cannot pass unseen.
         """
         start = window.find(b"\n") + 1
-        if not start:
-            return None
         rest = window[start:]
-        quotes = self._quotes(rest)
-        outside, inside = (
-            self._pair_up(rest, quotes),
-            len(quotes) and self._pair_up(rest, quotes, opened=True),
-        )
-        if outside or not inside:
-            return start if outside and not inside else None
-        end = rest.find(b"\n", int(quotes[0]))
-        while end >= 0 and (before := int(np.searchsorted(quotes, end))) % 2 == 0:
-            end = rest.find(b"\n", int(quotes[before])) if before < len(quotes) else -1
-        return start + end + 1 if end >= 0 else None
+        if not start or not self._has_quotes(rest):
+            return start or None
+        if_outside, if_inside = self._inside(rest), self._inside(rest, opened=True)
+        if if_inside is None or if_outside is not None:
+            return start if if_inside is None and if_outside is not None else None
+        breaks = np.flatnonzero((np.frombuffer(rest, np.uint8) == ord("\n")) & ~if_inside)
+        return start + int(breaks[0]) + 1 if len(breaks) else None
 
-    def _quotes(self, data: bytes) -> NDArray[Any]:
-        if not self._quote or self._quote not in data:
-            return np.empty(0, np.int64)
-        return np.flatnonzero(np.frombuffer(data, np.uint8) == self._quote[0])
+    def _has_quotes(self, data: bytes) -> bool:
+        return any(mark and mark in data for mark in (self._quote, self._escape))
 
-    def _pair_up(self, data: bytes, quotes: NDArray[Any], *, opened: bool = False) -> bool:
-        """Whether every other quote opens a cell and the rest close one. A doubled quote does both."""
-        if not len(quotes):
-            return True
-        is_edge = np.zeros(256, bool)
-        is_edge[list(self._delimiter + self._quote + b"\r\n")] = True
+    def _inside(self, data: bytes, *, opened: bool = False) -> Mask | None:
+        """Which bytes are inside quotes; None unless the quotes open and close whole cells by turns.
+
+        A doubled quote does both. The work is done on words of 64 bytes' flags.
+        """
+        if self._escape and self._escape in data:
+            return None
         octets = np.frombuffer(data, np.uint8)
-        before = octets.take(quotes[opened::2] - 1, mode="clip")
-        after = octets.take(quotes[not opened :: 2] + 1, mode="clip")
-        return bool(is_edge[before].all() and is_edge[after].all())
+        is_quote = octets == self._quote[0]
+        is_edge = is_quote | (octets == self._delimiter[0]) | (octets == ord("\n"))
+        if b"\r" in data:
+            is_edge |= octets == ord("\r")
+        quotes, plain = _words(is_quote), _words(~is_edge)
+        inside = quotes.copy()
+        for shift in (1, 2, 4, 8, 16, 32):  # Each bit becomes the parity of those up to it.
+            inside ^= inside << shift
+        odd = inside >> 63
+        inside ^= -(np.bitwise_xor.accumulate(odd) ^ odd ^ opened)
+        after_plain, before_plain = plain << 1, plain >> 1
+        after_plain[1:] |= plain[:-1] >> 63
+        before_plain[:-1] |= plain[1:] << 63
+        if (quotes & ((inside & after_plain) | (~inside & before_plain))).any():
+            return None
+        return np.unpackbits(inside.view(np.uint8), count=len(data), bitorder="little").view(bool)
 
     def _scan(self, data: bytes) -> int:
-        """`last_end` for text with stray or escaped quotes, by the rules of Python's `csv`."""
+        """`cut` for text with stray or escaped quotes, by the rules of Python's `csv`."""
         delimiter, quote, escape = map(re.escape, (self._delimiter, self._quote, self._escape))
         escaped = rb"|" + escape + rb"." if escape else b""
         cell = rb"(?:[^%b%b\r\n]++%b)*+" % (delimiter, escape, escaped)
@@ -81,3 +87,13 @@ class CsvGrammar(Grammar):
             cell = rb"%b(?:%b|(?!%b))%b" % (b" *+" * self._spaced, quoted, quote, cell)
         match = re.match(rb"(?:%b(?:%b%b)*+[\r\n])*+" % (cell, delimiter, cell), data, re.DOTALL)
         return match.end() if match else 0
+
+
+def _last_break(data: bytes, stop: int) -> int:
+    stop = max(stop, 0)
+    return data.rfind(b"\n", 0, stop) + 1 or data.rfind(b"\r", 0, stop) + 1
+
+
+def _words(flags: Mask) -> NDArray[np.uint64]:
+    packed = np.packbits(flags, bitorder="little")
+    return np.concatenate([packed, np.zeros(-len(packed) % 8, np.uint8)]).view("<u8")

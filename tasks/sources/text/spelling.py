@@ -24,6 +24,14 @@ class Spelling(NamedTuple):
     thousands: str = ""
     date_format: str = ""
 
+    @property
+    def has_numeric_nulls(self) -> bool:
+        return any(null[0] in "+-.0123456789" for null in self.nulls if null)
+
+    @property
+    def is_simple(self) -> bool:
+        return not (self.thousands or self.date_format or self.has_numeric_nulls)
+
 
 def number_marks(columns: dict[str, list[str]], delimiter: str) -> tuple[str, str]:
     """The decimal mark, and the mark between groups of digits if any. `columns` hold no empty cells."""
