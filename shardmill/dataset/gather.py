@@ -171,7 +171,7 @@ class Gatherer:
         """Find a block's buffers. Only one that lies whole within its part is ever read by address."""
         table, leaves = self._table, iter(self._leaves)
         memory, stored = maps.memory(table.blocks.parts.item(block)), table.snapshot_of(block).kinds
-        batch = maps.parse(block, tuple(self._builds))
+        batch = maps.batch(block)
         for place, name in enumerate(self._builds):
             column = batch[name] if stored.get(name) == table.kinds[name] else None
             direct = True

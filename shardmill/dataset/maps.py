@@ -7,22 +7,23 @@ from shardmill.dataset.table import Columns, Table
 from shardmill.storage.arrays import Integers
 
 _READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
-_MOST_BATCHES = 16_384
+_MOST_ARRAYS = 1 << 16  # Parsed and kept. They copy no data, but describing each takes about 1 kB.
 
 
 class Maps:
-    """Only ever grows, so an address from it is good for as long as it lives, whatever other threads do."""
+    """It unmaps nothing, so an address from it is good while it lives, whatever other threads do."""
 
     def __init__(self, table: Table, most_parts: int) -> None:
         self._table, self._most_parts = table, most_parts
         self._memory: dict[int, pa.Buffer] = {}
         self._readers: dict[int, pa.RecordBatchFileReader] = {}
-        self._batches: dict[tuple[int, Columns], pa.RecordBatch] = {}
+        self._batches: dict[tuple[int, Columns | None], pa.RecordBatch] = {}
+        self._arrays = 0
         self._addresses = np.zeros(len(table.parts), np.int64)
 
     @property
     def is_full(self) -> bool:
-        return len(self._memory) > self._most_parts or len(self._batches) > _MOST_BATCHES
+        return len(self._memory) > self._most_parts
 
     def memory(self, part: int) -> pa.Buffer:
         if part not in self._memory:
@@ -42,7 +43,21 @@ class Maps:
             self._addresses[part] = self.memory(part).address
         return self._addresses[parts]
 
-    def parse(self, block: int, columns: Columns) -> pa.RecordBatch:
+    def batch(self, block: int, columns: Columns | None = None) -> pa.RecordBatch:
+        """A block as stored: whole, or those of the columns that it has."""
+        if (found := self._batches.get((block, columns))) is not None:
+            return found
+        if columns is None:
+            found = self._parse(block)
+        else:
+            found = self.batch(block).select(self._table.snapshot_of(block).held(columns))
+        if self._arrays > _MOST_ARRAYS:
+            self._batches, self._arrays = {}, 0
+        self._batches[block, columns] = found
+        self._arrays += found.num_columns
+        return found
+
+    def _parse(self, block: int) -> pa.RecordBatch:
         part = self._table.blocks.parts.item(block)
         memory, (snapshot, stored) = self.memory(part), self._table.parts[part]
         with snapshot.reading(stored.file.path):
@@ -51,10 +66,4 @@ class Maps:
             batch = reader.get_batch(self._table.blocks.numbers.item(block))
             if len(stored.batch_rows) > 1:
                 self._readers[part] = reader
-            return self._table.checked(batch, block).select(snapshot.held(columns))
-
-    def batch(self, block: int, columns: Columns) -> pa.RecordBatch:
-        """Like `parse`, but kept for the next call."""
-        if (found := self._batches.get((block, columns))) is None:
-            found = self._batches[block, columns] = self.parse(block, columns)
-        return found
+            return self._table.checked(batch, block)

@@ -92,6 +92,16 @@ def test_without_a_seed_workers_agree_on_a_new_order_for_each_pass(numbered, per
     assert first != second
 
 
+def test_ranks_come_from_torch_distributed(stored):
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # A group that needs no peers.
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=4)
+    try:
+        assert numbers(stored["arrow"].select("n").to_torch(10)) == [list(range(10, 20))]
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_every_kind_of_column_passes_through_a_loader(stored):
     (batch,) = loader_of(stored["arrow"].to_torch(ROWS, pad=True))
     assert (batch["patch"].shape, batch["name"][7]) == ((ROWS, 3, 2), None)
