@@ -36,7 +36,7 @@ def _pairs(_context: click.Context, _option: click.Parameter, values: tuple[str,
     return dict(value.split("=", 1) for value in values)
 
 
-def import_modules(modules: tuple[str, ...]) -> None:
+def _import(_context: click.Context, _option: click.Parameter, modules: tuple[str, ...]) -> None:
     if modules:
         sys.path.append(os.getcwd())
     for module in modules:
@@ -87,7 +87,7 @@ imports = click.option(
     multiple=True,
     is_eager=True,
     expose_value=False,
-    callback=lambda _context, _option, modules: import_modules(modules),
+    callback=_import,
     help="Load your own batch functions.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from shardmill.storage.arrays import Integers
+from shardmill.storage.arrays import Integers, labels, offsets_of, wrap
 from shardmill.tasks.frames.operations.base import Value
 from shardmill.tasks.frames.values import Jagged, decode, encode, take_column, take_value
 
@@ -15,8 +16,11 @@ _LONGEST_CHAIN = 16  # Of columns that wait for each other. Longer ones could ex
 class Selection:
     """The rows of a batch that its filters have kept so far."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, runs: Sequence[tuple[str, int]], firsts: Sequence[int]) -> None:
+        """`firsts` has the index in its source of each run's first row."""
+        self._runs, self._firsts = runs, firsts
+        self._counts = [count for _, count in runs]
+        self.count = sum(self._counts)
         self.filters: list[Integers] = []  # Each indexes the rows that the one before it left.
 
     def keep(self, rows: Integers) -> None:
@@ -30,6 +34,27 @@ class Selection:
         for later in self.filters[filters:]:
             rows = later if rows is None else rows[later]
         return rows
+
+    def _kept(self, every: Integers) -> Integers:
+        rows = self.since(0)
+        return every if rows is None else every[rows]
+
+    def row_indices(self) -> Value:
+        edges = offsets_of(np.array(self._counts))
+        return Value(self._kept(np.arange(edges[-1]) + np.repeat(self._firsts - edges[:-1], self._counts)))
+
+    def runs(self) -> Sequence[tuple[str, int]]:
+        if len(self._runs) == 1:
+            return [(self._runs[0][0], self.count)]
+        numbers = self._kept(np.repeat(np.arange(len(self._runs)), self._counts))
+        counts = np.bincount(numbers, minlength=len(self._runs)).tolist()
+        return [(source, count) for (source, _), count in zip(self._runs, counts, strict=True) if count]
+
+
+def source_column(runs: Sequence[tuple[str, int]]) -> pa.Array:
+    numbers = np.repeat(np.arange(len(runs), dtype=np.int32), [count for _, count in runs])
+    names = labels(tuple(source for source, _ in runs))
+    return pa.DictionaryArray.from_arrays(wrap(numbers), names, safe=False)
 
 
 class Cells:

@@ -7,11 +7,10 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage import arrays
 from shardmill.storage.errors import UsageError
 from shardmill.storage.files import some_of
 from shardmill.storage.types import SOURCE_COLUMN, Record, Type
-from shardmill.tasks.frames.columns import Cells, Selection
+from shardmill.tasks.frames.columns import Cells, Selection, source_column
 from shardmill.tasks.frames.describe import column_text, describe, describe_step
 from shardmill.tasks.frames.evaluate import FAULTS, Gauge, NeedsRows, evaluate
 from shardmill.tasks.frames.expression import suggest
@@ -45,13 +44,14 @@ class Program:
 
 
 class Replay:
-    """`firsts` has the index in its source of each run's first row. A gauge makes this a trial."""
+    """A gauge makes this a trial, in which every result is sized before it is computed."""
 
     def __init__(
         self, program: Program, rows: Rows, firsts: Sequence[int], gauge: Gauge | None = None
     ) -> None:
-        self._program, self._runs, self._firsts, self._gauge = program, rows.runs, firsts, gauge
-        self._selection = selection = Selection(len(rows.batch))
+        self._program, self._gauge = program, gauge
+        self._selection = selection = Selection(rows.runs, firsts)
+        self._source = Cells(selection, lambda: source_column(selection.runs()))
         self._before: dict[int, dict[str, Cells]] = {}
         self.columns: dict[str, Cells] = {}
         self.always_reads: frozenset[str] = frozenset()  # Whichever columns are wanted.
@@ -61,7 +61,7 @@ class Replay:
             self.columns[name].copy_of = name
         for name, kind in program.named.fields:
             if name not in given:
-                self.columns[name] = Cells(selection, functools.partial(self._nulls, kind))
+                self.columns[name] = Cells(selection, functools.partial(_nulls, kind, selection))
                 self.columns[name].reads = frozenset([name])
         for number, step in enumerate(program.steps):
             if number in program.looks_back:
@@ -72,9 +72,6 @@ class Replay:
 
     def __len__(self) -> int:
         return self._selection.count
-
-    def _nulls(self, kind: Type) -> pa.Array:
-        return null_column(kind, len(self))
 
     def _perform(self, step: Step) -> None:
         for column in columns_in(step):
@@ -119,7 +116,7 @@ class Replay:
         if isinstance(node, Column):
             return self._lookup(node, step)
         if isinstance(node, Call) and node.function == "row_index":
-            return Cells(self._selection, self._row_indices)
+            return Cells(self._selection, self._selection.row_indices)
         if (
             isinstance(node, Call)
             and node.function == "field"
@@ -145,12 +142,14 @@ class Replay:
         if leaves and leaves[0][0] is node:
             return leaves[0][1]
 
+        selection, gauge = self._selection, self._gauge  # Not `self`: a cycle would keep the batch alive.
+
         def make() -> Value | pa.Array:
             operands = {}
             for leaf, cells in leaves:
                 with _naming(leaf):
                     operands[id(leaf)] = cells.operand()
-            return evaluate(node, operands, len(self), self._gauge)
+            return evaluate(node, operands, selection.count, gauge)
 
         return Cells(self._selection, make, [cells for _, cells in leaves])
 
@@ -178,33 +177,15 @@ class Replay:
                 self.always_reads |= self.columns[name].reads
             self.columns[name] = Cells.given(self._selection, column, frozenset())
 
-    def _kept(self, every: arrays.Integers) -> arrays.Integers:
-        rows = self._selection.since(0)
-        return every if rows is None else every[rows]
-
-    def _run_numbers(self) -> arrays.Integers:
-        return self._kept(np.repeat(np.arange(len(self._runs)), [count for _, count in self._runs]))
-
-    def _row_indices(self) -> Value:
-        counts = np.array([count for _, count in self._runs], np.int64)
-        shifts = np.array(self._firsts, np.int64) - arrays.offsets_of(counts)[:-1]
-        return Value(self._kept(np.arange(counts.sum()) + shifts.repeat(counts)))
-
-    @functools.cached_property
-    def _source(self) -> Cells:
-        return Cells(self._selection, lambda: source_column(self.runs()))
-
-    def runs(self) -> Sequence[tuple[str, int]]:
-        if len(self._runs) == 1:
-            return [(self._runs[0][0], len(self))]
-        counts = np.bincount(self._run_numbers(), minlength=len(self._runs)).tolist()
-        return [(source, count) for (source, _), count in zip(self._runs, counts, strict=True) if count]
-
     def rows(self, wanted: Container[str] | None = None) -> Rows:
         columns = {
             name: cells.arrow() for name, cells in self.columns.items() if wanted is None or name in wanted
         }
-        return Rows(batch_of(columns, len(self)), self.runs())
+        return Rows(batch_of(columns, len(self)), self._selection.runs())
+
+
+def _nulls(kind: Type, selection: Selection) -> pa.Array:
+    return null_column(kind, selection.count)
 
 
 def batch_of(columns: Mapping[str, pa.Array], count: int) -> pa.RecordBatch:
@@ -212,12 +193,6 @@ def batch_of(columns: Mapping[str, pa.Array], count: int) -> pa.RecordBatch:
     if not columns:
         return pa.RecordBatch.from_arrays([pa.nulls(count)], [""]).select([])
     return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
-
-
-def source_column(runs: Sequence[tuple[str, int]]) -> pa.Array:
-    numbers = np.repeat(np.arange(len(runs), dtype=np.int32), [count for _, count in runs])
-    names = arrays.labels(tuple(source for source, _ in runs))
-    return pa.DictionaryArray.from_arrays(arrays.wrap(numbers), names, safe=False)
 
 
 @contextlib.contextmanager

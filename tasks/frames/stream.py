@@ -11,7 +11,8 @@ from shardmill.storage.files import InputFile
 from shardmill.storage.types import SOURCE_COLUMN, Schema
 from shardmill.storage.unify import unify_schemas
 from shardmill.tasks.agreement import Claims, agree, check_columns
-from shardmill.tasks.frames.replay import batch_of, source_column
+from shardmill.tasks.frames.columns import source_column
+from shardmill.tasks.frames.replay import batch_of
 from shardmill.tasks.frames.source import has_rows, raising_faults_of
 from shardmill.tasks.frames.values import null_column
 from shardmill.tasks.inputs import find_inputs
