@@ -7,19 +7,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pyarrow as pa
+import without_pandas  # noqa: F401
 
 BLOCK_BYTES = 64 << 20
-
-
-class WithoutPandas:
-    """pyarrow loads pandas wherever that is installed, which would add to this script's time unfairly."""
-
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
-
-
-sys.meta_path.insert(0, WithoutPandas())
 
 
 def to_arrow(values: np.ndarray) -> pa.Array:
