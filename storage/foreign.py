@@ -3,8 +3,8 @@
 The tensor columns of Ray and Hugging Face are told by name, so it is all one whether those are imported.
 """
 
+import functools
 import json
-import math
 import pickletools
 from collections.abc import Iterator
 
@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage import arrays
+from shardmill.storage.conform import schema_of
 from shardmill.storage.errors import InputError
-from shardmill.storage.types import NULL, List
+from shardmill.storage.types import NULL, List, Schema
 
 MAX_ENUM_NAMES = 10_000  # A larger dictionary is a way to save space, not a set of categories.
 
@@ -25,9 +26,29 @@ _VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary
 
 
 def adopt(batch: pa.RecordBatch) -> pa.RecordBatch:
-    if not batch.num_columns:
+    if not _has_foreign(batch.schema.serialize().to_pybytes()):
         return batch
     return pa.RecordBatch.from_arrays(list(map(_adopt, batch.schema, batch.columns)), batch.schema.names)
+
+
+@functools.lru_cache(maxsize=16)
+def _has_foreign(schema: bytes) -> bool:
+    """Asked by the schema's bytes, as schemas that differ only in their fields' metadata compare equal."""
+    return any(map(_is_foreign, (inner for field in _unpack(schema) for inner in _fields(field))))
+
+
+def adopted_schema(schema: pa.Schema) -> Schema:
+    """The types that `adopt` gives, as far as they do not depend on the values."""
+    return _adopted_schema(schema.remove_metadata().serialize().to_pybytes())
+
+
+@functools.lru_cache(maxsize=16)
+def _adopted_schema(schema: bytes) -> Schema:
+    return schema_of(adopt(empty_batch(_unpack(schema))))
+
+
+def _unpack(schema: bytes) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(schema))
 
 
 def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
@@ -35,15 +56,14 @@ def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
 
 
 def has_dictionary(schema: pa.Schema) -> bool:
-    return any(pa.types.is_dictionary(inner.type) for field in schema for inner in _fields(field))
+    return "dictionary<" in "".join(map(str, schema.types))
 
 
 def in_slices(batch: pa.RecordBatch, nbytes: int) -> Iterator[pa.RecordBatch]:
     """Views of about `nbytes` each."""
-    pieces = max(1, round(batch.get_total_buffer_size() / nbytes))
-    if pieces > 1:  # It may itself be a view of little of its buffers.
-        pieces = max(1, round(batch.nbytes / nbytes))
-    step = max(1, math.ceil(len(batch) / pieces))
+    if batch.get_total_buffer_size() < 2 * nbytes:
+        return iter([batch])
+    step = max(1, len(batch) * nbytes // max(1, batch.nbytes))
     return (batch.slice(start, step) for start in range(0, len(batch), step))
 
 

@@ -37,6 +37,8 @@ class ColumnarSource(StreamSource):
         return _BLOCKS.decode(detail)
 
     def divide(self, file: InputFile, outline: Outline, size: int) -> list[Stretch]:
+        if outline.nbytes <= size:
+            return super().divide(file, outline, size)
         whole = self.blocks_of(outline.detail)
         runs: list[list[RowBlock]] = [[]]
         filled = 0
@@ -51,10 +53,12 @@ class ColumnarSource(StreamSource):
             for run in runs
         ]
 
-    def wanted(self, names: Sequence[str], reading: Reading) -> list[int]:
-        """The places of the columns to read. With none, the rows could not be counted."""
+    def wanted(self, schema: pa.Schema, reading: Reading) -> list[int] | None:
+        """The places of the columns to read, if not all. With none, the rows could not be counted."""
+        if reading.columns is None and not self.options.include and not self.options.exclude:
+            return None
         is_wanted = self.keeps if reading.columns is None else reading.columns.__contains__
-        return [place for place, name in enumerate(names) if is_wanted(name)] or [0][: len(names)]
+        return [place for place, name in enumerate(schema.names) if is_wanted(name)] or [0][: len(schema)]
 
     def constants(self, file: InputFile, schema: pa.Schema) -> Iterator[Constant]:
         """The file's own metadata, such as the class names that Hugging Face records."""

@@ -1,6 +1,7 @@
 """Arrow IPC files and streams, shared out by record batch."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -10,15 +11,19 @@ import pyarrow as pa
 from shardmill.storage.conform import schema_of
 from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
-from shardmill.storage.foreign import adopt, empty_batch, has_dictionary, in_slices
+from shardmill.storage.foreign import adopt, adopted_schema, empty_batch, has_dictionary, in_slices
 from shardmill.storage.stores import Blob
+from shardmill.storage.types import Schema
 from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Reading
 from shardmill.tasks.sources.columnar import Blocks, ColumnarSource, RowBlock, totals
 from shardmill.tasks.sources.settings import Settings
 from shardmill.tasks.sources.stream import Outline
 
 _MAPPED_BYTES = 64 << 20  # Larger batches are mapped, so that they need not fit in memory.
-_WHOLE_STREAM = -1
+_SMALL_BYTES = 1 << 20
+_HEAD_BYTES = 8 << 10
+_GOES_ON = b"\xff" * 4  # Begins each message.
+_WHOLE = -1  # As the place of a block: all of the file.
 _OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 
 
@@ -31,69 +36,105 @@ class ArrowSource(ColumnarSource):
     settings: ArrowSettings
 
     def outline(self, file: InputFile) -> Outline:
-        with file.open() as blob, blob.arrow_file(mapped=True) as source, _explained():
-            magic = blob.read(0, min(6, blob.size))
-            if magic.startswith(b"FEA1"):
+        with file.open() as blob, _explained():
+            head = blob.read(0, min(_HEAD_BYTES, blob.size))
+            if head.startswith(b"FEA1"):
                 raise InputError(
                     "it is in the first Feather format, which is not Arrow: save it as version 2"
                 )
-            if is_file := magic == b"ARROW1":
-                reader = pa.ipc.open_file(source, options=_OPTIONS)
-                count = reader.num_record_batches
-                sample = reader.get_batch(0) if count else empty_batch(reader.schema)
-                nbytes = max(file.size // (count or 1), sample.get_total_buffer_size())
-                rows = len(sample) if count == 1 else None
-                blocks = [RowBlock(number, nbytes, rows) for number in range(count)]
+            if not (is_file := head.startswith(b"ARROW1")):
+                self._check_end(blob, head)
+            if file.size < _SMALL_BYTES and (schema := _leading_schema(head[8:] if is_file else head)):
+                blocks = [RowBlock(_WHOLE, file.size, None)]
             else:
-                sample, blocks = self._scan(blob, source)
-            schema = schema_of(adopt(_checked(sample)[:1024]))
+                with blob.arrow_file(mapped=True) as source:
+                    sample, blocks = _index(blob, source) if is_file else _scan(blob, source)
+                    schema = schema_of(adopt(_checked(sample)[:1024]))
         return Outline(schema, *totals(blocks), msgspec.msgpack.encode(Blocks(blocks, is_file)))
 
-    def _scan(self, blob: Blob, source: pa.NativeFile) -> tuple[pa.RecordBatch, list[RowBlock]]:
-        reader = pa.ipc.open_stream(source, options=_OPTIONS)
-        start = source.tell()
-        end = b"\xff\xff\xff\xff\0\0\0\0" if blob.read(0, 1) == b"\xff" else b"\0\0\0\0"
-        if blob.read(blob.size - len(end), len(end)) != end and not self.settings.unclosed:
+    def _check_end(self, blob: Blob, head: bytes) -> None:
+        end = _GOES_ON + bytes(4) if head.startswith(_GOES_ON) else bytes(4)
+        if not self.settings.unclosed and (blob.size < 8 or blob.read(blob.size - len(end), len(end)) != end):
             raise InputError(
-                "the stream has no end mark, so it may be cut short: copy it again, "
-                "or give --reader-option unclosed=true if its writer leaves that out"
+                "it is no Arrow file, or is a stream with no end mark and so may be cut short: copy it "
+                "again, or give --reader-option unclosed=true if its writer leaves the mark out"
             )
-        if (sample := next(reader, None)) is None:
-            return empty_batch(reader.schema), []
-        # A batch may need the dictionaries before it, and a scan of a remote stream would fetch it all.
-        if has_dictionary(reader.schema) or not blob.path:
-            return sample, [RowBlock(_WHOLE_STREAM, blob.size, None)]
-        edges = [start, source.tell(), *(source.tell() for _ in pa.ipc.MessageReader.open_stream(source))]
-        ratio = max(1, sample.get_total_buffer_size() // (edges[1] - start))
-        return sample, [RowBlock(at, (after - at) * ratio, None) for at, after in itertools.pairwise(edges)]
 
     def batches(
         self, file: InputFile, detail: bytes, reading: Reading
     ) -> Iterator[pa.RecordBatch | Constant]:
         share = self.blocks_of(detail)
         places = [block.place for block in share.blocks]
-        is_huge = any(block.nbytes > _MAPPED_BYTES for block in share.blocks) and places != [_WHOLE_STREAM]
-        with file.open() as blob, blob.arrow_file(mapped=is_huge) as source, _explained():
+        is_huge = any(block.nbytes > _MAPPED_BYTES for block in share.blocks) and places != [_WHOLE]
+        with file.open() as blob, _source(blob, is_huge=is_huge) as source, _explained():
             if share.notes:
                 reader = pa.ipc.open_file(source, options=_OPTIONS)
-                batches: Iterator[pa.RecordBatch] = map(reader.get_batch, places)
+                numbers = range(reader.num_record_batches) if places == [_WHOLE] else places
+                batches: Iterator[pa.RecordBatch] = map(reader.get_batch, numbers)
             else:
                 batches = reader = pa.ipc.open_stream(source, options=_OPTIONS)
-                if places and places != [_WHOLE_STREAM]:
+                if places and places != [_WHOLE]:
                     source.seek(places[0])
                     batches = itertools.islice(reader, len(places))
             if share.is_first:
                 yield from self.constants(file, reader.schema)
-            wanted = self.wanted(reader.schema.names, reading)
+            wanted = self.wanted(reader.schema, reading)
             for batch in batches:
                 self.settings.check_expansion(batch.get_total_buffer_size(), file.size, "a batch")
-                yield from map(adopt, in_slices(_checked(batch.select(wanted)), BATCH_BYTES))
+                yield from map(
+                    adopt, in_slices(_checked(batch.select(wanted) if wanted else batch), BATCH_BYTES)
+                )
+
+
+def _source(blob: Blob, *, is_huge: bool) -> pa.NativeFile:
+    if blob.size >= _SMALL_BYTES:
+        return blob.arrow_file(mapped=is_huge)
+    return pa.BufferReader(next(blob.read_ranges([0], [blob.size])))  # Arrow reads files on other threads.
+
+
+def _leading_schema(head: bytes) -> Schema | None:
+    """The schema from a file's first message, if rows follow and it says all. That spares opening it."""
+    end = 8 + int.from_bytes(head[4:8], "little")
+    has_rows = head[end : end + 4] == _GOES_ON and head[end + 4 : end + 8].strip(b"\0")
+    return _parse_schema(head[:end]) if head.startswith(_GOES_ON) and has_rows else None
+
+
+@functools.lru_cache(maxsize=16)
+def _parse_schema(message: bytes) -> Schema | None:
+    schema = pa.ipc.read_schema(pa.py_buffer(message))
+    return None if has_dictionary(schema) else adopted_schema(schema)
+
+
+def _index(blob: Blob, source: pa.NativeFile) -> tuple[pa.RecordBatch, list[RowBlock]]:
+    """The first batch of a file, and its blocks."""
+    reader = pa.ipc.open_file(source, options=_OPTIONS)
+    count = reader.num_record_batches
+    sample = reader.get_batch(0) if count else empty_batch(reader.schema)
+    nbytes = max(blob.size // (count or 1), sample.get_total_buffer_size())
+    return sample, [RowBlock(number, nbytes, len(sample) if count == 1 else None) for number in range(count)]
+
+
+def _scan(blob: Blob, source: pa.NativeFile) -> tuple[pa.RecordBatch, list[RowBlock]]:
+    """The same for a stream."""
+    reader = pa.ipc.open_stream(source, options=_OPTIONS)
+    start = source.tell()
+    if (sample := next(reader, None)) is None:
+        return empty_batch(reader.schema), []
+    # A batch may need the dictionaries before it, and a scan of a remote stream would fetch it all.
+    if has_dictionary(reader.schema) or not blob.path:
+        return sample, [RowBlock(_WHOLE, blob.size, None)]
+    edges = [start, source.tell(), *(source.tell() for _ in pa.ipc.MessageReader.open_stream(source))]
+    ratio = max(1, sample.get_total_buffer_size() // (edges[1] - start))
+    return sample, [RowBlock(at, (after - at) * ratio, None) for at, after in itertools.pairwise(edges)]
 
 
 def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Reading checks no offsets, indices or text, and damaged ones would crash whoever uses the dataset."""
-    for column in batch.columns:
-        column.validate(full=not (pa.types.is_temporal(column.type) or pa.types.is_decimal(column.type)))
+    try:
+        batch.validate(full=True)
+    except pa.ArrowInvalid:  # Writers are lax about the range of times and decimals, which does no harm.
+        for column in batch.columns:
+            column.validate(full=not (pa.types.is_temporal(column.type) or pa.types.is_decimal(column.type)))
     return batch
 
 

@@ -5,11 +5,13 @@ import contextlib
 import functools
 import io
 import math
+import struct
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
+import deflate
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -24,6 +26,7 @@ from shardmill.tasks.sources.tree import Array, Group, Tree
 
 _MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 1 << 20
+_SMALL_BYTES = 4 << 20  # Of an archive's member that is inflated in one go, which is far quicker.
 _CHEAP_GAP_BYTES = 16 << 10  # Reading through this much costs no more than another read.
 
 
@@ -74,7 +77,7 @@ class NumpyTree(Tree):
         if path in self._groups:
             return Group(path)
         entry = self._entries.get(path)
-        with self._open(path) as stream:
+        with self._zip.open(entry) if self._zip and entry else self._blob.stream() as stream:
             header = _read_header(stream)
         if header is None:
             if not entry:
@@ -115,16 +118,28 @@ class NumpyTree(Tree):
             return from_numpy(values.reshape(header.shape, order="F" if header.is_fortran else "C")[None])
 
     def _open(self, path: str, *, is_part: bool = False) -> IO[bytes]:
-        """At the array's header. Only a stream that `zipfile` reads to its end has its checksum checked."""
+        """At the array's header. Its checksum is checked unless only a part of it is wanted."""
         if not self._zip:
             return self._blob.stream()
         entry = self._entries[path]
-        if not is_part or entry.compress_type != zipfile.ZIP_STORED or self._reference:
+        is_stored, is_small = entry.compress_type == zipfile.ZIP_STORED, entry.file_size <= _SMALL_BYTES
+        is_known = (
+            entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and not entry.flag_bits & 1
+        )
+        if self._reference or not is_known or not (is_small or (is_stored and is_part)):
             return self._zip.open(entry)
-        lengths = np.frombuffer(self._blob.read(entry.header_offset + 26, 4), "<u2")
-        stream = self._blob.stream()
-        stream.seek(entry.header_offset + 30 + int(lengths.sum()))
-        return stream
+        start = (
+            entry.header_offset + 30 + sum(struct.unpack("<HH", self._blob.read(entry.header_offset + 26, 4)))
+        )
+        if is_stored and is_part:
+            stream = self._blob.stream()
+            stream.seek(start)
+            return stream
+        data = self._blob.read(start, entry.compress_size)
+        content = data if is_stored else deflate.deflate_decompress(data, entry.file_size)
+        if deflate.crc32(content) != entry.CRC:
+            raise InputError(f"{path!r} does not match its CRC: copy the file again")
+        return io.BytesIO(content)
 
     def close(self) -> None:
         self._stack.close()

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from urllib.parse import unquote
 
 import msgspec
@@ -15,13 +15,16 @@ from shardmill.storage.conform import schema_of
 from shardmill.storage.encode import texts
 from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
-from shardmill.storage.foreign import adopt, empty_batch, has_dictionary
+from shardmill.storage.foreign import adopt, adopted_schema, has_dictionary
+from shardmill.storage.types import TEXT, Record
 from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Reading
 from shardmill.tasks.sources.columnar import Blocks, ColumnarSource, RowBlock, totals
 from shardmill.tasks.sources.settings import Settings
 from shardmill.tasks.sources.stream import Outline
 
 _MOST_ROWS = 1 << 16  # In a batch. Long values that repeat take far more room than the metadata says.
+_FEW_ROWS = 5000
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
 _NANOSECOND_RANGE = 2**63 // 1000  # In microseconds.
 
@@ -36,24 +39,24 @@ class ParquetSource(ColumnarSource):
 
     def outline(self, file: InputFile) -> Outline:
         with _open(file, "us") as reader:
-            metadata, schema = reader.metadata, reader.schema_arrow
-            groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
-            sample = empty_batch(schema)
-            if has_dictionary(schema):  # Its names are in the data.
-                sample = next(reader.iter_batches(1, use_threads=False), sample)
-            has_int96 = "int96" in str(reader.schema)
-        least = _least_row_bytes(groups[0]) if groups else 0
+            metadata, arrow = reader.metadata, reader.schema_arrow
+            is_fine = "timestamp[us]" in "".join(map(str, arrow.types)) and _needs_nanoseconds(file, reader)
+            schema = None if is_fine or has_dictionary(arrow) else adopted_schema(arrow)
+        unit = "ns" if is_fine else "us"
+        if schema is None:  # A dictionary's names are in the data.
+            with _open(file, unit) as reader:
+                first = next(reader.iter_batches(1, use_threads=False), None)
+                schema = adopted_schema(arrow) if first is None else schema_of(adopt(first))
+        partitions = self._partitions(file, schema.names)
+        schema = Record((*schema.fields, *((name, TEXT) for name in partitions))) if partitions else schema
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        least = _least_row_bytes(groups[0]) if metadata.num_rows > _FEW_ROWS else 0
         blocks = [
             RowBlock(number, max(group.total_byte_size, int(least * group.num_rows)), group.num_rows)
             for number, group in enumerate(groups)
             if group.num_rows
         ]
-        unit = "ns" if has_int96 and _needs_nanoseconds(file) else "us"
-        if unit == "ns":
-            with _open(file, unit) as reader:
-                sample = next(reader.iter_batches(1, use_threads=False))
-        detail = msgspec.msgpack.encode(Blocks(blocks, unit))
-        return Outline(schema_of(self._with_partitions(adopt(sample), file)), *totals(blocks), detail)
+        return Outline(schema, *totals(blocks), msgspec.msgpack.encode(Blocks(blocks, unit)))
 
     def batches(
         self, file: InputFile, detail: bytes, reading: Reading
@@ -66,22 +69,22 @@ class ParquetSource(ColumnarSource):
                 yield from self.constants(file, schema)
             if not rows:
                 return
-            names = [schema.names[place] for place in self.wanted(schema.names, reading)]
+            wanted, partitions = self.wanted(schema, reading), self._partitions(file, schema.names)
+            columns = wanted and [schema.names[place] for place in wanted]
             step = min(max(1, BATCH_BYTES * rows // max(1, nbytes)), _MOST_ROWS)
-            groups, columns = (
-                [block.place for block in share.blocks],
-                None if names == schema.names else names,
-            )
-            for batch in reader.iter_batches(step, groups, columns, use_threads=False):
-                yield self._with_partitions(adopt(batch), file)
+            groups = [block.place for block in share.blocks]
+            for batch in map(adopt, reader.iter_batches(step, groups, columns, use_threads=False)):
+                for name, value in partitions.items():
+                    batch = batch.append_column(name, pa.repeat(value, len(batch)))
+                yield batch
 
-    def _with_partitions(self, batch: pa.RecordBatch, file: InputFile) -> pa.RecordBatch:
-        for key, value in _PARTITION.findall(file.name) if self.settings.partitions else ():
-            if (name := unquote(key)) not in batch.schema.names:
-                is_null = value == "__HIVE_DEFAULT_PARTITION__"
-                one = pa.nulls(1, pa.large_string()) if is_null else texts([unquote(value)])
-                batch = batch.append_column(name, pa.repeat(one[0], len(batch)))
-        return batch
+    def _partitions(self, file: InputFile, taken: Sequence[str]) -> dict[str, pa.Scalar]:
+        found = _PARTITION.findall(file.name) if self.settings.partitions else ()
+        return {
+            unquote(key): (pa.nulls(1, TEXT.arrow) if value == _NO_PARTITION else texts([unquote(value)]))[0]
+            for key, value in found
+            if unquote(key) not in taken
+        }
 
 
 @contextlib.contextmanager
@@ -109,10 +112,10 @@ def _least_row_bytes(group: pq.RowGroupMetaData) -> float:
     )
 
 
-def _needs_nanoseconds(file: InputFile) -> bool:
+def _needs_nanoseconds(file: InputFile, coarse: pq.ParquetFile) -> bool:
     """INT96 times have more range and precision than any Arrow unit, so the values must decide."""
     is_fine = is_far = False
-    with _open(file, "us") as coarse, _open(file, "ns") as fine:
+    with _open(file, "ns") as fine:
         names = [
             ours.name
             for ours, theirs in zip(coarse.schema_arrow, fine.schema_arrow, strict=True)

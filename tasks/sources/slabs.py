@@ -1,5 +1,7 @@
 """What trees that read through NumPy share."""
 
+import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,11 +16,13 @@ from shardmill.tasks.sources.tree import Array
 
 SLAB_BYTES = 64 << 20  # The most to decode at once where rows cannot be read a few at a time.
 
+_element_type = functools.lru_cache(maxsize=256)(element_type)
+
 
 def describe(path: str, shape: tuple[int, ...], dtype: np.dtype[Any], chunk_rows: int = 1) -> Array:
-    nbytes = dtype.itemsize * int(np.prod(shape, dtype=object))
+    nbytes = dtype.itemsize * math.prod(shape)
     try:
-        return Array(path, None, shape, element_type(dtype), nbytes, chunk_rows)
+        return Array(path, None, shape, _element_type(dtype), nbytes, chunk_rows)
     except InputError as error:
         return unreadable(path, str(error), shape)
 

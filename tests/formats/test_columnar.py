@@ -36,7 +36,7 @@ class TestParquet(SourceContract):
     save = staticmethod(write_parquet)
 
     def write(self, path, numbers, kind="uint8"):
-        self.save(pa.table({"n": pa.array(numbers, kind), "lists": [[n] for n in numbers]}), path)
+        self.save(pa.table({"n": pa.array(numbers, kind), "lists": [[n] * 40 for n in numbers]}), path)
 
     def write_wider(self, path, numbers):
         self.write(path, numbers, "int32")

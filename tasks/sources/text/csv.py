@@ -24,6 +24,7 @@ from shardmill.tasks.sources.choice import COMPRESSED_SUFFIX
 from shardmill.tasks.sources.stream import Outline
 from shardmill.tasks.sources.text.arrow_csv import parse_cells, parse_typed
 from shardmill.tasks.sources.text.base import (
+    BLOCK_BYTES,
     SMALL_FILE_BYTES,
     Block,
     Extent,
@@ -117,7 +118,7 @@ class CsvSource(TextSourceBase):
         dialect = msgspec.msgpack.decode(extent.notes, type=Dialect)
         if dialect.preamble and not extent.start:
             yield Constant(file.name, "@preamble", texts([dialect.preamble]))
-        size = min(max(1 << 20, len(dialect.names) * _BYTES_PER_COLUMN), 16 << 20)
+        size = min(max(BLOCK_BYTES, len(dialect.names) * _BYTES_PER_COLUMN), 16 << 20)
         with self.open(file) as stream:
             blocks = functools.partial(self.blocks, stream, grammar=self._grammar(dialect), skip=dialect.body)
             try:

@@ -60,11 +60,11 @@ class CsvGrammar(Grammar):
         if self._escape and self._escape in data:
             return None
         octets = np.frombuffer(data, np.uint8)
-        is_quote = octets == self._quote[0]
-        is_edge = is_quote | (octets == self._delimiter[0]) | (octets == ord("\n"))
-        if b"\r" in data:
-            is_edge |= octets == ord("\r")
-        quotes, plain = _words(is_quote), _words(~is_edge)
+        quotes = _words(octets == self._quote[0])
+        plain = ~quotes
+        for edge in self._delimiter + b"\n" + b"\r" * (b"\r" in data):
+            plain &= ~_words(octets == edge)
+        plain[-1] &= np.uint64(2 ** (len(data) % 64 or 64) - 1)
         inside = quotes.copy()
         for shift in (1, 2, 4, 8, 16, 32):  # Each bit becomes the parity of those up to it.
             inside ^= inside << shift
