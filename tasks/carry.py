@@ -70,18 +70,17 @@ def repack(dataset: Carried, size: int | None) -> Iterator[Item]:
 
 def _cut(dataset: str, part: Part, size: int | None) -> Iterator[StoredRange]:
     step = max(1, part.file.rows * (size or part.file.nbytes) // part.file.nbytes)
-    first_row, room = 0, step
+    first_row, room, continues = 0, step, False
     spans: list[Span] = []
     for span in part.spans:
         left = span.rows
         while left > room:
-            yield select(
-                dataset, part, first_row, [*spans, Span(span.file, span.source, room)] if room else spans
-            )
-            first_row, left, room, spans = first_row + step, left - room, step, []
+            spans += [Span(span.file, span.source, room)] if room else []
+            yield msgspec.structs.replace(select(dataset, part, first_row, spans), continues=continues)
+            first_row, left, room, spans, continues = first_row + step, left - room, step, [], room > 0
         spans.append(Span(span.file, span.source, left))
         room -= left
-    yield select(dataset, part, first_row, spans)
+    yield msgspec.structs.replace(select(dataset, part, first_row, spans), continues=continues)
 
 
 def catalog_files(listing: Listing, failed: Mapping[str, str]) -> tuple[list[InputFile], list[Skipped]]:

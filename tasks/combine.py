@@ -33,7 +33,8 @@ def list_datasets(spec: JobSpec, manifest: Manifest | None) -> Listing | Manifes
     if manifest and mode == "append":
         existing = msgspec.structs.replace(carry_dataset(spec.output, manifest), stays=True)
         refuse_changes(spec, (manifest.encoding, choose_encoding(spec.write, manifest.encoding)))
-        carried = [existing, *(dataset for dataset in carried if not _holds(existing, dataset))]
+        held = _sources(existing).items()
+        carried = [existing, *(dataset for dataset in carried if not _sources(dataset).items() <= held)]
         if len(carried) == 1:
             return manifest
     encoding, size = choose_encoding(spec.write, carried[0].manifest.encoding), spec.options.shard_size
@@ -58,13 +59,7 @@ def list_datasets(spec: JobSpec, manifest: Manifest | None) -> Listing | Manifes
     )
 
 
-def _holds(existing: Carried, dataset: Carried) -> bool:
-    """Whether every source of `dataset` is there already, from the same version of the same file."""
-    sources = _sources(dataset)
-    return bool(sources) and sources.items() <= _sources(existing).items()
-
-
-def _sources(dataset: Carried) -> dict[str, tuple[object, ...]]:
+def _sources(dataset: Carried) -> dict[str, tuple[tuple[int, str], int]]:
     """The fingerprint and the rows of each source, by a name that does not depend on any root."""
     files = {file.name: file for file in dataset.catalog.files}
     rows = Counter[tuple[str, str]]()
@@ -81,7 +76,8 @@ def _tell_apart(carried: list[Carried]) -> list[Carried]:
     files = [file for dataset in carried for file in dataset.catalog.files]
     if twice := _repeated(location for location, _ in {(file.location, file.fingerprint) for file in files}):
         raise UsageError(f"the datasets hold different versions of {some_of(twice)}: leave one out")
-    if twice := _repeated(source for dataset in carried for source in _sources(dataset)):
+    sources = (source for dataset in carried for source, (_, rows) in _sources(dataset).items() if rows)
+    if twice := _repeated(sources):
         raise UsageError(
             f"several of the datasets hold {some_of(twice)}, whose rows would repeat: leave one out"
         )

@@ -95,7 +95,8 @@ class Job:
             self.store.delete_folder(self.own("").rstrip("/"))
         self.store.delete(f"{self._record}.{kind}.json" for kind in ("spec", "aim", "outcome"))
         staging = os.path.dirname(staging_folder(0))
-        if not any(self.store.walk(BOOKKEEPING, lambda folder: folder != staging)):
+        keys = (entry.key for entry in self.store.walk(BOOKKEEPING))
+        if all(key.startswith(staging) and "/runs/" not in key for key in keys):
             self.store.delete_folder(BOOKKEEPING)
             if not is_url(self.spec.output):
                 with contextlib.suppress(OSError):

@@ -7,6 +7,7 @@ import msgspec
 
 from shardmill.storage import records
 from shardmill.storage.commit import Intent, commit
+from shardmill.storage.errors import StorageError
 from shardmill.storage.manifest import (
     CATALOGS,
     CONSTANTS,
@@ -21,6 +22,7 @@ from shardmill.storage.manifest import (
 )
 from shardmill.storage.names import name_parts
 from shardmill.storage.parts import PartWriter
+from shardmill.storage.stores import Store
 from shardmill.storage.types import part_schema
 from shardmill.tasks.carry import catalog_files
 from shardmill.tasks.job import Job
@@ -65,9 +67,7 @@ def commit_parts(
     staged_catalog = job.staged(f"catalogs/{token}.json")
     records.save(store, staged_catalog, catalog)
     previous = find_manifest(store)
-    obsolete = (
-        _keys(previous, load_catalog(store, previous)) - _keys(manifest, catalog) if previous else set()
-    )
+    obsolete = _stored_keys(store, previous) - _keys(manifest, catalog.parts) if previous else set()
     commit(store, Intent(manifest, moves | {staged_catalog: manifest.catalog}, sorted(obsolete)))
 
 
@@ -82,6 +82,13 @@ def _schema_part(job: Job, recipe: Recipe, token: str) -> PartFile:
     return writer.file
 
 
-def _keys(manifest: Manifest, catalog: Catalog) -> set[str]:
-    constants = (part.constants.path for part in catalog.parts if part.constants)
+def _stored_keys(store: Store, manifest: Manifest) -> set[str]:
+    try:
+        return _keys(manifest, load_catalog(store, manifest).parts)
+    except (FileNotFoundError, StorageError):  # Overwriting is how a damaged dataset is mended.
+        return _keys(manifest, [])
+
+
+def _keys(manifest: Manifest, parts: Sequence[Part]) -> set[str]:
+    constants = (part.constants.path for part in parts if part.constants)
     return {manifest.catalog, *(file.path for file in manifest.parts), *constants}

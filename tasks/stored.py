@@ -26,6 +26,7 @@ class StoredRange(msgspec.Struct, frozen=True, tag="stored", array_like=True):
     first_row: int
     is_whole: bool
     renamed: dict[str, str] = {}  # From stored source names, where they differ.
+    continues: bool = False  # Its first source began in another range, which carries that source's constants.
 
     @property
     def rows(self) -> int:
@@ -95,7 +96,9 @@ def read_stored(stored: StoredRange, schema: Record) -> Iterator[Rows | Constant
     if part.constants:
         sources = stored.renamed.keys() or {span.source for span in part.spans}
         for source, name, value in read_constants(store, part.constants, sources):
-            yield Constant(stored.renamed.get(source, source), name, value)
+            renamed = stored.renamed.get(source, source)
+            if not (stored.continues and renamed == part.spans[0].source):
+                yield Constant(renamed, name, value)
     if not stored.rows:
         return
     overlaps = _overlaps(part, stored.first_row, stored.first_row + stored.rows)

@@ -12,7 +12,7 @@ import pytest
 
 import shardmill as sm
 from shardmill.outcomes import JobError
-from shardmill.storage.errors import UsageError
+from shardmill.storage.errors import TransientError, UsageError
 from shardmill.storage.stores import open_store
 from shardmill.storage.stores.objects import ObjectStore
 from shardmill.tasks.faults import Watcher
@@ -199,6 +199,14 @@ def test_twin_runs_share_their_work_and_both_succeed(folder, out):
     assert_tidy(out, range(9))
 
 
+def perform_patiently(job, unit):
+    """A runner tries again too: the winner's intent may be gone before the loser can read it."""
+    try:
+        return perform(job, unit, Watcher())
+    except TransientError:
+        return perform(job, unit, Watcher())
+
+
 def test_of_writers_that_commit_at_once_exactly_one_wins(folder, place):
     for attempt in range(1 if "://" in place else 10):
         out = f"{place}/{attempt}"
@@ -206,7 +214,7 @@ def test_of_writers_that_commit_at_once_exactly_one_wins(folder, place):
         jobs = [Job(make_spec("convert", folder / name, out, mode="append")) for name in ("b.h5", "c.h5")]
         units = [advance_to(job, "merge") for job in jobs]
         with ThreadPoolExecutor() as pool:
-            outcomes = list(pool.map(perform, jobs, units, [Watcher()] * 2))
+            outcomes = list(pool.map(perform_patiently, jobs, units))
         winner = [outcome.state for outcome in outcomes].index("committed")
         assert "another job committed" in outcomes[1 - winner].message
         assert_tidy(out, [0, 1, 2, *([3, 4, 5], [6, 7, 8])[winner]])

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import shardmill as sm
 from shardmill.outcomes import JobError
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.spec import make_spec
@@ -66,6 +67,7 @@ def test_a_dataset_is_split_and_compacted_in_place(tmp_path, out):
         merge(out, out)
     merge(out, out, mode="overwrite", shard_size=50_000)
     assert len(part_names(out)) == 6
+    assert [bool(part.constants) for part in catalog(out).parts] == [True] + [False] * 5
     assert merge(out, out, mode="overwrite").constants("a.h5") == {"@first": 0}
     assert_tidy(out, range(1000))
     assert (len(part_names(out)), verify(out)) == (1, [])
@@ -144,3 +146,24 @@ def test_rows_that_would_repeat_are_refused(three, folder, tmp_path, out):
         merge([three[0], tmp_path / "newer"], out)
     with pytest.raises(UsageError, match="there is no dataset"):
         merge([three[0], folder], out)
+
+
+def test_datasets_from_memory_merge_with_converted_ones(three, tmp_path, out):
+    sm.write({"n": [20, 21]}, tmp_path / "w1")
+    sm.write({"n": [22]}, tmp_path / "w2")
+    merge([three[0], tmp_path / "w1"], out)
+    for _ in range(2):
+        dataset = merge(tmp_path / "w2", out, mode="append")
+    assert_tidy(out, [0, 1, 2, 20, 21, 22])
+    assert len(dataset.sources) == 3
+    with pytest.raises(UsageError, match="not all read in one way"):
+        convert(tmp_path / "in", out, mode="append")
+
+
+def test_different_groups_of_one_file_merge(tmp_path, out):
+    path = write_h5(tmp_path / "a.h5", {"train/n": [0, 1], "test/n": [2]})
+    for name in ("train", "test"):
+        convert(path, tmp_path / name, groups=name, rows="slices")
+    dataset = merge([tmp_path / "train", tmp_path / "test"], out)
+    assert list(dataset["_source"]) == ["a.h5::train", "a.h5::train", "a.h5::test"]
+    assert_tidy(out, range(3))

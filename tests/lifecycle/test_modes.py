@@ -210,6 +210,22 @@ def test_a_dataset_that_lost_its_parts_is_not_called_finished(folder, out):
     assert_tidy(out, range(9))
 
 
+def test_overwrite_mends_a_dataset_whose_catalog_is_damaged(folder, out):
+    convert(folder, out)
+    next(out.glob("__shardmill__/catalogs/*")).write_text("{")
+    convert(folder, out, mode="overwrite")
+    assert verify(out) == []
+
+
+def test_discarding_a_run_spares_a_write_that_is_under_way(folder, out):
+    def batches():
+        yield from ({"n": [number]} for number in range(3))
+        Job(make_spec("convert", folder, out)).discard()
+
+    sm.write(batches(), out, batched=True, shard_size=1)
+    assert_tidy(out, range(3))
+
+
 def test_a_refused_run_can_be_discarded_without_harm_to_others(folder, out):
     def refused():
         job = Job(make_spec("convert", folder, out, mode="overwrite", shard_size=A_FILE))

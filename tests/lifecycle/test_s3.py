@@ -18,6 +18,7 @@ from shardmill.tasks.spec import make_spec
 from support import cli, convert, run, verify, write_numbered
 from support.datasets import advance_to
 from support.s3 import upload
+from support.servers import RedisServer, Worker
 
 DATA = random.Random(0).randbytes(1 << 20) * 40
 
@@ -35,6 +36,15 @@ def test_the_command_converts_from_one_prefix_to_another(bucket, tmp_path, s3_se
     assert sm.open(f"{bucket}/in/out")["n"].tolist() == list(range(12))
     assert verify(f"{bucket}/in/out") == []
     assert convert(f"{bucket}/*/f[01].h5", tmp_path / "out").sources == ["in/f0.h5", "in/f1.h5"]
+
+
+def test_a_worker_converts_and_then_syncs_within_a_bucket(bucket, tmp_path):
+    with RedisServer(tmp_path) as redis, Worker(redis.url, tmp_path, slots=1) as worker:
+        worker.ready()
+        for counts in ([2, 3], [2, 3, 4]):
+            upload(write_numbered(tmp_path / "in", counts), f"{bucket}/in")
+            job = sm.submit(f"{bucket}/in", f"{bucket}/out", mode="sync", redis=redis.url)
+            assert job.wait()["n"].tolist() == list(range(sum(counts)))
 
 
 @pytest.mark.parametrize(
