@@ -7,9 +7,10 @@ from collections.abc import Collection, Sequence
 from shardmill.storage.errors import UsageError
 from shardmill.storage.types import BYTES, TEXT, Record
 from shardmill.tasks.layout.census import Cohort
+from shardmill.tasks.layout.siblings import MOST
 
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val(?:id)?|dev|eval)(?:ing|ation|set)?(?![a-z])", re.IGNORECASE)
-_FEW = 4  # Lengths up to this (colours, axes, corners) often coincide.
+FEW = 4  # Lengths up to this (colours, axes, corners) often coincide.
 
 
 def ask(problem: str, *readings: tuple[str, str]) -> UsageError:
@@ -38,7 +39,7 @@ def check_lengths(cohorts: Sequence[Cohort], main: str, columns: Collection[str]
     first = cohorts[0]
     for name in first.arrays:
         having = [cohort for cohort in cohorts if name in cohort.arrays]
-        if name == main:
+        if name == main or first.arrays[name].marks.use == "whole":
             continue
         if all(_is_other_table(cohort, main, name) for cohort in having):
             raise _two_tables(first, main, name)
@@ -58,8 +59,11 @@ def _is_off_by_one(cohort: Cohort, main: str, name: str) -> bool:
     is_table = isinstance(ours.element, Record) and isinstance(theirs.element, Record)
     if is_table or theirs.marks.use or ours.element in (TEXT, BYTES) or ours.slots[0] in theirs.slots:
         return False
+    others = (each for each in cohort.arrays if cohort.slot(each) not in (ours.slots[0], *theirs.slots))
+    if sum(cohort.nbytes[each] for each in others) > (1 - MOST) * sum(cohort.weights):
+        return False  # It is a mixed bag, which no choice of rows would cut.
     lengths = [(sizes[ours.slots[0]], sizes[theirs.slots[0]]) for sizes in cohort.sizes]
-    return all(abs(one - other) == 1 and min(one, other) > 1 for one, other in lengths)
+    return all(abs(one - other) == 1 and min(one, other) > 2 for one, other in lengths)
 
 
 def _off_by_one(cohort: Cohort, main: str, name: str) -> UsageError:
@@ -78,7 +82,7 @@ def _as_long(cohort: Cohort, name: str) -> list[str]:
 
 def _may_be_coordinate(cohort: Cohort, name: str) -> bool:
     member, slot = cohort.arrays[name], cohort.slot(name)
-    if len(member.slots or ()) > 1 or member.marks.use or cohort.shape(name)[0] <= _FEW:
+    if len(member.slots or ()) > 1 or member.marks.use or cohort.shape(name)[0] <= FEW:
         return False
     if member.element in (TEXT, BYTES) or isinstance(member.element, Record):
         return False
@@ -116,7 +120,7 @@ def _is_other_table(cohort: Cohort, main: str, name: str) -> bool:
         and len(splits) == 2
     ):
         return True
-    if ours.slots[0] in theirs.slots or length <= _FEW:
+    if ours.slots[0] in theirs.slots or length <= FEW:
         return False
     if ours.marks.label and theirs.marks.label:
         # A small frame beside a large one describes it.

@@ -10,7 +10,7 @@ from shardmill.tasks.layout.blocks import decode_form, encode
 from shardmill.tasks.layout.census import Cohort, count_forms
 from shardmill.tasks.layout.decision import Decision, decode_decision
 from shardmill.tasks.layout.patterns import Pattern
-from shardmill.tasks.layout.proposals import sibling_patterns, wrapper_pattern
+from shardmill.tasks.layout.proposals import sibling_patterns, unlike_units, wrapper_pattern
 from shardmill.tasks.layout.siblings import MOST
 from shardmill.tasks.layout.survey import Survey, SurveyedFile, regroup
 from shardmill.tasks.layout.variables import ANY_MEANING, STORED
@@ -108,10 +108,14 @@ class Arranger:
         """Siblings are the units if most files have them, and they hold nearly all the bytes of those."""
         for pattern in sibling_patterns(self._files):
             census = self._count(pattern)
-            having = [survey for survey in census.surveys if survey.blocks]
-            lacking = sum(not survey.blocks and survey.nbytes > 0 for survey in census.surveys)
-            inside, total = sum(each.inside_bytes for each in having), sum(each.nbytes for each in having)
-            if len(having) >= lacking and inside >= MOST * total:
+            if pattern.segments[-1] == "*" and (unlike := unlike_units(census.units, census.surveys)):
+                census = self._count(replace(pattern, but=pattern.but | unlike))
+            having = [("", [survey.outside]) for survey in census.surveys if survey.blocks]
+            lacking = [("", [survey.outside]) for survey in census.surveys if not survey.blocks]
+            inside = sum(cohort.data_bytes for cohort in census.units)
+            outside = sum(cohort.data_bytes for cohort in count_forms(having))
+            others = sum(cohort.count for cohort in count_forms(lacking) if cohort.data_bytes)
+            if len(having) >= others and inside >= MOST * (inside + outside):
                 return census._replace(are_siblings=True)
         census = self._count(Pattern())
         wrapper = wrapper_pattern(census.units)

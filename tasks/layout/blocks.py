@@ -54,7 +54,7 @@ class Unit(msgspec.Struct, frozen=True, array_like=True, gc=False):
     path: str
     form: int
     sizes: tuple[int, ...]  # The distinct lengths of its axes.
-    nbytes: int  # Of what is kept.
+    nbytes: int  # Of what is kept and can be read.
 
 
 class Block(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -115,7 +115,8 @@ def pack(units: Sequence[Contents], wishes: Wishes) -> Block:
             weights.append(own)
         else:
             weights[number] = list(map(operator.add, weights[number], own))
-        packed.append(Unit(path, number, tuple(slots), sum(own)))
+        nbytes = sum([size for size, member in zip(own, form, strict=True) if not member.problem])
+        packed.append(Unit(path, number, tuple(slots), nbytes))
         places.append(_places(variables))
     data, inflated = encode(places), 0
     if len(units) > 1 and len(data) > _COMPRESS_FROM_BYTES:

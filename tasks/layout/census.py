@@ -11,7 +11,7 @@ class Cohort:
     """All the units that have one form."""
 
     def __init__(self, form: bytes, example: str, sizes: tuple[int, ...]) -> None:
-        self.members = decode_form(form)
+        self.form, self.members = form, decode_form(form)
         self.example, self.example_sizes = example, sizes
         self.count = 0
         self.weights = [0] * len(self.members)
@@ -23,18 +23,23 @@ class Cohort:
 
     @functools.cached_property
     def nbytes(self) -> dict[str, int]:
-        return {member.name: weight for member, weight in zip(self.members, self.weights, strict=True)}
+        return {
+            each.name: weight for each, weight in zip(self.members, self.weights, strict=True) if each.is_kept
+        }
 
     @functools.cached_property
     def datasets(self) -> dict[str, Member]:
-        """Those that are kept, and that nobody has said to be constants."""
-        return {
-            member.name: member
-            for member in self.members
-            if member.attribute is None
-            and member.is_kept
-            and not (member.wish.constant or member.marks.use == "aside")
-        }
+        """Those that are kept and are not known to be constants. What is aside counts if it is all."""
+        free = [
+            each
+            for each in self.members
+            if each.attribute is None and each.is_kept and not each.wish.constant
+        ]
+        return {each.name: each for each in [each for each in free if each.marks.use != "aside"] or free}
+
+    @property
+    def data_bytes(self) -> int:
+        return sum(self.nbytes[name] for name, member in self.datasets.items() if member.marks.use != "aside")
 
     @functools.cached_property
     def arrays(self) -> dict[str, Member]:
@@ -54,6 +59,10 @@ class Cohort:
         """Datasets with the same slot have the same length."""
         slots = self.datasets[name].slots
         return slots[0] if slots else None
+
+    def lengths(self, name: str) -> set[int]:
+        slot = self.slot(name)
+        return set() if slot is None else {sizes[slot] for sizes in self.sizes}
 
     def is_empty_along(self, name: str) -> bool:
         return self.slot(name) == EMPTY_SLOT

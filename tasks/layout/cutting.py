@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import msgspec
@@ -145,8 +145,7 @@ class Cutter:
     def _ranges(self, unit: Contents, assignment: Assignment, rows: int, nbytes: int) -> Iterator[Split]:
         """Cut at the edges of the chunks of the largest column. Only the first range has the constants."""
         columns = [unit.variables[place] for place in assignment.columns.values()]
-        largest = max(columns, key=lambda variable: variable.nbytes)
-        chunk = largest.stored[0].chunk_rows if _keeps_rows(largest) else 1
+        chunk = chunk_rows(columns)
         step = math.ceil(rows / (math.ceil(nbytes / self._size) * chunk)) * chunk
         for start in range(0, rows, step):
             stop = min(rows, start + step)
@@ -167,8 +166,14 @@ class Cutter:
         return variable.but(stored=(done[first], *others))
 
 
+def chunk_rows(columns: Iterable[Variable]) -> int:
+    """Cuts at multiples of this decode nothing of the largest column twice."""
+    largest = max(columns, key=lambda variable: variable.nbytes, default=None)
+    return largest.stored[0].chunk_rows if largest and _keeps_rows(largest) else 1
+
+
 def _keeps_rows(variable: Variable) -> bool:
-    return variable.decoder is None or variable.decoder.keeps_rows
+    return variable.decoder is None or variable.decoder.keeps_rows(variable)
 
 
 def _unify(schemas: dict[Schema, str]) -> Schema:
@@ -194,4 +199,7 @@ def _finish(schema: Schema, attached: Fields, nested: bool) -> Schema:
     """A unit's own column hides one of the same name from outside it."""
     columns = dict(schema.fields)
     columns |= {name: kind for name, kind in attached if name not in columns}
-    return Record.of(nest(columns, Record.of) if nested else columns)
+    if nested:
+        limits.check_nesting(columns)
+        columns = nest(columns, Record.of)
+    return Record.of(columns)

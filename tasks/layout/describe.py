@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from shardmill.storage.files import some_of
 from shardmill.storage.types import Type
-from shardmill.storage.unify import TypeConflict, unify
 from shardmill.tasks.layout.blocks import Member
 from shardmill.tasks.layout.census import Cohort
 from shardmill.tasks.layout.decision import Decision, Part
 from shardmill.tasks.layout.patterns import NUMBER, template
+from shardmill.tasks.layout.variables import common_type
 from shardmill.tasks.sources.base import Role
 
 _ROLES_IN_FULL = 256  # Beyond this many, names that differ only in their numbers share a role.
@@ -36,7 +36,7 @@ def sentence(decision: Decision, cohorts: Sequence[Cohort]) -> str:
     listed = some_of([decision.column_name(columns[name]) for name in names])
     marks, where = columns[names[0]].marks, f", in each {unit}" if decision.units else ""
     if marks.axis:
-        return f"A row is one {marks.axis!r} of {listed}{where}."
+        return f"A row is one slice along the dimension {marks.axis!r} of {listed}{where}."
     if marks.label and decision.table:
         return f"A row is one row of the table {decision.table.rstrip('/')}{where}."
     return f"A row is one slice along the first axis of {listed}{where}."
@@ -103,10 +103,7 @@ def _type(seen: Seen, skipped_axes: int) -> str:
     types: dict[Type, None] = {
         member.type(cohort.common_sizes, skipped_axes): None for cohort, member in seen
     }
-    try:
-        return str(unify(types))
-    except TypeConflict:
-        return " or ".join(sorted(map(str, types))[:3])
+    return str(common_type(types) or " or ".join(sorted(map(str, types))[:3]))
 
 
 def notes(cohorts: Iterable[Cohort]) -> list[str]:

@@ -1,12 +1,13 @@
 """How large a row, and how deep a tree, may be."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from shardmill.storage.errors import InputError
 from shardmill.tasks.layout.variables import Variable
 
 MAX_DEPTH = 100
+MAX_NESTED_DEPTH = 32  # Arrow reads types up to 64 deep, and a column has levels of its own.
 MAX_ROW_BYTES = 4 << 30
 MAX_ROW_CELLS = 2**31 - 1  # Of one array. Arrow counts a fixed-size list's cells in 32 bits.
 
@@ -17,13 +18,9 @@ def check_depth(path: str) -> None:
         raise InputError(f"its groups nest more than the limit of {MAX_DEPTH} deep: --exclude {top!r}")
 
 
-def check_paths(count: int, file_bytes: int) -> None:
-    """Groups that link to one another can have exponentially many paths. Any real object takes space."""
-    if count > (limit := 100_000 + file_bytes // 16):
-        raise InputError(
-            f"its links multiply into more than {limit:,} paths, the limit for a file of its size: "
-            "--exclude the groups that repeat"
-        )
+def check_nesting(columns: Iterable[str]) -> None:
+    if deep := next((name for name in columns if name.count("/") > MAX_NESTED_DEPTH), None):
+        raise InputError(f"{deep!r} is deeper than the limit of {MAX_NESTED_DEPTH} structs: leave out --nest")
 
 
 def check_row(sliced: Sequence[Variable], whole: Sequence[Variable]) -> None:

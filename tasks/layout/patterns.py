@@ -10,6 +10,7 @@ import msgspec
 
 NUMBER = "\0"  # Stands for a number in a segment. No name holds it.
 
+_DIGIT = re.compile("[0-9]")
 _UUID = "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _NUMBER = re.compile(rf"(?:{_UUID}|(?:(?<![0-9A-Za-z])-)?[0-9]++(?:\.[0-9]++)?)")
 
@@ -51,6 +52,10 @@ def _compiled(segment: str) -> re.Pattern[str]:
 def template(name: str) -> str:
     """The same text for all names that differ only in their numbers."""
     return _NUMBER.sub(NUMBER, name)
+
+
+def has_number(name: str) -> bool:
+    return _DIGIT.search(name) is not None
 
 
 def literal(names: Iterable[str]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from shardmill.tasks.layout.census import Cohort, count_forms
 from shardmill.tasks.layout.patterns import Pattern, generalise, literal
-from shardmill.tasks.layout.survey import SurveyedFile
+from shardmill.tasks.layout.survey import Survey, SurveyedFile
 
 
 def sibling_patterns(files: Sequence[SurveyedFile]) -> Iterator[Pattern]:
@@ -38,6 +38,25 @@ def _only_child(file: Cohort, segments: tuple[str, ...]) -> Pattern | None:
     if len(names) == len(segments) and Pattern(segments[-1:]).unit_of(names[-1]):
         return Pattern((*literal(names[:-1]), segments[-1]))
     return None
+
+
+def unlike_units(cohorts: Sequence[Cohort], surveys: Sequence[Survey]) -> frozenset[str]:
+    """Units that have no dataset that most have. A probe that saw only some of them could not tell."""
+    holders = Counter[tuple[str, int]]()
+    for cohort in cohorts:
+        holders.update(dict.fromkeys(_datasets(cohort), cohort.count))
+    half = sum(cohort.count for cohort in cohorts) / 2
+    usual = {dataset for dataset, count in holders.items() if count > half}
+    unlike = {cohort.form for cohort in cohorts if usual and usual.isdisjoint(_datasets(cohort))}
+    blocks = (block for survey in surveys for block in survey.blocks if unlike.intersection(block.forms))
+    return frozenset(
+        unit.path for block in blocks for unit in block.units if block.forms[unit.form] in unlike
+    )
+
+
+def _datasets(cohort: Cohort) -> list[tuple[str, int]]:
+    """A unit that is itself a dataset has no name for it, so there its rank must do."""
+    return [(each.path, 0 if each.path else len(each.slots or ())) for each in cohort.datasets.values()]
 
 
 def wrapper_pattern(files: Sequence[Cohort]) -> Pattern:

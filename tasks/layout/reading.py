@@ -11,7 +11,7 @@ from shardmill.storage.conform import type_of
 from shardmill.storage.types import array_of
 from shardmill.tasks.layout.assignment import Assignment, assign
 from shardmill.tasks.layout.blocks import source_name, unpack
-from shardmill.tasks.layout.cutting import Portion
+from shardmill.tasks.layout.cutting import Portion, chunk_rows
 from shardmill.tasks.layout.decision import Decision
 from shardmill.tasks.layout.nesting import nest
 from shardmill.tasks.layout.values import Values
@@ -19,7 +19,12 @@ from shardmill.tasks.layout.variables import Variable
 from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Rows
 from shardmill.tasks.sources.tree import Tree
 
-_LEAST_COLUMN_BYTES = 16 << 10  # Of a batch. With very many columns, their overhead would swamp less.
+_LEAST_COLUMN_BYTES, _LARGEST_BATCH_BYTES = 32 << 10, 16 << 20
+
+
+def _batch_bytes(columns: int) -> int:
+    """With hundreds of columns, what each costs in every batch would swamp a small one."""
+    return min(max(BATCH_BYTES, _LEAST_COLUMN_BYTES * columns), _LARGEST_BATCH_BYTES)
 
 
 class _Unit(NamedTuple):
@@ -116,8 +121,9 @@ class PortionReader:
         attached = {name: row for name, row in self._outside.items() if name not in columns} | attached
         row_bytes = sum(each.nbytes for each in columns.values()) / unit.rows
         row_bytes += sum(row.nbytes for row in attached.values())
-        batch_bytes = max(BATCH_BYTES, _LEAST_COLUMN_BYTES * min(len(columns), 1024))
-        rows = range(start, stop, max(1, int(batch_bytes / max(1, row_bytes))))
+        step = max(1, int(_batch_bytes(len(columns)) / max(1, row_bytes)))
+        chunk = chunk_rows(columns.values())
+        rows = range(start, stop, step - step % chunk or step)
         streams = {name: values.slices(variable, rows) for name, variable in columns.items()}
         repeated: dict[str, pa.Array] = {}
         if attached:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardmill.storage.types import BYTES, TEXT, Type
-from shardmill.storage.unify import TypeConflict, unify
 from shardmill.tasks.layout import ambiguity
 from shardmill.tasks.layout.blocks import SINGLE_SLOT
 from shardmill.tasks.layout.census import Cohort
 from shardmill.tasks.layout.decision import Decision
 from shardmill.tasks.layout.siblings import MOST
+from shardmill.tasks.layout.variables import common_type
 
 _RELATED_SHARE = 0.25  # Of a unit's bytes, which another must have too if they are of one kind.
 _DECLARED_SHARE = 0.5  # Enough for rows along a dimension that the file names.
@@ -66,13 +66,9 @@ def as_whole(cohorts: Sequence[Cohort], decision: Decision) -> Decision:
         for member, part in zip(cohort.members, decision.parts(cohort.members, is_unit=True), strict=True):
             if part == "column" and member.attribute is not None:
                 types.setdefault(member.name, set()).add(member.type(cohort.common_sizes))
-    demoted = set()
-    for name, kinds in types.items():
-        try:
-            unify(kinds)
-        except TypeConflict:
-            demoted.add(name)
-    return replace(decision, demoted=frozenset(demoted))
+    return replace(
+        decision, demoted=frozenset(name for name, kinds in types.items() if not common_type(kinds))
+    )
 
 
 def _count(cohorts: Collection[Cohort]) -> int:
@@ -156,31 +152,28 @@ def _ranking(cohorts: Sequence[Cohort]) -> dict[str, int]:
 
 
 def _runs_along(cohort: Cohort, name: str, lead: str) -> bool:
-    axes = {cohort.datasets[each].marks.axis for each in (name, lead)} - {""}
-    return cohort.slot(name) == cohort.slot(lead) and len(axes) <= 1
+    ours, theirs = cohort.datasets[name].marks, cohort.datasets[lead].marks
+    if len({ours.axis, theirs.axis} - {""}) > 1 or ours.use == "whole" != theirs.use:
+        return False
+    return cohort.slot(name) == cohort.slot(lead)
 
 
 def _varies(cohorts: Collection[Cohort], name: str) -> bool:
-    slots = ((cohort, cohort.slot(name)) for cohort in cohorts if name in cohort.arrays)
-    return len({sizes[slot or 0] for cohort, slot in slots for sizes in cohort.sizes}) > 1
+    return len({length for cohort in cohorts if name in cohort.arrays for length in cohort.lengths(name)}) > 1
 
 
 def _share(lengths: Lengths) -> float:
-    """Of the bytes, less those of headers and of what labels the other axes of the columns."""
+    """Of the bytes that are not headers, and do not label the other axes of the columns."""
     inside = outside = 0
     for cohort, lead in lengths.leads.items():
         columns = [member for name, member in cohort.arrays.items() if name in lengths.columns]
-        other_axes = {slot for member in columns for slot in (member.slots or ())[1:]} - {SINGLE_SLOT}
-        has_rows = cohort.slot(lead) != SINGLE_SLOT
+        other_axes = {(slot,) for each in columns for slot in (each.slots or ())[1:] if slot != SINGLE_SLOT}
+        is_long = max(cohort.lengths(lead)) > ambiguity.FEW
         for name, member in cohort.datasets.items():
-            slots = member.slots or ()
-            is_header = (
-                has_rows and (cohort.is_empty_along(lead) or member.element in (TEXT, BYTES)) and not slots
-            )
+            is_text = member.element in (TEXT, BYTES)
+            is_header = not member.slots and (cohort.is_empty_along(lead) or (is_long and is_text))
             if name in lengths.columns:
                 inside += cohort.nbytes[name]
-            elif not (
-                is_header or member.marks.use == "coordinate" or (len(slots) == 1 and slots[0] in other_axes)
-            ):
+            elif not (is_header or member.marks.use == "coordinate" or member.slots in other_axes):
                 outside += cohort.nbytes[name]
     return inside / (inside + outside) if outside else 1

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from shardmill.storage.types import Record
-from shardmill.tasks.layout.patterns import NUMBER, Pattern, literal, segment_for, template
-from shardmill.tasks.layout.variables import Variable
+from shardmill.storage.types import Record, Type
+from shardmill.tasks.layout.patterns import Pattern, has_number, segment_for, template
+from shardmill.tasks.layout.variables import Variable, common_type
 
 MOST = 0.9  # The share of the bytes that rows must hold.
 MANY = 64  # From this many siblings on, their names do not matter.
@@ -33,16 +33,26 @@ class _Node:
         return f"{self.parent.path}/{self.name}".removeprefix("/") if self.parent else ""
 
     def datasets(self, prefix: str = "") -> Iterator[tuple[str, Variable]]:
-        """Each under its path from here, less its numbers."""
+        """Each under its path from here."""
         if self.dataset:
             yield prefix, self.dataset
         for name, child in self.children.items():
-            yield from child.datasets(f"{prefix}/{template(name)}")
+            yield from child.datasets(f"{prefix}/{name}")
 
 
-def find_units(datasets: Sequence[Variable]) -> Finding:
-    """Go down the tree by the heaviest branches, until they are a family of siblings."""
-    if len(datasets) < MANY and NUMBER not in template("/".join(each.path for each in datasets)):
+def may_be_in_unit(variable: Variable) -> bool:
+    """Whether it is a dataset that counts. The parts of one whole, such as a model's layers, do not."""
+    marks = variable.marks
+    is_part = marks.use == "aside" or (marks.use == "whole" and not marks.axis)
+    return variable.attribute is None and bool(variable.stored) and not is_part
+
+
+def find_units(datasets: Sequence[Variable], crowd_depth: int = 0) -> Finding:
+    """Go down the tree by the heaviest branches, until they are a family of siblings.
+
+    Those at `crowd_depth` are a sample of so many that they cannot be anything but units.
+    """
+    if not crowd_depth and len(datasets) < MANY and not has_number("".join([each.path for each in datasets])):
         return Finding()
     root = _grow(datasets)
     found, level = Finding(), [root]
@@ -50,26 +60,15 @@ def find_units(datasets: Sequence[Variable]) -> Finding:
     while children := [child for node in level for child in node.children.values()]:
         outer, (level, unlike) = level, _heaviest(children, root.nbytes)
         segments += ("*" if unlike else segment_for(node.name for node in level),)
-        if not _is_family(level, segments[-1]):
+        is_crowd = len(segments) == crowd_depth
+        if not is_crowd and not _is_family(level, segments[-1]):
             continue
         pattern = Pattern(segments, frozenset(node.path for node in unlike))
-        if _are_columns(level, segments[-1], datasets):
+        if not is_crowd and _are_columns(level, segments[-1], datasets):
             return found if found.units else Finding(declined=pattern)
         if not found.units or _is_nested_series(outer, level):
             found = Finding(pattern)
     return found
-
-
-def crowd_units(group: str, datasets: Sequence[Variable]) -> Pattern:
-    """The members of a group that has too many for them to be columns."""
-    node, names = _grow(datasets), list(filter(None, group.split("/")))
-    for name in names:
-        node = node.children.get(name, node)
-    members, unlike = _heaviest(list(node.children.values()), node.nbytes)
-    if not members:
-        return Pattern()
-    last = "*" if unlike else segment_for(member.name for member in members)
-    return Pattern((*literal(names), last), frozenset(each.path for each in unlike))
 
 
 def _grow(datasets: Sequence[Variable]) -> _Node:
@@ -129,8 +128,16 @@ def _contents(node: _Node) -> dict[Hashable, int]:
 def _is_family(nodes: list[_Node], segment: str) -> bool:
     if len({node.name for node in nodes}) < (MANY if segment == "*" else 2):
         return False
+    bare = {node.dataset.element for node in nodes if node.dataset}
+    if len(nodes) < MANY and not _share_a_type(bare):
+        return False
     like = len(_alike(nodes))
     return like == len(nodes) if segment == "*" else like > len(nodes) / 2
+
+
+def _share_a_type(elements: set[Type]) -> bool:
+    fields = {element.names for element in elements if isinstance(element, Record)}
+    return len(fields) <= 1 and (not elements or common_type(elements) is not None)
 
 
 def _are_columns(nodes: list[_Node], segment: str, datasets: Sequence[Variable]) -> bool:

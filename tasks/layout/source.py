@@ -14,7 +14,7 @@ from shardmill.tasks.layout.cutting import Cutter, Portion
 from shardmill.tasks.layout.decision import decode_decision
 from shardmill.tasks.layout.patterns import Pattern
 from shardmill.tasks.layout.reading import PortionReader
-from shardmill.tasks.layout.siblings import Finding, crowd_units, find_units
+from shardmill.tasks.layout.siblings import Finding, find_units, may_be_in_unit
 from shardmill.tasks.layout.survey import gather, regroup, surveyed
 from shardmill.tasks.layout.variables import Variable
 from shardmill.tasks.layout.walk import Section, Walk
@@ -39,9 +39,7 @@ class TreeSource(Source):
             def may_stop(group: str) -> bool:
                 return part is None and (self.options.raw or conventions.may_divide(tree, group))
 
-            variables, sections = Walk(tree, self._wishes, file.size).run(
-                part.paths if part else [""], may_stop
-            )
+            variables, sections = Walk(tree, self._wishes).run(part.paths if part else [""], may_stop)
             if not self.options.raw:
                 variables = conventions.apply(tree, variables)
         units, declined = self._guess_units(variables, part)
@@ -52,14 +50,10 @@ class TreeSource(Source):
     def _guess_units(self, variables: list[Variable], section: Section | None) -> Finding:
         if self.options.groups or self.options.rows != "auto":
             return Finding(Pattern.parse(self.options.groups))
-        datasets = [
-            each for each in variables if each.attribute is None and each.stored and each.marks.use != "aside"
-        ]
+        datasets = [each for each in variables if may_be_in_unit(each)]
         if self._wishes.globs:
             datasets = self._wishes.likely_columns(datasets)
-        if section and section.is_crowd:
-            return Finding(crowd_units(section.group, datasets))
-        return find_units(datasets)
+        return find_units(datasets, section.paths[0].count("/") + 1 if section and section.is_crowd else 0)
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         arranger = Arranger([surveyed(probed) for probed in files], self.options, self._wishes)

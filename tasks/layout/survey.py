@@ -1,11 +1,13 @@
 """What a probe found, sorted into units and the rest."""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
+from shardmill.storage.files import natural_order
 from shardmill.tasks.layout.blocks import Block, Contents, decode_form, pack, unpack
 from shardmill.tasks.layout.patterns import Pattern
 from shardmill.tasks.layout.variables import STORED, Variable, name_of
@@ -14,7 +16,6 @@ from shardmill.tasks.sources.base import Probed
 
 _BLOCK_UNITS = 1024
 _BLOCK_VARIABLES = 16_384
-_UNDECODED = "kept as stored, as it cannot be decoded in one way in every file"
 
 
 class Survey(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -39,6 +40,7 @@ class SurveyedFile(NamedTuple):
     surveys: list[Survey]
 
 
+_natural_order = functools.lru_cache(maxsize=1024)(natural_order)
 _SURVEY = msgspec.msgpack.Decoder(Survey)
 
 
@@ -79,21 +81,37 @@ def regroup(file: SurveyedFile, pattern: Pattern, undecoded: Collection[str], wi
     """The whole file under the pattern that was chosen. Only what a probe guessed wrongly is packed again."""
     if len(file.surveys) == 1 and not undecoded and file.surveys[0].pattern == pattern:
         return file.surveys[0]
+    fitting = [_fits(survey, pattern, undecoded) for survey in file.surveys]
+    survey = _join(file.surveys, fitting, pattern, undecoded, wishes)
+    if any(one.units[-1].path == other.units[0].path for one, other in itertools.pairwise(survey.blocks)):
+        # Sections began inside a unit, so each has only some of it.
+        return _join(file.surveys, [False] * len(fitting), pattern, undecoded, wishes)
+    return survey
+
+
+def _join(
+    surveys: list[Survey], fitting: list[bool], pattern: Pattern, undecoded: Collection[str], wishes: Wishes
+) -> Survey:
     outside: list[Variable] = []
     blocks: list[Block] = []
-    misfits: list[Variable] = []
-    for survey in [*file.surveys, None]:
-        if survey and not _fits(survey, pattern, undecoded):
-            misfits += variables_of([survey.outside, *survey.blocks])
+    for fits, pairs in itertools.groupby(zip(fitting, surveys, strict=True), lambda pair: pair[0]):
+        run = [survey for _, survey in pairs]
+        if fits:
+            outside += variables_of([survey.outside for survey in run])
+            blocks += (block for survey in run for block in survey.blocks)
             continue
-        rest, units = _sort(misfits, pattern, wishes)
+        variables = variables_of([block for survey in run for block in (survey.outside, *survey.blocks)])
+        variables.sort(key=_walk_order)
+        rest, units = _sort(variables, pattern, wishes)
         outside += _undo(rest, undecoded).variables
         blocks += _blocks([_undo(unit, undecoded) for unit in units], wishes)
-        misfits = []
-        if survey:
-            outside += variables_of([survey.outside])
-            blocks += survey.blocks
     return Survey(pack([Contents("", outside)], wishes), blocks, pattern)
+
+
+def _walk_order(variable: Variable) -> list[Any]:
+    """The columns of a table stay in its own order."""
+    path = variable.path.removesuffix(variable.marks.label)
+    return [_natural_order(name) for name in path.split("/") if name]
 
 
 def variables_of(blocks: Sequence[Block]) -> list[Variable]:
@@ -120,7 +138,7 @@ def _decoded_names(form: bytes) -> frozenset[str]:
 def _undo(unit: Contents, undecoded: Collection[str]) -> Contents:
     skip = len(unit.path) + bool(unit.path)
     variables = [
-        each.decoder.undone(each).marked(meaning=STORED, note=_UNDECODED)
+        each.decoder.undone(each).marked(meaning=STORED)
         if each.decoder and name_of(each.path[skip:], each.attribute) in undecoded
         else each
         for each in unit.variables

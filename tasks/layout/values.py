@@ -1,18 +1,17 @@
 """Read variables from an open tree, one at a time or one column of many units at once."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage.arrays import Mask, fixed_values
+from shardmill.storage.arrays import Mask
 from shardmill.storage.conform import conform, type_of
 from shardmill.storage.encode import ragged_rows, shape_rows, with_nulls
 from shardmill.storage.types import Enum, Record, Scalar, Type, nullable
 from shardmill.tasks.layout.variables import Variable
-from shardmill.tasks.sources.tree import Array, Tree, join
+from shardmill.tasks.sources.tree import Array, Tree, flatten, join
 
 
 class _SharedStream:
@@ -33,7 +32,7 @@ class Values:
 
     def __init__(self, tree: Tree, *, reference: bool = False) -> None:
         self.tree = tree
-        self.reference = reference  # Decoders then check that what they give recovers what is stored.
+        self.reference = reference
         self._streams: dict[tuple[str, str | None, range], _SharedStream] = {}
 
     def stored_rows(self, array: Array, rows: range) -> Iterator[pa.Array]:
@@ -45,15 +44,18 @@ class Values:
 
     def stored_cells(self, array: Array, rows: range) -> Iterator[pa.Array]:
         shape = array.shape
-        if not shape or 0 in shape[1:] or array.attribute is not None:
-            return itertools.repeat(self.tree.cells([array]), len(rows))
-        return (fixed_values(batch, len(shape) - 1) for batch in self.stored_rows(array, rows))
+        if not shape or array.attribute is not None:
+            return iter([self.tree.cells([array])])
+        return (flatten(batch, array.element, shape[1:]) for batch in self.stored_rows(array, rows))
 
     def slices(self, variable: Variable, rows: range) -> Iterator[pa.Array]:
         if variable.decoder is None:
             return self.tree.slices(variable.stored[0], rows.start, rows.stop, rows.step)
         shape = (variable.shape or ())[1:]
-        batches = zip(rows, variable.decoder.cells(self, variable, rows), strict=True)
+        nothing = (conform(pa.nulls(0), variable.element) for _ in rows)
+        batches = zip(
+            rows, nothing if 0 in shape else variable.decoder.cells(self, variable, rows), strict=True
+        )
         return (shape_rows(cells, min(rows.step, rows.stop - start), shape) for start, cells in batches)
 
     def whole(self, variable: Variable) -> pa.Array:

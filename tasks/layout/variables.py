@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+import math
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 import pyarrow as pa
 
-from shardmill.storage.types import NULL, Type
+from shardmill.storage.types import NULL, Type, arrow_type
+from shardmill.storage.unify import TypeConflict, unify
 from shardmill.tasks.sources.tree import Array
 
 if TYPE_CHECKING:
@@ -46,16 +48,30 @@ UNMARKED = Marks()
 class Decoder(msgspec.Struct, frozen=True, array_like=True, tag=True):
     """Turns stored cells into a variable's own. This one changes nothing."""
 
-    keeps_rows: ClassVar[bool] = True  # A range of rows needs only that range of the first stored array.
+    def keeps_rows(self, variable: Variable) -> bool:
+        """Whether a range of its rows needs only that range of its first stored array."""
+        return bool(variable.shape) and (variable.shape or ())[:1] == (variable.stored[0].shape or ())[:1]
 
     def cells(self, values: Values, variable: Variable, rows: range) -> Iterator[pa.Array]:
         """The cells of `rows.step` rows at a time, flat. A scalar counts as one row."""
-        return values.stored_cells(variable.stored[0], rows)
+        if self.keeps_rows(variable):
+            batches = values.stored_cells(variable.stored[0], rows)
+            return (self.convert(cells, variable, check=values.reference) for cells in batches)
+        cells = self.convert(values.tree.cells(variable.stored[:1]), variable, check=values.reference)
+        width = math.prod((variable.shape or ())[1:])
+        return (cells[start * width : min(rows.stop, start + rows.step) * width] for start in rows)
+
+    def convert(self, cells: pa.Array, variable: Variable, *, check: bool) -> pa.Array:
+        """With `check`, fail unless the result recovers the stored cells."""
+        return cells
 
     def undone(self, variable: Variable) -> Variable:
         """The variable in the form that every file can give."""
         array = variable.stored[0]
-        return variable.but(shape=array.shape, element=array.element, nbytes=array.nbytes, decoder=Decoder())
+        stored = variable.but(
+            shape=array.shape, element=array.element, nbytes=array.nbytes, decoder=Decoder()
+        )
+        return stored.marked(note="kept as stored, as it cannot be decoded in one way in every file")
 
 
 class Variable(msgspec.Struct, frozen=True, gc=False):
@@ -81,6 +97,10 @@ class Variable(msgspec.Struct, frozen=True, gc=False):
     def name(self) -> str:
         return name_of(self.path, self.attribute)
 
+    @property
+    def arrow(self) -> pa.DataType:
+        return arrow_type(self.element)
+
     def but(self, **changes: Any) -> Variable:
         return msgspec.structs.replace(self, **changes)
 
@@ -91,6 +111,13 @@ class Variable(msgspec.Struct, frozen=True, gc=False):
 def name_of(path: str, attribute: str | None) -> str:
     """The empty path is the unit itself, so a unit that is a dataset needs a name."""
     return path or "data" if attribute is None else f"{path}@{attribute}"
+
+
+def common_type(types: Iterable[Type]) -> Type | None:
+    try:
+        return unify(types)
+    except TypeConflict:
+        return None
 
 
 def join_path(group: str, name: str) -> str:

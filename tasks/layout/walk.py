@@ -34,16 +34,12 @@ class Section(msgspec.Struct, array_like=True):
 class Walk(NamedTuple):
     tree: Tree
     wishes: Wishes
-    file_bytes: int
 
     def run(self, paths: list[str], may_stop: Callable[[str], bool]) -> tuple[list[Variable], list[Section]]:
         """The variables at and under `paths`. At a wide group where `may_stop`, all the rest is sections."""
         variables: list[Variable] = []
         pending = paths[::-1]
-        for count in itertools.count():
-            if not pending:
-                break
-            limits.check_paths(count, self.file_bytes)
+        while pending:
             path = pending.pop()
             names = self._visit(path, variables)
             if len(names) > (CROWD if len(variables) < _LONG_WALK else MANY) and may_stop(path):

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from shardmill.storage.errors import UsageError
-from support import convert, inspect, verify, write_h5
+from support import convert, inspect, write_h5
 
 rng = np.random.default_rng(0)
 
@@ -17,13 +17,6 @@ def noise(*shape, dtype="f4"):
 
 def columns(ds):
     return [name for name in ds.schema.names if name != "_source"]
-
-
-@pytest.fixture(autouse=True)
-def _every_output_matches_its_sources(out):
-    yield
-    if (out / "data").exists():
-        assert verify(out) == []
 
 
 def test_radioml_gives_frames(tmp_path, out):

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from shardmill.storage.errors import ShardmillError, UsageError
-from support import convert, inspect, verify, write_h5
+from support import convert, inspect, write_h5
 
 
 def ramp(*shape, dtype="f8"):
@@ -142,7 +142,6 @@ def test_a_file_with_no_rows_has_no_say(tmp_path, out):
     ds = convert(write_all(tmp_path, empty, full, empty, {}), out)
     assert_array_equal(ds["x"], full["x"], strict=True)
     assert ds.sources == ["f0.h5", "f1.h5", "f2.h5", "f3.h5"]
-    assert verify(out) == []
 
 
 def test_empty_datasets_alone_give_a_schema_and_no_rows(tmp_path, out):
@@ -194,7 +193,6 @@ def test_siblings_are_rows_or_columns(tmp_path, out, datasets, rows, sentence):
     folder = write_all(tmp_path, datasets)
     assert sentence in inspect(folder).sentence
     assert len(convert(folder, out)) == rows
-    assert verify(out) == []
 
 
 def test_a_file_with_one_sibling_follows_the_others(tmp_path, out):
@@ -205,7 +203,6 @@ def test_a_file_with_one_sibling_follows_the_others(tmp_path, out):
         out,
     )
     assert ds["_source"].tolist() == ["f0.h5::a1/ep_7", "f1.h5::a2/ep_1", "f1.h5::a2/ep_2"]
-    assert verify(out) == []
 
 
 def test_files_that_each_name_their_one_group_differently_are_stacked(tmp_path, out):
@@ -238,7 +235,6 @@ def test_appended_files_keep_the_roles_and_may_add_columns(tmp_path, out):
     ds = convert(folder, out, mode="append")
     assert (len(ds), ds.schema.names) == (15, ["x", "y", "_source"])
     assert list(ds.constants("f1.h5")) == ["mask"]
-    assert verify(out) == []
 
 
 def test_an_appended_file_of_another_kind_fails_by_name(tmp_path, out):

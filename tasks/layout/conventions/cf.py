@@ -1,0 +1,210 @@
+"""CF and netCDF-4, wherever their attributes appear: dimensions, and which encoding each variable has."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage.errors import InputError
+from shardmill.storage.types import List, scalar
+from shardmill.tasks.layout.conventions.cf_times import UNITS, Undecodable, plan_times
+from shardmill.tasks.layout.conventions.cf_values import (
+    Characters,
+    Packed,
+    Reinterpreted,
+    can_recover,
+    holds_characters,
+)
+from shardmill.tasks.layout.conventions.inventory import Inventory, is_readable, number_dtype, numbers
+from shardmill.tasks.layout.values import Values
+from shardmill.tasks.layout.variables import Decoder, Use, Variable, join_path
+from shardmill.tasks.sources.base import BATCH_BYTES
+
+NAME = "CF/netCDF"
+_BOOKKEEPING = ("REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_nc3_strict")
+_PACKING = ("scale_factor", "add_offset")
+SIGNS = frozenset(
+    {*_BOOKKEEPING, *_PACKING, "_Unsigned", "units", "CLASS", "DIMENSION_LIST", "_ARRAY_DIMENSIONS"}
+)
+
+_PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
+_CLASH_PREFIX = "_nc4_non_coord_"  # For a variable that has a dimension's name but is not its coordinate.
+_HORIZONTAL = ("latitude", "longitude", "x_coordinate", "y_coordinate")
+
+
+def apply(inventory: Inventory) -> None:
+    file = _File(inventory)
+    for path in file.placeholders:
+        inventory.discard(inventory.under(path), NAME, "a dimension with no values")
+    for name in _BOOKKEEPING:
+        inventory.discard(inventory.having(name).values(), NAME)
+    named = [path for path in file.scales if inventory.text(path, "NAME") == path.rpartition("/")[2]]
+    inventory.discard_attributes(["CLASS"], file.scales, NAME)
+    inventory.discard_attributes(["NAME"], named, NAME)
+    marked = {*file.dimensions, *file.time_units}.union(*map(inventory.having, (*_PACKING, "_Unsigned")))
+    marked.update(path for path in inventory.datasets if _CLASH_PREFIX in path)
+    for variable in inventory.unclaimed(
+        inventory.datasets[path] for path in marked & inventory.datasets.keys()
+    ):
+        try:
+            inventory.replace(variable, file.decode(variable) if is_readable(variable) else variable)
+        except Undecodable as reason:
+            inventory.keep_stored(variable, NAME, str(reason))
+        if axes := file.dimensions.get(variable.path):
+            axis = axes[0].rpartition("/")[2]
+            inventory.remark(variable, convention=NAME, axis=axis, use=file.use(variable.path))
+
+
+class _File:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self.scales = [path for path, kind in inventory.texts("CLASS").items() if kind == "DIMENSION_SCALE"]
+        self.placeholders = {
+            path for path in self.scales if inventory.text(path, "NAME").startswith(_PLACEHOLDER)
+        }
+        self.dimensions = self._dimensions()
+        self.time_units = {
+            path: path for path, units in inventory.texts("units").items() if UNITS.fullmatch(units)
+        }
+        for path in list(self.time_units):  # Bounds take the units of the times that they bound.
+            if bounds := inventory.text(path, "bounds"):
+                self.time_units.setdefault(join_path(path.rpartition("/")[0], bounds), path)
+
+    def _dimensions(self) -> dict[str, list[str]]:
+        """The path of the scale of each axis of each dataset, or "" where it has none."""
+        inventory = self._inventory
+        found = {path: [path] for path in self.scales}
+        for path, attribute in inventory.having("DIMENSION_LIST").items():
+            if isinstance(attribute.element, List):
+                found[path] = [
+                    str((scales or [""])[0] or "").lstrip("/") for scales in inventory.read(attribute)
+                ]
+        for path, attribute in inventory.having("_ARRAY_DIMENSIONS").items():
+            found[path] = [
+                join_path(path.rpartition("/")[0], str(name)) for name in inventory.read(attribute)
+            ]
+        return {path: axes for path, axes in found.items() if axes and path not in self.placeholders}
+
+    def use(self, path: str) -> Use:
+        inventory, axes = self._inventory, self.dimensions[path]
+        first = axes[0]
+        if first == path:
+            return "coordinate"
+        axis = inventory.text(first, "axis").upper()
+        if first in self.time_units or axis == "T" or first.rpartition("/")[2].lower() == "time":
+            return "rows"
+        is_horizontal = (
+            axis in ("X", "Y")
+            or inventory.text(first, "standard_name").endswith(_HORIZONTAL)
+            or inventory.text(first, "units").lower().endswith(("_north", "_east"))
+        )
+        return "whole" if is_horizontal and len(axes) > 1 else ""
+
+    def decode(self, variable: Variable) -> Variable:
+        if (dtype := number_dtype(variable.element)) is not None:
+            variable = self._decode_numbers(variable, dtype)
+        elif holds_characters(variable) and self._spells_along_last_axis(variable):
+            variable = variable.but(shape=(variable.shape or ())[:-1], decoder=Characters())
+            variable = variable.marked(convention=NAME, note="characters joined into text")
+        if _CLASH_PREFIX in variable.path:
+            return variable.but(
+                path=variable.path.replace(_CLASH_PREFIX, ""), decoder=variable.decoder or Decoder()
+            )
+        return variable
+
+    def _spells_along_last_axis(self, variable: Variable) -> bool:
+        axes = self.dimensions.get(variable.path, [])
+        if len(axes) < len(variable.shape or ()):
+            return bool(axes)  # A coordinate does not list its other dimensions.
+        return axes[-1] not in self._counting_dimensions
+
+    @functools.cached_property
+    def _counting_dimensions(self) -> set[str]:
+        """Those that have a coordinate, or are used for anything but the characters of text."""
+        datasets = self._inventory.datasets
+        return {
+            axis
+            for path, axes in self.dimensions.items()
+            if path in datasets
+            for axis in (axes[:-1] if holds_characters(datasets[path]) and axes[0] != path else axes)
+        }
+
+    def _decode_numbers(self, variable: Variable, dtype: np.dtype[Any]) -> Variable:
+        inventory, path = self._inventory, variable.path
+        flags = [str(flag).lower() for flag in inventory.values(path, "_Unsigned")]
+        kind = {("i", "true"): "u", ("u", "false"): "i"}.get((dtype.kind, "".join(flags)), dtype.kind)
+        meant = np.dtype(f"{kind}{dtype.itemsize}")
+        scale, offset = self._factor(path, "scale_factor", 1), self._factor(path, "add_offset", 0)
+        packed = Packed(meant.name, "float64", scale, offset, self._fills(path, meant))
+        if owner := self.time_units.get(path):
+            units, calendar = inventory.text(owner, "units"), inventory.text(owner, "calendar")
+            times, unit = plan_times(units, calendar.strip(), packed, self._batches(variable))
+            return _decoded(variable, times, pa.timestamp(unit), "decoded as times", meaning="time")
+        factors = [
+            inventory.attributes(path)[name] for name in _PACKING if name in inventory.attributes(path)
+        ]
+        if factors and (kind != "f" or (scale, offset) != (1, 0)):
+            wide = self._unpacked_dtype(variable, packed, {str(factor.element) for factor in factors})
+            packed = Packed(meant.name, wide, scale, offset, packed.fills)
+            return _decoded(variable, packed, pa.from_numpy_dtype(wide), "unpacked, with NaN for fill values")
+        if meant != dtype:
+            return _decoded(variable, Reinterpreted(), pa.from_numpy_dtype(meant), "signed as _Unsigned says")
+        return variable
+
+    def _factor(self, path: str, name: str, default: float) -> float:
+        if name not in self._inventory.attributes(path):
+            return default
+        match self._inventory.values(path, name):
+            case [int() | float() as factor] if math.isfinite(factor) and (factor or not default):
+                return float(factor)
+        raise Undecodable(f"its {name} is not one usable number")
+
+    def _fills(self, path: str, dtype: np.dtype[Any]) -> tuple[int | float, ...]:
+        stated = [*self._inventory.values(path, "_FillValue"), *self._inventory.values(path, "missing_value")]
+        fills = {fill for fill in stated if isinstance(fill, int | float) and not math.isnan(fill)}
+        if dtype.kind == "f":
+            return tuple(sorted(map(float, fills)))
+        span, low = 2 ** (8 * dtype.itemsize), np.iinfo(dtype).min
+        is_flipped = "_Unsigned" in self._inventory.attributes(path)
+        whole = (int(fill) for fill in fills if math.isfinite(fill) and fill == int(fill))
+        moved = (
+            (fill - low) % span + low if is_flipped and -span // 2 <= fill < span else fill for fill in whole
+        )
+        return tuple(sorted({fill for fill in moved if low <= fill < low + span}))
+
+    def _unpacked_dtype(self, variable: Variable, packed: Packed, factor_types: set[str]) -> str:
+        """That of the scale and offset, as CF says, unless it is too narrow to recover what is stored."""
+        dtype = np.dtype(packed.stored)
+        if dtype.kind == "f":
+            return "float64"
+        largest = 2.0 ** (8 * dtype.itemsize - (dtype.kind == "i"))
+        for wide in ("float32", "float64") if factor_types == {"float32"} else ("float64",):
+            if can_recover(wide, packed.scale, packed.offset, largest):
+                return wide
+        largest = 1.0
+        for cells in self._batches(variable):
+            stored = numbers(cells).view(dtype)
+            present = stored[~np.isin(stored, np.array(packed.fills, dtype))]
+            largest = max(largest, np.abs(present.astype(np.float64)).max(initial=0))
+        if can_recover("float64", packed.scale, packed.offset, largest):
+            return "float64"
+        raise Undecodable("no float could recover its stored integers")
+
+    def _batches(self, variable: Variable) -> Iterator[pa.Array]:
+        length = (variable.shape or (1,))[0]
+        rows = range(0, length, max(1, BATCH_BYTES * length // max(1, variable.nbytes)))
+        try:
+            yield from Values(self._inventory.tree).stored_cells(variable.stored[0], rows)
+        except InputError as error:  # Reading will report it, unless the variable is excluded.
+            raise Undecodable(str(error)) from None
+
+
+def _decoded(
+    variable: Variable, decoder: Decoder, arrow: pa.DataType, note: str, meaning: str = ""
+) -> Variable:
+    nbytes = math.prod(variable.shape or ()) * arrow.byte_width
+    variable = variable.but(element=scalar(arrow), nbytes=nbytes, decoder=decoder)
+    return variable.marked(convention=NAME, note=note, meaning=meaning)

@@ -1,0 +1,142 @@
+"""The variables of a file, for conventions to look up and to replace."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage.arrays import unwrap
+from shardmill.storage.types import TEXT, Scalar, Type, is_number
+from shardmill.tasks.layout.variables import STORED, Marks, Variable
+from shardmill.tasks.sources.tree import Tree
+
+Key = tuple[str, str | None]
+
+
+class Inventory:
+    """Lookups give variables as they are stored, whatever has replaced them."""
+
+    def __init__(self, tree: Tree, variables: list[Variable]) -> None:
+        self.tree = tree
+        self._variables = variables
+        self._replaced: dict[Key, list[Variable]] = {}
+        self.datasets = {each.path: each for each in variables if each.attribute is None and each.stored}
+        self._by_path: dict[str, dict[str, Variable]] = {}
+        self._by_name: dict[str, dict[str, Variable]] = {}
+        self._texts: dict[str, dict[str, str]] = {}
+        for each in variables:
+            if each.attribute is not None:
+                self._by_path.setdefault(each.path, {})[each.attribute] = each
+                self._by_name.setdefault(each.attribute, {})[each.path] = each
+
+    def variables(self) -> list[Variable]:
+        replaced = self._replaced
+        return [new for old in self._variables for new in replaced.get((old.path, old.attribute), (old,))]
+
+    def attributes(self, path: str) -> dict[str, Variable]:
+        return self._by_path.get(path, {})
+
+    def having(self, attribute: str) -> dict[str, Variable]:
+        """That attribute of every path that has it."""
+        return self._by_name.get(attribute, {})
+
+    @functools.cached_property
+    def _descendants(self) -> dict[str, list[Variable]]:
+        found: dict[str, list[Variable]] = {"": self._variables}
+        for variable in self._variables:
+            path = variable.path
+            while path:
+                found.setdefault(path, []).append(variable)
+                path = path.rpartition("/")[0]
+        return found
+
+    def under(self, path: str) -> list[Variable]:
+        """Everything at or below a path, with its attributes."""
+        return self._descendants.get(path, [])
+
+    def read(self, variable: Variable | None) -> list[Any]:
+        """Its cells as Python values. There are none if it is missing or cannot be read."""
+        if variable is None or not is_readable(variable) or not math.prod(variable.shape or ()):
+            return []
+        return self.tree.cells(variable.stored).to_pylist()
+
+    def values(self, path: str, attribute: str) -> list[Any]:
+        return self.read(self.attributes(path).get(attribute))
+
+    def texts(self, attribute: str) -> dict[str, str]:
+        """The value of that attribute wherever it is one text. They are all read at once."""
+        if attribute not in self._texts:
+            found = {
+                path: each.stored[0]
+                for path, each in self.having(attribute).items()
+                if each.element == TEXT and each.shape in ((), (1,)) and is_readable(each)
+            }
+            cells = self.tree.cells(list(found.values())).to_pylist() if found else []
+            self._texts[attribute] = {
+                path: cell.decode(errors="surrogateescape") if isinstance(cell, bytes) else cell or ""
+                for path, cell in zip(found, cells, strict=True)
+            }
+        return self._texts[attribute]
+
+    def text(self, path: str, attribute: str) -> str:
+        return self.texts(attribute).get(path, "")
+
+    def current(self, old: Variable) -> list[Variable]:
+        return self._replaced.get((old.path, old.attribute), [old])
+
+    def is_claimed(self, variable: Variable) -> bool:
+        return (variable.path, variable.attribute) in self._replaced
+
+    def unclaimed(self, variables: Iterable[Variable]) -> Iterator[Variable]:
+        return (each for each in variables if each.stored and not self.is_claimed(each))
+
+    def replace(self, old: Variable, *new: Variable) -> None:
+        self._replaced[old.path, old.attribute] = list(new)
+
+    def remark(self, old: Variable, **marks: str) -> None:
+        """Change the marks of a variable, or of those that have replaced it."""
+        self.replace(old, *(each.marked(**marks) if each.stored else each for each in self.current(old)))
+
+    def keep_stored(self, variable: Variable, convention: str, reason: str, **marks: str) -> None:
+        self.remark(
+            variable, convention=convention, note=f"kept as stored, as {reason}", meaning=STORED, **marks
+        )
+
+    def discard(self, variables: Iterable[Variable], convention: str, note: str = "") -> None:
+        """Exclude what is the format's own, and holds no data or has been decoded into other variables."""
+        marks = Marks(convention, note or f"{convention} bookkeeping", "bookkeeping")
+        for variable in self.unclaimed(variables):
+            self.replace(variable, Variable.mention(variable.path, variable.attribute, marks))
+
+    def discard_attributes(self, names: Iterable[str], paths: Iterable[str], convention: str) -> None:
+        wanted = set(names)
+        found = (each for path in paths for name, each in self.attributes(path).items() if name in wanted)
+        self.discard(found, convention)
+
+    def discard_as_one(self, variables: Iterable[Variable], name: str, convention: str, note: str) -> None:
+        """Exclude very many variables under a single name."""
+        mention = [Variable.mention(name, marks=Marks(convention, note, "bookkeeping"))]
+        for variable in self.unclaimed(variables):
+            self.replace(variable, *mention)
+            mention = []
+
+
+def is_readable(variable: Variable) -> bool:
+    return variable.shape is not None and bool(variable.stored) and not variable.stored[0].problem
+
+
+def number_dtype(element: Type) -> np.dtype[Any] | None:
+    if isinstance(element, Scalar) and is_number(element.arrow):
+        return np.dtype(element.arrow.to_pandas_dtype())
+    return None
+
+
+def is_integer(element: Type) -> bool:
+    return isinstance(element, Scalar) and pa.types.is_integer(element.arrow)
+
+
+def numbers(cells: pa.Array) -> np.ndarray[Any, Any]:
+    return unwrap(cells, cells.type.to_pandas_dtype())

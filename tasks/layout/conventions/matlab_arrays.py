@@ -1,0 +1,88 @@
+"""MATLAB's arrays, which are stored with their axes reversed: numbers, text and cells."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage.conform import conform, type_of
+from shardmill.storage.encode import texts
+from shardmill.storage.types import Type
+from shardmill.storage.unify import unify
+from shardmill.tasks.layout.conventions.inventory import numbers
+from shardmill.tasks.layout.variables import Decoder, Variable
+from shardmill.tasks.sources.tree import Array
+
+if TYPE_CHECKING:
+    from shardmill.tasks.layout.values import Values
+
+
+class Matrix(Decoder, frozen=True):
+    """Numbers or logicals. The stored array is given in MATLAB's order, unless it is a small vector."""
+
+    sizes: tuple[int, ...]  # With the axes of length 1 that MATLAB gives every scalar and vector.
+
+    def convert(self, cells: pa.Array, variable: Variable, *, check: bool) -> pa.Array:
+        return conform(cells, variable.element)
+
+    def undone(self, variable: Variable) -> Variable:
+        return variable.but(shape=self.sizes).marked(
+            note="kept with two axes, as its shape differs between files"
+        )
+
+
+class Text(Decoder, frozen=True):
+    """UTF-16 code units, which run along MATLAB's second axis."""
+
+    is_empty: bool = False
+
+    def keeps_rows(self, variable: Variable) -> bool:
+        return False
+
+    def convert(self, cells: pa.Array, variable: Variable, *, check: bool) -> pa.Array:
+        if self.is_empty:
+            return texts([""])
+        units = np.moveaxis(numbers(cells).reshape(variable.stored[0].shape or ()).T, 1, -1)
+        stored, encoding = ("<u4", "utf-32-le") if units.itemsize > 2 else ("<u2", "utf-16-le")
+        lines = units.reshape(-1, units.shape[-1]).astype(stored)
+        # Half of a surrogate pair is not UTF-8, so it makes the column bytes.
+        return texts(
+            [
+                line.tobytes().decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+                for line in lines
+            ]
+        )
+
+    def undone(self, variable: Variable) -> Variable:
+        return variable
+
+
+Item = tuple[tuple[int, ...] | None, Type, Matrix | Text, Array]
+
+
+class Cells(Decoder, frozen=True):
+    """A cell array whose items one type holds. An item that is `[]` has no shape, and is null."""
+
+    items: list[Item]  # In C order.
+
+    def keeps_rows(self, variable: Variable) -> bool:
+        return False
+
+    def cells(self, values: Values, variable: Variable, rows: range) -> Iterator[pa.Array]:
+        width = math.prod((variable.shape or ())[1:])
+        for start in rows:
+            items = [
+                Variable(array.path, None, shape, element, array.nbytes, (array,), decoder)
+                for shape, element, decoder, array in self.items[
+                    start * width : min(rows.stop, start + rows.step) * width
+                ]
+            ]
+            column = values.whole_column(items)
+            yield conform(column, unify([variable.element, type_of(column)]))
+
+    def undone(self, variable: Variable) -> Variable:
+        return variable.but(shape=(variable.stored[0].shape or ())[::-1])
