@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import tempfile
+import threading
 from typing import TYPE_CHECKING, Any
 
 import shardmill
@@ -81,10 +82,16 @@ def _run(spec: JobSpec, *, progress: bool, then_import: str = __name__) -> Outco
         from shardmill.worker.inline import run_inline
 
         return raise_if_failed(follow(run_inline(spec), visible=progress))
-    helper = in_fork if needs_functions else in_helper
+    # Recording steps has loaded NumPy and Arrow, which a fresh process would have to load again.
+    is_loaded = bool(spec.read.steps or spec.read.sides)
+    helper = in_fork if needs_functions or (is_loaded and _is_safe_to_fork()) else in_helper
     with helper("shardmill.worker.local:run_locally", spec, Status) as statuses:
         importlib.import_module(then_import)  # While the helper starts, this process would only wait.
         return raise_if_failed(follow(statuses, visible=progress))
+
+
+def _is_safe_to_fork() -> bool:
+    return sys.platform == "linux" and threading.active_count() == 1 and not _has_used_object_store()
 
 
 def _has_functions() -> bool:
