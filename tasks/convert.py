@@ -1,5 +1,6 @@
 """Stream one shard into one part, a few megabytes at a time, and write its receipt."""
 
+import functools
 import os
 import time
 from collections import Counter
@@ -27,7 +28,7 @@ from shardmill.tasks.job import Job
 from shardmill.tasks.progress import Unit
 from shardmill.tasks.shards import FileRange, Piece, Recipe, empty_spans
 from shardmill.tasks.sources import open_source
-from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Reading, Rows
+from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Reading, Rows, Source
 from shardmill.tasks.stored import StoredRange, check_parts, read_stored
 
 
@@ -52,6 +53,10 @@ class ShardReader:
         self.widened_by: str | None = None
         self.failures: list[Failure] = []
         self.counts: Counter[str] = Counter()
+
+    @functools.cached_property
+    def _source(self) -> Source:
+        return open_source(self._recipe.read)
 
     def rows(self, pieces: list[Piece], on_constant: Callable[[Constant], None]) -> Iterator[Rows]:
         for piece in fetching_ahead(pieces, _need):
@@ -84,7 +89,7 @@ class ShardReader:
 
     def _read_file(self, piece: FileRange) -> Iterator[Rows | Constant]:
         self._watcher.reading(piece.file.name)
-        source = open_source(self._recipe.read)
+        source = self._source
         with blame(piece.file, self.failures):
             count = 0
             for item in source.read(piece.file, piece.split, Reading(self._recipe.decision, self._given)):

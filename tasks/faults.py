@@ -41,6 +41,7 @@ def blame(file: InputFile, failures: list[Failure]) -> Iterator[None]:
         log.debug("reading %s failed", file.name, exc_info=True)
         detail = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
         cause = f"it cannot be read ({detail}): check that it is whole and readable"
+    # Also after a probe, which is kept under the file's fingerprint and must not describe another version.
     if file.has_changed():
         cause = _CHANGED if file.stamp else "it is a link to a file that does not exist: repair or remove it"
     if cause:

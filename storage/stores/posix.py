@@ -56,10 +56,10 @@ class PosixBlob(Blob):
 
 class PosixStore(Store):
     def __init__(self, location: str) -> None:
-        self.location = location
+        self.location, self._prefix = location, f"{location.rstrip('/')}/"
 
     def _path(self, key: str) -> str:
-        return os.path.join(self.location, key)
+        return self._prefix + key
 
     def open(self, key: str) -> Blob:
         return PosixBlob(self._path(key))
