@@ -130,18 +130,19 @@ def join_complex(real: Any, imag: Any) -> Any:
     if real.dtype == object:
         return object_array(map(join_complex, real.flat, imag.flat)).reshape(real.shape)
     values = allocate(real.shape, np.result_type(real.dtype, np.complex64))
-    fill_complex(values, np.asarray(real), np.asarray(imag))
+    set_real(values, np.asarray(real))
+    values.imag = imag
     if type(real) is np.ndarray and type(imag) is np.ndarray:
         return values
     return np.ma.MaskedArray(values, np.ma.getmaskarray(real) | np.ma.getmaskarray(imag))
 
 
-def fill_complex(values: NDArray[Any], real: NDArray[Any], imag: NDArray[Any]) -> None:
+def set_real(values: NDArray[Any], real: NDArray[Any]) -> None:
+    """Fill the real parts of complex values. This may overwrite their imaginary parts."""
     if real.dtype == np.float32:  # Widening integers fills the low halves faster than a strided copy.
         values.view(np.uint64)[...] = real.view(np.uint32)
     else:
         values.real = real
-    values.imag = imag
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

@@ -19,12 +19,13 @@ from numpy.typing import NDArray
 from shardmill.dataset.maps import Maps
 from shardmill.dataset.table import Columns, Rows, Table, locate
 from shardmill.storage import arrays
-from shardmill.storage.decode import Values, allocate, fill_complex, join_complex, object_array, to_numpy
+from shardmill.storage.decode import Values, allocate, join_complex, object_array, set_real, to_numpy
 from shardmill.storage.types import SOURCE_COLUMN, Enum, Record, Scalar, Tensor, Type, arrow_type
 
 _ADDRESS_SPACE = 1 << 48
 _WIDEST_ITEM = (1 << 63) // _ADDRESS_SPACE  # NumPy refuses an array of 2**63 bytes.
-_CACHED_BYTES = 256 << 10
+_LONG_ITEM = 2048
+_JOINED_BYTES = 1 << 20
 _FLOATS = (np.dtype("f4"), np.dtype("f8"))
 
 
@@ -52,13 +53,14 @@ class _Scattered(NamedTuple):
         return (octets >> (bits & 7) & 1).astype(bool).reshape(-1, *leaf.shape)
 
     def complex(self, real: _Leaf, imag: _Leaf) -> NDArray[Any]:
-        """A few rows at a time, so that the parts are still in the processor's cache when they are joined."""
+        """One part of a few rows at a time, so that the copy in between stays in the processor's cache."""
         values = allocate((len(self.within), *real.shape), f"c{real.dtype.itemsize * 2}")
         width = real.cells * real.dtype.itemsize
         reals, imags = self.starts[[real.number, imag.number]] + self.within * width
-        step = max(1, _CACHED_BYTES // width)
+        step = max(1, _JOINED_BYTES // width)
         for rows in (slice(start, start + step) for start in range(0, len(values), step)):
-            fill_complex(values[rows], _copy(reals[rows], real), _copy(imags[rows], imag))
+            set_real(values[rows], _copy(reals[rows], real))
+            values[rows].imag = _copy(imags[rows], imag)
         return values
 
 
@@ -84,8 +86,9 @@ class _Consecutive(NamedTuple):
         count, row = sum(piece[3] for piece in self.pieces), 0
         values = allocate((count, *real.shape), f"c{real.dtype.itemsize * 2}")
         for piece in self.pieces:
-            fetch = _Consecutive([piece])
-            fill_complex(values[row : (row := row + piece[3])], fetch(real), fetch(imag))
+            fetch, rows = _Consecutive([piece]), values[row : (row := row + piece[3])]
+            set_real(rows, fetch(real))
+            rows.imag = fetch(imag)
         return values
 
 
@@ -93,9 +96,11 @@ _Build: TypeAlias = Callable[[_Scattered | _Consecutive], Values]
 
 
 @functools.lru_cache(maxsize=256)
-def _memory(width: int) -> NDArray[np.void]:
+def _memory(width: int) -> NDArray[Any]:
     """Item `i` is the `width` bytes at address `i + 1`. Index it, and only that, with mapped addresses."""
     layout = {"data": (1, True), "shape": (_ADDRESS_SPACE - 1,), "strides": (1,), "typestr": f"V{width}"}
+    if width >= _LONG_ITEM:  # NumPy lets go of the GIL to copy rows, but not to copy a few long items.
+        layout |= {"shape": (_ADDRESS_SPACE - 1, width), "strides": (1, 1), "typestr": "u1"}
     return np.asarray(types.SimpleNamespace(__array_interface__={"version": 3, **layout}))
 
 

@@ -83,6 +83,7 @@ def every_kind():
         "image": noise("u1", 4, 3, 2),
         "iq": noise("c8", 6),
         "wide": noise("f8", 4100),
+        "long": noise("f4", 600),
         "wide iq": noise("c16", 2, 2100),
         "when": noise("i4").astype("M8[ms]"),
         "day": noise("i2").astype("M8[D]"),
