@@ -130,6 +130,12 @@ class WebDatasetSource(StreamSource):
                         yield member.name, content.read()
             except tarfile.ReadError:
                 raise InputError(_CUT_SHORT) from None
+            # Reading on also reaches the checksum of a compressed archive.
+            while rest := archive.fileobj.read(BATCH_BYTES):
+                if rest.strip(b"\0"):
+                    raise InputError(
+                        "data follows its end mark: join archives with tar --concatenate, not cat"
+                    )
 
     def _kind(self, extension: str) -> str | None:
         return _KINDS.get(extension.rpartition(".")[2]) if self.settings.decode else None

@@ -12,6 +12,8 @@ from scipy.io import wavfile
 from shardmill.outcomes import JobError
 from support import convert, verify
 
+pytestmark = pytest.mark.filterwarnings("ignore::scipy.io.wavfile.WavFileWarning")
+
 SOUND = np.random.default_rng(0).uniform(-0.5, 0.5, (24_000, 2))
 
 
@@ -156,7 +158,6 @@ def test_a_bomb_is_refused_from_its_header(tmp_path, out):
 
 
 @pytest.mark.corpus
-@pytest.mark.filterwarnings("ignore::scipy.io.wavfile.WavFileWarning")
 def test_public_sound(corpus, tmp_path):
     for path in (corpus / "audio").iterdir():
         (rate, samples), row = wavfile.read(path), convert(path, tmp_path / path.stem)[0]

@@ -110,6 +110,12 @@ def test_a_cut_at_any_block_fails(tmp_path):
     check_cuts_fail(path, [100, *range(512, 3 * 1536 + 1, 512), 1600])
 
 
+def test_archives_joined_end_to_end_are_not_read_in_part(tmp_path, out):
+    path = write_tar(tmp_path / "a.tar", [("a.txt", b"x")])
+    path.write_bytes(path.read_bytes() * 2)
+    assert "--concatenate" in failure_of(path, out)
+
+
 def test_a_bomb_is_refused_from_its_header(tmp_path, out):
     header = tarfile.TarInfo("a.bin")
     header.size = 1 << 40

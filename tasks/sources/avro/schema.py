@@ -10,8 +10,18 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from shardmill.storage.errors import InputError
-from shardmill.storage.types import BYTES, NULL, TEXT, Enum, List, Record, Type, arrow_type, scalar
-from shardmill.storage.values import MAX_COLUMNS
+from shardmill.storage.types import (
+    BYTES,
+    MAX_COLUMNS,
+    NULL,
+    TEXT,
+    Enum,
+    List,
+    Record,
+    Type,
+    arrow_type,
+    scalar,
+)
 
 _PRIMITIVES = {
     "null": pa.null(),

@@ -60,8 +60,8 @@ def _jpeg_form(stream: BinaryIO, raw: bool) -> Form | None:
         if lead != 0xFF or marker == 0xFF or size < 2:
             return None
         if marker == _START_OF_SCAN:
-            is_turned = isinstance(orientation, int) and not raw
-            return shape and Form(shape, "u1", "", orientation if is_turned else 1)
+            turn = orientation if isinstance(orientation, int) and not raw else 1
+            return Form(shape, "u1", "", turn) if shape else None
         segment = stream.read(size - 2)
         if marker in _HUFFMAN_FRAMES:
             depth, height, width, components = struct.unpack_from(">BHHB", segment)

@@ -35,6 +35,7 @@ class TiffPicture:
         self.count = len(self._pages)
         self._check_last_link()
         self._current = 0, self._pages.first
+        self._form: tuple[int, Form] | None = None
         first = self._pages.first
         self.notes = ["The SubIFDs of TIFF pages, such as pyramid levels, are left out."] * bool(
             first.subifds
@@ -74,7 +75,11 @@ class TiffPicture:
         return self._current[1]
 
     def form(self, page: int) -> Form:
-        found = self._page(page)
+        if self._form is None or self._form[0] != page:
+            self._form = page, self._describe(self._page(page))
+        return self._form[1]
+
+    def _describe(self, found: Any) -> Form:
         if found.dtype is None or found.imagedepth > 1:
             raise InputError(
                 "its pages are volumes, or of an unknown type: keep it encoded with decode=false"

@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.errors import InputError
-from shardmill.storage.types import TEXT, List, Record, Type, scalar
-from shardmill.storage.values import MAX_COLUMNS
+from shardmill.storage.types import MAX_COLUMNS, TEXT, List, Record, Type, scalar
 
 # From a message's body and a place in it, to a value and the place after it.
 Decode: TypeAlias = Callable[[memoryview, int], tuple[Any, int]]
