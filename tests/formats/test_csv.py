@@ -3,7 +3,10 @@ import datetime as dt
 import gzip
 import io
 import os
+import tempfile
+from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from formats.contract import SourceContract
@@ -170,6 +173,53 @@ def test_a_cut_inside_an_endless_quoted_value_is_noticed(tmp_path):
 )
 def test_headers(tmp_path, text, names):
     assert list(columns_of(tmp_path, "a.csv", text)) == names
+
+
+def test_an_empty_row_among_numbers_is_a_missing_observation(tmp_path):
+    text = "a,b\n,\n1.5,NA\n,\n"
+    assert columns_of(tmp_path, "a.csv", text)["a"] == [None, 1.5, None]
+    assert columns_of(tmp_path, "a.csv", text, reader_options={"empty_rows": "drop"})["a"] == [1.5]
+
+
+@pytest.mark.parametrize("delimiter", [" ", ",", "\t"])
+def test_what_numpy_saves_is_read(tmp_path, delimiter):
+    for header, names in (("", ["column_1", "column_2"]), (f"x{delimiter}y", ["x", "y"])):
+        np.savetxt(stream := io.StringIO(), [[0.5, 1], [-2, 3]], delimiter=delimiter, header=header)
+        found = columns_of(tmp_path, "a.csv", stream.getvalue())
+        assert found == dict(zip(names, [[0.5, -2], [1, 3]], strict=True))
+
+
+CELLS = [
+    "",
+    "1",
+    "-0",
+    "007",
+    "+1",
+    " 2",
+    "1.5",
+    "1e3",
+    "NA",
+    "nan",
+    "x",
+    "TRUE",
+    "tRue",
+    "2024-01-02",
+    '"a,\nb"',
+    '"3"',
+    "0x1",
+]
+
+
+@given(
+    st.lists(st.sampled_from(CELLS), min_size=2, max_size=2),
+    st.lists(st.sampled_from(CELLS), max_size=2),
+    st.sampled_from(",;\t"),
+)
+def test_arrows_parser_and_pythons_agree(first, later, delimiter):
+    rows = [["a", "b"], *[first] * 3, *([cell, first[1]] for cell in later)]
+    with tempfile.TemporaryDirectory() as scratch:  # `columns_of` verifies, which reads through Python's.
+        text = "".join(delimiter.join([*row, "k"]) + "\n" for row in rows)
+        assert len(columns_of(Path(scratch), "a.csv", text)["k"]) == len(rows) - 1
 
 
 def test_a_title_is_kept_as_a_constant(tmp_path, out):

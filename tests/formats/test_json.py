@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from formats.contract import SourceContract
-from formats.texts import columns_of, failure_of
+from formats.texts import columns_of, failure_of, is_kept
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -84,16 +84,6 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("pq"), inner),
     max_leaves=4,
 )
-
-
-def is_kept(stored, value):
-    if isinstance(stored, str) and not isinstance(value, str):
-        return json.loads(stored) == value
-    if isinstance(value, dict):
-        return value.keys() <= stored.keys() and all(is_kept(stored[key], value.get(key)) for key in stored)
-    if isinstance(value, list):
-        return len(stored) == len(value) and all(map(is_kept, stored, value))
-    return stored == value and isinstance(stored, bool) == isinstance(value, bool)
 
 
 @settings(max_examples=80)

@@ -137,7 +137,7 @@ class CsvSource(TextSourceBase):
                 return batch
             cells = parse_cells(block.data, dialect, quote)
         cells = cells or self._cut(file, block, dialect)
-        if len(cells) > 1 and not self.settings.keep_empty_rows:
+        if dialect.drops_empty_rows:
             cells = _without_empty_rows(cells)
         hints = dict(reading.schema.fields)
         columns = {

@@ -29,7 +29,7 @@ class CsvSettings(TextSettings, frozen=True):
     thousands: Character = ""
     date_format: str = ""
     pad: bool = False
-    keep_empty_rows: bool = False
+    empty_rows: Literal["keep", "drop"] | None = None
     split: bool = True
 
     def __post_init__(self) -> None:

@@ -14,9 +14,11 @@ from shardmill.tasks.sources.text.csv_settings import NAMED_DELIMITERS, CsvSetti
 from shardmill.tasks.sources.text.spelling import NUMBER, Spelling, number_marks
 
 _SAMPLE_RECORDS = 64
+_FEWEST_ON_AN_AXIS = 8  # Fewer fractions than this are in order by chance, not as wavelengths are.
 _DELIMITERS = "\t;,|"  # Of those that fit equally, the first is least likely to be part of a value.
 _TYPED = re.compile(rf"{NUMBER.pattern}|\d+[-/.:]\d+[-/.:]\d+.*|true|false", re.IGNORECASE)
 _PLAIN_NAME = re.compile(r"\w([\w .()/%-]*[\w.)%])?")
+_ALL_NUMBERS = re.compile(r'(?:[\d\s.,|"+e]|(?<!\d)-|nan?|inf|null)*+', re.IGNORECASE)
 _QUOTED = re.compile(rb'"[^"]*"')
 _QUOTED_NUMBER = re.compile(rb'" *[+-]?[\d.]+,\d')
 _COMMA_NUMBER = re.compile(rb",\d")
@@ -33,6 +35,7 @@ class Dialect(msgspec.Struct, array_like=True):
     named: int  # How many columns the header names. Those after them come of a delimiter at the line's end.
     preamble: str  # The lines above the header.
     body: int  # The length in bytes of all that is above the first row.
+    drops_empty_rows: bool
 
 
 class _Record(NamedTuple):
@@ -56,11 +59,14 @@ def sniff_plain(head: bytes, settings: CsvSettings) -> Dialect | None:
     if not found or settings != _NO_SETTINGS:
         return None
     delimiter, names = found
-    row = _QUOTED.sub(b"", rest.partition(b"\n")[0])
-    suspect = _QUOTED_NUMBER if delimiter == "," else _COMMA_NUMBER
-    if row.count(delimiter.encode()) != len(names) - 1 or suspect.search(rest) or _SPACED_NUMBER.search(rest):
+    first = rest.partition(b"\n")[0]
+    if _QUOTED.sub(b"", first).count(delimiter.encode()) != len(names) - 1 or not first.strip(b",\t| \r"):
         return None
-    return Dialect(delimiter, False, Spelling(settings.nulls), names, len(names), "", len(header) + 1)
+    suspect = _QUOTED_NUMBER if delimiter == "," else _COMMA_NUMBER
+    if suspect.search(rest) or _SPACED_NUMBER.search(rest):
+        return None
+    spelling, drops = Spelling(settings.nulls), not _is_all_numbers(first.decode(errors="replace"))
+    return Dialect(delimiter, False, spelling, names, len(names), "", len(header) + 1, drops)
 
 
 @functools.lru_cache(maxsize=16)
@@ -90,13 +96,21 @@ def sniff(text: str, settings: CsvSettings, usual: str) -> tuple[Dialect, list[s
     tried = delimiter or [mark for mark in _DELIMITERS if mark == usual or mark in text]
     readings = {mark: _records(lines, first, mark, settings) for mark in tried}
     delimiter = delimiter or max(readings, key=lambda mark: _fit(readings[mark]) or (mark == usual) / 2)
+    if not settings.delimiter and not _fit(readings[delimiter]):
+        readings[" "] = _records(lines, first, " ", settings)
+        delimiter = " " if _are_numbers_apart(readings[" "]) else delimiter
     if not (records := readings[delimiter]):
         return None
     if spaced := delimiter == " " or _is_spaced(lines[records[0].start : records[-1].stop], delimiter):
         records = _records(lines, first, delimiter, settings, spaced=True)
     if settings.skip_rows is None:
-        above = _records(lines[:first], max(0, first - 1), delimiter, settings, spaced=spaced)
-        records = _from_header(above, records, delimiter)
+        remark = lines[first - 1] if first else ""
+        # `#chrom,start` is a header, and so is the `# x,y` that NumPy writes above numbers.
+        if remark.startswith("#") and (records[0].has_values or not remark.startswith(("# ", "##"))):
+            bare = [*lines[: first - 1], remark.removeprefix("# ")]
+            above = _records(bare, first - 1, delimiter, settings, spaced=spaced)
+            records[:0] = [record for record in above if len(record.cells) == _width(records) > 1]
+        records = _from_header(records, delimiter)
     top, *rows = records
     notes = []
     if not (has_header := _is_header(top, rows) if settings.header is None else settings.header):
@@ -109,7 +123,14 @@ def sniff(text: str, settings: CsvSettings, usual: str) -> tuple[Dialect, list[s
         notes.append("The lines above the header are kept as the constant @preamble.")
     spelling = _spelling(names, rows, delimiter, settings)
     body = len("".join(lines[: top.stop if has_header else top.start]).encode())
-    return Dialect(delimiter, spaced, spelling, names, named, preamble.strip(), body), notes
+    is_numeric = bool(rows) and _is_all_numbers(" ".join(rows[0].cells))
+    drops = len(names) > 1 and (settings.empty_rows == "drop" if settings.empty_rows else not is_numeric)
+    return Dialect(delimiter, spaced, spelling, names, named, preamble.strip(), body, drops), notes
+
+
+def _is_all_numbers(row: str) -> bool:
+    """Among numbers a row of empty cells is a missing observation. Elsewhere it is a spreadsheet's gap."""
+    return _ALL_NUMBERS.fullmatch(row) is not None
 
 
 def _records(
@@ -142,6 +163,12 @@ def _fit(records: list[_Record]) -> int:
     return sum(len(record.cells) == width for record in records) if width > 1 else 0
 
 
+def _are_numbers_apart(records: list[_Record]) -> bool:
+    """Spaces are taken for delimiters only between numbers, as `numpy.savetxt` writes them."""
+    is_table = len({record.filled for record in records}) == 1
+    return is_table and sum(bool(NUMBER.fullmatch(cell)) for cell in records[-1].cells) > 1
+
+
 def _is_spaced(lines: list[str], delimiter: str) -> bool:
     if delimiter + " " not in lines[-1]:
         return False
@@ -149,16 +176,13 @@ def _is_spaced(lines: list[str], delimiter: str) -> bool:
     return delimiter + " " in bare and not re.search(re.escape(delimiter) + r'[^ "\r\n]', bare)
 
 
-def _from_header(above: list[_Record], records: list[_Record], delimiter: str) -> list[_Record]:
-    """Drop the titles. `above` is the last of any comment lines, which may be the header itself."""
+def _from_header(records: list[_Record], delimiter: str) -> list[_Record]:
+    """Drop the titles."""
     width = _width(records)
     at = next((at for at, record in enumerate(records) if not _is_title(record, width)), 0)
     at += _groups_columns(records[at:])
     top, rows = records[at], records[at + 1 :]
     if not at:
-        first = above[0].cells[0] if above and len(above[0].cells) == width > 1 else ""
-        if first.startswith("#") and (top.has_values or not first.startswith("# ")):
-            return [above[0]._replace(cells=[first.removeprefix("# "), *above[0].cells[1:]]), *records]
         return records
     previous = records[at - 1]
     count, is_adjacent = len(previous.cells), previous.stop == top.start
@@ -206,7 +230,9 @@ def _is_header(top: _Record, rows: list[_Record]) -> bool:
             return True
     if is_axis and not cells[0] and len(cells) > 1:  # A table of pandas, with its index.
         return True
-    if not is_axis:
+    if not is_axis or (
+        len(numbers) == top.filled < _FEWEST_ON_AN_AXIS and not all(map(float.is_integer, numbers))
+    ):
         return False
     wholes = [values for name, values in zip(cells, below, strict=False) if name.isdigit()]
     if len(wholes) == len(numbers) > 1 and not any(value.isdigit() for values in wholes for value in values):
