@@ -80,6 +80,10 @@ class Tree(ABC):
         """
         return join([flatten(self.whole(array), array.element, array.shape or ()) for array in arrays])
 
+    def bitfields(self, array: Array) -> list[str]:
+        """The top-level fields stored as 8-bit bitfields, which read as uint8; "" stands for the cell."""
+        return []
+
     @classmethod
     def narrow(cls, array: Array, start: int, stop: int) -> Array:
         """The array with only as much of `place` as reading these rows needs."""

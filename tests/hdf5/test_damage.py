@@ -10,6 +10,7 @@ from h5py import h5d, h5s, h5t
 from hdf5.reading import cells, open_tree, walk
 
 from shardmill.storage.errors import InputError, ShardmillError
+from shardmill.tasks.sources.tree import Array
 from support import convert, write_h5
 
 VALUES = np.arange(4000).reshape(100, 40)
@@ -144,3 +145,22 @@ def test_links_that_multiply_groups_without_end(path):
             group = group["a"]
     with open_tree(path) as tree, pytest.raises(InputError, match="repeat the same groups"):
         list(walk(tree))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_damaged_byte_of_metadata_reads_or_is_an_input_error(file, path, seed):
+    with file:
+        file["a"], file["text"], file.attrs["note"] = VALUES[:2, :3], ["t"] * 3, "n"
+        file.create_dataset("g/c", data=VALUES[:4, :4], chunks=(2, 2), compression="gzip")
+    whole, rng, refused = path.read_bytes(), np.random.default_rng(seed), 0
+    for offset in rng.choice(np.flatnonzero(np.frombuffer(whole, "u1")), 100):
+        path.write_bytes(whole)
+        overwrite(path, offset, bytes([rng.choice([0, 1, 128, 255])]))
+        try:
+            with open_tree(path) as tree:
+                for array in walk(tree):
+                    if isinstance(array, Array) and array.nbytes < 1 << 20:
+                        tree.whole(array).validate(full=True)
+        except InputError:
+            refused += 1
+    assert refused > 30

@@ -164,6 +164,17 @@ def test_rare_classes(file, path, kind, data, expected):
     assert cells(path, "x", direct=True).to_pylist() == expected
 
 
+@pytest.mark.parametrize("bits", [h5t.STD_B8LE, h5t.STD_B8BE])
+def test_the_bitfields_that_pytables_uses_for_bools(file, path, bits):
+    with file:
+        store(file, compound(n=h5t.STD_U8LE, on=bits, pair=h5t.array_create(bits, (2,))), b"\7\1\0\1")
+        h5a.create(file.id, b"a", bits, h5s.create(h5s.SCALAR)).write(np.array(1, "u1"), bits)
+    assert cells(path, "x").to_pylist() == [{"n": 7, "on": 1, "pair": [0, 1]}]
+    assert cells(path, "@a").to_pylist() == [1]
+    with open_tree(path) as tree:
+        assert [tree.bitfields(find(tree, name)) for name in ("x", "@a")] == [["on", "pair"], [""]]
+
+
 def test_numpy_times_stored_as_opaque_values(file, path):
     times = np.array(["2020-01-02T03:04:05"], "M8[s]")
     with file:

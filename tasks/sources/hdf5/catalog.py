@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from shardmill.storage.stores import Blob
-from shardmill.tasks.sources.hdf5.errors import Explained
+from shardmill.tasks.sources.hdf5.errors import Explained, damaged
 from shardmill.tasks.sources.hdf5.limits import RepeatGuard, check_depth
 from shardmill.tasks.sources.hdf5.metadata import Metadata
 from shardmill.tasks.sources.hdf5.parser import DECLINED, Parser
@@ -38,6 +38,9 @@ class Catalog:
 
     def members(self, group: str) -> list[str]:
         identity, names = self._ask(lambda reader: reader.members(group))
+        unique = set(names)
+        if len(unique) < len(names) or not unique.isdisjoint(("", ".")) or "/" in "".join(names):
+            raise damaged(f"the group /{group} has members with impossible names")
         self._guard.count(group, identity, len(names))
         return names
 

@@ -13,6 +13,7 @@ from shardmill.tasks.sources.hdf5.cells import is_variable
 from shardmill.tasks.sources.hdf5.datatypes import describe, plain_datatype
 from shardmill.tasks.sources.hdf5.encoded import parse_datatype
 from shardmill.tasks.sources.hdf5.limits import DEEPEST_TYPE
+from shardmill.tasks.sources.hdf5.names import to_text
 from shardmill.tasks.sources.hdf5.objects import follow_objects
 from shardmill.tasks.sources.hdf5.places import Datatype, Unexpected
 
@@ -59,13 +60,39 @@ def _converted_datatype(kind: _Kind) -> Datatype:
 def _conversion(kind: _Kind) -> Conversion:
     _check_depth(kind.id, 1)
     with contextlib.suppress(TypeError, ValueError):
-        return Conversion(kind.id.dtype, h5t.py_create(kind.id.dtype))
+        return Conversion(kind.id.dtype, _memory_type(kind.id, kind.id.dtype))
     # h5py has no dtype for times, for pairs of half floats or for names that are not UTF-8.
     with contextlib.suppress(Unexpected):
         if not is_variable(dtype := parse_datatype(kind.message)[1]):
             return Conversion(dtype, kind.id)
     dtype = _widened(kind.id)
-    return Conversion(dtype, h5t.py_create(dtype))
+    return Conversion(dtype, _memory_type(kind.id, dtype))
+
+
+def _memory_type(kind: Any, dtype: np.dtype[Any]) -> Any:
+    """As h5py would make it, but with bitfields as they are, since it converts only some of them."""
+    if kind.get_class() == h5t.BITFIELD:
+        return kind
+    if kind.get_class() == h5t.ARRAY and dtype.subdtype:
+        return h5t.array_create(_memory_type(kind.get_super(), dtype.subdtype[0]), dtype.subdtype[1])
+    if kind.get_class() == h5t.COMPOUND and dtype.fields:
+        memory = h5t.create(h5t.COMPOUND, dtype.itemsize)
+        for member, (part, (field, offset, *_)) in enumerate(
+            zip(_parts(kind), dtype.fields.values(), strict=True)
+        ):
+            memory.insert(kind.get_member_name(member), offset, _memory_type(part, field))
+        return memory
+    return h5t.py_create(dtype)
+
+
+def byte_bitfields(kind: Any) -> list[str]:
+    """The members of a compound that are 8-bit bitfields or arrays of them; "" if the type itself is."""
+    if kind.get_class() == h5t.ARRAY:
+        return byte_bitfields(kind.get_super())
+    if kind.get_class() == h5t.COMPOUND:
+        names = map(to_text, map(kind.get_member_name, range(kind.get_nmembers())))
+        return [name for name, part in zip(names, _parts(kind), strict=True) if byte_bitfields(part) == [""]]
+    return [""] if kind.get_class() == h5t.BITFIELD and kind.get_size() == 1 else []
 
 
 def _widened(kind: Any) -> np.dtype[Any]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from shardmill.tasks.sources.hdf5.errors import damaged
 from shardmill.tasks.sources.hdf5.limits import DEEPEST_TYPE
 from shardmill.tasks.sources.hdf5.names import to_text
 from shardmill.tasks.sources.hdf5.places import HEAP_ID, Stored, Unexpected
@@ -110,8 +111,10 @@ class _Parser:
         return Stored("?") if is_bool else Stored(base.code, enum=members)
 
     def sequence(self, _version: int, flags: int, size: int) -> Stored:
+        is_text = flags & 0x0F
+        if is_text > 1:  # HDF5 would crash on it.
+            raise damaged("a variable-length type is neither text nor a list")
         base, _ = self.datatype()
-        is_text = (False, True)[flags & 0x0F]
         return Stored(f"V{HEAP_ID.itemsize}", base=None if is_text else base, in_heap=True)
 
     def array(self, version: int, _flags: int, size: int) -> Stored:

@@ -11,8 +11,11 @@ _NOT_DAMAGE = {
 }
 
 
-class NoSuchPath(KeyError):
-    """The caller asked for a path that the file does not have."""
+class NoSuchPath(InputError, KeyError):
+    """A caller that asks for a path which may be absent catches this as a `KeyError`."""
+
+    def __str__(self) -> str:
+        return f"the file has no object named {self.args[0]}, so it may be damaged; restore it from a copy"
 
 
 class Corrupt(Exception):
@@ -23,7 +26,7 @@ def truncated(detail: str) -> InputError:
     return InputError(f"the file is truncated ({detail}); copy it again, or wait until it is fully written")
 
 
-def _damaged(detail: str) -> InputError:
+def damaged(detail: str) -> InputError:
     return InputError(f"the file is damaged ({detail}); restore it from a copy")
 
 
@@ -43,9 +46,9 @@ class Explained:
         if isinstance(error, EOFError):
             raise truncated(self._about(str(error))) from None
         if isinstance(error, Corrupt):
-            raise _damaged(self._about(str(error))) from None
+            raise damaged(self._about(str(error))) from None
         # An error with a number comes from the system, and may pass.
-        is_known = isinstance(error, ShardmillError | NoSuchPath) or getattr(error, "errno", None)
+        is_known = isinstance(error, ShardmillError) or getattr(error, "errno", None)
         if isinstance(error, _LIBRARY_ERRORS) and not is_known:
             message = str(error.args[0]) if error.args else type(error).__name__
             for symptom, explanation in _NOT_DAMAGE.items():
@@ -54,7 +57,7 @@ class Explained:
             detail = message.partition("(")[2].removesuffix(")") or message
             if "filter returned failure" in detail:
                 detail = "a chunk cannot be decompressed or fails its checksum"
-            raise _damaged(self._about(self._suspicion or detail)) from None
+            raise damaged(self._about(self._suspicion or detail)) from None
 
     def _about(self, detail: str) -> str:
         return f"{self._label}: {detail}" if self._label else detail

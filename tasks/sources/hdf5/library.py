@@ -11,7 +11,8 @@ from h5py import h5a, h5d, h5g, h5l, h5s, h5t
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
-from shardmill.tasks.sources.hdf5.conversions import conversion_of, datatype_of
+from shardmill.tasks.sources.hdf5.conversions import byte_bitfields, conversion_of, datatype_of
+from shardmill.tasks.sources.hdf5.errors import NoSuchPath
 from shardmill.tasks.sources.hdf5.external import check_readable, segments
 from shardmill.tasks.sources.hdf5.filters import can_undo
 from shardmill.tasks.sources.hdf5.index import pack_keys
@@ -112,11 +113,24 @@ class Library:
                 return Entry(shape, datatype, Text(text))
         return Entry(shape, datatype)
 
+    def _item(self, path: str, attribute: str | None) -> Found:
+        """A dataset or attribute that was described before."""
+        try:
+            found = self._files.find(path)
+        except Unreachable:
+            raise NoSuchPath(path) from None
+        if attribute is None:
+            return found
+        name = to_bytes(attribute, functools.partial(h5a.exists, found.id))
+        return found._replace(id=h5a.open(found.id, name))
+
+    def bitfields(self, path: str, attribute: str | None) -> list[str]:
+        return byte_bitfields(self._item(path, attribute).id.get_type())
+
     def reader(self, path: str, attribute: str | None, *, is_transposed: bool) -> Reader:
-        found = self._files.find(path)
+        found = self._item(path, attribute)
         if attribute is not None:
-            name = to_bytes(attribute, functools.partial(h5a.exists, found.id))
-            return AttributeReader(found.file, h5a.open(found.id, name))
+            return AttributeReader(found.file, found.id)
         creation = found.id.get_create_plist()
         check_readable(self._files, found, creation)
         if creation.get_external_count():

@@ -161,6 +161,12 @@ class Hdf5Tree(Tree):
                 return to_column(values, self._heap.follow)
         return join([self._cells(array) for array in arrays])
 
+    def bitfields(self, array: Array) -> list[str]:
+        if is_enum_table(array.attribute):
+            return []
+        with Explained(_label(array)):
+            return self._catalog.library.bitfields(array.path, array.attribute)
+
     @classmethod
     def narrow(cls, array: Array, start: int, stop: int) -> Array:
         place = decode_place(array.place)
