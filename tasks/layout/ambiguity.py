@@ -5,12 +5,13 @@ import shlex
 from collections.abc import Collection, Sequence
 
 from shardmill.storage.errors import UsageError
-from shardmill.storage.types import BYTES, TEXT, Record
+from shardmill.storage.types import Record
 from shardmill.tasks.layout.census import Cohort
-from shardmill.tasks.layout.siblings import MOST
+from shardmill.tasks.layout.siblings import FEW, MOST
+from shardmill.tasks.layout.variables import is_text
 
-_SPLIT = re.compile(r"(?<![a-z])(train|test|val(?:id)?|dev|eval)(?:ing|ation|set)?(?![a-z])", re.IGNORECASE)
-FEW = 4  # Lengths up to this (colours, axes, corners) often coincide.
+_WORDS = re.compile("[A-Z]?[a-z]+|[A-Z]+")
+_SPLIT = re.compile("(train|test|val|dev|eval)(?:ing|id|idation|uation|set)?")
 
 
 def ask(problem: str, *readings: tuple[str, str]) -> UsageError:
@@ -57,7 +58,7 @@ def _is_off_by_one(cohort: Cohort, main: str, name: str) -> bool:
     assert ours.slots
     assert theirs.slots
     is_table = isinstance(ours.element, Record) and isinstance(theirs.element, Record)
-    if is_table or theirs.marks.use or ours.element in (TEXT, BYTES) or ours.slots[0] in theirs.slots:
+    if is_table or theirs.marks.use or is_text(ours.element) or ours.slots[0] in theirs.slots:
         return False
     others = (each for each in cohort.arrays if cohort.slot(each) not in (ours.slots[0], *theirs.slots))
     if sum(cohort.nbytes[each] for each in others) > (1 - MOST) * sum(cohort.weights):
@@ -84,7 +85,7 @@ def _may_be_coordinate(cohort: Cohort, name: str) -> bool:
     member, slot = cohort.arrays[name], cohort.slot(name)
     if len(member.slots or ()) > 1 or member.marks.use or cohort.shape(name)[0] <= FEW:
         return False
-    if member.element in (TEXT, BYTES) or isinstance(member.element, Record):
+    if is_text(member.element) or isinstance(member.element, Record):
         return False
     return any(
         slots[0] == slot and slot in slots[1:] for each in cohort.arrays.values() if (slots := each.slots)
@@ -103,8 +104,8 @@ def _label_or_coordinate(cohort: Cohort, main: str, name: str) -> UsageError:
 
 
 def _split_of(name: str) -> str | None:
-    found = _SPLIT.search(name)
-    return found[1].lower() if found else None
+    found = (_SPLIT.fullmatch(word.lower()) for word in _WORDS.findall(name))
+    return next((each[1] for each in found if each), None)
 
 
 def _is_other_table(cohort: Cohort, main: str, name: str) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from shardmill.storage.errors import UsageError
 from shardmill.tasks.layout import describe, rules
 from shardmill.tasks.layout.blocks import decode_form, encode
 from shardmill.tasks.layout.census import Cohort, count_forms
@@ -43,12 +44,22 @@ class Arranger:
         decision = replace(
             decision, meanings=_meanings(census.units, decision, dict.fromkeys(undecoded, STORED))
         )
+        self._check_columns(census, decision)
         return Layout(
             describe.sentence(decision, census.units),
             encode(decision),
             tuple(describe.roles(decision, census.units, census.outside)),
             tuple(describe.notes([*census.units, *census.outside])),
         )
+
+    def _check_columns(self, census: Census, decision: Decision) -> None:
+        """Files with no data give a dataset with no rows, but options that leave no column are a mistake."""
+        if any("column" in decision.parts(cohort.members, is_unit=True) for cohort in census.units):
+            return
+        if not decision.whole and any(cohort.datasets for cohort in census.units):
+            raise UsageError("no dataset has an axis to cut into rows: use --rows whole")
+        if self._wishes.globs:
+            raise UsageError("no column is left: widen --include, or narrow --exclude and --constant")
 
     def _choose_rows(self, census: Census, is_free: bool) -> Decision:
         cohorts, blank = census.units, Decision(census.pattern)
@@ -112,10 +123,10 @@ class Arranger:
                 census = self._count(replace(pattern, but=pattern.but | unlike))
             having = [("", [survey.outside]) for survey in census.surveys if survey.blocks]
             lacking = [("", [survey.outside]) for survey in census.surveys if not survey.blocks]
-            inside = sum(cohort.data_bytes for cohort in census.units)
-            outside = sum(cohort.data_bytes for cohort in count_forms(having))
-            others = sum(cohort.count for cohort in count_forms(lacking) if cohort.data_bytes)
-            if len(having) >= others and inside >= MOST * (inside + outside):
+            inside = sum(cohort.data_bytes() for cohort in census.units)
+            outside = sum(cohort.data_bytes(with_text=False) for cohort in count_forms(having))
+            others = sum(cohort.count for cohort in count_forms(lacking) if cohort.data_bytes())
+            if inside and len(having) >= others and inside >= MOST * (inside + outside):
                 return census._replace(are_siblings=True)
         census = self._count(Pattern())
         wrapper = wrapper_pattern(census.units)

@@ -28,10 +28,12 @@ class Assignment(NamedTuple):
         fault = self.fault
         if not fault:
             main, other = (self.form[place] for place in self.uneven)
-            found = f"has {sizes[other.slots[0]]:,} rows" if other.slots else "is a scalar"
+            found = "is a scalar where others have rows"
+            if other.slots:
+                lengths = sizes[other.slots[0]], sizes[self.rows_slot]
+                found = f"has {lengths[0]:,} rows but {main.name!r} has {lengths[1]:,}, where others agree"
             fault = (
-                f"{other.name!r} {found} but {main.name!r} has {sizes[self.rows_slot]:,}, where others "
-                f"agree: repair the file, or use --constant {other.name!r} or --rows whole"
+                f"{other.name!r} {found}: repair the file, or use --constant {other.name!r} or --rows whole"
             )
         raise InputError(f"in {unit}, {fault}" if unit else fault)
 

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable
 
 from shardmill.tasks.layout.blocks import EMPTY_SLOT, Block, Member, common_sizes, decode_form, source_name
+from shardmill.tasks.layout.variables import is_text
 
 
 class Cohort:
@@ -37,9 +38,9 @@ class Cohort:
         ]
         return {each.name: each for each in [each for each in free if each.marks.use != "aside"] or free}
 
-    @property
-    def data_bytes(self) -> int:
-        return sum(self.nbytes[name] for name, member in self.datasets.items() if member.marks.use != "aside")
+    def data_bytes(self, *, with_text: bool = True) -> int:
+        counted = (each for each in self.datasets.values() if with_text or not is_text(each.element))
+        return sum(self.nbytes[each.name] for each in counted if each.marks.use != "aside")
 
     @functools.cached_property
     def arrays(self) -> dict[str, Member]:

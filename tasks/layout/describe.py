@@ -55,6 +55,12 @@ def roles(decision: Decision, units: Sequence[Cohort], outside: Sequence[Cohort]
             ):
                 name = decision.column_name(member) if part == "column" else member.name
                 seen.setdefault((name, part, is_unit), []).append((cohort, member))
+    # A column that has no value in some unit is still one thing.
+    seen = {
+        key: each
+        for key, each in seen.items()
+        if key[1] != "constant" or (key[0], "column", key[2]) not in seen
+    }
     if sum(part in ("constant", "excluded") for _, part, _ in seen) > _ROLES_IN_FULL:
         seen = _merge_numbered(seen)
     found = [_role(name, part, is_unit, each, decision) for (name, part, is_unit), each in seen.items()]

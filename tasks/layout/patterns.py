@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable
 
 import msgspec
 
+from shardmill.storage.errors import UsageError
+
 NUMBER = "\0"  # Stands for a number in a segment. No name holds it.
 
 _DIGIT = re.compile("[0-9]")
@@ -23,6 +25,10 @@ class Pattern(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, 
 
     @classmethod
     def parse(cls, text: str | None) -> "Pattern":
+        if text and "**" in text:
+            raise UsageError(
+                f"--groups {text!r} cannot use **: give one glob for each level, as in '*/*/run_*'"
+            )
         return cls(tuple(filter(None, (text or "").split("/"))))
 
     def __bool__(self) -> bool:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shardmill.storage.types import BYTES, TEXT, Type
+from shardmill.storage.types import Type
 from shardmill.tasks.layout import ambiguity
 from shardmill.tasks.layout.blocks import SINGLE_SLOT
 from shardmill.tasks.layout.census import Cohort
 from shardmill.tasks.layout.decision import Decision
-from shardmill.tasks.layout.siblings import MOST
-from shardmill.tasks.layout.variables import common_type
+from shardmill.tasks.layout.siblings import FEW, MOST
+from shardmill.tasks.layout.variables import common_type, is_text
 
 _RELATED_SHARE = 0.25  # Of a unit's bytes, which another must have too if they are of one kind.
 _DECLARED_SHARE = 0.5  # Enough for rows along a dimension that the file names.
@@ -168,10 +168,11 @@ def _share(lengths: Lengths) -> float:
     for cohort, lead in lengths.leads.items():
         columns = [member for name, member in cohort.arrays.items() if name in lengths.columns]
         other_axes = {(slot,) for each in columns for slot in (each.slots or ())[1:] if slot != SINGLE_SLOT}
-        is_long = max(cohort.lengths(lead)) > ambiguity.FEW
+        is_long = max(cohort.lengths(lead)) > FEW
         for name, member in cohort.datasets.items():
-            is_text = member.element in (TEXT, BYTES)
-            is_header = not member.slots and (cohort.is_empty_along(lead) or (is_long and is_text))
+            is_header = not member.slots and (
+                cohort.is_empty_along(lead) or (is_long and is_text(member.element))
+            )
             if name in lengths.columns:
                 inside += cohort.nbytes[name]
             elif not (is_header or member.marks.use == "coordinate" or member.slots in other_axes):

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from shardmill.storage.types import Record, Type
 from shardmill.tasks.layout.patterns import Pattern, has_number, segment_for, template
-from shardmill.tasks.layout.variables import Variable, common_type
+from shardmill.tasks.layout.variables import Variable, common_type, is_text
 
 MOST = 0.9  # The share of the bytes that rows must hold.
 MANY = 64  # From this many siblings on, their names do not matter.
+FEW = 4  # Lengths up to this (colours, axes, corners) often coincide.
 _MANY_NESTED = 16
 _SMALL_BYTES = 256
 
@@ -54,6 +55,10 @@ def find_units(datasets: Sequence[Variable], crowd_depth: int = 0) -> Finding:
     """
     if not crowd_depth and len(datasets) < MANY and not has_number("".join([each.path for each in datasets])):
         return Finding()
+    # Headers and lists of names, such as those of the training set, say nothing about the units.
+    numeric = [each for each in datasets if not is_text(each.element)]
+    if 2 * sum(each.nbytes for each in numeric) >= sum(each.nbytes for each in datasets):
+        datasets = [each.but(nbytes=0) if is_text(each.element) else each for each in datasets]
     root = _grow(datasets)
     found, level = Finding(), [root]
     segments: tuple[str, ...] = ()
@@ -159,15 +164,13 @@ def _are_columns(nodes: list[_Node], segment: str, datasets: Sequence[Variable])
     if most_lengths > 1 or not (is_few or rank == 1):
         return False
     inside = {dataset.path for each in held for dataset in each}
-    outside = {
-        each.shape[:1] for each in datasets if each.shape and each.path not in inside and _is_data(each)
+    others = (each for each in datasets if each.path not in inside and not is_text(each.element))
+    # An array as long as there are siblings has a value for each of them.
+    shared = {each.shape[:1] for each in others if each.shape} - {
+        (1,),
+        (len(nodes) if len(nodes) > FEW else 1,),
     }
-    return all(length <= outside - {(1,)} for length in lengths.values())
-
-
-def _is_data(dataset: Variable) -> bool:
-    """A list of names, such as those of the training set, may have any length."""
-    return str(dataset.element) not in ("text", "bytes")
+    return all(length <= shared for length in lengths.values())
 
 
 def _is_nested_series(outer: list[_Node], inner: list[_Node]) -> bool:

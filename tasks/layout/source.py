@@ -57,7 +57,9 @@ class TreeSource(Source):
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         arranger = Arranger([surveyed(probed) for probed in files], self.options, self._wishes)
-        return arranger.extend(earlier) if earlier and earlier.decision else arranger.afresh()
+        if earlier and any(role.role == "column" for role in earlier.roles):
+            return arranger.extend(earlier)
+        return arranger.afresh()
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         decided = decode_decision(decision)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 import pyarrow as pa
 
-from shardmill.storage.types import NULL, Type, arrow_type
+from shardmill.storage.types import BYTES, NULL, TEXT, Type, arrow_type
 from shardmill.storage.unify import TypeConflict, unify
 from shardmill.tasks.sources.tree import Array
 
@@ -111,6 +111,10 @@ class Variable(msgspec.Struct, frozen=True, gc=False):
 def name_of(path: str, attribute: str | None) -> str:
     """The empty path is the unit itself, so a unit that is a dataset needs a name."""
     return path or "data" if attribute is None else f"{path}@{attribute}"
+
+
+def is_text(element: Type) -> bool:
+    return element in (TEXT, BYTES)
 
 
 def common_type(types: Iterable[Type]) -> Type | None:

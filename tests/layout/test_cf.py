@@ -134,6 +134,7 @@ def test_what_cannot_be_decoded_is_kept_as_stored_and_the_plan_says_so(
     [
         ([0.0, 0.25, 1.5, np.nan], {"units": "days since 2000-1-1"}),
         (np.int32([5, -9, 7]), {"units": "minutes since 2000-01-01T12:00:00Z", "_FillValue": -9}),
+        (np.int64([5, -(2**63)]), {"units": "days since 2020-01-01"}),
         (np.int64([2**60 + 1]), {"units": "nanoseconds since 1970-01-01"}),
         ([1.5], {"units": "seconds since 1992-10-8 15:15:42.5 -6:00"}),
         ([17_533_056.0], {"units": "hours since 1-1-1 00:00:0.0"}),

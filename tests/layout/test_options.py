@@ -99,6 +99,19 @@ def test_a_pattern_that_matches_nothing_is_refused_with_a_suggestion(episode, op
         inspect(episode, **options)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"exclude": ["*", "*@*"]}, "no column is left"),
+        ({"include": ["meta"], "rows": "slices"}, "use --rows whole"),
+        ({"groups": "**/cam"}, "one glob for each level"),
+    ],
+)
+def test_options_that_cannot_give_rows_are_refused(episode, options, message):
+    with pytest.raises(UsageError, match=message):
+        inspect(episode, **options)
+
+
 def test_nest_makes_structs_of_groups(episode, out):
     ds = convert(episode, out, nest=True, attach=["meta/rate"])
     assert ds.schema.names == ["action", "obs", "meta", "_source"]

@@ -72,6 +72,11 @@ def test_train_and_test_groups_are_two_tables(tmp_path, test_rows):
     assert inspect(folder, groups="*").rows == 100 + test_rows
 
 
+def test_splits_are_known_by_their_names_in_any_case(tmp_path):
+    with pytest.raises(UsageError, match="two tables"):
+        inspect(write_all(tmp_path, {"trainImages": ramp(60, 4), "testImages": ramp(10, 4)}))
+
+
 def test_a_dataset_that_one_file_lacks_is_null_there(tmp_path, out):
     ds = convert(write_all(tmp_path, {"a": ramp(2)}, {"a": ramp(3), "b": ramp(3, 50)}), out)
     assert [row and row[1] for row in ds.to_arrow()["b"].to_pylist()] == [None, None, 1, 51, 101]
@@ -183,6 +188,9 @@ UUIDS = ["read_008868ec-1f4b-472b-80f7-62fc23f3c51f", "read_109b1dad-f94e-431f-b
         (numbered(["snr_-2", "snr_0", "snr_2.5"], member="/x"), 3, "group matching snr_*"),
         (numbered(["ep_1", "ep_2"], member="/x") | {"ep_info/n": 1}, 2, "group matching ep_*"),
         (numbered(["cam0", "cam1"], lambda n: (7, 90), "/rgb") | {"action": ramp(7)}, 7, "first axis"),
+        (numbered(["e1", "e2"], lambda n: (9, 2), "/x") | {"mask/train": [b"e1"] * 9}, 2, "matching e*"),
+        (numbered([f"e{n}" for n in range(5)], lambda n: (5, 30), "/x") | {"returns": ramp(5)}, 5, "e*"),
+        ({"t1": ramp(5, dtype="i8"), "t2": ramp(7)}, 1, "one whole file"),
         (numbered(["s1/t1", "s1/t2", "s2/t1"], member="/x"), 3, "group matching s*/t*"),
         (numbered(["s1/m1", "s1/m2", "s2/m1", "s2/m2"], member="/x"), 2, "group matching s*."),
         (numbered(["left/ep1", "left/ep2", "right/ep3"], member="/x"), 3, "group matching */ep*"),
@@ -235,6 +243,12 @@ def test_appended_files_keep_the_roles_and_may_add_columns(tmp_path, out):
     ds = convert(folder, out, mode="append")
     assert (len(ds), ds.schema.names) == (15, ["x", "y", "_source"])
     assert list(ds.constants("f1.h5")) == ["mask"]
+
+
+def test_a_dataset_begun_with_no_data_takes_its_layout_from_what_is_appended(tmp_path, out):
+    convert(write_all(tmp_path, {}), out)
+    write_h5(tmp_path / "in/f1.h5", {"x": ramp(6, 4)})
+    assert len(convert(tmp_path / "in", out, mode="append")) == 6
 
 
 def test_an_appended_file_of_another_kind_fails_by_name(tmp_path, out):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.types import List, scalar
@@ -140,6 +141,8 @@ class _File:
         scale, offset = self._factor(path, "scale_factor", 1), self._factor(path, "add_offset", 0)
         packed = Packed(meant.name, "float64", scale, offset, self._fills(path, meant))
         if owner := self.time_units.get(path):
+            if meant == np.int64:  # xarray writes NaT as it is, with no fill value to say so.
+                packed = replace(packed, fills=(*packed.fills, -(2**63)))
             units, calendar = inventory.text(owner, "units"), inventory.text(owner, "calendar")
             times, unit = plan_times(units, calendar.strip(), packed, self._batches(variable))
             return _decoded(variable, times, pa.timestamp(unit), "decoded as times", meaning="time")
@@ -148,7 +151,7 @@ class _File:
         ]
         if factors and (kind != "f" or (scale, offset) != (1, 0)):
             wide = self._unpacked_dtype(variable, packed, {str(factor.element) for factor in factors})
-            packed = Packed(meant.name, wide, scale, offset, packed.fills)
+            packed = replace(packed, unpacked=wide)
             return _decoded(variable, packed, pa.from_numpy_dtype(wide), "unpacked, with NaN for fill values")
         if meant != dtype:
             return _decoded(variable, Reinterpreted(), pa.from_numpy_dtype(meant), "signed as _Unsigned says")
