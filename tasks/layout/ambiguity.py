@@ -10,6 +10,7 @@ from shardmill.tasks.layout.census import Cohort
 from shardmill.tasks.layout.siblings import FEW, MOST
 from shardmill.tasks.layout.variables import is_text
 
+_MOST_LISTED = 12
 _WORDS = re.compile("[A-Z]?[a-z]+|[A-Z]+")
 _SPLIT = re.compile("(train|test|val|dev|eval)(?:ing|id|idation|uation|set)?")
 
@@ -19,8 +20,9 @@ def ask(problem: str, *readings: tuple[str, str]) -> UsageError:
     return UsageError(f"what a row is cannot be told, as {problem}. Choose one:{choices}")
 
 
-def _option(option: str, names: Collection[str]) -> str:
-    return " ".join(f"--{option} {shlex.quote(name)}" for name in names)
+def _option(option: str, names: Sequence[str]) -> str:
+    listed = " ".join(f"--{option} {shlex.quote(name)}" for name in names[:_MOST_LISTED])
+    return listed if len(names) <= _MOST_LISTED else f"{listed} and {len(names) - _MOST_LISTED:,} more"
 
 
 def unrelated_files(first: Cohort, other: Cohort) -> UsageError:
@@ -60,11 +62,17 @@ def _is_off_by_one(cohort: Cohort, main: str, name: str) -> bool:
     is_table = isinstance(ours.element, Record) and isinstance(theirs.element, Record)
     if is_table or theirs.marks.use or is_text(ours.element) or ours.slots[0] in theirs.slots:
         return False
-    others = (each for each in cohort.arrays if cohort.slot(each) not in (ours.slots[0], *theirs.slots))
-    if sum(cohort.nbytes[each] for each in others) > (1 - MOST) * sum(cohort.weights):
-        return False  # It is a mixed bag, which no choice of rows would cut.
+    if _is_mixed_bag(cohort, main, name):
+        return False
     lengths = [(sizes[ours.slots[0]], sizes[theirs.slots[0]]) for sizes in cohort.sizes]
     return all(abs(one - other) == 1 and min(one, other) > 2 for one, other in lengths)
+
+
+def _is_mixed_bag(cohort: Cohort, main: str, name: str) -> bool:
+    """Whether much of the unit is of yet other lengths, so that neither choice of rows would suit it."""
+    slots = {cohort.slot(name), *(cohort.arrays[main].slots or ())}
+    others = sum(cohort.nbytes[each] for each in cohort.arrays if cohort.slot(each) not in slots)
+    return others > (1 - MOST) * cohort.data_bytes()
 
 
 def _off_by_one(cohort: Cohort, main: str, name: str) -> UsageError:
@@ -129,7 +137,8 @@ def _is_other_table(cohort: Cohort, main: str, name: str) -> bool:
         return ours.marks.label == theirs.marks.label or 9 * sizes[0] > sizes[1]
     is_wide = len(ours.slots) > 1 or isinstance(ours.element, Record)
     is_peer = main.count("/") == name.count("/")
-    return is_parallel and is_wide and is_peer and not theirs.marks.axis and len(_as_long(cohort, name)) > 1
+    is_table = is_wide and not theirs.marks.axis and len(_as_long(cohort, name)) > 1
+    return is_parallel and is_peer and is_table and not _is_mixed_bag(cohort, main, name)
 
 
 def _two_tables(cohort: Cohort, main: str, name: str) -> UsageError:

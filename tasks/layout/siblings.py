@@ -1,7 +1,7 @@
 """Find siblings of like structure that hold nearly all of a file's bytes, and so are its units."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardmill.storage.types import Record, Type
@@ -113,7 +113,9 @@ def _nbytes(nodes: list[_Node]) -> int:
 
 def _alike(nodes: list[_Node]) -> list[_Node]:
     """Those that consist largely of what most of them hold."""
-    contents = [_contents(node) for node in nodes]
+    elements = Counter(node.dataset.element for node in nodes if node.dataset)
+    odd = {each for each in elements if not _share_a_type({each, elements.most_common(1)[0][0]})}
+    contents = [{} if node.dataset and node.dataset.element in odd else _contents(node) for node in nodes]
     counts = Counter(key for held in contents for key in held)
     usual = {key for key, count in counts.items() if count > len(nodes) / 2}
     return [
@@ -124,9 +126,9 @@ def _alike(nodes: list[_Node]) -> list[_Node]:
     ]
 
 
-def _contents(node: _Node) -> dict[Hashable, int]:
+def _contents(node: _Node) -> dict[str | int, int]:
     if node.dataset:
-        return {(len(node.dataset.shape or ()), isinstance(node.dataset.element, Record)): node.nbytes}
+        return {len(node.dataset.shape or ()): node.nbytes}
     return {path: dataset.nbytes for path, dataset in node.datasets()}
 
 
@@ -134,7 +136,7 @@ def _is_family(nodes: list[_Node], segment: str) -> bool:
     if len({node.name for node in nodes}) < (MANY if segment == "*" else 2):
         return False
     bare = {node.dataset.element for node in nodes if node.dataset}
-    if len(nodes) < MANY and not _share_a_type(bare):
+    if not _share_a_type(bare):
         return False
     like = len(_alike(nodes))
     return like == len(nodes) if segment == "*" else like > len(nodes) / 2

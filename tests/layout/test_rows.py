@@ -183,6 +183,7 @@ UUIDS = ["read_008868ec-1f4b-472b-80f7-62fc23f3c51f", "read_109b1dad-f94e-431f-b
         (numbered([f"t{n}" for n in range(70)], lambda n: (7,)), 7, "first axis"),
         (numbered(WORDS, lambda n: (90,)) | {"origin": ramp(3)}, 90, "first axis"),
         (numbered(WORDS, lambda n: (n + 9,)), 81, "dataset matching *"),
+        (numbered(WORDS, lambda n: (n + 9,)) | {"sizes": ramp(81, dtype="i8")}, 81, "dataset matching *"),
         (numbered(WORDS, member="/x") | {"meta/classes": ramp(4)}, 81, "group matching *"),
         (numbered(UUIDS, member="/Raw/Signal"), 2, "group matching read_*"),
         (numbered(["snr_-2", "snr_0", "snr_2.5"], member="/x"), 3, "group matching snr_*"),
