@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 import pyarrow as pa
 
-from shardmill.dataset.formats import BatchFormat, Dtypes, FormatName
-from shardmill.dataset.streams import SHUFFLE_BYTES, prefetched, rebatch, shuffled
 from shardmill.frame.record import Combined, Recording
-from shardmill.storage.conform import conform_batch
 from shardmill.storage.decode import split_rows
 from shardmill.storage.errors import UsageError
 from shardmill.storage.types import SOURCE_COLUMN, Schema, part_schema
@@ -23,10 +17,11 @@ from shardmill.tasks.frames.functions import BatchFunction, name_of
 from shardmill.tasks.frames.parse import parse
 from shardmill.tasks.frames.tree import Drop, Map, Rename, Select, Set, Where, decode_steps
 from shardmill.tasks.options import ReadOptions, Side
-from shardmill.tasks.spec import JobSpec, Location, make_spec, parse_size
+from shardmill.tasks.spec import JobSpec, Location, make_spec
 
 if TYPE_CHECKING:
     from shardmill.dataset import Dataset
+    from shardmill.dataset.formats import Dtypes, FormatName
     from shardmill.job import Job
     from shardmill.tasks.frames.stream import Stream
 
@@ -150,9 +145,9 @@ class Frame:
 
     def head(self, count: int = 5, *, format: FormatName = "numpy") -> Any:
         """The first rows, as one batch."""
-        stream = self._stream()
-        first = next(_regrouped(stream, count, iter), None) if count > 0 else None
-        return BatchFormat(format).from_arrow(first or stream.no_rows())
+        from shardmill.frame import rows
+
+        return rows.head(self._stream(), count, name=format)
 
     def batches(
         self,
@@ -160,20 +155,17 @@ class Frame:
         *,
         shuffle: bool = False,
         seed: int | None = None,
-        buffer_size: int | str = SHUFFLE_BYTES,
+        buffer_size: int | str | None = None,
         drop_last: bool = False,
         format: FormatName = "numpy",
         dtype: Dtypes = None,
         pad: bool | float = False,
     ) -> Iterator[Any]:
         """One pass over the inputs, in this process. `shuffle` mixes rows within `buffer_size` bytes."""
-        if size < 1:
-            raise UsageError(f"a batch needs at least one row, not {size}")
-        form, stream = BatchFormat(format, dtype, pad), self._stream()
-        buffer = parse_size(buffer_size) if isinstance(buffer_size, str) else buffer_size
-        mix = functools.partial(shuffled, seed=seed, buffer_size=buffer) if shuffle else iter
-        batches = (batch for batch in _regrouped(stream, size, mix) if len(batch) == size or not drop_last)
-        return map(form.from_arrow, prefetched(batches, 2))
+        from shardmill.frame import rows
+
+        form = {"name": format, "dtype": dtype, "pad": pad}
+        return rows.batches(self._stream(), size, shuffle, seed, buffer_size, drop_last, **form)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Each row, as a dict."""
@@ -212,24 +204,6 @@ class Frame:
 def typed_batches(frame: Frame) -> Iterable[tuple[Schema, pa.RecordBatch]]:
     """As they are read, each with its schema."""
     return frame._stream()
-
-
-def _regrouped(
-    stream: Stream, size: int, mix: Callable[..., Iterator[pa.RecordBatch]]
-) -> Iterator[pa.RecordBatch]:
-    """Where the schema widens, the rows left over from before are widened to join those after."""
-    left: list[pa.RecordBatch] = []
-    for schema, group in itertools.groupby(stream, operator.itemgetter(0)):
-        widened = [
-            conform_batch(batch, schema).append_column(SOURCE_COLUMN, batch[SOURCE_COLUMN]) for batch in left
-        ]
-        left = []
-        for batch in rebatch(itertools.chain(widened, mix(batch for _, batch in group)), size):
-            if len(batch) < size:
-                left.append(batch)
-            else:
-                yield batch
-    yield from left
 
 
 def _recording_of(frame: Any) -> Recording:

@@ -25,9 +25,11 @@ class Numbered(NamedTuple):
     rows: Rows
     firsts: Sequence[int]  # The index in its source of each run's first row.
 
-    def split(self, count: int) -> tuple["Numbered", "Numbered"]:
+    def split(self, count: int) -> tuple["Numbered", "Numbered | None"]:
+        """The first rows, and the rest if there are more."""
         batch, runs = self.rows
-        count = min(count, len(batch))
+        if count >= len(batch):
+            return self, None
         queue = RunQueue(runs)
         head, tail = queue.take(count), queue.take(len(batch) - count)
         firsts = list(self.firsts[len(runs) - len(tail) :])
@@ -113,8 +115,9 @@ def from_rows(program: Program, batches: Iterable[Numbered]) -> Analysis | None:
     kept, step, analysis = 0, 1, None
     for batch in batches:
         gauge = Gauge(batch.rows.batch.nbytes // len(batch.rows.batch))
-        while len(batch.rows.batch) and kept < _SAMPLE_ROWS:
-            first, batch = batch.split(step)
+        rest: Numbered | None = batch
+        while rest and kept < _SAMPLE_ROWS:
+            first, rest = rest.split(step)
             if replay := Replay(program, *first, gauge):
                 found.append(schema_of(replay.rows().batch))
                 kept, analysis = kept + len(replay), _analysis(replay, unify_schemas(found), gauge)

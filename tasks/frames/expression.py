@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
@@ -171,13 +172,14 @@ def as_expression(value: Any) -> Expr:
 def call(function: str, /, *arguments: Any, **keywords: Any) -> Expr:
     name = _canonical(function)
     operation = OPERATIONS[name]
+    signature = inspect.signature(operation.function)
     if name == "clip":
         keywords = {key.removeprefix("a_"): value for key, value in keywords.items()}
     try:
-        given = operation.signature.bind(*arguments, **keywords).arguments
+        given = signature.bind(*arguments, **keywords).arguments
     except TypeError as error:
-        raise UsageError(f"{function} takes ({', '.join(operation.signature.parameters)}): {error}") from None
-    values = [given.pop(key, None) for key in list(operation.signature.parameters)[: operation.operands or 1]]
+        raise UsageError(f"{function} takes ({', '.join(signature.parameters)}): {error}") from None
+    values = [given.pop(key, None) for key in list(signature.parameters)[: operation.operands or 1]]
     if operation.operands is None:
         if not isinstance(values[0], list | tuple) or not values[0]:
             raise UsageError(f"{function} takes a list of columns, as in {function}([a, b])")

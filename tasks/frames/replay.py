@@ -74,8 +74,9 @@ class Replay:
         return self._selection.count
 
     def _perform(self, step: Step) -> None:
-        for column in columns_in(step):
-            self._lookup(column, step)
+        if isinstance(step, Select | Drop | Rename):
+            for name in step.names:
+                self._lookup(Column(name), step)
         match step:
             case Set(name, value):
                 self.columns[name] = self._cells(value, step)
@@ -166,10 +167,10 @@ class Replay:
         self._selection.keep(np.flatnonzero(value.data & ~value.nulls))
 
     def _map(self, step: Map) -> None:
-        if not len(self):
-            raise NeedsRows
         names = [*self.columns, SOURCE_COLUMN] if step.names is None else step.names
         given = {name: self._lookup(Column(name), step) for name in names}
+        if not len(self):
+            raise NeedsRows
         self.always_reads = self.always_reads.union(*(cells.reads for cells in given.values()))
         made = apply_function(step, {name: cells.arrow() for name, cells in given.items()}, len(self))
         for name, column in made.items():

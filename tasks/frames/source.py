@@ -229,8 +229,9 @@ class FrameSource(Source):
             if isinstance(item, Constant):
                 yield item
                 continue
-            while needs and len(item.rows.batch):
-                first, item = item.split(needs.batch_rows)
+            rest: Numbered | None = item
+            while needs and rest:
+                first, rest = rest.split(needs.batch_rows)
                 if replay := Replay(program, *first):
                     yield replay.rows(reading.columns)
 

@@ -141,7 +141,8 @@ def take_column(column: pa.Array, rows: arrays.Integers) -> pa.Array:
     if not column.null_count and pa.types.is_struct(arrow):
         fields = {field.name: take_column(column.field(i), rows) for i, field in enumerate(arrow)}
         return arrays.record(fields, len(rows))
-    shape, cells = arrays.fixed_shape(arrow), arrays.fixed_values(column)
+    shape = arrays.fixed_shape(arrow)
+    cells = arrays.fixed_values(column, len(shape))
     is_whole = len(cells) == len(column) * math.prod(shape) > 0 and not cells.null_count
     if not is_whole or not pa.types.is_primitive(cells.type) or pa.types.is_boolean(cells.type):
         return column.take(arrays.wrap(rows))

@@ -1,7 +1,6 @@
 """The values that operations work on, and the ways in which nulls pass through them."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -43,7 +42,7 @@ class Uneven(Exception):
 
 class Operation(NamedTuple):
     apply: Callable[..., Value]  # Takes the operands as values, and the options by name.
-    signature: inspect.Signature  # As users call it.
+    function: Callable[..., Any]  # Its parameters are those that users pass.
     operands: int | None  # How many parameters are operands. None: the first is a list of them.
     takes_constant: bool = False  # The last operand is a constant, and comes as a plain array.
 
@@ -57,7 +56,7 @@ def operation(
 ) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         OPERATIONS[name or function.__name__.strip("_")] = Operation(
-            functools.partial(rule, function), inspect.signature(function), operands, takes_constant
+            functools.partial(rule, function), function, operands, takes_constant
         )
         return function
 

@@ -1,6 +1,5 @@
 """Operations on each cell alone: NumPy's ufuncs, casts, choices and encodings."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +26,7 @@ def _kind(data: Any) -> str:
     return Value(data).array.dtype.kind
 
 
-def _ufunc(name: str, ufunc: Callable[..., Any]) -> Callable[..., Any]:
+def _ufunc(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
         kinds = "".join(map(_kind, operands))
         if "O" in kinds and name not in _COMPARISONS:
@@ -42,7 +41,7 @@ def _ufunc(name: str, ufunc: Callable[..., Any]) -> Callable[..., Any]:
             raise ValueError(f"the joined text would be longer than {_LONGEST_TEXT:,} characters")
         return ufunc(*(Value(operand).array for operand in operands))
 
-    return apply
+    return (lambda x, /: apply(x)) if ufunc.nin == 1 else (lambda x, y, /: apply(x, y))
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -80,10 +79,7 @@ def _register_ufuncs() -> None:
         if ufunc.nout == 1 and ufunc.signature is None:
             name = ufunc.__name__
             rule = _logic(_DECIDED_BY[name]) if name in _DECIDED_BY else cellwise
-            function: Any = _ufunc(name, ufunc)
-            inputs = [inspect.Parameter(x, inspect.Parameter.POSITIONAL_ONLY) for x in "xy"[: ufunc.nin]]
-            function.__signature__ = inspect.Signature(inputs)
-            operation(rule, ufunc.nin, name)(function)
+            operation(rule, ufunc.nin, name)(_ufunc(name, ufunc))
 
 
 _register_ufuncs()

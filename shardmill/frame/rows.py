@@ -1,0 +1,57 @@
+"""A frame's rows, read in this process and handed over in batches."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from shardmill.dataset.formats import BatchFormat
+from shardmill.dataset.streams import SHUFFLE_BYTES, prefetched, rebatch, shuffled
+from shardmill.storage.conform import conform_batch
+from shardmill.storage.errors import UsageError
+from shardmill.storage.types import SOURCE_COLUMN
+from shardmill.tasks.frames.stream import Stream
+from shardmill.tasks.spec import parse_size
+
+
+def head(stream: Stream, count: int, **form: Any) -> Any:
+    first = next(_regrouped(stream, count, iter), None) if count > 0 else None
+    return BatchFormat(**form).from_arrow(first or stream.no_rows())
+
+
+def batches(
+    stream: Stream,
+    size: int,
+    shuffle: bool,
+    seed: int | None,
+    buffer_size: int | str | None,
+    drop_last: bool,
+    **form: Any,
+) -> Iterator[Any]:
+    if size < 1:
+        raise UsageError(f"a batch needs at least one row, not {size}")
+    buffer = parse_size(buffer_size) if isinstance(buffer_size, str) else buffer_size or SHUFFLE_BYTES
+    mix = functools.partial(shuffled, seed=seed, buffer_size=max(1, buffer)) if shuffle else iter
+    whole = (batch for batch in _regrouped(stream, size, mix) if len(batch) == size or not drop_last)
+    return map(BatchFormat(**form).from_arrow, prefetched(whole, 2))
+
+
+def _regrouped(
+    stream: Stream, size: int, mix: Callable[..., Iterator[pa.RecordBatch]]
+) -> Iterator[pa.RecordBatch]:
+    """Where the schema widens, the rows left over from before are widened to join those after."""
+    left: list[pa.RecordBatch] = []
+    for schema, group in itertools.groupby(stream, operator.itemgetter(0)):
+        widened = [
+            conform_batch(batch, schema).append_column(SOURCE_COLUMN, batch[SOURCE_COLUMN]) for batch in left
+        ]
+        left = []
+        for batch in rebatch(itertools.chain(widened, mix(batch for _, batch in group)), size):
+            if len(batch) < size:
+                left.append(batch)
+            else:
+                yield batch
+    yield from left
