@@ -63,9 +63,7 @@ def compare_reads(scratch: Path, rows: int) -> None:
         bytes_read(large[names], scratch / "large") - bytes_read(tiny[names], scratch / "tiny")
         for names in (every, one)
     ]
-    print(
-        f"1 of {COLUMNS} columns reads {found[1] / 1e6:.1f} of {found[0] / 1e6:.1f} MB: {found[1] / found[0]:.3f}."
-    )
+    print(f"1 of {COLUMNS} columns reads {found[1]:,} of {found[0]:,} bytes: {found[1] / found[0]:.3f}.")
 
 
 def main() -> None:

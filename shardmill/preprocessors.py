@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -16,7 +15,7 @@ from shardmill.frame import Expr, Frame, read
 from shardmill.frame.frame import column_names, typed_batches
 from shardmill.storage.errors import UsageError
 from shardmill.storage.statistics import Moments, Statistics
-from shardmill.storage.types import Record, Tensor, innermost
+from shardmill.storage.types import Record, innermost
 from shardmill.tasks.frames.tree import MAX_LITERAL_VALUES
 from shardmill.tasks.spec import Inputs
 
@@ -148,7 +147,7 @@ class MinMaxScaler(_Scaler, kw_only=True):
 
 
 class LabelEncoder(_OnColumns, kw_only=True):
-    """Each value as its index among the sorted `classes`. A null stays null, and an unseen value is an error."""
+    """Each value as its index among the sorted `classes`. A null stays null; an unseen value fails."""
 
     classes: dict[str, list[Any]] = {}
 

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import typing
 from collections.abc import Callable, Iterator
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NoReturn, TypeVar
 
 import msgspec
 
@@ -46,26 +46,39 @@ def in_helper(generator: str, argument: msgspec.Struct, item: type[T]) -> Iterat
 @contextlib.contextmanager
 def in_fork(generator: str, argument: msgspec.Struct, item: type[T]) -> Iterator[Iterator[T]]:
     """As `in_helper`, in a copy of this process."""
-    import multiprocessing
-
-    function = pkgutil.resolve_name(generator)
     ours, theirs = os.pipe()
-
-    def serve() -> None:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()  # Or the copy would write the same text again.
+    if not (helper := os.fork()):
         os.close(ours)
-        _serve(function, argument, theirs)
+        _serve_as_fork(generator, argument, theirs)
+    os.close(theirs)
+    statuses: list[int] = []
 
     def wait() -> int:
-        helper.join()
-        return helper.exitcode or 0
+        statuses.append(os.waitstatus_to_exitcode(os.waitpid(helper, 0)[1]))
+        return statuses[0]
 
-    helper = multiprocessing.get_context("fork").Process(target=serve)
-    with open(ours, "rb") as lines, contextlib.ExitStack() as stack:
-        with open(theirs, "wb"):
-            helper.start()
-        stack.callback(wait)
-        stack.callback(helper.terminate)
-        yield _items(wait, lines, item)
+    try:
+        with open(ours, "rb") as lines:
+            yield _items(wait, lines, item)
+    finally:
+        if not statuses:
+            os.kill(helper, signal.SIGTERM)
+            wait()
+
+
+def _serve_as_fork(generator: str, argument: msgspec.Struct, descriptor: int) -> NoReturn:
+    """Whatever happens, the copy must not go on with the caller's program."""
+    try:
+        import multiprocessing
+
+        multiprocessing.current_process().daemon = False  # A caller in a pool could not start one.
+        _serve(pkgutil.resolve_name(generator), argument, descriptor)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(1)
 
 
 def _items(wait: Callable[[], int], lines: IO[bytes], item: type[T]) -> Iterator[T]:

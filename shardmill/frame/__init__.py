@@ -7,12 +7,12 @@ from typing import Any, TypeVar, overload
 
 from shardmill.frame.frame import Frame
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.frames.expression import Expr, col
+from shardmill.tasks.frames.expression import Expr, as_expression, col
 from shardmill.tasks.frames.functions import register
 from shardmill.tasks.options import RunOptions, Side, WriteOptions
 from shardmill.tasks.spec import Inputs, locate, parse_options
 
-__all__ = ["Expr", "Frame", "batch_function", "col", "read"]
+__all__ = ["Expr", "Frame", "batch_function", "col", "constant", "read"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,6 +22,11 @@ def read(inputs: Inputs, **options: Any) -> Frame:
     if late := options.keys() & {*WriteOptions.__struct_fields__, *RunOptions.__struct_fields__}:
         raise UsageError(f"{min(late)} is not a read option: give it to the frame's convert or submit")
     return Frame(Side(locate(inputs), parse_options(options)[0]))
+
+
+def constant(value: Any) -> Expr:
+    """The same value for every row, such as a table to index by a column: `constant(names)[df.label]`."""
+    return as_expression(value)
 
 
 @overload

@@ -49,14 +49,20 @@ class Frame:
         return Frame(self._recording.then(Select(column_names(key))))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") and name != SOURCE_COLUMN:
+        if hasattr(Frame, name) or (name.startswith("_") and name != SOURCE_COLUMN):
             raise AttributeError(name)
         return self[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         if not isinstance(name, str) or not name:
             raise UsageError("assign to one column by its name, and use np.where to change only some rows")
-        self._recording = self._recording.then(Set(name, self._recording.node(value)))
+        node = self._recording.node(value)
+        if not isinstance(value, Expr) and getattr(node, "shape", None):
+            raise UsageError(
+                f"an array assigned to {name!r} could hold a value for each row or one for all: "
+                "save it and use zip for the first, or wrap it in shardmill.frame.constant for the second"
+            )
+        self._recording = self._recording.then(Set(name, node))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_recording":

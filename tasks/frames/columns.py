@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.arrays import Integers, labels, offsets_of, wrap
+from shardmill.tasks.frames.jagged import Jagged
 from shardmill.tasks.frames.operations.base import Value
-from shardmill.tasks.frames.values import Jagged, decode, encode, take_column, take_value
+from shardmill.tasks.frames.values import decode, encode, take_column, take_value
 
 _LONGEST_CHAIN = 16  # Of columns that wait for each other. Longer ones could exhaust Python's stack.
 

@@ -1,5 +1,6 @@
 """Evaluate an expression over a whole batch. Rows of one shape are evaluated together."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Iterable, Mapping
@@ -8,12 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage.encode import from_rows
+from shardmill.storage.arrays import Integers
 from shardmill.tasks.frames.describe import describe
+from shardmill.tasks.frames.jagged import Jagged, by_shape, scatter
 from shardmill.tasks.frames.operations import OPERATIONS
 from shardmill.tasks.frames.operations.base import NULL, Uneven, Value
 from shardmill.tasks.frames.tree import Call, Literal, Node, StepError, literal_value
-from shardmill.tasks.frames.values import Jagged, absent_row, dense, masked, repeated, take_value
+from shardmill.tasks.frames.values import repeated, take_value
 
 Operands: TypeAlias = Mapping[int, Value | Jagged]  # By the `id` of each node that stands for a column.
 FAULTS = (ArithmeticError, IndexError, TypeError, ValueError)  # What NumPy raises for a wrong call.
@@ -46,12 +48,15 @@ class Gauge:
 def evaluate(node: Node, operands: Operands, count: int, gauge: Gauge | None) -> Value | pa.Array:
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         values = {key: operand for key, operand in operands.items() if isinstance(operand, Value)}
-        try:
-            if len(values) == len(operands):
+        jagged = {id(operand): operand for operand in operands.values() if isinstance(operand, Jagged)}
+        with contextlib.suppress(Uneven):
+            if not jagged:
                 return _evaluate_dense(node, values, count, gauge)
-            return _evaluate_groups(node, operands, _by_shape(operands), count, gauge)
-        except Uneven:
-            return _evaluate_groups(node, operands, ([row] for row in range(count)), count, gauge)
+            if count:
+                return _evaluate_groups(node, operands, by_shape(jagged.values()), count, gauge)
+        if not count:
+            raise NeedsRows
+        return _evaluate_groups(node, operands, np.arange(count)[:, None], count, gauge)
 
 
 def _evaluate_dense(node: Node, operands: Mapping[int, Value], count: int, gauge: Gauge | None) -> Value:
@@ -107,53 +112,17 @@ def _apply(node: Call, operands: list[Any]) -> Value:
     return operation.apply(*(operands if operation.operands else [operands]), **node.options)
 
 
-def _by_shape(operands: Operands) -> Iterable[list[int]]:
-    jagged = {id(operand): operand.rows for operand in operands.values() if isinstance(operand, Jagged)}
-    shapes = ([None if row is None else row.shape for row in rows] for rows in jagged.values())
-    groups: dict[tuple[Any, ...], list[int]] = {}
-    for row, key in enumerate(zip(*shapes, strict=True)):
-        groups.setdefault(key, []).append(row)
-    return groups.values()
-
-
-def _gather(operand: Value | Jagged, rows: list[int]) -> Value:
-    if isinstance(operand, Value):
-        return take_value(operand, rows)
-    chosen = operand.rows[rows].tolist()
-    if chosen[0] is None:
-        return absent_row(operand.cell)
-    if type(chosen[0]) is not np.ndarray or chosen[0].dtype == object:
-        return dense(np.ma.stack(chosen) if np.ma.isMA(chosen[0]) else np.stack(chosen), operand.cell)
-    return dense(np.array(chosen) if len(chosen) > 1 else chosen[0][None], operand.cell)
-
-
 def _evaluate_groups(
-    node: Node, operands: Operands, groups: Iterable[list[int]], count: int, gauge: Gauge | None
+    node: Node, operands: Operands, groups: Iterable[Integers], count: int, gauge: Gauge | None
 ) -> Value | pa.Array:
-    if not count:
-        raise NeedsRows
     distinct = {id(operand): operand for operand in operands.values()}
     present = []
     for rows in groups:
-        gathered = {key: _gather(operand, rows) for key, operand in distinct.items()}
+        gathered = {
+            key: take_value(operand, rows) if isinstance(operand, Value) else operand.gather(rows)
+            for key, operand in distinct.items()
+        }
         chosen = {key: gathered[id(operand)] for key, operand in operands.items()}
         if not (result := _evaluate_dense(node, chosen, len(rows), gauge)).absent:
             present.append((rows, result))
-    return _scatter(present, count) if present else result
-
-
-def _scatter(results: list[tuple[list[int], Value]], count: int) -> Value | pa.Array:
-    shapes = {value.data.shape[1:] for _, value in results}
-    if shapes == {()} or (len(shapes) == 1 and sum(len(rows) for rows, _ in results) == count):
-        shape = (count, *shapes.pop())
-        data = np.zeros(shape, np.result_type(*{value.data.dtype for _, value in results}))
-        mask = np.ones(shape, bool)
-        for rows, value in results:
-            data[rows], mask[rows] = value.data, False if value.mask is None else value.mask
-        return Value(data, mask if mask.any() else None)
-    jagged: list[Any] = [None] * count
-    for rows, value in results:
-        cells = masked(value)
-        for place, row in enumerate(rows):
-            jagged[row] = cells[place, ...]
-    return from_rows(jagged)
+    return scatter(present, count) if present else result

@@ -112,6 +112,9 @@ class Expr:
             "with &, | and ~, as in (df.a > 0) & (df.b < 5)"
         )
 
+    def __call__(self, *arguments: Any, **options: Any) -> Expr:
+        raise UsageError(f"frames have no method {self!r}, so that names a column: see help(shardmill.Frame)")
+
     def _no_values(self, *_: Any, **__: Any) -> NoReturn:
         raise UsageError(
             f"`{self!r}` has no values until its frame runs: see some with df.head(), count a row's with "

@@ -3,9 +3,12 @@
 The code that is loaded counts, not the text of its file, which may have changed since.
 """
 
+import argparse
+import datetime
 import dis
 import enum
 import functools
+import numbers
 import os
 import re
 import sys
@@ -18,6 +21,7 @@ import numpy as np
 import xxhash
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.dtype, np.generic, re.Pattern)
+_SHOWN = (*_PLAIN, os.PathLike, numbers.Number, datetime.date, datetime.timedelta)  # By their `repr`.
 _CONTAINERS = (dict, list, set)
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 
@@ -36,7 +40,7 @@ class Fingerprinter:
             if isinstance(item, np.ndarray) and not item.dtype.hasobject:
                 digest.update(f"{item.dtype}{item.shape}".encode() + item.tobytes())
             else:
-                label = repr(item) if isinstance(item, (*_PLAIN, os.PathLike)) else type(item).__name__
+                label = repr(item) if isinstance(item, _SHOWN) else type(item).__name__
                 digest.update(label.encode(errors="backslashreplace") + b"\0")
         return digest.hexdigest()
 
@@ -65,6 +69,8 @@ class Fingerprinter:
             return sorted(repr(member) for member in item if isinstance(member, (*_PLAIN, tuple, enum.Enum)))
         if isinstance(item, np.ndarray):
             return item.tolist() if item.dtype.hasobject and item.ndim else []
+        if isinstance(item, argparse.Namespace | types.SimpleNamespace):
+            return [vars(item)]
         if isinstance(item, types.CodeType):
             return [item.co_code, item.co_consts, item.co_names, item.co_varnames]
         if isinstance(item, functools.partial):

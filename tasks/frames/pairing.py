@@ -131,7 +131,13 @@ class ZipSource(Combination):
 
         cut = cut_at(_SPLIT_BYTES if via(file).side else size)
         if via(file).side:
-            return Cut(pairs.schema, [outer(split, 0, 0, subset(cut.schema, set())) for split in cut.splits])
+            schema = subset(
+                cut.schema, ()
+            )  # Constants come with rows, so the smallest column is read for them.
+            share = row_bytes(schema) / max(1, row_bytes(cut.schema))
+            return Cut(
+                pairs.schema, [outer(split, int(split.nbytes * share), 0, schema) for split in cut.splits]
+            )
         edges = pairs.firsts[file.name]
         # The work of a split includes its partners.
         extra = sum(partner.split.nbytes for partner in pairs.partners[:64]) // max(1, pairs.edges[:65][-1])

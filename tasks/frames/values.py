@@ -1,7 +1,7 @@
 """Between Arrow columns and the values that operations work on."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,6 @@ from shardmill.storage.conform import conform, type_of
 from shardmill.storage.decode import to_numpy
 from shardmill.storage.encode import from_numpy, shape_rows
 from shardmill.storage.types import (
-    LONG_DOUBLE,
     NULL,
     TEXT,
     Enum,
@@ -20,59 +19,59 @@ from shardmill.storage.types import (
     Record,
     Tensor,
     Type,
-    innermost,
     nullable,
 )
 from shardmill.storage.unify import TypeConflict, unify
 from shardmill.tasks.frames.expression import suggest
-from shardmill.tasks.frames.operations.base import Array, Value, absent, with_nulls
+from shardmill.tasks.frames.jagged import Jagged
+from shardmill.tasks.frames.operations.base import Value, absent, masked, with_nulls
 from shardmill.tasks.frames.tree import TEXT_DTYPE
-
-
-class Jagged(NamedTuple):
-    """Rows whose shapes differ, or of which some are missing."""
-
-    rows: Array  # Of objects: arrays, and None.
-    cell: Type
 
 
 def decode(column: pa.Array) -> Value | Jagged:
     kind = type_of(column)
     if kind == NULL:
         return absent(np.dtype(bool))
+    if isinstance(kind, List | Ragged):
+        pieces = arrays.take_apart(column, kind)
+        return Jagged(_dense(pieces.values), pieces)
+    if isinstance(kind, Record) and kind.is_complex and isinstance(part := kind.fields[0][1], List | Ragged):
+        real, imag = (arrays.take_apart(field, part) for field in column.flatten())
+        return Jagged(
+            _dense(arrays.record({"real": real.values, "imag": imag.values}, len(real.values))), real
+        )
+    return _dense(column)
+
+
+def _dense(column: pa.Array) -> Value:
+    """From any of the ways in which `to_numpy` marks a null."""
+    kind = type_of(column)
+    if kind == NULL:
+        return Value(np.zeros(len(column), bool), np.ones(len(column), bool))
     if isinstance(kind, Enum):  # Decoding the few names beats decoding every row.
         names = np.array([*column.dictionary.to_pylist(), ""], TEXT_DTYPE)
-        return Value(names[np.ma.filled(to_numpy(column.indices), -1)], arrays.missing(column))  # type: ignore[arg-type]
+        numbers = _dense(column.indices)
+        return Value(names[np.where(numbers.nulls, -1, numbers.data)], numbers.mask)
     values = to_numpy(column, kind)
     if isinstance(values, dict):
         raise TypeError(
             f"it is a struct, {kind}: choose one of its fields, as in x[{next(iter(values), '')!r}]"
         )
-    is_complex = isinstance(kind, Record) and kind.is_complex
-    cell = _cell_type(kind)
-    if isinstance(kind.fields[0][1] if is_complex else kind, List | Ragged):  # type: ignore[union-attr]
-        return Jagged(values, cell)
-    return dense(values, cell)
-
-
-def _cell_type(kind: Type) -> Type:
-    if isinstance(kind, Record) and kind != LONG_DOUBLE:
-        return Record(tuple((name, _cell_type(field)) for name, field in kind.fields))
-    return kind.element if isinstance(kind, Tensor | List | Ragged) else kind
-
-
-def dense(values: Array, cell: Type) -> Value:
-    """From any of the ways in which `to_numpy` marks a null."""
     if type(values) is not np.ndarray:
         return with_nulls(np.ma.getdata(values), np.ma.getmaskarray(values))
     if values.dtype.kind in "mM":
         return with_nulls(values, np.isnat(values))
     if values.dtype != object:
         return Value(values)
-    mask = np.array([cell is None for cell in values.flat], bool).reshape(values.shape)
-    if _is_text(cell):
-        return with_nulls(values.astype(TEXT_DTYPE), mask)
-    return Value(values, mask if mask.any() else None)
+    is_whole = not column.null_count and not isinstance(kind, Tensor)
+    nulls = (
+        np.zeros(1, bool)
+        if is_whole
+        else np.array([cell is None for cell in values.flat], bool).reshape(values.shape)
+    )
+    if _is_text(kind.element if isinstance(kind, Tensor) else kind):
+        return with_nulls(values.astype(TEXT_DTYPE), nulls)
+    return Value(values, nulls if nulls.any() else None)
 
 
 def _is_text(cell: Type) -> bool:
@@ -80,15 +79,6 @@ def _is_text(cell: Type) -> bool:
         return cell != NULL and unify([cell, TEXT]) == TEXT
     except TypeConflict:
         return False
-
-
-def absent_row(cell: Type) -> Value:
-    value = decode(null_column(innermost(cell), 0))
-    return absent(value.data.dtype if isinstance(value, Value) else np.dtype(object))
-
-
-def masked(value: Value) -> Array:
-    return value.array if value.mask is None else np.ma.MaskedArray(value.data, value.mask)
 
 
 def encode(value: Value, count: int) -> pa.Array:

@@ -94,6 +94,11 @@ def on_each_row(text, rows):
         return [np.asarray(eval(text, {"np": np}, dict(row))) for row in rows]
 
 
+@np.errstate(all="ignore")
+def is_exact(row):
+    return (np.round(row * 64.0) == row * 64.0).all() and (abs(row * 1.0) < 256).all()
+
+
 def random_expressions(chooser, rows):
     """Those that NumPy accepts, each built from columns and earlier ones."""
     known = {name: on_each_row(name, rows) for name in rows[0]}
@@ -115,10 +120,8 @@ def random_expressions(chooser, rows):
         ):
             yield text, results
             # Rounding may differ in the last place, which a later comparison or floor would magnify.
-            is_exact = all(
-                (np.round(r * 64.0) == r * 64.0).all() and (abs(r * 1.0) < 256).all() for r in results
-            )
-            if is_exact and "fft" not in text and "size" not in text:  # `np.size` gives no array.
+            # And `np.size` gives no array.
+            if all(map(is_exact, results)) and "fft" not in text and "size" not in text:
                 known[text] = results
 
 

@@ -12,17 +12,19 @@ import shardmill as sm
 from shardmill.tasks.frames import functions
 from support import cli, convert, verify, write_h5, write_numbered
 from support.frames import as_lists, convert_frame, rows_of
+from support.s3 import bucket, s3_server, upload  # noqa: F401
 from support.servers import RedisServer, Worker
 
 MODULE = """
-import numpy as np
+import argparse
 import shardmill as sm
 
 GAINS = {"n": 10}
+options = argparse.Namespace(bias=0)
 calls = []
 
 def scaled(values):
-    return values * GAINS["n"]
+    return values * GAINS["n"] + options.bias
 
 @sm.batch_function
 def amplify(batch, offset=0):
@@ -115,6 +117,7 @@ def test_a_function_must_be_registered_under_a_name_of_its_own(inputs):
         ("+ offset", "+ offset + 1", 11),
         ('"n": 10', '"n": 20', 20),
         ("values *", "values +", 11),
+        ("bias=0", "bias=2", 12),
         ("offset=0", "offset=5", 15),
     ],
 )
@@ -138,15 +141,29 @@ def test_comments_and_state_are_no_edit(inputs, out):
         assert [unit.kind for unit in performed] == ["list"]
 
 
-@pytest.mark.parametrize("first_line", ["", "import obstore"])
-def test_a_script_with_no_guard_runs_its_own_functions(inputs, out, first_line):
-    script = f"""{first_line}{MODULE}
-print("started")
-frame = sm.read({str(inputs)!r}).map_batches(amplify, offset=1)
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_script_with_no_guard_runs_its_own_functions(inputs, out, request, is_remote):
+    """Looking at rows on an object store leaves the script's process unable to fork."""
+    location = upload(inputs, f"{request.getfixturevalue('bucket')}/in") if is_remote else str(inputs)
+    script = f"""{MODULE}
+frame = sm.read({location!r}).map_batches(amplify, offset=1)
+print(frame.head(1)["big"])
 print(frame.convert({str(out)!r})["big"].tolist(), sm.verify({str(out)!r}, sources=True).rows)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout == "started\n[1, 11, 21, 31, 41] 5\n", done.stderr
+    assert done.stdout == "[1]\n[1, 11, 21, 31, 41] 5\n", done.stderr
+
+
+def test_a_frame_converts_from_a_pool_of_the_callers(inputs, out):
+    script = f"""
+import multiprocessing, shardmill as sm
+def count(condition):
+    return len(sm.read({str(inputs)!r}, where=condition).convert({str(out)!r}))
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.map(count, ["n > 1"]))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "[3]\n", done.stderr
 
 
 def test_the_command_line_applies_functions_from_imported_modules(inputs, out, tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import shardmill as sm
+from shardmill.frame import constant
 from support import cli, convert, inspect, write_h5
 from support.frames import convert_frame
 
@@ -147,6 +148,14 @@ def test_a_column_of_another_frame_is_refused(inputs):
     for other in (sm.read(inputs, exclude="y"), frame[frame.snr > 1]):
         with pytest.raises(sm.UsageError, match="comes from another frame"):
             frame["z"] = other.snr
+
+
+def test_an_assigned_array_must_say_that_it_is_one_value_for_all_rows(inputs):
+    frame = sm.read(inputs)
+    with pytest.raises(sm.UsageError, match="a value for each row or one for all"):
+        frame["z"] = np.arange(4)
+    frame["z"] = constant(["a", "b", "c", "d"])[3 - frame.snr]
+    assert frame.head()["z"].tolist() == ["d", "c", "b", "a"]
 
 
 def test_steps_that_misfit_one_file_fail_that_file_alone(inputs, out):

@@ -128,6 +128,19 @@ def test_a_result_is_ragged_only_if_some_row_makes_it_so(tmp_path, out, shard_si
     assert verify(out) == []
 
 
+def test_ragged_complex_images_of_any_size_and_rank(tmp_path, out):
+    shapes = [(2, 3), (20, 30), (2, 3), (4,), (20, 30), (0, 2)]
+    images = [
+        np.arange(n, n + np.prod(shape)).reshape(shape) * np.complex64(1j) for n, shape in enumerate(shapes)
+    ]
+    write_h5(tmp_path / "a.h5", {f"g{n}/z": image for n, image in enumerate(images)} | {"g6/other": 1})
+    convert(tmp_path / "a.h5", tmp_path / "ragged", groups="g*", rows="whole")
+    dataset = convert(tmp_path / "ragged", out, set=["t=z.T.conj()", "s=t.sum(axis=0)"])
+    assert as_lists(dataset["t"]) == as_lists([*(image.T.conj() for image in images), None])
+    assert as_lists(dataset["s"]) == as_lists([*(image.T.conj().sum(axis=0) for image in images), None])
+    assert verify(out) == []
+
+
 def test_fields_and_enums_of_a_compound_dataset(tmp_path, out):
     colour = h5py.enum_dtype({"red": 0, "blue": 1}, "u1")
     events = np.array([(1, [1, 2], 0), (2, [3, 4], 1)], [("i", "i2"), ("p", "f4", 2), ("colour", colour)])

@@ -111,6 +111,10 @@ def with_nulls(data: Array, mask: Array) -> Value:
     return Value(data, np.broadcast_to(mask, data.shape))
 
 
+def masked(value: Value) -> Array:
+    return value.array if value.mask is None else np.ma.MaskedArray(value.data, value.mask)
+
+
 def aligned(operands: Sequence[Value]) -> tuple[Value, ...]:
     """Give all rows one rank, so that their axes broadcast with each other and never with axis 0."""
     shapes = [operand.data.shape[1:] for operand in operands if isinstance(operand.data, np.ndarray)]
