@@ -82,7 +82,7 @@ class Expr:
             raise AttributeError(name)
         if name in ("real", "imag", "size", "T"):
             return call("transpose" if name == "T" else name, self)
-        return _Member(self, name)
+        return self if name == "str" else _Member(self, name)  # As in pandas: `x.str.lower()`.
 
     def __getitem__(self, key: Any) -> Expr:
         if isinstance(key, str):

@@ -67,7 +67,7 @@ def table(tmp_path_factory):
         ("event.e + event['p'].z", [3.5, None, 5.5]),
         ("tracks.pt.sum()", [3, 0, 5]),
         ("text + '!'", ["Ab7!", None, "c!"]),
-        ("text.lower().startswith('a')", [True, None, False]),
+        ("text.str.lower().startswith('a')", [True, None, False]),
         (r"int(text.extract('\d'))", [7, None, None]),
         ("kind == 'dog'", [False, True, None]),
         ("kind in ['cat', 'cow']", [True, False, None]),
