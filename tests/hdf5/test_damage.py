@@ -102,6 +102,18 @@ def test_a_corrupt_heap(file, path, count, fault):
         cells(path, "x")
 
 
+def test_a_zeroed_heap_does_not_hang_h5py(file, path):
+    with file:
+        file.create_dataset("x", data=["abc"] * 9, compression="lzf")
+    overwrite(path, path.read_bytes().index(b"GCOL") + 40, bytes(512))
+    for reference in (False, True):
+        with (
+            open_tree(path, reference=reference) as tree,
+            pytest.raises(InputError, match="values are corrupt"),
+        ):
+            tree.whole(tree.node("x"))
+
+
 def test_a_tiny_dataset_in_a_huge_chunk_is_refused(file, path):
     with file:
         dataset = file.create_dataset(

@@ -21,7 +21,10 @@ def to_column(values: NDArray[Any], follow: Follow) -> pa.Array:
     """A column with one row for each index of axis 0."""
     dtype = values.dtype
     if dtype.names is not None:
-        fields = _complex_parts(dtype) or {name: name for name in dtype.names}
+        parts = _complex_parts(dtype)
+        if parts and dtype == np.dtype([(name, "<f4") for name in parts.values()]):
+            return from_numpy(values.view("<c8"))  # Which it splits faster than two fields.
+        fields = parts or {name: name for name in dtype.names}
         columns = {name: to_column(values[field], follow) for name, field in fields.items()}
         return arrays.record(columns, len(values))
     notes = notes_of(dtype)

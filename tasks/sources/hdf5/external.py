@@ -14,6 +14,14 @@ from shardmill.tasks.sources.hdf5.links import File, Files, Found, Missing, Unre
 _DEEPEST = 4
 
 
+def prepare(dataset: Found) -> tuple[Found, Any]:
+    """A dataset in a form that can be read, and the properties that it was created with."""
+    creation = dataset.id.get_create_plist()
+    if creation.get_layout() == h5d.VIRTUAL:
+        return dataset._replace(id=dataset.file.reopen_by_name(dataset.id)), creation
+    return dataset, creation
+
+
 def check_readable(files: Files, found: Found, creation: Any, depth: int = 0) -> tuple[int, ...]:
     """Raise `InputError` unless all that a dataset needs is at hand.
 
@@ -106,7 +114,8 @@ def _sources(files: Files, file: File, creation: Any, mapping: int, depth: int) 
             source = files.walk(holder.root, path.encode(), [])
             if not isinstance(source.id, h5d.DatasetID):
                 raise Unreachable("it is not a dataset")
-            yield check_readable(files, source, source.id.get_create_plist(), depth + 1)
+            source, its_creation = prepare(source)
+            yield check_readable(files, source, its_creation, depth + 1)
             if not _fits(creation, mapping, source.id.shape):
                 raise Unreachable("it is smaller than the part that is mapped")
         except Unreachable as reason:

@@ -4,7 +4,8 @@ The heap is a set of collections. Each has a header of two 8-byte words, then ob
 word, a size word and the bytes, padded to a word. Unused space has the index 0 and comes last.
 """
 
-import itertools
+import struct
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,20 +21,23 @@ from shardmill.tasks.sources.hdf5.cells import Follow, pointed_dtype, to_column
 from shardmill.tasks.sources.hdf5.errors import Corrupt
 from shardmill.tasks.sources.hdf5.places import HEAP_ID, Unexpected
 
-_SIGNATURE = int.from_bytes(b"GCOL\x01", "little")
+SIGNATURE = b"GCOL\x01"
+DAMAGE = "its variable-length values are corrupt"
+
+_HEADER = struct.Struct("<H6xQ")  # An object's index and size. A collection's size is at the same place.
 _INDEXES = 1 << 16
 _FEW = 32  # So few values are quicker to fetch one by one.
-_LISTED_COLLECTIONS = 16
+_LISTED_COLLECTIONS = 4
+_SMALLEST_COLLECTION = 4096
 _LOADED_BYTES = 16 << 20
 _LARGE_OBJECT_BYTES = 1024
 _PRUNING_ROUNDS = 16
-_DAMAGE = "its variable-length values are corrupt"
 
 
 class Heap:
     def __init__(self, blob: Blob, base: int) -> None:
         self._blob, self._base = blob, base
-        self._listed: dict[int, dict[int, tuple[int, int]]] = {}
+        self._listed: dict[int, dict[int, bytes]] = {}
 
     def follow(self, values: NDArray[Any]) -> pa.Array:
         """The cells that a flat array of heap ids points to."""
@@ -48,7 +52,7 @@ class Heap:
 
     def _gather(self, addresses: Integers, indexes: Integers, sizes: Integers) -> Octets:
         """The bytes of some objects, back to back."""
-        if len(sizes) <= _FEW:
+        if len(sizes) <= 1 or (len(sizes) <= _FEW and sizes.sum() <= _SMALLEST_COLLECTION):
             wanted = zip(addresses.tolist(), indexes.tolist(), sizes.tolist(), strict=True)
             return np.frombuffer(b"".join(self._fetch(*each) for each in wanted), np.uint8)
         runs = np.append(0, np.flatnonzero(addresses[1:] != addresses[:-1]) + 1)
@@ -72,7 +76,7 @@ class Heap:
             or (held[chosen] != sizes).any()
             or (spans[:, 1][chosen] > edges[owners + 1] * 8).any()
         ):
-            raise Corrupt(_DAMAGE)
+            raise Corrupt(DAMAGE)
         # Seen as strings, objects alternate with the gaps between them, and Arrow can pick them out.
         buffers = [None, pa.py_buffer(spans), pa.py_buffer(words)]
         pieces = pa.Array.from_buffers(pa.large_binary(), spans.size - 1, buffers)
@@ -92,32 +96,49 @@ class Heap:
     def _load(self, collections: Integers, extents: Integers) -> tuple[Integers, Integers]:
         """Some collections as words, and the word at which each starts."""
         if extents.sum() > self._blob.size:
-            raise Corrupt(_DAMAGE)
+            raise Corrupt(DAMAGE)
         words = read_extents(self._blob, collections + self._base, extents).view("<i8")
         edges = arrays.offsets_of(extents // 8)
         ends = edges[:-1] + _stated_extents(words[edges[:-1]], words[edges[:-1] + 1]) // 8
         if (ends > edges[1:]).any():
-            raise Corrupt(_DAMAGE)
+            raise Corrupt(DAMAGE)
         for short in np.flatnonzero(ends < edges[1:]).tolist():
             words[ends[short] : edges[short + 1]] = 0
         return words, edges
 
-    def _list_objects(self, collection: int) -> dict[int, tuple[int, int]]:
-        """The offset in the file and the size of each object of a collection."""
-        address = np.array([collection])
-        words, edges = self._load(address, self._extents(address, np.zeros(1)))
-        headers = _walk(words, edges)
-        offsets = headers * 8 + 16 + collection + self._base
-        places = zip(offsets.tolist(), words[headers + 1].tolist(), strict=True)
-        return dict(zip((words[headers] % _INDEXES).tolist(), places, strict=True))
+    def _fetch(self, address: int, index: int, size: int) -> bytes:
+        objects = self._listed.get(address)
+        if objects is None:
+            offset = self._base + address
+            if not 0 <= offset <= self._blob.size - _SMALLEST_COLLECTION:
+                raise Corrupt(DAMAGE)
+            data = self._blob.read(offset, _SMALLEST_COLLECTION)
+            if (rest := collection_size(data) - len(data)) > 0:
+                data += self._blob.read(offset + len(data), rest)
+            objects = {number: data[at + 16 : at + 16 + held] for at, number, held in objects_of(data)}
+            remember(self._listed, address, objects, _LISTED_COLLECTIONS)
+        if len(objects.get(index, b"")) != size:
+            raise Corrupt(DAMAGE)
+        return objects[index]
 
-    def _fetch(self, collection: int, index: int, size: int) -> bytes:
-        if collection not in self._listed:
-            remember(self._listed, collection, self._list_objects(collection), _LISTED_COLLECTIONS)
-        offset, held = self._listed[collection].get(index, (0, None))
-        if held != size:
-            raise Corrupt(_DAMAGE)
-        return self._blob.read(offset, size)
+
+def collection_size(head: bytes | memoryview) -> int:
+    if head[: len(SIGNATURE)] != SIGNATURE:
+        raise Corrupt(DAMAGE)
+    return _HEADER.unpack_from(head)[1]
+
+
+def objects_of(collection: bytes | memoryview) -> Iterator[tuple[int, int, int]]:
+    """Where each object's header is, its index and its size, found by stepping from each to the next."""
+    at, end = _HEADER.size, collection_size(collection)
+    while at + _HEADER.size <= end:
+        index, size = _HEADER.unpack_from(collection, at)
+        step = _HEADER.size + size + 7 & ~7 if index else size  # Free space counts its own header.
+        if not 0 < step <= end - at:
+            raise Corrupt(DAMAGE)
+        if index:
+            yield at, index, size
+        at += step
 
 
 def follow_nothing(values: NDArray[Any]) -> pa.Array:
@@ -135,8 +156,9 @@ def _cells(element: np.dtype[Any] | None, offsets: Integers, data: Octets, follo
 
 
 def _stated_extents(signatures: Integers, extents: Integers) -> Integers:
-    if (signatures & 0xFF_FFFF_FFFF != _SIGNATURE).any() or (extents < 16).any() or (extents >> 48).any():
-        raise Corrupt(_DAMAGE)
+    is_signed = signatures & 0xFF_FFFF_FFFF == int.from_bytes(SIGNATURE, "little")
+    if not is_signed.all() or (extents < 16).any() or (extents >> 48).any():
+        raise Corrupt(DAMAGE)
     if (extents % 8).any():
         raise Unexpected
     return extents
@@ -163,14 +185,12 @@ def _scan(words: Integers, edges: Integers) -> Integers | None:
 
 
 def _walk(words: Integers, edges: Integers) -> Integers:
-    """Which words are object headers, found by stepping from each to the next."""
-    headers, values = [], words.view(np.uint64).data
-    for start, stop in itertools.pairwise(edges.tolist()):
-        at = start + 2
-        while at + 2 <= stop and values[at] % _INDEXES:
-            headers.append(at)
-            at += values[at + 1] + 23 >> 3
-    return np.array(headers, np.int64)
+    """Which words are object headers."""
+    octets = words.view(np.uint8).data
+    starts = edges[:-1].tolist()
+    return np.array(
+        [start + at // 8 for start in starts for at, _, _ in objects_of(octets[8 * start :])], np.int64
+    )
 
 
 def _choose(

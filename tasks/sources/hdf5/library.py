@@ -13,7 +13,7 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.hdf5.conversions import byte_bitfields, conversion_of, datatype_of
 from shardmill.tasks.sources.hdf5.errors import NoSuchPath
-from shardmill.tasks.sources.hdf5.external import check_readable, segments
+from shardmill.tasks.sources.hdf5.external import check_readable, prepare, segments
 from shardmill.tasks.sources.hdf5.filters import can_undo
 from shardmill.tasks.sources.hdf5.index import pack_keys
 from shardmill.tasks.sources.hdf5.links import Files, Found, Unreachable
@@ -75,7 +75,8 @@ class Library:
             return Link(path, self._files.target(path), str(reason))
         if not isinstance(found.id, h5d.DatasetID):
             return Group(path)
-        datatype, creation = datatype_of(found.id.get_type()), found.id.get_create_plist()
+        datatype = datatype_of(found.id.get_type())
+        found, creation = prepare(found)
         try:
             place: Place = Indirect(check_readable(self._files, found, creation))
         except InputError as error:
@@ -131,7 +132,7 @@ class Library:
         found = self._item(path, attribute)
         if attribute is not None:
             return AttributeReader(found.file, found.id)
-        creation = found.id.get_create_plist()
+        found, creation = prepare(found)
         check_readable(self._files, found, creation)
         if creation.get_external_count():
             if is_transposed:

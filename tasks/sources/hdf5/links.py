@@ -4,12 +4,13 @@ import functools
 import os
 from typing import Any, NamedTuple
 
-from h5py import h5f, h5fd, h5g, h5l, h5o, h5p
+from h5py import h5f, h5fd, h5g, h5i, h5l, h5o, h5p
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob, open_store
 from shardmill.tasks.sources.hdf5.errors import Explained, NoSuchPath
 from shardmill.tasks.sources.hdf5.names import to_bytes, to_text
+from shardmill.tasks.sources.hdf5.stream import CheckedStream
 from shardmill.tasks.sources.hdf5.superblock import read_superblock
 
 _MOST_HOPS = 16  # HDF5's own limit.
@@ -35,19 +36,28 @@ class Found(NamedTuple):
 
 class File:
     def __init__(self, blob: Blob) -> None:
-        self.path, self.size = blob.path, blob.size
+        self.path = blob.path
         self.superblock = read_superblock(blob)
-        access = h5p.create(h5p.FILE_ACCESS)
-        access.set_file_locking(False, True)
-        access.set_cache(0, 1, 0, 0.0)  # Rows are read in whole chunks, so a chunk cache only takes memory.
-        self._stream = None if blob.path else blob.stream()
-        if self._stream:
-            access.set_fileobj_driver(h5fd.fileobj_driver, self._stream)
-        else:
-            # With the default driver, HDF5 would share a handle that the calling program has on the file.
-            access.set_fapl_stdio()
-        with Explained():
-            self.id = h5f.open(os.fsencode(blob.path or repr(self._stream)), h5f.ACC_RDONLY, access)
+        self._stream, self._named = CheckedStream(blob), None
+        access = _access()
+        access.set_fileobj_driver(h5fd.fileobj_driver, self._stream)
+        try:
+            with Explained():
+                self.id = h5f.open(repr(self._stream).encode(), h5f.ACC_RDONLY, access)
+        except BaseException:
+            self._stream.close()
+            raise
+
+    def reopen_by_name(self, item: Any) -> Any:
+        """HDF5 finds the sources of a virtual dataset only from a file that it opened itself."""
+        if self.path is None:
+            return item
+        if self._named is None:
+            access = _access()
+            access.set_file_locking(False, True)
+            access.set_fapl_stdio()  # The default driver would share the caller's handle, if it has one.
+            self._named = h5f.open(os.fsencode(self.path), h5f.ACC_RDONLY, access)
+        return h5o.open(self._named, h5i.get_name(item))
 
     @property
     def root(self) -> Found:
@@ -69,8 +79,15 @@ class File:
 
     def close(self) -> None:
         self.id.close()
-        if self._stream:
-            self._stream.close()
+        self._stream.close()
+        if self._named is not None:
+            self._named.close()
+
+
+def _access() -> Any:
+    access = h5p.create(h5p.FILE_ACCESS)
+    access.set_cache(0, 1, 0, 0.0)  # Rows are read in whole chunks, so a chunk cache only takes memory.
+    return access
 
 
 def open_path(path: str) -> Blob:

@@ -1,7 +1,6 @@
 """Read the values of one dataset or attribute through h5py."""
 
 import math
-import os
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 
 from shardmill.tasks.sources.hdf5.buffers import allocate
 from shardmill.tasks.sources.hdf5.conversions import conversion_of
-from shardmill.tasks.sources.hdf5.errors import truncated
 from shardmill.tasks.sources.hdf5.external import Segment, read_segments
 from shardmill.tasks.sources.hdf5.links import File
 from shardmill.tasks.sources.hdf5.objects import follow_objects
@@ -27,12 +25,7 @@ class Reader:
         shape = (stop - start, *self._shape[1:])
         if not math.prod(shape):
             return np.empty(shape, self._dtype)
-        try:
-            return self._read(start, shape)
-        finally:
-            # HDF5 reads zeros past the end of a file that shrinks while it is open.
-            if self._file.path and os.path.getsize(self._file.path) < self._file.size:
-                raise truncated("it shrank while it was read")
+        return self._read(start, shape)
 
     def follow(self, values: NDArray[Any]) -> pa.Array:
         return follow_objects(self._file, values)
