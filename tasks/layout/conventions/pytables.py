@@ -99,7 +99,7 @@ def with_bools(inventory: Inventory, dataset: Variable) -> Type:
     fields: dict[str, Type] = dict(element.fields) if isinstance(element, Record) else {"": element}
     if _UINT8 not in map(innermost, fields.values()):
         return element
-    for name in getattr(inventory.tree, "bitfields", lambda _: [])(dataset.stored[0]):
+    for name in inventory.tree.bitfields(dataset.stored[0]):
         kind = fields[name]
         if isinstance(kind, Tensor) and kind.element == _UINT8:
             fields[name] = Tensor(_BOOL, kind.shape)
