@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage import arrays
-from shardmill.storage.conform import schema_of
+from shardmill.storage.conform import conform, schema_of, type_of
 from shardmill.storage.errors import InputError
 from shardmill.storage.types import NULL, List, Schema
 
@@ -26,15 +26,18 @@ _VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary
 
 
 def adopt(batch: pa.RecordBatch) -> pa.RecordBatch:
-    if not _has_foreign(batch.schema.serialize().to_pybytes()):
+    if not _needs_work(batch.schema.serialize().to_pybytes()):
         return batch
-    return pa.RecordBatch.from_arrays(list(map(_adopt, batch.schema, batch.columns)), batch.schema.names)
+    columns = map(_adopt, batch.schema, batch.columns)
+    # An array of fixed size that is null in some rows becomes one whose size varies.
+    return pa.RecordBatch.from_arrays([conform(one, type_of(one)) for one in columns], batch.schema.names)
 
 
 @functools.lru_cache(maxsize=16)
-def _has_foreign(schema: bytes) -> bool:
+def _needs_work(schema: bytes) -> bool:
     """Asked by the schema's bytes, as schemas that differ only in their fields' metadata compare equal."""
-    return any(map(_is_foreign, (inner for field in _unpack(schema) for inner in _fields(field))))
+    fields = [inner for field in _unpack(schema) for inner in _fields(field)]
+    return any(_is_foreign(field) or arrays.fixed_shape(field.type) for field in fields)
 
 
 def adopted_schema(schema: pa.Schema) -> Schema:

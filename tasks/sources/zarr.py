@@ -132,9 +132,14 @@ class ZarrTree(Tree):
         node = self._at(path)
         if isinstance(node, str) or (self._is_bare and not path):
             return {}
-        # xarray's name for them in version 2, so that both versions read alike.
-        dimensions = getattr(node.metadata, "dimension_names", None)
-        return ({"_ARRAY_DIMENSIONS": list(dimensions)} if dimensions else {}) | dict(node.attrs)
+        # Of these two, xarray keeps one in each version's own metadata. Both versions are to read alike.
+        found = dict(node.attrs)
+        if dimensions := getattr(node.metadata, "dimension_names", None):
+            found.setdefault("_ARRAY_DIMENSIONS", list(dimensions))
+        is_xarray = "_ARRAY_DIMENSIONS" in found and node.metadata.zarr_format == 2
+        if is_xarray and isinstance(fill := getattr(node, "fill_value", None), np.number):
+            found.setdefault("_FillValue", fill)
+        return found
 
     def attributes(self, path: str) -> list[Array]:
         found = []

@@ -173,3 +173,15 @@ def test_a_changed_chunk_is_a_changed_input(tmp_path, out):
     with pytest.raises(UsageError, match=r"changed: a\.zarr"):
         convert(tmp_path / "*.zarr", out)
     np.testing.assert_array_equal(convert(tmp_path / "a.zarr", out, mode="sync")["data"], array[:])
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_xarrays_packed_values_are_unpacked_with_their_gaps(tmp_path, out, version):
+    import xarray
+
+    values = np.array([[0.5, np.nan], [1.5, 2], [0, 0]])
+    packing = {"t": {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -9}}
+    xarray.Dataset({"t": (("time", "x"), values)}).to_zarr(
+        tmp_path / "a.zarr", zarr_format=version, encoding=packing, consolidated=False
+    )
+    np.testing.assert_array_equal(convert(tmp_path / "a.zarr", out)["t"], values)

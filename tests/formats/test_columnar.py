@@ -142,6 +142,12 @@ def test_every_kind_of_column_keeps_its_values(tmp_path, write):
     )
 
 
+@every_writer
+def test_a_missing_array_makes_its_column_ragged(tmp_path, write):
+    dataset = converted(pa.table({"x": pa.array([[1, 2], None], pa.list_(pa.int8(), 2))}), write, tmp_path)
+    assert dataset.schema.field("x").type == pa.large_list(pa.int8())
+
+
 def test_categories_of_later_row_groups_join_the_first(tmp_path, out):
     with pq.ParquetWriter(
         tmp_path / "a.parquet", pa.schema({"c": pa.dictionary(pa.int32(), pa.string())})

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
+import scipy.sparse
 from formats.texts import is_kept
 
 from support import convert, verify
@@ -70,6 +71,11 @@ def test_numpy(converted):
     for path, dataset in converted("numpy"):
         arrays = dict(np.load(path)) if path.suffix == ".npz" else {"data": np.load(path)}
         constants = dataset.constants(path.name)
+        if "indptr" in arrays:
+            rows = dataset.to_arrow()["matrix"].to_pylist()
+            expected = scipy.sparse.load_npz(path)
+            assert rows == [{"indices": row.indices.tolist(), "data": row.data.tolist()} for row in expected]
+            arrays = {"shape": arrays["shape"]}
         for name, expected in arrays.items():
             found = constants[name] if name in constants else dataset[name]
             for field in expected.dtype.names or ():
