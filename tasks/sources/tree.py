@@ -43,6 +43,13 @@ class Group(NamedTuple):
     path: str
 
 
+class StepTooLong(Exception):
+    """The next rows hold far more than `Array.nbytes` suggests. Ask for them again, `step` at a time."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+
 class Tree(ABC):
     """One open file. An `Array` described by another process can be read without a new walk."""
 
@@ -67,6 +74,7 @@ class Tree(ABC):
 
         Values may prove a wider type than was described: bytes where text is not UTF-8.
         Ask for every column before reading any, so that they can share the memory for decoded chunks.
+        If there is more than one step, any may raise `StepTooLong`.
         """
 
     @abstractmethod

@@ -40,14 +40,14 @@ def sample_pointed_bytes(array: Array, place: Place, read: ReadRows, follow: Fol
     if rows <= samples * count:
         starts, count = [0], rows
     pieces = (read(start, start + count) for start in starts)
-    total = sum(_stated_bytes(piece) if is_direct else to_column(piece, follow).nbytes for piece in pieces)
+    total = sum(stated_bytes(piece) if is_direct else to_column(piece, follow).nbytes for piece in pieces)
     return total * rows // (count * len(starts))
 
 
-def _stated_bytes(values: NDArray[Any]) -> int:
+def stated_bytes(values: NDArray[Any]) -> int:
     """What the heap ids among some values say of their own sizes."""
     if values.dtype.names:
-        return sum(_stated_bytes(values[name]) for name in values.dtype.names)
+        return sum(stated_bytes(values[name]) for name in values.dtype.names)
     if "heap" not in notes_of(values.dtype):
         return 0
     element = pointed_dtype(values.dtype)

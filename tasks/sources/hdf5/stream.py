@@ -4,7 +4,7 @@ import io
 from typing import Any
 
 from shardmill.storage.stores import Blob
-from shardmill.tasks.sources.hdf5.heap import SIGNATURE, collection_size, objects_of
+from shardmill.tasks.sources.hdf5.heap_objects import SIGNATURE, collection_size, objects_of
 
 
 class CheckedStream(io.RawIOBase):

@@ -14,7 +14,6 @@ from shardmill.tasks.sources.tree import Array
 ReadRows: TypeAlias = Callable[[int, int], NDArray[Any]]
 
 BAND_BYTES = 96 << 20  # For the decoded chunks of all the columns being read.
-_VIEWED_BYTES = 4 << 20
 
 
 class _Sizes(NamedTuple):
@@ -102,7 +101,7 @@ def blocks(read: ReadRows, rows: range, size: int, band_rows: int, kept_rows: in
             end = min(stop, bottom)
             piece = window[filled - top : end - top]
             # A view keeps the whole window alive for as long as the caller holds its rows.
-            if len(piece) == stop - start and window.nbytes <= max(_VIEWED_BYTES, 2 * piece.nbytes):
+            if len(piece) == stop - start and window.nbytes <= 2 * piece.nbytes:
                 block = piece
             else:
                 if block is None:
