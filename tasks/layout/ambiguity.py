@@ -95,9 +95,7 @@ def _may_be_coordinate(cohort: Cohort, name: str) -> bool:
         return False
     if is_text(member.element) or isinstance(member.element, Record):
         return False
-    return any(
-        slots[0] == slot and slot in slots[1:] for each in cohort.arrays.values() if (slots := each.slots)
-    )
+    return slot in cohort.square_slots
 
 
 def _label_or_coordinate(cohort: Cohort, main: str, name: str) -> UsageError:

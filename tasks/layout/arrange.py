@@ -6,13 +6,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.layout import describe, rules
+from shardmill.tasks.layout import describe, proposals, rules
 from shardmill.tasks.layout.blocks import decode_form, encode
 from shardmill.tasks.layout.census import Cohort, count_forms
 from shardmill.tasks.layout.decision import Decision, decode_decision
 from shardmill.tasks.layout.patterns import Pattern
-from shardmill.tasks.layout.proposals import sibling_patterns, unlike_units, wrapper_pattern
-from shardmill.tasks.layout.siblings import MOST
 from shardmill.tasks.layout.survey import Survey, SurveyedFile, regroup
 from shardmill.tasks.layout.variables import ANY_MEANING, STORED
 from shardmill.tasks.layout.wishes import Wishes, lineage, nothing_matches
@@ -116,20 +114,18 @@ class Arranger:
         return Census(pattern, surveys, count_forms((name, survey.blocks) for name, survey in named), files)
 
     def _find_units(self) -> Census:
-        """Siblings are the units if most files have them, and they hold nearly all the bytes of those."""
-        for pattern in sibling_patterns(self._files):
+        for pattern in proposals.sibling_patterns(self._files):
             census = self._count(pattern)
-            if pattern.segments[-1] == "*" and (unlike := unlike_units(census.units, census.surveys)):
+            if pattern.segments[-1] == "*" and (
+                unlike := proposals.unlike_units(census.units, census.surveys)
+            ):
                 census = self._count(replace(pattern, but=pattern.but | unlike))
-            having = [("", [survey.outside]) for survey in census.surveys if survey.blocks]
-            lacking = [("", [survey.outside]) for survey in census.surveys if not survey.blocks]
-            inside = sum(cohort.data_bytes() for cohort in census.units)
-            outside = sum(cohort.data_bytes(with_text=False) for cohort in count_forms(having))
-            others = sum(cohort.count for cohort in count_forms(lacking) if cohort.data_bytes())
-            if inside and len(having) >= others and inside >= MOST * (inside + outside):
+            if proposals.hold_most(census.units, census.surveys) and not proposals.are_wide_tables(
+                census.surveys
+            ):
                 return census._replace(are_siblings=True)
         census = self._count(Pattern())
-        wrapper = wrapper_pattern(census.units)
+        wrapper = proposals.wrapper_pattern(census.units)
         return self._count(wrapper) if wrapper else census
 
     def _check_options(self, census: Census) -> None:

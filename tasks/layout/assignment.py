@@ -83,9 +83,9 @@ def _other_meaning(columns: list[Member], decision: Decision) -> str:
 
 
 def _stranger(members: Form, decision: Decision) -> str:
-    datasets = {member.name: member for member in members if member.attribute is None and member.is_kept}
-    arrays = [name for name, member in datasets.items() if member.slots and EMPTY_SLOT not in member.slots]
-    if not arrays or not decision.mains or not datasets.keys().isdisjoint(decision.mains):
+    arrays = [member.name for member in members if member.is_filled_array]
+    has_main = any(member.is_kept and member.name in decision.mains for member in members)
+    if not arrays or not decision.mains or has_main:
         return ""
     return f"it has {some_of(arrays)} but, unlike the others, no {decision.mains[0]!r}: convert it apart"
 

@@ -12,7 +12,7 @@ import msgspec
 import pyarrow as pa
 
 from shardmill.storage.types import Type, array_of, nullable
-from shardmill.tasks.layout.conventions import AnyDecoder
+from shardmill.tasks.layout.conventions import load_decoder
 from shardmill.tasks.layout.variables import Marks, Variable, join_path, name_of
 from shardmill.tasks.layout.wishes import Wish, Wishes
 from shardmill.tasks.sources.tree import Array
@@ -39,6 +39,11 @@ class Member(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def is_kept(self) -> bool:
         return not self.wish.excluded and self.marks.use not in ("bookkeeping", "link")
+
+    @property
+    def is_filled_array(self) -> bool:
+        """Whether it is a dataset that is kept, and has an axis and some values."""
+        return self.is_kept and self.attribute is None and EMPTY_SLOT not in (self.slots or (EMPTY_SLOT,))
 
     def type(self, sizes: Sequence[int | None], skipped_axes: int = 0) -> Type:
         """None in `sizes` stands for a length that varies."""
@@ -72,7 +77,7 @@ class _Place(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     chunk_rows: int = 0  # Zero unless the variable is its own stored array.
     place: bytes = b""
     stored: tuple[int, ...] = ()  # Among its unit's shared arrays.
-    decoder: AnyDecoder | None = None
+    decoder: bytes = b""
 
 
 class Contents(NamedTuple):
@@ -141,7 +146,8 @@ def _places(variables: list[Variable]) -> tuple[list[_Place], list[Array]]:
             places.append(_Place(variable.nbytes, variable.stored[0].chunk_rows, variable.stored[0].place))
         else:
             stored = tuple(shared.setdefault(array, len(shared)) for array in variable.stored)
-            places.append(_Place(variable.nbytes, 0, b"", stored, variable.decoder))
+            decoder = encode(variable.decoder) if variable.decoder else b""
+            places.append(_Place(variable.nbytes, 0, b"", stored, decoder))
     return places, list(shared)
 
 
@@ -166,4 +172,4 @@ def _variable(unit: Unit, member: Member, place: _Place, shared: list[Array]) ->
         stored: tuple[Array, ...] = (Array(*described, place.chunk_rows, place.place, member.problem),)
     else:
         stored = tuple([shared[number] for number in place.stored])
-    return Variable(*described, stored, place.decoder, member.marks)
+    return Variable(*described, stored, load_decoder(place.decoder) if place.decoder else None, member.marks)

@@ -52,6 +52,11 @@ class Cohort:
         """The dataset with the most bytes. Coordinates and scalars count only if there is nothing else."""
         return max(self.datasets, key=self._rank, default=None)
 
+    @functools.cached_property
+    def square_slots(self) -> set[int]:
+        """The lengths that some array has along its first axis and another."""
+        return {slots[0] for each in self.arrays.values() if (slots := each.slots) and slots[0] in slots[1:]}
+
     def _rank(self, name: str) -> tuple[bool, bool, int]:
         member = self.datasets[name]
         return bool(member.slots), member.marks.use != "coordinate", self.nbytes[name]

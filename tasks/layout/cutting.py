@@ -13,7 +13,6 @@ from shardmill.storage.unify import TypeConflict, unify_schemas
 from shardmill.tasks.layout import limits
 from shardmill.tasks.layout.assignment import Assignment, assign, unit_schema
 from shardmill.tasks.layout.blocks import (
-    EMPTY_SLOT,
     Block,
     Contents,
     Unit,
@@ -64,10 +63,7 @@ class Cutter:
         assignment = assign(block.forms[0], self._decision, False)
         assignment.check("", unit.sizes)
         form = assignment.form
-        if not survey.blocks and any(
-            each.is_kept and each.slots and each.attribute is None and EMPTY_SLOT not in each.slots
-            for each in form
-        ):
+        if not survey.blocks and any(member.is_filled_array for member in form):
             raise InputError(
                 f"unlike the others, it has nothing that matches {self._decision.units}: convert it apart"
             )

@@ -1,6 +1,6 @@
 """Say what a decision means: one sentence, a role for every name, and notes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from shardmill.storage.files import some_of
 from shardmill.storage.types import Type
@@ -16,6 +16,7 @@ _MOST_ROLES = 4096
 _MOST_LINK_NOTES = 8
 
 Seen = list[tuple[Cohort, Member]]
+Key = tuple[str, Part, bool]  # A name, its part, and whether it is within a unit.
 
 
 def sentence(decision: Decision, cohorts: Sequence[Cohort]) -> str:
@@ -47,7 +48,7 @@ def collapsed(name: str) -> str:
 
 
 def roles(decision: Decision, units: Sequence[Cohort], outside: Sequence[Cohort]) -> list[Role]:
-    seen: dict[tuple[str, Part, bool], Seen] = {}
+    seen: dict[Key, Seen] = {}
     for cohorts, is_unit in ((units, True), (outside, False)):
         for cohort in cohorts:
             for member, part in zip(
@@ -61,11 +62,14 @@ def roles(decision: Decision, units: Sequence[Cohort], outside: Sequence[Cohort]
         for key, each in seen.items()
         if key[1] != "constant" or (key[0], "column", key[2]) not in seen
     }
+    seen = _merge(seen, _bookkeeping_name)
     if sum(part in ("constant", "excluded") for _, part, _ in seen) > _ROLES_IN_FULL:
-        seen = _merge_numbered(seen)
+        seen = _merge(seen, _numbered_name)
     found = [_role(name, part, is_unit, each, decision) for (name, part, is_unit), each in seen.items()]
     columns = [role for role in found if role.role == "column"]
-    others = sorted((role for role in found if role.role != "column"), key=lambda role: role.role)
+    others = sorted(
+        (role for role in found if role.role != "column"), key=lambda role: (role.role, "@" in role.name)
+    )
     rest = others[_MOST_ROLES:]
     summaries = [
         Role(f"… and {count:,} more", role, "")
@@ -75,11 +79,19 @@ def roles(decision: Decision, units: Sequence[Cohort], outside: Sequence[Cohort]
     return columns + others[:_MOST_ROLES] + summaries
 
 
-def _merge_numbered(seen: dict[tuple[str, Part, bool], Seen]) -> dict[tuple[str, Part, bool], Seen]:
-    families: dict[tuple[str, Part, bool], list[str]] = {}
-    for name, part, is_unit in seen:
-        shared = collapsed(name) if part in ("constant", "excluded") else name
-        families.setdefault((shared, part, is_unit), []).append(name)
+def _bookkeeping_name(name: str, part: Part, member: Member) -> str:
+    is_mark = member.attribute is not None and member.marks.use == "bookkeeping"
+    return f"*@{collapsed(member.attribute or '')}" if is_mark else name
+
+
+def _numbered_name(name: str, part: Part, member: Member) -> str:
+    return collapsed(name) if part in ("constant", "excluded") else name
+
+
+def _merge(seen: dict[Key, Seen], shared_name: Callable[[str, Part, Member], str]) -> dict[Key, Seen]:
+    families: dict[Key, list[str]] = {}
+    for (name, part, is_unit), found in seen.items():
+        families.setdefault((shared_name(name, part, found[0][1]), part, is_unit), []).append(name)
     return {
         (shared if len(names) > 1 else names[0], part, is_unit): [
             each for name in names for each in seen[name, part, is_unit]
@@ -94,6 +106,7 @@ def _role(name: str, part: Part, is_unit: bool, seen: Seen, decision: Decision) 
     if part == "excluded":
         is_mention = member.slots is None and not member.is_kept
         why = "as asked" if member.wish.excluded and not notes[0] else notes[0]
+        why = why if is_unit else f"{why}; of the file"
         return Role(name, part, "" if is_mention else _type(seen, 0), why)
     if part == "attached":
         notes.append("a constant, repeated on each row")

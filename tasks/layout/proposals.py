@@ -3,8 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from shardmill.storage.types import MAX_COLUMNS
+from shardmill.tasks.layout.blocks import Member, decode_form
 from shardmill.tasks.layout.census import Cohort, count_forms
 from shardmill.tasks.layout.patterns import Pattern, generalise, literal
+from shardmill.tasks.layout.siblings import MOST
 from shardmill.tasks.layout.survey import Survey, SurveyedFile
 
 
@@ -54,6 +57,38 @@ def unlike_units(cohorts: Sequence[Cohort], surveys: Sequence[Survey]) -> frozen
     )
 
 
+def hold_most(units: Sequence[Cohort], surveys: Sequence[Survey]) -> bool:
+    """Whether most files have units, which hold nearly all the bytes of those that do."""
+    having = [("", [survey.outside]) for survey in surveys if survey.blocks]
+    lacking = count_forms(("", [survey.outside]) for survey in surveys if not survey.blocks)
+    inside = sum(cohort.data_bytes() for cohort in units)
+    outside = sum(cohort.data_bytes(with_text=False) for cohort in count_forms(having))
+    others = sum(cohort.count for cohort in lacking if cohort.data_bytes())
+    return inside > 0 and len(having) >= others and inside >= MOST * (inside + outside)
+
+
+def are_wide_tables(surveys: Sequence[Survey]) -> bool:
+    """Whether a crowd is 1-D datasets of one length in each file, and few enough to be its columns."""
+    for survey in surveys:
+        if sum(len(block.units) for block in survey.blocks) > MAX_COLUMNS:
+            return False
+        lengths = Counter[int]()
+        for block in survey.blocks:
+            firsts = [decode_form(form)[0] for form in block.forms]
+            slots = [each.slots[0] for each in firsts if _is_bare_series(each) and each.slots]
+            if len(slots) < len(firsts):
+                return False
+            lengths.update(unit.sizes[slots[unit.form]] for unit in block.units)
+        # A few of them may be constants.
+        if max(lengths.values(), default=0) < 0.99 * lengths.total():
+            return False
+    return True
+
+
+def _is_bare_series(member: Member) -> bool:
+    return not member.path and member.attribute is None and len(member.slots or ()) == 1
+
+
 def _datasets(cohort: Cohort) -> list[tuple[str, int]]:
     """A unit that is itself a dataset has no name for it, so there its rank must do."""
     return [(each.path, 0 if each.path else len(each.slots or ())) for each in cohort.datasets.values()]
@@ -72,6 +107,11 @@ def wrapper_pattern(files: Sequence[Cohort]) -> Pattern:
     levels = zip(*(name.split("/") for name in mains), strict=True)
     depth = max(level for level, names in enumerate(levels, 1) if len(set(names)) > 1)
     pattern = generalise([Pattern(literal(name.split("/")[:depth])) for name in mains])
+    for file in files:
+        main = file.main or ""
+        beside = (name for name in file.arrays if pattern.unit_of(name) != pattern.unit_of(main))
+        if any(file.slot(name) == file.slot(main) for name in beside):
+            return Pattern()  # These are optional columns of one table.
     matching = {pattern.unit_of(member.path) for file in files for member in file.members}
     others = matching - {pattern.unit_of(name) for name in mains}
     return Pattern(pattern.segments, frozenset(filter(None, others)))

@@ -28,21 +28,27 @@ class Lengths(NamedTuple):
 def choose_rows(cohorts: Sequence[Cohort], blank: Decision) -> Decision:
     """With no word from the user: stop at an ambiguity, and cut only if the columns hold most bytes."""
     kin, mains = find_kin(cohorts)
-    strangers = [cohort for cohort in _with_data(cohorts) if cohort not in kin]
+    related = set(kin)
+    strangers = [cohort for cohort in _with_data(cohorts) if cohort not in related]
     if strangers and _count(strangers) >= _count(kin):
         raise ambiguity.unrelated_files(kin[0], strangers[0])
-    lengths = find_lengths(kin or cohorts)
+    lengths, decision = find_lengths(kin or cohorts), replace(blank, mains=mains)
+    return (
+        as_slices(cohorts, decision, lengths.columns) if _should_cut(lengths) else as_whole(cohorts, decision)
+    )
+
+
+def _should_cut(lengths: Lengths) -> bool:
     if not lengths.leads:
-        return as_whole(cohorts, replace(blank, mains=mains))
+        return False
     main = next(iter(lengths.leads.values()))
     led = [cohort for cohort, lead in lengths.leads.items() if lead == main]
     marks = led[0].arrays[main].marks
-    if marks.use != "whole" and not led[0].is_empty_along(main):
+    if marks.use == "whole":
+        return False
+    if not led[0].is_empty_along(main):
         ambiguity.check_lengths(led, main, lengths.columns)
-    needed = {"rows": 0, "whole": 2}.get(marks.use, _DECLARED_SHARE if marks.axis else MOST)
-    if _share(lengths) < needed:
-        return as_whole(cohorts, replace(blank, mains=mains))
-    return as_slices(cohorts, replace(blank, mains=mains), lengths.columns)
+    return marks.use == "rows" or _share(lengths) >= (_DECLARED_SHARE if marks.axis else MOST)
 
 
 def declares_rows(cohorts: Sequence[Cohort]) -> bool:
@@ -142,7 +148,7 @@ def find_lengths(
 
 
 def _ranking(cohorts: Sequence[Cohort]) -> dict[str, int]:
-    """By their bytes in all units, but with coordinates last. An empty table comes before its constants."""
+    """By their bytes in all units, but with coordinates last."""
     weights = Counter[tuple[bool, str]]()
     for cohort in cohorts:
         for name, member in cohort.arrays.items():

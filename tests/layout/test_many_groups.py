@@ -58,6 +58,11 @@ def test_a_crowd_that_holds_few_of_the_bytes_is_constants_with_one_role(tmp_path
     assert len(convert(path, out).constants("a.h5")) == 300
 
 
+def test_a_crowd_of_series_of_one_length_is_columns(tmp_path, out):
+    ds = convert(write_h5(tmp_path / "a.h5", {name: [n, 0, 1] for n, name in enumerate(WORDS)}), out)
+    assert (ds.schema.names[:-1], ds["ak"].tolist()) == (WORDS, [10, 0, 1])
+
+
 def test_text_that_is_not_utf8_in_one_constant_leaves_the_others_text(tmp_path, out):
     with h5py.File(write_h5(tmp_path / "a.h5", traces(["t1", "t2"])), "a") as file:
         file["t1/x"].attrs["unit"], file["t2/x"].attrs["unit"] = np.bytes_(b"\xb5V"), np.bytes_(b"mV")

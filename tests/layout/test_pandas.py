@@ -139,6 +139,10 @@ def test_plain_pickles_are_read_in_every_protocol(protocol):
     assert found == {"names": names, "again": names, "other": Call((0, 3, 1))}
 
 
+def test_a_python_2_pickle_with_bytes_beyond_ascii_is_read():
+    assert read_plain("(lp1\nS'a'\naS'\\x07\\xda'\na.") == ["a", "\x07\\xda"]
+
+
 def test_pytables_gives_its_own_values_and_no_indexes(tmp_path, out):
     rows = np.array(
         [(1, True, [True, False]), (2, False, [False, True])], [("n", "u1"), ("ok", "?"), ("pair", "?", 2)]

@@ -221,6 +221,11 @@ def test_files_that_each_name_their_one_group_differently_are_stacked(tmp_path, 
     assert (len(ds), ds.schema.names) == (8, ["x", "y", "_source"])
 
 
+def test_cameras_that_differ_between_files_are_optional_columns(tmp_path):
+    files = [{f"{side}/rgb": ramp(6, 9), "action": ramp(6, 7)} for side in ("left", "right")]
+    assert set(roles(inspect(write_all(tmp_path, *files))).values()) == {"column"}
+
+
 def test_a_hard_linked_group_counts_at_each_of_its_places(tmp_path, out):
     with h5py.File(tmp_path / "f.h5", "w") as file:
         file["run_1/x"] = ramp(4)

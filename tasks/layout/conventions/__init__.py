@@ -1,51 +1,52 @@
 """Formats built on HDF5, each of which says what some of a file's arrays mean."""
 
-from typing import TypeAlias
+import importlib
 
-from shardmill.tasks.layout.conventions import anndata, cf, keras, matlab, pandas, pytables, sparse
-from shardmill.tasks.layout.conventions.cf_times import Times
-from shardmill.tasks.layout.conventions.cf_values import Characters, Packed, Reinterpreted
-from shardmill.tasks.layout.conventions.columns import Column
 from shardmill.tasks.layout.conventions.inventory import Inventory
-from shardmill.tasks.layout.conventions.matlab_arrays import Cells, Matrix, Text
 from shardmill.tasks.layout.variables import Decoder, Variable
 from shardmill.tasks.sources.tree import Tree
 
-AnyDecoder: TypeAlias = (
-    Decoder
-    | Cells
-    | Characters
-    | Column
-    | Matrix
-    | Packed
-    | Reinterpreted
-    | Text
-    | Times
-    | pytables.Bools
-    | pytables.Strings
-    | sparse.SparseRows
-)
-
-# The more particular come first, and the others leave alone what those have claimed.
-_CONVENTIONS = (matlab, anndata, sparse, pandas, pytables, cf, keras)
-_SIGNS = frozenset().union(*(convention.SIGNS for convention in _CONVENTIONS))
+# A module is loaded and applied only if some attribute or dataset has one of these names. The more
+# particular come first, and the others leave alone what those have claimed.
+_SIGNS = {
+    "matlab": {"MATLAB_class"},
+    "anndata": {"encoding-type", "h5sparse_format", "obs"},
+    "sparse": {"shape"},
+    "pandas": {"pandas_type"},
+    "pytables": {"CLASS"},
+    "cf": {
+        "CLASS",
+        "DIMENSION_LIST",
+        "_ARRAY_DIMENSIONS",
+        "_NCProperties",
+        "_Unsigned",
+        "add_offset",
+        "scale_factor",
+        "units",
+    },
+    "keras": {"weight_names", "0"},
+}
+_ALL_SIGNS = frozenset().union(*_SIGNS.values())
 
 
 def apply(tree: Tree, variables: list[Variable]) -> list[Variable]:
-    """A convention is tried if the name of some attribute or dataset is one of its `SIGNS`."""
-    signs = _SIGNS.intersection([each.attribute or each.path.rpartition("/")[2] for each in variables])
-    if not signs:
+    found = _ALL_SIGNS.intersection([each.attribute or each.path.rpartition("/")[2] for each in variables])
+    if not found:
         return variables
     inventory = Inventory(tree, variables)
-    for convention in _CONVENTIONS:
-        if signs & convention.SIGNS:
-            convention.apply(inventory)
+    for name, signs in _SIGNS.items():
+        if found & signs:
+            importlib.import_module(f"{__name__}.{name}").apply(inventory)
     return inventory.variables()
 
 
 def may_divide(tree: Tree, group: str) -> bool:
     """Whether the members of a group, and all that follows it, can be understood apart from the rest."""
     marks = {attribute.attribute for path in {"", group} for attribute in tree.attributes(path)}
-    if marks & {"encoding-type", "MATLAB_class"}:
-        return False
-    return matlab.REFERENCES not in tree.members("")
+    return marks.isdisjoint({"encoding-type", "MATLAB_class"}) and "#refs#" not in tree.members("")
+
+
+def load_decoder(stored: bytes) -> Decoder:
+    from shardmill.tasks.layout.conventions import decoders
+
+    return decoders.load(stored)

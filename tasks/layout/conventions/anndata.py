@@ -7,7 +7,6 @@ from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, 
 from shardmill.tasks.layout.variables import Marks, Variable, join_path
 
 NAME = "AnnData"
-SIGNS = frozenset({"encoding-type", "h5sparse_format", "obs"})
 
 _BY_OBSERVATION = ("X", "layers", "obs", "obsm", "obsp", "raw/X", "raw.X")
 _MARKS = ("encoding-type", "encoding-version", "h5sparse_format")

@@ -27,9 +27,6 @@ from shardmill.tasks.sources.base import BATCH_BYTES
 NAME = "CF/netCDF"
 _BOOKKEEPING = ("REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_nc3_strict")
 _PACKING = ("scale_factor", "add_offset")
-SIGNS = frozenset(
-    {*_BOOKKEEPING, *_PACKING, "_Unsigned", "units", "CLASS", "DIMENSION_LIST", "_ARRAY_DIMENSIONS"}
-)
 
 _PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
 _CLASH_PREFIX = "_nc4_non_coord_"  # For a variable that has a dimension's name but is not its coordinate.

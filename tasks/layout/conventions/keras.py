@@ -3,7 +3,6 @@
 from shardmill.tasks.layout.conventions.inventory import Inventory
 
 NAME = "Keras"
-SIGNS = frozenset({"weight_names", "0"})
 
 
 def apply(inventory: Inventory) -> None:

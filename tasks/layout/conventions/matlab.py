@@ -21,7 +21,6 @@ from shardmill.tasks.layout.variables import (
 )
 
 NAME = "MATLAB"
-SIGNS = frozenset({"MATLAB_class"})
 REFERENCES = "#refs#"  # The group that holds the items of all cells.
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

@@ -18,7 +18,6 @@ from shardmill.tasks.layout.conventions.pytables import PICKLE_NOTE, as_pickle, 
 from shardmill.tasks.layout.variables import Decoder, Marks, Variable, join_path
 
 NAME = "pandas"
-SIGNS = frozenset({"pandas_type"})
 
 _TIME = re.compile(r"(datetime|timedelta)64(?:\[(s|ms|us|ns)(?:, *(.+))?\])?")
 _GROUP_MARKS = re.compile(

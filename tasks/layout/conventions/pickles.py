@@ -1,8 +1,10 @@
 """Read the plain lists, dicts and names in a pickle from its opcodes. Nothing in it is imported or called."""
 
+import re
 from typing import Any, NamedTuple
 
 _LONGEST = 16 << 20
+_ESCAPE = re.compile(rb"\\\\|(\\x[89a-f])")
 _LITERALS = ("INT", "LONG", "FLOAT", "STRING", "UNICODE", "BYTES")
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 
@@ -27,6 +29,8 @@ def _parse(text: str) -> tuple[bool, Any]:
     import pickletools
 
     data = text.encode(errors="surrogateescape")
+    if data.isascii():  # pickletools refuses Python 2's strings of other bytes, so those stay escaped.
+        data = _ESCAPE.sub(lambda escape: escape[0] if escape[1] is None else b"\\" + escape[0], data)
     machine = _Machine()
     try:
         for opcode, argument, place in pickletools.genops(data[:_LONGEST]):

@@ -14,7 +14,6 @@ from shardmill.tasks.layout.conventions.pickles import looks_pickled
 from shardmill.tasks.layout.variables import Decoder, Variable
 
 NAME = "PyTables"
-SIGNS = frozenset({"CLASS"})
 PICKLE_NOTE = "a pickle, which is never run, kept as bytes"
 
 _CLASSES = {"GROUP", "ARRAY", "CARRAY", "EARRAY", "VLARRAY", "TABLE"}

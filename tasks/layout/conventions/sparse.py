@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from shardmill.tasks.layout.values import Values
 
 NAME = "sparse matrix"
-SIGNS = frozenset({"shape"})
 
 NOTE = "a sparse row, as its indices and data"
 
