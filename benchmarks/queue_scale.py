@@ -10,6 +10,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import psutil
+import pyarrow.dataset
 
 import shardmill as sm
 from benchmarks.measure import SHARDMILL, measure
@@ -78,7 +79,10 @@ def run(folder: Path, shards: int) -> dict[str, str]:
         while job.status().stage == "convert":
             time.sleep(0.1)
         converted, cpu = time.time(), (cpu_seconds(processes) - cpu_before) / shards * 1000
-        assert np.array_equal(job.wait(progress=False)["n"], np.arange(shards))
+        job.wait(progress=False)
+        assert np.array_equal(
+            pyarrow.dataset.dataset(f"{job.output}/data", format="arrow").to_table()["n"], np.arange(shards)
+        )
         large, little, slowest = job.status(), small.status(), max(views, key=views.__getitem__)
         assert large.units == shards
         return {

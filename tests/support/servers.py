@@ -17,7 +17,7 @@ from shardmill.worker.ledger.monitor import Monitor
 from shardmill.worker.ledger.server import Server
 
 PATIENCE = 90  # Seconds. Only a failing test waits this long.
-SHORT_LEASE = 3
+SHORT_LEASE = 2.4
 # So that a child process can import `support`.
 PYTHONPATH = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
 
