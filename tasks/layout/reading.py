@@ -12,19 +12,14 @@ from shardmill.storage.types import array_of
 from shardmill.tasks.layout.assignment import Assignment, assign
 from shardmill.tasks.layout.blocks import source_name, unpack
 from shardmill.tasks.layout.cutting import Portion, chunk_rows
-from shardmill.tasks.layout.decision import Decision
+from shardmill.tasks.layout.decision import decode_decision
 from shardmill.tasks.layout.nesting import nest
 from shardmill.tasks.layout.values import Values
 from shardmill.tasks.layout.variables import Variable
-from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Rows
-from shardmill.tasks.sources.tree import Tree
+from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Reading, Rows
+from shardmill.tasks.sources.tree import StepTooLong, Tree
 
-_LEAST_COLUMN_BYTES, _LARGEST_BATCH_BYTES = 32 << 10, 16 << 20
-
-
-def _batch_bytes(columns: int) -> int:
-    """With hundreds of columns, what each costs in every batch would swamp a small one."""
-    return min(max(BATCH_BYTES, _LEAST_COLUMN_BYTES * columns), _LARGEST_BATCH_BYTES)
+_LEAST_COLUMN_BYTES, _WIDE_BATCH_BYTES = 32 << 10, 16 << 20
 
 
 class _Unit(NamedTuple):
@@ -44,10 +39,9 @@ class _Unit(NamedTuple):
 
 
 class PortionReader:
-    def __init__(
-        self, tree: Tree, decision: Decision, wanted: frozenset[str] | None, *, nested: bool, reference: bool
-    ) -> None:
-        self._tree, self._decision, self._wanted = tree, decision, wanted
+    def __init__(self, tree: Tree, reading: Reading, *, nested: bool, reference: bool) -> None:
+        self._tree, self._decision, self._wanted = tree, decode_decision(reading.decision), reading.columns
+        self._batch_bytes = BATCH_BYTES
         self._nested, self._reference = nested, reference
         self._outside: dict[str, pa.Array] = {}  # What is attached from outside the units.
 
@@ -87,7 +81,7 @@ class PortionReader:
         start = filled = 0
         for stop, unit in enumerate(units):
             nbytes = unit.nbytes + unit.rows * outside
-            if stop > start and filled + nbytes > BATCH_BYTES:
+            if stop > start and filled + nbytes > self._batch_bytes:
                 yield units[start:stop]
                 start, filled = stop, 0
             filled += nbytes
@@ -109,31 +103,40 @@ class PortionReader:
                 yield Constant(source, name, rows.slice(row, 1) if is_sound else values.whole(variable))
 
     def _stream(self, unit: _Unit, start: int, stop: int) -> Iterator[Rows]:
-        values, assignment = self._values(), unit.assignment
-        columns = {
-            name: unit.variables[at] for name, at in assignment.columns.items() if self._is_wanted(name)
-        }
-        attached = {
-            name: values.whole(unit.variables[at])
-            for name, at in assignment.attached.items()
-            if self._is_wanted(name)
-        }
-        attached = {name: row for name, row in self._outside.items() if name not in columns} | attached
+        columns = self._chosen(unit, unit.assignment.columns)
+        attached = {name: row for name, row in self._outside.items() if name not in columns}
+        for name, variable in self._chosen(unit, unit.assignment.attached).items():
+            attached[name] = self._values().whole(variable)
         row_bytes = sum(each.nbytes for each in columns.values()) / unit.rows
         row_bytes += sum(row.nbytes for row in attached.values())
-        step = max(1, int(_batch_bytes(len(columns)) / max(1, row_bytes)))
-        chunk = chunk_rows(columns.values())
-        rows = range(start, stop, step - step % chunk or step)
+        # With hundreds of columns, what each costs in every batch would swamp a small one.
+        batch_bytes = max(self._batch_bytes, min(_LEAST_COLUMN_BYTES * len(columns), _WIDE_BATCH_BYTES))
+        step, chunk = max(1, int(batch_bytes / max(1, row_bytes))), chunk_rows(columns.values())
+        while start < stop:
+            try:
+                for batch, count in self._batches(
+                    columns, attached, range(start, stop, step - step % chunk or step)
+                ):
+                    start += count
+                    yield self._rows(batch, [(unit.source, count)], count)
+            except StepTooLong as error:
+                step = error.step
+
+    def _chosen(self, unit: _Unit, places: dict[str, int]) -> dict[str, Variable]:
+        return {name: unit.variables[place] for name, place in places.items() if self._is_wanted(name)}
+
+    def _batches(
+        self, columns: dict[str, Variable], attached: dict[str, pa.Array], rows: range
+    ) -> Iterator[tuple[dict[str, pa.Array], int]]:
+        values, longest = self._values(), min(rows.step, rows.stop - rows.start)
         streams = {name: values.slices(variable, rows) for name, variable in columns.items()}
-        repeated: dict[str, pa.Array] = {}
-        if attached:
-            first = arrays.wrap(np.zeros(min(rows.step, stop - start), np.int64))
-            repeated = {name: row.take(first) for name, row in attached.items()}
-        for low in rows:
-            count = min(rows.step, stop - low)
+        repeated = {
+            name: row.take(arrays.wrap(np.zeros(longest, np.int64))) for name, row in attached.items()
+        }
+        for start in rows:
+            count = min(rows.step, rows.stop - start)
             batch = {name: next(stream) for name, stream in streams.items()}
-            batch |= {name: column.slice(0, count) for name, column in repeated.items()}
-            yield self._rows(batch, [(unit.source, count)], count)
+            yield batch | {name: column.slice(0, count) for name, column in repeated.items()}, count
 
     def _gather(self, units: list[_Unit]) -> Rows:
         values, lengths = self._values(), [unit.rows for unit in units]

@@ -68,7 +68,6 @@ class TreeSource(Source):
         return cutter.cut(survey, nested=self.options.nest)
 
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
-        decision, nested = decode_decision(reading.decision), self.options.nest
         with self.tree(file, reference=self.reference) as tree:
-            reader = PortionReader(tree, decision, reading.columns, nested=nested, reference=self.reference)
+            reader = PortionReader(tree, reading, nested=self.options.nest, reference=self.reference)
             yield from reader.read(file.name, _PORTION.decode(split.detail))
