@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardmill.dataset.gather import Gatherer
 from shardmill.dataset.maps import Maps
 from shardmill.dataset.streams import join, map_ahead
-from shardmill.dataset.table import Columns, Rows, Table, locate
+from shardmill.dataset.table import Columns, Rows, Table, cut, locate
 from shardmill.storage.arrays import Integers, wrap
 from shardmill.storage.decode import Values, to_numpy
 from shardmill.storage.parts import ROW_GROUP_BYTES, read_batches
@@ -22,7 +22,8 @@ from shardmill.tasks.sources.base import BATCH_BYTES
 
 THREADS = min(8, os.cpu_count() or 1)
 _REMOTE_THREADS = 8  # They mostly wait.
-_MOST_MAPS = 4096  # Linux allows a process 65,530.
+_MOST_MAPS = 4096  # Kept between reads.
+_MOST_MAPS_AT_ONCE = 16_384  # For one read. Linux allows a process 65,530.
 _CACHE_BYTES = 64 << 20
 _SLICES_PER_TAKE = 8  # What one call of Arrow's `take` costs, in slices of one row.
 
@@ -45,10 +46,16 @@ class Reader:
             maps = self._maps = Maps(self.table, 1 if self._is_one_pass else _MOST_MAPS)
         return maps
 
+    def _can_map(self, rows: Rows) -> bool:
+        """Whether all the parts that hold these rows may be mapped at once."""
+        if min(len(rows), len(self.table.parts)) <= _MOST_MAPS_AT_ONCE:
+            return True
+        return len(cut(rows, self.table.part_edges)) <= _MOST_MAPS_AT_ONCE
+
     def numpy(self, rows: Rows, columns: Columns) -> dict[str, Values]:
         """A range may come as read-only views. Other rows are always a copy."""
         found: dict[str, Values] = {}
-        if self.table.is_mapped and len(rows):
+        if self.table.is_mapped and len(rows) and self._can_map(rows):
             found = self._gatherer(columns).read(self._current_maps(), rows)
         if SOURCE_COLUMN in columns:
             found[SOURCE_COLUMN] = self.table.sources.names[self.table.sources.codes_of(rows)]
@@ -110,7 +117,7 @@ class Reader:
         distinct, starts = np.unique(held[order], return_index=True)
         blocks = distinct.tolist()
         batches = zip(blocks, self._blocks(blocks, columns), strict=True)
-        if table.is_mapped and len(rows) <= len(blocks) * _SLICES_PER_TAKE:
+        if table.is_mapped and len(rows) <= min(len(blocks) * _SLICES_PER_TAKE, _MOST_MAPS_AT_ONCE):
             if len(table.snapshots) == 1:
                 order = np.arange(len(rows))  # Slices can be joined in any order.
             by_block, places = dict(batches), zip(held[order].tolist(), within[order].tolist(), strict=True)
@@ -125,7 +132,10 @@ class Reader:
 
     def _blocks(self, blocks: list[int], columns: Columns) -> Iterator[pa.RecordBatch]:
         if self.table.is_mapped:
-            return (self._current_maps().batch(block, columns) for block in blocks)
+            views = (self._current_maps().batch(block, columns) for block in blocks)
+            if self._can_map(self.table.blocks.edges[blocks]):
+                return views
+            return (view.copy_to(pa.default_cpu_memory_manager()) for view in views)
         known = {block: self._decoded.get((block, columns)) for block in blocks}
         stretches = list(self._stretches(block for block in blocks if known[block] is None))
         threads = _REMOTE_THREADS if self.table.is_remote else THREADS

@@ -9,7 +9,6 @@ from shardmill.dataset.reader import THREADS, Reader
 from shardmill.dataset.streams import map_ahead
 from shardmill.dataset.table import Columns, Rows, Table, cut
 from shardmill.outcomes import printable, table_lines
-from shardmill.storage.arrays import offsets_of
 from shardmill.storage.errors import UsageError
 from shardmill.storage.statistics import Statistics, leaves
 
@@ -53,8 +52,7 @@ def summarise(table: Table, rows: Rows, columns: Columns, axis: int | tuple[int,
         return found
 
     total = measure(range(0))
-    part_edges = offsets_of(np.array([part.file.rows for _, part in table.parts], np.int64))
-    for found in map_ahead(measure, cut(rows, part_edges), THREADS, THREADS):
+    for found in map_ahead(measure, cut(rows, table.part_edges), THREADS, THREADS):
         for name, statistics in found.items():
             total[name].merge(statistics)
     return Summary({name: _describe(statistics) for name, statistics in total.items()})

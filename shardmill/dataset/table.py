@@ -112,6 +112,10 @@ class Table:
         return [(each, part) for each in self.snapshots for part in each.catalog.parts if part.file.rows]
 
     @functools.cached_property
+    def part_edges(self) -> Integers:
+        return offsets_of(np.array([part.file.rows for _, part in self.parts], np.int64))
+
+    @functools.cached_property
     def blocks(self) -> Blocks:
         counts = np.array([len(part.batch_rows) for _, part in self.parts], np.int64)
         sizes = np.array([rows for _, part in self.parts for rows in part.batch_rows], np.int64)

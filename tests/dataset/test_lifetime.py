@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
@@ -14,6 +15,7 @@ import pytest
 
 import shardmill as sm
 from shardmill.dataset import reader
+from shardmill.dataset.maps import Maps
 from support import convert, write_h5, write_numbered
 from support.s3 import bucket, s3_server, upload  # noqa: F401
 from support.stored import ROWS, assert_same, commit, every_kind, indexed, store_columns
@@ -76,6 +78,25 @@ def test_threads_can_read_while_maps_come_and_go(out, monkeypatch):
     picks = np.random.default_rng(0).integers(ROWS, size=(500, 3))
     with ThreadPoolExecutor(4) as pool:
         assert_same(np.array(list(pool.map(lambda rows: ds[rows]["n"], picks))), picks)
+
+
+def test_a_read_of_more_parts_than_can_be_mapped_lets_each_go(out, monkeypatch):
+    monkeypatch.setattr(reader, "_MOST_MAPS", 2)
+    monkeypatch.setattr(reader, "_MOST_MAPS_AT_ONCE", 4)
+    live, counts, memory = weakref.WeakSet(), [], Maps.memory
+
+    def counted(maps, part):
+        live.add(maps)
+        counts.append(sum(len(each._memory) for each in live))
+        return memory(maps, part)
+
+    monkeypatch.setattr(Maps, "memory", counted)
+    ds = store_columns(out, {"n": np.arange(ROWS)}, [[2]] * 20)
+    assert ds["n"].tolist() == ds[::-1]["n"].tolist()[::-1] == list(range(ROWS))
+    assert max(counts) <= 4
+    table = ds.to_arrow()
+    assert table["n"].to_pylist() == list(range(ROWS))
+    assert all(chunk.buffers()[1].is_mutable for chunk in table["n"].chunks)  # A map is read-only.
 
 
 @pytest.mark.parametrize("encoding", ["arrow", "parquet"])
