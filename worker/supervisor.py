@@ -15,6 +15,7 @@ import time
 from collections.abc import Sequence
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 import psutil
 from celery.app.trace import setup_worker_optimizations
@@ -37,14 +38,21 @@ _MEMORY_EVERY_SECONDS = 5
 
 class Supervisor:
     def __init__(
-        self, server: Server, queues: Sequence[str], slots: int, timing: Timing, *, events: bool
+        self,
+        server: Server,
+        queues: Sequence[str],
+        slots: int,
+        timing: Timing,
+        *,
+        events: bool,
+        heartbeat: Path | None,
     ) -> None:
         self._server, self._queues, self._timing = server, list(queues), timing
         self._name = f"{os.getpid()}@{socket.gethostname()}"
         self._slots: list[BaseProcess | None] = [None] * slots
         self._keeper = JobKeeper(server)
         self._started, self._memory, self._measure_at = time.time(), 0, 0.0
-        self._is_cut_off, self._stop_requests = False, 0
+        self._is_cut_off, self._stop_requests, self._heartbeat = False, 0, heartbeat
         self._slot = Slot(server, self._name, timing, self._keeper.tell)  # Each fork gets its own copy.
         app = make_app(server, self._slot.run)
         setup_worker_optimizations(app)
@@ -108,6 +116,9 @@ class Supervisor:
             self._slot.end_child()
 
     def _tick(self) -> None:
+        if self._heartbeat:
+            with contextlib.suppress(OSError):  # A full disk is for the probe to notice.
+                self._heartbeat.touch()
         status = WorkerStatus(self._name, self._queues, len(self._slots), self._memory_used(), self._started)
         try:
             runs = self._server.call(

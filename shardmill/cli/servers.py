@@ -1,5 +1,7 @@
 """The commands that run until they are stopped."""
 
+from pathlib import Path
+
 import click
 
 from shardmill.cli import options
@@ -41,6 +43,12 @@ _worker_options = options.together(
     show_default=True,
     help="How long running units may go on after SIGTERM, before they are handed back.",
 )
+@click.option(
+    "--heartbeat",
+    type=click.Path(dir_okay=False, path_type=Path),
+    envvar="SHARDMILL_HEARTBEAT",
+    help="Touch this file while the worker is alive, for a liveness probe.",
+)
 @click.option("--events", is_flag=True, help="Send Celery's task events, for Flower.")
 @options.together(options.imports, options.redis)
 def worker(
@@ -49,6 +57,7 @@ def worker(
     as_json: bool,
     lease: float,
     grace: float,
+    heartbeat: Path | None,
     events: bool,
     redis: str | None,
 ) -> None:
@@ -57,6 +66,8 @@ def worker(
     from shardmill.worker.ledger.server import Server
 
     names = [check_queue(name.strip()) for given in queues or [DEFAULT_QUEUE] for name in given.split(",")]
+    if heartbeat:
+        heartbeat.touch()
     server = Server(redis)
     server.check()
 
@@ -67,7 +78,12 @@ def worker(
 
     logs.configure(as_json=as_json)
     Supervisor(
-        server, sorted(set(names)), concurrency or usable_cpus(), Timing(lease, grace), events=events
+        server,
+        sorted(set(names)),
+        concurrency or usable_cpus(),
+        Timing(lease, grace),
+        events=events,
+        heartbeat=heartbeat,
     ).run()
 
 

@@ -252,10 +252,13 @@ def test_sigterm_lets_a_running_unit_finish(fleet, inputs, out):
     assert (job.status().units_done, fleet.monitor.workers()) == (3, [])
 
 
-def test_a_worker_stops_cleanly_while_redis_is_away(fleet):
-    worker = fleet.start_worker("--grace=1000")
+def test_a_worker_shows_life_and_stops_cleanly_while_redis_is_away(fleet, tmp_path):
+    heartbeat = tmp_path / "heartbeat"
+    worker = fleet.start_worker("--grace=1000", f"--heartbeat={heartbeat}")
     fleet.redis.stop()
     until(lambda: "cannot reach Redis" in worker.log)
+    heartbeat.unlink()
+    until(heartbeat.exists)
     worker.process.terminate()
     assert (worker.process.wait(PATIENCE), "Traceback" in worker.log) == (0, False)
 
