@@ -125,6 +125,17 @@ def test_lists_of_numbers_that_look_like_heap_headers(file, path, longest):
     assert_holds(cells(path, "x", direct=True), rows)
 
 
+def test_columns_that_were_appended_to_in_turn_share_the_heap(file, path):
+    names = [f"name {n}" * (n % 5) for n in range(600)]
+    with file:
+        text = file.create_dataset("t", (600,), h5py.string_dtype())
+        lists = file.create_dataset("l", (600,), h5py.vlen_dtype("i8"))
+        for n, name in enumerate(names):
+            text[n], lists[n] = name, [1, 8, n]
+    assert cells(path, "t", direct=True).to_pylist() == names
+    assert cells(path, "l", direct=True).to_pylist() == [[1, 8, n] for n in range(600)]
+
+
 def test_lists_of_compounds_and_compounds_of_lists(file, path):
     point = np.dtype([("x", "f4"), ("n", "i2")])
     values = np.zeros(40, [("name", h5py.string_dtype()), ("points", h5py.vlen_dtype(point)), ("id", ">u2")])
