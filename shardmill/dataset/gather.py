@@ -127,6 +127,7 @@ class Gatherer:
         blocks = len(table.blocks.parts)
         self._seen = np.zeros(blocks, bool)
         self._direct = np.zeros((blocks, len(self._builds)), bool)
+        self._wholly_direct: set[int] = set()  # Once it holds every block, reads skip their checks.
         self._offsets = np.zeros((len(self._leaves), blocks), np.int64)  # From the start of the part.
 
     def _plan(self, kind: Type, shape: tuple[int, ...]) -> _Build:
@@ -153,9 +154,10 @@ class Gatherer:
         if not self._builds:
             return {}
         blocks = self._table.blocks
+        direct = [True] * len(self._builds)
         fetch: _Scattered | _Consecutive
         if isinstance(rows, range):
-            pieces, direct = [], [True] * len(self._builds)
+            pieces = []
             for block, first, count in blocks.overlaps(rows):
                 if not self._seen[block]:
                     self._survey(maps, block)
@@ -165,9 +167,10 @@ class Gatherer:
             fetch = _Consecutive(pieces)
         else:
             held = locate(blocks.edges, rows)
-            for block in set(held[~self._seen[held]].tolist()):
-                self._survey(maps, block)
-            direct = self._direct[held].all(0).tolist()
+            if len(self._wholly_direct) < len(self._seen):
+                for block in set(held[~self._seen[held]].tolist()):
+                    self._survey(maps, block)
+                direct = self._direct[held].all(0).tolist()
             starts = self._offsets.take(held, 1) + maps.addresses(blocks.parts[held])
             fetch = _Scattered(starts, rows - blocks.edges[held])
         return {name: build(fetch) for name, build in itertools.compress(self._builds.items(), direct)}
@@ -189,6 +192,8 @@ class Gatherer:
                 direct &= 0 <= offset <= memory.size - len(batch) * leaf.cells * bits / 8
             self._direct[block, place] = direct
         self._seen[block] = True
+        if self._direct[block].all():
+            self._wholly_direct.add(block)
 
 
 @functools.lru_cache(maxsize=256)
