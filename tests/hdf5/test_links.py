@@ -1,5 +1,8 @@
 """Links, external storage and virtual datasets, which are followed only under the input's folder."""
 
+import os
+import resource
+
 import h5py
 import numpy as np
 import pyarrow as pa
@@ -119,6 +122,21 @@ def test_a_bad_virtual_source_is_an_error_and_not_zeros(file, path, source, caus
         add_virtual(file, source)
     with pytest.raises(InputError, match=cause):
         cells(path, "x")
+
+
+def test_a_virtual_dataset_with_more_sources_than_files_may_be_open(path):
+    for n in range(150):
+        write_h5(path.parent / f"{n}.h5", {"y": VALUES + n})
+    with h5py.File(path, "w") as file:
+        add_virtual(file, *((f"{n}.h5", "y") for n in range(150)))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 50, limits[1]))
+    try:
+        with open_tree(path) as tree:
+            values = next(tree.slices(tree.node("x"), 0, 900, 900))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_holds(values, np.concatenate([VALUES + n for n in range(150)]))
 
 
 def test_virtual_datasets_that_map_each_other_many_times_are_refused(file, path):

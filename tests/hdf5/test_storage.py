@@ -14,8 +14,8 @@ from h5py import h5d, h5p
 from hdf5.reading import assert_holds, cells, open_tree, without_h5py
 
 import shardmill as sm
-from shardmill.tasks.sources.hdf5 import filters
-from support import cli, write_h5
+from shardmill.tasks.sources.hdf5 import filters, sampling
+from support import cli, convert, write_h5
 
 VALUES = np.arange(6000, dtype="i4").reshape(100, 60)
 
@@ -113,6 +113,15 @@ def test_no_chunk_is_inflated_twice(path, monkeypatch):
     with open_tree(path) as tree:
         assert_holds(pa.concat_arrays(list(tree.slices(tree.node("x"), 0, 100, 7))), VALUES)
     assert sum(counts) == 4 * 9
+
+
+def test_a_burst_of_large_values_that_sampling_misses_gets_small_batches(path, out, monkeypatch):
+    monkeypatch.setattr(sampling, "_AFFORDABLE_BYTES", 3 << 20)
+    text = ["x"] * 30_000 + ["y" * 100_000] * 150 + ["z"] * 170_000
+    write_h5(path, {"text": text, "n": np.arange(len(text))})
+    table = convert(path, out).to_arrow()
+    assert (table["text"].to_pylist(), table["n"].to_pylist()) == (text, list(range(len(text))))
+    assert max(batch.nbytes for batch in table.to_batches()) < 8 << 20
 
 
 @pytest.mark.parametrize("track_order", [False, True])

@@ -13,7 +13,7 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.hdf5.conversions import byte_bitfields, conversion_of, datatype_of
 from shardmill.tasks.sources.hdf5.errors import NoSuchPath
-from shardmill.tasks.sources.hdf5.external import check_readable, prepare, segments
+from shardmill.tasks.sources.hdf5.external import segments
 from shardmill.tasks.sources.hdf5.filters import can_undo
 from shardmill.tasks.sources.hdf5.index import pack_keys
 from shardmill.tasks.sources.hdf5.links import Files, Found, Unreachable
@@ -34,6 +34,7 @@ from shardmill.tasks.sources.hdf5.places import (
     stored_dtype,
 )
 from shardmill.tasks.sources.hdf5.readers import AttributeReader, ExternalReader, Reader, TransposedReader
+from shardmill.tasks.sources.hdf5.virtual import Checker, prepare
 from shardmill.tasks.sources.tree import Group, Link
 
 _MOST_LISTED_CHUNKS = 250_000
@@ -45,6 +46,7 @@ class Library:
     def __init__(self, blob: Blob, folder: str, *, reference: bool) -> None:
         self._reference = reference
         self._files = Files(blob, folder)
+        self._checker = Checker(self._files)
 
     def _open(self, path: str) -> Any:
         """None for a link that is not followed, which has neither members nor attributes."""
@@ -78,7 +80,7 @@ class Library:
         datatype = datatype_of(found.id.get_type())
         found, creation = prepare(found)
         try:
-            place: Place = Indirect(check_readable(self._files, found, creation))
+            place: Place = Indirect(self._checker.check(found, creation))
         except InputError as error:
             return Entry(_declared_shape(found, creation), datatype, problem=str(error))
         shape = found.id.shape
@@ -133,7 +135,7 @@ class Library:
         if attribute is not None:
             return AttributeReader(found.file, found.id)
         found, creation = prepare(found)
-        check_readable(self._files, found, creation)
+        self._checker.check(found, creation)
         if creation.get_external_count():
             if is_transposed:
                 raise InputError("external storage cannot be read with its axes reversed; use --raw")

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from shardmill.storage.errors import InputError
 
 DEEPEST_TYPE = 32
+DEEPEST_VIRTUAL = 4
 
 _DEEPEST_GROUP = 100
 _LARGEST_CHUNK = 2 << 30

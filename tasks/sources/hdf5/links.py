@@ -1,7 +1,9 @@
 """Open HDF5 objects by path. Links are followed here, since HDF5 would follow them to any file."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from h5py import h5f, h5fd, h5g, h5i, h5l, h5o, h5p
@@ -182,6 +184,16 @@ class Files:
                 except InputError as error:
                     raise InputError(f"it refers to {name}: {error}") from None
         return self._others[path]
+
+    @contextlib.contextmanager
+    def closing_new(self) -> Iterator[None]:
+        """Close the files that are opened meanwhile, of which there may be thousands in all."""
+        count = len(self._others)
+        try:
+            yield
+        finally:
+            while len(self._others) > count:
+                self._others.popitem()[1].close()
 
     def close(self) -> None:
         self._lineage.cache_clear()

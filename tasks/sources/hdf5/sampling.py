@@ -1,6 +1,7 @@
 """Estimate how much an array's variable-length cells point to."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from numpy.typing import NDArray
@@ -9,12 +10,13 @@ from shardmill.storage.types import TEXT
 from shardmill.tasks.sources.hdf5.cells import Follow, notes_of, pointed_dtype, to_column
 from shardmill.tasks.sources.hdf5.places import HEAP_ID, Direct, Inline, Place, Text
 from shardmill.tasks.sources.hdf5.windows import ReadRows
-from shardmill.tasks.sources.tree import Array
+from shardmill.tasks.sources.tree import Array, StepTooLong
 
 _SAMPLES = 9
 _DIRECT_CELLS, _LIBRARY_CELLS = 1024, 4  # In each sample. h5py must fetch a value to tell its size.
 _LONGEST_ROW = 1 << 16
 _TYPICAL_BYTES = 64
+_AFFORDABLE_BYTES = 24 << 20
 
 
 def guess_pointed_bytes(array: Array, place: Place) -> int | None:
@@ -40,15 +42,27 @@ def sample_pointed_bytes(array: Array, place: Place, read: ReadRows, follow: Fol
     if rows <= samples * count:
         starts, count = [0], rows
     pieces = (read(start, start + count) for start in starts)
-    total = sum(stated_bytes(piece) if is_direct else to_column(piece, follow).nbytes for piece in pieces)
+    total = sum(_stated_bytes(piece) if is_direct else to_column(piece, follow).nbytes for piece in pieces)
     return total * rows // (count * len(starts))
 
 
-def stated_bytes(values: NDArray[Any]) -> int:
+def _stated_bytes(values: NDArray[Any]) -> int:
     """What the heap ids among some values say of their own sizes."""
     if values.dtype.names:
-        return sum(stated_bytes(values[name]) for name in values.dtype.names)
+        return sum(_stated_bytes(values[name]) for name in values.dtype.names)
     if "heap" not in notes_of(values.dtype):
         return 0
     element = pointed_dtype(values.dtype)
     return int(values.view(HEAP_ID)["length"].sum()) * (1 if element is None else element.itemsize)
+
+
+def affordable(block: NDArray[Any], step: int) -> Iterator[NDArray[Any]]:
+    """A block of rows, or each step of it if they point to far more than the samples did."""
+    if _stated_bytes(block) <= _AFFORDABLE_BYTES:
+        yield block
+        return
+    for start in range(0, len(block), step):
+        piece = block[start : start + step]
+        if step > 1 and (size := _stated_bytes(piece)) > _AFFORDABLE_BYTES:
+            raise StepTooLong(max(1, step * _AFFORDABLE_BYTES // (4 * size)))
+        yield piece

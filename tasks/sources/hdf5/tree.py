@@ -33,7 +33,7 @@ from shardmill.tasks.sources.hdf5.places import (
     decoded_whole,
     encode_place,
 )
-from shardmill.tasks.sources.hdf5.sampling import guess_pointed_bytes, sample_pointed_bytes
+from shardmill.tasks.sources.hdf5.sampling import affordable, guess_pointed_bytes, sample_pointed_bytes
 from shardmill.tasks.sources.hdf5.superblock import read_superblock
 from shardmill.tasks.sources.hdf5.windows import Budget, Demand, ReadRows, blocks, demand_of
 from shardmill.tasks.sources.tree import Array, Group, Link, Tree, join
@@ -126,18 +126,19 @@ class Hdf5Tree(Tree):
     ) -> Iterator[pa.Array]:
         size, kept_rows = self._budget.block_rows(demand, step), self._budget.kept_rows(demand)
         suspicion = ""
-        while rows:
-            try:
-                with Explained(_label(array), suspicion):
-                    read, follow = self._reader(array, place)
-                    for block in blocks(read, rows, size, demand.band_rows, kept_rows):
-                        column, rows = to_column(block, follow), rows[size:]
-                        if not rows:
-                            self._budget.release(demand)
-                        for at in range(0, len(column), step):
-                            yield column.slice(at, step)
-            except Unexpected as reason:
-                place, suspicion = _indirect(place), str(reason)
+        try:
+            while rows:
+                try:
+                    with Explained(_label(array), suspicion):
+                        read, follow = self._reader(array, place)
+                        for block in blocks(read, rows, size, demand.band_rows, kept_rows):
+                            for piece in affordable(block, step) if demand.is_in_heap else [block]:
+                                column, rows = to_column(piece, follow), rows[len(piece) :]
+                                yield from (column.slice(at, step) for at in range(0, len(column), step))
+                except Unexpected as reason:
+                    place, suspicion = _indirect(place), str(reason)
+        finally:
+            self._budget.release(demand)
 
     def whole(self, array: Array) -> pa.Array:
         if array.shape is None:

@@ -34,7 +34,7 @@ class Demand(NamedTuple):
     band_rows: int
     band_bytes: int  # Of the part that is asked for.
     chunk_bytes: int
-    block_bytes: int
+    is_in_heap: bool
 
 
 def demand_of(array: Array, place: Place, rows: range, *, is_remote: bool) -> Demand:
@@ -48,16 +48,16 @@ def demand_of(array: Array, place: Place, rows: range, *, is_remote: bool) -> De
         band_rows = min(place.chunk[0], -(-sizes.extent // (math.prod(place.chunk[1:]) * cell_bytes)))
     elif not chunk and isinstance(place, Indirect) and place.is_transposed:
         band_rows = -(-sizes.extent // cell_bytes)
-    block_bytes = sizes.heap_block if dtype is not None and is_variable(dtype) else sizes.block
+    is_in_heap = dtype is not None and is_variable(dtype)
     band_bytes = min(band_rows, len(rows)) * row_bytes
-    return Demand(row_bytes, band_rows, band_bytes, math.prod(chunk) * cell_bytes, block_bytes)
+    return Demand(row_bytes, band_rows, band_bytes, math.prod(chunk) * cell_bytes, is_in_heap)
 
 
 class Budget:
     """Shares memory among the columns that are being read at once."""
 
     def __init__(self, *, is_remote: bool) -> None:
-        self._all_blocks = (_REMOTE if is_remote else _LOCAL).all_blocks
+        self._sizes = _REMOTE if is_remote else _LOCAL
         self._columns = self._band_bytes = 0
 
     def claim(self, demand: Demand, sign: int = 1) -> None:
@@ -80,7 +80,8 @@ class Budget:
         return step * max(1, self._block_bytes(demand) // (step * demand.row_bytes))
 
     def _block_bytes(self, demand: Demand) -> int:
-        return min(demand.block_bytes, self._all_blocks // self._columns)
+        wanted = self._sizes.heap_block if demand.is_in_heap else self._sizes.block
+        return min(wanted, self._sizes.all_blocks // self._columns)
 
 
 def blocks(read: ReadRows, rows: range, size: int, band_rows: int, kept_rows: int) -> Iterator[NDArray[Any]]:
