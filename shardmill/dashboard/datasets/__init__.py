@@ -1,0 +1,1 @@
+"""What a dataset looks like. All but `examiner` runs in a child process."""

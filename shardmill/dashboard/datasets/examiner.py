@@ -1,0 +1,117 @@
+"""Read datasets in a child process, under limits of time and memory.
+
+What a compressed row or a constant unpacks to is known only once it has been read. So is whether a mount
+hangs. Neither may take the dashboard down, nor hold up its other pages.
+"""
+
+import asyncio
+import contextlib
+import sys
+import time
+from asyncio.subprocess import PIPE, Process
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+import psutil
+
+from shardmill.outcomes import size
+from shardmill.storage.errors import ShardmillError
+
+Section: TypeAlias = Literal["schema", "rows", "statistics", "constants"]
+
+_MOST_SECONDS = 30
+_MOST_BYTES = 10**9
+_MOST_ANSWER_BYTES = 1 << 28
+_CHECK_SECONDS = 0.02
+
+
+class Window(msgspec.Struct, frozen=True):
+    """The piece of a dataset that is on show."""
+
+    start: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)] = 0  # The first row.
+    limit: Annotated[int, msgspec.Meta(ge=1, le=50)] = 10  # A single row gets larger pictures.
+    column: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)] = 0  # The first column.
+    source: str | None = None  # Whose constants.
+
+
+class Question(msgspec.Struct, frozen=True):
+    section: Section
+    location: str
+    window: Window
+
+
+class Answer(msgspec.Struct, frozen=True):
+    found: Any = None
+    problem: str | None = None
+
+
+class Examiner:
+    """Asks one question at a time. The child starts when needed, and again after it was stopped."""
+
+    def __init__(self, most_seconds: float = _MOST_SECONDS, most_bytes: int = _MOST_BYTES) -> None:
+        self._most_seconds, self._most_bytes = most_seconds, most_bytes
+        self._child: Process | None = None
+        self._turn = asyncio.Lock()
+
+    async def start(self) -> Process:
+        if self._child is None or self._child.returncode is not None:
+            self._child = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "shardmill.dashboard.datasets.child"),
+                stdin=PIPE,
+                stdout=PIPE,
+                limit=_MOST_ANSWER_BYTES,
+                start_new_session=True,  # Ctrl-C is for us. The child ends with its input.
+            )
+        return self._child
+
+    async def stop(self) -> None:
+        child, self._child = self._child, None
+        if child and child.returncode is None:
+            child.kill()
+            with contextlib.suppress(TimeoutError):  # A hung mount can delay even this.
+                await asyncio.wait_for(child.wait(), 1)
+
+    async def read(self, section: Section, location: str, window: Window) -> Any:
+        """A section of the dataset's page, in plain values. Raises `ShardmillError` with any problem."""
+        async with self._turn:
+            try:
+                line = await self._ask(await self.start(), Question(section, location, window))
+            except BaseException:
+                await self.stop()  # Or its late answer would be taken for the next one.
+                raise
+        answer = msgspec.json.decode(line, type=Answer)
+        if answer.problem is not None:
+            raise ShardmillError(answer.problem)
+        return answer.found
+
+    async def _ask(self, child: Process, question: Question) -> bytes:
+        assert child.stdin
+        assert child.stdout
+        child.stdin.write(msgspec.json.encode(question) + b"\n")
+        reply, deadline = (
+            asyncio.ensure_future(child.stdout.readline()),
+            time.monotonic() + self._most_seconds,
+        )
+        while not (await asyncio.wait([reply], timeout=_CHECK_SECONDS))[0]:
+            if _own_bytes(child) > self._most_bytes:
+                raise _gave_up(question, f"needs more than {size(self._most_bytes)} of memory")
+            if time.monotonic() > deadline:
+                raise _gave_up(question, f"takes longer than {self._most_seconds:g} s")
+        if not reply.result().endswith(b"\n"):
+            raise _gave_up(question, "made the reader stop")
+        return reply.result()
+
+
+def _own_bytes(child: Process) -> int:
+    """Less the pages of mapped files, on systems that tell them apart."""
+    try:
+        memory = psutil.Process(child.pid).memory_info()
+    except psutil.NoSuchProcess:
+        return 0
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def _gave_up(question: Question, reason: str) -> ShardmillError:
+    return ShardmillError(
+        f"showing the {question.section} {reason}: read this dataset with `shardmill.open` instead"
+    )

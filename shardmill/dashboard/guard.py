@@ -1,0 +1,92 @@
+"""Which requests are answered: by their Host, their token, and the site that sent them."""
+
+import hmac
+import ipaddress
+import re
+import socket
+from collections.abc import Iterable
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+# Whatever a file name holds, a page can run only the dashboard's own script, and load nothing from elsewhere.
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
+        "form-action 'self'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_SESSION_SECONDS = 30 * 24 * 3600
+
+
+class Guard:
+    """Its checks raise `HTTPException`. An empty token lets in whoever passes the others."""
+
+    def __init__(self, token: str, names: Iterable[str], *, is_local: bool) -> None:
+        self._token, self._is_local = token, is_local
+        self._names = set(
+            map(_host_name, ["localhost", *names, *([] if is_local else [socket.gethostname()])])
+        )
+        # The cookie does not hold the token, and its name differs between the dashboards of one machine.
+        digest = hmac.digest(_encoded(token), b"shardmill session", "sha256").hex()
+        self._cookie, self._session = f"shardmill-{digest[:8]}", digest[8:]
+
+    def check_sender(self, request: Request) -> None:
+        host = _host_name(request.headers.get("host", ""))
+        if not self._is_ours(host):
+            raise HTTPException(
+                400, f"this dashboard does not answer to {host!r}: to let it, start it with --allow-host"
+            )
+        if request.method not in ("GET", "HEAD") and _is_cross_site(request):
+            raise HTTPException(403, "this action came from another site: use the dashboard's own buttons")
+
+    def check_token(self, request: Request) -> None:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        # Headers are decoded as Latin-1, so this gives back the bytes that were sent.
+        has_token = scheme.lower() == "bearer" and self._is_token(bearer.strip().encode("latin-1"))
+        has_session = hmac.compare_digest(
+            _encoded(request.cookies.get(self._cookie, "")), self._session.encode()
+        )
+        if self._token and not has_token and not has_session:
+            raise _unauthorised("this dashboard needs its token: send `Authorization: Bearer TOKEN`")
+
+    def sign_in(self, request: Request, token: str, response: Response) -> None:
+        if not self._is_token(_encoded(token.strip())):
+            raise _unauthorised("that is not this dashboard's token")
+        is_https = request.headers.get("origin", "").startswith("https:")
+        response.set_cookie(self._cookie, self._session, _SESSION_SECONDS, secure=is_https, httponly=True)
+
+    def _is_token(self, given: bytes) -> bool:
+        return hmac.compare_digest(given, _encoded(self._token))
+
+    def _is_ours(self, host: str) -> bool:
+        """Another site can point a name of its own at us, but not an address."""
+        try:
+            return host in self._names or ipaddress.ip_address(host).is_loopback or not self._is_local
+        except ValueError:
+            return False
+
+
+def _host_name(text: str) -> str:
+    """The name or address alone, from a Host header or a pasted URL."""
+    return re.sub(r"^https?://|(:\d+)?/?$", "", text.lower()).strip("[]").removesuffix(".")
+
+
+def _is_cross_site(request: Request) -> bool:
+    """Browsers send at least one of these headers with an action. Other programs send neither."""
+    if site := request.headers.get("sec-fetch-site"):
+        return site != "same-origin"
+    origin = request.headers.get("origin")
+    return origin is not None and origin.partition("://")[2] != request.headers["host"]
+
+
+def _unauthorised(message: str) -> HTTPException:
+    return HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -1,0 +1,197 @@
+"""The dashboard's addresses. What a page shows is also under /api as JSON."""
+
+import contextlib
+import functools
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from http import HTTPStatus
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+from urllib.parse import parse_qsl
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import BaseRoute, Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from shardmill.dashboard.datasets.examiner import Examiner, Section, Window
+from shardmill.dashboard.guard import HEADERS, Guard
+from shardmill.dashboard.jobs import Jobs
+from shardmill.dashboard.metrics import LedgerCollector
+from shardmill.dashboard.pages import Pages
+from shardmill.storage.errors import ShardmillError
+from shardmill.worker.ledger.server import QueueError, Server
+
+T = TypeVar("T")
+
+_SECTIONS: tuple[Section, ...] = ("rows", "statistics", "constants")
+_MOST_FORM_BYTES = 16 << 10
+_PAGE = r"(jobs/\w+/?)?(dataset)?"  # Where signing in may lead back to.
+
+
+class Paging(msgspec.Struct):
+    offset: Annotated[int, msgspec.Meta(ge=0, le=1 << 31)] = 0
+    limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 50
+
+
+class Site:
+    def __init__(
+        self, redis: Server | None, location: str | None, guard: Guard, *, is_read_only: bool
+    ) -> None:
+        self._jobs = Jobs(redis, is_read_only=is_read_only) if redis else None
+        self._location, self._guard, self._examiner = location, guard, Examiner()
+        self._pages = Pages(
+            redis=redis and redis.address, has_dataset=location is not None, is_read_only=is_read_only
+        )
+
+    def app(self) -> Starlette:
+        routes: list[BaseRoute] = [
+            Route("/healthz", _health),
+            Route("/login", self._sign_in, methods=["POST"]),
+            Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
+        ]
+        if self._jobs:
+            routes += self._queue_routes(self._jobs) + self._dataset_routes("/jobs/{id}/dataset")
+        if self._location:
+            routes += [
+                *self._dataset_routes("/dataset"),
+                Route("/", functools.partial(self._dataset, "schema")),
+            ]
+        app = Starlette(
+            routes=routes,
+            middleware=[Middleware(BaseHTTPMiddleware, self._guarded)],
+            exception_handlers=dict.fromkeys((HTTPException, ShardmillError, OSError), self._refuse),
+            lifespan=self._lifespan,
+        )
+        app.router.redirect_slashes = False  # Behind a proxy, its absolute address would be wrong.
+        return app
+
+    def _queue_routes(self, jobs: Jobs) -> list[Route]:
+        def overview(request: Request) -> Response:
+            offset = _query(request, Paging).offset
+            return self._pages.render(request, "overview", overview=jobs.overview(offset), offset=offset)
+
+        def job(request: Request) -> Response:
+            return self._pages.render(request, "job", job=jobs.report(request.path_params["id"]))
+
+        def listing(request: Request) -> Response:
+            paging = _query(request, Paging)
+            return _json(jobs.monitor.jobs(paging.offset, paging.limit))
+
+        def metrics(_: Request) -> Response:
+            return Response(generate_latest(LedgerCollector(jobs.monitor)), media_type=CONTENT_TYPE_LATEST)
+
+        def api(path: str, function: Callable[..., Any], method: str = "GET") -> Route:
+            return Route(
+                path, lambda request: _json(function(*request.path_params.values())), methods=[method]
+            )
+
+        return [
+            Route("/", overview),
+            Route("/jobs/{id}", job),
+            Route("/metrics", metrics),
+            Route("/api/jobs", listing),
+            api("/api/workers", jobs.workers),
+            api("/api/queues", jobs.monitor.backlogs),
+            api("/api/jobs/{id}", jobs.report),
+            api("/api/jobs/{id}/failures", jobs.failures),
+            *(
+                api(f"/api/jobs/{{id}}/{action}", functools.partial(jobs.act, action=action), "POST")
+                for action in ("cancel", "retry", "skip")
+            ),
+        ]
+
+    def _dataset_routes(self, path: str) -> list[Route]:
+        sections: dict[str, Section] = {path: "schema", **{f"{path}/{name}": name for name in _SECTIONS}}
+        return [
+            Route(prefix + place, functools.partial(self._dataset, section))
+            for place, section in sections.items()
+            for prefix in ("", "/api")
+        ]
+
+    async def _dataset(self, section: Section, request: Request) -> Response:
+        """No request names a location: it is a known job's output, or the one that we were given."""
+        window, location, job_id = _query(request, Window), self._location, request.path_params.get("id")
+        if self._jobs and job_id:
+            location = (await run_in_threadpool(self._jobs.find, job_id)).output
+        assert location
+        found = await self._examiner.read(section, location, window)
+        if _wants_json(request):
+            return _json(found)
+        values = {"found": found, "window": window, "location": location, "job_id": job_id}
+        return await run_in_threadpool(self._pages.render, request, f"dataset/{section}", 200, **values)
+
+    async def _sign_in(self, request: Request) -> Response:
+        body = b""
+        async for piece in request.stream():
+            if len(body := body + piece) > _MOST_FORM_BYTES:
+                raise HTTPException(413, "that is too long to be a token")
+        form = dict(parse_qsl(body.decode(errors="replace")))
+        back = form.get("back", "")
+        response = RedirectResponse(f"./{back if re.fullmatch(_PAGE, back) else ''}", 303)
+        self._guard.sign_in(request, form.get("token", ""), response)
+        return response
+
+    async def _guarded(self, request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
+        path = request.scope["path"]
+        try:
+            if path != "/healthz":
+                self._guard.check_sender(request)
+            if path not in ("/healthz", "/login") and not path.startswith("/static/"):
+                self._guard.check_token(request)
+                request.state.is_admitted = True
+            response = await answer(request)
+        except HTTPException as error:
+            response = self._refuse(request, error)
+        response.headers.update(HEADERS)
+        response.headers["Cache-Control"] = "no-cache" if path.startswith("/static/") else "no-store"
+        return response
+
+    def _refuse(self, request: Request, error: Exception) -> Response:
+        status, message, headers = 503 if isinstance(error, QueueError) else 409, str(error), None
+        if isinstance(error, HTTPException):
+            status, message, headers = error.status_code, error.detail, error.headers
+        if _wants_json(request):
+            response = _json({"error": message}, status)
+        elif status == HTTPStatus.UNAUTHORIZED:
+            path = request.scope["path"][1:]
+            response = self._pages.render(request, "login", status, back=path, is_wrong=path == "login")
+        else:
+            response = self._pages.render(request, "problem", status, message=message, code=status)
+        response.headers.update(headers or {})
+        return response
+
+    @contextlib.asynccontextmanager
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        if self._location:
+            await self._examiner.start()
+        yield
+        await self._examiner.stop()
+
+
+async def _health(_: Request) -> Response:
+    """Redis has no say, because restarting the dashboard would not bring it back."""
+    return _json({"status": "ok"})
+
+
+def _wants_json(request: Request) -> bool:
+    return request.scope["path"].startswith(("/api/", "/metrics"))
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def _query(request: Request, kind: type[T]) -> T:
+    try:
+        given = {name: value for name, value in request.query_params.items() if value}
+        return msgspec.convert(given, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise HTTPException(400, f"the address has a wrong parameter: {error}") from None

@@ -1,0 +1,162 @@
+// The server writes all HTML. This keeps it fresh, sends actions, and loads a dataset's sections.
+
+const REFRESH_MS = 1000;
+const PATIENCE_MS = 20000;
+const main = document.querySelector("main");
+const offline = document.getElementById("offline");
+const refusal = document.getElementById("refusal");
+
+function localiseTimes(root) {
+  for (const element of root.querySelectorAll("time")) {
+    const date = new Date(element.dateTime);
+    const isToday = date.toDateString() === new Date().toDateString();
+    const day = isToday ? {} : { day: "numeric", month: "short" };
+    element.textContent = date.toLocaleString([], { ...day, hour: "numeric", minute: "2-digit" });
+    element.title = date.toLocaleString();
+  }
+}
+
+const keyOf = (node) => node.id || node.dataset?.key;
+
+// Change only what differs, so that focus, selection and scrolling survive.
+function patch(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  for (const name of old.getAttributeNames()) {
+    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  patchChildren(old, fresh);
+}
+
+function patchChildren(old, fresh) {
+  const wanted = new Set([...fresh.children].map(keyOf));
+  const keyed = new Map();
+  for (const child of [...old.children].filter(keyOf)) {
+    if (wanted.has(keyOf(child))) keyed.set(keyOf(child), child);
+    else child.remove();
+  }
+  const focused = document.activeElement;
+  let next = old.firstChild;
+  for (const child of [...fresh.childNodes]) {
+    const isAlike = next?.nodeName === child.nodeName && !keyOf(next);
+    const match = keyOf(child) ? keyed.get(keyOf(child)) : isAlike ? next : null;
+    if (match && match === next) next = next.nextSibling;
+    else old.insertBefore(match ?? child, next);
+    if (match) patch(match, child);
+  }
+  while (next) {
+    const spare = next;
+    next = next.nextSibling;
+    spare.remove();
+  }
+  if (document.activeElement !== focused) focused.focus({ preventScroll: true });
+}
+
+async function load(url, signal) {
+  const response = await fetch(url, { signal });
+  if (response.status === 401) location.reload();
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  localiseTimes(page);
+  return { page, ok: response.ok };
+}
+
+let refreshes = 0;
+
+async function refresh() {
+  const number = ++refreshes;
+  try {
+    const { page } = await load(location.href, AbortSignal.timeout(PATIENCE_MS));
+    if (number !== refreshes) return;
+    const fresh = page.querySelector("main#main"); // A proxy's error page has none.
+    if (!fresh.hasAttribute("data-live")) return location.reload();
+    patch(main, fresh);
+    document.title = page.title;
+    offline.hidden = true;
+  } catch {
+    offline.hidden = false;
+  }
+}
+
+async function keepFresh() {
+  for (let beat = 1; ; beat++) {
+    await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+    if (!document.hidden || beat % 15 === 0) await refresh(); // A hidden tab still shows its title.
+  }
+}
+
+async function act(button) {
+  if (document.body.classList.contains("acting")) return;
+  if (button.dataset.confirm && !confirm(button.dataset.confirm)) return;
+  document.body.classList.add("acting");
+  refusal.hidden = true;
+  try {
+    const response = await fetch(button.dataset.post, { method: "POST" });
+    if (!response.ok) throw new Error((await response.json()).error);
+  } catch (error) {
+    refusal.textContent = `${button.textContent} did not work: ${error.message}`;
+    refusal.hidden = false;
+  }
+  await refresh();
+  document.body.classList.remove("acting");
+  if (!button.isConnected) main.focus({ preventScroll: true });
+}
+
+// A section's links and forms change the address, so any view can be shared or gone back to.
+async function fill(section, query) {
+  const asked = (section.asked = Symbol());
+  section.ariaBusy = "true";
+  let problem = "The dashboard does not answer. Reload the page to try again.";
+  const { page, ok } = await load(section.dataset.section + query).catch(() => ({}));
+  if (asked !== section.asked) return;
+  section.ariaBusy = "false";
+  if (ok) {
+    patchChildren(section, page.body);
+    for (const form of section.querySelectorAll("form")) form.reset();
+    return;
+  }
+  problem = page?.querySelector("[data-message]")?.textContent ?? problem;
+  const notice = Object.assign(document.createElement("p"), { className: "empty bad", textContent: problem });
+  section.replaceChildren(section.firstElementChild, notice);
+}
+
+async function fillAll() {
+  for (const section of document.querySelectorAll("[data-section]")) await fill(section, location.search);
+}
+
+async function change(section, changes) {
+  const query = new URLSearchParams(location.search);
+  for (const [name, value] of changes) query.set(name, value);
+  history.pushState(null, "", `?${query}`);
+  await fill(section, location.search);
+  if (section.getBoundingClientRect().top < 0) section.scrollIntoView();
+}
+
+document.addEventListener("click", (event) => {
+  const button = event.target.closest("[data-post]");
+  if (button) act(button);
+  const link = event.target.closest("[data-section] a[href^='?']");
+  if (link && !event.ctrlKey && !event.metaKey && !event.shiftKey) {
+    event.preventDefault();
+    change(link.closest("[data-section]"), new URLSearchParams(link.search));
+  }
+});
+document.addEventListener("submit", (event) => {
+  const section = event.target.closest("[data-section]");
+  if (!section) return;
+  event.preventDefault();
+  change(section, new FormData(event.target));
+});
+addEventListener("popstate", fillAll);
+
+localiseTimes(document);
+fillAll();
+if (main.hasAttribute("data-live")) {
+  keepFresh();
+  document.addEventListener("visibilitychange", () => document.hidden || refresh());
+}
