@@ -8,6 +8,7 @@ from typing import NoReturn
 import click
 
 from shardmill import __version__
+from shardmill.cli.dashboard import dashboard
 from shardmill.cli.jobs import cancel, resume, status, submit, wait
 from shardmill.cli.local import convert, inspect, merge, verify
 from shardmill.cli.runners import INTERRUPTED
@@ -27,6 +28,7 @@ COMMANDS = [
     wait,
     cancel,
     resume,
+    dashboard,
     up,
 ]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from shardmill.cli import options
+from shardmill.cli.dashboard import DEFAULT_PORT
 
 _worker_options = options.together(
     click.option(
@@ -90,10 +91,15 @@ def worker(
 @click.command(short_help="Start Redis, a worker and the dashboard on this machine.")
 @_worker_options
 @click.option("--import", "modules", metavar="MODULE", multiple=True, help="Load your own batch functions.")
-def up(concurrency: int | None, queues: tuple[str, ...], modules: tuple[str, ...], as_json: bool) -> int:
-    """Run a private Redis and a worker until Ctrl-C, and say how to submit to them."""
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=DEFAULT_PORT, show_default=True, help="The dashboard's."
+)
+def up(
+    concurrency: int | None, queues: tuple[str, ...], modules: tuple[str, ...], port: int, as_json: bool
+) -> int:
+    """Run a private Redis, a worker and the dashboard until Ctrl-C, and say how to submit to them."""
     from shardmill.cli.stack import run_stack
 
     arguments = [f"--concurrency={concurrency}"] if concurrency else []
     arguments += [f"--queue={queue}" for queue in queues] + [f"--import={module}" for module in modules]
-    return run_stack(arguments, as_json=as_json)
+    return run_stack(arguments, port, as_json=as_json)

@@ -19,10 +19,11 @@ from shardmill.storage.errors import ShardmillError
 from shardmill.worker.ledger.monitor import Monitor
 from shardmill.worker.ledger.server import QueueError, Server
 
+_SHARDMILL = [sys.executable, "-P", "-m", "shardmill"]
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def run_stack(worker_arguments: Sequence[str], *, as_json: bool) -> int:
+def run_stack(worker_arguments: Sequence[str], port: int, *, as_json: bool) -> int:
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     if program is None:
         raise ShardmillError(
@@ -41,27 +42,29 @@ def run_stack(worker_arguments: Sequence[str], *, as_json: bool) -> int:
         monitor = Monitor(Server(url))
         while _workers(monitor) is None:
             _watch({"Redis": redis}, folder / "redis.log")
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "shardmill",
-            "worker",
-            *worker_arguments,
-            *["--json"] * as_json,
-        ]
-        processes = {"Redis": redis, "the worker": stack.enter_context(_running(command, url))}
+        worker = [*_SHARDMILL, "worker", *worker_arguments, *["--json"] * as_json]
+        processes = {"Redis": redis, "the worker": stack.enter_context(_running(worker, url))}
+        dashboard = [*_SHARDMILL, "dashboard", "--json", f"--port={port}"]
+        page = _address_of(stack.enter_context(_running(dashboard, url, stdout=subprocess.PIPE)))
         while not _workers(monitor):
             _watch(processes, folder / "redis.log")
-        click.echo(json.dumps({"redis": url}) if as_json else _greeting(url))
+        click.echo(json.dumps({"redis": url, "dashboard": page}) if as_json else _greeting(url, page))
         while True:
             _watch(processes, folder / "redis.log")
     return 0
 
 
-def _greeting(url: str) -> str:
+def _address_of(dashboard: subprocess.Popen[bytes]) -> str | None:
+    """None if it could not start. It has then said why, and jobs can run without it."""
+    assert dashboard.stdout
+    return json.loads(dashboard.stdout.readline() or "{}").get("url")
+
+
+def _greeting(url: str, page: str | None) -> str:
+    running = f"Redis, a worker and the dashboard, at {page}, are running"
     return (
-        "Redis and a worker are running. Ctrl-C stops them. To submit a job, in another terminal:\n\n"
+        f"{running if page else 'Redis and a worker are running, without the dashboard'}. Ctrl-C stops them.\n"
+        "To submit a job, in another terminal:\n\n"
         f"  export SHARDMILL_REDIS={url}\n  shardmill submit 'scans/*.h5' -o out --wait\n"
     )
 
@@ -82,12 +85,13 @@ def _watch(processes: dict[str, subprocess.Popen[bytes]], redis_log: Path) -> No
 
 
 @contextlib.contextmanager
-def _running(command: list[str], url: str) -> Iterator[subprocess.Popen[bytes]]:
+def _running(command: list[str], url: str, stdout: int | None = None) -> Iterator[subprocess.Popen[bytes]]:
     """In a session of its own, so that Ctrl-C reaches only us and Redis can be stopped last."""
     process = subprocess.Popen(
         command,
         env=os.environ | {"SHARDMILL_REDIS": url},
         stdin=subprocess.DEVNULL,
+        stdout=stdout,
         start_new_session=True,
         preexec_fn=lambda: set_pdeathsig("SIGKILL"),
     )

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 from urllib.parse import quote
+from urllib.request import urlopen
 
 import psutil
 import pytest
@@ -142,15 +143,21 @@ def test_a_message_that_is_not_json_is_never_loaded(fleet, inputs, tmp_path, out
     assert not (tmp_path / "loaded").exists()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_up_serves_jobs_and_leaves_nothing_behind(inputs, out, stop):
-    command = [sys.executable, "-m", "shardmill", "up", "--concurrency=1", "--json"]
+@pytest.mark.parametrize(("stop", "is_port_free"), [(signal.SIGINT, True), (signal.SIGTERM, False)])
+def test_up_serves_jobs_and_leaves_nothing_behind(inputs, out, closed_port, stop, is_port_free):
+    port = 0 if is_port_free else closed_port
+    command = [sys.executable, "-m", "shardmill", "up", "--concurrency=1", "--json", f"--port={port}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as up:
         try:
-            url = json.loads(up.stdout.readline())["redis"]
-            folder = Path(url.removeprefix("unix://")).parent
+            started = json.loads(up.stdout.readline())
+            folder = Path(started["redis"].removeprefix("unix://")).parent
             assert folder.stat().st_mode & 0o077 == 0
-            sm.submit(inputs, out, redis=url).wait(PATIENCE)
+            job = sm.submit(inputs, out, redis=started["redis"])
+            job.wait(PATIENCE)
+            assert bool(started["dashboard"]) == is_port_free
+            if is_port_free:
+                with urlopen(f"{started['dashboard']}api/jobs") as page:
+                    assert job.id in page.read().decode()
             processes = psutil.Process(up.pid).children(recursive=True)
         finally:
             up.send_signal(stop)
