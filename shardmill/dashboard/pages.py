@@ -43,9 +43,9 @@ class Pages:
         return HTMLResponse(self._templates.get_template(f"{name}.html").render(values), status)
 
 
-def number(value: Any) -> str:
+def number(value: Any, digits: int = 6) -> str:
     if isinstance(value, float):
-        return f"{value:.6g}"
+        return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:,.{digits}g}"
     return f"{value:,}" if type(value) is int else "" if value is None else str(value)
 
 

@@ -146,7 +146,7 @@ def _heat(values: Floats, name: str, label: str) -> Picture:
     shades, positive = _scaled(values, low, high), values[values > 0]
     if low >= 0 and positive.size and high > _LOG_SPREAD * (median := float(np.median(positive))):
         logs = np.log1p(values / median)
-        shades, label = _scaled(logs, *_range(logs)), _joined(label, "log scale")
+        shades, label = _scaled(logs, *_range(logs)), _joined(label, "log")
     stops = np.array(_PHASE if name == "phase" else _HEAT)
     palette = [np.interp(np.linspace(0, len(stops) - 1, 255), range(len(stops)), part) for part in stops.T]
     image = Image.fromarray(np.where(np.isfinite(values), shades * 254, 255).astype(np.uint8))
