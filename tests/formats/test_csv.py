@@ -147,6 +147,17 @@ def test_a_late_change_of_type_reads_the_earlier_rows_again(tmp_path):
     assert found["c"] == [None] * 5000 + [dt.date(2024, 1, 2)]
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("version https://git-lfs.github.com/spec/v1\nsize 12\n", "git lfs pull"),
+        ("<!DOCTYPE html>\n<p>\n", "web page"),
+    ],
+)
+def test_a_failed_download_is_not_a_table_of_one_column(tmp_path, text, message):
+    failure_of(tmp_path, "a.csv", text, message)
+
+
 def test_a_fault_in_a_later_shard_names_its_line(tmp_path):
     text = "a,b\n" + "1,2\n" * 5000 + "1,2,3\n" + "1,2\n" * 10
     failure_of(tmp_path, "a.csv", text, "line 5,002 has 3 cells", shard_size=4000)

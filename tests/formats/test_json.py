@@ -136,10 +136,11 @@ def test_excluded_keys_are_left_out(tmp_path):
         ('[{"n": 1},', "check that the file is whole"),
         (lines([{"n": 1}] * 2000) + '{"n": 1, "n": 2}\n', "the key 'n' twice"),
         ('{"n":' + "[" * 100 + "]" * 100 + "}", "nested over 48 levels"),
+        ("1\n007\n", "line 2 is not valid JSON"),
         ("[" * 100_000, "nested over 48 levels"),
         ('{"a": "é"}'.encode("cp1252"), "encoding="),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_faults_are_named(tmp_path, text, message):
     failure_of(tmp_path, "a.json", text, message, shard_size=5000)

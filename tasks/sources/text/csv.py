@@ -41,6 +41,11 @@ from shardmill.tasks.sources.text.spelling import why_text
 csv.field_size_limit(2 * CsvGrammar.longest_record)
 
 _USUAL_DELIMITERS = {".tsv": "\t", ".tab": "\t", ".psv": "|"}
+_LOOKALIKES: dict[bytes | tuple[bytes, ...], str] = {
+    b"version https://git-lfs": "a Git LFS pointer: fetch the data with git lfs pull",
+    (b"<!doctype html", b"<html"): "a web page: the download probably failed, so fetch it again",
+    (b"pk\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or an archive: save or unpack it as CSV",
+}
 _HEAD_LINES = 70
 _HEAD_BYTES = 4 << 20  # Past this, fewer lines must do.
 _BYTES_PER_COLUMN = 4 << 10  # Wide files need larger blocks, for each column of each has a cost.
@@ -74,6 +79,9 @@ class CsvSource(TextSourceBase):
 
     def _sniff(self, file: InputFile, head: bytes) -> tuple[Dialect, list[str]]:
         notes: list[str] = []
+        for start, problem in _LOOKALIKES.items():
+            if head[:40].lower().startswith(start):
+                raise InputError(f"it is not CSV but {problem}")
         if not (dialect := sniff_plain(head, self.settings)):
             text, name = head.decode("utf-8-sig"), COMPRESSED_SUFFIX.sub("", file.name.lower())
             if "\0" in text[:4]:

@@ -34,6 +34,13 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
 
 
+def _decode(text: str, at: int) -> tuple[Any, int]:
+    value, end = _DECODER.raw_decode(text, at)
+    if text[end - 1].isalnum() and text[end : end + 1] not in " \t\r\n,]":  # 007 is not three numbers.
+        raise json.JSONDecodeError("a value runs on", text, end)
+    return value, end
+
+
 def _skip_space(text: str, at: int) -> int:
     return _SPACE.match(text, at).end()  # type: ignore[union-attr]
 
@@ -42,7 +49,7 @@ def decode_lines(data: bytes) -> list[Any]:
     text, values, at = data.decode(), [], 0
     try:
         while (at := _skip_space(text, at)) < len(text):
-            value, at = _DECODER.raw_decode(text, at)
+            value, at = _decode(text, at)
             values.append(value)
     except json.JSONDecodeError as error:
         raise JsonFault(text.count("\n", 0, at) + 1, error.msg.lower()) from None
@@ -106,7 +113,7 @@ class Document:
         while True:
             safe = len(self._text) - _MARGIN
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = _decode(self._text, self._at)
                 if end < safe or self._has_ended:
                     self._read.append(value)
                     self._at = end
