@@ -17,6 +17,7 @@ from shardmill.tasks.frames.replay import Program, Replay, batch_of
 from shardmill.tasks.frames.values import null_column
 from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Rows, Split
 
+FRAME_BATCH_BYTES = 2 * BATCH_BYTES  # Replaying the steps costs the same for a batch of any size.
 _SAMPLE_ROWS = 32
 _USUAL_BYTES = 32  # Of a value whose size varies.
 
@@ -70,7 +71,7 @@ class Needs(msgspec.Struct, array_like=True):
 
     @property
     def batch_rows(self) -> int:
-        return max(1, 2 * BATCH_BYTES // self.widest)
+        return max(1, FRAME_BATCH_BYTES // self.widest)
 
 
 class Analysis(NamedTuple):

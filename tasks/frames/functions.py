@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +13,10 @@ from shardmill.storage.decode import to_numpy
 from shardmill.storage.encode import from_numpy, from_rows
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.tasks.faults import is_transient
-from shardmill.tasks.frames.fingerprint import Fingerprinter
 from shardmill.tasks.frames.tree import Map, StepError
+
+if TYPE_CHECKING:
+    from shardmill.tasks.frames.fingerprint import Fingerprinter
 
 BatchFunction: TypeAlias = Callable[..., Any]
 
@@ -22,7 +24,7 @@ BatchFunction: TypeAlias = Callable[..., Any]
 @dataclass
 class _Registered:
     function: BatchFunction
-    fingerprinter: Fingerprinter
+    fingerprinter: "Fingerprinter"
     known_as: set[str]  # Its fingerprints so far. What it keeps between batches may change a later one.
 
 
@@ -31,6 +33,8 @@ _registry: dict[str, _Registered] = {}
 
 def register(function: BatchFunction, name: str) -> None:
     """Running a cell or a module again replaces its functions."""
+    from shardmill.tasks.frames.fingerprint import Fingerprinter
+
     module = getattr(function, "__module__", None)
     if name in _registry and (other := getattr(_registry[name].function, "__module__", None)) != module:
         raise UsageError(f"{other} already has a batch function {name!r}: give this one another name")

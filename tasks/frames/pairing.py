@@ -8,6 +8,7 @@ import bisect
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -26,7 +27,7 @@ from shardmill.tasks.sources.base import Constant, Cut, Layout, Probed, Reading,
 
 _SPLIT_BYTES = 4 << 20  # Finding a row means reading its split from the start.
 _KEPT_BYTES = 32 << 20
-_UNPAIRED = "its rows cannot be paired while another file of the zip fails"
+_SENTENCE = "A row is a row of one frame beside the same row of another."
 
 
 class _Partner(msgspec.Struct, array_like=True):
@@ -37,17 +38,23 @@ class _Partner(msgspec.Struct, array_like=True):
 class _Pairs(msgspec.Struct, array_like=True):
     decisions: list[bytes]  # Of the two sides.
     schema: Record  # Of the second.
-    firsts: dict[
-        str, list[int]
-    ]  # For each file of the first: the row at which each split starts, and its end.
+    own_edges: dict[str, list[int]]  # The rows at which the splits of each file of the first start and end.
     partners: list[_Partner]
-    edges: list[int]  # The row at which each partner starts, and the end of the last.
+    partner_edges: list[int]
+    is_declared: bool  # Metadata counted every row, and so has listed every column.
 
 
 class _Detail(msgspec.Struct, array_like=True):
     inner: Split
     schema: Record
-    first: int = 0
+    start: int = 0
+    stop: int = 0
+
+
+class _Counted(NamedTuple):
+    file: InputFile
+    cut: Cut
+    counts: list[int]  # The rows of each split.
 
 
 @functools.lru_cache(maxsize=2)
@@ -55,141 +62,117 @@ def _decode(decision: bytes) -> _Pairs:
     return msgspec.msgpack.decode(decision, type=_Pairs)
 
 
+def _edges(counts: Iterable[int], start: int = 0) -> list[int]:
+    return list(itertools.accumulate(counts, initial=start))
+
+
 class ZipSource(Combination):
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         if earlier:
-            raise UsageError(
-                "the rows of a zip are paired by position, so its files cannot change: use --mode overwrite"
-            )
+            raise UsageError("a zip pairs rows by position, so its files cannot change: use --mode overwrite")
         sides = self.by_side(files)
-        sentence = "A row is a row of one frame beside the same row of another."
         if any(not side or len(side) < via(side[0].file).peers for side in sides):
-            return Layout(sentence)  # A file has failed. Without it, the rows after it would be mispaired.
+            return Layout(_SENTENCE)  # A file has failed. Without it, the rows after it would be mispaired.
         layouts = [self.arrange_side(side, None) for side in sides]
         decisions = [layout.decision for layout in layouts]
-        cuts = [
-            [self._counted(probed, decision) for probed in side]
-            for side, decision in zip(sides, decisions, strict=True)
-        ]
-        schema = self._check(*cuts)
-        firsts, row = {}, 0
-        for probed, (_, counts) in zip(sides[0], cuts[0], strict=True):
-            firsts[probed.file.name] = list(itertools.accumulate(counts, initial=row))
-            row += sum(counts)
-        partners = [
-            _Partner(probed.file, split)
-            for probed, (cut, _) in zip(sides[1], cuts[1], strict=True)
-            for split in cut.splits
-        ]
-        edges = list(itertools.accumulate((count for _, counts in cuts[1] for count in counts), initial=0))
-        decision = msgspec.msgpack.encode(_Pairs(decisions, schema, firsts, partners, edges))
-        return joined_layout(sentence, decision, layouts)
+        ours, theirs = ([self._counted(probed, decisions) for probed in side] for side in sides)
+        starts = _edges(sum(counted.counts) for counted in ours)
+        pairs = _Pairs(
+            decisions,
+            self._check(ours, theirs),
+            {
+                file.name: _edges(counts, start)
+                for (file, _, counts), start in zip(ours, starts, strict=False)
+            },
+            [_Partner(file, split) for file, cut, _ in theirs for split in cut.splits],
+            _edges(count for counted in theirs for count in counted.counts),
+            all(split.rows is not None for counted in ours + theirs for split in counted.cut.splits),
+        )
+        return joined_layout(_SENTENCE, msgspec.msgpack.encode(pairs), layouts)
 
-    def _counted(self, probed: Probed, decision: bytes) -> tuple[Cut, list[int]]:
-        """A file's splits and their rows, which are read if its metadata does not count them."""
-        source, file = self.source_of(probed.file), via(probed.file).file
+    def _counted(self, probed: Probed, decisions: list[bytes]) -> _Counted:
+        """Rows that the metadata does not count are read."""
+        source, decision = self.source_of(probed.file), decisions[via(probed.file).side]
+
+        def count(split: Split) -> int:
+            reading = _reading_for(decision, cut.schema, frozenset())
+            return sum(map(len, _batches(source.read(via(probed.file).file, split, reading))))
+
         with raising_faults_of(probed.file, named=True):
             cut = source.cut(inner(probed), decision, _SPLIT_BYTES)
-            schema = subset(cut.schema, ())
-            reading = Reading(decision, schema, frozenset(schema.names))
-            return cut, [
-                sum(map(len, _batches(source.read(file, split, reading))))
-                if split.rows is None
-                else split.rows
-                for split in cut.splits
-            ]
+            counts = [count(split) if split.rows is None else split.rows for split in cut.splits]
+        return _Counted(probed.file, cut, counts)
 
-    def _check(self, *sides: list[tuple[Cut, list[int]]]) -> Schema:
+    def _check(self, *sides: list[_Counted]) -> Schema:
         """The schema of the second side."""
-        ours, theirs = (sum(sum(counts) for _, counts in side) for side in sides)
+        ours, theirs = (sum(sum(counted.counts) for counted in side) for side in sides)
         if ours != theirs:
             raise UsageError(
                 f"zip pairs frames of one length, but the first has {ours:,} rows and the second {theirs:,}"
             )
-        schemas = [[cut.schema for cut, counts in side if any(counts) or not ours] for side in sides]
+        schemas = [[cut.schema for _, cut, counts in side if any(counts) or not ours] for side in sides]
         try:
-            schema = unify_schemas(schemas[1], self._sources[1].settle)
+            schema = unify_schemas(schemas[1], self.source_of(sides[1][0].file).settle)
         except TypeConflict as conflict:
             raise UsageError(f"in the second frame of the zip, {conflict}: convert it with astype") from None
         if both := {name for schema in set(schemas[0]) for name in schema.names}.intersection(schema.names):
-            raise UsageError(
-                f"both frames of the zip have {some_of(sorted(both))}: rename or delete one first"
-            )
+            raise UsageError(f"both frames of the zip have {some_of(sorted(both))}: rename or delete one")
         return schema
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         if not decision:
-            raise InputError(_UNPAIRED)
+            raise InputError("its rows cannot be paired while another file of the zip fails")
         pairs, file = _decode(decision), probed.file
         cut_at = functools.partial(self.source_of(file).cut, inner(probed), pairs.decisions[via(file).side])
 
-        def outer(split: Split, nbytes: int, rows: int, schema: Schema, first: int = 0) -> Split:
-            detail = msgspec.msgpack.encode(_Detail(split, schema, first))
-            return Split(
-                [outer_name(file, source) for source in split.sources], nbytes, rows, split.start, detail
-            )
+        def outer(detail: _Detail, nbytes: float, rows: int | None) -> Split:
+            sources = [outer_name(file, source) for source in detail.inner.sources]
+            return Split(sources, int(nbytes), rows, detail.inner.start, msgspec.msgpack.encode(detail))
 
-        cut = cut_at(_SPLIT_BYTES if via(file).side else size)
+        schema, splits = cut_at(_SPLIT_BYTES)
         if via(file).side:
-            schema = subset(
-                cut.schema, ()
-            )  # Constants come with rows, so the smallest column is read for them.
-            share = row_bytes(schema) / max(1, row_bytes(cut.schema))
-            return Cut(
-                pairs.schema, [outer(split, int(split.nbytes * share), 0, schema) for split in cut.splits]
+            smallest = subset(schema, ())  # Constants come with rows, so one column is read for them.
+            share = row_bytes(smallest) / max(1, row_bytes(schema))
+            return Cut(pairs.schema, [outer(_Detail(s, smallest), s.nbytes * share, 0) for s in splits])
+        edges, partner_bytes = pairs.own_edges[file.name], row_bytes(pairs.schema)
+        if all(split.rows is not None for split in splits):  # Then it can be cut anywhere.
+            splits = cut_at(max(1, size // (1 + partner_bytes // max(1, row_bytes(schema))))).splits
+            edges = _edges((split.rows or 0 for split in splits), edges[0])
+        paired = []
+        for split, (start, stop) in zip(splits, itertools.pairwise(edges), strict=True):
+            rows = stop - start
+            known = rows if pairs.is_declared or not rows else None
+            paired.append(
+                outer(_Detail(split, schema, start, stop), split.nbytes + partner_bytes * rows, known)
             )
-        edges = pairs.firsts[file.name]
-        # The work of a split includes its partners.
-        extra = sum(partner.split.nbytes for partner in pairs.partners[:64]) // max(1, pairs.edges[:65][-1])
-        growth = round(1 + extra / max(1, row_bytes(cut.schema)))
-        cut = cut_at(max(1, size // growth)) if growth > 1 else cut
-        if any(split.rows is None for split in cut.splits):
-            cut = cut_at(_SPLIT_BYTES)
-        else:
-            edges = list(itertools.accumulate((split.rows or 0 for split in cut.splits), initial=edges[0]))
-        splits = [
-            outer(split, split.nbytes + extra * (stop - start), stop - start, cut.schema, start)
-            for split, (start, stop) in zip(cut.splits, itertools.pairwise(edges), strict=True)
-        ]
-        return Cut(Record(cut.schema.fields + pairs.schema.fields), splits)
+        return Cut(Record(schema.fields + pairs.schema.fields), paired)
 
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
         pairs, detail = _decode(reading.decision), msgspec.msgpack.decode(split.detail, type=_Detail)
-        side = via(file).side
+        side, wanted = via(file).side, reading.columns
         own = _reading_for(
-            pairs.decisions[side], detail.schema, reading._replace(columns=frozenset()) if side else reading
+            pairs.decisions[side], _in_types_of(reading, detail.schema), frozenset() if side else wanted
         )
         items = renamed(file, self.source_of(file).read(via(file).file, detail.inner, own))
         if side:
-            yield from (item for item in items if isinstance(item, Constant))
-        elif reading.columns is not None and reading.columns.isdisjoint(pairs.schema.names):
-            yield from items
-        else:
-            theirs = _reading_for(pairs.decisions[1], pairs.schema, reading)
-            yield from _beside(
-                items, self._partners(pairs, theirs, detail.first, detail.first + (split.rows or 0))
-            )
+            return (item for item in items if isinstance(item, Constant))
+        if wanted is not None and wanted.isdisjoint(pairs.schema.names):
+            return items
+        theirs = _reading_for(pairs.decisions[1], _in_types_of(reading, pairs.schema), wanted)
+        return _beside(items, self._partners(pairs, theirs, detail.start, detail.stop))
 
     def _partners(self, pairs: _Pairs, reading: Reading, start: int, stop: int) -> Iterator[pa.RecordBatch]:
-        for number in range(
-            bisect.bisect_right(pairs.edges, start) - 1, bisect.bisect_left(pairs.edges, stop)
-        ):
-            partner, row = pairs.partners[number], pairs.edges[number]
-            encoded = msgspec.msgpack.encode((self.options, partner))
-            is_small = partner.split.nbytes <= _KEPT_BYTES
-            for batch in (_kept_partner if is_small else _read_partner)(encoded, reading, self.reference):
+        edges = pairs.partner_edges
+        for number in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
+            partner, row, end = pairs.partners[number], edges[number], edges[number + 1]
+            read = _kept_partner if partner.split.nbytes <= _KEPT_BYTES else _read_partner
+            for batch in read(msgspec.msgpack.encode((self.options, partner)), reading, self.reference):
                 if row + len(batch) > start:
                     yield batch[max(0, start - row) : stop - row]
                 if (row := row + len(batch)) >= stop:
                     break
-            if row < min(stop, pairs.edges[number + 1]) or row > pairs.edges[number + 1]:
-                raise InputError(
-                    f"its partner {partner.file.name} has other rows than were counted: run again"
-                )
-            if partner.file.has_changed():
-                raise InputError(
-                    f"its partner {partner.file.name} changed while it was being read: run again"
-                )
+            if not min(stop, end) <= row <= end or partner.file.has_changed():
+                raise InputError(f"its partner {partner.file.name} changed while it was read: run again")
 
 
 def _read_partner(encoded: bytes, reading: Reading, reference: bool) -> Iterator[pa.RecordBatch]:
@@ -209,12 +192,15 @@ def _batches(items: Iterable[Rows | Constant]) -> Iterator[pa.RecordBatch]:
     return (item.batch for item in items if isinstance(item, Rows) and len(item.batch))
 
 
-def _reading_for(decision: bytes, schema: Schema, reading: Reading) -> Reading:
+def _in_types_of(reading: Reading, schema: Schema) -> Schema:
     kinds = dict(reading.schema.fields)
-    schema = Record(tuple((name, kinds.get(name, kind)) for name, kind in schema.fields))
-    if reading.columns is None:
+    return Record(tuple((name, kinds.get(name, kind)) for name, kind in schema.fields))
+
+
+def _reading_for(decision: bytes, schema: Schema, columns: frozenset[str] | None) -> Reading:
+    if columns is None:
         return Reading(decision, schema)
-    schema = subset(schema, reading.columns)
+    schema = subset(schema, columns)
     return Reading(decision, schema, frozenset(schema.names))
 
 
@@ -237,4 +223,5 @@ def _beside(
                 raise InputError("it has a column that the other frame of the zip has too: rename one")
             yield Rows(batch_of(columns, count), runs.take(count))
             ours, theirs = ours[count:], theirs[count:]
-    next(partners, None)  # Let it check its last file.
+    if theirs or next(partners, None):
+        raise InputError("it has fewer rows than were counted: run again")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 
 import msgspec
@@ -13,19 +12,18 @@ from shardmill.storage.files import Failure, InputFile
 from shardmill.storage.types import Record, Schema, Type
 from shardmill.tasks.faults import blame
 from shardmill.tasks.frames import analysis
-from shardmill.tasks.frames.analysis import Analysis, Needs, Numbered, row_bytes
+from shardmill.tasks.frames.analysis import FRAME_BATCH_BYTES, Analysis, Needs, Numbered, row_bytes
 from shardmill.tasks.frames.describe import describe_step
 from shardmill.tasks.frames.evaluate import NeedsRows
 from shardmill.tasks.frames.replay import Program, Replay
 from shardmill.tasks.frames.tree import (
     Call,
-    Rename,
     Select,
     Set,
     StepError,
     Where,
-    columns_in,
     decode_steps,
+    input_columns,
     nodes_in,
 )
 from shardmill.tasks.options import ReadOptions
@@ -99,30 +97,19 @@ class FrameSource(Source):
 
     def _cuts(self, files: Sequence[Probed], decision: bytes) -> Iterator[tuple[InputFile, Cut]]:
         """Of the files that have rows or, if none has, of the others. The plan reports any that fail."""
-        empty = []
+        empty: list[tuple[InputFile, Cut]] | None = []
         for probed in files:
             with contextlib.suppress(InputError):
                 cut = self._cut_inner(probed, decision, _TRIAL_BYTES)
                 if has_rows(cut):
+                    empty = None
                     yield probed.file, cut
-                else:
+                elif empty is not None:
                     empty.append((probed.file, cut))
-        if len(empty) == len(files):
-            yield from sorted(empty, key=lambda entry: -len(entry[1].schema.fields))
+        yield from sorted(empty or (), key=lambda entry: -len(entry[1].schema.fields))
 
     def _find_named(self, files: Sequence[Probed], decision: bytes) -> Record:
-        wanted: dict[str, Type | None] = {}
-        made = {"_source"}
-        for step in self._steps:
-            wanted |= {c.name: None for c in columns_in(step) if c.name not in made or c.after is not None}
-            made.update(
-                [step.name]
-                if isinstance(step, Set)
-                else step.names.values()
-                if isinstance(step, Rename)
-                else ()
-            )
-        wanted.pop("_source", None)
+        wanted: dict[str, Type | None] = dict.fromkeys(input_columns(self._steps))
         for _, cut in self._cuts(files, decision):
             self._seen |= dict.fromkeys(cut.schema.names)
             wanted |= {name: kind for name, kind in cut.schema.fields if wanted.get(name, kind) is None}
@@ -133,17 +120,17 @@ class FrameSource(Source):
     def _check(self, files: Sequence[Probed], decision: _Decision) -> None:
         """Steps that fit no file are a wrong call. If they fit some, the others fail by name."""
         faults: list[str] = []
-        tries = Counter[bool]()
+        samples = 0
         for file, cut in self._cuts(files, decision.inner):
             try:
                 self._analyse(file, cut, decision)
                 return
             except StepError as error:
                 faults.append(f"{error} (in {file.name})")
-                tries[cut.schema in self._misfits] += 1
+                samples += cut.schema not in self._misfits
             except InputError:
                 continue
-            if tries[False] == _MOST_SAMPLES:
+            if samples == _MOST_SAMPLES:
                 break
         if faults:
             raise UsageError(faults[0])
@@ -202,10 +189,10 @@ class FrameSource(Source):
         growth = max(1, round(row_bytes(found.schema) / max(1, row_bytes(cut.schema)))) if found else 1
         if growth > 1:
             cut = self._cut_inner(probed, decided.inner, max(1, size // growth))
+        # A format whose metadata does not count the rows may not list all the columns either.
         is_closed = any(isinstance(step, Select) for step in self._steps) or cut.splits[0].rows is not None
-        schema = (
-            subset(cut.schema, found.needs.columns(None) if found else set()) if is_closed else cut.schema
-        )
+        needed = found.needs.columns(None) if found else ()
+        schema = subset(cut.schema, needed) if is_closed else cut.schema
         splits = [
             Split(
                 split.sources,
@@ -219,10 +206,8 @@ class FrameSource(Source):
         return Cut(found.schema if found else Record(()), splits)
 
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
-        decision, detail = (
-            _decode_decision(reading.decision),
-            msgspec.msgpack.decode(split.detail, type=_Detail),
-        )
+        decision = _decode_decision(reading.decision)
+        detail = msgspec.msgpack.decode(split.detail, type=_Detail)
         needs, program = detail.needs, Program(self._steps, decision.named)
         items = self._inner.read(file, detail.inner, _inner_reading(decision, detail, reading))
         for item in analysis.number(items, detail.inner):
@@ -242,10 +227,10 @@ def _inner_reading(decision: _Decision, detail: _Detail, reading: Reading) -> Re
     passing = {old: kinds[new] for new, old in (needs.copies if needs else {}).items() if new in kinds}
     schema = Record(tuple((name, passing.get(name, kind)) for name, kind in detail.schema.fields))
     if not detail.is_closed and reading.columns is None:
-        return Reading(decision.inner, schema)
+        return Reading(decision.inner, schema, None, FRAME_BATCH_BYTES)
     names = needs.columns(reading.columns) if needs else set()
     schema = subset(schema, names)
-    return Reading(decision.inner, schema, frozenset([*names, *schema.names]))
+    return Reading(decision.inner, schema, frozenset([*names, *schema.names]), FRAME_BATCH_BYTES)
 
 
 def subset(schema: Schema, names: Container[str]) -> Schema:

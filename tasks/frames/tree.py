@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from shardmill.storage.errors import InputError, UsageError
+from shardmill.storage.types import SOURCE_COLUMN
 
 MAX_DEPTH = 128
 MAX_NODES = 10_000
@@ -109,6 +110,19 @@ def columns_in(step: Step) -> Iterator[Column]:
         yield from map(Column, step.names or ())
     else:
         yield from (node for node in nodes_in(step) if isinstance(node, Column))
+
+
+def input_columns(steps: Iterable[Step]) -> Iterator[str]:
+    """The names that the steps use and have not made themselves, unless by a batch function."""
+    made = set()
+    for step in steps:
+        for column in columns_in(step):
+            if column.name != SOURCE_COLUMN and (column.name not in made or column.after is not None):
+                yield column.name
+        if isinstance(step, Set):
+            made.add(step.name)
+        elif isinstance(step, Rename):
+            made.update(step.names.values())
 
 
 def nodes_in(step: Set | Where) -> Iterator[Node]:

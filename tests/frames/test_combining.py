@@ -104,6 +104,14 @@ def test_zip_counts_rows_that_metadata_does_not(tmp_path, out):
     assert verify(out) == []
 
 
+def test_zip_keeps_a_column_that_first_appears_late_in_a_file(tmp_path, out):
+    count = 150_000
+    (tmp_path / "a.jsonl").write_text('{"label": 1, "unused": 2}\n' * (count - 1) + '{"late": 7}\n')
+    numbers = sm.read(write_h5(tmp_path / "a.h5", {"n": np.arange(count)}))
+    frame = numbers.zip(sm.read(tmp_path / "a.jsonl")).drop("unused").filter(f"n > {count - 3}")
+    assert convert_frame(frame, out)["late"].tolist() == [None, 7]
+
+
 def test_zip_refuses_unequal_lengths_and_shared_names(tmp_path, out):
     first, second = two_frames(tmp_path, [3, 2], [4])
     with pytest.raises(sm.UsageError, match="the first has 5 rows and the second 4"):
