@@ -76,7 +76,7 @@ class Supervisor:
         # Frees the children from copying every page that a collection would touch.
         gc.freeze()
         log.info(
-            "worker %s has %d slots for the queue %s, on Redis at %s",
+            "worker %s has %d slot(s) for the queue %s, on Redis at %s",
             *(self._name, len(self._slots), ", ".join(self._queues), self._server.address),
         )
         try:

@@ -61,9 +61,9 @@ def _address_of(dashboard: subprocess.Popen[bytes]) -> str | None:
 
 
 def _greeting(url: str, page: str | None) -> str:
-    running = f"Redis, a worker and the dashboard, at {page}, are running"
+    running = f"Redis, a worker and the dashboard, at {page}," if page else "Redis and a worker"
     return (
-        f"{running if page else 'Redis and a worker are running, without the dashboard'}. Ctrl-C stops them.\n"
+        f"{running} are running. Ctrl-C stops them.\n"
         "To submit a job, in another terminal:\n\n"
         f"  export SHARDMILL_REDIS={url}\n  shardmill submit 'scans/*.h5' -o out --wait\n"
     )
