@@ -18,6 +18,7 @@ from shardmill.storage.types import (
     arrow_type,
     innermost,
     is_number,
+    is_text_or_bytes,
     nullable,
     scalar,
 )
@@ -103,6 +104,11 @@ def conform(array: pa.Array, target: Type, tensors: TensorEncoding = "arrow") ->
         pieces = _pieces(array)
         pieces = pieces._replace(values=conform(pieces.values, target.element, tensors))
         return pieces.as_list() if isinstance(target, List) else pieces.as_ragged()
+    if is_text_or_bytes(arrow) and not is_text_or_bytes(array.type):
+        raise InputError(
+            f"{type_of(array)} values would have to become text, and their spelling is not stored: "
+            "convert all the files again with --mode overwrite"
+        )
     # Arrow's own check refuses some widenings that are exact, such as any to float16.
     is_widening = is_number(array.type) and is_number(arrow) and array.type.bit_width < arrow.bit_width
     try:

@@ -140,6 +140,15 @@ def is_number(arrow: pa.DataType) -> bool:
     return pa.types.is_integer(arrow) or pa.types.is_floating(arrow)
 
 
+def is_text(arrow: pa.DataType) -> bool:
+    return arrow in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_text_or_bytes(arrow: pa.DataType) -> bool:
+    is_bytes = arrow in (pa.binary(), pa.large_binary(), pa.binary_view())
+    return is_bytes or is_text(arrow) or pa.types.is_fixed_size_binary(arrow)
+
+
 def innermost(kind: Type) -> Type:
     """The type of the elements under every array axis."""
     while isinstance(kind, Tensor | List | Ragged):

@@ -21,6 +21,8 @@ from shardmill.storage.types import (
     Tensor,
     Type,
     is_number,
+    is_text,
+    is_text_or_bytes,
     nullable,
     scalar,
 )
@@ -28,8 +30,6 @@ from shardmill.storage.types import (
 Settle: TypeAlias = Callable[[frozenset[Type]], Type | None]
 
 _NUMBERS = [np.dtype(code) for code in ("u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8")]
-_TEXTS = (pa.string(), pa.large_string(), pa.string_view())
-_BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _TIME_UNITS = ("s", "ms", "us", "ns")
 
 
@@ -109,9 +109,9 @@ def _scalars(types: list[Type]) -> Scalar | None:
         dtypes = [np.dtype(arrow.to_pandas_dtype()) for arrow in arrows]
         exact = (wide for wide in _NUMBERS if all(_holds(wide, narrow) for narrow in dtypes))
         return next((scalar(pa.from_numpy_dtype(wide)) for wide in exact), None)
-    if all(arrow in _TEXTS for arrow in arrows):
+    if all(map(is_text, arrows)):
         return TEXT
-    if all(arrow in _TEXTS + _BINARIES or pa.types.is_fixed_size_binary(arrow) for arrow in arrows):
+    if all(map(is_text_or_bytes, arrows)):
         return BYTES
     # A time too far off for the finer unit fails its file when it is converted.
     if all(map(pa.types.is_duration, arrows)) or (

@@ -1,6 +1,7 @@
 """Forked processes that say which call crashed or hung, which the standard library's pools cannot."""
 
 import contextlib
+import ctypes
 import math
 import multiprocessing
 import os
@@ -17,6 +18,8 @@ from shardmill.storage.errors import TransientError
 from shardmill.worker.retry import Setback
 
 Report = Callable[[Any], None]
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Event(NamedTuple):
@@ -51,6 +54,13 @@ def _cpu_quotas(memberships: Path, root: Path) -> Iterator[float]:
                 quota, period = map(int, " ".join(file.read_text() for file in files).split())
                 if quota > 0:
                     yield quota / period
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each batch's arrays back to the kernel, and fault them in again for the next."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 class Pool:
@@ -107,6 +117,7 @@ class Pool:
 
     def _work(self, pipe: Connection, parents_end: Connection) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        _keep_freed_memory()
         for inherited in (parents_end, *self._busy):
             inherited.close()
 

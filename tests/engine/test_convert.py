@@ -97,3 +97,12 @@ def test_telescope_visibilities_are_exact(corpus, out):
     column = pa.dataset.dataset(out / "data", format="arrow").to_table()["Data/visdata"].combine_chunks()
     for part in ("real", "imag"):
         assert column.field(part).to_numpy_ndarray().tobytes() == getattr(expected, part).tobytes()
+
+
+def test_stored_numbers_are_never_respelled_as_text(tmp_path, out):
+    (tmp_path / "a.csv").write_text("price,n\n1.50,1\n")
+    convert(tmp_path / "a.csv", out)
+    (tmp_path / "b.csv").write_text("price,n\nunknown price,2\n")
+    with pytest.raises(sm.ShardmillError, match="spelling is not stored"):
+        convert(tmp_path / "b.csv", out, mode="append")
+    assert convert(tmp_path / "*.csv", out, mode="overwrite")["price"].tolist() == ["1.50", "unknown price"]
