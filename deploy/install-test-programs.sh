@@ -2,9 +2,11 @@
 # Install the programs that the tests drive, with the system's package manager, if they are missing.
 set -eu
 
+programs="redis-server openssl chromium"
+[ "$(uname)" != Linux ] || programs="$programs shellcheck systemd-analyze tini"
 missing=""
-for program in redis-server openssl chromium; do
-    command -v "$program" >/dev/null || missing="$missing $program"
+for program in $programs; do
+    command -v "$program" >/dev/null || missing="$missing ${program%-analyze}"
 done
 [ -n "$missing" ] || exit 0
 
