@@ -28,6 +28,7 @@ class Case(NamedTuple):
     megabytes: float = 400  # In all.
     small_kilobytes: float = 100
     options: tuple[str, ...] = ()
+    is_one_row: bool = False  # Then a larger job is more files, as a row must fit in memory.
 
 
 def _table(nbytes: int, random: np.random.Generator) -> pa.Table:
@@ -105,6 +106,7 @@ CASES = {
         lambda path, nbytes, random: path.write_bytes(random.bytes(nbytes)),
         _loop("binary"),
         options=("--reader", "binary"),
+        is_one_row=True,
     ),
 }
 
@@ -145,7 +147,8 @@ def compare(case: Case, files: int, nbytes: float, scratch: Path, repeats: int) 
 
 def peak_megabytes(case: Case, nbytes: float, folder: Path | None) -> float:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        source = make(case, Path(scratch, "in"), 1, nbytes)
+        files = max(1, int(nbytes / case.small_kilobytes / 1e3)) if case.is_one_row else 1
+        source = make(case, Path(scratch, "in"), files, nbytes)
         return measure(_convert(case, source, Path(scratch, "ours"))).megabytes
 
 

@@ -76,6 +76,7 @@ class Reading(NamedTuple):
     decision: bytes  # From the layout.
     schema: Schema  # Of the whole job. Rows are converted to it, or widen it, so they need not match.
     columns: frozenset[str] | None = None  # If set, other columns need not be read.
+    batch_bytes: int = BATCH_BYTES  # Larger batches are welcome, up to this.
 
 
 class Source(ABC):
