@@ -18,6 +18,7 @@ from shardmill.storage.values import as_numpy, from_records, from_values
 from shardmill.tasks.sources.base import BATCH_BYTES
 
 _MOST_ROWS = 1 << 16
+_IMMUTABLE = frozenset([type(None), bool, int, float, str, bytes])
 
 
 def batches_of(data: Any, *, batched: bool = False) -> Iterator[pa.RecordBatch]:
@@ -196,9 +197,9 @@ def _snapshot(item: Any) -> Any:
     """A generator may fill the same dict or array again for its next row, before this one is written."""
     kind = type(item)
     if kind is dict:
-        return {key: _snapshot(value) for key, value in item.items()}
+        return {key: v if type(v) in _IMMUTABLE else _snapshot(v) for key, v in item.items()}
     if kind is tuple or kind is list:
-        return kind(map(_snapshot, item))
+        return kind(item if _IMMUTABLE.issuperset(map(type, item)) else map(_snapshot, item))
     if isinstance(item, np.ndarray):
         return item.copy()
     return item.clone() if hasattr(kind, "detach") else item

@@ -14,6 +14,7 @@ from formats.texts import columns_of, failure_of
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardmill.outcomes import JobError
 from shardmill.tasks.sources.text.quoting import CsvGrammar
 from support import convert, inspect, verify
 
@@ -156,6 +157,15 @@ def test_a_late_change_of_type_reads_the_earlier_rows_again(tmp_path):
 )
 def test_a_failed_download_is_not_a_table_of_one_column(tmp_path, text, message):
     failure_of(tmp_path, "a.csv", text, message)
+
+
+def test_appended_text_cannot_respell_stored_numbers(tmp_path, out):
+    (tmp_path / "a.csv").write_text("v,k\n1.50,k\n")
+    convert(tmp_path / "*.csv", out)
+    (tmp_path / "b.csv").write_text("v,k\nnone,k\n")
+    with pytest.raises(JobError, match=r"'v'.*--mode overwrite"):
+        convert(tmp_path / "*.csv", out, mode="append")
+    assert convert(tmp_path / "*.csv", out, mode="overwrite")["v"].tolist() == ["1.50", "none"]
 
 
 def test_a_fault_in_a_later_shard_names_its_line(tmp_path):
