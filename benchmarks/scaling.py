@@ -48,9 +48,9 @@ def many_shards(folder: Path, count: int) -> JobSpec:
     return make_spec("convert", folder / "in.h5", folder / "out", shard_size=_ROW_BYTES)
 
 
-def run_round(spec: JobSpec) -> tuple[str, float, int, Outcome | None]:
+def run_round(output: str) -> tuple[str, float, int, Outcome | None]:
     """The step that was due, its CPU seconds, this process's peak bytes, and how the job ended."""
-    started, job = time.process_time(), Job(spec)
+    started, job = time.process_time(), Job.load(output)
     due = advance(job)
     assert isinstance(due, Due), due
     outcomes = [perform(job, unit, Watcher()) for unit in due.units]
@@ -59,12 +59,13 @@ def run_round(spec: JobSpec) -> tuple[str, float, int, Outcome | None]:
 
 
 def run(spec: JobSpec) -> tuple[Outcome, list[str]]:
+    Job(spec).save()
     seconds, peaks, outcome = Counter(), Counter(), None
     # A new process for each round, so that each peak is its own.
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         while outcome is None:
-            step, spent, peak, outcome = pool.submit(run_round, spec).result()
+            step, spent, peak, outcome = pool.submit(run_round, spec.output).result()
             seconds[step] += spent
             peaks[step] = max(peaks[step], peak)
     assert outcome.state == "committed", outcome
@@ -74,8 +75,8 @@ def run(spec: JobSpec) -> tuple[Outcome, list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--files", nargs="*", type=int, default=[1_000, 10_000, 100_000])
-    parser.add_argument("--shards", nargs="*", type=int, default=[1_000, 10_000, 100_000])
+    parser.add_argument("--files", nargs="*", type=int, default=[1_000, 10_000, 50_000])
+    parser.add_argument("--shards", nargs="*", type=int, default=[1_000, 10_000, 50_000])
     parser.add_argument("--folder", type=Path, help="on a disk, its flushes set the pace: try /dev/shm")
     options = parser.parse_args()
     print(f"| Files | Shards | {' | '.join(STEPS)} |\n{'|---' * (len(STEPS) + 2)}|")
