@@ -12,7 +12,7 @@ from shardmill.storage.files import Failure, InputFile
 from shardmill.storage.types import Record, Schema, Type
 from shardmill.tasks.faults import blame
 from shardmill.tasks.frames import analysis
-from shardmill.tasks.frames.analysis import Analysis, Needs, Numbered, row_bytes
+from shardmill.tasks.frames.analysis import FRAME_BATCH_BYTES, Analysis, Needs, Numbered, row_bytes
 from shardmill.tasks.frames.describe import describe_step
 from shardmill.tasks.frames.evaluate import NeedsRows
 from shardmill.tasks.frames.replay import Program, Replay
@@ -227,10 +227,10 @@ def _inner_reading(decision: _Decision, detail: _Detail, reading: Reading) -> Re
     passing = {old: kinds[new] for new, old in (needs.copies if needs else {}).items() if new in kinds}
     schema = Record(tuple((name, passing.get(name, kind)) for name, kind in detail.schema.fields))
     if not detail.is_closed and reading.columns is None:
-        return Reading(decision.inner, schema)
+        return Reading(decision.inner, schema, None, FRAME_BATCH_BYTES)
     names = needs.columns(reading.columns) if needs else set()
     schema = subset(schema, names)
-    return Reading(decision.inner, schema, frozenset([*names, *schema.names]))
+    return Reading(decision.inner, schema, frozenset([*names, *schema.names]), FRAME_BATCH_BYTES)
 
 
 def subset(schema: Schema, names: Container[str]) -> Schema:
