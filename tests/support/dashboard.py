@@ -24,7 +24,9 @@ class Dashboard(contextlib.AbstractContextManager):
     def __init__(self, *arguments, port=0, env=None):
         command = [sys.executable, "-m", "shardmill", "dashboard", "--json", f"--port={port}", *arguments]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("SHARDMILL_")}
-        self.process = subprocess.Popen(map(str, command), stdout=subprocess.PIPE, env=inherited | (env or {}))
+        self.process = subprocess.Popen(
+            map(str, command), stdout=subprocess.PIPE, env=inherited | (env or {})
+        )
         self.port = urlsplit(json.loads(self.process.stdout.readline())["url"]).port
         self.url = f"http://127.0.0.1:{self.port}"
 

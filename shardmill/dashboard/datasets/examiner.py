@@ -48,8 +48,7 @@ class Answer(msgspec.Struct, frozen=True):
 class Examiner:
     """Asks one question at a time. The child starts when needed, and again after it was stopped."""
 
-    def __init__(self, most_seconds: float = _MOST_SECONDS, most_bytes: int = _MOST_BYTES) -> None:
-        self._most_seconds, self._most_bytes = most_seconds, most_bytes
+    def __init__(self) -> None:
         self._child: Process | None = None
         self._turn = asyncio.Lock()
 
@@ -88,15 +87,12 @@ class Examiner:
         assert child.stdin
         assert child.stdout
         child.stdin.write(msgspec.json.encode(question) + b"\n")
-        reply, deadline = (
-            asyncio.ensure_future(child.stdout.readline()),
-            time.monotonic() + self._most_seconds,
-        )
+        reply, deadline = asyncio.ensure_future(child.stdout.readline()), time.monotonic() + _MOST_SECONDS
         while not (await asyncio.wait([reply], timeout=_CHECK_SECONDS))[0]:
-            if _own_bytes(child) > self._most_bytes:
-                raise _gave_up(question, f"needs more than {size(self._most_bytes)} of memory")
+            if _own_bytes(child) > _MOST_BYTES:
+                raise _gave_up(question, f"needs more than {size(_MOST_BYTES)} of memory")
             if time.monotonic() > deadline:
-                raise _gave_up(question, f"takes longer than {self._most_seconds:g} s")
+                raise _gave_up(question, f"takes longer than {_MOST_SECONDS:g} s")
         if not reply.result().endswith(b"\n"):
             raise _gave_up(question, "made the reader stop")
         return reply.result()

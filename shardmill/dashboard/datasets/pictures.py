@@ -133,7 +133,7 @@ def _lines(values: Floats, label: str, side: int, is_phase: bool) -> Picture:
 def _image(values: NDArray[Any], label: str, side: int) -> Picture:
     pixels, low, high = _thinned(values, 2 * side), None, None
     if pixels.dtype != np.uint8:
-        low, high = _range(floats := _floats(pixels))
+        low, high = _range(floats := _floats(_thinned(values, side)))
         pixels = _scaled(floats, *((0, 1) if 0 <= low <= high <= 1 else (low, high))) * 255
     # A fourth channel is as often depth or infrared as it is opacity.
     image = Image.fromarray(np.asarray(pixels[..., :3] if pixels.ndim == 3 else pixels, np.uint8))

@@ -111,7 +111,6 @@ async function act(button) {
 async function fill(section, query) {
   const asked = (section.asked = Symbol());
   section.ariaBusy = "true";
-  let problem = "The dashboard does not answer. Reload the page to try again.";
   const { page, ok } = await load(section.dataset.section + query).catch(() => ({}));
   if (asked !== section.asked) return;
   section.ariaBusy = "false";
@@ -120,7 +119,7 @@ async function fill(section, query) {
     for (const form of section.querySelectorAll("form")) form.reset();
     return;
   }
-  problem = page?.querySelector("[data-message]")?.textContent ?? problem;
+  const problem = page?.querySelector("[data-message]")?.textContent ?? "The dashboard does not answer: reload.";
   const notice = Object.assign(document.createElement("p"), { className: "empty bad", textContent: problem });
   section.replaceChildren(section.firstElementChild, notice);
 }
