@@ -32,7 +32,7 @@ class TestCsv(SourceContract):
         path.write_text(self.text(numbers))
 
     def write_wider(self, path, numbers):
-        path.write_text(self.text(numbers).replace('",', '",x'))
+        path.write_text(self.text(numbers).replace('",', '",0.'))
 
     def truncate(self, path):
         os.truncate(path, path.read_text().rindex("lines"))
