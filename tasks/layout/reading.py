@@ -16,7 +16,7 @@ from shardmill.tasks.layout.decision import decode_decision
 from shardmill.tasks.layout.nesting import nest
 from shardmill.tasks.layout.values import Values
 from shardmill.tasks.layout.variables import Variable
-from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Reading, Rows
+from shardmill.tasks.sources.base import Constant, Reading, Rows
 from shardmill.tasks.sources.tree import StepTooLong, Tree
 
 _LEAST_COLUMN_BYTES, _WIDE_BATCH_BYTES = 32 << 10, 16 << 20
@@ -41,7 +41,7 @@ class _Unit(NamedTuple):
 class PortionReader:
     def __init__(self, tree: Tree, reading: Reading, *, nested: bool, reference: bool) -> None:
         self._tree, self._decision, self._wanted = tree, decode_decision(reading.decision), reading.columns
-        self._batch_bytes = BATCH_BYTES
+        self._batch_bytes = reading.batch_bytes
         self._nested, self._reference = nested, reference
         self._outside: dict[str, pa.Array] = {}  # What is attached from outside the units.
 
