@@ -3,6 +3,7 @@
 import re
 import socket
 
+import psutil
 import pytest
 from deploy.files import DEPLOY
 
@@ -49,12 +50,12 @@ def test_every_node_works_and_nothing_is_left_running(site, sbatch, inputs, out)
     script = hold_a_file(sbatch, inputs, nodes=2)
     until(lambda: inputs.readers("f5.h5"))  # By the other node.
     processes = site.running()
-    (url,) = {process.environ()["SHARDMILL_REDIS"] for process in processes if "worker" in process.cmdline()}
+    url = psutil.Process(inputs.readers("f2.h5")[0]).environ()["SHARDMILL_REDIS"]
     assert re.fullmatch(r"redis://:(\w{48})@.*", url)[1] not in site.public_text()
     inputs.release("f2.h5")
     assert script.wait(PATIENCE) == 0
     inputs.assert_converted(out)
-    until(lambda: not any(process.is_running() and process.status() != "zombie" for process in processes))
+    assert psutil.wait_procs(processes, PATIENCE)[1] == []
 
 
 def test_units_finish_before_the_time_limit_and_the_next_allocation_goes_on(site, sbatch, inputs, out):
