@@ -42,6 +42,13 @@ def test_what_is_not_hdf5_is_named_for_what_it_is(path, out, content, cause):
     assert not (out / "data").exists()
 
 
+def test_one_member_of_a_family_of_files(path):
+    with h5py.File(path.with_name("part%d.h5"), "w", driver="family", memb_size=4096) as file:
+        file["x"] = VALUES
+    with pytest.raises(InputError, match="one of several"):
+        open_tree(path.with_name("part0.h5"))
+
+
 def test_a_truncated_file(file, path):
     with file:
         file["x"] = VALUES

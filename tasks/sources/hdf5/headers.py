@@ -19,21 +19,22 @@ _MOST_BLOCKS = 4096
 class Header(NamedTuple):
     bodies: dict[int, bytes]  # By message type.
     attributes: list[tuple[bytes, int]]  # Each message's body and its address.
-    links: dict[bytes, int]  # Each name's address, in a group that holds its links itself.
+    links: dict[bytes, int]  # Each name's address, if the group holds its links itself or has been listed.
     lineage: tuple[int, ...]  # The addresses of the groups above the object, then its own.
 
 
 def parse_header(metadata: Metadata, lineage: tuple[int, ...]) -> Header:
-    header, continued = Header({}, [], {}, lineage), list[tuple[int, int]]()
-    count = 0
+    header, count = Header({}, [], {}, lineage), 0
+    continued: list[tuple[int, int]] = []
     prefix = metadata.read(lineage[-1], _CLASSIC_PREFIX.size)
     is_classic = prefix[0] == 1
     blocks = _classic_blocks if is_classic else _blocks
     for block, address, at, form in blocks(metadata, lineage[-1], prefix, continued):
-        while at + form.size <= len(block):
+        size, end = form.size, len(block)
+        while at + size <= end:
             kind, length, flags = form.unpack_from(block, at)
-            at, count = at + form.size + length, count + 1
-            if at > len(block) or flags & _SHARED or kind not in messages.UNDERSTOOD:
+            at, count = at + size + length, count + 1
+            if at > end or flags & _SHARED or kind not in messages.UNDERSTOOD:
                 raise Unexpected
             if kind == messages.ATTRIBUTE:
                 header.attributes.append((block[at - length : at], address + at - length))

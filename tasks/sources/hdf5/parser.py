@@ -47,7 +47,10 @@ class Parser:
     def members(self, group: str) -> Listing:
         header = self._header(group)
         if table := header.bodies.get(messages.SYMBOL_TABLE):
-            names = self._symbols.names(table)
+            members = self._symbols.members(table)
+            names = [name for name, _ in members]
+            if len(members) <= _CACHED:  # They are about to be looked up.
+                header.links.update(members)
         elif messages.is_dense(header.bodies, messages.LINK_INFO):
             raise Unexpected
         else:
@@ -112,11 +115,13 @@ class Parser:
         return remember(self._headers, path, parse_header(self._metadata, lineage), _CACHED)
 
     def _address(self, group: Header, path: str, name: bytes) -> int:
+        if name in group.links:
+            return group.links[name]
         if table := group.bodies.get(messages.SYMBOL_TABLE):
             return self._symbols.address(table, name)
         if messages.is_dense(group.bodies, messages.LINK_INFO):
             return self._look_up(path, name)
-        return group.links[name]
+        raise Unexpected
 
 
 @functools.lru_cache(maxsize=1024)

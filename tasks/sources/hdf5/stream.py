@@ -14,6 +14,8 @@ class CheckedStream(io.RawIOBase):
         self._stream, self._size = blob.stream(), blob.size
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if offset > self._size:
+            raise EOFError("data lies past its end")
         return self._stream.seek(offset, whence)
 
     def readinto(self, buffer: Any) -> int:

@@ -30,6 +30,8 @@ def read_superblock(blob: Blob) -> Superblock:
     )
     # A user block put in front of a finished file moves its end too.
     if end + base - stated_base > blob.size:
+        if version < 2 and fourth < blob.size:
+            raise InputError("the file is one of several that hold one HDF5 file; join them with h5repart")
         raise truncated("it is shorter than its header says")
     is_64_bit = width == lengths == 8
     if version < 2:  # The fourth address is that of a driver, which may spread the file over several.

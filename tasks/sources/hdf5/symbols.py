@@ -31,9 +31,11 @@ class Symbols:
         self._nodes: dict[int, _Node] = {}
         self._heaps: dict[int, bytes] = {}
 
-    def names(self, table: bytes) -> list[bytes]:
+    def members(self, table: bytes) -> list[tuple[bytes, int]]:
+        """Each name and its address."""
         address, heap = PAIR.unpack(table)
-        return [name for leaf in self._leaves(address, heap, None, set()) for name in leaf.names]
+        leaves = self._leaves(address, heap, None, set())
+        return [member for leaf in leaves for member in zip(leaf.names, leaf.children, strict=True)]
 
     def address(self, table: bytes, name: bytes) -> int:
         """A soft link's is undefined."""
