@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import os
 import re
 import socket
 from collections.abc import Iterable
@@ -9,6 +10,8 @@ from collections.abc import Iterable
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+
+from shardmill.dashboard.peers import peer_user
 
 # Whatever a file name holds, a page can run only the dashboard's own script, and load nothing from elsewhere.
 HEADERS = {
@@ -24,7 +27,7 @@ _SESSION_SECONDS = 30 * 24 * 3600
 
 
 class Guard:
-    """Its checks raise `HTTPException`. An empty token lets in whoever passes the others."""
+    """Its checks raise `HTTPException`. With no token, it lets in the user who started it, and root."""
 
     def __init__(self, token: str, names: Iterable[str], *, is_local: bool) -> None:
         self._token, self._is_local = token, is_local
@@ -44,21 +47,27 @@ class Guard:
         if request.method not in ("GET", "HEAD") and _is_cross_site(request):
             raise HTTPException(403, "this action came from another site: use the dashboard's own buttons")
 
-    def check_token(self, request: Request) -> None:
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        # Headers are decoded as Latin-1, so this gives back the bytes that were sent.
-        has_token = scheme.lower() == "bearer" and self._is_token(bearer.strip().encode("latin-1"))
-        has_session = hmac.compare_digest(
-            _encoded(request.cookies.get(self._cookie, "")), self._session.encode()
-        )
-        if self._token and not has_token and not has_session:
-            raise _unauthorised("this dashboard needs its token: send `Authorization: Bearer TOKEN`")
+    def check_visitor(self, request: Request) -> None:
+        if self._token:
+            if not self._has_token(request):
+                raise _unauthorised("this dashboard needs its token: send `Authorization: Bearer TOKEN`")
+        elif peer_user(request.scope["client"], request.scope["server"][1]) not in (None, 0, os.geteuid()):
+            raise HTTPException(
+                403, "this dashboard belongs to another user, who can share it by setting SHARDMILL_TOKEN"
+            )
 
     def sign_in(self, request: Request, token: str, response: Response) -> None:
         if not self._is_token(_encoded(token.strip())):
             raise _unauthorised("that is not this dashboard's token")
         is_https = request.headers.get("origin", "").startswith("https:")
         response.set_cookie(self._cookie, self._session, _SESSION_SECONDS, secure=is_https, httponly=True)
+
+    def _has_token(self, request: Request) -> bool:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        # Headers are decoded as Latin-1, so this gives back the bytes that were sent.
+        if scheme.lower() == "bearer" and self._is_token(bearer.encode("latin-1").strip()):
+            return True
+        return hmac.compare_digest(_encoded(request.cookies.get(self._cookie, "")), self._session.encode())
 
     def _is_token(self, given: bytes) -> bool:
         return hmac.compare_digest(given, _encoded(self._token))

@@ -35,6 +35,8 @@ class Pages:
         helpers = (charts.shard_map, charts.throughput, charts.trace, count_states, no_worker)
         self._templates.globals |= {function.__name__: function for function in helpers}
         self._templates.globals |= {"version": __version__, "jobs_per_page": JOBS_PER_PAGE, **known}
+        for name in self._templates.list_templates():  # Compiled now, so that no visitor waits for it.
+            self._templates.get_template(name)
 
     def render(self, request: Request, name: str, status: int = 200, **values: Any) -> HTMLResponse:
         # Links are relative, so a proxy may serve the dashboard under any prefix.

@@ -145,7 +145,7 @@ class Site:
             if path != "/healthz":
                 self._guard.check_sender(request)
             if path not in ("/healthz", "/login") and not path.startswith("/static/"):
-                self._guard.check_token(request)
+                await run_in_threadpool(self._guard.check_visitor, request)
                 request.state.is_admitted = True
             response = await answer(request)
         except HTTPException as error:
@@ -170,8 +170,7 @@ class Site:
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
-        if self._location:
-            await self._examiner.start()
+        await self._examiner.start()
         yield
         await self._examiner.stop()
 

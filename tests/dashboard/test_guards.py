@@ -1,4 +1,6 @@
+import os
 import socket
+import sys
 from urllib.parse import quote, urlencode
 
 import pytest
@@ -49,6 +51,27 @@ def test_off_loopback_any_address_is_answered_but_not_any_name():
         check(host)
     with pytest.raises(HTTPException, match="--allow-host"):
         check("mill.example")
+
+
+if sys.platform == "linux":  # No other system names the user at the far end of a connection.
+
+    def test_with_no_token_another_user_of_the_machine_is_refused(monkeypatch):
+        def visit(client):
+            with client, socket.create_server(("127.0.0.1", 0)) as listener:
+                client.connect(listener.getsockname())
+                scope = {"type": "http", "client": client.getsockname(), "server": listener.getsockname()}
+                Guard("", [], is_local=True).check_visitor(Request(scope))
+
+        visit(socket.socket())
+        if os.geteuid():
+            monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+            stranger = socket.socket()
+        else:  # Root is always let in, but can make a socket as someone else.
+            os.seteuid(65534)
+            stranger = socket.socket()
+            os.seteuid(0)
+        with pytest.raises(HTTPException, match="another user"):
+            visit(stranger)
 
 
 def test_nothing_but_the_probe_and_the_styles_is_served_without_the_token(site, locked, waiting):

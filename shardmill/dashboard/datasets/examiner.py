@@ -46,7 +46,7 @@ class Answer(msgspec.Struct, frozen=True):
 
 
 class Examiner:
-    """Asks one question at a time. The child starts when needed, and again after it was stopped."""
+    """Asks one question at a time. A child that was stopped is replaced for the next one."""
 
     def __init__(self) -> None:
         self._child: Process | None = None

@@ -17,7 +17,7 @@ from shardmill.dataset.formats import check_names
 from shardmill.dataset.reader import Reader
 from shardmill.dataset.snapshot import Snapshot
 from shardmill.dataset.summary import summarise
-from shardmill.dataset.table import Columns, Rows, Table
+from shardmill.dataset.table import Columns, Rows, Table, cut
 from shardmill.storage.conform import type_of
 from shardmill.storage.constants import read_constants
 from shardmill.storage.types import LONG_DOUBLE, SOURCE_COLUMN, Record, Tensor, Type
@@ -76,17 +76,10 @@ class Sections:
 
     def rows(self, window: Window) -> dict[str, Any]:
         table, fields = self._table, self._shown(window.column)
-        start = min(window.start, max(table.rows - 1, 0))
-        numbers, side = (
-            range(start, min(start + window.limit, table.rows)),
-            SMALL if window.limit > 1 else LARGE,
-        )
-        columns, reader = self._readable(fields), Reader(table, is_one_pass=True)
-        cells = [
-            [preview(f.within(row), f.kind, side) if f.path[0] in columns else _TOO_LARGE for f in fields]
-            for batch in (reader.scan(numbers, (*columns, SOURCE_COLUMN)) if numbers else ())
-            for row in (batch.slice(place, 1) for place in range(len(batch)))
-        ]
+        numbers = range(table.rows)[min(window.start, table.rows - 1) :][: window.limit]
+        side = SMALL if window.limit > 1 else LARGE
+        # A block at a time, because each may be one huge row.
+        cells = [row for run in cut(numbers, table.blocks.edges) for row in self._previews(run, fields, side)]
         sources = table.sources.names[table.sources.codes_of(numbers)]
         return {
             "total": table.rows,
@@ -134,6 +127,14 @@ class Sections:
             or not _is_fixed(table.kinds[name])
             or reader.row_bytes((name,)) <= _LARGEST_UNPACKED_ROW
         )
+
+    def _previews(self, rows: Rows, fields: list[Field], side: int) -> Iterator[list[Preview]]:
+        columns = self._readable(fields)
+        batch = Reader(self._table, is_one_pass=True).arrow(rows, columns or (SOURCE_COLUMN,))
+        for row in (batch.slice(place, 1) for place in range(len(batch))):
+            yield [
+                preview(f.within(row), f.kind, side) if f.path[0] in columns else _TOO_LARGE for f in fields
+            ]
 
     def _constants(self, source: str) -> Iterator[dict[str, Any]]:
         snapshot = self._snapshot
