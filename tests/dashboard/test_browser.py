@@ -121,8 +121,8 @@ def test_the_keyboard_cancels_a_job_and_keeps_its_place_through_refreshes(site, 
     expect(page.locator(".notice")).to_contain_text("shardmill worker --queue idle")
     for key in ("Tab", "Enter", "Tab"):  # The first link skips to the content.
         page.keyboard.press(key)
-    with page.expect_request_finished(), page.expect_response(page.url.partition("#")[0]):
-        pass
+    for _ in range(2):  # The second refresh starts once the first is on the page.
+        page.wait_for_event("response")
     expect(page.get_by_role("button", name="Cancel")).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.locator("h1 .state")).to_have_text("Cancelled")
