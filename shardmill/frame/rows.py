@@ -13,7 +13,7 @@ from shardmill.dataset.streams import SHUFFLE_BYTES, prefetched, rebatch, shuffl
 from shardmill.storage.conform import conform_batch
 from shardmill.storage.errors import UsageError
 from shardmill.storage.types import SOURCE_COLUMN
-from shardmill.tasks.frames.stream import Stream
+from shardmill.tasks.frames.stream import Stream, exactly_wider
 from shardmill.tasks.spec import parse_size
 
 
@@ -42,13 +42,17 @@ def batches(
 def _regrouped(
     stream: Stream, size: int, mix: Callable[..., Iterator[pa.RecordBatch]]
 ) -> Iterator[pa.RecordBatch]:
-    """Where the schema widens, the rows left over from before are widened to join those after."""
+    """Where the schema widens exactly, the rows left over from before join those after."""
     left: list[pa.RecordBatch] = []
+    before = stream.schema
     for schema, group in itertools.groupby(stream, operator.itemgetter(0)):
+        if exactly_wider(before, schema) != schema:
+            yield from left
+            left = []
         widened = [
             conform_batch(batch, schema).append_column(SOURCE_COLUMN, batch[SOURCE_COLUMN]) for batch in left
         ]
-        left = []
+        left, before = [], schema
         for batch in rebatch(itertools.chain(widened, mix(batch for _, batch in group)), size):
             if len(batch) < size:
                 left.append(batch)

@@ -9,7 +9,7 @@ from shardmill.storage.conform import conform_batch, schema_of
 from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
 from shardmill.storage.types import SOURCE_COLUMN, Schema
-from shardmill.storage.unify import unify_schemas
+from shardmill.storage.unify import TypeConflict, unify_schemas
 from shardmill.tasks.agreement import Claims, agree, check_columns
 from shardmill.tasks.frames.columns import source_column
 from shardmill.tasks.frames.replay import batch_of
@@ -61,6 +61,17 @@ class Stream:
                 for split in cut.splits:
                     for item in self._source.read(file, split, Reading(self._decision, schema)):
                         if isinstance(item, Rows) and len(item.batch):
-                            schema = unify_schemas([schema, schema_of(item.batch)], self._source.settle)
+                            schema = self._schema_for(schema_of(item.batch), schema)
                             batch = conform_batch(item.batch, schema)
                             yield schema, batch.append_column(SOURCE_COLUMN, source_column(item.runs))
+
+    def _schema_for(self, found: Schema, before: Schema) -> Schema:
+        """Numbers cannot be turned into text later, so where a column holds both, batches keep their own."""
+        return exactly_wider(before, found) or unify_schemas([self.schema, found], self._source.settle)
+
+
+def exactly_wider(first: Schema, second: Schema) -> Schema | None:
+    try:
+        return unify_schemas([first, second])
+    except TypeConflict:
+        return None
