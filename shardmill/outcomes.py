@@ -4,10 +4,13 @@ from collections.abc import Iterable, Sequence
 
 from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.files import Failure, some_of
-from shardmill.tasks.progress import Outcome, PlanSummary
+from shardmill.tasks.progress import Outcome, PlanSummary, Role
 
 _MOST_CAUSES = 20
 _MOST_NAMES = 6
+_MOST_UNFOLDED = 3
+_MOST_ATTRIBUTES = 12
+_MOST_LINES = 200  # For each role.
 
 
 class JobError(ShardmillError):
@@ -78,8 +81,15 @@ def short_plan(plan: PlanSummary) -> list[str]:
 
 
 def full_plan(plan: PlanSummary) -> list[str]:
-    roles = table_lines([(role.role, role.name, role.type, role.note) for role in plan.roles])
-    lines = [plan.sentence, "", *roles, "", *plan.notes, _totals(plan)]
+    shown = _fold(plan.roles)
+    lines = [
+        plan.sentence,
+        "",
+        *table_lines([(each.role, each.name, each.type, each.note) for each in shown]),
+    ]
+    if len(shown) < len(plan.roles):
+        lines.append(f"  --json lists all {len(plan.roles):,} names.")
+    lines += ["", *plan.notes, _totals(plan)]
     if plan.failures:
         lines += [
             "",
@@ -87,6 +97,34 @@ def full_plan(plan: PlanSummary) -> list[str]:
             *failure_lines(plan.failures),
         ]
     return lines
+
+
+def _fold(roles: Sequence[Role]) -> list[Role]:
+    """One line for each kind of bookkeeping, which has no type, and for like attributes of many datasets."""
+    attributes = {role for role in roles if role.role == "constant" and role.name.find("@") > 0}
+    families: dict[str, dict[Role, list[Role]]] = {}
+    for role in roles:
+        family = role
+        if role.role == "excluded" and role.note and (not role.type or "@" in role.name):
+            family = Role("", role.role, "", role.note)
+        elif role in attributes and len(attributes) > _MOST_ATTRIBUTES:
+            family = Role(f"*@{role.name.rpartition('@')[2]}", role.role, "", role.note)
+        families.setdefault(role.role, {}).setdefault(family, []).append(role)
+    shown = []
+    for name, found in families.items():
+        lines = [line for family, members in found.items() for line in _family_lines(family, members)]
+        shown += lines[:_MOST_LINES]
+        if len(lines) > _MOST_LINES:
+            shown.append(Role(f"… and {len(lines) - _MOST_LINES:,} more", name, ""))
+    return shown
+
+
+def _family_lines(family: Role, members: list[Role]) -> list[Role]:
+    if len(members) <= (1 if family.name else _MOST_UNFOLDED):
+        return members
+    name = f"{family.name} ({len(members):,})" if family.name else some_of([each.name for each in members], 2)
+    types = some_of(dict.fromkeys(each.type for each in members), 2) if family.name else ""
+    return [Role(name, family.role, types, family.note)]
 
 
 def _totals(plan: PlanSummary) -> str:

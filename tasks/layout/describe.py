@@ -1,5 +1,6 @@
 """Say what a decision means: one sentence, a role for every name, and notes."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 from shardmill.storage.files import some_of
@@ -14,6 +15,7 @@ from shardmill.tasks.sources.base import Role
 _ROLES_IN_FULL = 256  # Beyond this many, names that differ only in their numbers share a role.
 _MOST_ROLES = 4096
 _MOST_LINK_NOTES = 8
+_FIELD = re.compile("_[0-9]+_")  # PyTables has marks for each field of a table.
 
 Seen = list[tuple[Cohort, Member]]
 Key = tuple[str, Part, bool]  # A name, its part, and whether it is within a unit.
@@ -26,20 +28,20 @@ def sentence(decision: Decision, cohorts: Sequence[Cohort]) -> str:
         else "group"
     )
     unit = f"{kind} matching {decision.units}" if decision.units else "file"
+    if not any("column" in decision.parts(cohort.members, is_unit=True) for cohort in cohorts):
+        return f"There are no rows, as no {unit} holds any data."
     if decision.whole:
         return f"A row is one whole {unit}."
     columns = {
         name: each for cohort in cohorts for name, each in cohort.arrays.items() if name in decision.columns
     }
-    if not columns:
-        return f"There are no rows, as no {unit} holds an array to cut."
     names = sorted(columns, key=lambda name: name not in decision.mains)
     listed = some_of([decision.column_name(columns[name]) for name in names])
     marks, where = columns[names[0]].marks, f", in each {unit}" if decision.units else ""
     if marks.axis:
         return f"A row is one slice along the dimension {marks.axis!r} of {listed}{where}."
     if marks.label and decision.table:
-        return f"A row is one row of the table {decision.table.rstrip('/')}{where}."
+        return f"A row is one row of the table {decision.table.rstrip('/')!r}{where}."
     return f"A row is one slice along the first axis of {listed}{where}."
 
 
@@ -81,7 +83,7 @@ def roles(decision: Decision, units: Sequence[Cohort], outside: Sequence[Cohort]
 
 def _bookkeeping_name(name: str, part: Part, member: Member) -> str:
     is_mark = member.attribute is not None and member.marks.use == "bookkeeping"
-    return f"*@{collapsed(member.attribute or '')}" if is_mark else name
+    return f"*@{_FIELD.sub('_*_', member.attribute or '')}" if is_mark else name
 
 
 def _numbered_name(name: str, part: Part, member: Member) -> str:
