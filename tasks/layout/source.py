@@ -16,7 +16,7 @@ from shardmill.tasks.layout.patterns import Pattern
 from shardmill.tasks.layout.reading import PortionReader
 from shardmill.tasks.layout.siblings import Finding, find_units, may_be_in_unit
 from shardmill.tasks.layout.survey import gather, regroup, surveyed
-from shardmill.tasks.layout.variables import Variable
+from shardmill.tasks.layout.variables import Variable, with_distinct_names
 from shardmill.tasks.layout.walk import Section, Walk
 from shardmill.tasks.layout.wishes import Wishes
 from shardmill.tasks.sources.base import Constant, Cut, Layout, Probe, Probed, Reading, Rows, Source, Split
@@ -42,6 +42,7 @@ class TreeSource(Source):
             variables, sections = Walk(tree, self._wishes).run(part.paths if part else [""], may_stop)
             if not self.options.raw:
                 variables = conventions.apply(tree, variables)
+        variables = with_distinct_names(variables)
         units, declined = self._guess_units(variables, part)
         survey = gather(variables, units, self._wishes)
         survey.declined = declined

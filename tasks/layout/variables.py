@@ -113,6 +113,27 @@ def name_of(path: str, attribute: str | None) -> str:
     return path or "data" if attribute is None else f"{path}@{attribute}"
 
 
+def with_distinct_names(variables: list[Variable]) -> list[Variable]:
+    """Where a dataset is named like an attribute, as `a@b` is, the attribute becomes `a@@b`."""
+    if not any("@" in each.path for each in variables):
+        return variables
+
+    def spelling(path: str, attribute: str | None) -> str:
+        # Within the unit `g`, both the dataset `g/@a` and the attribute `g@a` are named `@a`.
+        return name_of(path, attribute).replace("/@", "@")
+
+    taken = {spelling(each.path, None) for each in variables if each.attribute is None}
+    distinct = []
+    for each in variables:
+        if (attribute := each.attribute) is not None and each.stored:
+            while spelling(each.path, attribute) in taken:
+                attribute = f"@{attribute}"
+            taken.add(spelling(each.path, attribute))
+        is_same = attribute == each.attribute
+        distinct.append(each if is_same else each.but(attribute=attribute, decoder=each.decoder or Decoder()))
+    return distinct
+
+
 def is_text(element: Type) -> bool:
     return element in (TEXT, BYTES)
 
