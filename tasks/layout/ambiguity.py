@@ -7,11 +7,13 @@ from collections.abc import Collection, Sequence
 from shardmill.storage.errors import UsageError
 from shardmill.storage.types import Record
 from shardmill.tasks.layout.census import Cohort
+from shardmill.tasks.layout.patterns import Pattern, generalise, literal
 from shardmill.tasks.layout.siblings import FEW, MOST
 from shardmill.tasks.layout.variables import is_text
 
 _MOST_LISTED = 12
 _WORDS = re.compile("[A-Z]?[a-z]+|[A-Z]+")
+_BOUNDARIES = {"indptr", "offset", "offsets", "edges"}
 _SPLIT = re.compile("(train|test|val|dev|eval)(?:ing|id|idation|uation|set)?")
 
 
@@ -62,10 +64,20 @@ def _is_off_by_one(cohort: Cohort, main: str, name: str) -> bool:
     is_table = isinstance(ours.element, Record) and isinstance(theirs.element, Record)
     if is_table or theirs.marks.use or is_text(ours.element) or ours.slots[0] in theirs.slots:
         return False
-    if _is_mixed_bag(cohort, main, name):
+    if _is_mixed_bag(cohort, main, name) or _holds_boundaries(cohort, name, main):
         return False
     lengths = [(sizes[ours.slots[0]], sizes[theirs.slots[0]]) for sizes in cohort.sizes]
     return all(abs(one - other) == 1 and min(one, other) > 2 for one, other in lengths)
+
+
+def _holds_boundaries(cohort: Cohort, *names: str) -> bool:
+    """Whether the longer says where each item of the other begins and ends, and so holds no steps."""
+    longer = max(names, key=cohort.shape)
+    return len(cohort.shape(longer)) == 1 and not _BOUNDARIES.isdisjoint(_words(longer.rpartition("/")[2]))
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORDS.findall(name)]
 
 
 def _is_mixed_bag(cohort: Cohort, main: str, name: str) -> bool:
@@ -110,8 +122,7 @@ def _label_or_coordinate(cohort: Cohort, main: str, name: str) -> UsageError:
 
 
 def _split_of(name: str) -> str | None:
-    found = (_SPLIT.fullmatch(word.lower()) for word in _WORDS.findall(name))
-    return next((each[1] for each in found if each), None)
+    return next((each[1] for each in map(_SPLIT.fullmatch, _words(name)) if each), None)
 
 
 def _is_other_table(cohort: Cohort, main: str, name: str) -> bool:
@@ -141,6 +152,10 @@ def _is_other_table(cohort: Cohort, main: str, name: str) -> bool:
 
 def _two_tables(cohort: Cohort, main: str, name: str) -> UsageError:
     readings = [(_choice(cohort, each), f"a row for each slice of {each!r}") for each in (main, name)]
+    (group, _, leaf), (other_group, _, other_leaf) = main.rpartition("/"), name.rpartition("/")
+    if leaf == other_leaf and group and other_group and group.count("/") == other_group.count("/"):
+        pattern = generalise([Pattern(literal(each.split("/"))) for each in (group, other_group)])
+        readings.append((_option("groups", [str(pattern)]), "the rows of both, with their group in _source"))
     return ask(
         f"{cohort.describe(main)} and {cohort.describe(name)} belong to two tables",
         *readings,

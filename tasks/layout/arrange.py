@@ -88,7 +88,10 @@ class Arranger:
         if decision.mains and self._options.rows == "auto":
             cohorts, mains = rules.find_kin(cohorts, decision.mains, named)
             decision = replace(decision, mains=mains)
-        if not decision.whole:
+        if decision.whole:
+            mixed = rules.as_whole(cohorts, decision).demoted - named
+            decision = replace(decision, demoted=decision.demoted | mixed)
+        else:
             lengths = rules.find_lengths(cohorts, decision.columns, is_settled)
             leads = [
                 lead

@@ -263,3 +263,25 @@ def test_an_appended_file_of_another_kind_fails_by_name(tmp_path, out):
     write_h5(folder / "labels.h5", {"y": ramp(9)})
     with pytest.raises(ShardmillError, match=r"(?s)labels\.h5.*no 'x'|no 'x'.*labels\.h5"):
         convert(folder, out, mode="append")
+
+
+@pytest.mark.parametrize("name", ["bin_edges", "indptr", "eventOffsets"])
+def test_boundaries_are_one_longer_without_being_ambiguous(tmp_path, out, name):
+    ds = convert(write_all(tmp_path, {"counts": ramp(20), name: ramp(21)}), out)
+    assert (len(ds[0]["counts"]), len(ds[0][name])) == (20, 21)
+
+
+def test_two_tables_in_like_groups_can_be_stacked_as_the_question_says(tmp_path):
+    folder = write_all(tmp_path, {"data/train/x": ramp(30, 5), "data/test/x": ramp(10, 5)})
+    with pytest.raises(UsageError, match=r"--groups 'data/\*': the rows of both"):
+        inspect(folder)
+    assert inspect(folder, groups="data/*").rows == 40
+
+
+def test_an_appended_attribute_that_no_one_type_holds_is_a_constant(tmp_path, out):
+    folder = write_all(tmp_path, {"x": ramp(5)})
+    convert(folder, out, rows="whole")
+    for name, gain in (("g.h5", 2), ("h.h5", "auto")):
+        write_h5(folder / name, {"x": ramp(5)}, {"gain": gain})
+    ds = convert(folder, out, rows="whole", mode="append")
+    assert [ds.constants(source) for source in ds.sources] == [{}, {"@gain": 2}, {"@gain": "auto"}]

@@ -12,6 +12,8 @@ _SIGNS = {
     "matlab": {"MATLAB_class"},
     "anndata": {"encoding-type", "h5sparse_format", "obs"},
     "sparse": {"shape"},
+    "biom": {"nnz"},
+    "cooler": {"nnz"},
     "pandas": {"pandas_type"},
     "pytables": {"CLASS"},
     "cf": {

@@ -21,14 +21,14 @@ def apply(inventory: Inventory) -> None:
         return
     for path, kind in encodings.items():
         if not _decode(inventory, path, kind):
-            for dataset in _datasets(inventory, path):
+            for dataset in inventory.datasets_under(path):
                 inventory.keep_stored(dataset, NAME, f"this {kind} is not decoded", use="whole")
     for path, categories in inventory.texts("categories").items():  # As before AnnData 0.8.
         _categorical(inventory, path, path, categories.lstrip("/"))
     inventory.discard_attributes(_MARKS, encodings, NAME)
     for root in roots:
         along = {each.path for name in _BY_OBSERVATION for each in inventory.under(join_path(root, name))}
-        for dataset in _datasets(inventory, root):
+        for dataset in inventory.datasets_under(root):
             is_row = dataset.path in along and not inventory.current(dataset)[0].marks.use
             marks = {"use": "rows", "axis": "observation"} if is_row else {"use": "aside", "axis": ""}
             inventory.remark(dataset, convention=NAME, **marks)
@@ -41,10 +41,6 @@ def _is_unmarked_root(inventory: Inventory) -> bool:
         or (name in inventory.datasets and "index" in getattr(inventory.datasets[name].element, "names", ()))
         for name in ("obs", "var")
     )
-
-
-def _datasets(inventory: Inventory, path: str) -> list[Variable]:
-    return [each for each in inventory.under(path) if each.attribute is None and each.stored]
 
 
 def _decode(inventory: Inventory, path: str, kind: str) -> bool:
@@ -82,7 +78,7 @@ def _categorical(inventory: Inventory, path: str, codes_path: str, categories_pa
         inventory.discard([categories], NAME, "decoded into categories")
     else:
         inventory.remark(categories, use="aside")
-    inventory.discard(_datasets(inventory, join_path(path, "categories/mask")), NAME)
+    inventory.discard(inventory.datasets_under(join_path(path, "categories/mask")), NAME)
     return True
 
 

@@ -36,7 +36,8 @@ _HORIZONTAL = ("latitude", "longitude", "x_coordinate", "y_coordinate")
 def apply(inventory: Inventory) -> None:
     file = _File(inventory)
     for path in file.placeholders:
-        inventory.discard(inventory.under(path), NAME, "a dimension with no values")
+        inventory.discard([inventory.datasets[path]], NAME, "a dimension with no values")
+        inventory.discard(inventory.under(path), NAME)
     for name in _BOOKKEEPING:
         inventory.discard(inventory.having(name).values(), NAME)
     named = [path for path in file.scales if inventory.text(path, "NAME") == path.rpartition("/")[2]]
@@ -59,7 +60,11 @@ def apply(inventory: Inventory) -> None:
 class _File:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
-        self.scales = [path for path, kind in inventory.texts("CLASS").items() if kind == "DIMENSION_SCALE"]
+        self.scales = [
+            path
+            for path, kind in inventory.texts("CLASS").items()
+            if kind == "DIMENSION_SCALE" and path in inventory.datasets
+        ]
         self.placeholders = {
             path for path in self.scales if inventory.text(path, "NAME").startswith(_PLACEHOLDER)
         }
@@ -108,9 +113,9 @@ class _File:
             variable = variable.but(shape=(variable.shape or ())[:-1], decoder=Characters())
             variable = variable.marked(convention=NAME, note="characters joined into text")
         if _CLASH_PREFIX in variable.path:
-            return variable.but(
-                path=variable.path.replace(_CLASH_PREFIX, ""), decoder=variable.decoder or Decoder()
-            )
+            path = variable.path.replace(_CLASH_PREFIX, "")
+            variable = variable.but(path=path, decoder=variable.decoder or Decoder())
+            return variable.marked(convention=NAME, note=variable.marks.note or "under its netCDF name")
         return variable
 
     def _spells_along_last_axis(self, variable: Variable) -> bool:
@@ -151,7 +156,9 @@ class _File:
             packed = replace(packed, unpacked=wide)
             return _decoded(variable, packed, pa.from_numpy_dtype(wide), "unpacked, with NaN for fill values")
         if meant != dtype:
-            return _decoded(variable, Reinterpreted(), pa.from_numpy_dtype(meant), "signed as _Unsigned says")
+            return _decoded(
+                variable, Reinterpreted(), pa.from_numpy_dtype(meant), "with the sign that _Unsigned gives it"
+            )
         return variable
 
     def _factor(self, path: str, name: str, default: float) -> float:

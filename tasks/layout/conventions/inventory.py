@@ -57,6 +57,9 @@ class Inventory:
         """Everything at or below a path, with its attributes."""
         return self._descendants.get(path, [])
 
+    def datasets_under(self, path: str) -> list[Variable]:
+        return [each for each in self.under(path) if each.attribute is None and each.stored]
+
     def read(self, variable: Variable | None) -> list[Any]:
         """Its cells as Python values. There are none if it is missing or cannot be read."""
         if variable is None or not is_readable(variable) or not math.prod(variable.shape or ()):

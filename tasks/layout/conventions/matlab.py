@@ -110,7 +110,7 @@ class _File:
             return None
         element: Type = scalar(pa.type_for_alias(_ELEMENTS[kind])) if kind in _ELEMENTS else NULL
         if any(self._inventory.values(variable.path, "MATLAB_empty")) and is_integer(variable.element):
-            marks = Marks(NAME, meaning=ANY_MEANING)
+            marks = Marks(NAME, "decoded as empty", meaning=ANY_MEANING)
             if kind == "char":
                 return variable.but(shape=(), element=TEXT, decoder=Text(is_empty=True), marks=marks)
             sizes = tuple(self._inventory.read(variable))

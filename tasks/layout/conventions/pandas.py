@@ -43,7 +43,7 @@ def apply(inventory: Inventory) -> None:
             reason = (
                 str(error) if isinstance(error, _Unknown) else "its description is not one that pandas writes"
             )
-            for dataset in (each for each in inventory.under(group) if each.attribute is None):
+            for dataset in inventory.datasets_under(group):
                 if "/_i_" not in dataset.path:
                     inventory.keep_stored(dataset, NAME, reason)
         else:
@@ -203,7 +203,8 @@ class _Frame:
     def _block(self, key: str, names: list[str]) -> None:
         block = self._dataset(key)
         if self._is_pickled(block):
-            self._pickles.append((block, f"the columns {some_of(names, 8)}"))
+            remedy = 'text is a column if the frame is saved with format="table"'
+            self._pickles.append((block, f"the columns {some_of(names, 8)} ({remedy})"))
         elif self._is_empty(block) or math.prod((block.shape or ())[1:]) == len(names):
             self._columns += zip(names, self._split(block, len(names)), strict=True)
         else:

@@ -158,7 +158,7 @@ def _apply_to(
     """10x Genomics keeps a column for each barcode, which is the row that its users want."""
     order = "csr" if barcodes else "".join(map(str, inventory.read(form)))
     marks = Marks(NAME, NOTE, "rows", "barcode" if barcodes else "")
-    others = [each for each in inventory.under(group) if each.attribute is None]
+    others = inventory.datasets_under(group)
     if order in ("csr", "csc") and decode(
         inventory, group, shape[::-1] if barcodes else shape, is_by_column=order == "csc", marks=marks
     ):
