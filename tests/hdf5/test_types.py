@@ -193,6 +193,23 @@ def test_numpy_times_stored_as_opaque_values(file, path):
     assert cells(path, "x", direct=True).equals(pa.array(times))
 
 
+def test_opaque_values_with_a_tag_of_their_own(file, path):
+    (kind := h5t.create(h5t.OPAQUE, 2)).set_tag(b"packet")
+    with file:
+        store(file, kind, b"abcd")
+        store(file, compound(n=h5t.STD_U8LE, body=kind), b"\7ab", b"member")
+    assert cells(path, "x").to_pylist() == [b"ab", b"cd"]
+    assert cells(path, "member").to_pylist() == [{"n": 7, "body": b"ab"}]
+
+
+def test_numbers_too_wide_for_numpy_keep_their_bytes(file, path):
+    (kind := h5t.STD_U64BE.copy()).set_size(16)
+    kind.set_precision(128)
+    with file:
+        store(file, kind, (2**100 + 5).to_bytes(16, "big"))
+    assert cells(path, "x").to_pylist() == [(2**100 + 5).to_bytes(16, "little")]
+
+
 def test_numbers_of_odd_widths_are_widened(file, path):
     narrow, packed, brain = h5t.STD_I32LE.copy(), h5t.STD_I16LE.copy(), h5t.IEEE_F32LE.copy()
     narrow.set_size(3)

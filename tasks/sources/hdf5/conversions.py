@@ -70,9 +70,12 @@ def _conversion(kind: _Kind) -> Conversion:
 
 
 def _memory_type(kind: Any, dtype: np.dtype[Any]) -> Any:
-    """As h5py would make it, but with bitfields as they are, since it converts only some of them."""
-    if kind.get_class() == h5t.BITFIELD:
+    """As h5py would make it, but with bitfields and opaque values as they are: it converts only some."""
+    if kind.get_class() in (h5t.BITFIELD, h5t.OPAQUE):
         return kind
+    if kind.get_class() in (h5t.INTEGER, h5t.FLOAT) and dtype.kind == "V":
+        (memory := kind.copy()).set_order(h5t.ORDER_LE)
+        return memory
     if kind.get_class() == h5t.ARRAY and dtype.subdtype:
         return h5t.array_create(_memory_type(kind.get_super(), dtype.subdtype[0]), dtype.subdtype[1])
     if kind.get_class() == h5t.COMPOUND and dtype.fields:
@@ -96,10 +99,17 @@ def byte_bitfields(kind: Any) -> list[str]:
 
 
 def _widened(kind: Any) -> np.dtype[Any]:
-    """Integers of odd sizes, such as 24-bit samples, get the next size that NumPy has."""
+    """Integers of odd sizes, such as 24-bit samples, get the next size that NumPy has.
+
+    Numbers wider than any that it has stay as their bytes.
+    """
     match kind.get_class():
         case h5t.INTEGER if kind.get_size() not in (1, 2, 4, 8) and kind.get_precision() <= 64:
             return np.dtype(f"{'i' if kind.get_sign() else 'u'}{4 if kind.get_precision() <= 32 else 8}")
+        case h5t.INTEGER | h5t.FLOAT:
+            with contextlib.suppress(TypeError, ValueError):
+                return kind.dtype
+            return np.dtype(f"V{kind.get_size()}")
         case h5t.COMPOUND:
             names = [kind.get_member_name(member).decode() for member in range(kind.get_nmembers())]
             return np.dtype(list(zip(names, map(_widened, _parts(kind)), strict=True)))

@@ -135,6 +135,8 @@ class Files:
         info = group.id.links.get_info(link)
         if info.type == h5l.TYPE_HARD:
             return group.file.paths[info.u]
+        if info.type not in (h5l.TYPE_SOFT, h5l.TYPE_EXTERNAL):
+            return "an unknown target"
         value = group.id.links.get_val(link)
         return to_text(value if info.type == h5l.TYPE_SOFT else b"::".join(value))
 
@@ -156,6 +158,8 @@ class Files:
             raise Unreachable(_CYCLE)
         if info.type == h5l.TYPE_SOFT:
             return self.walk(group, group.id.links.get_val(name), hops)
+        if info.type != h5l.TYPE_EXTERNAL:
+            raise Unreachable("only the program that wrote it knows its kind")
         file_name, path = group.id.links.get_val(name)
         return self.walk(self.open(group.file, os.fsdecode(file_name)).root, path, hops)
 
