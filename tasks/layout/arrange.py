@@ -1,5 +1,6 @@
 """Decide what a row is from the surveys of all files, whatever their order."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -39,9 +40,7 @@ class Arranger:
         if undecoded := _disputed(census.units):
             census = self._count(census.pattern, undecoded)._replace(are_siblings=census.are_siblings)
         decision = self._choose_rows(census, is_free)
-        decision = replace(
-            decision, meanings=_meanings(census.units, decision, dict.fromkeys(undecoded, STORED))
-        )
+        decision = _with_marks(census.units, decision, dict.fromkeys(undecoded, STORED))
         self._check_columns(census, decision)
         return Layout(
             describe.sentence(decision, census.units),
@@ -101,7 +100,7 @@ class Arranger:
             decision = replace(
                 decision, columns=lengths.columns, mains=(*decision.mains, *dict.fromkeys(leads))
             )
-        decision = replace(decision, meanings=_meanings(cohorts, decision, meanings, named))
+        decision = _with_marks(cohorts, decision, meanings, named)
         fresh = [
             role for role in describe.roles(decision, cohorts, census.outside) if not is_settled(role.name)
         ]
@@ -157,15 +156,21 @@ def _disputed(cohorts: Sequence[Cohort]) -> frozenset[str]:
     return frozenset(name for name, meanings in seen.items() if len(meanings) > 1)
 
 
-def _meanings(
+def _with_marks(
     cohorts: Sequence[Cohort], decision: Decision, known: dict[str, str], settled: Collection[str] = ()
-) -> tuple[tuple[str, str], ...]:
-    found = {
-        member.name: member.marks.meaning
-        for cohort in cohorts
-        for member, part in zip(cohort.members, decision.parts(cohort.members, is_unit=True), strict=True)
-        if part in ("column", "attached")
-        and member.marks.meaning not in ("", ANY_MEANING)
-        and member.name not in settled
-    }
-    return tuple(sorted((found | known).items()))
+) -> Decision:
+    """Record what each column means and how its axes are ordered, which later files must keep to."""
+    meanings: dict[str, str] = {}
+    orders = Counter[tuple[str, tuple[str, ...]]]()
+    for cohort in cohorts:
+        for member, part in zip(cohort.members, decision.parts(cohort.members, is_unit=True), strict=True):
+            if part not in ("column", "attached") or member.name in settled:
+                continue
+            if member.marks.meaning not in ("", ANY_MEANING):
+                meanings[member.name] = member.marks.meaning
+            if len(member.marks.axes) > 1:
+                orders[member.name, member.marks.axes] += cohort.count
+    axes = dict(order for order, _ in reversed(orders.most_common())) | dict(decision.axes)
+    return replace(
+        decision, meanings=tuple(sorted((meanings | known).items())), axes=tuple(sorted(axes.items()))
+    )

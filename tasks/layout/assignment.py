@@ -51,6 +51,7 @@ def assign(form: bytes, decision: Decision, is_unit: bool = True) -> Assignment:
     fault = (
         _unreadable(members)
         or _other_meaning([members[place] for place in columns.values()], decision)
+        or _transposed([members[place] for place in columns.values()], decision)
         or (_stranger(members, decision) if is_unit else "")
     )
     return Assignment(members, columns, attached, constants, rows_slot, fault, uneven)
@@ -78,6 +79,18 @@ def _other_meaning(columns: list[Member], decision: Decision) -> str:
             return (
                 f"{member.name!r} cannot be decoded as it was in the rows already stored "
                 f"({member.marks.note or 'it is a plain value here'}): convert all the files together"
+            )
+    return ""
+
+
+def _transposed(columns: list[Member], decision: Decision) -> str:
+    usual = dict(decision.axes)
+    for member in columns:
+        ours, theirs = member.marks.axes, usual.get(member.name, ())
+        if ours != theirs and sorted(ours) == sorted(theirs) and all(ours):
+            return (
+                f"{member.name!r} has the dimensions ({', '.join(ours)}) but ({', '.join(theirs)}) "
+                "in other files: transpose it, or convert it apart"
             )
     return ""
 

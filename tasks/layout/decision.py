@@ -22,6 +22,7 @@ class Decision(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True)
     table: str = ""  # How the names of all those begin, which their columns do without.
     demoted: frozenset[str] = frozenset()  # Attributes that would be columns if one type held them.
     meanings: tuple[tuple[str, str], ...] = ()  # Of the columns that are not plain values.
+    axes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # Of the columns that name several, as most units do.
 
     @property
     def undecoded(self) -> frozenset[str]:

@@ -37,9 +37,14 @@ class Marks(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, ca
     convention: str = ""
     note: str = ""  # For the plan: what was done, or why nothing was.
     use: Use = ""
-    axis: str = ""  # The name of its first axis.
+    axes: tuple[str, ...] = ()  # Their names, as far as they are known.
     label: str = ""  # Its name within its table, which ends its path.
     meaning: str = ""  # Values with different meanings never share a column.
+
+    @property
+    def axis(self) -> str:
+        """The name of the first."""
+        return self.axes[0] if self.axes else ""
 
 
 UNMARKED = Marks()
@@ -104,7 +109,7 @@ class Variable(msgspec.Struct, frozen=True, gc=False):
     def but(self, **changes: Any) -> Variable:
         return msgspec.structs.replace(self, **changes)
 
-    def marked(self, **changes: str) -> Variable:
+    def marked(self, **changes: Any) -> Variable:
         return self.but(marks=msgspec.structs.replace(self.marks, **changes))
 
 

@@ -207,3 +207,21 @@ def test_packing_applies_in_plain_hdf5_too(tmp_path, out):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("v", data=np.arange(3000, dtype=">i2"), chunks=(100,)).attrs["scale_factor"] = 0.5
     assert_array_equal(convert(tmp_path / "a.h5", out, shard_size=5000)["v"], np.arange(3000) / 2)
+
+
+@pytest.mark.parametrize("order", ["time x y", "x time y"])
+def test_a_file_with_its_dimensions_in_another_order_fails_by_name(tmp_path, out, order):
+    values = np.arange(27.0).reshape(3, 3, 3)
+    for name, dimensions in (("a", order), ("b", "time y x"), ("c", "time y x")):
+        write_nc(tmp_path / f"in/{name}.nc", {"t": (dimensions, values, {})})
+    with pytest.raises(ShardmillError, match=r"a\.nc: 't' has the dimensions .* but \(time, y, x\)"):
+        convert(tmp_path / "in", out)
+    assert len(convert(tmp_path / "in", out, on_error="skip")) == 6
+    write_nc(tmp_path / "d.nc", {"t": (order, values, {})})
+    with pytest.raises(ShardmillError, match=r"d\.nc: 't' has the dimensions"):
+        convert(tmp_path / "d.nc", out, mode="append")
+
+
+def test_a_map_whose_dimensions_are_only_named_is_one_row(tmp_path, out):
+    path = write_nc(tmp_path / "a.nc", {"height": ("lat lon", np.ones((6, 8)), {})})
+    assert convert(path, out)["height"].shape == (1, 6, 8)

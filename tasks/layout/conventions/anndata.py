@@ -30,8 +30,8 @@ def apply(inventory: Inventory) -> None:
         along = {each.path for name in _BY_OBSERVATION for each in inventory.under(join_path(root, name))}
         for dataset in inventory.datasets_under(root):
             is_row = dataset.path in along and not inventory.current(dataset)[0].marks.use
-            marks = {"use": "rows", "axis": "observation"} if is_row else {"use": "aside", "axis": ""}
-            inventory.remark(dataset, convention=NAME, **marks)
+            use, axes = ("rows", ("observation",)) if is_row else ("aside", ())
+            inventory.remark(dataset, convention=NAME, use=use, axes=axes)
 
 
 def _is_unmarked_root(inventory: Inventory) -> bool:

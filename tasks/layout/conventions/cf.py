@@ -30,6 +30,7 @@ _PACKING = ("scale_factor", "add_offset")
 
 _PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
 _CLASH_PREFIX = "_nc4_non_coord_"  # For a variable that has a dimension's name but is not its coordinate.
+_MAP_AXES = ("lat", "lon", "latitude", "longitude")
 _HORIZONTAL = ("latitude", "longitude", "x_coordinate", "y_coordinate")
 
 
@@ -53,8 +54,8 @@ def apply(inventory: Inventory) -> None:
         except Undecodable as reason:
             inventory.keep_stored(variable, NAME, str(reason))
         if axes := file.dimensions.get(variable.path):
-            axis = axes[0].rpartition("/")[2]
-            inventory.remark(variable, convention=NAME, axis=axis, use=file.use(variable.path))
+            names = tuple(axis.rpartition("/")[2] for axis in axes)
+            inventory.remark(variable, convention=NAME, axes=names, use=file.use(variable.path))
 
 
 class _File:
@@ -96,11 +97,12 @@ class _File:
         first = axes[0]
         if first == path:
             return "coordinate"
-        axis = inventory.text(first, "axis").upper()
-        if first in self.time_units or axis == "T" or first.rpartition("/")[2].lower() == "time":
+        axis, name = inventory.text(first, "axis").upper(), first.rpartition("/")[2].lower()
+        if first in self.time_units or axis == "T" or name == "time":
             return "rows"
         is_horizontal = (
             axis in ("X", "Y")
+            or name in _MAP_AXES
             or inventory.text(first, "standard_name").endswith(_HORIZONTAL)
             or inventory.text(first, "units").lower().endswith(("_north", "_east"))
         )

@@ -99,7 +99,7 @@ class Inventory:
     def replace(self, old: Variable, *new: Variable) -> None:
         self._replaced[old.path, old.attribute] = list(new)
 
-    def remark(self, old: Variable, **marks: str) -> None:
+    def remark(self, old: Variable, **marks: Any) -> None:
         """Change the marks of a variable, or of those that have replaced it."""
         self.replace(old, *(each.marked(**marks) if each.stored else each for each in self.current(old)))
 

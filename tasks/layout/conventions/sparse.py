@@ -157,7 +157,7 @@ def _apply_to(
 ) -> None:
     """10x Genomics keeps a column for each barcode, which is the row that its users want."""
     order = "csr" if barcodes else "".join(map(str, inventory.read(form)))
-    marks = Marks(NAME, NOTE, "rows", "barcode" if barcodes else "")
+    marks = Marks(NAME, NOTE, "rows", ("barcode",) if barcodes else ())
     others = inventory.datasets_under(group)
     if order in ("csr", "csc") and decode(
         inventory, group, shape[::-1] if barcodes else shape, is_by_column=order == "csc", marks=marks
