@@ -46,6 +46,15 @@ def test_links_that_dangle_or_form_a_cycle_are_recorded(file, path):
     }
 
 
+def test_a_link_of_a_programs_own_kind_is_recorded(path):
+    with h5py.File(path, "w", libver="earliest") as file:
+        file["custom"] = h5py.ExternalLink("b.h5", "/x")
+    path.write_bytes(path.read_bytes().replace(b"\x40\x06custom", b"\xbb\x06custom"))
+    assert unfollowed(path) == {
+        "custom": ("an unknown target", "only the program that wrote it knows its kind")
+    }
+
+
 def test_no_link_leads_out_of_the_inputs_folder(file, path, tmp_path):
     outside = write_h5(tmp_path / "private.h5", {"x": VALUES})
     (path.parent / "alias.h5").symlink_to(outside)
