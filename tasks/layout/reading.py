@@ -1,6 +1,7 @@
 """Read a split as batches of rows and as constants."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,22 @@ class _Unit(NamedTuple):
     def attached(self, name: str) -> Variable | None:
         place = self.assignment.attached.get(name)
         return None if place is None else self.variables[place]
+
+    def has(self, name: str) -> bool:
+        return name in self.assignment.columns or name in self.assignment.attached
+
+
+class _Field(NamedTuple):
+    column: pa.Array
+    is_held: arrays.Mask  # For each unit.
+
+
+def _struct(lengths: list[int], fields: dict[str, _Field]) -> _Field:
+    """It is null for a unit that has none of its fields, as it would be if that unit were read alone."""
+    is_held = np.logical_or.reduce([field.is_held for field in fields.values()])
+    absent = None if is_held.all() else np.repeat(~is_held, lengths)
+    columns = {name: field.column for name, field in fields.items()}
+    return _Field(arrays.record(columns, sum(lengths), absent), is_held)
 
 
 class PortionReader:
@@ -118,7 +135,7 @@ class PortionReader:
                     columns, attached, range(start, stop, step - step % chunk or step)
                 ):
                     start += count
-                    yield self._rows(batch, [(unit.source, count)], count)
+                    yield self._rows(batch, [unit], [count])
             except StepTooLong as error:
                 step = error.step
 
@@ -156,11 +173,17 @@ class PortionReader:
         for name, row in self._outside.items():
             if name not in batch:
                 batch[name] = row.take(arrays.wrap(np.zeros_like(owners)))
-        return self._rows(batch, [(unit.source, unit.rows) for unit in units], len(owners))
+        return self._rows(batch, units, lengths)
 
-    def _rows(self, columns: dict[str, pa.Array], runs: Sequence[tuple[str, int]], count: int) -> Rows:
+    def _rows(self, columns: dict[str, pa.Array], units: list[_Unit], lengths: list[int]) -> Rows:
+        runs, count = [(unit.source, rows) for unit, rows in zip(units, lengths, strict=True)], sum(lengths)
         if self._nested:
-            columns = nest(columns, lambda fields: arrays.record(fields, count))
+            fields = {
+                name: _Field(column, np.array([name in self._outside or unit.has(name) for unit in units]))
+                for name, column in columns.items()
+            }
+            nested = nest(fields, functools.partial(_struct, lengths))
+            columns = {name: field.column for name, field in nested.items()}
         if not columns:
             return Rows(pa.RecordBatch.from_struct_array(arrays.record({}, count)), runs)
         return Rows(pa.RecordBatch.from_arrays(list(columns.values()), list(columns)), runs)

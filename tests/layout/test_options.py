@@ -227,3 +227,12 @@ def test_sliced_units_with_optional_columns_come_back_as_written(tmp_path_factor
         assert (ds[place]["id"][0], ds[place]["_source"]) == (n, f"f.h5::u{n}")
         assert ds[place].get("x") is None if row is None else np.array_equal(ds[place]["x"], row)
     assert verify(folder / "out") == []
+
+
+@pytest.mark.parametrize("shard_size", [None, 40])
+@pytest.mark.parametrize("rows", ["whole", "slices"])
+def test_a_nested_group_that_a_unit_lacks_is_null_however_units_are_batched(tmp_path, out, rows, shard_size):
+    names = ["e1/x", "e1/obs/q", "e2/x", "e3/x", "e3/obs/q"]
+    path = write_h5(tmp_path / "a.h5", {name: np.ones((1, 4)) for name in names})
+    ds = convert(path, out, groups="e*", rows=rows, nest=True, shard_size=shard_size)
+    assert ds.to_arrow()["obs"].is_null().to_pylist() == [False, True, False]
