@@ -6,7 +6,7 @@ Paths have no leading slash, and the root's is empty.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import msgspec
 import pyarrow as pa
@@ -16,6 +16,9 @@ from shardmill.storage.conform import conform, type_of
 from shardmill.storage.files import InputFile
 from shardmill.storage.types import LONG_DOUBLE, Record, Tensor, Type
 from shardmill.storage.unify import unify
+
+# By the names that lead to a field of nested compounds. With none, it is the cell itself.
+Disguises: TypeAlias = dict[tuple[str, ...], Literal["bitfield", "time"]]
 
 
 class Array(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -88,9 +91,9 @@ class Tree(ABC):
         """
         return join([flatten(self.whole(array), array.element, array.shape or ()) for array in arrays])
 
-    def bitfields(self, array: Array) -> list[str]:
-        """The top-level fields stored as 8-bit bitfields, which read as uint8; "" stands for the cell."""
-        return []
+    def disguises(self, array: Array) -> Disguises:
+        """The fields that read as integers but are stored as something else."""
+        return {}
 
     @classmethod
     def narrow(cls, array: Array, start: int, stop: int) -> Array:

@@ -160,3 +160,16 @@ def test_pytables_gives_its_own_values_and_no_indexes(tmp_path, out):
     for name in rows.dtype.names:
         assert_array_equal(ds["events"][name], rows[name], strict=True)
     assert (ds["words"].tolist(), ds["raw"].tolist(), ds.constants("a.h5")) == (["é", "b"], ["x", "y"], {})
+
+
+def test_pytables_times_and_nested_bools_are_as_pytables_reads_them(tmp_path, out):
+    inner = {"on": tables.BoolCol(pos=0), "span": tables.Time64Col(shape=2, pos=1)}
+    with tables.open_file(tmp_path / "a.h5", "w") as file:
+        table = file.create_table("/", "log", {"day": tables.Time32Col(), "inner": inner})
+        table.append([(1_600_000_000, (True, [1_600_000_000.25, -7.5])), (-5, (False, [0, 0.000001]))])
+        expected = table.read()
+    found = convert(tmp_path / "a.h5", out)["log"]
+    assert_array_equal(found["day"], expected["day"].astype("M8[s]"), strict=True)
+    assert_array_equal(found["inner"]["on"], expected["inner"]["on"], strict=True)
+    microseconds = np.round(expected["inner"]["span"] * 1e6).astype("i8")
+    assert_array_equal(found["inner"]["span"], microseconds.astype("M8[us]"), strict=True)

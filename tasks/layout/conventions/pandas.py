@@ -14,7 +14,7 @@ from shardmill.storage.types import NULL, TEXT, Record, Type, arrow_type, scalar
 from shardmill.tasks.layout.conventions.columns import Column, category_type, cell_type
 from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, is_readable
 from shardmill.tasks.layout.conventions.pickles import Call, looks_pickled, read_plain
-from shardmill.tasks.layout.conventions.pytables import PICKLE_NOTE, as_pickle, with_bools
+from shardmill.tasks.layout.conventions.pytables import PICKLE_NOTE, as_pickle, meant_type
 from shardmill.tasks.layout.variables import Decoder, Marks, Variable, join_path
 
 NAME = "pandas"
@@ -156,7 +156,7 @@ class _Frame:
 
     def _meant(self, dataset: Variable) -> Type:
         dtype = self._inventory.text(dataset.path, "value_type") or self._inventory.text(dataset.path, "kind")
-        return _element(with_bools(self._inventory, dataset), dtype, self._plain(dataset.path, "tz"))
+        return _element(meant_type(self._inventory, dataset), dtype, self._plain(dataset.path, "tz"))
 
     def _fixed_frame(self) -> list[str]:
         self._fixed_index("axis1")

@@ -1,14 +1,16 @@
-"""PyTables: its indexes and marks are left out, and its bools, strings and pickles are told from numbers."""
+"""PyTables: its indexes and marks are left out, and its bools, times, text and pickles are decoded."""
 
+import functools
 import itertools
 import re
 
+import numpy as np
 import pyarrow as pa
 
 from shardmill.storage import arrays
 from shardmill.storage.conform import conform
-from shardmill.storage.encode import binaries, texts
-from shardmill.storage.types import BYTES, TEXT, List, Record, Tensor, Type, innermost, scalar
+from shardmill.storage.encode import binaries, shape_rows, texts
+from shardmill.storage.types import BYTES, TEXT, List, Record, Tensor, Type, arrow_type, scalar
 from shardmill.tasks.layout.conventions.inventory import Inventory, is_readable, numbers
 from shardmill.tasks.layout.conventions.pickles import looks_pickled
 from shardmill.tasks.layout.variables import Decoder, Variable
@@ -21,6 +23,12 @@ _MARKS = re.compile(
     r"CLASS|VERSION|FLAVOR|EXTDIM|NROWS|FILTERS|AUTO_INDEX|PSEUDOATOM|PYTABLES_FORMAT_VERSION|FIELD_\d+_(NAME|FILL)"
 )
 _BOOL, _UINT8, _UINT32 = scalar(pa.bool_()), scalar(pa.uint8()), scalar(pa.uint32())
+_INT32, _INT64 = scalar(pa.int32()), scalar(pa.int64())
+_DISGUISED: dict[Type, tuple[str, Type]] = {
+    _UINT8: ("bitfield", _BOOL),
+    _INT32: ("time", scalar(pa.timestamp("s"))),
+    _INT64: ("time", scalar(pa.timestamp("us"))),
+}
 _ATOMS = {"object": List(_UINT8), "vlstring": List(_UINT8), "vlunicode": List(_UINT32)}
 
 
@@ -45,11 +53,29 @@ class Strings(Decoder, frozen=True):
         return (texts if variable.element == TEXT else binaries)([row.tobytes() for row in rows])
 
 
-class Bools(Decoder, frozen=True):
-    """Bools from bytes, wherever the variable's type has them."""
+class Atoms(Decoder, frozen=True):
+    """Bools and times from integers, wherever the variable's type has them."""
 
     def convert(self, cells: pa.Array, variable: Variable, *, check: bool) -> pa.Array:
-        return conform(cells, variable.element)
+        return _restored(cells, variable.stored[0].element, variable.element)
+
+
+def _restored(cells: pa.Array, stored: Type, meant: Type) -> pa.Array:
+    if stored == meant:
+        return cells
+    if isinstance(stored, Record) and isinstance(meant, Record):
+        kinds = dict(meant.fields)
+        fields = {name: _restored(cells.field(name), kind, kinds[name]) for name, kind in stored.fields}
+        return arrays.record(fields, len(cells))
+    if isinstance(stored, Tensor) and isinstance(meant, Tensor):
+        flat = arrays.fixed_values(cells, len(stored.shape))
+        return shape_rows(_restored(flat, stored.element, meant.element), len(cells), stored.shape)
+    if meant == _BOOL:
+        return conform(cells, meant)
+    counts = numbers(cells).astype(np.int64)
+    if stored == _INT64:  # Its halves are the seconds and the microseconds.
+        counts = (counts >> 32) * 1_000_000 + counts.astype(np.int32)
+    return arrays.wrap(counts).view(arrow_type(meant))
 
 
 def apply(inventory: Inventory) -> None:
@@ -82,9 +108,10 @@ def as_pickle(variable: Variable) -> Variable:
 def _decode_dataset(inventory: Inventory, dataset: Variable) -> None:
     atom = inventory.text(dataset.path, "PSEUDOATOM")
     if _ATOMS.get(atom) != dataset.element:
-        element = with_bools(inventory, dataset)
+        element = meant_type(inventory, dataset)
         if element != dataset.element:
-            inventory.replace(dataset, dataset.but(element=element, decoder=Bools()).marked(convention=NAME))
+            decoded = dataset.but(element=element, decoder=Atoms())
+            inventory.replace(dataset, decoded.marked(convention=NAME, note="bools and times decoded"))
     elif atom == "object":
         inventory.replace(dataset, as_pickle(dataset))
     else:
@@ -92,16 +119,16 @@ def _decode_dataset(inventory: Inventory, dataset: Variable) -> None:
         inventory.replace(dataset, decoded.marked(convention=NAME, note="decoded as text"))
 
 
-def with_bools(inventory: Inventory, dataset: Variable) -> Type:
-    """The type of a dataset's cells, given that PyTables stores a bool as a bitfield."""
-    element = dataset.element
-    fields: dict[str, Type] = dict(element.fields) if isinstance(element, Record) else {"": element}
-    if _UINT8 not in map(innermost, fields.values()):
-        return element
-    for name in inventory.tree.bitfields(dataset.stored[0]):
-        kind = fields[name]
-        if isinstance(kind, Tensor) and kind.element == _UINT8:
-            fields[name] = Tensor(_BOOL, kind.shape)
-        elif kind == _UINT8:
-            fields[name] = _BOOL
-    return Record.of(fields) if isinstance(element, Record) else fields[""]
+def meant_type(inventory: Inventory, dataset: Variable) -> Type:
+    """The type of a dataset's cells, given how PyTables stores bools and times."""
+    disguises = functools.cache(lambda: inventory.tree.disguises(dataset.stored[0]))
+
+    def meant(kind: Type, names: tuple[str, ...]) -> Type:
+        if isinstance(kind, Record):
+            return Record.of({name: meant(field, (*names, name)) for name, field in kind.fields})
+        if isinstance(kind, Tensor):
+            return Tensor(meant(kind.element, names), kind.shape)
+        disguise, plain = _DISGUISED.get(kind, ("", kind))
+        return plain if disguise and disguises().get(names) == disguise else kind
+
+    return meant(dataset.element, ())

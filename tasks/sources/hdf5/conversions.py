@@ -16,6 +16,7 @@ from shardmill.tasks.sources.hdf5.limits import DEEPEST_TYPE
 from shardmill.tasks.sources.hdf5.names import to_text
 from shardmill.tasks.sources.hdf5.objects import follow_objects
 from shardmill.tasks.sources.hdf5.places import Datatype, Unexpected
+from shardmill.tasks.sources.tree import Disguises
 
 
 class Conversion(NamedTuple):
@@ -88,14 +89,17 @@ def _memory_type(kind: Any, dtype: np.dtype[Any]) -> Any:
     return h5t.py_create(dtype)
 
 
-def byte_bitfields(kind: Any) -> list[str]:
-    """The members of a compound that are 8-bit bitfields or arrays of them; "" if the type itself is."""
+def disguised_fields(kind: Any, names: tuple[str, ...] = ()) -> Disguises:
     if kind.get_class() == h5t.ARRAY:
-        return byte_bitfields(kind.get_super())
+        return disguised_fields(kind.get_super(), names)
     if kind.get_class() == h5t.COMPOUND:
-        names = map(to_text, map(kind.get_member_name, range(kind.get_nmembers())))
-        return [name for name, part in zip(names, _parts(kind), strict=True) if byte_bitfields(part) == [""]]
-    return [""] if kind.get_class() == h5t.BITFIELD and kind.get_size() == 1 else []
+        found: Disguises = {}
+        for member, part in enumerate(_parts(kind)):
+            found |= disguised_fields(part, (*names, to_text(kind.get_member_name(member))))
+        return found
+    if kind.get_class() == h5t.BITFIELD:
+        return {names: "bitfield"}
+    return {names: "time"} if kind.get_class() == h5t.TIME else {}
 
 
 def _widened(kind: Any) -> np.dtype[Any]:

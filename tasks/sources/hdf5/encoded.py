@@ -59,6 +59,11 @@ class _Parser:
             raise Unexpected
         return _number("i" if flags & _SIGNED else "u", flags, size)
 
+    def bitfield(self, _version: int, flags: int, size: int) -> Stored:
+        """All its bits are kept, however few it says that it uses: one, for a bool of PyTables."""
+        self._take("HH")
+        return _number("u", flags, size)
+
     def real(self, _version: int, flags: int, size: int) -> Stored:
         sign_last_and_leading_one = 8 * size - 1 << 8 | 0x20
         if self._take("HHBBBBI") != _IEEE[size] or flags & _FLOAT_FORM != sign_last_and_leading_one:
@@ -141,7 +146,7 @@ _CLASSES: dict[int, Callable[[_Parser, int, int, int], Stored]] = {
     1: _Parser.real,
     2: _Parser.time,
     3: _Parser.string,
-    4: _Parser.integer,  # A bitfield.
+    4: _Parser.bitfield,
     5: _Parser.opaque,
     6: _Parser.compound,
     8: _Parser.enum,

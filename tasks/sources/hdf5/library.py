@@ -11,7 +11,7 @@ from h5py import h5a, h5d, h5g, h5l, h5s, h5t
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
-from shardmill.tasks.sources.hdf5.conversions import byte_bitfields, conversion_of, datatype_of
+from shardmill.tasks.sources.hdf5.conversions import conversion_of, datatype_of, disguised_fields
 from shardmill.tasks.sources.hdf5.errors import NoSuchPath
 from shardmill.tasks.sources.hdf5.external import segments
 from shardmill.tasks.sources.hdf5.filters import can_undo
@@ -35,7 +35,7 @@ from shardmill.tasks.sources.hdf5.places import (
 )
 from shardmill.tasks.sources.hdf5.readers import AttributeReader, ExternalReader, Reader, TransposedReader
 from shardmill.tasks.sources.hdf5.virtual import Checker, prepare
-from shardmill.tasks.sources.tree import Group, Link
+from shardmill.tasks.sources.tree import Disguises, Group, Link
 
 _MOST_LISTED_CHUNKS = 250_000
 
@@ -127,8 +127,8 @@ class Library:
         name = to_bytes(attribute, functools.partial(h5a.exists, found.id))
         return found._replace(id=h5a.open(found.id, name))
 
-    def bitfields(self, path: str, attribute: str | None) -> list[str]:
-        return byte_bitfields(self._item(path, attribute).id.get_type())
+    def disguises(self, path: str, attribute: str | None) -> Disguises:
+        return disguised_fields(self._item(path, attribute).id.get_type())
 
     def reader(self, path: str, attribute: str | None, *, is_transposed: bool) -> Reader:
         found = self._item(path, attribute)

@@ -36,7 +36,7 @@ from shardmill.tasks.sources.hdf5.places import (
 from shardmill.tasks.sources.hdf5.sampling import affordable, guess_pointed_bytes, sample_pointed_bytes
 from shardmill.tasks.sources.hdf5.superblock import read_superblock
 from shardmill.tasks.sources.hdf5.windows import Budget, Demand, ReadRows, blocks, demand_of
-from shardmill.tasks.sources.tree import Array, Group, Link, Tree, join
+from shardmill.tasks.sources.tree import Array, Disguises, Group, Link, Tree, join
 
 
 class _Reader(NamedTuple):
@@ -162,11 +162,11 @@ class Hdf5Tree(Tree):
                 return to_column(values, self._heap.follow)
         return join([self._cells(array) for array in arrays])
 
-    def bitfields(self, array: Array) -> list[str]:
+    def disguises(self, array: Array) -> Disguises:
         if is_enum_table(array.attribute):
-            return []
+            return {}
         with Explained(_label(array)):
-            return self._catalog.library.bitfields(array.path, array.attribute)
+            return self._catalog.library.disguises(array.path, array.attribute)
 
     @classmethod
     def narrow(cls, array: Array, start: int, stop: int) -> Array:
