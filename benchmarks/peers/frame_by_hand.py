@@ -1,12 +1,10 @@
 """A frame's NumPy written by hand, a file to a process: frame_by_hand.py INPUT OUTPUT"""
 
-import multiprocessing
-import sys
 from pathlib import Path
 
 import h5py
 import pyarrow as pa
-from script import to_arrow
+from script import run, to_arrow
 
 BLOCK_BYTES = 2 << 20  # As ours are. Blocks that outgrow the processor's cache would slow this script.
 
@@ -26,7 +24,4 @@ def convert(source: Path, target: Path) -> None:
 
 
 if __name__ == "__main__":
-    sources, output = sorted(Path(sys.argv[1]).iterdir()), Path(sys.argv[2])
-    output.mkdir()
-    with multiprocessing.Pool() as pool:
-        pool.starmap(convert, [(source, output / f"{source.stem}.arrow") for source in sources])
+    run(convert)

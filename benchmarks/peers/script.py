@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import h5py
@@ -42,8 +43,12 @@ def convert(source: Path, target: Path) -> None:
         writer.close()
 
 
-if __name__ == "__main__":
+def run(convert_file: Callable[[Path, Path], None]) -> None:
     sources, output = sorted(Path(sys.argv[1]).iterdir()), Path(sys.argv[2])
     output.mkdir()
     with multiprocessing.Pool() as pool:
-        pool.starmap(convert, [(source, output / f"{source.stem}.arrow") for source in sources])
+        pool.starmap(convert_file, [(source, output / f"{source.stem}.arrow") for source in sources])
+
+
+if __name__ == "__main__":
+    run(convert)
