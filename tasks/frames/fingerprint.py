@@ -4,10 +4,12 @@ The code that is loaded counts, not the text of its file, which may have changed
 """
 
 import argparse
+import contextlib
 import datetime
 import dis
 import enum
 import functools
+import importlib.util
 import numbers
 import os
 import re
@@ -25,18 +27,34 @@ _SHOWN = (*_PLAIN, os.PathLike, numbers.Number, datetime.date, datetime.timedelt
 _CONTAINERS = (dict, list, set)
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 
+_state: dict[int, Any] = {}  # Containers that a batch function has filled: caches and logs, not settings.
+
+
+def _is_library(file: str | None) -> bool:
+    return (
+        not file or file in ("built-in", "frozen") or file.startswith(_LIBRARIES) or "site-packages" in file
+    )
+
 
 class Fingerprinter:
     def __init__(self, function: Any) -> None:
         self._function = function
         self._home = getattr(function, "__module__", None)
-        # A container that is empty when the function is defined is its cache or its log, not a setting.
-        self._state: dict[int, Any] = {}
-        self._state = {id(item): item for item in self._walk() if isinstance(item, _CONTAINERS) and not item}
+        self._empty: list[Any] = []  # The containers that were empty at the last digest.
+
+    @contextlib.contextmanager
+    def noting_state(self) -> Iterator[None]:
+        """Around a call of the function."""
+        empty = [item for item in self._empty if not item]
+        try:
+            yield
+        finally:
+            _state.update({id(item): item for item in empty if item})
 
     def digest(self) -> str:
-        digest = xxhash.xxh3_64()
-        for item in self._walk():
+        digest, items = xxhash.xxh3_64(), list(self._walk())
+        self._empty = [item for item in items if isinstance(item, _CONTAINERS) and not item]
+        for item in items:
             if isinstance(item, np.ndarray) and not item.dtype.hasobject:
                 digest.update(f"{item.dtype}{item.shape}".encode() + item.tobytes())
             else:
@@ -51,20 +69,19 @@ class Fingerprinter:
             yield (item := waiting.pop())
             # Equal constants may be one object or several, so only what can form a cycle is walked once.
             is_new = isinstance(item, tuple | frozenset) or id(item) not in seen
-            if is_new and not isinstance(item, _PLAIN) and id(item) not in self._state:
+            if is_new and not isinstance(item, _PLAIN) and id(item) not in _state:
                 seen[id(item)] = item
                 waiting.extend(self._parts(item))
 
     def _is_own(self, module: str | None) -> bool:
-        file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-        is_library = not file or file.startswith(_LIBRARIES) or "site-packages" in file
+        is_library = _is_library(getattr(sys.modules.get(module or ""), "__file__", None))
         return module == self._home or not (is_library or (module or "").startswith("shardmill"))
 
     def _parts(self, item: Any) -> list[Any]:
         if isinstance(item, dict):
             return [*item.items()]
         if isinstance(item, list | tuple):
-            return [len(item), *item]
+            return [len(item), *item] if item else []
         if isinstance(item, set | frozenset):
             return sorted(repr(member) for member in item if isinstance(member, (*_PLAIN, tuple, enum.Enum)))
         if isinstance(item, np.ndarray):
@@ -85,7 +102,7 @@ class Fingerprinter:
         if isinstance(item, staticmethod | classmethod):
             return [item.__func__]
         if not self._is_own(getattr(item, "__module__", None)):
-            return [*wrapped, getattr(item, "__name__", None)]
+            return [*wrapped, getattr(item, "__name__", None), *_numbers_in(item)]
         if isinstance(item, types.FunctionType):
             return [item.__code__, item.__defaults__, item.__kwdefaults__, *self._named_by(item)]
         if isinstance(item, type):
@@ -106,8 +123,41 @@ class Fingerprinter:
             found[name] = None if cell == types.CellType() else cell.cell_contents
         attributes = dict.fromkeys(name for code in codes for name in code.co_names)
         values = [value for name, value in found.items() if name not in assigned]
+        values += _own_imports(instructions, function.__globals__.get("__package__"))
         for value in values:
             yield value
             if isinstance(value, types.ModuleType) and self._is_own(value.__name__):
                 members = [vars(value)[name] for name in attributes if name in vars(value)]
                 values.extend([member for member in members if not any(member is other for other in values)])
+
+
+def _numbers_in(item: Any) -> list[Any]:
+    """Of a library's object: a tensor's or a table's values, a network's weights, an estimator's fit."""
+    kind = type(item)
+    if hasattr(kind, "state_dict"):
+        return [item.state_dict()]
+    if hasattr(kind, "get_params"):
+        return [vars(item)]
+    with contextlib.suppress(TypeError, RuntimeError):  # Such as for a tensor that has no values.
+        if hasattr(kind, "to_dense") and hasattr(kind, "detach"):
+            dense = item.to_dense()
+            return [(dense.float() if "bfloat" in str(dense.dtype) else dense).numpy(force=True)]
+        if hasattr(kind, "__array__") and not hasattr(kind, "chunks"):  # Chunked arrays are files.
+            return [np.asarray(item), *map(list, getattr(item, "axes", ()))]
+    return []
+
+
+def _own_imports(instructions: list[dis.Instruction], package: str | None) -> Iterator[types.ModuleType]:
+    """The user's modules that the code imports as it runs."""
+    plain = [each for each in instructions if each.opname != "EXTENDED_ARG"]
+    for level, each in zip(plain, plain[2:], strict=False):
+        if each.opname == "IMPORT_NAME":
+            name = importlib.util.resolve_name("." * level.argval + each.argval, package)
+            top = name.partition(".")[0]
+            spec = (
+                getattr(sys.modules[top], "__spec__", None)
+                if top in sys.modules
+                else importlib.util.find_spec(top)
+            )
+            if spec and not _is_library(spec.origin) and top != "shardmill":
+                yield importlib.import_module(name)

@@ -1,5 +1,9 @@
 """Users' batch functions. A process runs only those that its own imports have registered."""
 
+import functools
+import os
+import sys
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -29,6 +33,7 @@ class _Registered:
 
 
 _registry: dict[str, _Registered] = {}
+_FIRST_PROCESS = os.getpid()
 
 
 def register(function: BatchFunction, name: str) -> None:
@@ -71,7 +76,7 @@ def fingerprint_of(name: str) -> str:
     return fingerprint
 
 
-def _function_for(step: Map) -> BatchFunction:
+def _entry_for(step: Map) -> _Registered:
     entry = _find(step.function)
     if step.fingerprint not in entry.known_as:
         if step.fingerprint != entry.fingerprinter.digest():
@@ -80,21 +85,32 @@ def _function_for(step: Map) -> BatchFunction:
                 "give every worker the same code and version of Python and restart it, or start a new job"
             )
         entry.known_as.add(step.fingerprint)
-    return entry.function
+    return entry
+
+
+@functools.lru_cache(maxsize=1)
+def _use_one_thread(*_once_for: object) -> None:
+    """OpenMP's threads do not survive a fork, and torch or scikit-learn would wait for them for ever."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    if threadpoolctl := sys.modules.get("threadpoolctl"):  # scikit-learn loads it.
+        threadpoolctl.threadpool_limits(1, "openmp")
 
 
 def apply_function(step: Map, columns: Mapping[str, pa.Array], count: int) -> dict[str, pa.Array]:
     """The columns that the function adds or replaces."""
-    function = _function_for(step)
+    if os.getpid() != _FIRST_PROCESS:
+        _use_one_thread(os.getpid(), threading.current_thread())
+    entry = _entry_for(step)
     batch = {name: to_numpy(column) for name, column in columns.items()}
     # Numbers are the function's to change. Other columns keep their exact type if it hands them back.
     lent = {name: values for name, values in batch.items() if not _is_numbers(values)}
     for values in lent.values():
-        if isinstance(values, np.ndarray):
-            values.flags.writeable = False
+        _freeze(values)
     given = {name: lent[name] if name in lent else values.copy() for name, values in batch.items()}
     try:
-        result = function(given, **step.arguments)
+        with entry.fingerprinter.noting_state():
+            result = entry.function(given, **step.arguments)
     except Exception as error:
         if is_transient(error):
             raise
@@ -113,6 +129,15 @@ def apply_function(step: Map, columns: Mapping[str, pa.Array], count: int) -> di
         for name, values in result.items()
         if name not in lent or values is not lent[name] or isinstance(values, dict)
     }
+
+
+def _freeze(values: Any) -> None:
+    """With the rows of a ragged column, as a change to one would be lost."""
+    if isinstance(values, np.ndarray):
+        values.flags.writeable = False
+        if values.dtype == object:
+            for row in values.flat:
+                _freeze(row)
 
 
 def _is_numbers(values: Any) -> bool:

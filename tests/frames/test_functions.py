@@ -131,6 +131,58 @@ def test_a_resumed_job_never_mixes_the_results_of_an_edited_function(inputs, out
     assert convert_frame(frame, out, shard_size=100, on_error="skip")["big"][1] == expected
 
 
+@pytest.mark.parametrize(
+    ("setting", "use"),
+    [
+        ("K = {{}}", "K['k']"),
+        ("K = []", "K[0]"),
+        ("import pandas; K = pandas.Series({{'k': {}}})", "K['k']"),
+        ("import torch; K = torch.tensor({}.0, requires_grad=True)", "K.item()"),
+        ("import torch; K = torch.nn.PReLU(init={}.0)", "K.weight.item()"),
+    ],
+)
+def test_a_changed_setting_is_an_edit_wherever_it_is_kept(setting, use):
+    found = set()
+    for gain in (2, 3, 2):
+        function = f"@sm.batch_function\ndef times(batch): return {{'big': batch['n'] * {use}}}"
+        kept = define(f"import shardmill as sm\n{setting.format(gain)}\n{function}")["K"]
+        if isinstance(kept, dict | list):  # Filled after the function is defined, as from a file of settings.
+            kept.update(k=gain) if isinstance(kept, dict) else kept.append(gain)
+        found.add(functions.fingerprint_of("times"))
+    assert len(found) == 2
+
+
+def test_an_edit_to_a_module_that_the_function_imports_as_it_runs_is_an_edit(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "late_helpers.py").write_text("GAIN = 2\ndef scale(n): return n * GAIN")
+
+    @sm.batch_function
+    def scaled(batch):
+        from late_helpers import scale
+
+        return {"big": scale(batch["n"])}
+
+    before = functions.fingerprint_of("scaled")
+    assert functions.fingerprint_of("scaled") == before
+    sys.modules["late_helpers"].GAIN = 3
+    assert functions.fingerprint_of("scaled") != before
+
+
+def test_a_change_in_place_to_a_ragged_row_is_refused_and_not_lost(tmp_path):
+    for length in (2, 3):
+        write_h5(tmp_path / f"in/{length}.h5", {"z": np.ones((4, length), "c8")})
+    convert(tmp_path / "in", tmp_path / "ragged")
+
+    @sm.batch_function
+    def doubled(batch):
+        for row in batch["z"]:
+            row *= 2
+        return batch
+
+    with pytest.raises(sm.UsageError, match="read-only"):
+        sm.read(tmp_path / "ragged").map_batches(doubled).head()
+
+
 def test_comments_and_state_are_no_edit(inputs, out):
     define(MODULE)
     frame = sm.read(inputs).map_batches("amplify")
@@ -143,7 +195,6 @@ def test_comments_and_state_are_no_edit(inputs, out):
 
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_a_script_with_no_guard_runs_its_own_functions(inputs, out, request, is_remote):
-    """Looking at rows on an object store leaves the script's process unable to fork."""
     location = upload(inputs, f"{request.getfixturevalue('bucket')}/in") if is_remote else str(inputs)
     script = f"""{MODULE}
 frame = sm.read({location!r}).map_batches(amplify, offset=1)
@@ -152,6 +203,21 @@ print(frame.convert({str(out)!r})["big"].tolist(), sm.verify({str(out)!r}, sourc
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "[1]\n[1, 11, 21, 31, 41] 5\n", done.stderr
+
+
+def test_a_function_can_use_torch_after_the_script_has_started_its_threads(inputs, out):
+    script = f"""
+import shardmill as sm, torch
+torch.set_num_threads(2)
+@sm.batch_function
+def embed(batch):
+    return {{"e": torch.ones(1 << 20).add(1)[: len(batch["n"])]}}
+frame = sm.read({str(inputs)!r}).map_batches(embed)
+frame.head()
+print(frame.convert({str(out)!r})["e"].sum(), torch.get_num_threads())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "10.0 2\n", done.stderr
 
 
 def test_a_frame_converts_from_a_pool_of_the_callers(inputs, out):
