@@ -1,5 +1,6 @@
 """The settings of a job."""
 
+import sys
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -18,6 +19,10 @@ class ReadOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
     reader_options: dict[str, str] = {}  # One reader's own, such as a CSV delimiter.
     steps: tuple[dict[str, Any], ...] = ()  # A frame's, as JSON: only a job that has some loads their types.
     sides: tuple["Side", ...] = ()  # What the readers "concat" and "zip" combine.
+
+    def __post_init__(self) -> None:
+        # msgspec leaves out a default only if it is that very object, and equal options must have one digest.
+        msgspec.structs.force_setattr(self, "rows", sys.intern(self.rows))
 
     @property
     def calls_functions(self) -> bool:

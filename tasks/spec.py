@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -59,12 +59,21 @@ def make_spec(action: Action, inputs: Inputs, output: Location, **keywords: Any)
 
 
 def locate(inputs: Inputs) -> tuple[str, ...]:
-    locations = tuple(map(absolute, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
+    is_many = isinstance(inputs, Iterable) and not isinstance(inputs, str | os.PathLike | Mapping)
+    locations = tuple(map(_location, inputs if is_many else [inputs]))  # type: ignore[arg-type]
     if not locations:
         raise UsageError("no input was given: name a file, a folder, a glob or a URL")
-    for location in locations:
-        check_name(location)
     return locations
+
+
+def _location(given: Any) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(
+            "an input is a path, a URL or a dataset, not rows: "
+            "store arrays with shardmill.write, and run a frame with its own convert"
+        )
+    check_name(location := absolute(given))
+    return location
 
 
 def check_name(path: str) -> None:

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+from msgspec.structs import replace
+
 from shardmill.frame.frame import Frame
+from shardmill.frame.record import Recording
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.frames.expression import Expr, as_expression, col
 from shardmill.tasks.frames.functions import register
+from shardmill.tasks.frames.tree import Step, decode_steps
 from shardmill.tasks.options import RunOptions, Side, WriteOptions
 from shardmill.tasks.spec import Inputs, locate, parse_options
 
@@ -21,7 +25,14 @@ def read(inputs: Inputs, **options: Any) -> Frame:
     """A frame over files or a dataset, with the read options of `convert`. Nothing is read yet."""
     if late := options.keys() & {*WriteOptions.__struct_fields__, *RunOptions.__struct_fields__}:
         raise UsageError(f"{min(late)} is not a read option: give it to the frame's convert or submit")
-    return Frame(Side(locate(inputs), parse_options(options)[0]))
+    first: list[Step] = []
+    if hasattr(type(inputs), "subset"):  # A dataset, whose module other inputs need not load.
+        from shardmill.frame.selection import location_and_steps
+
+        inputs, first = location_and_steps(inputs)  # type: ignore[arg-type]
+    given = parse_options(options)[0]
+    origin = Side(locate(inputs), replace(given, steps=()))
+    return Frame(Recording(origin, (*first, *decode_steps(given.steps))))
 
 
 def constant(value: Any) -> Expr:

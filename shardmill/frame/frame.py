@@ -15,8 +15,8 @@ from shardmill.storage.types import SOURCE_COLUMN, Schema, part_schema
 from shardmill.tasks.frames.expression import Expr
 from shardmill.tasks.frames.functions import BatchFunction, name_of
 from shardmill.tasks.frames.parse import parse
-from shardmill.tasks.frames.tree import Drop, Map, Rename, Select, Set, Where, decode_steps
-from shardmill.tasks.options import ReadOptions, Side
+from shardmill.tasks.frames.tree import Drop, Map, Rename, Select, Set, Where
+from shardmill.tasks.options import ReadOptions
 from shardmill.tasks.spec import JobSpec, Location, make_spec
 
 if TYPE_CHECKING:
@@ -34,11 +34,8 @@ class Frame:
     __slots__ = ("_recording",)
     _recording: Recording
 
-    def __init__(self, start: Side | Recording) -> None:
-        if isinstance(start, Side):
-            origin = Side(start.inputs, msgspec.structs.replace(start.read, steps=()))
-            start = Recording(origin, decode_steps(start.read.steps))
-        self._recording = start
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
 
     def __getitem__(self, key: Any) -> Any:
         """A column by its name, or a frame of the listed columns or of the rows where a mask is true."""
@@ -46,7 +43,7 @@ class Frame:
             return self._recording.column(key)
         if isinstance(key, Expr):
             return self.filter(key)
-        return Frame(self._recording.then(Select(column_names(key))))
+        return self.select(key)
 
     def __getattr__(self, name: str) -> Any:
         if hasattr(Frame, name) or (name.startswith("_") and name != SOURCE_COLUMN):
@@ -101,11 +98,23 @@ class Frame:
         condition = parse(condition) if isinstance(condition, str) else condition
         return Frame(self._recording.then(Where(self._recording.node(condition))))
 
+    def select(self, columns: str | Iterable[str]) -> Frame:
+        return Frame(self._recording.then(Select(column_names(columns))))
+
+    def assign(self, **columns: Any) -> Frame:
+        """A copy with these columns set in turn. As in pandas, a function is given the frame so far."""
+        frame = self.copy()
+        for name, value in columns.items():
+            frame[name] = value(frame) if callable(value) and not isinstance(value, Expr) else value
+        return frame
+
     def drop(self, columns: str | Iterable[str]) -> Frame:
         return Frame(self._recording.then(Drop(column_names(columns))))
 
     def rename(self, columns: Mapping[str, str]) -> Frame:
         """From each old name to its new one."""
+        if not isinstance(columns, Mapping):
+            raise UsageError("rename takes a dict, as in df.rename({'old': 'new'})")
         names = dict(zip(column_names(columns), column_names(columns.values()), strict=True))
         return Frame(self._recording.then(Rename(names)))
 
@@ -151,9 +160,10 @@ class Frame:
 
     def head(self, count: int = 5, *, format: FormatName = "numpy") -> Any:
         """The first rows, as one batch."""
+        from shardmill.dataset.formats import BatchFormat
         from shardmill.frame import rows
 
-        return rows.head(self._stream(), count, name=format)
+        return rows.head(self._stream(), count, BatchFormat(format))
 
     def batches(
         self,
@@ -163,15 +173,18 @@ class Frame:
         seed: int | None = None,
         buffer_size: int | str | None = None,
         drop_last: bool = False,
+        columns: Iterable[str] | None = None,
         format: FormatName = "numpy",
         dtype: Dtypes = None,
         pad: bool | float = False,
     ) -> Iterator[Any]:
         """One pass over the inputs, in this process. `shuffle` mixes rows within `buffer_size` bytes."""
+        from shardmill.dataset.formats import BatchFormat
         from shardmill.frame import rows
 
-        form = {"name": format, "dtype": dtype, "pad": pad}
-        return rows.batches(self._stream(), size, shuffle, seed, buffer_size, drop_last, **form)
+        stream = (self if columns is None else self.select(columns))._stream()
+        form = BatchFormat(format, dtype, pad)
+        return rows.batches(stream, size, shuffle, seed, buffer_size, drop_last, form)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Each row, as a dict."""

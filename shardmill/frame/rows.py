@@ -3,12 +3,12 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from shardmill.dataset.formats import BatchFormat
+from shardmill.dataset.formats import BatchFormat, check_names
 from shardmill.dataset.streams import SHUFFLE_BYTES, prefetched, rebatch, shuffled
 from shardmill.storage.conform import conform_batch
 from shardmill.storage.errors import UsageError
@@ -17,9 +17,9 @@ from shardmill.tasks.frames.stream import Stream, exactly_wider
 from shardmill.tasks.spec import parse_size
 
 
-def head(stream: Stream, count: int, **form: Any) -> Any:
+def head(stream: Stream, count: int, form: BatchFormat) -> Any:
     first = next(_regrouped(stream, count, iter), None) if count > 0 else None
-    return BatchFormat(**form).from_arrow(first or stream.no_rows())
+    return form.from_arrow(first or stream.no_rows())
 
 
 def batches(
@@ -29,14 +29,16 @@ def batches(
     seed: int | None,
     buffer_size: int | str | None,
     drop_last: bool,
-    **form: Any,
+    form: BatchFormat,
 ) -> Iterator[Any]:
     if size < 1:
         raise UsageError(f"a batch needs at least one row, not {size}")
+    if isinstance(form.dtype, Mapping):
+        check_names(form.dtype, dict(stream.schema.fields))
     buffer = parse_size(buffer_size) if isinstance(buffer_size, str) else buffer_size or SHUFFLE_BYTES
     mix = functools.partial(shuffled, seed=seed, buffer_size=max(1, buffer)) if shuffle else iter
     whole = (batch for batch in _regrouped(stream, size, mix) if len(batch) == size or not drop_last)
-    return map(BatchFormat(**form).from_arrow, prefetched(whole, 2))
+    return map(form.from_arrow, prefetched(whole, 2))
 
 
 def _regrouped(

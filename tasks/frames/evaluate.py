@@ -1,6 +1,7 @@
 """Evaluate an expression over a whole batch. Rows of one shape are evaluated together."""
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Iterable, Mapping
@@ -22,6 +23,8 @@ FAULTS = (ArithmeticError, IndexError, TypeError, ValueError)  # What NumPy rais
 
 _ROW_BYTES = 256 << 20
 _GROWTH = 16  # From uint8 to complex128.
+_RELATIONS = ("subtract", "divide", "less", "less_equal", "greater", "greater_equal", "equal")
+_STATISTICS = ("mean", "median", "min", "max", "sum", "std", "var", "quantile", "percentile")
 
 
 class NeedsRows(Exception):
@@ -59,6 +62,19 @@ def evaluate(node: Node, operands: Operands, count: int, gauge: Gauge | None) ->
         return _evaluate_groups(node, operands, np.arange(count)[:, None], count, gauge)
 
 
+def _refuse_column_statistic(node: Call, operands: Mapping[int, Value]) -> None:
+    """Whoever writes `a - a.mean()` for a column of scalars has pandas in mind, and would get zeros."""
+    for column, other in itertools.permutations(node.operands, 2):
+        value = operands.get(id(column))
+        if not value or value.absent or value.data.ndim > 1 or not isinstance(other, Call):
+            continue
+        if other.function.removeprefix("nan") in _STATISTICS and other.operands == (column,):
+            raise StepError(
+                f"`{describe(other)}` acts inside each row, where {describe(column)} is a single number: "
+                "for a figure over all rows, use shardmill.preprocessors or a dataset's summary()"
+            )
+
+
 def _evaluate_dense(node: Node, operands: Mapping[int, Value], count: int, gauge: Gauge | None) -> Value:
     return repeated(_compute(node, operands, count, gauge), count)
 
@@ -72,6 +88,8 @@ def _compute(node: Node, operands: Mapping[int, Value], count: int, gauge: Gauge
             return NULL if constant is None else Value(constant)
         return Value(constant[None][:count])
     assert isinstance(node, Call)
+    if gauge and node.function in _RELATIONS:
+        _refuse_column_statistic(node, operands)
     given = [_compute(operand, operands, count, gauge) for operand in node.operands]
     try:
         if gauge:

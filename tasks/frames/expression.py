@@ -13,11 +13,10 @@ import numpy as np
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.frames.describe import describe
 from shardmill.tasks.frames.operations import OPERATIONS
+from shardmill.tasks.frames.spellings import ALIASES, CLIP_KEYWORDS, FRAME_REMEDIES, METHODS, REMEDIES
 from shardmill.tasks.frames.tree import MAX_DEPTH, MAX_NODES, Call, Column, Literal, Node, literal
 
-_ALIASES = {"amin": "min", "amax": "max", "flatten": "ravel", "concat": "concatenate", "isna": "is_null"}
-_ALIASES |= {"fillna": "fill_null", "around": "round"}
-_SPREAD = ("reshape", "transpose")  # As methods, these take a shape or its numbers.
+_SPREAD = ("reshape", "transpose", "permute")  # As methods, these take a shape or its numbers.
 _USE_A_FUNCTION = "do that in a batch function"
 
 
@@ -113,12 +112,14 @@ class Expr:
         )
 
     def __call__(self, *arguments: Any, **options: Any) -> Expr:
-        raise UsageError(f"frames have no method {self!r}, so that names a column: see help(shardmill.Frame)")
+        remedy = FRAME_REMEDIES.get(repr(self), "see help(shardmill.Frame)")
+        raise UsageError(f"frames have no method {self!r}, so that names a column: {remedy}")
 
     def _no_values(self, *_: Any, **__: Any) -> NoReturn:
         raise UsageError(
             f"`{self!r}` has no values until its frame runs: see some with df.head(), count a row's with "
-            f".size or .shape[0], or {_USE_A_FUNCTION}"
+            f".size or .shape[0], index a table with shardmill.frame.constant(table)[column], "
+            f"or {_USE_A_FUNCTION}"
         )
 
     __iter__ = __len__ = __array__ = __float__ = __int__ = __contains__ = __setitem__ = _no_values
@@ -137,6 +138,9 @@ class _Member(Expr):
         self._owner, self._name = owner, name
 
     def __call__(self, *arguments: Any, **options: Any) -> Expr:
+        if method := METHODS.get(self._name):
+            _bound(self._name, method, (self._owner, *arguments), options)
+            return method(self._owner, *arguments, **options)
         if self._name in _SPREAD and len(arguments) > 1:
             arguments = (arguments,)
         return call(self._name, self._owner, *arguments, **options)
@@ -175,14 +179,12 @@ def as_expression(value: Any) -> Expr:
 def call(function: str, /, *arguments: Any, **keywords: Any) -> Expr:
     name = _canonical(function)
     operation = OPERATIONS[name]
-    signature = inspect.signature(operation.function)
     if name == "clip":
-        keywords = {key.removeprefix("a_"): value for key, value in keywords.items()}
-    try:
-        given = signature.bind(*arguments, **keywords).arguments
-    except TypeError as error:
-        raise UsageError(f"{function} takes ({', '.join(signature.parameters)}): {error}") from None
-    values = [given.pop(key, None) for key in list(signature.parameters)[: operation.operands or 1]]
+        keywords = {CLIP_KEYWORDS.get(key, key): value for key, value in keywords.items()}
+    elif name == "astype":
+        keywords.pop("copy", None)
+    parameters, given = _bound(function, operation.function, arguments, keywords)
+    values = [given.pop(key, None) for key in parameters[: operation.operands or 1]]
     if operation.operands is None:
         if not isinstance(values[0], list | tuple) or not values[0]:
             raise UsageError(f"{function} takes a list of columns, as in {function}([a, b])")
@@ -196,19 +198,30 @@ def call(function: str, /, *arguments: Any, **keywords: Any) -> Expr:
     return Expr(Call(name, tuple(operand._node for operand in operands), options), operands)
 
 
+def _bound(
+    name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]
+) -> tuple[list[str], dict[str, Any]]:
+    """The function's parameters, and the arguments by name."""
+    signature = inspect.signature(function)
+    try:
+        return list(signature.parameters), signature.bind(*arguments, **keywords).arguments
+    except TypeError as error:
+        raise UsageError(f"{name} takes ({', '.join(signature.parameters)}): {error}") from None
+
+
 def _canonical(function: str) -> str:
     ufunc = vars(np).get(function)
-    name = ufunc.__name__ if isinstance(ufunc, np.ufunc) else _ALIASES.get(function, function)
+    name = ufunc.__name__ if isinstance(ufunc, np.ufunc) else ALIASES.get(function, function)
     if name not in OPERATIONS:
-        raise UsageError(
-            f"expressions have no function {function!r}: {suggest(name, OPERATIONS) or _USE_A_FUNCTION}"
-        )
+        remedy = f"write it as a method, x.{name}(...)" if name in METHODS else REMEDIES.get(name)
+        remedy = remedy or suggest(name, OPERATIONS, 0.75) or _USE_A_FUNCTION
+        raise UsageError(f"expressions have no function {function!r}: {remedy}")
     return name
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], likeness: float = 0.6) -> str:
     by_lower = {other.lower(): other for other in known}
-    close = difflib.get_close_matches(name.lower(), by_lower, 1)
+    close = difflib.get_close_matches(name.lower(), by_lower, 1, likeness)
     close += [other for other in by_lower if name.lower() in other.split("/")]
     return f"did you mean {by_lower[close[0]]!r}?" if close else ""
 

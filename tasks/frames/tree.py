@@ -136,11 +136,15 @@ def nodes_in(step: Set | Where) -> Iterator[Node]:
 def literal(value: Any) -> Literal:
     if value is None:
         return Literal("none", ())
+    if isinstance(value, bytes) and value.isascii():  # As h5py gives text.
+        value = value.decode()
     if type(value) in _PYTHON_TYPES.values():
         return Literal(type(value).__name__, _plain([value]))
     try:
         array = np.asarray(np.datetime64(value) if hasattr(value, "isoformat") else value)
-        if array.dtype == object and all(isinstance(item, str) for item in array.flat):
+        if array.dtype.kind == "S" or (
+            array.dtype == object and all(isinstance(item, str) for item in array.flat)
+        ):
             array = array.astype(TEXT_DTYPE)
     except ValueError as error:
         raise UsageError(f"a constant must be an array of one shape ({error})") from None

@@ -26,24 +26,35 @@ operation(_on_text, name="strip")(lambda text: np.strings.strip(text))
 operation(_on_text, name="str_len")(lambda text: np.strings.str_len(text))
 operation(_on_text, name="startswith")(lambda text, prefix: np.strings.startswith(text, prefix))
 operation(_on_text, name="endswith")(lambda text, suffix: np.strings.endswith(text, suffix))
-operation(_on_text, name="contains")(lambda text, part: np.strings.find(text, part) >= 0)
+
+
+@operation(on_values)
+def contains(text: Value, pattern: str, *, regex: bool = True) -> Value:
+    if not regex or re.escape(pattern) == pattern:
+        return _on_text(lambda cells: np.strings.find(cells, pattern) >= 0, text)
+    text = _as_text(text)
+    matches, counts = _search(text, pattern)
+    found = np.array([match is not None for match in matches], bool).repeat(counts)
+    return text._replace(data=found.reshape(text.data.shape) & ~text.nulls)
 
 
 @operation(on_values)
 def extract(text: Value, pattern: str) -> Value:
     """A regular expression's first group, or all that it matches. Null where it does not match."""
+    text = _as_text(text)
+    matches, counts = _search(text, pattern)
+    found = [match and match[min(1, match.re.groups)] for match in matches]
+    data = np.array([part or "" for part in found], TEXT_DTYPE).repeat(counts)
+    unmatched = np.array([part is None for part in found], bool).repeat(counts)
+    return with_nulls(data.reshape(text.data.shape), unmatched.reshape(text.data.shape) | text.nulls)
+
+
+def _search(text: Value, pattern: str) -> tuple[list[re.Match[str] | None], Array]:
+    """A source's name repeats on all of its rows, so this gives each run's match, and its length."""
     try:
         compiled = re.compile(pattern)
     except re.error as error:
         raise ValueError(f"{pattern!r} is not a regular expression ({error})") from None
-    text = _as_text(text)
     cells = text.data.reshape(-1)
-    # A source's name repeats on all of its rows, so each run is searched once.
     starts = np.flatnonzero(np.concatenate([[True], cells[1:] != cells[:-1]])[: len(cells)])
-    counts = np.diff(starts, append=len(cells))
-    found = [
-        match and match[min(1, compiled.groups)] for match in map(compiled.search, cells[starts].tolist())
-    ]
-    data = np.array([part or "" for part in found], TEXT_DTYPE).repeat(counts)
-    unmatched = np.array([part is None for part in found], bool).repeat(counts)
-    return with_nulls(data.reshape(text.data.shape), unmatched.reshape(text.data.shape) | text.nulls)
+    return list(map(compiled.search, cells[starts].tolist())), np.diff(starts, append=len(cells))
