@@ -40,14 +40,11 @@ def _needs_work(schema: bytes) -> bool:
     return any(_is_foreign(field) or arrays.fixed_shape(field.type) for field in fields)
 
 
-def adopted_schema(schema: pa.Schema) -> Schema:
-    """The types that `adopt` gives, as far as they do not depend on the values."""
-    return _adopted_schema(schema.remove_metadata().serialize().to_pybytes())
-
-
 @functools.lru_cache(maxsize=16)
-def _adopted_schema(schema: bytes) -> Schema:
-    return schema_of(adopt(empty_batch(_unpack(schema))))
+def known_schema(message: bytes) -> Schema | None:
+    """The types that `adopt` gives for a serialised schema; None if they depend on a dictionary's names."""
+    schema = _unpack(message)
+    return None if has_dictionary(schema) else schema_of(adopt(empty_batch(schema)))
 
 
 def _unpack(schema: bytes) -> pa.Schema:

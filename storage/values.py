@@ -82,11 +82,11 @@ def settle_inferred(types: frozenset[Type]) -> Type:
 
 def has_huge_floats(column: pa.Array) -> bool:
     """Whether any float in it is so large that a parser may have rounded an integer to make it."""
-    if pa.types.is_struct(column.type):
+    if isinstance(column, pa.DoubleArray):
+        return bool(np.count_nonzero(np.abs(arrays.unwrap(column, "f8")) >= EXACT_IN_FLOAT))
+    if isinstance(column, pa.StructArray):
         return any(has_huge_floats(column.field(place)) for place in range(column.type.num_fields))
-    if pa.types.is_list(column.type):
-        return has_huge_floats(column.values)
-    return column.type == pa.float64() and bool((np.abs(arrays.unwrap(column, "f8")) >= EXACT_IN_FLOAT).any())
+    return isinstance(column, pa.ListArray) and has_huge_floats(column.values)
 
 
 def _keys(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, None]:

@@ -8,8 +8,11 @@ import pyarrow as pa
 
 from shardmill.storage.encode import texts
 from shardmill.storage.files import InputFile
+from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.base import Constant, Reading
 from shardmill.tasks.sources.stream import Outline, StreamSource, Stretch
+
+SMALL_BYTES = 1 << 20
 
 
 class RowBlock(msgspec.Struct, array_like=True, gc=False):
@@ -65,6 +68,13 @@ class ColumnarSource(StreamSource):
         for key, value in (schema.metadata or {}).items():
             if self.keeps(name := f"@{key.decode(errors='backslashreplace')}"):
                 yield Constant(file.name, name, texts([value]))
+
+
+def arrow_source(blob: Blob, *, mapped: bool = False) -> pa.NativeFile:
+    """A small file is read in one go, which spares Arrow a second open and its reading threads."""
+    if blob.size >= SMALL_BYTES:
+        return blob.arrow_file(mapped=mapped)
+    return pa.BufferReader(next(blob.read_ranges([0], [blob.size])))
 
 
 def totals(blocks: Sequence[RowBlock]) -> tuple[int, int | None]:

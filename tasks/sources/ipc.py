@@ -1,7 +1,6 @@
 """Arrow IPC files and streams, shared out by record batch."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Iterator
 
@@ -11,16 +10,22 @@ import pyarrow as pa
 from shardmill.storage.conform import schema_of
 from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
-from shardmill.storage.foreign import adopt, adopted_schema, empty_batch, has_dictionary, in_slices
+from shardmill.storage.foreign import adopt, empty_batch, has_dictionary, in_slices, known_schema
 from shardmill.storage.stores import Blob
 from shardmill.storage.types import Schema
 from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Reading
-from shardmill.tasks.sources.columnar import Blocks, ColumnarSource, RowBlock, totals
+from shardmill.tasks.sources.columnar import (
+    SMALL_BYTES,
+    Blocks,
+    ColumnarSource,
+    RowBlock,
+    arrow_source,
+    totals,
+)
 from shardmill.tasks.sources.settings import Settings
 from shardmill.tasks.sources.stream import Outline
 
 _MAPPED_BYTES = 64 << 20  # Larger batches are mapped, so that they need not fit in memory.
-_SMALL_BYTES = 1 << 20
 _HEAD_BYTES = 8 << 10
 _GOES_ON = b"\xff" * 4  # Begins each message.
 _WHOLE = -1  # As the place of a block: all of the file.
@@ -44,7 +49,7 @@ class ArrowSource(ColumnarSource):
                 )
             if not (is_file := head.startswith(b"ARROW1")):
                 self._check_end(blob, head)
-            if file.size < _SMALL_BYTES and (schema := _leading_schema(head[8:] if is_file else head)):
+            if file.size < SMALL_BYTES and (schema := _leading_schema(head[8:] if is_file else head)):
                 blocks = [RowBlock(_WHOLE, file.size, None)]
             else:
                 with blob.arrow_file(mapped=True) as source:
@@ -66,7 +71,7 @@ class ArrowSource(ColumnarSource):
         share = self.blocks_of(detail)
         places = [block.place for block in share.blocks]
         is_huge = any(block.nbytes > _MAPPED_BYTES for block in share.blocks) and places != [_WHOLE]
-        with file.open() as blob, _source(blob, is_huge=is_huge) as source, _explained():
+        with file.open() as blob, arrow_source(blob, mapped=is_huge) as source, _explained():
             if share.notes:
                 reader = pa.ipc.open_file(source, options=_OPTIONS)
                 numbers = range(reader.num_record_batches) if places == [_WHOLE] else places
@@ -86,23 +91,11 @@ class ArrowSource(ColumnarSource):
                 )
 
 
-def _source(blob: Blob, *, is_huge: bool) -> pa.NativeFile:
-    if blob.size >= _SMALL_BYTES:
-        return blob.arrow_file(mapped=is_huge)
-    return pa.BufferReader(next(blob.read_ranges([0], [blob.size])))  # Arrow reads files on other threads.
-
-
 def _leading_schema(head: bytes) -> Schema | None:
     """The schema from a file's first message, if rows follow and it says all. That spares opening it."""
     end = 8 + int.from_bytes(head[4:8], "little")
     has_rows = head[end : end + 4] == _GOES_ON and head[end + 4 : end + 8].strip(b"\0")
-    return _parse_schema(head[:end]) if head.startswith(_GOES_ON) and has_rows else None
-
-
-@functools.lru_cache(maxsize=16)
-def _parse_schema(message: bytes) -> Schema | None:
-    schema = pa.ipc.read_schema(pa.py_buffer(message))
-    return None if has_dictionary(schema) else adopted_schema(schema)
+    return known_schema(head[:end]) if head.startswith(_GOES_ON) and has_rows else None
 
 
 def _index(blob: Blob, source: pa.NativeFile) -> tuple[pa.RecordBatch, list[RowBlock]]:

@@ -15,10 +15,17 @@ from shardmill.storage.conform import schema_of
 from shardmill.storage.encode import texts
 from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
-from shardmill.storage.foreign import adopt, adopted_schema, has_dictionary
+from shardmill.storage.foreign import adopt, empty_batch, known_schema
 from shardmill.storage.types import TEXT, Record
 from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Reading
-from shardmill.tasks.sources.columnar import Blocks, ColumnarSource, RowBlock, totals
+from shardmill.tasks.sources.columnar import (
+    SMALL_BYTES,
+    Blocks,
+    ColumnarSource,
+    RowBlock,
+    arrow_source,
+    totals,
+)
 from shardmill.tasks.sources.settings import Settings
 from shardmill.tasks.sources.stream import Outline
 
@@ -40,13 +47,13 @@ class ParquetSource(ColumnarSource):
     def outline(self, file: InputFile) -> Outline:
         with _open(file, "us") as reader:
             metadata, arrow = reader.metadata, reader.schema_arrow
-            is_fine = "timestamp[us]" in "".join(map(str, arrow.types)) and _needs_nanoseconds(file, reader)
-            schema = None if is_fine or has_dictionary(arrow) else adopted_schema(arrow)
+            is_fine = "int96" in repr(metadata.schema) and _needs_nanoseconds(file, reader)
+            schema = None if is_fine else known_schema(arrow.remove_metadata().serialize().to_pybytes())
         unit = "ns" if is_fine else "us"
         if schema is None:  # A dictionary's names are in the data.
             with _open(file, unit) as reader:
                 first = next(reader.iter_batches(1, use_threads=False), None)
-                schema = adopted_schema(arrow) if first is None else schema_of(adopt(first))
+                schema = schema_of(adopt(empty_batch(arrow) if first is None else first))
         partitions = self._partitions(file, schema.names)
         schema = Record((*schema.fields, *((name, TEXT) for name in partitions))) if partitions else schema
         groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
@@ -89,11 +96,13 @@ class ParquetSource(ColumnarSource):
 
 @contextlib.contextmanager
 def _open(file: InputFile, int96_unit: str) -> Iterator[pq.ParquetFile]:
-    with file.open() as blob, blob.arrow_file() as source:
+    with file.open() as blob, arrow_source(blob) as source:
         try:
             reader = pq.ParquetFile(
                 source,
-                buffer_size=256 << 10,  # So that no row group is held whole.
+                buffer_size=0
+                if blob.size < SMALL_BYTES
+                else 256 << 10,  # So that no row group is held whole.
                 pre_buffer=False,
                 coerce_int96_timestamp_unit=int96_unit,
                 page_checksum_verification=True,

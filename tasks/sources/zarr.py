@@ -2,6 +2,7 @@
 
 import json
 import math
+import posixpath
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
@@ -80,24 +81,38 @@ class ZarrTree(Tree):
         self._markers = ("zarr.json",) if file.marker == "zarr.json" else (".zarray", ".zgroup")
         self._opened: dict[str, Any] = {}
         # The root of a tree is a group, so a store that is one array holds it as `data`.
-        self._is_bare = not isinstance(self._open(""), zarr.Group)
+        self._is_bare = not isinstance(self._open(""), dict)
 
     def _open(self, key: str) -> Any:
-        """A group, an array, or why Zarr cannot open it."""
+        """An array, a group's attributes, or why it cannot be read."""
         if key not in self._opened:
-            node: Any
-            version: Any = 3 if "zarr.json" in self._markers else 2
-            try:
-                with warnings.catch_warnings(action="ignore"):  # That a type or a codec is not yet standard.
-                    node = zarr.open(
-                        self._chunks, mode="r", path=key, zarr_format=version, use_consolidated=False
-                    )
-            except json.JSONDecodeError:
-                raise InputError(f"the metadata of {key or 'its root'} is damaged: copy it again") from None
-            except (ValueError, TypeError, KeyError) as error:
-                node = f"Zarr cannot open it ({error})"
-            self._opened[key] = node
+            self._opened[key] = self._load(key)
         return self._opened[key]
+
+    def _load(self, key: str) -> Any:
+        """`zarr.open` would do, but its trips to another thread cost more than reading a small store."""
+        if "zarr.json" in self._markers:
+            metadata = self._document(key, "zarr.json")
+        else:
+            metadata = self._document(key, ".zarray") | {"attributes": self._document(key, ".zattrs")}
+        if metadata.get("node_type") == "group" or metadata.keys() == {"attributes"}:
+            return metadata.get("attributes") or {}
+        if "pickle" in str([metadata.get(name) for name in ("codecs", "filters", "compressor")]).lower():
+            return "it holds pickled Python objects, which are never loaded"
+        try:
+            with warnings.catch_warnings(action="ignore"):  # That a type or a codec is not yet standard.
+                return zarr.Array.from_dict(zarr.storage.StorePath(self._chunks, key), metadata)
+        except (ValueError, TypeError, KeyError) as error:
+            return f"Zarr cannot open it ({error})"
+
+    def _document(self, key: str, name: str) -> dict[str, Any]:
+        path = posixpath.join(key, name)
+        try:
+            return json.loads(self._store.read(path))
+        except FileNotFoundError:
+            return {}
+        except ValueError:
+            raise InputError(f"the metadata in {path} is damaged: copy it again") from None
 
     def _at(self, path: str) -> Any:
         return self._open("" if self._is_bare else path)
@@ -112,17 +127,10 @@ class ZarrTree(Tree):
 
     def node(self, path: str) -> Group | Array:
         node = self._at(path)
-        if not path or isinstance(node, zarr.Group):
+        if not path or isinstance(node, dict):
             return Group(path)
         if isinstance(node, str):
             return unreadable(path, node)
-        codecs = {
-            key: value
-            for key, value in node.metadata.to_dict().items()
-            if key in ("codecs", "filters", "compressor")
-        }
-        if "pickle" in str(codecs).lower():
-            return unreadable(path, "it holds pickled Python objects, which are never loaded", node.shape)
         if math.prod(node.chunks) * node.dtype.itemsize > _LARGEST_CHUNK:
             return unreadable(path, "its chunks are over the limit of 2 GiB", node.shape)
         array = describe(path, node.shape, node.dtype, node.chunks[0] if node.shape else 1)
@@ -132,6 +140,8 @@ class ZarrTree(Tree):
         node = self._at(path)
         if isinstance(node, str) or (self._is_bare and not path):
             return {}
+        if isinstance(node, dict):
+            return node
         # Of these two, xarray keeps one in each version's own metadata. Both versions are to read alike.
         found = dict(node.attrs)
         if dimensions := getattr(node.metadata, "dimension_names", None):
