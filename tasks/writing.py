@@ -13,8 +13,18 @@ from shardmill.storage.files import InputFile
 from shardmill.storage.manifest import Part
 from shardmill.storage.parquet import check_types
 from shardmill.storage.stores import open_store
-from shardmill.storage.types import SOURCE_COLUMN, Record, Scalar, Schema, Type, arrow_schema, scalar
-from shardmill.storage.unify import unify_schemas
+from shardmill.storage.types import (
+    NULL,
+    SOURCE_COLUMN,
+    List,
+    Record,
+    Scalar,
+    Schema,
+    Type,
+    arrow_schema,
+    scalar,
+)
+from shardmill.storage.unify import TypeConflict, unify_schemas
 from shardmill.storage.values import NUMBERS, settle_inferred
 from shardmill.tasks.agreement import check_columns
 from shardmill.tasks.convert import ShardReader, write_part
@@ -63,6 +73,7 @@ class _Stream:
             found = schema_of(batch)
             if len(batch) or not self._known:  # Data with no rows has a say only if there is no other.
                 check_columns(found)
+                _refuse_stray_lists(self.schema, found)
                 self.schema = unify_schemas([*self._known, found], _settle)
             if len(batch):
                 self._known, self.next = [self.schema], batch
@@ -144,6 +155,16 @@ def _widened(job: _Writing, part: Part, schema: Schema, recipe: Recipe) -> Part:
     recipe = msgspec.structs.replace(recipe, forms={job.spec.output: StoredForm(schema, recipe.encoding)})
     whole = select(job.spec.output, part, 0, part.spans)
     return job.write([whole], ShardReader(recipe, recipe.schema, Watcher()), recipe)
+
+
+def _refuse_stray_lists(known: Schema, found: Schema) -> None:
+    """Between files a single value counts as an array of rank 0. Among Python's lists it is a mistake."""
+    earlier = dict(known.fields)
+    for name, kind in found.fields:
+        kinds = [earlier.get(name, NULL), kind]
+        has_single = any(isinstance(one, Scalar | Record) and one != NULL for one in kinds)
+        if has_single and any(isinstance(one, List) for one in kinds):
+            raise TypeConflict(name, kinds)
 
 
 def _settle(types: frozenset[Type]) -> Type | None:

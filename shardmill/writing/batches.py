@@ -25,7 +25,7 @@ def batches_of(data: Any, *, batched: bool = False) -> Iterator[pa.RecordBatch]:
     if batched:
         for batch in data:
             yield from batches_of(_snapshot(batch))
-    elif _is_from(data, "pandas"):
+    elif _is_from(data, "pandas") and hasattr(data, "iloc"):
         yield from _columns(_pandas_columns(data))
     elif _is_from(data, "datasets") and not _is_transformed(data):
         yield from _hugging_face(data)
@@ -91,14 +91,18 @@ def _pandas_columns(frame: Any) -> dict[str, Any]:
     if not hasattr(frame, "columns"):
         frame = frame.to_frame("data" if frame.name is None else frame.name)
     index = frame.index
-    if any(index.names) or index.dtype.kind != "i":  # Unnamed integers only count the rows.
-        frame = frame.reset_index()
+    is_count = hasattr(index, "step") or (index.dtype.kind == "i" and (index == range(len(index))).all())
+    is_copy = index.name in frame.columns and np.array_equal(index, frame[index.name])
+    if (any(index.names) or not is_count) and not is_copy:
+        frame = frame.reset_index(allow_duplicates=True)
     columns = {}
     for label, series in frame.items():
         name = "/".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
         if name in columns:
             raise InputError(f"two columns are named {name!r}: rename one")
-        columns[name] = series
+        if series.dtype.name.startswith("period"):  # Arrow would hold only a count of periods since 1970.
+            series = series.astype("string")
+        columns[name] = series.sparse.to_dense() if hasattr(series, "sparse") else series
     return columns
 
 
@@ -164,6 +168,8 @@ def _rows(data: Any) -> Iterator[pa.RecordBatch]:
     items: Iterator[Any]
     if isinstance(data, Iterable):
         items = iter(data)
+    elif hasattr(data, "fetchone"):  # A database's cursor need not be iterable.
+        items = iter(data.fetchone, None)
     elif hasattr(data, "__len__") and hasattr(data, "__getitem__"):  # As a torch dataset is.
         items = (data[row] for row in range(len(data)))
     else:
@@ -183,7 +189,7 @@ def _row(item: Any, names: Sequence[str]) -> Mapping[Any, Any]:
     """`names` are a database cursor's."""
     if isinstance(item, dict | Mapping):
         return item
-    if isinstance(item, tuple):
+    if names or isinstance(item, tuple):
         fields = getattr(item, "_fields", names) or [f"column_{place + 1}" for place in range(len(item))]
         if len(set(fields)) < len(fields):
             raise InputError(f"two of the columns {', '.join(fields)} have one name: rename one")

@@ -1,6 +1,8 @@
 import collections
+import contextlib
 import datetime as dt
 import decimal
+import io
 import sqlite3
 import uuid
 
@@ -233,3 +235,38 @@ def test_written_rows_join_converted_ones_and_merge(tmp_path, out):
 
 def test_writing_to_a_bucket(bucket):  # noqa: F811
     assert columns(sm.write(TABLE, f"{bucket}/out")) == TABLE
+
+
+@pytest.mark.parametrize(
+    ("frame", "expected"),
+    [
+        (pd.DataFrame({"a": [1, 2]}, index=[1001, 1007]), {"index": [1001, 1007], "a": [1, 2]}),
+        (pd.DataFrame({"a": [1, 2]}, index=[0, 1]), {"a": [1, 2]}),
+        (pd.DataFrame({"a": [5, 6]}).set_index("a", drop=False), {"a": [5, 6]}),
+        (pd.DataFrame({"a": pd.PeriodIndex(["2020-01", None], freq="M")}), {"a": ["2020-01", None]}),
+        (pd.DataFrame({"a": pd.arrays.SparseArray([0, 1])}), {"a": [0, 1]}),
+    ],
+)
+def test_what_a_pandas_frame_shows_is_what_is_written(out, frame, expected):
+    assert columns(sm.write(frame, out)) == expected
+
+
+def test_pandas_reading_in_chunks(out):
+    with pd.read_csv(io.StringIO("a\n1\n2\n"), chunksize=1) as chunks:
+        assert columns(sm.write(chunks, out)) == {"a": [1, 2]}
+
+
+def test_cursors_with_their_own_rows_or_no_iterator(tmp_path):
+    import duckdb
+
+    query, expected = "select 1 as n, 'a' as word", {"n": [1], "word": ["a"]}
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        assert columns(sm.write(database.execute(query), tmp_path / "a")) == expected
+    assert columns(sm.write(duckdb.connect().execute(query), tmp_path / "b")) == expected
+
+
+@pytest.mark.parametrize("values", [[1, [2, 3]], [{"a": 1}, {1: 2}]])
+def test_lists_among_other_values_are_refused_in_whichever_batch_they_come(out, values):
+    with pytest.raises(sm.UsageError, match="'v' holds"):
+        sm.write({"v": values}, out)
