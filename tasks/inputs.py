@@ -79,8 +79,9 @@ def _expand(location: str, output: str, reader: str | None) -> _Match:
     is_bucket = is_url(location) and not is_url(folder)
     if not is_bucket and (entry := open_store(folder or "/").stat(name)):
         return _Match(location, [InputFile(folder or "/", *entry)], True)
-    # A folder whose name only looks like a glob is taken literally.
-    magic = None if os.path.isdir(location) else _MAGIC.search(location)
+    # Folders that exist are taken literally, though their names may look like globs.
+    folders = itertools.accumulate(location.split("/"), "{}/{}".format)
+    magic = _MAGIC.search(location, max(map(len, filter(os.path.isdir, folders)), default=0))
     place = (location, "") if is_bucket else (folder or "/", name)
     if not magic and location != output and reader in (None, "dataset") and (found := _dataset(*place)):
         return _Match(location, [found], True)

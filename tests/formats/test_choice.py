@@ -48,6 +48,8 @@ def test_a_folder_gives_its_one_data_format(tmp_path, names, reader, expected):
     [
         ("a.h5 b.csv", None, "hdf5: a.h5; csv: b.csv.*--reader hdf5 or --reader csv"),
         ("README.md a.xlsx", None, "holds no data file.*--reader"),
+        ("a.parquet _delta_log/0.json", None, "is a Delta table.*sm.write"),
+        ("a.parquet _delta_log/0.json", "parquet", "is a Delta table"),
         ("a.csv", "parquet", "holds no parquet file"),
         ("a.csv", "excel", "no reader 'excel': choose from hdf5, numpy"),
     ],
@@ -116,3 +118,17 @@ def test_options_are_read_as_their_types(name, text, value):
 def test_a_wrong_option_says_what_it_takes(name, text, wanted):
     with pytest.raises(UsageError, match=f"cannot be '{text}': give {wanted}"):
         parse_settings(Sample, {name: text}, "sample")
+
+
+def test_a_glob_in_a_folder_named_like_one_stays_in_that_folder(tmp_path, out, monkeypatch):
+    for folder in ("run[1]", "run1"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.txt").write_text(folder)
+    monkeypatch.chdir(tmp_path / "run[1]")
+    assert convert("*.txt", out)["text"].tolist() == ["run[1]"]
+
+
+def test_text_that_outweighs_the_other_format_is_not_taken_for_notes(tmp_path):
+    (tmp_path / "corpus.txt").write_text("a line\n" * 1000)
+    with pytest.raises(UsageError, match="--reader text or --reader json"):
+        choose(tmp_path, "meta.json")

@@ -82,6 +82,22 @@ def test_files_as_people_save_them_give_the_clean_result(tmp_path, text):
     [
         ("a\tb\n1,5\tx\n", "decimal=,", {"decimal": ","}, {"a": [1.5], "b": ["x"]}),
         ("a;b\n1,234;x\n", "thousands=,", {"thousands": ","}, {"a": [1234], "b": ["x"]}),
+        ("a;b\n1.234;x\n12;y\n", "thousands=.", {"thousands": "."}, {"a": [1234, 12], "b": ["x", "y"]}),
+        ("0,1\n.1,.9\n", "header=false", {"header": "no"}, {"column_1": [0, 0.1], "column_2": [1, 0.9]}),
+        (
+            ",2.5\n.1,.9\n",
+            "header=false",
+            {"header": "no"},
+            {"column_1": [None, 0.1], "column_2": [2.5, 0.9]},
+        ),
+        ("a,\nx,1\n", "skip_rows=0", {"skip_rows": "0"}, {"a": ["x"], "column_2": [1]}),
+        (
+            "a,b\nx,1\n,\ny,2\n",
+            "line 3 .*=keep",
+            {"empty_rows": "keep"},
+            {"a": ["x", "", "y"], "b": [1, None, 2]},
+        ),
+        ("a;b\r\nx;1\r\n;\r\ny;2", "line 3 .*=drop", {"empty_rows": "drop"}, {"a": ["x", "y"], "b": [1, 2]}),
         ("1,2\n3,4\n", "header=false", {"header": "no"}, {"column_1": [1, 3], "column_2": [2, 4]}),
         (
             "a,b\n1,2\n3\n4,5\n",
@@ -184,6 +200,10 @@ def test_a_cut_inside_an_endless_quoted_value_is_noticed(tmp_path):
     ("text", "names"),
     [
         ("5.1,3.5,4.0,setosa\n4.9,3.0,1.4,setosa\n", ["column_1", "column_2", "column_3", "column_4"]),
+        ("1.5,inf,0.3\n2,4,5\n", ["column_1", "column_2", "column_3"]),
+        ("1.5,None,3.5\n2,4,5\n", ["column_1", "column_2", "column_3"]),
+        ("0,1,2\n0.5,0.5,0.5\n", ["0", "1", "2"]),
+        ("x\ty\nr1\t1\t2\n", ["", "x", "y"]),
         ("country,2020,2021\nPeru,1.5,2.5\n", ["country", "2020", "2021"]),
         (",0,1\n0,5,6\n", ["", "0", "1"]),
         ('"x","y"\n"r1",1,2\n"r2",3,4\n', ["", "x", "y"]),
@@ -200,6 +220,20 @@ def test_an_empty_row_among_numbers_is_a_missing_observation(tmp_path):
     text = "a,b\n,\n1.5,NA\n,\n"
     assert columns_of(tmp_path, "a.csv", text)["a"] == [None, 1.5, None]
     assert columns_of(tmp_path, "a.csv", text, reader_options={"empty_rows": "drop"})["a"] == [1.5]
+
+
+def test_empty_rows_below_a_table_are_left_out_and_counted(tmp_path, out):
+    (tmp_path / "a.csv").write_bytes(b"a,b,c\r\nx,1,\r\n,,\r\n\r\n,,\r\n")
+    dataset = convert(tmp_path / "a.csv", out)
+    assert (len(dataset), dataset.constants("a.csv")) == (1, {"@empty_rows": 2})
+
+
+def test_an_unquoted_comma_in_every_row_does_not_shift_the_columns(tmp_path):
+    failure_of(tmp_path, "a.csv", "id,text\n1,hello, world\n2,a, b\n", "line 2 has more cells.*quote")
+
+
+def test_decimal_commas_show_that_a_point_groups_digits(tmp_path):
+    assert columns_of(tmp_path, "a.csv", "a;b\n1.234;1,5\n") == {"a": [1234], "b": [1.5]}
 
 
 @pytest.mark.parametrize("delimiter", [" ", ",", "\t"])

@@ -144,3 +144,8 @@ def test_excluded_keys_are_left_out(tmp_path):
 )
 def test_faults_are_named(tmp_path, text, message):
     failure_of(tmp_path, "a.json", text, message, shard_size=5000)
+
+
+def test_a_lone_array_in_a_file_of_lines_is_one_row(tmp_path):
+    assert columns_of(tmp_path, "a.jsonl", "[1, 2]\n") == {"value": [[1, 2]]}
+    assert columns_of(tmp_path, "a.json", "[1, 2]\n") == {"value": [1, 2]}

@@ -38,7 +38,7 @@ def parse_typed(data: bytes, dialect: Dialect, quote: str, reading: Reading) -> 
     batch = _parse(data, dialect, quote, _options(tuple(dialect.names), schema, spelling))
     if not batch or any(map(has_huge_floats, columns := batch.columns)):
         return None
-    if dialect.drops_empty_rows and _may_hold_empty_rows(columns):
+    if not dialect.keeps_empty_rows and _may_hold_empty_rows(columns):
         return None
     if batch.schema == arrow_schema(schema):
         return batch

@@ -51,6 +51,7 @@ class Block(NamedTuple):
     offset: int  # In the file's text, as UTF-8.
     data: bytes
     is_regular: bool | None = None  # As `Grammar.cut` found it, if it was asked.
+    is_last: bool = False  # Of the file.
 
 
 class Grammar:
@@ -149,7 +150,7 @@ class TextSourceBase(StreamSource):
                 "mend the quote, or give --reader-option split=false"
             )
         if data:
-            yield Block(offset, data)
+            yield Block(offset, data, None, stop is None)
 
     def line_at(self, file: InputFile, offset: int) -> int:
         """The number of the line that holds a byte. It reads the file again, so it is only for errors."""

@@ -5,6 +5,7 @@ import collections
 import csv
 import functools
 import io
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -46,6 +47,7 @@ _LOOKALIKES: dict[bytes | tuple[bytes, ...], str] = {
     (b"<!doctype html", b"<html"): "a web page: the download probably failed, so fetch it again",
     (b"pk\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or an archive: save or unpack it as CSV",
 }
+_EMPTY_ROW = re.compile(rb"(?<![^\r\n])[^\w\r\n]+(?![^\r\n])")
 _HEAD_LINES = 70
 _HEAD_BYTES = 4 << 20  # Past this, fewer lines must do.
 _BYTES_PER_COLUMN = 4 << 10  # Wide files need larger blocks, for each column of each has a cost.
@@ -70,7 +72,8 @@ class CsvSource(TextSourceBase):
                 sample = head[dialect.body :]
                 if not is_whole:
                     sample = sample[: self._grammar(dialect).cut(sample)[0]]
-                batch = self._batch(file, Block(dialect.body, sample), dialect, Reading(b"", Record(())))
+                lenient = msgspec.structs.replace(dialect, keeps_empty_rows=True)
+                batch = self._batch(file, Block(dialect.body, sample), lenient, Reading(b"", Record(())))
                 if is_whole and not len(batch):
                     return Outline(schema_of(batch), 0, 0, detail, tuple(notes))
                 self._guesses[key] = schema_of(batch), tuple(self._why_text(batch, dialect))
@@ -131,6 +134,10 @@ class CsvSource(TextSourceBase):
             blocks = functools.partial(self.blocks, stream, grammar=self._grammar(dialect), skip=dialect.body)
             try:
                 for block in blocks(extent, size=size):
+                    if self._doubts_empty_rows(dialect) and block.is_last:
+                        block, padding = _without_padding(block, dialect)
+                        if padding:
+                            yield Constant(file.name, "@empty_rows", arrays.wrap(np.array([padding])))
                     yield self._batch(file, block, dialect, reading)
             except InputError:
                 if extent.start:  # If the cut before this extent was wrong, that is the fault to report.
@@ -145,8 +152,8 @@ class CsvSource(TextSourceBase):
                 return batch
             cells = parse_cells(block.data, dialect, quote)
         cells = cells or self._cut(file, block, dialect)
-        if dialect.drops_empty_rows:
-            cells = _without_empty_rows(cells)
+        if not dialect.keeps_empty_rows:
+            cells = self._without_empty_rows(file, block, cells)
         hints = dict(reading.schema.fields)
         columns = {
             name: column
@@ -166,6 +173,25 @@ class CsvSource(TextSourceBase):
             except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
                 raise InputError(f"the column {name!r} is not of the type given in types: {error}") from None
         return pa.RecordBatch.from_arrays([typed[name] for name in columns], list(columns))
+
+    def _doubts_empty_rows(self, dialect: Dialect) -> bool:
+        return not dialect.keeps_empty_rows and not self.settings.empty_rows
+
+    def _without_empty_rows(self, file: InputFile, block: Block, cells: list[pa.Array]) -> list[pa.Array]:
+        """A spreadsheet saves a blank line as a row of delimiters, and so does pandas a row of nulls."""
+        kept = np.zeros(len(cells[0]), bool)
+        for column in cells:
+            kept |= arrays.unwrap(_filled(column), bool)
+            if kept.all():
+                return cells
+        if not self.settings.empty_rows:
+            found = _EMPTY_ROW.search(block.data)
+            line = self.line_at(file, block.offset + (found.end() if found else 0))
+            raise InputError(
+                f"line {line:,} has only empty cells: give --reader-option empty_rows=drop if such lines are "
+                "gaps, or empty_rows=keep if they are rows of missing values"
+            )
+        return [column.filter(arrays.wrap(kept)) for column in cells]
 
     def _suits_arrow(self, block: Block, dialect: Dialect) -> bool:
         """Whether Arrow's parser reads these records just as Python's does."""
@@ -217,11 +243,10 @@ def _filled(column: pa.Array) -> pa.Array:
     return pc.binary_length(column).cast(pa.bool_())
 
 
-def _without_empty_rows(cells: list[pa.Array]) -> list[pa.Array]:
-    """A spreadsheet saves a blank line as a row of delimiters."""
-    kept = np.zeros(len(cells[0]), bool)
-    for column in cells:
-        kept |= arrays.unwrap(_filled(column), bool)
-        if kept.all():
-            return cells
-    return [column.filter(arrays.wrap(kept)) for column in cells]
+def _without_padding(block: Block, dialect: Dialect) -> tuple[Block, int]:
+    """Less the rows of delimiters that a spreadsheet leaves below a table, and how many they were."""
+    end = len(block.data.rstrip(dialect.delimiter.encode() + b"\r\n"))
+    lines = block.data[end:].splitlines(keepends=True)
+    if end and lines:  # The first is the end of the last row.
+        end += len(lines.pop(0))
+    return block._replace(data=block.data[:end]), sum(dialect.delimiter.encode() in line for line in lines)

@@ -15,8 +15,10 @@ from shardmill.tasks.sources.text.spelling import NUMBER, Spelling, number_marks
 
 _SAMPLE_RECORDS = 64
 _FEWEST_ON_AN_AXIS = 8  # Fewer fractions than this are in order by chance, not as wavelengths are.
+_EARLIEST_YEAR = 1000
 _DELIMITERS = "\t;,|"  # Of those that fit equally, the first is least likely to be part of a value.
 _TYPED = re.compile(rf"{NUMBER.pattern}|\d+[-/.:]\d+[-/.:]\d+.*|true|false", re.IGNORECASE)
+_NO_NAME = re.compile(r"|[+-]?(nan?|inf|infinity)|null|[?.-]", re.IGNORECASE)
 _PLAIN_NAME = re.compile(r"\w([\w .()/%-]*[\w.)%])?")
 _ALL_NUMBERS = re.compile(r'(?:[\d\s.,|"+e]|(?<!\d)-|nan?|inf|null)*+', re.IGNORECASE)
 _QUOTED = re.compile(rb'"[^"]*"')
@@ -35,7 +37,7 @@ class Dialect(msgspec.Struct, array_like=True):
     named: int  # How many columns the header names. Those after them come of a delimiter at the line's end.
     preamble: str  # The lines above the header.
     body: int  # The length in bytes of all that is above the first row.
-    drops_empty_rows: bool
+    keeps_empty_rows: bool
 
 
 class _Record(NamedTuple):
@@ -65,8 +67,8 @@ def sniff_plain(head: bytes, settings: CsvSettings) -> Dialect | None:
     suspect = _QUOTED_NUMBER if delimiter == "," else _COMMA_NUMBER
     if suspect.search(rest) or _SPACED_NUMBER.search(rest):
         return None
-    spelling, drops = Spelling(settings.nulls), not _is_all_numbers(first.decode(errors="replace"))
-    return Dialect(delimiter, False, spelling, names, len(names), "", len(header) + 1, drops)
+    spelling, keeps = Spelling(settings.nulls), _is_all_numbers(first.decode(errors="replace"))
+    return Dialect(delimiter, False, spelling, names, len(names), "", len(header) + 1, keeps)
 
 
 @functools.lru_cache(maxsize=16)
@@ -87,6 +89,7 @@ def sniff(text: str, settings: CsvSettings, usual: str) -> tuple[Dialect, list[s
     """
     lines = io.StringIO(text, newline="").readlines()
     first = settings.skip_rows or 0
+    notes: list[str] = []
     if settings.skip_rows is None:
         remarks = ("#", "sep=", settings.comment or "#")
         first = next(
@@ -110,10 +113,9 @@ def sniff(text: str, settings: CsvSettings, usual: str) -> tuple[Dialect, list[s
             bare = [*lines[: first - 1], remark.removeprefix("# ")]
             above = _records(bare, first - 1, delimiter, settings, spaced=spaced)
             records[:0] = [record for record in above if len(record.cells) == _width(records) > 1]
-        records = _from_header(records, delimiter)
+        records = _from_header(records, delimiter, lines, notes)
     top, *rows = records
-    notes = []
-    if not (has_header := _is_header(top, rows) if settings.header is None else settings.header):
+    if not (has_header := _is_header(top, rows, settings) if settings.header is None else settings.header):
         rows = records
         if settings.header is None and not settings.names:
             notes.append("The first line holds values, so columns are numbered; header=true says otherwise.")
@@ -124,12 +126,12 @@ def sniff(text: str, settings: CsvSettings, usual: str) -> tuple[Dialect, list[s
     spelling = _spelling(names, rows, delimiter, settings)
     body = len("".join(lines[: top.stop if has_header else top.start]).encode())
     is_numeric = bool(rows) and _is_all_numbers(" ".join(rows[0].cells))
-    drops = len(names) > 1 and (settings.empty_rows == "drop" if settings.empty_rows else not is_numeric)
-    return Dialect(delimiter, spaced, spelling, names, named, preamble.strip(), body, drops), notes
+    keeps = settings.empty_rows == "keep" if settings.empty_rows else is_numeric or len(names) == 1
+    return Dialect(delimiter, spaced, spelling, names, named, preamble.strip(), body, keeps), notes
 
 
 def _is_all_numbers(row: str) -> bool:
-    """Among numbers a row of empty cells is a missing observation. Elsewhere it is a spreadsheet's gap."""
+    """Among numbers a row of empty cells is a missing observation. Elsewhere it may be only a gap."""
     return _ALL_NUMBERS.fullmatch(row) is not None
 
 
@@ -176,7 +178,7 @@ def _is_spaced(lines: list[str], delimiter: str) -> bool:
     return delimiter + " " in bare and not re.search(re.escape(delimiter) + r'[^ "\r\n]', bare)
 
 
-def _from_header(records: list[_Record], delimiter: str) -> list[_Record]:
+def _from_header(records: list[_Record], delimiter: str, lines: list[str], notes: list[str]) -> list[_Record]:
     """Drop the titles."""
     width = _width(records)
     at = next((at for at, record in enumerate(records) if not _is_title(record, width)), 0)
@@ -192,13 +194,22 @@ def _from_header(records: list[_Record], delimiter: str) -> list[_Record]:
         and not any("".join(row.cells[max(count, 1) :]).strip() for row in records[at:])
     ):
         return records[at - 1 :]  # Only the rows end with a delimiter.
-    if is_adjacent and top.has_values and count == width - 1 > 1:  # R gives its row labels no heading.
+    # R gives its row labels no heading. A bare header that is one comma short is likelier a fault.
+    may_be_r = delimiter != "," or lines[previous.start].startswith('"')
+    if is_adjacent and top.has_values and count == width - 1 > 1 and may_be_r:
+        notes.append("The header is one name short, so the first column is taken for R's row labels.")
         return [previous._replace(cells=["", *previous.cells]), *records[at:]]
     stands_apart = not is_adjacent or count == width or (width > 2 and count == 1)
+    if top.has_values and count == width:
+        raise InputError(
+            f"line {previous.start + 1} could be a title, or a line of the table with empty cells: give "
+            f"--reader-option skip_rows={top.start} if it is a title, or else skip_rows={previous.start}"
+        )
     if top.has_values or not (stands_apart or any(row.has_values for row in rows)):
         raise InputError(
             f"line {top.start + 1} has more cells than the lines above it, cut at {delimiter!r}: give "
-            f"--reader-option skip_rows={top.start} if those are titles, or else the right delimiter=X"
+            f"--reader-option skip_rows={top.start} if those are titles, or else the right delimiter=X, "
+            "or quote the values that hold it"
         )
     return records[at:]
 
@@ -216,7 +227,7 @@ def _is_title(record: _Record, width: int) -> bool:
     return is_alone or len(record.cells) < width
 
 
-def _is_header(top: _Record, rows: list[_Record]) -> bool:
+def _is_header(top: _Record, rows: list[_Record], settings: CsvSettings) -> bool:
     cells = [cell.strip() for cell in top.cells]
     numbers = [float(cell.replace(",", ".")) for cell in cells if NUMBER.fullmatch(cell)]
     if not top.has_values:
@@ -224,19 +235,21 @@ def _is_header(top: _Record, rows: list[_Record]) -> bool:
     columns = itertools.zip_longest(*(row.cells for row in rows), fillvalue="")
     below = [[cell.strip() for cell in column if cell.strip()] for column in columns]
     is_axis = len(set(numbers)) == len(numbers) and sorted(numbers) in (numbers, numbers[::-1])
-    for name, values in zip(cells, below, strict=False):
-        is_word = name and not _TYPED.fullmatch(name) and name.lower() not in ("na", "nan", "null", "?")
-        if is_word and values and all(map(_TYPED.fullmatch, values)):
+    are_labels = len(numbers) >= _FEWEST_ON_AN_AXIS or all(map(float.is_integer, numbers))
+    words = {cell for cell in cells if not _TYPED.fullmatch(cell) and not _NO_NAME.fullmatch(cell)}
+    words.difference_update(settings.nulls)
+    pairs = list(zip(cells, below, strict=False))
+    if any(name in words and values and all(map(_TYPED.fullmatch, values)) for name, values in pairs):
+        if is_axis:  # A word is above values, and any numbers beside it are in order.
             return True
-    if is_axis and not cells[0] and len(cells) > 1:  # A table of pandas, with its index.
+    elif is_axis and are_labels and not cells[0] and len(cells) > 1:  # A table of pandas, with its index.
         return True
-    if not is_axis or (
-        len(numbers) == top.filled < _FEWEST_ON_AN_AXIS and not all(map(float.is_integer, numbers))
-    ):
+    elif not is_axis or not (are_labels or words or not cells[0]):
         return False
-    wholes = [values for name, values in zip(cells, below, strict=False) if name.isdigit()]
-    if len(wholes) == len(numbers) > 1 and not any(value.isdigit() for values in wholes for value in values):
-        return True  # Years or positions, above measurements.
+    elif len(numbers) > 2 or min(numbers, default=0) >= _EARLIEST_YEAR:
+        wholes = [values for name, values in pairs if name.isdigit()]
+        if len(wholes) == len(numbers) > 1 and not any(map(str.isdigit, itertools.chain(*wholes))):
+            return True  # Years or positions, above measurements.
     raise InputError(
         f"line {top.start + 1} could be a header or a row, as it holds numbers or dates: "
         "give --reader-option header=true or header=false"

@@ -3,6 +3,7 @@
 import codecs
 import functools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -29,6 +30,7 @@ from shardmill.tasks.sources.text.base import (
 from shardmill.tasks.sources.text.json_text import Document, JsonFault, decode_lines
 
 _LINES, _DOCUMENT = b"lines", b"document"
+_NAMED_FOR_LINES = re.compile(r"\.(jsonl|ndjson|jsonlines)(\.\w+)?$", re.IGNORECASE)
 
 
 class JsonSettings(TextSettings, frozen=True):
@@ -44,7 +46,7 @@ class JsonSource(TextSourceBase):
 
     def outline(self, file: InputFile) -> Outline:
         with self.open(file) as stream:
-            form = _form(stream)
+            form = _form(stream, file.name)
             nbytes, detail = self.measure(file, stream, form, can_split=form == _LINES)
         if self._guess and self._guess.schema.fields and file.size <= SMALL_FILE_BYTES:
             return msgspec.structs.replace(self._guess, nbytes=nbytes, detail=detail)
@@ -84,7 +86,7 @@ class JsonSource(TextSourceBase):
                     for found in filter(len, Document(stream, size, quickly).values()):
                         yield self._rows(found) if isinstance(found, list) else found
                     return
-                for offset, data, _ in self.blocks(stream, extent, Grammar(), size):  # noqa: B007
+                for offset, data, *_ in self.blocks(stream, extent, Grammar(), size):  # noqa: B007
                     batch = quickly(data) if quickly else None
                     yield self._rows(decode_lines(data)) if batch is None else batch
         except JsonFault as fault:
@@ -108,13 +110,15 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def _form(stream: BinaryIO) -> bytes:
+def _form(stream: BinaryIO, name: str) -> bytes:
     head = stream.read(2 << 10)
     if head.count(b"\n") < 2:
         head += stream.read(256 << 10)
     first, newline, rest = head.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
     if not rest.strip():
-        return _LINES if newline and first.startswith(b"{") else _DOCUMENT
+        # In a file named for lines, a lone array is a row like any other, unless it is one of records.
+        is_row = first.startswith(b"{") or (_NAMED_FOR_LINES.search(name) and b"{" not in first)
+        return _LINES if newline and is_row else _DOCUMENT
     try:
         json.loads(first)
     except (ValueError, RecursionError):

@@ -30,7 +30,7 @@ class TextSource(TextSourceBase):
 
     def batches(self, file: InputFile, detail: bytes, reading: Reading) -> Iterator[pa.RecordBatch]:
         with self.open(file) as stream:
-            for _, data, _ in self.blocks(stream, msgspec.msgpack.decode(detail, type=Extent), Grammar()):
+            for _, data, *_ in self.blocks(stream, msgspec.msgpack.decode(detail, type=Extent), Grammar()):
                 if not data.isascii():
                     data.decode()  # Only to check it.
                 yield pa.RecordBatch.from_arrays([self._lines(data)], ["text"])

@@ -35,7 +35,8 @@ class Spelling(NamedTuple):
 
 def number_marks(columns: dict[str, list[str]], delimiter: str) -> tuple[str, str]:
     """The decimal mark, and the mark between groups of digits if any. `columns` hold no empty cells."""
-    points = unsure_points = False
+    points = False
+    unsure_points: list[tuple[str, str]] = []
     commas: list[tuple[str, str]] = []
     unsure_commas: list[tuple[str, str]] = []
     for name, values in columns.items():
@@ -47,15 +48,22 @@ def number_marks(columns: dict[str, list[str]], delimiter: str) -> tuple[str, st
             return both["point"], both["mark"]
         could_group = len(grouped) == len(marked)  # As 1.234 and 1,234 could.
         if marked and all(map(_WITH_POINT.fullmatch, marked)):
-            points, unsure_points = points or not could_group, unsure_points or could_group
+            points = points or not could_group
+            unsure_points += [(name, marked[0])] * could_group
         elif marked and all(map(_WITH_COMMA.fullmatch, marked)):
             (unsure_commas if could_group else commas).append((name, marked[0]))
     if delimiter != ";":
         doubts = [] if points else commas
     elif commas and not points:
-        return ",", ""
+        return ",", "." if unsure_points else ""
     elif not (doubts := commas + unsure_commas):
-        return "." if points or unsure_points else ",", ""
+        if unsure_points and not points:
+            name, value = unsure_points[0]
+            raise InputError(
+                f"the point in {value!r}, in the column {name!r}, may group digits: give --reader-option "
+                "thousands=. if it does, or decimal=. if it is a decimal mark"
+            )
+        return "." if points else ",", ""
     if not doubts:
         return ".", ""
     name, value = doubts[0]
