@@ -3,10 +3,12 @@
 import contextlib
 import errno
 import logging
+import os
 from collections.abc import Iterator
 
 from shardmill.storage.errors import InputError, ShardmillError, TransientError
 from shardmill.storage.files import Failure, InputFile
+from shardmill.storage.stores import is_url
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +45,22 @@ def blame(file: InputFile, failures: list[Failure]) -> Iterator[None]:
         cause = f"it cannot be read ({detail}): check that it is whole and readable"
     # Also after a probe, which is kept under the file's fingerprint and must not describe another version.
     if file.has_changed():
+        _check_mounted((file.via.file if file.via else file).root)
         cause = _CHANGED if file.stamp else "it is a link to a file that does not exist: repair or remove it"
     if cause:
         failures.append(Failure(file.name, cause))
+
+
+def _check_mounted(folder: str) -> None:
+    """A folder that is gone or bare is no fault of its files, so none of them may be skipped for it."""
+    if not is_url(folder) and _is_bare(folder):
+        raise TransientError(f"{os.uname().nodename} cannot see the input folder {folder}: is it mounted?")
+
+
+def _is_bare(folder: str) -> bool:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        return not any(entries)
+    return True
 
 
 class Watcher:

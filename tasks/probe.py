@@ -48,7 +48,7 @@ def _units(job: Job, batches: list[list[Target]], options: ReadOptions) -> Work:
         names = [target.file.name for target in batch]
         salt = "" if suspects.isdisjoint(names) else job.spec.run
         nbytes = sum(target.file.size for target in batch)
-        work.append((Unit("probe", records.digest(options, batch, salt), some_of(names, 1), nbytes), batch))
+        work.append((Unit("probe", records.digest(options, batch) + salt, some_of(names, 1), nbytes), batch))
     return work
 
 

@@ -20,6 +20,7 @@ from shardmill.worker.retry import Setback
 Report = Callable[[Any], None]
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_PR_SET_PDEATHSIG = 1
 
 
 class Event(NamedTuple):
@@ -61,6 +62,12 @@ def _keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+
+
+def die_with_parent() -> None:
+    """On Linux. Elsewhere a child ends when it next reports, which a hung one never does."""
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class Pool:
@@ -117,6 +124,7 @@ class Pool:
 
     def _work(self, pipe: Connection, parents_end: Connection) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        die_with_parent()
         _keep_freed_memory()
         for inherited in (parents_end, *self._busy):
             inherited.close()
