@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from shardmill.storage.errors import UsageError
 from shardmill.storage.types import Record
 from shardmill.tasks.layout.census import Cohort
-from shardmill.tasks.layout.patterns import Pattern, generalise, literal
+from shardmill.tasks.layout.patterns import groups_holding
 from shardmill.tasks.layout.siblings import FEW, MOST
 from shardmill.tasks.layout.variables import is_text
 
@@ -152,9 +152,7 @@ def _is_other_table(cohort: Cohort, main: str, name: str) -> bool:
 
 def _two_tables(cohort: Cohort, main: str, name: str) -> UsageError:
     readings = [(_choice(cohort, each), f"a row for each slice of {each!r}") for each in (main, name)]
-    (group, _, leaf), (other_group, _, other_leaf) = main.rpartition("/"), name.rpartition("/")
-    if leaf == other_leaf and group and other_group and group.count("/") == other_group.count("/"):
-        pattern = generalise([Pattern(literal(each.split("/"))) for each in (group, other_group)])
+    if pattern := groups_holding(main, [name]):
         readings.append((_option("groups", [str(pattern)]), "the rows of both, with their group in _source"))
     return ask(
         f"{cohort.describe(main)} and {cohort.describe(name)} belong to two tables",

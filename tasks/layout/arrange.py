@@ -42,11 +42,12 @@ class Arranger:
         decision = self._choose_rows(census, is_free)
         decision = _with_marks(census.units, decision, dict.fromkeys(undecoded, STORED))
         self._check_columns(census, decision)
+        hints = describe.other_readings(decision, census.units) if is_free else []
         return Layout(
             describe.sentence(decision, census.units),
             encode(decision),
             tuple(describe.roles(decision, census.units, census.outside)),
-            tuple(describe.notes([*census.units, *census.outside])),
+            (*hints, *describe.notes([*census.units, *census.outside])),
         )
 
     def _check_columns(self, census: Census, decision: Decision) -> None:

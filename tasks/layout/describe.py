@@ -1,6 +1,7 @@
 """Say what a decision means: one sentence, a role for every name, and notes."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 
 from shardmill.storage.files import some_of
@@ -8,7 +9,7 @@ from shardmill.storage.types import Type
 from shardmill.tasks.layout.blocks import Member
 from shardmill.tasks.layout.census import Cohort
 from shardmill.tasks.layout.decision import Decision, Part
-from shardmill.tasks.layout.patterns import NUMBER, template
+from shardmill.tasks.layout.patterns import NUMBER, groups_holding, template
 from shardmill.tasks.layout.variables import common_type
 from shardmill.tasks.sources.base import Role
 
@@ -43,6 +44,18 @@ def sentence(decision: Decision, cohorts: Sequence[Cohort]) -> str:
     if marks.label and decision.table:
         return f"A row is one row of the table {decision.table.rstrip('/')!r}{where}."
     return f"A row is one slice along the first axis of {listed}{where}."
+
+
+def other_readings(decision: Decision, cohorts: Sequence[Cohort]) -> list[str]:
+    """A few like groups with names of their own are not taken for units, but may be meant as such."""
+    if decision.units or not cohorts or not (main := cohorts[0].main):
+        return []
+    if not (pattern := groups_holding(main, cohorts[0].datasets.keys() - decision.columns)):
+        return []
+    return [
+        f"Several groups hold {main.rpartition('/')[2]!r}: --groups {shlex.quote(str(pattern))} "
+        "stacks their rows, and with --rows whole each is one row."
+    ]
 
 
 def collapsed(name: str) -> str:

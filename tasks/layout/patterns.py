@@ -82,6 +82,16 @@ def generalise(patterns: Collection[Pattern]) -> Pattern:
     )
 
 
+def groups_holding(path: str, others: Iterable[str]) -> Pattern:
+    """The pattern for the group of `path` and those as deep that have a member of its name, if any do."""
+    *own, leaf = path.split("/")
+    groups = {tuple(own)}
+    for *group, name in (other.split("/") for other in others):
+        if name == leaf and len(group) == len(own):
+            groups.add(tuple(group))
+    return generalise([Pattern(literal(group)) for group in groups]) if len(groups) > 1 else Pattern()
+
+
 def _common(segments: set[str]) -> str:
     if len(segments) > 1:
         segments = set(map(template, segments))

@@ -40,3 +40,11 @@ def test_every_dataset_that_was_excluded_by_choice_is_named(tmp_path):
 
 def test_a_file_with_no_data_is_not_said_to_be_a_row(tmp_path):
     assert inspect(write_h5(tmp_path / "a.h5", {})).sentence.startswith("There are no rows")
+
+
+def test_a_few_like_groups_get_the_option_that_makes_them_units(tmp_path):
+    lengths = {"cat": 20, "dog": 30, "emu": 40}
+    path = write_h5(tmp_path / "a.h5", {f"kinds/{name}/x": np.arange(n) for name, n in lengths.items()})
+    assert "--groups 'kinds/*' stacks their rows" in inspect(path).notes[0]
+    plan = inspect(path, groups="kinds/*")
+    assert (plan.rows, plan.notes) == (90, [])

@@ -27,7 +27,8 @@ _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64
 _ELEMENTS = {"double": "float64", "single": "float32", "logical": "bool", "canonical empty": "float64"}
 _ELEMENTS |= {name: name for name in _INTEGERS}
 _MARKS = ("MATLAB_class", "MATLAB_empty", "MATLAB_int_decode", "MATLAB_fields", "MATLAB_global", "H5PATH")
-_NOTE = "in MATLAB's order of axes"
+_ORDER = "in MATLAB's order of axes"
+_NOTES = ("", "", _ORDER, f"{_ORDER}; if the samples run along the last, use --raw")  # By rank.
 _SMALL_BYTES = 1 << 20
 _MOST_COPIES = 100_000  # Cells that share items could otherwise multiply without end.
 
@@ -128,7 +129,7 @@ class _File:
             return None
         shape, meaning = _squeezed(sizes)
         element = element if kind == "logical" and is_integer(variable.element) else variable.element
-        marks = Marks(NAME, _NOTE if len(shape) > 1 else "", meaning=meaning)
+        marks = Marks(NAME, _NOTES[min(len(shape), 3)], meaning=meaning)
         array = variable.stored[0]
         if len(shape) > 1 or (array.nbytes > _SMALL_BYTES and sizes[0] > 1):
             array = self._inventory.tree.transposed(array)
