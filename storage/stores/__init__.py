@@ -19,7 +19,9 @@ def absolute(location: str | os.PathLike[str]) -> str:
     """The location as any process will understand it, whatever its working folder."""
     location = os.fspath(location)
     if not is_url(location):
-        return os.path.abspath(os.path.expanduser(location))
+        # `link/..` is the folder above the link's target, as it is for any other program.
+        above, up, rest = f"{os.path.expanduser(location) or '.'}/".rpartition("/../")
+        return os.path.abspath(f"{os.path.realpath(above + up).rstrip('/')}/{rest}" if up else rest)
     # The messages leave out the rest of the URL, which may hold a password or a signature.
     scheme, _, rest = location.partition("://")
     if scheme.lower() not in _SCHEMES:

@@ -6,6 +6,7 @@ Keys are relative paths with `/`. A missing key raises `FileNotFoundError`, a fa
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, Self, TypeVar
 if TYPE_CHECKING:
     import pyarrow as pa
 
+FIRST_PROCESS = os.getpid()  # Any other is a fork, which has lost its parent's threads.
 _BLOCK_BYTES = 8 << 20
 
 T = TypeVar("T")

@@ -16,6 +16,7 @@ from datetime import timedelta
 from typing import Any
 
 from shardmill.storage.errors import MissingExtraError, StorageError, TransientError, UsageError
+from shardmill.storage.stores.base import FIRST_PROCESS
 
 _NATIVE = "obstore._obstore"
 _OPTIONS = {
@@ -55,7 +56,7 @@ def connect(bucket: str) -> Any:
 def _connect(bucket: str, process: int, settings: object) -> Any:
     with _locks.setdefault(process, threading.Lock()):
         if process not in _libraries:
-            if _libraries:
+            if _NATIVE in sys.modules and process != FIRST_PROCESS:  # The caller may have used it too.
                 _load_afresh()
             _libraries[process] = importlib.import_module("obstore.store")
     options = _OPTIONS | (_aws_options(bucket) if bucket.startswith("s3:") else {})
@@ -83,7 +84,12 @@ def _load_afresh() -> None:
         spec = importlib.util.spec_from_file_location(_NATIVE, shutil.copy(native.origin, folder))
         assert spec
         assert spec.loader
-        sys.modules[_NATIVE] = importlib.util.module_from_spec(spec)
+        try:
+            sys.modules[_NATIVE] = importlib.util.module_from_spec(spec)
+        except ImportError as error:
+            raise StorageError(
+                f"a forked process cannot load obstore ({error}): set TMPDIR to a folder that is not noexec"
+            ) from None
         spec.loader.exec_module(sys.modules[_NATIVE])
 
 

@@ -16,6 +16,8 @@ from shardmill.storage.stores.base import Blob, Entry, Sink, Store
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_WRITE_BACK_BYTES = 8 << 20
+
 
 class PosixBlob(Blob):
     """Reads with `pread`, because a mapped file that shrinks kills the process."""
@@ -52,6 +54,21 @@ class PosixBlob(Blob):
 
     def close(self) -> None:
         self._file.close()
+
+
+class _EagerSink:
+    """Starts the disk on what has been written, so that little is left for `fsync` to wait for."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._begun, self._written = file, 0, 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._written += self._file.write(data)
+        if (fresh := self._written - self._begun) >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            # Linux begins to write dirty pages on this advice, and keeps them cached.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self._begun, fresh, os.POSIX_FADV_DONTNEED)
+            self._begun = self._written
 
 
 class PosixStore(Store):
@@ -106,10 +123,14 @@ class PosixStore(Store):
     @contextlib.contextmanager
     def _draft(self, path: str) -> Iterator[BinaryIO]:
         folder, name = os.path.split(path)
-        _make_folder(folder)
         draft = Path(folder, f".{name}.{os.urandom(6).hex()}.draft")
         try:
-            with draft.open("wb") as file:
+            _make_folder(folder)
+            file = draft.open("wb")
+        except OSError as error:  # The draft's name would mean nothing to the user.
+            raise OSError(error.errno, _cause(error, draft), self.location) from None
+        try:
+            with file:
                 yield file
         finally:
             draft.unlink(missing_ok=True)
@@ -118,7 +139,7 @@ class PosixStore(Store):
     @contextlib.contextmanager
     def create(self, key: str) -> Iterator[Sink]:
         with self._draft(self._path(key)) as file:
-            yield file
+            yield _EagerSink(file)
             _sync_file(file)
             os.replace(file.name, self._path(key))
 
@@ -158,12 +179,31 @@ class PosixStore(Store):
         shutil.rmtree(self._path(folder), ignore_errors=True)
 
 
+def _cause(error: OSError, path: Path) -> str | None:
+    if isinstance(error, FileExistsError | NotADirectoryError):
+        return "it is, or lies under, something that is not a folder"
+    if isinstance(error, PermissionError):
+        folder = next(filter(os.path.exists, path.parents))
+        owner = folder.stat().st_uid
+        return f"user {os.geteuid()} may not write in {folder}, which belongs to user {owner}"
+    return error.strerror
+
+
 def _move(path: str, folder: str, name: str) -> None:
     """Move a file, unless an earlier or racing call already has."""
-    if os.path.exists(path):
-        _make_folder(folder)
-        with contextlib.suppress(FileNotFoundError):
+    if not os.path.exists(path):
+        return
+    _make_folder(folder)
+    with contextlib.suppress(FileNotFoundError):
+        try:
             os.replace(path, os.path.join(folder, name))
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            # The folder is a mount of its own, or a link to another disk.
+            with open(path, "rb") as file, PosixStore(folder).create(name) as sink:
+                shutil.copyfileobj(file, sink)
+            os.unlink(path)
 
 
 def _name_if_absent(draft: str, path: str) -> bool:

@@ -3,6 +3,8 @@
 import io
 import multiprocessing
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -137,6 +139,20 @@ def in_child(function):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_a_fork_can_use_a_store_after_the_callers_own_use_of_obstore(bucket):
+    script = f"""
+import os, signal, obstore.store
+from shardmill.storage.stores import open_store
+obstore.store.from_url({bucket!r}, client_options={{"allow_http": True}}).put("key", b"theirs")
+if not os.fork():
+    signal.alarm(60)
+    print(open_store({bucket!r}).read("key"), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"b'theirs'\n"
 
 
 def test_a_used_store_and_an_open_file_work_after_forks(store):
