@@ -12,7 +12,7 @@ import shardmill
 from shardmill.outcomes import raise_if_failed
 from shardmill.progress import follow
 from shardmill.storage.errors import StorageError
-from shardmill.storage.stores import absolute, is_url
+from shardmill.storage.stores import absolute
 from shardmill.tasks.progress import Outcome, PlanSummary
 from shardmill.tasks.spec import Inputs, JobSpec, Location, make_spec
 from shardmill.tasks.verdict import Verdict, VerifyRequest
@@ -53,14 +53,9 @@ def verify(dataset: Location, *, sources: bool = False, workers: int | None = No
     Raises `StorageError` with all that is wrong.
     """
     request = VerifyRequest(absolute(dataset), sources, workers)
-    if sources and _has_functions() and _has_used_object_store():
-        from shardmill.worker.inline import verify_inline
-
-        verdict = verify_inline(request)
-    else:
-        helper = in_fork if sources and _has_functions() else in_helper
-        with helper("shardmill.worker.verify:verify_locally", request, Verdict) as verdicts:
-            *_, verdict = verdicts
+    helper = in_fork if sources and _has_functions() else in_helper
+    with helper("shardmill.worker.verify:verify_locally", request, Verdict) as verdicts:
+        *_, verdict = verdicts
     if verdict.problems:
         raise StorageError("\n  ".join([f"{request.dataset} failed verification:", *verdict.problems]))
     return verdict
@@ -78,10 +73,6 @@ def run_and_open(spec: JobSpec, *, progress: bool, redis: str | None = None) -> 
 def _run(spec: JobSpec, *, progress: bool, then_import: str = __name__) -> Outcome:
     inherits_steps = spec.options.mode in ("append", "sync") and not spec.read.steps
     needs_functions = _has_functions() and (inherits_steps or spec.read.calls_functions)
-    if needs_functions and _has_used_object_store() and any(map(is_url, (*spec.inputs, spec.output))):
-        from shardmill.worker.inline import run_inline
-
-        return raise_if_failed(follow(run_inline(spec), visible=progress))
     # Recording steps has loaded NumPy and Arrow, which a fresh process would have to load again.
     is_loaded = bool(spec.read.steps or spec.read.sides)
     helper = in_fork if needs_functions or (is_loaded and _is_safe_to_fork()) else in_helper
@@ -91,14 +82,10 @@ def _run(spec: JobSpec, *, progress: bool, then_import: str = __name__) -> Outco
 
 
 def _is_safe_to_fork() -> bool:
-    return sys.platform == "linux" and threading.active_count() == 1 and not _has_used_object_store()
+    """An object store's client has threads that Python does not count."""
+    return sys.platform == "linux" and threading.active_count() == 1 and "obstore" not in sys.modules
 
 
 def _has_functions() -> bool:
     functions = sys.modules.get("shardmill.tasks.frames.functions")
     return bool(functions and functions.any_registered())
-
-
-def _has_used_object_store() -> bool:
-    """Its threads do not survive a fork, and a child that used it again would wait for them for ever."""
-    return "obstore" in sys.modules

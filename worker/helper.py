@@ -1,6 +1,6 @@
 """Run a generator that forks a pool from a process of its own.
 
-A caller's process may have threads or open stores, which makes forking it unsafe, and may have no
+A caller's process may have threads, which makes forking it unsafe, and may have no
 `__main__` guard, which rules out spawning it again. So the helper is usually a fresh process. A fork is for a
 caller known to be safe, or whose batch functions are needed: no other process could import a notebook's.
 """
