@@ -26,15 +26,23 @@ class PromptConsumer(Consumer):
         )
 
 
+class _App(Celery):
+    """Connects to our Redis, even if CELERY_BROKER_URL names that of the user's own app.
+
+    Celery's settings for that would show the password in `inspect conf`, and so on Flower's pages.
+    """
+
+    def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
+        return super().connection_for_read(self.conf.changes["broker_url"], **options)
+
+    connection_for_write = connection_for_read
+
+
 def make_app(server: Server, run: Callable[[str, str], None]) -> Celery:
     """Each task is called with the ids of a job and of a unit."""
-    app = Celery("shardmill", backend="disabled", set_as_current=False, fixups=[])
-    url = _broker_url(server.settings)
+    app = _App("shardmill", backend="disabled", set_as_current=False, fixups=[])
     app.conf.update(
-        broker_url=url,
-        # These two outrank a CELERY_BROKER_URL that is meant for the user's own app.
-        broker_read_url=url,
-        broker_write_url=url,
+        broker_url=_broker_url(server.settings),
         broker_use_ssl=_tls(server.settings),
         broker_transport_options={
             "global_keyprefix": PREFIX,

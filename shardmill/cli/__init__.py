@@ -1,7 +1,10 @@
 """The `shardmill` command. Its modules import heavy ones only inside a command, to start quickly."""
 
+import io
+import itertools
 import json
 import os
+import re
 import sys
 from typing import NoReturn
 
@@ -45,6 +48,7 @@ def shardmill() -> None:
 
 
 def main() -> NoReturn:
+    _hide_password()
     # Each process has a core to itself, so a pool of BLAS threads in each would only slow the start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     status = _run()
@@ -53,13 +57,28 @@ def main() -> NoReturn:
     os._exit(status)  # Tearing down the imported libraries takes longer than a small job.
 
 
+def _hide_password() -> None:
+    """Any user can list a process's arguments, so start again with the Redis URL in the environment."""
+    arguments, url = list(sys.orig_argv), ""
+    for index, (before, argument) in enumerate(itertools.pairwise(sys.orig_argv), 1):
+        if before == "--redis":
+            url, arguments[index] = argument, ""
+        elif argument.startswith("--redis="):
+            url, arguments[index] = argument.removeprefix("--redis="), "--redis="
+    if "@" in url or "password=" in url:
+        os.execve(sys.executable, [sys.executable, *arguments[1:]], os.environ | {"SHARDMILL_REDIS": url})
+
+
 def _run() -> int:
     try:
         return shardmill.main(prog_name="shardmill", standalone_mode=False) or 0
     except click.ClickException as error:
-        error.show()
+        error.show(text := io.StringIO())
+        _report_json(_without_logins(error.format_message()), error.exit_code)
+        click.echo(_without_logins(text.getvalue()), err=True, nl=False)
         return error.exit_code
     except click.Abort:
+        _report_json("interrupted", INTERRUPTED)
         click.echo("Interrupted. Run the same command again to go on.", err=True)
         return INTERRUPTED
     except ShardmillError as error:
@@ -68,10 +87,19 @@ def _run() -> int:
         return _report(f"cannot use {error.filename} ({error.strerror})" if error.filename else str(error), 1)
 
 
+def _without_logins(text: str) -> str:
+    """Click quotes a stray argument, which may be a URL with a password."""
+    return re.sub(r"://\S*@", "://…@", text)
+
+
 def _report(message: str, exit_status: int) -> int:
     from shardmill.progress import say
 
-    if "--json" in sys.argv:
-        click.echo(json.dumps({"state": "failed", "message": message, "exit_status": exit_status}))
+    _report_json(message, exit_status)
     say(f"Error: {message}")
     return exit_status
+
+
+def _report_json(message: str, exit_status: int) -> None:
+    if "--json" in sys.argv:
+        click.echo(json.dumps({"state": "failed", "message": message, "exit_status": exit_status}))

@@ -43,7 +43,13 @@ def test_an_unreachable_redis_gives_one_line_and_leaves_nothing(command, closed_
 
 @pytest.mark.parametrize(
     "url",
-    ["redis://:hun/ter2@127.0.0.1:1", "redis://me:2/hunter@127.0.0.1:1", "amqp://me:hunter2@127.0.0.1:1"],
+    [
+        "redis://:hun/ter2@127.0.0.1:1",
+        "redis://me:2/hunter@127.0.0.1:1",
+        "amqp://me:hunter2@127.0.0.1:1",
+        "redis://:a@hun/ter@127.0.0.1:1",
+        "redis://:hunter2@127.0.0.1:1?timeuot=3",
+    ],
 )
 def test_a_malformed_url_is_refused_without_being_repeated(url):
     with pytest.raises(sm.UsageError, match="not valid") as raised:
@@ -63,17 +69,31 @@ def test_a_password_and_a_database_work_and_the_password_is_kept_nowhere(inputs,
     url = f"redis://:{quote(SECRET, safe='')}@127.0.0.1:{{port}}/3"
     with (
         RedisServer(tmp_path, "--requirepass", SECRET, url=url) as redis,
-        Worker(redis.url, tmp_path) as worker,
+        Worker(redis.url, tmp_path, "--redis", redis.url) as worker,
     ):
         sm.submit(inputs, out, redis=redis.url).wait(PATIENCE)
         wrong = cli("status", "--redis", f"redis://:s3cr@127.0.0.1:{redis.port}")
         assert "wants another password" in wrong.stderr
         shown = [wrong.stderr, cli("status", "--json", "--redis", redis.url).stdout]
+        stray = cli("worker", redis.url, "--json")
+        assert json.loads(stray.stdout)["exit_status"] == 2
+        shown += [stray.stdout, stray.stderr, make_app(Server(redis.url), print).conf.humanize()]
+        shown += [
+            " ".join(each.cmdline()) for each in (psutil.Process(worker.process.pid), *worker.descendants())
+        ]
         redis.stop()
         until(lambda: "cannot reach Redis" in worker.log)
         stored = [path.read_text("latin-1") for path in out.rglob("*") if path.is_file()]
         assert not any("s3cr" in text for text in [worker.log, *shown, *stored])
     inputs.assert_converted(out)
+
+
+def test_a_server_that_quotes_the_login_does_not_give_the_password_away(tmp_path):
+    hidden = ["--rename-command", "AUTH", "", "--rename-command", "HELLO", ""]
+    with RedisServer(tmp_path, *hidden, url="redis://127.0.0.1:{port}?protocol=2") as redis:  # noqa: SIM117
+        with pytest.raises(sm.ShardmillError, match="unknown command") as raised:
+            Server(f"redis://:hunter2@127.0.0.1:{redis.port}").check()
+    assert "hunter2" not in str(raised.value)
 
 
 def test_tls_works_and_checks_the_servers_certificate(inputs, tmp_path, out):

@@ -72,18 +72,21 @@ class Server:
             problem = f"cannot reach Redis at {self.address} ({cause})"
             raise QueueError(problem if self.has_answered else problem + advice) from None
         except redis.RedisError as error:
-            raise QueueError(f"Redis at {self.address} refused a command: {error}") from None
+            answer = str(error).partition(", with args")[0]  # Those of a login hold the password.
+            raise QueueError(f"Redis at {self.address} refused a command: {answer}") from None
 
 
 def _parse(url: str) -> dict[str, Any]:
     # The URL and the parser's complaint may both hold the password, so neither is repeated.
-    with contextlib.suppress(ValueError):
-        parts = urlsplit(url)
+    with contextlib.suppress(ValueError, TypeError, redis.RedisError):
+        parts, settings = urlsplit(url), redis.connection.parse_url(url)
+        if parts.query:
+            redis.ConnectionPool(**settings).make_connection()  # Checks the options, and does not connect.
         if parts.scheme == "unix":
-            return redis.connection.parse_url(url)
-        if "@" in parts.netloc or "@" not in url:
-            return {"host": "localhost", "port": 6379, **redis.connection.parse_url(url)}
+            return settings
+        if "@" not in parts.path + parts.query + parts.fragment:
+            return {"host": "localhost", "port": 6379, **settings}
     raise UsageError(
         "the Redis URL is not valid: write redis://[:PASSWORD@]HOST[:PORT][/DB], rediss://… or unix://PATH, "
-        "with any / ? # in the password percent-encoded"
+        "with only redis-py's options after a ?, and any / ? # in the password percent-encoded"
     )
