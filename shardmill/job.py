@@ -16,7 +16,7 @@ from msgspec.structs import replace
 import shardmill
 from shardmill.outcomes import raise_if_failed
 from shardmill.progress import follow
-from shardmill.storage.errors import UsageError
+from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.files import some_of
 from shardmill.storage.stores import absolute
 from shardmill.tasks.job import Job as StoredRun
@@ -94,14 +94,29 @@ class Job:
         return shardmill.open(self.output)
 
     def cancel(self) -> JobStatus:
-        """Stop the job and keep its finished work. If it is committing already, the commit is awaited."""
-        outcome = Outcome("cancelled", f"the job was cancelled: `shardmill resume {self.output}` goes on", 1)
-        while self._known.queue and not cancel_job(self._server, self.id, outcome):
+        """Stop the job and keep its finished work. A commit that has begun is completed."""
+        cancelled = Outcome(
+            "cancelled", f"the job was cancelled: `shardmill resume {self.output}` goes on", 1
+        )
+        while True:
+            outcome = self._finish_commit() or cancelled
+            if not self._known.queue or cancel_job(self._server, self.id, outcome):
+                break
             time.sleep(_POLL_SECONDS)
         if self.status().state in ("cancelled", "interrupted"):
             with contextlib.suppress(UsageError):  # The output is gone, or is not mounted here.
                 self._stored().conclude(outcome)  # Or a worker could restore it after a loss of Redis.
         return self.status()
+
+    def _finish_commit(self) -> Outcome | None:
+        """A commit cannot be undone, and the process that began it may be dead."""
+        with contextlib.suppress(OSError, ShardmillError):  # The output is gone, or is not mounted here.
+            if not self.outcome() and (run := self._stored()).is_decided():
+                from shardmill.tasks.faults import Watcher
+                from shardmill.tasks.schedule import COMMIT, perform
+
+                return perform(run, COMMIT, Watcher())
+        return None
 
     def resume(self, **changes: Any) -> Job:
         """Queue a job that was interrupted or cancelled, or try again the files that failed.

@@ -7,20 +7,24 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from shardmill.storage import records
-from shardmill.storage.errors import UsageError
+from shardmill.storage.commit import is_decided
+from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.files import Failure
 from shardmill.storage.records import BOOKKEEPING, staging_folder
-from shardmill.storage.stores import Store, is_url, open_store
+from shardmill.storage.stores import Store, open_store
 from shardmill.tasks.progress import Outcome, PlanSummary, Unit
 from shardmill.tasks.spec import JobSpec
 
 JOBS = f"{BOOKKEEPING}/jobs"
+RUNS_KEPT = 20
+_RECORD = re.compile(r"[0-9a-f]+-[0-9a-f]+\.(spec|aim|outcome)\.json")
 
 T = TypeVar("T")
 
@@ -46,6 +50,7 @@ class Job:
         self._record = f"{JOBS}/{spec.run}-{spec.id}"
         self._aim: Aim | None = None
         self._shared: tuple[str, Any] = ("", None)
+        self._found_folder = os.path.isdir(spec.output)
 
     @classmethod
     def load(cls, output: str, job_id: str | None = None, run: str | None = None) -> "Job":
@@ -71,9 +76,33 @@ class Job:
     def conclude(self, outcome: Outcome) -> Outcome:
         """End the run, unless it has ended. One that never had cause to store its spec leaves no trace."""
         key = f"{self._record}.outcome.json"
-        if self.store.stat(f"{self._record}.spec.json") and not records.save(self.store, key, outcome):
+        if not self.store.stat(f"{self._record}.spec.json"):
+            return outcome
+        if not records.save(self.store, key, outcome):
             return records.load(self.store, key, Outcome)
+        with contextlib.suppress(OSError, ShardmillError):  # The next run tries again.
+            self._forget_old_runs()
         return outcome
+
+    def _forget_old_runs(self) -> None:
+        """Or a job that runs every hour would fill its output. A run that may yet go on is kept."""
+        names = {name for name in self.store.names(JOBS) if _RECORD.fullmatch(name)}
+        ended_jobs: set[str] = set()
+        for age, record in enumerate(sorted({name.partition(".")[0] for name in names}, reverse=True)):
+            run, job_id = record.split("-")
+            if f"{record}.outcome.json" in names:
+                ended_jobs.add(job_id)
+            if age >= RUNS_KEPT and job_id in ended_jobs:
+                Job(msgspec.structs.replace(self.spec, run=run, id=job_id))._forget()
+
+    def _forget(self) -> None:
+        if self.generation:
+            # A probe that lacks a file is of no use without the record of why.
+            failed, probes = set(self.store.names(self.own("failures"))), self.staged("probes")
+            spent = [name for name in self.store.names(probes) if name in failed or self.spec.run in name]
+            self.store.delete(f"{probes}/{name}" for name in spent)
+            self.store.delete_folder(self.own("").rstrip("/"))
+        self.store.delete(f"{self._record}.{kind}.json" for kind in ("spec", "aim", "outcome"))
 
     @property
     def aim(self) -> Aim:
@@ -85,21 +114,23 @@ class Job:
         """The generation of the dataset that this run is to commit, or 0 before it has begun."""
         return self.aim.generation
 
+    def is_decided(self) -> bool:
+        """Whether some writer has won this run's generation, so that only its commit is left to finish."""
+        return bool(self.generation) and is_decided(self.store, self.generation)
+
     def begin(self, aim: Aim) -> None:
         self.save()
         records.save(self.store, f"{self._record}.aim.json", aim)
 
     def discard(self) -> None:
-        """Remove the traces of a run that was refused, and the output folder if they were all it held."""
-        if self.generation:
-            self.store.delete_folder(self.own("").rstrip("/"))
-        self.store.delete(f"{self._record}.{kind}.json" for kind in ("spec", "aim", "outcome"))
+        """Remove the traces of a run that was refused, and the output folder if it was made for them."""
+        self._forget()
         staging = os.path.dirname(staging_folder(0))
         keys = (entry.key for entry in self.store.walk(BOOKKEEPING))
         if all(key.startswith(staging) and "/runs/" not in key for key in keys):
             self.store.delete_folder(BOOKKEEPING)
-            if not is_url(self.spec.output):
-                with contextlib.suppress(OSError):
+            if not self._found_folder:
+                with contextlib.suppress(OSError):  # It holds something else, or is a URL.
                     os.rmdir(self.spec.output)
 
     def staged(self, key: str) -> str:

@@ -1,11 +1,13 @@
 """The first step of a run: compare the inputs with the dataset, and decide by the save mode what to do."""
 
+from os.path import realpath
+
 import msgspec
 
-from shardmill.storage.commit import recover
+from shardmill.storage.commit import INTENTS, recover
 from shardmill.storage.errors import StorageError, UsageError
 from shardmill.storage.files import InputFile, some_of
-from shardmill.storage.manifest import DATA, Manifest
+from shardmill.storage.manifest import DATA, Manifest, generations
 from shardmill.storage.records import digest
 from shardmill.storage.stores import Store
 from shardmill.tasks.combine import list_datasets
@@ -24,7 +26,9 @@ from shardmill.tasks.spec import JobSpec
 
 def make_listing(spec: JobSpec, store: Store) -> Listing | Manifest:
     """What to do, or the dataset's manifest if it is to stay as it is."""
-    manifest, mode = current_manifest(store), spec.options.mode
+    mode = spec.options.mode
+    was_committing = mode == "overwrite" and bool(generations(store, INTENTS))
+    manifest = current_manifest(store)
     if manifest and mode == "ignore":
         return manifest
     if spec.action == "merge":
@@ -33,9 +37,14 @@ def make_listing(spec: JobSpec, store: Store) -> Listing | Manifest:
         return _list_changes(spec, carry_dataset(spec.output, manifest))
     choice = find_inputs(spec.inputs, spec.output, spec.read)
     read, encoding = msgspec.structs.replace(spec.read, reader=choice.reader), choose_encoding(spec.write)
+    change = digest(read, encoding, choice.files)
+    if was_committing and manifest and manifest.change == change:
+        catalog = carry_dataset(spec.output, manifest).catalog
+        if not catalog.skipped and catalog.shard_size == spec.options.shard_size:
+            return manifest  # This very overwrite was killed in its commit, which is now complete.
     return Listing(
         next_generation(manifest),
-        digest(read, encoding, choice.files),
+        change,
         read,
         encoding,
         choice.files,
@@ -101,8 +110,10 @@ def _list_changes(spec: JobSpec, existing: Carried) -> Listing | Manifest:
 
 
 def _is_same(held: InputFile, found: InputFile) -> bool:
-    """A file that has moved is the same file. A look-alike in another folder is not."""
-    return held.fingerprint == found.fingerprint and (held.root == found.root or held.has_changed())
+    """A file that has moved, or is reached through a link, is the same. A look-alike elsewhere is not."""
+    if held.fingerprint != found.fingerprint:
+        return False
+    return held.root == found.root or held.has_changed() or realpath(held.root) == realpath(found.root)
 
 
 def _same_settings(spec: JobSpec, existing: Carried) -> ReadOptions:

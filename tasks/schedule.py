@@ -9,7 +9,6 @@ import contextlib
 import logging
 
 from shardmill.storage import records
-from shardmill.storage.commit import is_decided
 from shardmill.storage.errors import ShardmillError, TransientError
 from shardmill.storage.files import Failure
 from shardmill.storage.manifest import newest_generation
@@ -22,6 +21,8 @@ from shardmill.tasks.progress import Due, Outcome, Unit
 
 log = logging.getLogger(__name__)
 
+COMMIT = Unit("merge", "commit")  # Finishes a commit that has been decided.
+
 
 def advance(job: Job) -> Due | Outcome:
     """Read from storage alone what is left to do. It takes time in proportion to the round's size."""
@@ -32,8 +33,8 @@ def advance(job: Job) -> Due | Outcome:
 
 
 def _due(job: Job) -> Due:
-    if job.generation and is_decided(job.store, job.generation):
-        return Due([Unit("merge", "commit")])
+    if job.is_decided():
+        return Due([COMMIT])
     last = job.last_round()
     if last is None:
         return Due([Unit("list", "0")])
@@ -52,18 +53,20 @@ def _due(job: Job) -> Due:
 def perform(job: Job, unit: Unit, watcher: Watcher, *, is_retry: bool = False) -> Outcome | None:
     """Run a unit, and return the run's outcome if that ended it. Raises only `TransientError`."""
     try:
+        if outcome := job.outcome():  # Another process may have cancelled the run.
+            return outcome
         if unit.kind in ("probe", "convert"):
             run = probe_files if unit.kind == "probe" else convert_shard
             run(job, unit, _Trail(job, unit, watcher) if is_retry else watcher)
             return None
-        outcome = job.outcome() or _step(job, unit)
+        outcome = _step(job, unit)
         return outcome and job.conclude(outcome)
     except Exception as error:
         return _fail(job, error)
 
 
 def _step(job: Job, unit: Unit) -> Outcome | None:
-    if job.generation and is_decided(job.store, job.generation):
+    if job.is_decided():
         return steps.after_commit(job)
     last = job.last_round()
     if last is None:

@@ -45,11 +45,9 @@ def serve(request: Request, report: Report) -> Result:
         return _unseen(f"the output {request.job.output}")
     except OSError as error:
         return _unseen(f"the output {request.job.output} ({error.strerror or error})")
-    if unit.table and (folder := _missing_folder(job)):
-        return _unseen(f"the input folder {folder}")
     result = make_attempt(job, request.attempt, reporter)
-    if isinstance(result, Outcome) and unit.kind == "list" and result.exit_status and _missing_folder(job):
-        hint = f"({_this_worker()} cannot see {_missing_folder(job)}: is it mounted there?)"
+    if unit.kind == "list" and isinstance(result, Outcome) and (folder := _missing_folder(job, result)):
+        hint = f"({_this_worker()} cannot see {folder}: is it mounted there?)"
         return msgspec.structs.replace(result, message=f"{result.message} {hint}")
     if result:
         return result
@@ -66,15 +64,11 @@ def _load(submission: Submission, slots: int) -> Job:
     return planned_for(spec, spec.options.workers or slots)
 
 
-def _missing_folder(job: Job) -> str | None:
-    return next((folder for folder in _input_folders(job) if not os.path.isdir(folder)), None)
-
-
-@functools.lru_cache(maxsize=16)
-def _input_folders(job: Job) -> list[str]:
-    """A few of the folders that hold the inputs: enough to tell a missing mount."""
-    paths = [location for location in job.spec.inputs[:8] if not is_url(location)]
-    return sorted({os.path.dirname(re.split(r"[*?\[]", path)[0]) for path in paths})
+def _missing_folder(job: Job, outcome: Outcome) -> str | None:
+    """The folder of an input that the outcome complains of, if it may just not be mounted here."""
+    paths = (path for path in job.spec.inputs if path in outcome.message and not is_url(path))
+    folders = (os.path.dirname(re.split(r"[*?\[]", path)[0]) for path in paths)
+    return next((folder for folder in folders if not os.path.isdir(folder)), None)
 
 
 def _this_worker() -> str:

@@ -19,13 +19,13 @@ from pathlib import Path
 
 import psutil
 from celery.app.trace import setup_worker_optimizations
-from celery.platforms import set_pdeathsig
 from celery.worker import state
 
 from shardmill.worker.app import PromptConsumer, make_app
 from shardmill.worker.keeper import JobKeeper
 from shardmill.worker.ledger.records import WorkerStatus
 from shardmill.worker.ledger.server import QueueError, Server
+from shardmill.worker.pool import die_with_parent
 from shardmill.worker.slot import Slot, Timing
 
 log = logging.getLogger(__name__)
@@ -108,8 +108,7 @@ class Supervisor:
         for stop_signal in _STOP_SIGNALS:
             signal.signal(stop_signal, finish)
         signal.signal(_HAND_BACK, lambda *_: self._slot.hand_back())
-        set_pdeathsig("SIGKILL")
-        os.register_at_fork(after_in_child=lambda: set_pdeathsig("SIGKILL"))
+        die_with_parent()
         try:
             self._make_consumer(hostname=f"shardmill-{number}-{self._name}").start()
         finally:

@@ -15,8 +15,10 @@ from shardmill.outcomes import JobError
 from shardmill.storage.errors import TransientError, UsageError
 from shardmill.storage.stores import open_store
 from shardmill.storage.stores.objects import ObjectStore
+from shardmill.storage.stores.posix import PosixStore
 from shardmill.tasks.faults import Watcher
 from shardmill.tasks.job import Job
+from shardmill.tasks.progress import Unit
 from shardmill.tasks.schedule import perform
 from shardmill.tasks.spec import make_spec
 from support import cli, convert, merge, run, verify
@@ -228,3 +230,28 @@ def test_a_reader_finds_a_dataset_at_every_moment(folder, out):
         while not writer.done():
             assert len(sm.open(out)) == 9
         writer.result()
+
+
+@pytest.mark.parametrize("change", ["overwrite"], indirect=True)
+def test_an_overwrite_that_was_killed_in_its_commit_converts_nothing_again(change, tmp_path):
+    out, action, _, new = change
+    assert is_killed(action, out, [(PosixStore, "publish")], 0)
+    convert(tmp_path / "in", out, performed := [], mode="overwrite", shard_size=A_FILE)
+    assert performed == [Unit("list", "0")]
+    assert_tidy(out, new)
+
+
+def test_parts_reach_a_data_folder_on_another_disk(folder, out, tmp_path, monkeypatch):
+    def replace(source, target, real=os.replace):
+        if ("/data/" in str(source)) != ("/data/" in str(target)):
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        real(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    for path in (out, tmp_path / "disk"):
+        path.mkdir()
+    (out / "data").symlink_to(tmp_path / "disk")
+    for mode in ("create", "overwrite"):
+        convert(folder, out, mode=mode, shard_size=A_FILE)
+        assert_tidy(out, range(9))
+    assert len(os.listdir(tmp_path / "disk")) == 3

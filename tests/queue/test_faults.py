@@ -1,6 +1,5 @@
 """Whatever dies, the job ends with exactly the right rows."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -12,7 +11,7 @@ import pytest
 
 import shardmill as sm
 from support import cli
-from support.servers import PATIENCE, SHORT_LEASE, until
+from support.servers import PATIENCE, SHORT_LEASE, is_alive, until
 from support.traps import hold, kill_slot
 
 QUEUE = "shardmill:queue.default"
@@ -223,6 +222,28 @@ def test_a_commit_that_is_cut_short_by_a_kill_is_completed(fleet, inputs, out):
     assert others_were_read_once(inputs, file=None)
 
 
+def test_cancel_completes_a_commit_whose_worker_has_died(fleet, inputs, out):
+    doomed = fleet.start_worker(slots=1)
+    inputs.trap("commit", hold, "publish")
+    job = fleet.submit(inputs, out)
+    until(lambda: inputs.readers("commit"))
+    doomed.kill()
+    assert job.cancel().state == "committed"
+    inputs.assert_converted(out)
+
+
+def test_a_run_is_restored_over_an_earlier_one_that_redis_remembers(fleet, inputs, out):
+    """As when Redis comes back from an old snapshot."""
+    first, client = fleet.submit(inputs, out), fleet.redis.client
+    first.cancel()
+    snapshot = {key: client.dump(key) for key in client.scan_iter()}
+    fleet.submit(inputs, out)
+    client.flushall()
+    for key, value in snapshot.items():
+        client.restore(key, 0, value)
+    assert sm.Job(out, redis=fleet.url).resume().status().state == "queued"
+
+
 def test_a_healthy_unit_that_outlasts_several_leases_runs_once(shared, inputs, out):
     job = submit_and_hold(shared, inputs, out)
     time.sleep(3 * SHORT_LEASE)
@@ -285,9 +306,4 @@ def test_no_process_outlives_a_killed_supervisor(fleet, inputs, out):
     processes = worker.descendants()
     os.kill(worker.process.pid, signal.SIGKILL)
     worker.process.wait()
-
-    def is_alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
     until(lambda: not any(map(is_alive, processes)))

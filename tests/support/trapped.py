@@ -7,6 +7,7 @@ from shardmill.cli import main
 from shardmill.storage.stores.posix import PosixStore
 from shardmill.tasks.sources.hdf5.source import Hdf5Source
 from shardmill.worker import retry
+from shardmill.worker.local import run_locally  # noqa: F401  (for a helper process to start)
 from support.traps import spring
 
 

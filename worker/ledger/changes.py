@@ -21,7 +21,7 @@ def add_job(server: Server, job: Submission) -> None:
 
 
 def restore_job(server: Server, job: Submission) -> bool:
-    """Queue a run if Redis knows nothing of its job, and say whether this call did."""
+    """Queue a run unless Redis has it, a later one or an active one, and say whether this call did."""
     return bool(server.call("add", job=job))
 
 

@@ -4,7 +4,8 @@ local MOST_SLOWEST, MOST_EXAMPLES = 20, 20
 
 function operations.add(given)
   local job = given.job
-  if not given.replace and find_job(job.id) then
+  local known = find_job(job.id)
+  if known and not given.replace and not (known.ended and known.run < job.run) then
     return false
   end
   call('DEL', key(job.id))
