@@ -160,4 +160,5 @@ def _own_imports(instructions: list[dis.Instruction], package: str | None) -> It
                 else importlib.util.find_spec(top)
             )
             if spec and not _is_library(spec.origin) and top != "shardmill":
-                yield importlib.import_module(name)
+                with contextlib.suppress(ImportError):  # The function may never reach this import.
+                    yield importlib.import_module(name)

@@ -160,6 +160,9 @@ def test_an_edit_to_a_module_that_the_function_imports_as_it_runs_is_an_edit(tmp
     def scaled(batch):
         from late_helpers import scale
 
+        if not batch:
+            import late_helpers.absent  # noqa: F401
+
         return {"big": scale(batch["n"])}
 
     before = functions.fingerprint_of("scaled")
