@@ -94,7 +94,8 @@ def _use_one_thread(*_once_for: object) -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     if threadpoolctl := sys.modules.get("threadpoolctl"):  # scikit-learn loads it.
-        threadpoolctl.threadpool_limits(1, "openmp")
+        for library in threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
+            library.dynlib.omp_set_max_active_levels(0)  # A fitted model overrides a limit on threads.
 
 
 def apply_function(step: Map, columns: Mapping[str, pa.Array], count: int) -> dict[str, pa.Array]:
