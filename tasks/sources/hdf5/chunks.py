@@ -40,13 +40,12 @@ class ChunkReader:
 
     def _assemble(self, start: int, stop: int, padded: tuple[int, ...]) -> NDArray[Any]:
         height, span = self._height, max(1, _MOST_CHUNKS // math.prod(self._grid))
-        bands = list(_bands(start, stop, height, span))
-        if self._place.chunk[1:] == self._shape[1:] and len(bands) <= 3:
+        if self._place.chunk[1:] == self._shape[1:] and stop - start <= span * height:
             rows = self._without_assembly(start, stop)
             if rows is not None:
                 return rows
         rows = allocate(padded, self._cell)
-        for first, last, low, high in bands:
+        for first, last, low, high in _bands(start, stop, height, span):
             into = rows[first * height + low - start : (last - 1) * height + high - start]
             tiles = _as_tiles(into, (last - first, *self._grid), (high - low, *self._tile))
             keys, places = self._chunks(first, last)
@@ -75,18 +74,21 @@ class ChunkReader:
         return keys, places
 
     def _without_assembly(self, start: int, stop: int) -> Octets | None:
-        """Chunks of whole rows are the rows already, if they are unfiltered or there is just one."""
+        """Chunks of whole rows are the rows already, if they are unfiltered or are decoded in one go."""
         height, row_bytes = self._height, self._row_bytes
         first, last = start // height, -(-stop // height)
-        # A view of a few rows would keep their whole chunk in memory.
-        if self._place.filters and (last - first > 1 or 2 * (stop - start) < height):
+        chunk_rows = (last - first) * height
+        is_one_go = last - first == 1 or chunk_rows * row_bytes <= _DECODE_BYTES
+        # A view of a few rows would keep their whole chunks in memory.
+        if self._place.filters and (not is_one_go or 2 * (stop - start) < chunk_rows):
             return None
         keys, places = self._chunks(first, last)
         if len(keys) < last - first:
             return None
         if self._place.filters:
-            ((_, decoded),) = self._decode(keys, 0, height)
-            return decoded[0, (start - first * height) * row_bytes :]
+            pieces = [decoded.reshape(-1) for _, decoded in self._decode(keys, 0, height)]
+            octets = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+            return octets[(start - first * height) * row_bytes :]
         tops = (places[:, 0] + first) * height
         return self._read_unfiltered(keys, np.maximum(start - tops, 0), np.minimum(stop - tops, height))
 
