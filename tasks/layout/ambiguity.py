@@ -52,7 +52,15 @@ def check_lengths(cohorts: Sequence[Cohort], main: str, columns: Collection[str]
             continue
         if name not in columns and all(_is_off_by_one(cohort, main, name) for cohort in having):
             raise _off_by_one(first, main, name)
-        if name in columns and all(_may_be_coordinate(cohort, name) for cohort in having):
+
+
+def check_labels(cohorts: Sequence[Cohort], main: str, columns: Collection[str]) -> None:
+    """For units that would be cut, as only there a label differs from a coordinate."""
+    first = cohorts[0]
+    for name, member in first.arrays.items():
+        if name == main or name not in columns or (member.marks.axis and first.arrays[main].marks.axis):
+            continue
+        if all(_may_be_coordinate(cohort, name) for cohort in cohorts if name in cohort.arrays):
             raise _label_or_coordinate(first, main, name)
 
 

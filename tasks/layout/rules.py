@@ -46,9 +46,12 @@ def _should_cut(lengths: Lengths) -> bool:
     marks = led[0].arrays[main].marks
     if marks.use == "whole":
         return False
+    is_cut = marks.use == "rows" or _share(lengths) >= (_DECLARED_SHARE if marks.axis else MOST)
     if not led[0].is_empty_along(main):
         ambiguity.check_lengths(led, main, lengths.columns)
-    return marks.use == "rows" or _share(lengths) >= (_DECLARED_SHARE if marks.axis else MOST)
+        if is_cut:
+            ambiguity.check_labels(led, main, lengths.columns)
+    return is_cut
 
 
 def declares_rows(cohorts: Sequence[Cohort]) -> bool:

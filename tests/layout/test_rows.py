@@ -285,3 +285,8 @@ def test_an_appended_attribute_that_no_one_type_holds_is_a_constant(tmp_path, ou
         write_h5(folder / name, {"x": ramp(5)}, {"gain": gain})
     ds = convert(folder, out, rows="whole", mode="append")
     assert [ds.constants(source) for source in ds.sources] == [{}, {"@gain": 2}, {"@gain": "auto"}]
+
+
+def test_a_possible_coordinate_is_no_question_where_the_file_stays_whole(tmp_path):
+    plan = inspect(write_all(tmp_path, {"u": ramp(10, 10), "x": ramp(10), "other": ramp(25)}))
+    assert plan.rows == 1
