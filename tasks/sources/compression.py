@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
-from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.settings import Settings
 
 _CODECS = re.compile(
@@ -19,27 +18,37 @@ _CODECS = re.compile(
     rb"|(?P<lz4>\x04\x22\x4d\x18)|(?P<xz>\xfd7zXZ\0)"
 )
 _STEP_BYTES = 1 << 20
-
-
-def codec_of(blob: Blob) -> str | None:
-    """By the first bytes: TFRecords are often compressed with no suffix, and browsers unpack `.gz` files."""
-    match = _CODECS.match(blob.read(0, min(10, blob.size))) if blob.size else None
-    return match and match.lastgroup
+_FIRST_BYTES = 4 << 10
 
 
 @contextlib.contextmanager
 def open_stream(file: InputFile, settings: Settings) -> Iterator[BinaryIO]:
     """The file's bytes, decompressed. It is seekable only if the file is not compressed."""
     with file.open() as blob, blob.stream() as stored:
-        codec = codec_of(blob)
-        yield io.BufferedReader(_Inflater(stored, codec, settings), 1 << 16) if codec else stored
+        # By the first bytes: TFRecords are often compressed with no suffix, and browsers unpack `.gz` files.
+        match = _CODECS.match(stored.read(10))
+        stored.seek(0)
+        yield io.BufferedReader(_Inflater(stored, str(match.lastgroup), settings)) if match else stored
+
+
+class _Gradual(io.RawIOBase):
+    """Arrow inflates all that it is given, so it gets little at first: a probe wants only the start."""
+
+    def __init__(self, stored: BinaryIO) -> None:
+        self._stored = stored
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        return self._stored.read(min(size, _FIRST_BYTES + 4 * self._stored.tell()))
 
 
 class _Inflater(io.RawIOBase):
     def __init__(self, stored: BinaryIO, codec: str, settings: Settings) -> None:
         self._stored, self._codec, self._settings = stored, codec, settings
         self._stream: Any = (
-            lzma.open(stored) if codec == "xz" else pa.CompressedInputStream(stored, codec)  # noqa: SIM115
+            lzma.open(stored) if codec == "xz" else pa.CompressedInputStream(_Gradual(stored), codec)  # noqa: SIM115
         )
         self._position = 0
 

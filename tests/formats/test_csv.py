@@ -15,6 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill.outcomes import JobError
+from shardmill.tasks.sources.text.csv_settings import CsvSettings
+from shardmill.tasks.sources.text.dialect import sniff, sniff_plain
 from shardmill.tasks.sources.text.quoting import CsvGrammar
 from support import convert, inspect, verify
 
@@ -275,6 +277,17 @@ def test_arrows_parser_and_pythons_agree(first, later, delimiter):
     with tempfile.TemporaryDirectory() as scratch:  # `columns_of` verifies, which reads through Python's.
         text = "".join(delimiter.join([*row, "k"]) + "\n" for row in rows)
         assert len(columns_of(Path(scratch), "a.csv", text)["k"]) == len(rows) - 1
+
+
+@given(
+    st.lists(st.sampled_from(["a", "b c", '"d"', "1", "", "#e", "inf"]), min_size=2, max_size=3),
+    st.lists(st.lists(st.sampled_from([*CELLS, '"1,5"', "1 234.5"]), min_size=2, max_size=3), min_size=1),
+    st.sampled_from(",\t|"),
+)
+def test_the_short_cut_for_plain_headers_finds_the_same_dialect(header, rows, delimiter):
+    text = "".join(delimiter.join((row * 2)[: len(header)]) + "\n" for row in [header, *rows])
+    if quick := sniff_plain(text.encode(), CsvSettings()):
+        assert (quick, []) == sniff(text, CsvSettings(), delimiter)
 
 
 def test_a_title_is_kept_as_a_constant(tmp_path, out):

@@ -113,7 +113,8 @@ class CsvSource(TextSourceBase):
         while more := stream.read(max(size, len(head))):
             head += more
             found = head.count(b"\n") or head.count(b"\r")
-            if found - head.count(b"\n#") > lines or (found > 2 and len(head) > _HEAD_BYTES):
+            remarks = head.count(b"\n#") if b"#" in head else 0
+            if found - remarks > lines or (found > 2 and len(head) > _HEAD_BYTES):
                 return head[: Grammar().cut(head)[0]], False
             if len(head) > CsvGrammar.longest_record:
                 raise InputError("its first lines are over the limit of 64 MiB: check that it is CSV")
