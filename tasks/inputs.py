@@ -96,6 +96,8 @@ def _expand(location: str, output: str, reader: str | None) -> _Match:
             files.append(file)
         elif _matches(pattern, [*path[:-1], path[-1].lstrip(".")]) and file.name.isprintable():
             hidden.append(file)
+    if not files and location == output:
+        raise UsageError(f"{location} is both the input and the output: write to another folder")
     if not files:
         raise UsageError(f"{location} matches no file: check the path")
     return _Match(location, files, False, hidden)

@@ -106,7 +106,8 @@ def _kind(file: InputFile) -> str:
 
 
 def _is_paperwork(file: InputFile) -> bool:
-    return _PAPERWORK.fullmatch(_base_name(file.name)) is not None
+    is_uncommitted = "/_temporary/" in f"/{file.name}"  # Spark's failed attempts repeat other files' rows.
+    return is_uncommitted or _PAPERWORK.fullmatch(_base_name(file.name)) is not None
 
 
 def _by_name(file: InputFile, formats: Mapping[str, Format]) -> str | None:

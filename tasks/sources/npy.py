@@ -19,9 +19,8 @@ from numpy.typing import NDArray
 from shardmill.storage.encode import from_numpy
 from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
-from shardmill.tasks.layout.source import TreeSource
 from shardmill.tasks.sources.base import Probe
-from shardmill.tasks.sources.slabs import SLAB_BYTES, describe, in_steps, unreadable
+from shardmill.tasks.sources.slabs import SLAB_BYTES, ArraySource, describe, in_steps, unreadable
 from shardmill.tasks.sources.tree import Array, Group, Tree
 
 _MAGIC = b"\x93NUMPY"
@@ -203,7 +202,7 @@ def _row_reader(stream: IO[bytes], header: _Header) -> Callable[[int, int], NDAr
     return read_across if header.is_fortran else read_rows
 
 
-class NumpySource(TreeSource):
+class NumpySource(ArraySource):
     tree = NumpyTree
 
     def probe(self, file: InputFile, section: bytes | None = None) -> Probe:

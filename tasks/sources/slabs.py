@@ -1,8 +1,8 @@
-"""What trees that read through NumPy share."""
+"""What NumPy files and Zarr stores share."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,40 @@ from numpy.typing import NDArray
 from shardmill.storage.encode import element_type, from_numpy
 from shardmill.storage.errors import InputError
 from shardmill.storage.types import NULL
+from shardmill.tasks.layout.ambiguity import ask
+from shardmill.tasks.layout.source import TreeSource
+from shardmill.tasks.layout.survey import surveyed, variables_of
+from shardmill.tasks.sources.base import Layout, Probed
 from shardmill.tasks.sources.tree import Array
 
 SLAB_BYTES = 64 << 20  # The most to decode at once where rows cannot be read a few at a time.
 
 _element_type = functools.lru_cache(maxsize=256)(element_type)
+
+
+class ArraySource(TreeSource):
+    """A file may be one nameless array, which we call `data`, so that name does not show what it holds."""
+
+    def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
+        if self.options.rows == "auto":
+            _check_ranks(files)
+        return super().arrange(files, earlier)
+
+
+def _check_ranks(files: Sequence[Probed]) -> None:
+    """`X.npy` and `y.npy` are columns of one table, not rows of one column."""
+    ranks: dict[int, str] = {}
+    for file in {file.probes[0].detail: file for file in files}.values():
+        held = [one for one in variables_of([surveyed(file).surveys[0].outside]) if one.attribute is None]
+        if [one.path for one in held] == ["data"] and (shape := held[0].shape) and shape[0]:
+            ranks.setdefault(len(shape), f"{file.file.name} has the shape {shape}")
+    if len(ranks) > 1:
+        raise ask(
+            f"the files hold different things: {' and '.join(ranks.values())}",
+            ("convert each kind of file apart", "one dataset for each"),
+            ("--rows slices", "stack their rows in one column"),
+            ("--rows whole", "one row for each file"),
+        )
 
 
 def describe(path: str, shape: tuple[int, ...], dtype: np.dtype[Any], chunk_rows: int = 1) -> Array:

@@ -18,9 +18,8 @@ from shardmill.storage.files import InputFile, natural_order
 from shardmill.storage.stores import Store, open_store
 from shardmill.storage.types import BYTES, NULL
 from shardmill.storage.values import from_values
-from shardmill.tasks.layout.source import TreeSource
 from shardmill.tasks.sources.base import BATCH_BYTES
-from shardmill.tasks.sources.slabs import SLAB_BYTES, describe, in_steps, unreadable
+from shardmill.tasks.sources.slabs import SLAB_BYTES, ArraySource, describe, in_steps, unreadable
 from shardmill.tasks.sources.tree import Array, Group, Tree
 
 try:
@@ -191,5 +190,5 @@ def _cells(name: str, value: Any) -> tuple[pa.Array, tuple[int, ...]]:
     ), ()
 
 
-class ZarrSource(TreeSource):
+class ZarrSource(ArraySource):
     tree = ZarrTree

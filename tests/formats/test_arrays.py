@@ -185,3 +185,11 @@ def test_xarrays_packed_values_are_unpacked_with_their_gaps(tmp_path, out, versi
         tmp_path / "a.zarr", zarr_format=version, encoding=packing, consolidated=False
     )
     np.testing.assert_array_equal(convert(tmp_path / "a.zarr", out)["t"], values)
+
+
+def test_features_and_labels_are_not_stacked_in_one_column_unasked(tmp_path, out):
+    np.save(tmp_path / "X.npy", np.ones((3, 2)))
+    np.save(tmp_path / "y.npy", np.ones(3))
+    with pytest.raises(UsageError, match=r"X\.npy has the shape \(3, 2\) and y\.npy"):
+        convert(tmp_path / "*.npy", out)
+    assert len(convert(tmp_path / "*.npy", out, rows="slices")) == 6

@@ -34,6 +34,7 @@ def choose(folder, names, reader=None):
         ("authors_1.txt notice-2.txt", None, ("text", "authors_1.txt notice-2.txt", "")),
         ("train.tfrecord-00000-of-00002", None, ("tfrecord", "train.tfrecord-00000-of-00002", "")),
         ("s/zarr.json s/x/zarr.json t/.zgroup", None, ("zarr", "s t", "")),
+        ("a.csv _temporary/a.csv _SUCCESS", None, ("csv", "a.csv", "_SUCCESS _temporary/a.csv")),
         ("a.h5 b.csv", "csv", ("csv", "b.csv", "a.h5")),
         ("a.dat b.txt README", "csv", ("csv", "a.dat b.txt", "README")),
         ("a.h5 b.csv c", "binary", ("binary", "a.h5 b.csv c", "")),
@@ -132,3 +133,9 @@ def test_text_that_outweighs_the_other_format_is_not_taken_for_notes(tmp_path):
     (tmp_path / "corpus.txt").write_text("a line\n" * 1000)
     with pytest.raises(UsageError, match="--reader text or --reader json"):
         choose(tmp_path, "meta.json")
+
+
+def test_a_dataset_cannot_be_converted_onto_itself(tmp_path, out):
+    convert(write_h5(tmp_path / "a.h5", {"x": np.ones(3)}), out)
+    with pytest.raises(UsageError, match="both the input and the output"):
+        convert(out, out, mode="overwrite")
