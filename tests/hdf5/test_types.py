@@ -211,6 +211,17 @@ def test_numbers_too_wide_for_numpy_keep_their_bytes(file, path):
     assert cells(path, "x").to_pylist() == [(2**100 + 5).to_bytes(16, "little")]
 
 
+def test_types_that_h5py_would_crash_on_or_lacks_are_named(file, path):
+    encoded = h5t.IEEE_F32LE.encode()
+    vax = h5t.decode(encoded[:2] + bytes([0x31, encoded[3] | 0x41]) + encoded[4:])  # Version 3 has its order.
+    with file:
+        for name, kind in ((b"regions", h5t.vlen_create(h5t.STD_REF_DSETREG)), (b"vax", vax)):
+            h5d.create(file.id, name, kind, h5s.create_simple((1,)))
+    with open_tree(path) as tree:
+        assert "list of region references" in find(tree, "regions").problem
+        assert "VAX float" in find(tree, "vax").problem
+
+
 def test_numbers_of_odd_widths_are_widened(file, path):
     narrow, packed, brain = h5t.STD_I32LE.copy(), h5t.STD_I16LE.copy(), h5t.IEEE_F32LE.copy()
     narrow.set_size(3)

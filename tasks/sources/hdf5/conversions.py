@@ -59,7 +59,7 @@ def _converted_datatype(kind: _Kind) -> Datatype:
 
 @functools.lru_cache(maxsize=256)
 def _conversion(kind: _Kind) -> Conversion:
-    _check_depth(kind.id, 1)
+    _check_readable(kind.id, 1, is_in_list=False)
     with contextlib.suppress(TypeError, ValueError):
         return Conversion(kind.id.dtype, _memory_type(kind.id, kind.id.dtype))
     # h5py has no dtype for times, for pairs of half floats or for names that are not UTF-8.
@@ -128,8 +128,12 @@ def _parts(kind: Any) -> list[Any]:
     return [kind.get_super()] if kind.get_class() in (h5t.ARRAY, h5t.VLEN) else []
 
 
-def _check_depth(kind: Any, depth: int) -> None:
+def _check_readable(kind: Any, depth: int, *, is_in_list: bool) -> None:
     if depth > DEEPEST_TYPE:
         raise InputError(f"it is nested more than {DEEPEST_TYPE} deep")
+    if is_in_list and kind == h5t.STD_REF_DSETREG:
+        raise InputError("h5py may crash on a variable-length list of region references")
+    if kind.get_class() == h5t.FLOAT and kind.get_order() == h5t.ORDER_VAX:
+        raise InputError("it is a VAX float")
     for part in _parts(kind):
-        _check_depth(part, depth + 1)
+        _check_readable(part, depth + 1, is_in_list=is_in_list or kind.get_class() == h5t.VLEN)
