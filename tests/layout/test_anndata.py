@@ -9,7 +9,7 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 from shardmill.storage.errors import ShardmillError
-from support import convert, write_h5
+from support import convert, inspect, write_h5
 
 
 def matrix(rows, columns, form="csr"):
@@ -106,3 +106,10 @@ def test_a_10x_matrix_gives_a_row_for_each_barcode(tmp_path, out):
     ds = convert(write_h5(tmp_path / "a.h5", {f"matrix/{name}": part for name, part in parts.items()}), out)
     assert ds.schema.names == ["matrix/barcodes", "matrix", "_source"]
     assert_array_equal(dense(ds["matrix"], 6), counts.T.toarray())
+
+
+def test_every_stored_dataset_has_a_role(tmp_path):
+    path, names = write_cells(tmp_path / "a.h5ad"), []
+    with h5py.File(path) as file:
+        file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
+    assert {"X/data", "obs/kind/codes"} <= set(names) <= {role.name for role in inspect(path).roles}

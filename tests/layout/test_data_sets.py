@@ -181,3 +181,13 @@ def test_pcam_is_never_stacked_as_half_null_rows(tmp_path, out):
     with pytest.raises(UsageError, match=r"share no main dataset: train_x\.h5 has 'x'.* train_y\.h5 has 'y'"):
         convert(tmp_path / "in", out)
     assert len(convert(tmp_path / "in", out, rows="slices")) == 40
+
+
+def test_nanopore_files_of_one_read_give_a_row_for_each(tmp_path, out):
+    for number in (7, 12):
+        with h5py.File(tmp_path / f"{number}.fast5", "w") as file:
+            file.create_group("UniqueGlobalKey/channel_id").attrs["range"] = 1400.0
+            file[f"Raw/Reads/Read_{number}/Signal"] = np.arange(100 * number, dtype="i2")
+            file[f"Raw/Reads/Read_{number}"].attrs["read_number"] = number
+    ds = convert(tmp_path / "*.fast5", out)
+    assert ([len(signal) for signal in ds["Signal"]], ds["@read_number"].tolist()) == ([700, 1200], [7, 12])

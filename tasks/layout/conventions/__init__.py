@@ -26,6 +26,7 @@ _SIGNS = {
         "scale_factor",
         "units",
     },
+    "fast5": {"read_number"},
     "keras": {"weight_names", "0"},
 }
 _ALL_SIGNS = frozenset().union(*_SIGNS.values())

@@ -72,7 +72,8 @@ def _categorical(inventory: Inventory, path: str, codes_path: str, categories_pa
     codes, categories = pair
     element = category_type(inventory.tree, categories.stored[0], None, categories.element)
     stored, decoder = (*codes.stored, *categories.stored), Column(is_coded=True)
-    inventory.replace(codes, codes.but(path=path, element=element, stored=stored, decoder=decoder))
+    column = codes.but(path=path, element=element, stored=stored, decoder=decoder)
+    inventory.absorb([codes], column, NAME, "decoded into categories")
     # Categories that an enum does not name may be unused, and so stay as a constant.
     if isinstance(element, Enum):
         inventory.discard([categories], NAME, "decoded into categories")
@@ -88,6 +89,6 @@ def _nullable(inventory: Inventory, path: str) -> bool:
         return False
     values, mask = pair
     stored = (*values.stored, *mask.stored)
-    inventory.replace(values, values.but(path=path, stored=stored, decoder=Column(is_masked=True)))
-    inventory.discard([mask], NAME, "decoded into nulls")
+    column = values.but(path=path, stored=stored, decoder=Column(is_masked=True))
+    inventory.absorb(pair, column, NAME, "decoded into one column with nulls")
     return True

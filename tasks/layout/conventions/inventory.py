@@ -114,6 +114,11 @@ class Inventory:
         for variable in self.unclaimed(variables):
             self.replace(variable, Variable.mention(variable.path, variable.attribute, marks))
 
+    def absorb(self, parts: list[Variable], whole: Variable, convention: str, note: str) -> None:
+        """Put one variable in the place of those that it is decoded from, which the plan still names."""
+        self.discard((each for each in parts if each.path != whole.path), convention, note)
+        self.replace(parts[0], whole, *(each for each in self.current(parts[0]) if not each.stored))
+
     def discard_attributes(self, names: Iterable[str], paths: Iterable[str], convention: str) -> None:
         wanted = set(names)
         found = (each for path in paths for name, each in self.attributes(path).items() if name in wanted)

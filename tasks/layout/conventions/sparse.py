@@ -133,11 +133,10 @@ def decode(
     index = indices.element if not is_by_column else scalar(pa.int32() if columns < 2**31 else pa.int64())
     element = Record.of({"indices": List(index), "data": List(data.element)})
     stored, nbytes = tuple(part.stored[0] for part in parts), sum(part.nbytes for part in parts)
-    inventory.replace(
-        data,
-        Variable(group or "matrix", None, (rows,), element, nbytes, stored, SparseRows(is_by_column), marks),
+    matrix = Variable(
+        group or "matrix", None, (rows,), element, nbytes, stored, SparseRows(is_by_column), marks
     )
-    inventory.discard([pointers, indices], marks.convention, "decoded into sparse rows")
+    inventory.absorb([data, pointers, indices], matrix, marks.convention, "decoded into sparse rows")
     return True
 
 
