@@ -1,0 +1,154 @@
+"""Time each feature from the command line and from Python, and check that time and memory grow in step."""
+
+import argparse
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from benchmarks.measure import SHARDMILL, Command, Measurement, measure
+from benchmarks.workloads import make
+
+MOST_GROWTH = 12
+MOST_MEGABYTES = 300
+
+_EPOCH = "sum(1 for _ in sm.open({}).batches(256, shuffle={}))"
+# The arguments of the command, and the same in Python. `arrow` and `parquet` hold `source`, converted.
+FEATURES = {
+    "start": ("--help", "pass"),
+    "inspect": ("inspect {source}", "sm.inspect({source})"),
+    "convert": ("convert {source} -o {out}", "sm.convert({source}, {out})"),
+    "convert, lz4": (
+        "convert {source} -o {out} --compression lz4",
+        "sm.convert({source}, {out}, compression='lz4')",
+    ),
+    "convert, Parquet": (
+        "convert {source} -o {out} --format parquet",
+        "sm.convert({source}, {out}, format='parquet')",
+    ),
+    "convert again": ("convert {source} -o {arrow}", "sm.convert({source}, {arrow})"),
+    "frame": (
+        "convert {source} -o {out} --set 'twice={column} * 2'",
+        "df = sm.read({source}); df['twice'] = df[{column}] * 2; df.convert({out})",
+    ),
+    "verify": ("verify {arrow}", "sm.verify({arrow})"),
+    "verify with sources": ("verify {arrow} --sources", "sm.verify({arrow}, sources=True)"),
+    "merge": ("merge {arrow} -o {out}", "sm.merge([{arrow}], {out})"),
+    "show": ("show {arrow}", "print(sm.open({arrow}))"),
+    "summary": ("show {arrow} --summary", "sm.open({arrow}).summary()"),
+    "read in order": ("", _EPOCH.format("{arrow}", False)),
+    "read shuffled": ("", _EPOCH.format("{arrow}", True)),
+    "read shuffled, Parquet": ("", _EPOCH.format("{parquet}", True)),
+}
+GROWING = ("convert", "verify with sources", "merge", "summary", "read in order")
+
+
+class Bench:
+    """One input, and the datasets made from it."""
+
+    def __init__(self, source: Path, scratch: Path, repeats: int) -> None:
+        self._out, self._repeats = scratch / "out", repeats
+        with h5py.File(next(source.iterdir())) as file:
+            column = next(name for name, node in file.items() if getattr(node, "dtype", None) in _NUMBERS)
+        self._words = {"source": str(source), "column": column}
+        self._words |= {name: str(scratch / name) for name in ("out", "arrow", "parquet")}
+
+    def _made(self, template: str) -> str:
+        for format in ("arrow", "parquet"):
+            source, output = self._words["source"], self._words[format]
+            if f"{{{format}}}" in template and not Path(output).exists():
+                measure([*SHARDMILL, "convert", source, "-o", output, "--format", format])
+        return template
+
+    def command(self, feature: str) -> Measurement | None:
+        words = [word.format_map(self._words) for word in shlex.split(self._made(FEATURES[feature][0]))]
+        return self._quickest([*SHARDMILL, *words]) if words else None
+
+    def python(self, feature: str) -> Measurement:
+        code = self._made(FEATURES[feature][1]).format_map({k: repr(v) for k, v in self._words.items()})
+        return self._quickest([sys.executable, "-c", f"import shardmill as sm; {code}"])
+
+    def _quickest(self, command: Command) -> Measurement:
+        runs = []
+        for _ in range(self._repeats):
+            runs.append(measure(command))
+            shutil.rmtree(self._out, ignore_errors=True)
+        return min(runs)
+
+
+_NUMBERS = [np.dtype(name) for name in ("i4", "i8", "f4", "f8")]
+
+
+def _columns(folder: Path, count: int) -> Path:
+    path = folder / f"columns-{count}"
+    path.mkdir()
+    for number in range(4):
+        with h5py.File(path / f"{number}.h5", "w") as file:
+            for column in range(count):
+                file[f"channel_{column}"] = np.arange(5000.0) + column
+    return path
+
+
+# Each makes an input of 1 or 10 times the size.
+GROWTHS: dict[str, Callable[[Path, int], Path]] = {
+    "bytes": lambda folder, times: make("iq", folder, times / 10),
+    "files": lambda folder, times: make("small", folder, times / 4),
+    "columns": lambda folder, times: _columns(folder, times * 300),
+}
+
+
+def _cell(found: Measurement | None) -> str:
+    return f"{found.seconds:.2f} s ({found.cpu_seconds:.2f}), {found.megabytes:.0f} MB" if found else ""
+
+
+def time_features(sources: dict[str, Path], features: list[str], folder: Path, repeats: int) -> None:
+    headings = [f"{name}, {way}" for name in sources for way in ("command", "Python")]
+    print(f"| Wall (CPU), memory | {' | '.join(headings)} |\n{'|---' * (len(headings) + 1)}|")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        benches = [Bench(source, Path(scratch, name), repeats) for name, source in sources.items()]
+        for feature in features:
+            found = (way(feature) for bench in benches for way in (bench.command, bench.python))
+            print(f"| {feature} | {' | '.join(map(_cell, found))} |", flush=True)
+
+
+def check_growth(kinds: list[str], folder: Path, repeats: int) -> bool:
+    print("| Ten times the | Feature | Before | After | Growth |\n|---|---|---|---|---|")
+    holds = True
+    for kind in kinds:
+        with tempfile.TemporaryDirectory(dir=folder) as name:
+            scratch = Path(name)
+            benches = [Bench(GROWTHS[kind](scratch, n), scratch / str(n), repeats) for n in (1, 10)]
+            for feature in GROWING:
+                before, after = (bench.command(feature) or bench.python(feature) for bench in benches)
+                growth = after.seconds / before.seconds
+                is_within = growth <= MOST_GROWTH and after.megabytes <= MOST_MEGABYTES
+                holds &= is_within
+                cells = [kind, feature, _cell(before), _cell(after), f"{growth:.1f}x"]
+                print(f"| {' | '.join(cells)}{'' if is_within else ': past a limit'} |", flush=True)
+    return holds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["iq"], help="the large inputs")
+    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "shardmill-benchmarks"))
+    parser.add_argument("--scale", type=float, default=0.5)
+    parser.add_argument("--repeats", type=int, default=1, help="the quickest run counts")
+    parser.add_argument("--features", nargs="*", choices=FEATURES, default=list(FEATURES))
+    parser.add_argument("--growth", nargs="*", choices=GROWTHS, default=list(GROWTHS))
+    options = parser.parse_args()
+    sources = {"tiny": make("small", options.folder, 0.0005)}
+    sources |= {name: make(name, options.folder, options.scale) for name in options.workloads}
+    if options.features:
+        time_features(sources, options.features, options.folder, options.repeats)
+    if options.growth and not check_growth(options.growth, options.folder, options.repeats):
+        sys.exit(f"time grew more than {MOST_GROWTH}x, or a process took more than {MOST_MEGABYTES} MB")
+
+
+if __name__ == "__main__":
+    main()
