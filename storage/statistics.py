@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from shardmill.storage import arrays
 from shardmill.storage.decode import join_complex, to_numpy
 from shardmill.storage.errors import UsageError
+from shardmill.storage.tally import Tally
 from shardmill.storage.types import LONG_DOUBLE, List, Ragged, Record, Tensor, Type, innermost
 
 _CELLS_AT_ONCE = 1 << 16  # Their float64 copy stays in the processor's cache.
@@ -125,8 +125,13 @@ class Statistics:
         self.count = 0  # Elements that are not null.
         self.moments: Moments | None = None  # For numbers and bools.
         self.period: tuple[Any, Any] | None = None  # For times: the first and the last.
-        self.values: Counter[Any] | None = Counter() if most_values and not self._axes else None
+        self.tally: Tally | None = Tally() if most_values and not self._axes else None
         self.shapes: dict[int, tuple[arrays.Integers, arrays.Integers]] = {}  # Least and greatest, by rank.
+
+    @property
+    def values(self) -> dict[Any, int] | None:
+        """How often each value occurs, unless too many differ."""
+        return None if self.tally is None else dict(self.tally.most_common())
 
     def add(self, column: pa.Array, kind: Type) -> None:
         self.rows += len(column)
@@ -149,7 +154,7 @@ class Statistics:
             self._widen_period(*other.period)
         for least, greatest in other.shapes.values():
             self._widen_shapes(least, greatest)
-        self._tally(other.values)
+        self._tally(other.tally)
 
     def _cells(self, column: pa.Array, kind: Type, is_row: bool = False) -> NDArray[Any]:
         """The elements in one flat array. Notes the nulls and shapes that it passes on the way down."""
@@ -167,9 +172,9 @@ class Statistics:
             return self._cells(pieces.values, kind.element)
         self.count += len(column) - column.null_count
         if column.type.num_fields and kind != LONG_DOUBLE:  # Maps and unions have no order or tally.
-            self.values = None
+            self.tally = None
             return np.empty(0)
-        if self.values is None and pa.types.is_large_string(column.type):
+        if self.tally is None and pa.types.is_large_string(column.type):
             return np.empty(0)
         cells = to_numpy(column, kind)
         assert not isinstance(cells, dict)
@@ -183,8 +188,8 @@ class Statistics:
                 self._widen_period(cells.min(), cells.max())
         elif cells.dtype != object:
             self.moments = Moments.of(cells).merge(self.moments)
-        if self.values is not None:
-            self._tally(_tally(cells, self._most_values))
+        if self.tally is not None:
+            self._tally(Tally.of(cells))
 
     def _add_histogram(self, cells: NDArray[Any]) -> None:
         """Pixels have few distinct values, so one pass to count them gives every figure."""
@@ -196,8 +201,7 @@ class Statistics:
         squares = ((values - mean) ** 2 * repeats).sum()
         counts = Moments.of(values)._replace(finite=repeats.sum(), zeros=bins[0], mean=mean, squares=squares)
         self.moments = counts.merge(self.moments)
-        if self.values is not None:
-            self._tally(dict(zip(values.tolist(), repeats.tolist(), strict=True)))
+        self._tally(Tally(values, repeats))
 
     def _add_channels(self, values: Any, kind: Type) -> None:
         stacks = [values] if values.dtype != object else [row for row in values if row is not None]
@@ -230,25 +234,14 @@ class Statistics:
         known = self.period or (first, last)
         self.period = min(known[0], first), max(known[1], last)
 
-    def _tally(self, counts: dict[Any, int] | None) -> None:
-        if self.values is not None and counts is not None:
-            self.values.update(counts)
-        if counts is None or len(self.values or ()) > self._most_values:
-            self.values = None
+    def _tally(self, counts: Tally | None) -> None:
+        if self.tally is not None and counts is not None:
+            self.tally.merge(counts)
+        if counts is None or len(self.tally or ()) > self._most_values:
+            self.tally = None
 
 
 def _magnitude(real: NDArray[Any], imag: NDArray[Any]) -> NDArray[Any]:
     if type(real) is not np.ndarray or type(imag) is not np.ndarray:
         return np.ma.hypot(real, imag)
     return abs(join_complex(real, imag))  # Several times as fast as `hypot`.
-
-
-def _tally(cells: NDArray[Any], most: float) -> dict[Any, int] | None:
-    if cells.dtype == object:
-        counts = Counter(cells.tolist())
-        del counts[None]
-        return counts
-    values, repeats = np.unique(cells[cells == cells], return_counts=True)
-    if len(values) > most:
-        return None
-    return dict(zip(values if cells.dtype.kind in "mM" else values.tolist(), repeats.tolist(), strict=True))

@@ -1,5 +1,6 @@
 """A dataset's statistics, in plain values that JSON can hold."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from shardmill.storage.errors import UsageError
 from shardmill.storage.statistics import Statistics, leaves
 
 _TOP_VALUES = 5
+_COLUMNS_AT_ONCE = 128  # Each holds a tally of its values until it is described.
 _FIGURES = ("count", "nulls", "min", "max", "mean", "std", "nans", "infinities", "zeros")
 
 
@@ -37,16 +39,24 @@ class Summary(dict[str, dict[str, Any]]):
 
 
 def summarise(table: Table, rows: Rows, columns: Columns, axis: int | tuple[int, ...] | None) -> Summary:
+    groups = (columns[start : start + _COLUMNS_AT_ONCE] for start in range(0, len(columns), _COLUMNS_AT_ONCE))
+    found = (_measure(table, rows, group, axis).items() for group in groups)
+    return Summary({name: _describe(statistics) for items in found for name, statistics in items})
+
+
+def _measure(
+    table: Table, rows: Rows, columns: Columns, axis: int | tuple[int, ...] | None
+) -> dict[str, Statistics]:
     """Parts are measured in parallel and merged in order, so the result never depends on timing."""
 
     def measure(piece: Rows) -> dict[str, Statistics]:
         reader = Reader(table, is_one_pass=True)
-        found: dict[str, Statistics] = {}
+        found: dict[str, Statistics] = defaultdict(lambda: Statistics(axis))
         for batch in reader.scan(piece, columns) if len(piece) else [reader.arrow(piece, columns)]:
             for column in columns:
                 for name, values, kind in leaves(column, batch[column], table.kinds[column]):
                     try:
-                        found.setdefault(name, Statistics(axis)).add(values, kind)
+                        found[name].add(values, kind)
                     except UsageError as error:
                         raise UsageError(f"{name!r} cannot be summarised by channel: {error}") from None
         return found
@@ -55,7 +65,7 @@ def summarise(table: Table, rows: Rows, columns: Columns, axis: int | tuple[int,
     for found in map_ahead(measure, cut(rows, table.part_edges), THREADS, THREADS):
         for name, statistics in found.items():
             total[name].merge(statistics)
-    return Summary({name: _describe(statistics) for name, statistics in total.items()})
+    return total
 
 
 def _describe(statistics: Statistics) -> dict[str, Any]:
@@ -69,8 +79,8 @@ def _describe(statistics: Statistics) -> dict[str, Any]:
         found["min"], found["max"] = map(str, statistics.period)
     if shapes := statistics.shapes:
         found["shapes"] = {"min": shapes[min(shapes)][0].tolist(), "max": shapes[max(shapes)][1].tolist()}
-    if statistics.values:
-        found["top"] = [(_plain(value), times) for value, times in statistics.values.most_common(_TOP_VALUES)]
+    if statistics.tally:
+        found["top"] = [(_plain(value), times) for value, times in statistics.tally.most_common(_TOP_VALUES)]
     return found
 
 
