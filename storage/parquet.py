@@ -11,6 +11,8 @@ from shardmill.storage.compare import identical
 from shardmill.storage.conform import conform, type_of
 from shardmill.storage.errors import UsageError
 
+_CELLS_AT_ONCE = 1 << 18  # Decoding takes over ten bytes for each, even for a pixel.
+
 
 def open_writer(sink: pa.NativeFile, schema: pa.Schema, compression: str) -> pq.ParquetWriter:
     """Dictionaries and statistics help plain columns. The elements of arrays are encoded by their type."""
@@ -102,9 +104,12 @@ def read_row_groups(
 ) -> Iterator[pa.RecordBatch]:
     reader = pq.ParquetFile(file)
     for number in numbers:
-        table = reader.read_row_group(number, columns, use_threads=False)
-        batches = (table if columns is None else table.select(columns)).to_batches()
-        yield batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+        group = reader.metadata.row_group(number)
+        cells = max(group.column(place).num_values for place in range(group.num_columns))
+        step = max(1, group.num_rows * _CELLS_AT_ONCE // max(1, cells))
+        batches = list(reader.iter_batches(step, [number], columns, use_threads=False))
+        batch = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+        yield batch if columns is None else batch.select(columns)
 
 
 def describe_row_groups(file: pa.NativeFile) -> tuple[pa.Schema, list[int]]:
