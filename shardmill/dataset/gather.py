@@ -26,6 +26,7 @@ _ADDRESS_SPACE = 1 << 48
 _WIDEST_ITEM = (1 << 63) // _ADDRESS_SPACE  # NumPy refuses an array of 2**63 bytes.
 _LONG_ITEM = 2048
 _JOINED_BYTES = 1 << 20
+_FEW_ROWS = 4096  # Up to here, a call for each column costs more than its copy, so columns share calls.
 _FLOATS = (np.dtype("f4"), np.dtype("f8"))
 
 
@@ -51,6 +52,12 @@ class _Scattered(NamedTuple):
         bits = self.within[:, None] * leaf.cells + np.arange(leaf.cells)
         octets = _memory(1)[starts[:, None] + (bits >> 3) - 1].view(np.uint8)
         return (octets >> (bits & 7) & 1).astype(bool).reshape(-1, *leaf.shape)
+
+    def numbers(self, leaves: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """A row of the result for each of these leaves, which hold one number in each row."""
+        places = self.starts[leaves] >> (dtype.itemsize.bit_length() - 1)
+        places += self.within - 1
+        return _words(dtype.itemsize)[places].view(dtype)
 
     def complex(self, real: _Leaf, imag: _Leaf) -> NDArray[Any]:
         """One part of a few rows at a time, so that the copy in between stays in the processor's cache."""
@@ -80,7 +87,7 @@ class _Consecutive(NamedTuple):
                 views.append(np.frombuffer(memory, leaf.dtype, cells, at + skipped * leaf.dtype.itemsize))
         if len(views) > 1:
             views = [np.concatenate(views, out=allocate((sum(map(len, views)),), leaf.dtype))]
-        return views[0].reshape(-1, *leaf.shape)
+        return views[0].reshape(-1, *leaf.shape) if leaf.shape else views[0]
 
     def complex(self, real: _Leaf, imag: _Leaf) -> NDArray[Any]:
         count, row = sum(piece[3] for piece in self.pieces), 0
@@ -104,6 +111,13 @@ def _memory(width: int) -> NDArray[Any]:
     return np.asarray(types.SimpleNamespace(__array_interface__={"version": 3, **layout}))
 
 
+@functools.cache
+def _words(width: int) -> NDArray[Any]:
+    """As `_memory`, but item `i` is at address `(i + 1) * width`. NumPy copies aligned items far faster."""
+    layout = {"data": (width, True), "shape": (_ADDRESS_SPACE // width - 1,), "typestr": f"u{width}"}
+    return np.asarray(types.SimpleNamespace(__array_interface__={"version": 3, **layout}))
+
+
 def _copy(addresses: arrays.Integers, leaf: _Leaf) -> NDArray[Any]:
     width = leaf.cells * leaf.dtype.itemsize
     if width <= _WIDEST_ITEM:
@@ -121,9 +135,12 @@ class Gatherer:
         self._table = table
         self._leaves: list[_Leaf] = []
         self._builds: dict[str, _Build] = {}
+        self._alike: dict[np.dtype[Any], dict[str, int]] = {}  # The leaves of plain columns, by name.
         for name in columns:
             if name != SOURCE_COLUMN and _is_fixed(table.kinds[name]):
                 self._builds[name] = self._plan(table.kinds[name], ())
+                if isinstance(table.kinds[name], Scalar) and (leaf := self._leaves[-1]).dtype.kind != "b":
+                    self._alike.setdefault(leaf.dtype, {})[name] = leaf.number
         blocks = len(table.blocks.parts)
         self._seen = np.zeros(blocks, bool)
         self._direct = np.zeros((blocks, len(self._builds)), bool)
@@ -155,6 +172,7 @@ class Gatherer:
             return {}
         blocks = self._table.blocks
         direct = [True] * len(self._builds)
+        found: dict[str, Values] = {}
         fetch: _Scattered | _Consecutive
         if isinstance(rows, range):
             pieces = []
@@ -163,7 +181,8 @@ class Gatherer:
                     self._survey(maps, block)
                 memory = maps.memory(blocks.parts.item(block))
                 pieces.append((memory, self._offsets[:, block].tolist(), first, count))
-                direct = list(map(min, direct, self._direct[block].tolist()))
+                if block not in self._wholly_direct:
+                    direct = list(map(min, direct, self._direct[block].tolist()))
             fetch = _Consecutive(pieces)
         else:
             held = locate(blocks.edges, rows)
@@ -173,7 +192,11 @@ class Gatherer:
                 direct = self._direct[held].all(0).tolist()
             starts = self._offsets.take(held, 1) + maps.addresses(blocks.parts[held])
             fetch = _Scattered(starts, rows - blocks.edges[held])
-        return {name: build(fetch) for name, build in itertools.compress(self._builds.items(), direct)}
+            if len(rows) <= _FEW_ROWS and all(direct):
+                for dtype, leaves in self._alike.items():
+                    found.update(zip(leaves, fetch.numbers(list(leaves.values()), dtype), strict=True))
+        builds = itertools.compress(self._builds.items(), direct)
+        return found | {name: build(fetch) for name, build in builds if name not in found}
 
     def _survey(self, maps: Maps, block: int) -> None:
         """Find a block's buffers. Only one that lies whole within its part is ever read by address."""
@@ -190,6 +213,7 @@ class Gatherer:
                 bits = 1 if leaf.dtype.kind == "b" else leaf.dtype.itemsize * 8
                 offset = self._offsets[leaf.number, block] = values.buffers()[1].address - memory.address
                 direct &= 0 <= offset <= memory.size - len(batch) * leaf.cells * bits / 8
+                direct &= not offset % leaf.dtype.itemsize
             self._direct[block, place] = direct
         self._seen[block] = True
         if self._direct[block].all():

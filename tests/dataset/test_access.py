@@ -115,3 +115,17 @@ def test_reading_numbers_imports_no_heavy_library(out):
         "ds.to_arrow(); print({'pandas', 'torch', 'pyarrow.compute', 'h5py'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, out], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("format", ["arrow", "parquet"])
+def test_hundreds_of_columns_and_a_large_one_keep_their_own_values(tmp_path, format):
+    random = np.random.default_rng(0)
+    dtypes = ["i1", "u2", "f4", "i4", "f8", "?"]
+    columns = {f"c{n}": random.integers(0, 99, 60).astype(dtypes[n % 6]) for n in range(200)}
+    columns["pixels"] = random.integers(0, 256, (60, 100, 100), np.uint8)
+    convert(write_h5(tmp_path / "wide.h5", columns), tmp_path / "out", format=format, rows="slices")
+    ds, rows = sm.open(tmp_path / "out").select(list(columns)), random.permutation(60)
+    assert_same(ds[rows], indexed(columns, rows))
+    assert {name: found["max"] for name, found in ds.summary().items()} == {
+        name: values.max() for name, values in columns.items()
+    }
