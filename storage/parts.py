@@ -10,6 +10,7 @@ import xxhash
 from shardmill.storage.errors import StorageError
 from shardmill.storage.manifest import Encoding, PartFile
 from shardmill.storage.stores import Blob, Sink, Store
+from shardmill.storage.types import SOURCE_COLUMN
 
 ROW_GROUP_BYTES = 16 << 20  # A reader holds one row group at a time.
 
@@ -103,7 +104,9 @@ def read_batches(
             names = pa.ipc.open_file(file).schema.names if columns else []
             wanted = set(columns or ())
             # With no fields named, all are read. That is quicker than leaving out `_source` alone.
-            fields = [n for n, name in enumerate(names) if name in wanted] * (len(wanted) < len(names) - 1)
+            fields = [n for n, name in enumerate(names) if name in wanted] * (
+                wanted | {SOURCE_COLUMN} != set(names)
+            )
             options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
             reader = pa.ipc.open_file(file, options=options)
             for batch in map(reader.get_batch, numbers):
