@@ -28,7 +28,7 @@ Work = list[tuple[Unit, list[Target]]]
 
 
 def first_probes(job: Job, files: Sequence[InputFile], options: ReadOptions) -> Work:
-    count = min(_MOST_FILES_IN_A_UNIT, max(4, math.ceil(len(files) / _FEWEST_UNITS)))
+    count = min(_MOST_FILES_IN_A_UNIT, max(1, math.ceil(len(files) / _FEWEST_UNITS)))
     batches = [
         [Target(file) for file in files[start : start + count]] for start in range(0, len(files), count)
     ]

@@ -1,5 +1,9 @@
 """The single steps between a run's parallel rounds. Each stores the next round, or ends the run."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
+
 import msgspec
 
 from shardmill.storage import records
@@ -27,6 +31,19 @@ class Assembly(msgspec.Struct, frozen=True):
     failures: int
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A step keeps records for each file. Searching them for cycles would be a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def list_inputs(job: Job) -> Outcome | None:
     listing = make_listing(job.spec, job.store)
     if isinstance(listing, Manifest):
@@ -43,6 +60,7 @@ def _listing(job: Job) -> Listing:
     return records.load(job.store, job.own("listing"), Listing)
 
 
+@_without_collection()
 def plan(job: Job, last: Round) -> Outcome | None:
     listing = _listing(job)
     found: dict[str, Probed] = {}
