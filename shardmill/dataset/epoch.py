@@ -79,9 +79,15 @@ class Epoch:
     def buffers(self, rows: Rows, edges: Integers, most: int, worker: int, workers: int) -> Iterator[Rows]:
         """A worker's rows, about `most` at a time, from few of the blocks between `edges`.
 
-        Workers take turns to give a batch. Each draws from a lane of its own, so they read different blocks.
+        Workers take turns to give a batch. In a shuffle, each has a lane of its own, and so other blocks.
         """
         count = self.count(len(rows))
+        if workers > 1 and not self.shuffle:  # The loader's order must be the stored one.
+            turns, step = range(self.start + worker, count, workers), max(1, most // (self.size * workers))
+            for at in range(0, len(turns), step):
+                own = (self._places(len(rows), range(turn, turn + 1)) for turn in turns[at : at + step])
+                yield pick(rows, np.concatenate(list(map(as_array, own))))
+            return
         lanes = offsets_of(np.array([len(range(lane, count, workers)) for lane in range(workers)])).tolist()
         done, lane = divmod(self.start + worker, workers)
         places = self._places(len(rows), range(lanes[lane] + done, lanes[lane + 1]))

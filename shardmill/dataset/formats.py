@@ -91,7 +91,7 @@ class BatchFormat:
         if wanted is None:
             return values
         dtype = np.dtype(str(wanted).removeprefix("torch.") if str(wanted).startswith("torch.") else wanted)
-        return map_values(values, functools.partial(_cast, name, dtype, "biufcmM" if is_named else "iufc"))
+        return map_values(values, functools.partial(_cast, name, dtype, is_named))
 
     def _series(self, name: str, column: pa.Array, kind: Type) -> Any:
         import pandas as pd
@@ -109,16 +109,33 @@ class BatchFormat:
         return np.require(values, requirements="W")
 
 
-def _cast(name: str, dtype: np.dtype[Any], kinds: str, values: Any) -> Any:
+def _cast(name: str, dtype: np.dtype[Any], is_named: bool, values: Any) -> Any:
     if not isinstance(values, np.ndarray):
         return values
     if values.dtype == object:
-        return object_array(_cast(name, dtype, kinds, row) for row in values.flat).reshape(values.shape)
+        return object_array(_cast(name, dtype, is_named, row) for row in values.flat).reshape(values.shape)
     if values.dtype.kind == "c":
         if dtype.kind not in "fc":
             raise UsageError(f"{name!r} is complex and cannot be {dtype}: give dtype as {{column: dtype}}")
         dtype = np.result_type(dtype, np.complex64)
-    return values.astype(dtype, copy=False) if values.dtype.kind in kinds else values
+    if values.dtype.kind not in ("biufcmM" if is_named else "iufc"):
+        return values
+    if is_named or values.dtype.kind not in "iu" or _holds(dtype, values):
+        return values.astype(dtype, copy=False)
+    raise UsageError(
+        f"{name!r} holds integers that {dtype} would change: "
+        "give dtype as {column: dtype}, or leave this column out"
+    )
+
+
+def _holds(dtype: np.dtype[Any], integers: NDArray[Any]) -> bool:
+    """One dtype for all columns must not round the ids and labels among them."""
+    if integers.dtype.itemsize < 8 and np.can_cast(integers.dtype, dtype):
+        return True
+    present = np.ma.filled(integers, 0) if type(integers) is not np.ndarray else integers
+    with np.errstate(all="ignore"):
+        cast = present.astype(dtype)
+        return bool(((cast == present) & (cast.real.astype(present.dtype) == present)).all())
 
 
 def _tensor(values: NDArray[Any] | Any) -> Any:

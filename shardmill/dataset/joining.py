@@ -22,7 +22,10 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     """
     pieces = list(datasets) if not isinstance(datasets, Dataset) else []
     if not pieces or not all(isinstance(piece, Dataset) for piece in pieces):
-        raise UsageError("concat takes a list of one or more datasets, as in concat([open(a), open(b)])")
+        raise UsageError(
+            "concat takes a list of one or more datasets, as in concat([open(a), open(b)]): "
+            "frames are joined with a.concat(b)"
+        )
     tables = [piece._reader.table for piece in pieces]
     snapshots = {snapshot.identity: snapshot for table in tables for snapshot in table.snapshots}
     columns = dict.fromkeys(name for piece in pieces for name in piece._columns)

@@ -20,6 +20,7 @@ from shardmill.storage.decode import Values, split_rows, to_numpy
 from shardmill.storage.errors import UsageError
 from shardmill.storage.parts import ROW_GROUP_BYTES
 from shardmill.storage.types import Type
+from shardmill.tasks.spec import parse_size
 
 if TYPE_CHECKING:
     from shardmill.dataset.loader import TorchBatches
@@ -36,7 +37,7 @@ class BatchOptions(TypedDict, total=False):
     world_size: int
     start: int
     prefetch: int
-    buffer_size: int
+    buffer_size: int | str
     columns: Sequence[str] | None
     format: FormatName | None
     dtype: Dtypes
@@ -106,6 +107,9 @@ class View:
         row = int(self._rows[number])
         return self._items(self._reader, range(row, row + 1))[0]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
+
     def __getitems__(self, numbers: Sequence[int]) -> list[Any]:
         """Several rows for a torch `DataLoader`, read at once."""
         return self._items(self._reader, self._pick(numbers))
@@ -138,6 +142,10 @@ class View:
         return TorchBatches(view._batches, epoch, len(view))
 
     def _plan(self, size: int, options: dict[str, Any]) -> tuple[Self, Epoch]:
+        if unknown := options.keys() - (known := BatchOptions.__annotations__):
+            raise UsageError(f"there is no option {min(unknown)!r}: the options are {', '.join(known)}")
+        if isinstance(options.get("buffer_size"), str):
+            options["buffer_size"] = parse_size(options["buffer_size"])
         columns = options.pop("columns", None)
         view = self if columns is None else self.select(columns)
         formats = {name: options.pop(name, None) for name in ("format", "dtype", "pad")}

@@ -11,8 +11,9 @@ from support.stored import ROWS, assert_same
 
 
 def test_one_dtype_casts_every_number_and_keeps_complex_complex(stored):
-    row = stored["arrow"].select(["u1", "iq", "hits", "flag", "when", "event"]).with_format(dtype="f8")[1]
-    found = [str(values.dtype) for values in (*list(row.values())[:-1], row["event"]["p"])]
+    row = stored["arrow"].select(["u1", "iq", "hits", "flag", "when"]).with_format(dtype="f8")[1]
+    event = stored["arrow"].with_format(dtype={"event": "f8"})[1]["event"]
+    found = [str(values.dtype) for values in (*row.values(), event["p"])]
     assert found == ["float64", "complex128", "float64", "bool", "datetime64[ms]", "float64"]
 
 
