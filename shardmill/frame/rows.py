@@ -19,7 +19,7 @@ from shardmill.tasks.spec import parse_size
 
 def head(stream: Stream, count: int, form: BatchFormat) -> Any:
     first = next(_regrouped(stream, count, iter), None) if count > 0 else None
-    return form.from_arrow(first or stream.no_rows())
+    return form.from_arrow(_copied(first or stream.no_rows()))
 
 
 def batches(
@@ -38,7 +38,12 @@ def batches(
     buffer = parse_size(buffer_size) if isinstance(buffer_size, str) else buffer_size or SHUFFLE_BYTES
     mix = functools.partial(shuffled, seed=seed, buffer_size=max(1, buffer)) if shuffle else iter
     whole = (batch for batch in _regrouped(stream, size, mix) if len(batch) == size or not drop_last)
-    return map(form.from_arrow, prefetched(whole, 2))
+    return map(form.from_arrow, prefetched(map(_copied, whole), 2))
+
+
+def _copied(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Users change batches in place, and a column may share memory with another, or with a later pass."""
+    return pa.concat_batches([batch])
 
 
 def _regrouped(

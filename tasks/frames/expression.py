@@ -102,7 +102,8 @@ class Expr:
         )
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, options: Any) -> Expr:
-        return call(function.__name__, *arguments, **options)
+        is_namesake = function.__module__.endswith("scimath")  # Its `sqrt` and `log` are not the ufuncs.
+        return call("emath." * is_namesake + function.__name__, *arguments, **options)
 
     def __bool__(self) -> NoReturn:
         raise UsageError(

@@ -11,7 +11,7 @@ from shardmill import preprocessors
 from shardmill.storage.records import digest
 from shardmill.tasks.options import ReadOptions
 from support import convert, verify, write_h5
-from support.frames import convert_frame, rows_of
+from support.frames import as_lists, convert_frame, rows_of
 
 ROWS = [(1, 1.5, "a1"), (None, None, None), (3, -1.0, "b.2"), (-2, 4.0, "b12")]
 
@@ -58,6 +58,26 @@ def test_a_scalar_column_is_not_compared_with_its_own_row_as_if_with_all_rows(bo
         convert_frame(both[0], out, set={"y": text})
 
 
+@pytest.mark.parametrize("key", ["x[0] > 0", ":, x[0, 0] > 0", "..., x[0, 0] > 0", "..., x[0] > 0"])
+def test_a_mask_indexes_the_axes_at_which_it_stands(tmp_path, key):
+    cubes = np.random.default_rng(0).normal(size=(4, 3, 3, 3))
+    df = sm.read(write_h5(tmp_path / "a.h5", {"x": cubes}), rows="slices")
+    found = rows_of(df.assign(y=eval(f"x[{key}]", {"x": df.x})), "y")
+    assert as_lists(found) == [eval(f"x[{key}]", {"x": cube}).tolist() for cube in cubes]
+
+
+def test_changing_a_batch_in_place_changes_no_other_column_and_no_later_pass(tmp_path):
+    first, second = (
+        sm.read(write_h5(tmp_path / f"{name}.h5", {name: np.arange(4)}), rows="slices") for name in "xy"
+    )
+    df = first.zip(second).assign(copy=sm.col("x"))
+    for take in (df.head, lambda: next(df.batches(4)), df.head):
+        batch = take()
+        batch["x"] += 1
+        batch["y"] += 1
+        assert (batch["copy"].tolist(), batch["y"].tolist()) == ([0, 1, 2, 3], [1, 2, 3, 4])
+
+
 def test_text_matches_the_bytes_that_h5py_gives(both):
     df = both[0]
     assert rows_of(df[(df.s == b"a1") | df.s.isin([b"b12"])], "n") == [1, -2]
@@ -74,6 +94,7 @@ def test_batches_take_columns_and_refuse_a_dtype_for_an_unknown_one(both):
     [
         ("np.dot(df.f, df.f)", "operator @"),
         ("np.tile(df.f, 2)", "batch function"),
+        ("np.emath.sqrt(df.f)", "no function 'emath.sqrt'"),
         ("np.eye(3)[df.n]", r"constant\(table\)\[column\]"),
         ("df.n.between(1)", r"between takes \(x, left, right\)"),
         ("df.query('n > 0')", "df.filter"),

@@ -91,7 +91,10 @@ def take(a: Value, indices: Value, axis: int | None = None) -> Value:
     if indices.array.dtype == bool:
         if len(same_length([a.array, indices.array])[0]) != 1:
             raise Uneven
-        return moving(lambda rows: rows[0][indices.array[0]][None], a)
+        before: list[Any] = (
+            [...] if axis == -1 else [slice(None)] * (batch_axis(a.array, axis) - 1 if axis else 0)
+        )
+        return moving(lambda rows: rows[0][(*before, indices.array[0])][None], a)
     if indices.array.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers or bools, not {indices.array.dtype}")
     place = 1 if axis is None else batch_axis(a.array, axis)
