@@ -55,11 +55,14 @@ def recover(store: Store) -> Manifest | None:
 
 def _roll_forward(store: Store, intent: Intent) -> None:
     manifest = intent.manifest
+
+    def publish(folder: str) -> None:
+        moves = {key: to for key, to in intent.moves.items() if to.startswith(f"{folder}/")}
+        store.publish(folder, {key: to.removeprefix(f"{folder}/") for key, to in moves.items()})
+
     if newest_generation(store) < manifest.generation:
         try:
-            for folder in (CATALOGS, CONSTANTS, DATA):
-                moves = {key: to for key, to in intent.moves.items() if to.startswith(f"{folder}/")}
-                store.publish(folder, {key: to.removeprefix(f"{folder}/") for key, to in moves.items()})
+            store.for_each(publish, [CATALOGS, CONSTANTS, DATA])
             records.save(store, generation_key(MANIFESTS, manifest.generation), manifest)
         except FileNotFoundError:
             if newest_generation(store) < manifest.generation:  # Otherwise another process got ahead.
@@ -72,5 +75,4 @@ def _roll_forward(store: Store, intent: Intent) -> None:
 
 def clear_staging(store: Store, generation: int) -> None:
     """Delete what was staged for a committed generation, and any stragglers' leftovers from the last."""
-    store.delete_folder(staging_folder(generation - 1))
-    store.delete_folder(staging_folder(generation))
+    store.for_each(store.delete_folder, [staging_folder(generation - 1), staging_folder(generation)])

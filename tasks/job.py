@@ -120,7 +120,8 @@ class Job:
 
     def begin(self, aim: Aim) -> None:
         self.save()
-        records.save(self.store, f"{self._record}.aim.json", aim)
+        if records.save(self.store, f"{self._record}.aim.json", aim):
+            self._aim = aim
 
     def discard(self) -> None:
         """Remove the traces of a run that was refused, and the output folder if it was made for them."""
@@ -141,7 +142,7 @@ class Job:
         return self.staged(f"runs/{self.spec.run}/{key}")
 
     def last_round(self) -> Round | None:
-        names = self.store.names(self.own("rounds")) if self.generation else []
+        names = self.store.names(self.own("rounds"))
         return records.load(self.store, self.own(f"rounds/{names[-1]}"), Round) if names else None
 
     def add_round(
@@ -161,10 +162,11 @@ class Job:
             msgspec.structs.replace(unit, table=table, offset=offset, size=len(data))
             for (unit, _), offset, data in zip(work, offsets, encoded, strict=False)
         ]
-        self.store.write(table, b"".join(encoded))
-        records.save(self.store, f"{table}.shared", shared)
-        if for_step:
-            records.save(self.store, f"{table}.then", for_step)
+        self.store.together(
+            lambda: self.store.write(table, b"".join(encoded)),
+            lambda: records.save(self.store, f"{table}.shared", shared),
+            lambda: for_step and records.save(self.store, f"{table}.then", for_step),
+        )
         records.save(self.store, self.own(f"rounds/{number:06}"), Round(number, units, then, table, plan))
 
     def instructions(self, unit: Unit, kind: type[T]) -> T:

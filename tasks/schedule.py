@@ -15,7 +15,7 @@ from shardmill.storage.manifest import newest_generation
 from shardmill.tasks import steps
 from shardmill.tasks.convert import convert_shard
 from shardmill.tasks.faults import Watcher, is_transient
-from shardmill.tasks.job import Job
+from shardmill.tasks.job import Job, Round
 from shardmill.tasks.probe import probe_files
 from shardmill.tasks.progress import Due, Outcome, Unit
 
@@ -32,17 +32,23 @@ def advance(job: Job) -> Due | Outcome:
         return _fail(job, error)
 
 
+def _standing(job: Job) -> tuple[bool, Round | None]:
+    if not job.generation:
+        return False, None
+    is_decided, last = job.store.together(job.is_decided, job.last_round)
+    return is_decided, last
+
+
 def _due(job: Job) -> Due:
-    if job.is_decided():
+    is_decided, last = _standing(job)
+    if is_decided:
         return Due([COMMIT])
-    last = job.last_round()
     if last is None:
         return Due([Unit("list", "0")])
-    if last.then == "plan":
-        ended = set(job.store.names(job.staged("probes")))
-    else:
-        ended = {name.removesuffix(".json") for name in job.store.names(job.staged("receipts"))}
-        ended.update(job.store.names(job.own("failures")))
+    folders = [job.staged("probes")] if last.then == "plan" else [job.staged("receipts"), job.own("failures")]
+    ended = {
+        name.removesuffix(".json") for names in job.store.for_each(job.store.names, folders) for name in names
+    }
     if waiting := [unit for unit in last.units if unit.id not in ended]:
         return Due(waiting, [unit for unit in last.units if unit.id in ended], last.plan)
     return Due(
@@ -66,9 +72,9 @@ def perform(job: Job, unit: Unit, watcher: Watcher, *, is_retry: bool = False) -
 
 
 def _step(job: Job, unit: Unit) -> Outcome | None:
-    if job.is_decided():
+    is_decided, last = _standing(job)
+    if is_decided:
         return steps.after_commit(job)
-    last = job.last_round()
     if last is None:
         return steps.list_inputs(job)
     if unit.id != str(last.number):  # A repeat of a step that is over.

@@ -83,6 +83,8 @@ def _serve_as_fork(generator: str, argument: msgspec.Struct, descriptor: int) ->
 
 def _items(wait: Callable[[], int], lines: IO[bytes], item: type[T]) -> Iterator[T]:
     for line in lines:
+        if not line.endswith(b"\n"):  # The helper was killed as it wrote.
+            break
         exit_status, payload = msgspec.json.decode(line, type=tuple[int, msgspec.Raw])
         if exit_status:
             error = UsageError if exit_status == UsageError.exit_status else ShardmillError

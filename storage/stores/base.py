@@ -6,11 +6,12 @@ Keys are relative paths with `/`. A missing key raises `FileNotFoundError`, a fa
 
 from __future__ import annotations
 
+import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, Self, TypeVar
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -123,6 +124,10 @@ class Store(ABC):
     def for_each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Map a function that makes requests of this store: several at once, where each has to wait."""
         return list(map(function, items))
+
+    def together(self, *calls: Callable[[], Any]) -> list[Any]:
+        """The results of calls whose order does not matter."""
+        return self.for_each(operator.call, calls)
 
     def opened_ahead(self, heads: Mapping[str, int]) -> AbstractContextManager[None]:
         """A hint that these files will be read within the block, and so many bytes of the start of each.

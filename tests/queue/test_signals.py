@@ -1,5 +1,6 @@
 """However a local run is stopped, no process is left, and running it again finishes it."""
 
+import io
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 import shardmill as sm
+from shardmill.worker.helper import _items
 from support import convert
 from support.servers import PATIENCE, PYTHONPATH, is_alive, until
 from support.traps import ONE_FILE, hang, hold
@@ -54,6 +56,11 @@ def test_not_even_a_hung_reader_outlives_its_caller(inputs, out, caller, stop):
     inputs.release("f2.h5")
     convert(inputs, out)
     inputs.assert_converted(out)
+
+
+def test_a_helper_that_is_killed_in_the_middle_of_a_line_gives_a_plain_error():
+    with pytest.raises(sm.ShardmillError, match="stopped with status -9"):
+        list(_items(lambda: -9, io.BytesIO(b"[0,1]\n[0,"), int))
 
 
 def test_cancel_stops_a_convert_at_its_next_shard(shared, inputs, out):
