@@ -1,5 +1,7 @@
 """Memory maps of uncompressed Arrow parts. They hold no file open."""
 
+import math
+
 import numpy as np
 import pyarrow as pa
 
@@ -13,8 +15,9 @@ _MOST_ARRAYS = 1 << 16  # Parsed and kept. They copy no data, but describing eac
 class Maps:
     """It unmaps nothing, so an address from it is good while it lives, whatever other threads do."""
 
-    def __init__(self, table: Table, most_parts: int) -> None:
+    def __init__(self, table: Table, most_parts: int, most_bytes: float = math.inf) -> None:
         self._table, self._most_parts = table, most_parts
+        self._bytes_left = most_bytes  # Pages that were read count as the process's memory until unmapped.
         self._memory: dict[int, pa.Buffer] = {}
         self._readers: dict[int, pa.RecordBatchFileReader] = {}
         self._batches: dict[tuple[int, Columns | None], pa.RecordBatch] = {}
@@ -23,7 +26,7 @@ class Maps:
 
     @property
     def is_full(self) -> bool:
-        return len(self._memory) > self._most_parts
+        return len(self._memory) > self._most_parts or self._bytes_left < 0
 
     def memory(self, part: int) -> pa.Buffer:
         if part not in self._memory:
@@ -64,6 +67,7 @@ class Maps:
             # Taken out while in use, as a reader serves one thread at a time.
             reader = self._readers.pop(part, None) or pa.ipc.open_file(memory, options=_READ_OPTIONS)
             batch = reader.get_batch(self._table.blocks.numbers.item(block))
+            self._bytes_left -= stored.file.nbytes / len(stored.batch_rows)
             if len(stored.batch_rows) > 1:
                 self._readers[part] = reader
             return self._table.checked(batch, block)

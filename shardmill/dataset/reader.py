@@ -24,6 +24,7 @@ THREADS = min(8, os.cpu_count() or 1)
 _REMOTE_THREADS = 8  # They mostly wait.
 _MOST_MAPS = 4096  # Kept between reads.
 _MOST_MAPS_AT_ONCE = 16_384  # For one read. Linux allows a process 65,530.
+_ONE_PASS_BYTES = 32 << 20
 _CACHE_BYTES = 64 << 20
 _SLICES_PER_TAKE = 8  # What one call of Arrow's `take` costs, in slices of one row.
 
@@ -43,7 +44,8 @@ class Reader:
 
     def _current_maps(self) -> Maps:
         if (maps := self._maps) is None or maps.is_full:
-            maps = self._maps = Maps(self.table, 1 if self._is_one_pass else _MOST_MAPS)
+            limits = (1, _ONE_PASS_BYTES) if self._is_one_pass else (_MOST_MAPS, math.inf)
+            maps = self._maps = Maps(self.table, *limits)
         return maps
 
     def _can_map(self, rows: Rows) -> bool:
