@@ -193,6 +193,8 @@ def _hexadecimal(value: np.longdouble) -> str:
 def _padded_bytes(values: NDArray[Any]) -> pa.Array:
     """Drop only the trailing NULs, as NumPy does; Arrow's own conversion cuts at the first."""
     width, sizes = values.dtype.itemsize, np.strings.str_len(values)
+    if len(data := values.tobytes().translate(None, b"\0")) == sizes.sum():  # No NUL is within a value.
+        return _binary(sizes, data)
     octets = np.ascontiguousarray(values).view(np.uint8).reshape(len(values), width)
     return _binary(sizes, octets[np.arange(width) < sizes[:, None]])
 
