@@ -236,6 +236,7 @@ def _assign(
 def _summarise(job: Job, listing: Listing, layout: Layout, schema: Record, units: list[Unit]) -> PlanSummary:
     noted = {role.name: role.note for role in layout.roles if role.role == "column"}
     roles = [Role(name, "column", str(kind), noted.get(name, "")) for name, kind in schema.fields]
+    roles = roles or [role for role in layout.roles if role.role == "column"]  # Every file has failed.
     notes = list(layout.notes)
     if listing.passed_over:
         notes.append(
