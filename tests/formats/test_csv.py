@@ -73,6 +73,7 @@ class TestCompressedCsv(TestCsv):
         "# " + CLEAN,
         "sep=;\n" + CLEAN.replace(",", ";"),
         "Who,,\n" + CLEAN,
+        "Who,,Money\n" + CLEAN,
     ],
 )
 def test_files_as_people_save_them_give_the_clean_result(tmp_path, text):
@@ -210,6 +211,7 @@ def test_a_cut_inside_an_endless_quoted_value_is_noticed(tmp_path):
         (",0,1\n0,5,6\n", ["", "0", "1"]),
         ('"x","y"\n"r1",1,2\n"r2",3,4\n', ["", "x", "y"]),
         ("a,a,,b\n1,2,3,4\n", ["a", "a_2", "column_3", "b"]),
+        ("a,b,,\nx,NA,NA,NA\ny,1,2,3\n", ["a", "b", "column_3", "column_4"]),
         ("#,Name\n1,Ivy\n", ["#", "Name"]),
         ("Who,,Money,\nid,name,in,out\n1,a,2,3\n", ["id", "name", "in", "out"]),
     ],

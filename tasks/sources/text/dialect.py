@@ -218,7 +218,8 @@ def _groups_columns(records: list[_Record]) -> bool:
     """Whether the first record only heads groups of the columns that the second names."""
     if len(records) < 3 or records[0].has_values or records[1].has_values or not records[2].has_values:
         return False
-    return records[0].filled < len(records[0].cells) - 1 and records[1].filled == len(records[0].cells)
+    groups, names = ([cell.strip() for cell in record.cells] for record in records[:2])
+    return "" in groups[1:] and len(names) == len(groups) and not any(map(_NO_NAME.fullmatch, names))
 
 
 def _is_title(record: _Record, width: int) -> bool:

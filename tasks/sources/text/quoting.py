@@ -59,11 +59,10 @@ class CsvGrammar(Grammar):
         """
         if self._escape and self._escape in data:
             return None
-        octets = np.frombuffer(data, np.uint8)
-        places = np.flatnonzero(octets == self._quote[0])
-        beside = np.concatenate([places[int(opened) :: 2] - 1, places[int(not opened) :: 2] + 1])
-        strays = octets.take(beside, mode="clip").tobytes().translate(None, self._edges)
-        return None if strays else places
+        padded = np.frombuffer(b"".join([b"\n", data, b"\n"]), np.uint8)
+        places = np.flatnonzero(padded[1:-1] == self._quote[0])
+        before, after = padded[places[int(opened) :: 2]], padded[2:][places[int(not opened) :: 2]]
+        return None if (before.tobytes() + after.tobytes()).translate(None, self._edges) else places
 
     def _scan(self, data: bytes) -> int:
         """`cut` for text with stray or escaped quotes, by the rules of Python's `csv`."""
