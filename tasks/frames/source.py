@@ -14,17 +14,16 @@ from shardmill.tasks.faults import blame
 from shardmill.tasks.frames import analysis
 from shardmill.tasks.frames.analysis import FRAME_BATCH_BYTES, Analysis, Needs, Numbered, row_bytes
 from shardmill.tasks.frames.describe import describe_step
+from shardmill.tasks.frames.drift import DriftCheck
 from shardmill.tasks.frames.evaluate import NeedsRows
 from shardmill.tasks.frames.replay import Program, Replay
 from shardmill.tasks.frames.tree import (
-    Call,
     Select,
-    Set,
     StepError,
     Where,
+    calls_in,
     decode_steps,
     input_columns,
-    nodes_in,
 )
 from shardmill.tasks.options import ReadOptions
 from shardmill.tasks.sources import open_source
@@ -45,6 +44,7 @@ class _Detail(msgspec.Struct, array_like=True):
     schema: Record  # Of the file's columns that may be read.
     needs: Needs | None  # None: no row passes the filters.
     is_closed: bool  # No column that the probe missed could belong in the result.
+    is_whole: bool  # The file has no other split.
 
 
 @functools.lru_cache(maxsize=4)
@@ -145,8 +145,7 @@ class FrameSource(Source):
 
     @functools.cached_property
     def _counts_rows(self) -> bool:
-        nodes = (node for step in self._steps if isinstance(step, Set | Where) for node in nodes_in(step))
-        return any(isinstance(node, Call) and node.function == "row_index" for node in nodes)
+        return any(call.function == "row_index" for call in calls_in(self._steps))
 
     def _analyse(self, file: InputFile, cut: Cut, decision: _Decision) -> Analysis | None:
         schema = cut.schema
@@ -199,7 +198,9 @@ class FrameSource(Source):
                 split.nbytes * growth,
                 0 if not found or split.rows == 0 else None if self._filters else split.rows,
                 None if self._filters else split.start,
-                msgspec.msgpack.encode(_Detail(split, schema, found and found.needs, is_closed)),
+                msgspec.msgpack.encode(
+                    _Detail(split, schema, found and found.needs, is_closed, len(cut.splits) == 1)
+                ),
             )
             for split in cut.splits
         ]
@@ -210,10 +211,15 @@ class FrameSource(Source):
         detail = msgspec.msgpack.decode(split.detail, type=_Detail)
         needs, program = detail.needs, Program(self._steps, decision.named)
         items = self._inner.read(file, detail.inner, _inner_reading(decision, detail, reading))
+        drift = None
+        if needs and detail.inner.rows is None:  # Where metadata counts the rows, it fixes their types too.
+            drift = DriftCheck(self._steps, needs, None if detail.is_whole else detail.schema)
         for item in analysis.number(items, detail.inner):
             if isinstance(item, Constant):
                 yield item
                 continue
+            if drift:
+                drift.see(item.rows.batch)
             rest: Numbered | None = item
             while needs and rest:
                 first, rest = rest.split(needs.batch_rows)

@@ -109,7 +109,7 @@ def columns_in(step: Step) -> Iterator[Column]:
     if not isinstance(step, Set | Where):
         yield from map(Column, step.names or ())
     else:
-        yield from (node for node in nodes_in(step) if isinstance(node, Column))
+        yield from (node for node in _nodes_in(step) if isinstance(node, Column))
 
 
 def input_columns(steps: Iterable[Step]) -> Iterator[str]:
@@ -125,7 +125,12 @@ def input_columns(steps: Iterable[Step]) -> Iterator[str]:
             made.update(step.names.values())
 
 
-def nodes_in(step: Set | Where) -> Iterator[Node]:
+def calls_in(steps: Iterable[Step]) -> Iterator[Call]:
+    nodes = (node for step in steps if isinstance(step, Set | Where) for node in _nodes_in(step))
+    return (node for node in nodes if isinstance(node, Call))
+
+
+def _nodes_in(step: Set | Where) -> Iterator[Node]:
     waiting = [step.value if isinstance(step, Set) else step.condition]
     while waiting:
         yield (node := waiting.pop())

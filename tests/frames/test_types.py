@@ -10,7 +10,7 @@ import pytest
 
 import shardmill as sm
 from support import convert, verify, write_h5
-from support.frames import as_lists, rows_of, stored_rows
+from support.frames import as_lists, convert_frame, rows_of, stored_rows
 
 DAY = datetime.datetime(2024, 1, 2)
 TABLE = {
@@ -158,3 +158,17 @@ def test_a_text_file_whose_types_widen_late_keeps_every_value(tmp_path, out):
     assert dataset["code"].tolist() == ["0", "1", "x"]
     assert dataset["late"].tolist() == [None, None, True]
     assert verify(out) == []
+
+
+@pytest.mark.parametrize("shard_size", [None, 500_000])
+def test_a_late_change_of_type_never_gives_rows_different_meanings(tmp_path, out, shard_size):
+    lines = f"1,7,{'.' * 60}\n" * 40_000
+    (tmp_path / "a.csv").write_text(f"n,code,filler\n{lines}1.5,x,.\n{lines}")
+    frame = sm.read(tmp_path / "a.csv")
+    for value, message in (
+        (frame.n.astype(str), "'n' is int64 .* float64"),
+        (frame.code + frame.code, "text"),
+    ):
+        with pytest.raises(sm.JobError, match=f"{message} in others"):
+            convert_frame(frame.assign(y=value)[["y"]], out, shard_size=shard_size)
+    assert convert_frame(frame.assign(y=frame.n * 2)[["y"]], out, shard_size=shard_size)["y"].sum() == 160_003
