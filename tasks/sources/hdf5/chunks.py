@@ -1,5 +1,6 @@
 """Assemble rows from chunks."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from shardmill.storage.arrays import Integers
 from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.hdf5.buffers import Octets, Prefetched, allocate, read_extents, read_pieces
+from shardmill.tasks.sources.hdf5.errors import Corrupt
 from shardmill.tasks.sources.hdf5.filters import undo
 from shardmill.tasks.sources.hdf5.index import ChunkIndex, Keys
 from shardmill.tasks.sources.hdf5.places import Chunked, Unexpected, stored_dtype
@@ -113,7 +115,18 @@ class ChunkReader:
             offsets = (some["address"] + self._place.base).tolist()
             chunks = read_pieces(self._blob, offsets, sizes[at : at + per_fetch])
             for a, b, mask in _runs(some["mask"].tolist(), max(1, _DECODE_BYTES // size)):
-                yield slice(at + a, at + b), undo(chunks[a:b], filters, mask, size)
+                yield slice(at + a, at + b), self._undo(some[a:b], chunks[a:b], mask)
+
+    def _undo(self, keys: Keys, chunks: list[bytes | memoryview], mask: int) -> Octets:
+        size = self._height * self._row_bytes
+        with contextlib.suppress(Corrupt):
+            return undo(chunks, self._place.filters, mask, size)
+        # Programs that compress chunks themselves may store only those rows of the last one that exist.
+        padded = np.zeros((len(chunks), size), np.uint8)
+        for octets, chunk, top in zip(padded, chunks, keys["first"][:, 0].tolist(), strict=True):
+            used = min(size, (self._shape[0] - top) * self._row_bytes)
+            octets[:used] = undo([chunk], self._place.filters, mask, used)
+        return padded
 
 
 def _runs(masks: list[int], longest: int) -> Iterator[tuple[int, int, int]]:
