@@ -11,7 +11,7 @@ from shardmill.storage.compare import identical
 from shardmill.storage.conform import conform, type_of
 from shardmill.storage.errors import UsageError
 
-_CELLS_AT_ONCE = 1 << 18  # Decoding takes over ten bytes for each, even for a pixel.
+_CELLS_AT_ONCE = 1 << 18  # Encoding or decoding takes over ten bytes for each, even for a pixel.
 
 
 def open_writer(sink: pa.NativeFile, schema: pa.Schema, compression: str) -> pq.ParquetWriter:
@@ -59,7 +59,21 @@ def _is_writable(schema: pa.Schema) -> bool:
     return True
 
 
-def check_values(batch: pa.RecordBatch) -> None:
+def write_row_group(writer: pq.ParquetWriter, batch: pa.RecordBatch) -> None:
+    _check_values(batch)
+    table = pa.Table.from_arrays(list(map(_in_steps, batch.columns)), schema=batch.schema)
+    writer.write_table(table, row_group_size=len(batch))
+
+
+def _in_steps(column: pa.Array) -> pa.Array | pa.ChunkedArray:
+    """The writer encodes one chunk at a time."""
+    if (nbytes := column.get_total_buffer_size()) <= _CELLS_AT_ONCE:
+        return column
+    step = max(1, len(column) * _CELLS_AT_ONCE // nbytes)
+    return pa.chunked_array([column.slice(row, step) for row in range(0, len(column), step)], column.type)
+
+
+def _check_values(batch: pa.RecordBatch) -> None:
     """Parquet counts dates in days and has no unit of seconds, so it cannot hold every such value."""
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         if _may_not_fit(column.type) and not _survives(column):

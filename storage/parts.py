@@ -64,10 +64,9 @@ class PartWriter:
 
     def write(self, batch: pa.RecordBatch) -> None:
         if self._is_parquet:
-            from shardmill.storage.parquet import check_values
+            from shardmill.storage.parquet import write_row_group
 
-            check_values(batch)
-            self._writer.write_batch(batch, row_group_size=len(batch))
+            write_row_group(self._writer, batch)
         else:
             self._writer.write_batch(batch)
         self.batch_rows.append(len(batch))
