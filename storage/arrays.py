@@ -23,7 +23,8 @@ def wrap(values: NDArray[Any], arrow: pa.DataType | None = None) -> pa.Array:
     if values.dtype == np.bool_:
         arrow, data = pa.bool_(), np.packbits(values.reshape(-1), bitorder="little")
     else:
-        arrow, data = arrow or pa.from_numpy_dtype(values.dtype), np.require(values, requirements=["C", "A"])
+        is_usable = values.flags.c_contiguous and values.flags.aligned
+        arrow, data = arrow or pa.from_numpy_dtype(values.dtype), values if is_usable else values.copy()
     return pa.Array.from_buffers(arrow, values.size, [None, pa.py_buffer(data)])
 
 

@@ -46,7 +46,9 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, kind: Type | None = None) -> Va
             return map_values(cells, lambda flat: flat.reshape(len(column), *shape, *flat.shape[1:]))
         case List() | Ragged():
             pieces = arrays.take_apart(column, kind)
-            return map_values(to_numpy(pieces.values, kind.element), lambda flat: _ragged_rows(flat, pieces))
+            shapes = pieces.shapes() if isinstance(kind, Ragged) else None
+            cells = to_numpy(pieces.values, kind.element)
+            return map_values(cells, lambda flat: _ragged_rows(flat, pieces, shapes))
         case Scalar():
             return _scalars(column)
     names = object_array([*column.dictionary.to_pylist(), None])
@@ -87,12 +89,17 @@ def _one_chunk(column: pa.ChunkedArray, kind: Type | None) -> pa.Array:
     return pa.concat_arrays([chunk.cast(large) if large else conform(chunk, kind) for chunk in column.chunks])
 
 
-def _ragged_rows(flat: NDArray[Any], pieces: arrays.Pieces) -> NDArray[np.object_]:
-    edges = itertools.pairwise(pieces.offsets.tolist())
-    absent = itertools.repeat(False) if pieces.absent is None else pieces.absent.tolist()
+def _ragged_rows(
+    flat: NDArray[Any], pieces: arrays.Pieces, shapes: list[tuple[int, ...]] | None
+) -> NDArray[np.object_]:
+    rows = object_array(flat[start:stop] for start, stop in itertools.pairwise(pieces.offsets.tolist()))
+    if pieces.absent is not None:
+        rows[pieces.absent] = None
+    if shapes is None:
+        return rows
     return object_array(
-        None if lacking else flat[start:stop].reshape(shape + flat.shape[1:])
-        for (start, stop), shape, lacking in zip(edges, pieces.shapes(), absent, strict=False)
+        None if row is None else row.reshape(shape + flat.shape[1:])
+        for row, shape in zip(rows, shapes, strict=True)
     )
 
 

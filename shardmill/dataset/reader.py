@@ -126,8 +126,12 @@ class Reader:
             pieces = ((block, by_block[block].slice(row, 1)) for block, row in places)
             unite = pa.concat_batches
         else:
-            groups = zip(batches, np.split(within[order], starts[1:]), strict=True)
-            pieces, unite = ((block, batch.take(wrap(places))) for (block, batch), places in groups), join
+            inner, edges = wrap(within[order]), itertools.pairwise([*starts.tolist(), len(rows)])
+            groups = zip(batches, edges, strict=True)
+            pieces, unite = (
+                ((block, batch.take(inner.slice(a, b - a))) for (block, batch), (a, b) in groups),
+                join,
+            )
         runs = itertools.groupby(pieces, lambda piece: table.snapshot_of(piece[0]))
         taken = join([table.fit(unite([piece for _, piece in run]), columns) for _, run in runs])
         return taken if (order[:-1] < order[1:]).all() else taken.take(wrap(order.argsort()))
