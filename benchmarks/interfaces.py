@@ -54,7 +54,7 @@ class Bench:
     def __init__(self, source: Path, scratch: Path, repeats: int) -> None:
         self._out, self._repeats = scratch / "out", repeats
         with h5py.File(next(source.iterdir())) as file:
-            column = next(name for name, node in file.items() if getattr(node, "dtype", None) in _NUMBERS)
+            column = next(name for name, node in file.items() if _holds_numbers(node))
         self._words = {"source": str(source), "column": column}
         self._words |= {name: str(scratch / name) for name in ("out", "arrow", "parquet")}
 
@@ -81,7 +81,11 @@ class Bench:
         return min(runs)
 
 
-_NUMBERS = [np.dtype(name) for name in ("i4", "i8", "f4", "f8")]
+def _holds_numbers(node: h5py.HLObject) -> bool:
+    return (
+        isinstance(node, h5py.Dataset)
+        and np.dtype(h5py.check_vlen_dtype(node.dtype) or node.dtype).kind in "iufc"
+    )
 
 
 def _columns(folder: Path, count: int) -> Path:
@@ -135,7 +139,7 @@ def check_growth(kinds: list[str], folder: Path, repeats: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["iq"], help="the large inputs")
+    parser.add_argument("workloads", nargs="*", default=["iq"], help="each needs a column of numbers")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "shardmill-benchmarks"))
     parser.add_argument("--scale", type=float, default=0.5)
     parser.add_argument("--repeats", type=int, default=1, help="the quickest run counts")
