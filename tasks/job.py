@@ -14,7 +14,6 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from shardmill.storage import records
-from shardmill.storage.commit import is_decided
 from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.files import Failure
 from shardmill.storage.records import BOOKKEEPING, staging_folder
@@ -116,6 +115,8 @@ class Job:
 
     def is_decided(self) -> bool:
         """Whether some writer has won this run's generation, so that only its commit is left to finish."""
+        from shardmill.storage.commit import is_decided  # It loads Arrow, which `submit` does without.
+
         return bool(self.generation) and is_decided(self.store, self.generation)
 
     def begin(self, aim: Aim) -> None:
