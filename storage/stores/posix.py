@@ -92,10 +92,13 @@ class PosixStore(Store):
         return None if S_ISDIR(status.st_mode) else Entry(key, status.st_size, str(status.st_mtime_ns))
 
     def walk(self, folder: str = "", enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
-        return self._walk(folder, enter or (lambda _: True), frozenset())
+        return self._walk(
+            folder, os.path.realpath(self._path(folder)), enter or (lambda _: True), frozenset()
+        )
 
-    def _walk(self, folder: str, enter: Callable[[str], bool], ancestors: frozenset[str]) -> Iterator[Entry]:
-        real = os.path.realpath(self._path(folder))
+    def _walk(
+        self, folder: str, real: str, enter: Callable[[str], bool], ancestors: frozenset[str]
+    ) -> Iterator[Entry]:
         if real in ancestors:  # A link back up the tree would never end.
             return
         try:
@@ -106,7 +109,8 @@ class PosixStore(Store):
             key = f"{folder}/{child.name}" if folder else child.name
             if child.is_dir():
                 if enter(key):
-                    yield from self._walk(key, enter, ancestors | {real})
+                    below = os.path.realpath(child.path) if child.is_symlink() else child.path
+                    yield from self._walk(key, below, enter, ancestors | {real})
             elif entry := self.stat(key):
                 yield entry
             elif child.is_symlink():  # A dangling link must fail by name, not vanish.

@@ -27,6 +27,14 @@ def test_a_path_means_what_it_does_to_the_system(tmp_path, monkeypatch, path):
     assert absolute(path) == os.path.realpath(path)
 
 
+def test_a_walk_follows_links_but_not_round_in_a_circle(tmp_path):
+    for path in ("in/a/b/file", "other/file"):
+        open_store(str(tmp_path)).write(path, b"")
+    (tmp_path / "in/a/b/up").symlink_to("..")
+    (tmp_path / "in/aside").symlink_to("../other")
+    assert sorted(entry.key for entry in open_store(f"{tmp_path}/in").walk()) == ["a/b/file", "aside/file"]
+
+
 def test_inputs_that_are_reached_through_a_link_have_not_changed(folder, out, tmp_path):
     convert(folder, out)
     (tmp_path / "link").symlink_to(folder)
