@@ -27,10 +27,7 @@ class PromptConsumer(Consumer):
 
 
 class _App(Celery):
-    """Connects to our Redis, even if CELERY_BROKER_URL names that of the user's own app.
-
-    Celery's settings for that would show the password in `inspect conf`, and so on Flower's pages.
-    """
+    """Connects to our Redis, whatever the CELERY_BROKER_ variables, which outrank any setting, may name."""
 
     def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
         return super().connection_for_read(self.conf.changes["broker_url"], **options)

@@ -119,7 +119,8 @@ def test_tls_works_and_checks_the_servers_certificate(inputs, tmp_path, out):
 def test_redis_can_be_shared_with_another_celery_app(fleet, closed_port, inputs, out):
     client, elsewhere = fleet.redis.client, f"redis://127.0.0.1:{closed_port}"
     client.lpush("celery", "theirs")
-    fleet.start_worker(env={"CELERY_BROKER_URL": elsewhere, "CELERY_RESULT_BACKEND": elsewhere})
+    theirs = ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND")
+    fleet.start_worker(env={f"CELERY_{name}": elsewhere for name in theirs})
     job = fleet.submit(inputs, out)
     job.wait(PATIENCE)
     assert [key for key in client.scan_iter() if not key.startswith(b"shardmill:")] == [b"celery"]
