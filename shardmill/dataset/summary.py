@@ -12,9 +12,12 @@ from shardmill.dataset.table import Columns, Rows, Table, cut
 from shardmill.outcomes import printable, table_lines
 from shardmill.storage.errors import UsageError
 from shardmill.storage.statistics import Statistics, leaves
+from shardmill.tasks.batches import coalesce
+from shardmill.tasks.sources.base import Rows as Batch
 
 _TOP_VALUES = 5
 _COLUMNS_AT_ONCE = 128  # Each holds a tally of its values until it is described.
+_COLUMN_BYTES = 64 << 10  # A wide table's blocks hold less of each, and are joined to save calls.
 _FIGURES = ("count", "nulls", "min", "max", "mean", "std", "nans", "infinities", "zeros")
 
 
@@ -52,7 +55,8 @@ def _measure(
     def measure(piece: Rows) -> dict[str, Statistics]:
         reader = Reader(table, is_one_pass=True)
         found: dict[str, Statistics] = defaultdict(lambda: Statistics(axis))
-        for batch in reader.scan(piece, columns) if len(piece) else [reader.arrow(piece, columns)]:
+        blocks = reader.scan(piece, columns) if len(piece) else [reader.arrow(piece, columns)]
+        for batch, _ in coalesce((Batch(block, []) for block in blocks), _COLUMN_BYTES * len(columns)):
             for column in columns:
                 for name, values, kind in leaves(column, batch[column], table.kinds[column]):
                     try:
