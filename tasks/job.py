@@ -115,9 +115,11 @@ class Job:
 
     def is_decided(self) -> bool:
         """Whether some writer has won this run's generation, so that only its commit is left to finish."""
+        if not self.generation:
+            return False
         from shardmill.storage.commit import is_decided  # It loads Arrow, which `submit` does without.
 
-        return bool(self.generation) and is_decided(self.store, self.generation)
+        return is_decided(self.store, self.generation)
 
     def begin(self, aim: Aim) -> None:
         self.save()

@@ -21,7 +21,7 @@ def join(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
     return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
 
 
-def rebatch(stream: Iterable[pa.RecordBatch], size: int, drop_last: bool = False) -> Iterator[pa.RecordBatch]:
+def rebatch(stream: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
     """Batches of `size` rows from batches of one schema. Only those that span two are copied."""
     held: list[pa.RecordBatch] = []
     lacking = size
@@ -32,7 +32,7 @@ def rebatch(stream: Iterable[pa.RecordBatch], size: int, drop_last: bool = False
         if len(batch):
             held.append(batch)
             lacking -= len(batch)
-    if held and not drop_last:
+    if held:
         yield join(held)
 
 

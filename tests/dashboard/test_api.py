@@ -12,7 +12,7 @@ from shardmill.dashboard.pages import duration, number, sentence
 from shardmill.worker.ledger.records import Sample
 from support import convert
 from support.dashboard import Dashboard
-from support.servers import until
+from support.servers import shards_done, until
 from support.traps import hold
 
 
@@ -24,7 +24,7 @@ def scrape(dashboard):
 def test_json_and_metrics_tell_of_a_running_job(site, inputs, tmp_path, waiting):
     inputs.trap("f3.h5", hold)
     job, get = site.submit(inputs, tmp_path / "running"), site.dashboard.get
-    until(lambda: job.status().units_done == 3 and inputs.readers("f3.h5"))
+    until(lambda: shards_done(job.status()) == 3 and inputs.readers("f3.h5"))
 
     assert [each["id"] for each in get("/api/jobs?limit=2").json["jobs"]] == [job.id, waiting.id]
     report = get(f"/api/jobs/{job.id}").json

@@ -17,7 +17,7 @@ import shardmill as sm
 from shardmill.dataset import reader
 from shardmill.dataset.maps import Maps
 from support import convert, write_h5, write_numbered
-from support.s3 import bucket, s3_server, upload  # noqa: F401
+from support.s3 import upload
 from support.stored import ROWS, assert_same, commit, every_kind, indexed, store_columns
 
 
@@ -100,7 +100,7 @@ def test_a_read_of_more_parts_than_can_be_mapped_lets_each_go(out, monkeypatch):
 
 
 @pytest.mark.parametrize("encoding", ["arrow", "parquet"])
-def test_s3_gives_the_same_rows_and_opens_with_the_manifest_alone(out, bucket, s3_server, encoding):  # noqa: F811
+def test_s3_gives_the_same_rows_and_opens_with_the_manifest_alone(out, bucket, s3_server, encoding):
     written, expected = every_kind()
     store_columns(out, written, encoding=encoding)
     upload(out, bucket)

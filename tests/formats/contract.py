@@ -46,8 +46,6 @@ class SourceContract:
             self.write(self.path(folder, index), self.numbers_of(index))
         return folder
 
-    s3_server, bucket = staticmethod(s3.s3_server), staticmethod(s3.bucket)
-
     def expect(self, dataset, indices):
         assert self.numbers(dataset) == [n for index in indices for n in self.numbers_of(index)]
 

@@ -1,3 +1,4 @@
+import contextlib
 import datetime as dt
 import decimal
 import json
@@ -29,6 +30,14 @@ def write_stream(table, path):
 
 
 every_writer = pytest.mark.parametrize("write", [write_parquet, write_file, write_stream])
+
+
+@pytest.fixture(autouse=True)
+def without_rays_types():
+    """Jobs run in fresh processes, but these run in one where another test may have imported Ray."""
+    for name in ("arrow_tensor", "arrow_tensor_v2", "arrow_variable_shaped_tensor"):
+        with contextlib.suppress(pa.ArrowKeyError):
+            pa.unregister_extension_type(f"ray.data.{name}")
 
 
 class TestParquet(SourceContract):

@@ -13,7 +13,6 @@ import pytest
 
 import shardmill as sm
 from support import convert, merge, verify, write_numbered
-from support.s3 import bucket, s3_server  # noqa: F401
 
 TABLE = {"n": [1, 2, 3], "word": ["a", None, "ç"]}
 
@@ -233,7 +232,7 @@ def test_written_rows_join_converted_ones_and_merge(tmp_path, out):
     assert columns(merged)["n"] == [0, 1, 2, 3]
 
 
-def test_writing_to_a_bucket(bucket):  # noqa: F811
+def test_writing_to_a_bucket(bucket):
     assert columns(sm.write(TABLE, f"{bucket}/out")) == TABLE
 
 

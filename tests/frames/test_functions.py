@@ -12,7 +12,7 @@ import shardmill as sm
 from shardmill.tasks.frames import functions
 from support import cli, convert, verify, write_h5, write_numbered
 from support.frames import as_lists, convert_frame, rows_of
-from support.s3 import bucket, s3_server, upload  # noqa: F401
+from support.s3 import upload
 from support.servers import RedisServer, Worker
 
 MODULE = """

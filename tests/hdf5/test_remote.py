@@ -8,7 +8,7 @@ from hdf5.reading import assert_holds
 from shardmill.storage.files import InputFile
 from shardmill.tasks.sources.hdf5.tree import Hdf5Tree
 from support import convert
-from support.s3 import bucket, s3_server, upload  # noqa: F401
+from support.s3 import upload
 
 VALUES = np.random.default_rng(0).integers(0, 256, (4096, 2048), "u1")
 
@@ -18,7 +18,7 @@ VALUES = np.random.default_rng(0).integers(0, 256, (4096, 2048), "u1")
     [{}, {"chunks": (1, 2048)}, {"chunks": (4096, 16)}, {"chunks": (64, 256), "compression": "gzip"}],
     ids=["contiguous", "small chunks", "tall chunks", "gzip"],
 )
-def test_only_the_wanted_dataset_is_fetched(file, path, bucket, s3_server, storage):  # noqa: F811
+def test_only_the_wanted_dataset_is_fetched(file, path, bucket, s3_server, storage):
     with file:
         file["unwanted"] = VALUES[:2000]
         size = file.create_dataset("x", data=VALUES, **storage).id.get_storage_size()
@@ -34,7 +34,7 @@ def test_only_the_wanted_dataset_is_fetched(file, path, bucket, s3_server, stora
     assert size <= counts["bytes"] <= 1.2 * size
 
 
-def test_text_and_filters_that_need_h5py(file, path, bucket, s3_server, out):  # noqa: F811
+def test_text_and_filters_that_need_h5py(file, path, bucket, s3_server, out):
     names = [f"name {n}" * 20 for n in range(20_000)]
     with file:
         file.create_dataset("name", data=names, dtype=h5py.string_dtype())

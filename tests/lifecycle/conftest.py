@@ -1,7 +1,6 @@
 import pytest
 
 from support.datasets import write_rows
-from support.s3 import bucket, s3_server  # noqa: F401
 
 
 @pytest.fixture(params=["posix", "s3"])

@@ -10,7 +10,7 @@ import subprocess
 import time
 
 import shardmill as sm
-from support.servers import PATIENCE, RedisServer, Worker, until
+from support.servers import PATIENCE, RedisServer, Worker, shards_done, until
 from support.traps import ONE_FILE, Inputs, hold
 
 REDIS_ADDRESS = "10.99.0.1"
@@ -55,7 +55,7 @@ def test_a_job_ends_right_and_a_worker_rejoins_after_a_minute_without_redis(tmp_
         for file in ("f1.h5", "f2.h5"):
             inputs.trap(file, hold)
         job = sm.submit(inputs, out, redis=redis.url, shard_size=ONE_FILE)
-        until(lambda: job.status().units_done == 10)
+        until(lambda: shards_done(job.status()) == 10)
         other = start_worker(2)
         ip("link set link1 down")
         went = time.monotonic()

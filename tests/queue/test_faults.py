@@ -11,7 +11,7 @@ import pytest
 
 import shardmill as sm
 from support import cli
-from support.servers import PATIENCE, SHORT_LEASE, is_alive, until
+from support.servers import PATIENCE, SHORT_LEASE, is_alive, shards_done, until
 from support.traps import hold, kill_slot
 
 QUEUE = "shardmill:queue.default"
@@ -67,7 +67,7 @@ def test_a_worker_frozen_past_its_lease_does_no_harm_when_it_wakes(fleet, inputs
     sleeper.signal_all(signal.SIGSTOP)
     inputs.release("f2.h5")
     fleet.start_worker()
-    until(lambda: job.status().units_done == 5)
+    until(lambda: shards_done(job.status()) == 5)
     if wakes == "after the commit":
         inputs.release("f5.h5")
         until(job.outcome)
@@ -85,14 +85,14 @@ def test_a_worker_frozen_past_its_lease_does_no_harm_when_it_wakes(fleet, inputs
 def test_a_worker_restores_a_job_that_redis_has_lost(fleet, inputs, out, loss):
     worker = fleet.start_worker()
     job = submit_and_hold(fleet, inputs, out)
-    until(lambda: job.status().units_done == 5)
+    until(lambda: shards_done(job.status()) == 5)
     if loss == "restart":
         fleet.redis.stop()
         until(lambda: "cannot reach Redis" in worker.log)
         fleet.redis.start()
     else:
         fleet.redis.client.flushall()
-    until(lambda: job.status().units_done == 5)
+    until(lambda: shards_done(job.status()) == 5)
     inputs.release("f2.h5")
     finish(job, inputs, out)
     assert others_were_read_once(inputs)
@@ -137,7 +137,7 @@ def test_a_waiting_producer_restores_a_job_that_no_worker_knew(fleet, inputs, ou
 def test_resume_restores_a_job_that_everyone_has_forgotten(fleet, inputs, out):
     worker = fleet.start_worker()
     job = submit_and_hold(fleet, inputs, out)
-    until(lambda: job.status().units_done == 5)
+    until(lambda: shards_done(job.status()) == 5)
     worker.kill()
     fleet.redis.client.flushall()
     inputs.release("f2.h5")

@@ -14,7 +14,7 @@ import pytest
 
 import shardmill as sm
 from support import cli, convert
-from support.servers import PATIENCE, until
+from support.servers import PATIENCE, shards_done, until
 from support.traps import Inputs, dawdle, hold
 
 
@@ -26,7 +26,7 @@ def test_the_commands_run_a_job_and_describe_it(shared, inputs, out):
 
     inputs.trap("f2.h5", hold)
     job_id = json.loads(run("submit", inputs, "-o", out, "--shard-size=32KiB", "--json"))["id"]
-    until(lambda: shared.monitor.job(job_id).units_done == 5)
+    until(lambda: shards_done(shared.monitor.job(job_id)) == 5)
     assert re.search(r"running.*5/6 shards, 25 rows.*convert +f2.h5", run("status", job_id), re.DOTALL)
     assert re.search(f"{job_id} +running.*1 of 2 busy", run("status"), re.DOTALL)
     late = cli("wait", job_id, "--timeout=0", "--redis", shared.url)
@@ -84,7 +84,7 @@ def test_submitting_a_finished_job_again_does_nothing(shared, inputs, out):
 def test_submitting_a_running_job_again_takes_it_over(shared, inputs, out):
     inputs.trap("f2.h5", hold)
     first = shared.submit(inputs, out)
-    until(lambda: first.status().units_done == 5)
+    until(lambda: shards_done(first.status()) == 5)
     shared.submit(inputs, out)
     until(lambda: len(inputs.readers("f2.h5")) == 2)
     inputs.release("f2.h5")
@@ -105,7 +105,7 @@ def test_merge_runs_on_a_named_queue(shared, inputs, tmp_path, out):
 def test_cancel_stops_running_units_and_resume_keeps_finished_ones(shared, inputs, out):
     inputs.trap("f2.h5", hold)
     job = shared.submit(inputs, out)
-    until(lambda: job.status().units_done == 5)
+    until(lambda: shards_done(job.status()) == 5)
     assert "is cancelled" in cli("cancel", job.id, "--redis", shared.url).stdout
     until(lambda: not psutil.pid_exists(inputs.readers("f2.h5")[0]))
     with pytest.raises(sm.JobError, match="cancelled"):

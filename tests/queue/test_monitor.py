@@ -7,7 +7,7 @@ from shardmill.tasks.progress import Due, Outcome, Unit
 from shardmill.worker.ledger.changes import Lease, add_job, cancel_job
 from shardmill.worker.ledger.records import Backlog, Submission, WorkerStatus
 from shardmill.worker.ledger.server import Server
-from support.servers import PATIENCE, until
+from support.servers import PATIENCE, shards_done, until
 from support.traps import hold
 
 CANCELLED = Outcome("cancelled", "cancelled", 1)
@@ -115,7 +115,7 @@ def test_an_unknown_job_gives_nothing(fleet):
 def test_a_real_worker_shows_its_slots_memory_and_unit(shared, inputs, out):
     inputs.trap("f2.h5", hold)
     job = shared.submit(inputs, out)
-    until(lambda: job.status().units_done == 5 and shared.monitor.samples(job.id))
+    until(lambda: shards_done(job.status()) == 5 and shared.monitor.samples(job.id))
     ((worker,), (unit,)) = shared.monitor.workers(), shared.monitor.running(job.id)
     assert (worker.slots, worker.queues, unit.worker, unit.label) == (2, ["default"], worker.name, "f2.h5")
     assert 10e6 < worker.memory < 2e9

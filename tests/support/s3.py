@@ -80,17 +80,10 @@ def serve():
             process.kill()
 
 
-_shared = []
-
-
 @pytest.fixture(scope="session")
-def s3_server(request):
-    """One server for all the modules that import this fixture."""
-    if not _shared:
-        stack = contextlib.ExitStack()
-        request.config.add_cleanup(stack.close)
-        _shared.append(stack.enter_context(serve()))
-    return _shared[0]
+def s3_server():
+    with serve() as server:
+        yield server
 
 
 @pytest.fixture

@@ -31,6 +31,11 @@ def until(condition, patience=PATIENCE):
     return value
 
 
+def shards_done(status):
+    """The stages before count their units too."""
+    return status.units_done if status.stage == "convert" else 0
+
+
 def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
