@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import TYPE_CHECKING
 
 import click
@@ -23,10 +24,13 @@ queue_options = options.together(
 
 
 def run_here(spec: JobSpec, output: str, *, as_json: bool) -> int:
+    gc.disable()  # Imports make no garbage, and looking for it is a twentieth of the start.
     from shardmill.cli.output import print_outcome
     from shardmill.progress import follow
     from shardmill.worker.local import run_locally
 
+    gc.freeze()  # Or each forked child would copy every page that its collector visits.
+    gc.enable()
     return print_outcome(spec.id, output, follow(run_locally(spec)), as_json=as_json)
 
 

@@ -14,6 +14,7 @@ from shardmill.tasks.sources.hdf5.places import Unexpected
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 
 _CHECKSUM_BYTES = 4
+_MERGED_BYTES = 8 << 20  # Merging planes takes copies, which a larger chunk should be spared.
 _MODULUS = 65535
 _ROW_WORDS = 1024
 _WRONG_SIZE = "a chunk has the wrong size"
@@ -64,21 +65,22 @@ def _unshuffle(chunks: Octets, width: int) -> Octets:
         return chunks
     whole = size - size % width
     planes: Any = chunks[:, :whole].reshape(count, width, -1)
-    if width in (2, 4, 8) and whole == size and size < 8 << 20:
-        # Merging pairs of planes runs on vector instructions; writing every nth byte does not.
-        while planes.shape[1] > 1:
-            merged = planes[:, 1::2].astype(f"<u{2 * planes.itemsize}")
-            merged <<= 8 * planes.itemsize
-            merged |= planes[:, ::2]
-            planes = merged
+    # Merging pairs of planes runs on vector instructions; writing every nth byte does not.
+    while planes.shape[1] % 2 == 0 and planes.itemsize < 8 and whole == size < _MERGED_BYTES:
+        wider = f"<u{2 * planes.itemsize}"
+        merged = planes[:, 1::2].astype(wider)
+        merged *= 1 << 8 * planes.itemsize
+        merged += planes[:, ::2].astype(wider)
+        planes = merged
+    if planes.shape[1] == 1:
         return planes.reshape(count, -1).view(np.uint8)
     result = allocate_octets(count, size)
     result[:, whole:] = chunks[:, whole:]
-    cells = result[:, :whole].reshape(count, -1, width)
-    if width > planes.shape[2]:
+    cells = result[:, :whole].view(planes.dtype).reshape(count, -1, planes.shape[1])
+    if planes.shape[1] > planes.shape[2]:
         cells[...] = planes.transpose(0, 2, 1)
     else:
-        for place in range(width):
+        for place in range(planes.shape[1]):
             cells[:, :, place] = planes[:, place]
     return result
 
