@@ -5,6 +5,7 @@ making it again, which keeps every receipt that still holds.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -230,7 +231,19 @@ def _assign(
         work.append(
             (Unit("convert", shard_id, some_of(files_of(shard.pieces), 1), nbytes, rows), shard.pieces)
         )
-    return order, work
+    return order, list(_told_apart(work))
+
+
+def _told_apart(work: list[tuple[Unit, list[Piece]]]) -> Iterator[tuple[Unit, list[Piece]]]:
+    """Shards that share a label, as those of one big file do, are numbered among themselves."""
+    totals, seen = Counter(unit.label for unit, _ in work), Counter[str]()
+    for unit, pieces in work:
+        seen[unit.label] += 1
+        place = f" ({seen[unit.label]:,} of {totals[unit.label]:,})"
+        yield (
+            msgspec.structs.replace(unit, label=unit.label + place) if totals[unit.label] > 1 else unit,
+            pieces,
+        )
 
 
 def _summarise(job: Job, listing: Listing, layout: Layout, schema: Record, units: list[Unit]) -> PlanSummary:

@@ -14,7 +14,7 @@ class Unit(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     kind: UnitKind
     id: str
-    label: str = ""  # Its first file, and how many more there are.
+    label: str = ""  # Its first file, how many more there are, and its number among units with the same.
     nbytes: int = 0  # An estimate of the data that it covers.
     rows: int | None = None
     table: str = ""  # Where its instructions are stored.

@@ -106,3 +106,10 @@ def test_stored_numbers_are_never_respelled_as_text(tmp_path, out):
     with pytest.raises(sm.ShardmillError, match="spelling is not stored"):
         convert(tmp_path / "b.csv", out, mode="append")
     assert convert(tmp_path / "*.csv", out, mode="overwrite")["price"].tolist() == ["1.50", "unknown price"]
+
+
+def test_the_shards_of_one_file_have_labels_that_tell_them_apart(tmp_path, out):
+    convert(write_numbered(tmp_path / "in", [3000, 700]), out, performed := [], shard_size=40_000)
+    *big, small = [unit.label for unit in performed if unit.kind == "convert"]
+    assert len(big) > 1
+    assert (big, small) == ([f"f0.h5 ({n + 1} of {len(big)})" for n in range(len(big))], "f1.h5")

@@ -121,7 +121,9 @@ class SourceContract:
         self.write(damaged, self.numbers_of(1))
         performed = []
         self.expect(convert(folder, out, performed, **options), range(3))
-        assert {unit.label for unit in performed if unit.kind == "convert"} == {damaged.name}
+        assert {unit.label.partition(" (")[0] for unit in performed if unit.kind == "convert"} == {
+            damaged.name
+        }
 
     def test_a_truncated_file_can_be_skipped_whole(self, folder, out):
         self.truncate(self.path(folder, 1))
