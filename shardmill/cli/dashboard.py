@@ -1,6 +1,7 @@
 """The command that serves the dashboard."""
 
 import json
+import os
 import re
 
 import click
@@ -18,9 +19,7 @@ DEFAULT_PORT = 8765
     "--port", type=click.IntRange(0, 65535), default=DEFAULT_PORT, show_default=True, help="0: any free one."
 )
 @click.option("--read-only", is_flag=True, help="Refuse to cancel, retry or finish jobs.")
-@click.option(
-    "--token", envvar="SHARDMILL_TOKEN", default="", help="Ask visitors for it.  [default: SHARDMILL_TOKEN]"
-)
+@click.option("--token", help="Ask visitors for it.  [default: SHARDMILL_TOKEN]")
 @click.option(
     "--allow-host",
     "names",
@@ -35,7 +34,7 @@ def dashboard(
     host: str,
     port: int,
     read_only: bool,
-    token: str,
+    token: str | None,
     names: tuple[str, ...],
     as_json: bool,
     redis: str | None,
@@ -50,12 +49,13 @@ def dashboard(
         raise MissingExtraError("the dashboard", "dashboard") from None
     from shardmill.worker.ledger.server import Server
 
+    # A secret has left its option empty, and moved to the environment.
     served = Dashboard(
-        Server(redis) if redis or location is None else None,
+        Server(redis) if redis is not None or location is None else None,
         location,
         host=host,
         port=port,
-        token=token.strip(),
+        token=(token or os.environ.get("SHARDMILL_TOKEN", "")).strip(),
         names=re.findall(r"[^,\s]+", ",".join(names)),
         is_read_only=read_only,
     )

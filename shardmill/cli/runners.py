@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from shardmill.cli import options
+from shardmill.cli import INTERRUPTED, options
 
 if TYPE_CHECKING:
     from shardmill.job import Job
     from shardmill.tasks.spec import JobSpec
-
-INTERRUPTED = 130
 
 queue_options = options.together(
     click.option("--queue", metavar="NAME", help="The queue whose workers are to run it."),

@@ -1,8 +1,10 @@
 import os
 import socket
+import struct
 import sys
 from urllib.parse import quote, urlencode
 
+import psutil
 import pytest
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -72,6 +74,26 @@ if sys.platform == "linux":  # No other system names the user at the far end of 
             os.seteuid(0)
         with pytest.raises(HTTPException, match="another user"):
             visit(stranger)
+
+    @pytest.mark.parametrize("is_reset", [False, True])
+    def test_with_no_token_a_client_that_has_hung_up_is_refused_as_unknown(is_reset):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            with socket.create_connection(listener.getsockname()) as client:
+                scope = {"type": "http", "client": client.getsockname(), "server": listener.getsockname()}
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", is_reset, 0))
+            with pytest.raises(HTTPException, match="another user"):
+                Guard("", [], is_local=True).check_visitor(Request(scope))
+
+
+def test_secrets_leave_the_command_line_and_still_count(site, inputs, out):
+    convert(inputs.folder, out)
+    url = site.redis.url if "@" in site.redis.url else site.redis.url.replace("://", "://:@")
+    with Dashboard(out, "--redis", url, f"--token={TOKEN}") as dashboard:
+        shown = " ".join(psutil.Process(dashboard.process.pid).cmdline())
+        assert dashboard.get("/api/jobs", **BEARER).status == 200
+        assert dashboard.get("/api/jobs").status == 401
+    assert TOKEN not in shown
+    assert url not in shown
 
 
 def test_nothing_but_the_probe_and_the_styles_is_served_without_the_token(site, locked, waiting):

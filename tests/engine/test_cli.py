@@ -83,6 +83,21 @@ def test_converting_loads_only_what_it_needs(inputs, out):
     assert loaded.isdisjoint({"pandas", "pyarrow.compute", "celery", "redis", "obstore"})
 
 
+INTERRUPT_AT_IMPORT = """
+import signal, sys
+module = sys.argv.pop(1)
+sys.addaudithook(lambda event, given: event == "import" and given[0] == module and signal.raise_signal(2))
+from shardmill.cli import main
+main()
+"""
+
+
+@pytest.mark.parametrize("module", ["click", "shardmill.cli.jobs", "pyarrow"])
+def test_ctrl_c_while_starting_prints_no_traceback(inputs, out, module):
+    command = [sys.executable, "-c", INTERRUPT_AT_IMPORT, module, "convert", inputs, "-o", out]
+    assert_clean_failure(subprocess.run(command, capture_output=True, text=True), 130, out)
+
+
 def test_names_cannot_steer_a_terminal():
     assert printable("a\x1b[2Jé\r") == "a\\x1b[2Jé\\r"
 
