@@ -20,6 +20,7 @@ from shardmill.dataset.table import Table
 from shardmill.dataset.view import View
 from shardmill.dataset.windows import Windows
 from shardmill.outcomes import count, printable, table_lines
+from shardmill.storage.decode import split_rows, to_numpy
 from shardmill.storage.errors import UsageError
 from shardmill.storage.files import some_of
 from shardmill.storage.stores import absolute
@@ -60,7 +61,7 @@ class Dataset(View):
         origins = self._reader.table.sources.origins
         check_names([source], origins, "source")
         snapshot, name = origins[source]
-        return snapshot.constants(name)
+        return {key: split_rows(to_numpy(value), 1)[0] for key, value in snapshot.constants(name)}
 
     def windows(self, length: int, stride: int = 1) -> Windows:
         """Every `stride`th run of `length` consecutive rows that lies within one source."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from shardmill.dataset.maps import Maps
@@ -27,6 +28,7 @@ _WIDEST_ITEM = (1 << 63) // _ADDRESS_SPACE  # NumPy refuses an array of 2**63 by
 _LONG_ITEM = 2048
 _JOINED_BYTES = 1 << 20
 _FEW_ROWS = 4096  # Up to here, a call for each column costs more than its copy, so columns share calls.
+_FEW_BITS = 8  # Up to here, a row's bits are quickest to fetch one by one.
 _FLOATS = (np.dtype("f4"), np.dtype("f8"))
 
 
@@ -49,9 +51,16 @@ class _Scattered(NamedTuple):
         starts = self.starts[leaf.number]
         if leaf.dtype.kind != "b":
             return _copy(starts + self.within * (leaf.cells * leaf.dtype.itemsize), leaf)
-        bits = self.within[:, None] * leaf.cells + np.arange(leaf.cells)
-        octets = _memory(1)[starts[:, None] + (bits >> 3) - 1].view(np.uint8)
-        return (octets >> (bits & 7) & 1).astype(bool).reshape(-1, *leaf.shape)
+        first = self.within * leaf.cells
+        if leaf.cells <= _FEW_BITS:
+            bits = first[:, None] + np.arange(leaf.cells)
+            octets = _memory(1)[starts[:, None] + (bits >> 3) - 1].view(np.uint8)
+            return (octets >> (bits & 7) & 1).astype(bool).reshape(-1, *leaf.shape)
+        # A row may begin at any bit of a byte, so this can read one byte past its end.
+        width = (leaf.cells + 14) // 8
+        octets = _copy(starts + (first >> 3), _Leaf(leaf.number, np.dtype("u1"), (width,), width))
+        shifts = sliding_window_view(np.unpackbits(octets, 1, bitorder="little").view(bool), leaf.cells, 1)
+        return shifts[np.arange(len(first)), first & 7].reshape(-1, *leaf.shape)
 
     def numbers(self, leaves: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
         """A row of the result for each of these leaves, which hold one number in each row."""
@@ -199,10 +208,10 @@ class Gatherer:
         return found | {name: build(fetch) for name, build in builds if name not in found}
 
     def _survey(self, maps: Maps, block: int) -> None:
-        """Find a block's buffers. Only one that lies whole within its part is ever read by address."""
+        """Find a block's buffers. Only one that lies within its part, with a byte to spare, is ever read."""
         table, leaves = self._table, iter(self._leaves)
         memory, stored = maps.memory(table.blocks.parts.item(block)), table.snapshot_of(block).kinds
-        batch = maps.batch(block)
+        batch = maps.batch(block, tuple(self._builds))
         for place, name in enumerate(self._builds):
             column = batch[name] if stored.get(name) == table.kinds[name] else None
             direct = True
@@ -212,7 +221,7 @@ class Gatherer:
                     continue
                 bits = 1 if leaf.dtype.kind == "b" else leaf.dtype.itemsize * 8
                 offset = self._offsets[leaf.number, block] = values.buffers()[1].address - memory.address
-                direct &= 0 <= offset <= memory.size - len(batch) * leaf.cells * bits / 8
+                direct &= 0 <= offset < memory.size - 1 - len(batch) * leaf.cells * bits / 8
                 direct &= not offset % leaf.dtype.itemsize
             self._direct[block, place] = direct
         self._seen[block] = True

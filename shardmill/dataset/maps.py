@@ -47,13 +47,16 @@ class Maps:
         return self._addresses[parts]
 
     def batch(self, block: int, columns: Columns | None = None) -> pa.RecordBatch:
-        """A block as stored: whole, or those of the columns that it has."""
+        """A block as stored: those of the columns that it has, or all with their offsets unchecked."""
         if (found := self._batches.get((block, columns))) is not None:
             return found
         if columns is None:
             found = self._parse(block)
         else:
-            found = self.batch(block).select(self._table.snapshot_of(block).held(columns))
+            snapshot, part = self._table.parts[self._table.blocks.parts.item(block)]
+            found = self.batch(block).select(snapshot.held(columns))
+            with snapshot.reading(part.file.path):
+                snapshot.check_offsets(found)
         if self._arrays > _MOST_ARRAYS:
             self._batches, self._arrays = {}, 0
         self._batches[block, columns] = found
@@ -65,7 +68,10 @@ class Maps:
         memory, (snapshot, stored) = self.memory(part), self._table.parts[part]
         with snapshot.reading(stored.file.path):
             # Taken out while in use, as a reader serves one thread at a time.
-            reader = self._readers.pop(part, None) or pa.ipc.open_file(memory, options=_READ_OPTIONS)
+            if (reader := self._readers.pop(part, None)) is None:
+                reader = pa.ipc.open_file(memory, options=_READ_OPTIONS)
+                if reader.schema != snapshot.arrow_schema:
+                    raise ValueError("it does not have the dataset's schema")
             batch = reader.get_batch(self._table.blocks.numbers.item(block))
             self._bytes_left -= stored.file.nbytes / len(stored.batch_rows)
             if len(stored.batch_rows) > 1:

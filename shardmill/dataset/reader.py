@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shardmill.dataset.gather import Gatherer
 from shardmill.dataset.maps import Maps
-from shardmill.dataset.streams import join, map_ahead
+from shardmill.dataset.streams import PIECE_BYTES, join, join_small, map_ahead
 from shardmill.dataset.table import Columns, Rows, Table, cut, locate
 from shardmill.storage.arrays import Integers, wrap
 from shardmill.storage.decode import Values, to_numpy
@@ -35,6 +35,7 @@ class Reader:
     def __init__(self, table: Table, is_one_pass: bool = False) -> None:
         """A reader for one pass lets go of each part soon after reading it."""
         self.table, self._is_one_pass = table, is_one_pass
+        self._threads = _REMOTE_THREADS if table.is_remote else THREADS
         self._maps: Maps | None = None
         self._gatherer = functools.lru_cache(maxsize=16)(functools.partial(Gatherer, table))
         self._decoded = _Recent(0 if is_one_pass else _CACHE_BYTES)
@@ -70,9 +71,8 @@ class Reader:
         if not len(rows):
             schema = self.table.arrow_schema(columns)
             return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
-        if (
-            SOURCE_COLUMN in columns
-        ):  # Making this column is far quicker than uniting the parts' dictionaries.
+        if SOURCE_COLUMN in columns:
+            # Making this column is far quicker than uniting the parts' dictionaries.
             place = columns.index(SOURCE_COLUMN)
             origin, others = self.table.sources.column(rows), columns[:place] + columns[place + 1 :]
             if not others:
@@ -98,6 +98,12 @@ class Reader:
                 origin = self.table.sources.column(range(row, row := row + count))
                 batch = batch.set_column(columns.index(SOURCE_COLUMN), SOURCE_COLUMN, origin)
             yield batch
+
+    def hold(self, rows: Integers, columns: Columns) -> list[pa.RecordBatch]:
+        """Ascending rows in pieces of a few megabytes. To join them all would need twice the memory."""
+        pieces = cut(rows, self.table.blocks.edges)
+        read = map_ahead(functools.partial(self.arrow, columns=columns), pieces, self._threads, self._threads)
+        return list(join_small(read, PIECE_BYTES))
 
     def row_bytes(self, columns: Columns) -> float:
         """About what a row decodes to. Where rows vary in size, each block counts as full."""
@@ -144,9 +150,8 @@ class Reader:
             return (view.copy_to(pa.default_cpu_memory_manager()) for view in views)
         known = {block: self._decoded.get((block, columns)) for block in blocks}
         stretches = list(self._stretches(block for block in blocks if known[block] is None))
-        threads = _REMOTE_THREADS if self.table.is_remote else THREADS
-        depth = threads if len(stretches) > 1 else 0
-        decoded = map_ahead(functools.partial(self._decode, columns), stretches, depth, threads)
+        depth = self._threads if len(stretches) > 1 else 0
+        decoded = map_ahead(functools.partial(self._decode, columns), stretches, depth, self._threads)
         fresh = itertools.chain.from_iterable(decoded)
         return (next(fresh) if known[block] is None else known[block] for block in blocks)
 
@@ -163,6 +168,8 @@ class Reader:
         with snapshot.reading(part.file.path):
             read = read_batches(snapshot.store, part.file.path, numbers, snapshot.held(columns))
             batches = list(map(self.table.checked, read, stretch))
+            for batch in batches:
+                snapshot.check_offsets(batch)
         for block, batch in zip(stretch, batches, strict=True):
             self._decoded.put((block, columns), batch)
         return batches

@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from shardmill.dataset.offsets import check_offsets, has_offsets
 from shardmill.storage import records
 from shardmill.storage.constants import read_constants
-from shardmill.storage.decode import split_rows, to_numpy
 from shardmill.storage.errors import StorageError
 from shardmill.storage.manifest import Catalog, Manifest, Part, find_manifest, load_catalog, load_manifest
 from shardmill.storage.stores import Store, open_store
-from shardmill.storage.types import SOURCE_COLUMN, Type
+from shardmill.storage.types import SOURCE_COLUMN, Type, part_schema
 
 
 class Snapshot:
@@ -47,6 +47,18 @@ class Snapshot:
     def kinds(self) -> dict[str, Type]:
         return dict(self.schema.fields)
 
+    @functools.cached_property
+    def arrow_schema(self) -> pa.Schema:
+        return part_schema(self.schema, self.encoding.tensors)
+
+    @functools.cached_property
+    def _with_offsets(self) -> set[str]:
+        return {field.name for field in self.arrow_schema if has_offsets(field.type)}
+
+    def check_offsets(self, batch: pa.RecordBatch) -> None:
+        for name in self._with_offsets.intersection(batch.schema.names):
+            check_offsets(batch[name])
+
     def held(self, columns: Iterable[str]) -> list[str]:
         """Those of the columns that it has. If it has none, `_source` is read to count the rows."""
         return [name for name in columns if name in self.kinds or name == SOURCE_COLUMN] or [SOURCE_COLUMN]
@@ -72,20 +84,19 @@ class Snapshot:
                 parts.setdefault(span.source, []).append(part)
         return parts
 
-    def constants(self, source: str) -> dict[str, Any]:
-        found = {}
+    def constants(self, source: str) -> Iterator[tuple[str, pa.Array]]:
+        """Each one's name, and its value as an array of one row."""
         for file in filter(None, (part.constants for part in self._parts_by_source[source])):
             with self.reading(file.path):
                 for _, name, value in read_constants(self.store, file, {source}):
-                    (found[name],) = split_rows(to_numpy(value), 1)
-        return found
+                    yield name, value
 
     @contextlib.contextmanager
     def reading(self, key: str) -> Iterator[None]:
         """Explain a failure to read one of the dataset's files."""
         try:
             yield
-        except (OSError, EOFError, IndexError, ValueError, pa.ArrowException) as error:
+        except (OSError, EOFError, LookupError, ValueError, pa.ArrowException) as error:
             if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.ENOENT):
                 raise
             newest = find_manifest(self.store)

@@ -9,9 +9,13 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage.arrays import wrap
+from shardmill.dataset.table import locate
+from shardmill.storage.arrays import Integers, offsets_of, wrap
+from shardmill.tasks.batches import coalesce
+from shardmill.tasks.sources.base import Rows
 
 SHUFFLE_BYTES = 128 << 20
+PIECE_BYTES = 4 << 20  # A shuffle's buffer is filled and emptied by about this much at a time.
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -19,6 +23,23 @@ R = TypeVar("R")
 
 def join(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
     return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+
+def join_small(stream: Iterable[pa.RecordBatch], nbytes: int) -> Iterator[pa.RecordBatch]:
+    return (rows.batch for rows in coalesce((Rows(batch, []) for batch in stream), nbytes))
+
+
+def take(batches: list[pa.RecordBatch], places: Integers) -> pa.RecordBatch:
+    """Some rows of batches that lie end to end. Arrow's own `take` would first join them all."""
+    if len(batches) == 1:
+        return batches[0].take(wrap(places))
+    edges = offsets_of(np.array(list(map(len, batches))))
+    held = locate(edges, places).astype(np.min_scalar_type(len(batches)))  # Small integers sort faster.
+    order, sizes = held.argsort(kind="stable"), np.bincount(held, minlength=len(batches))
+    groups = zip(batches, np.split((places - edges[held])[order], sizes.cumsum()[:-1]), strict=True)
+    back = np.empty_like(order)
+    back[order] = np.arange(len(order))
+    return join([batch.take(wrap(within)) for batch, within in groups if len(within)]).take(wrap(back))
 
 
 def rebatch(stream: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:

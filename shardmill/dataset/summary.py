@@ -7,13 +7,11 @@ import numpy as np
 
 from shardmill.dataset.display import brief, html_table
 from shardmill.dataset.reader import THREADS, Reader
-from shardmill.dataset.streams import map_ahead
+from shardmill.dataset.streams import join_small, map_ahead
 from shardmill.dataset.table import Columns, Rows, Table, cut
 from shardmill.outcomes import printable, table_lines
 from shardmill.storage.errors import UsageError
 from shardmill.storage.statistics import Statistics, leaves
-from shardmill.tasks.batches import coalesce
-from shardmill.tasks.sources.base import Rows as Batch
 
 _TOP_VALUES = 5
 _COLUMNS_AT_ONCE = 128  # Each holds a tally of its values until it is described.
@@ -56,7 +54,7 @@ def _measure(
         reader = Reader(table, is_one_pass=True)
         found: dict[str, Statistics] = defaultdict(lambda: Statistics(axis))
         blocks = reader.scan(piece, columns) if len(piece) else [reader.arrow(piece, columns)]
-        for batch, _ in coalesce((Batch(block, []) for block in blocks), _COLUMN_BYTES * len(columns)):
+        for batch in join_small(blocks, _COLUMN_BYTES * len(columns)):
             for column in columns:
                 for name, values, kind in leaves(column, batch[column], table.kinds[column]):
                     try:

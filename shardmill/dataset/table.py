@@ -147,6 +147,7 @@ class Table:
     def checked(self, batch: pa.RecordBatch, block: int) -> pa.RecordBatch:
         if len(batch) != (rows := self.blocks.edges.item(block + 1) - self.blocks.edges.item(block)):
             raise ValueError(f"a batch has {len(batch):,} rows instead of {rows:,}")
+        batch.validate()  # That each buffer is long enough for its rows. No data is read.
         return batch
 
     def fit(self, batch: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:

@@ -13,9 +13,9 @@ import pyarrow as pa
 from shardmill.dataset.epoch import Epoch, pick
 from shardmill.dataset.formats import BatchFormat, Dtypes, FormatName, check_names
 from shardmill.dataset.reader import THREADS, Reader
-from shardmill.dataset.streams import map_ahead, prefetched, rebatch
+from shardmill.dataset.streams import PIECE_BYTES, map_ahead, prefetched, rebatch, take
 from shardmill.dataset.table import Columns, Rows, as_array
-from shardmill.storage.arrays import Integers, offsets_of, wrap
+from shardmill.storage.arrays import Integers, offsets_of
 from shardmill.storage.decode import Values, split_rows, to_numpy
 from shardmill.storage.errors import UsageError
 from shardmill.storage.parts import ROW_GROUP_BYTES
@@ -174,11 +174,11 @@ class View:
         if isinstance(firsts, range) and self._length == 1:
             return iter([reader.arrow(firsts, self._columns)])
         rows = self._covered(np.sort(as_array(firsts)))
-        held = reader.arrow(rows, self._columns)
+        held = reader.hold(rows, self._columns)
         places = rows.searchsorted(as_array(firsts))
+        step = size * max(1, self._items_in(PIECE_BYTES) // size)
         return (
-            held.take(wrap(as_array(self._spread(places[at : at + size]))))
-            for at in range(0, len(places), size)
+            take(held, as_array(self._spread(places[at : at + step]))) for at in range(0, len(places), step)
         )
 
     def _covered(self, firsts: Integers) -> Integers:
@@ -204,7 +204,7 @@ class View:
             if places.step == 1:
                 return pick(self._rows, range(places.start, places.start + len(places)))
             return pick(self._rows, np.arange(places.start, places.stop, places.step))
-        numbers = np.asarray(np.ma.filled(index, False) if _is_masked_mask(index) else index)
+        numbers = np.asarray(_without_nulls(index) if hasattr(index, "filled") else index)
         if (
             numbers.ndim != 1
             or isinstance(index, tuple)
@@ -243,6 +243,8 @@ class View:
         return list(map(self._format.finish, split_rows(columns, len(firsts))))
 
 
-def _is_masked_mask(index: Any) -> bool:
-    """A comparison with a null picks nothing, whatever lies under the null."""
-    return hasattr(index, "filled") and index.dtype.kind == "b"
+def _without_nulls(index: Any) -> Any:
+    """Whatever lies under a null must pick no row."""
+    if index.dtype.kind != "b" and np.ma.is_masked(index):
+        raise IndexError("some of these row numbers are null: leave them out with `compressed()`")
+    return index.filled(False)

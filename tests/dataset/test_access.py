@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
@@ -129,3 +130,22 @@ def test_hundreds_of_columns_and_a_large_one_keep_their_own_values(tmp_path, for
     assert {name: found["max"] for name, found in ds.summary().items()} == {
         name: values.max() for name, values in columns.items()
     }
+
+
+@pytest.mark.parametrize("shape", [(1,), (8,), (16,), (3, 3), (129, 131), (512, 513)])
+def test_masks_of_any_size_are_gathered_in_a_few_times_their_memory(out, shape):
+    masks = np.random.default_rng(0).integers(2, size=(17, *shape), dtype=bool)
+    ds, order = store_columns(out, {"mask": masks}, [[9, 8]]), np.arange(17)[::-1]
+    ds[order]
+    tracemalloc.start()
+    found = ds[order]["mask"]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert_same(found, masks[order])
+    assert peak < 3 * masks.nbytes + 100_000
+
+
+def test_a_null_row_number_picks_no_row(numbered):
+    assert numbered[np.ma.MaskedArray([3, 1], False)]["n"].tolist() == [3, 1]
+    with pytest.raises(IndexError, match="null"):
+        numbered[np.ma.MaskedArray([3, 1], [False, True])]

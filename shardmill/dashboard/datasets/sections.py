@@ -19,7 +19,6 @@ from shardmill.dataset.snapshot import Snapshot
 from shardmill.dataset.summary import summarise
 from shardmill.dataset.table import Columns, Rows, Table, cut
 from shardmill.storage.conform import type_of
-from shardmill.storage.constants import read_constants
 from shardmill.storage.types import LONG_DOUBLE, SOURCE_COLUMN, Record, Tensor, Type
 from shardmill.tasks.sources.base import Layout
 
@@ -124,7 +123,7 @@ class Sections:
             name
             for name in dict.fromkeys(field.path[0] for field in fields)
             if table.is_mapped
-            or not _is_fixed(table.kinds[name])
+            or not _is_tensors(table.kinds[name])
             or reader.row_bytes((name,)) <= _LARGEST_UNPACKED_ROW
         )
 
@@ -137,13 +136,9 @@ class Sections:
             ]
 
     def _constants(self, source: str) -> Iterator[dict[str, Any]]:
-        snapshot = self._snapshot
-        for part in snapshot.catalog.parts:
-            if part.constants and any(span.source == source for span in part.spans):
-                with snapshot.reading(part.constants.path):
-                    for _, name, value in read_constants(snapshot.store, part.constants, {source}):
-                        kind = type_of(value)
-                        yield {"name": name, "type": str(kind), "value": preview(value, kind, SMALL)}
+        for name, value in self._snapshot.constants(source):
+            kind = type_of(value)
+            yield {"name": name, "type": str(kind), "value": preview(value, kind, SMALL)}
 
     def _measure(self, first: int) -> dict[str, Any]:
         table, fields = self._table, self._shown(first)
@@ -193,9 +188,9 @@ def _fields(path: tuple[str, ...], record: Record) -> Iterator[Field]:
             yield Field((*path, name), kind)
 
 
-def _is_fixed(kind: Type) -> bool:
+def _is_tensors(kind: Type) -> bool:
     return isinstance(kind, Tensor) or (
-        isinstance(kind, Record) and all(_is_fixed(f) for _, f in kind.fields)
+        isinstance(kind, Record) and all(_is_tensors(f) for _, f in kind.fields)
     )
 
 
