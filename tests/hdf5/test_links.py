@@ -159,3 +159,32 @@ def test_virtual_datasets_that_map_each_other_many_times_are_refused(file, path)
     assert_holds(cells(path, "level2"), VALUES)
     with pytest.raises(InputError, match="nested"):
         cells(path, "level13")
+
+
+def test_names_in_a_file_reached_by_a_symbolic_link_count_from_the_link(file, path, tmp_path):
+    """HDF5 counts from there, so a check that counted from the real file would pass another one."""
+    write_h5(tmp_path / "c.h5", {"y": VALUES})
+    write_h5(path.parent / "c.h5", {"y": VALUES + 1})
+    (path.parent / "more").mkdir()
+    with h5py.File(path.parent / "more" / "b.h5", "w") as other:
+        other["y"] = h5py.ExternalLink("../c.h5", "y")
+    (path.parent / "alias.h5").symlink_to("more/b.h5")
+    with file:
+        add_virtual(file, ("alias.h5", "y"))
+    with pytest.raises(InputError, match="outside"):
+        cells(path, "x")
+
+
+def test_a_numbered_series_does_not_go_on_in_the_working_folder(file, path, tmp_path, monkeypatch):
+    for n, folder in enumerate([path.parent, path.parent, tmp_path]):
+        write_h5(folder / f"part{n}.h5", {"y": VALUES + n})
+    space = h5py.h5s.create_simple((0, 4), (h5py.h5s.UNLIMITED, 4))
+    space.select_hyperslab((0, 0), (h5py.h5s.UNLIMITED, 1), (6, 1), VALUES.shape)
+    creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    creation.set_virtual(space, b"part%b.h5", b"y", h5py.h5s.create_simple(VALUES.shape))
+    with file:
+        h5py.h5d.create(file.id, b"x", h5py.h5t.STD_I16BE, space, creation).close()
+    assert_holds(cells(path, "x"), np.concatenate([VALUES, VALUES + 1]))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=r"part2\.h5.*instead"):
+        cells(path, "x")

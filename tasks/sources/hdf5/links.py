@@ -164,12 +164,12 @@ class Files:
         return self.walk(self.open(group.file, os.fsdecode(file_name)).root, path, hops)
 
     def locate(self, referrer: File, name: str) -> str:
-        """The real path of a file that `referrer` names."""
+        """The path of a file that `referrer` names."""
         if referrer.path is None:
             raise Unreachable("other files are followed only on a file system")
-        path = os.path.realpath(os.path.join(os.path.dirname(referrer.path), name))
+        path = _placed(os.path.join(os.path.dirname(referrer.path), name))
         folder = os.path.realpath(self._folder)
-        if os.path.commonpath([path, folder]) != folder:
+        if os.path.commonpath([os.path.realpath(path), folder]) != folder:
             raise Unreachable("it leads outside the input's folder")
         if not os.path.isfile(path):
             raise Missing("the file is missing")
@@ -179,7 +179,7 @@ class Files:
         if os.path.isabs(name) and not os.path.exists(name):
             name = os.path.basename(name)  # As HDF5 does, for files that were moved together.
         path = self.locate(referrer, name)
-        if path == os.path.realpath(self.main.path or ""):
+        if path == _placed(self.main.path or ""):
             return self.main
         if path not in self._others:
             with open_path(path) as blob:
@@ -203,6 +203,11 @@ class Files:
         self._lineage.cache_clear()
         for file in (self.main, *self._others.values()):
             file.close()
+
+
+def _placed(path: str) -> str:
+    """The real path, but for its last name: HDF5 counts a file's relative names from the link to it."""
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 def _stored_name(group: Found, name: str) -> bytes:

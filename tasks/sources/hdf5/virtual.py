@@ -61,6 +61,7 @@ class Checker:
                     )
             except Unreachable as reason:
                 if block and isinstance(reason, Missing):  # A numbered series ends at its first gap.
+                    _refuse_strays(file, name)
                     return
                 raise InputError(f"its virtual source {name}::{path} cannot be read: {reason}") from None
             yield chunk
@@ -76,6 +77,21 @@ class Checker:
         if not _fits(creation, mapping, source.id.shape):
             raise Unreachable("it is smaller than the part that is mapped")
         return chunk
+
+
+def _refuse_strays(referrer: File, name: str) -> None:
+    """For a file that is not beside `referrer`, HDF5 tries the working folder and that of the real file."""
+    if name == "." or referrer.path is None or (os.path.isabs(name) and os.path.exists(name)):
+        return
+    name = os.path.basename(name) if os.path.isabs(name) else name
+    if os.path.exists(os.path.join(os.path.dirname(referrer.path), name)):
+        return
+    for folder in (os.getcwd(), os.path.dirname(os.path.realpath(referrer.path))):
+        if os.path.exists(os.path.join(folder, name)):
+            raise InputError(
+                f"its virtual source {name} is missing, and HDF5 would read the one in {folder} instead: "
+                "move that file, or run from another folder"
+            )
 
 
 def _allow_open_files(count: int) -> None:
