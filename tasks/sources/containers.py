@@ -1,4 +1,4 @@
-"""Tell from a sound or video file's own framing whether it was cut short.
+"""Tell from a sound or video file's own framing whether it was cut short, or holds more than it says.
 
 Decoders are made to play what they can, so most of them end such a file early and say nothing.
 """
@@ -15,6 +15,17 @@ _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip", b"styp")
 _BOXES = (*_FIRST_BOXES, b"moof", b"sidx")
 _LARGEST_OGG_PAGE = 65_307
 _TRANSPORT_PACKET = 188
+_SOUND_CHUNKS = {  # By the file's mark and form: the chunk that holds the samples, and each chunk's header.
+    b"RIFFWAVE": (b"data", "<4sI"),
+    b"RIFXWAVE": (b"data", ">4sI"),
+    b"FORMAIFF": (b"SSND", ">4sI"),
+    b"FORMAIFC": (b"SSND", ">4sI"),
+}
+_TRAILER = re.compile(
+    rb"\0?(?:(ID3|TAG|APET)|(?!RIF[FX]|FORM)([ -~]{4}.{4}))", re.DOTALL
+)  # A tag or a chunk.
+_STRAY_BYTES = 1024  # Many programs leave a few.
+_STEP_BYTES = 1 << 20
 
 
 def check_whole(blob: Blob) -> None:
@@ -26,15 +37,31 @@ def check_whole(blob: Blob) -> None:
         raise InputError("it ends before its own framing says it does: it was cut short, so copy it again")
 
 
+def check_no_more_sound(blob: Blob, end: int, header: str = "<4sI") -> None:
+    """Only chunks, tags and zeros may follow samples that are said to stop at `end`."""
+    while blob.size - end > _STRAY_BYTES and (found := _TRAILER.match(blob.read(end, 9))):
+        if found[1]:
+            return
+        following = end + found.end() + struct.unpack(header, found[2])[1]
+        if following > blob.size:
+            break
+        end = following
+    starts = range(end, blob.size, _STEP_BYTES) if blob.size - end > _STRAY_BYTES else ()
+    if any(blob.read(start, min(_STEP_BYTES, blob.size - start)).strip(b"\0") for start in starts):
+        raise InputError(
+            "it goes on past the length in its header, as when a recording was not closed, is over 4 GiB "
+            "or was joined to another: write it again with a sound editor"
+        )
+
+
 def _declared_end(blob: Blob, head: bytes) -> int:
     """How long the file must be at least. 0 for a format that does not say."""
+    if sound := _SOUND_CHUNKS.get(head[:4] + head[8:12]):
+        name, header = sound
+        if end := _end_of_chunk(blob, name, 12, header):
+            check_no_more_sound(blob, end, header)
+        return end
     match head[:4], head[8:12]:
-        case b"RIFF", b"WAVE":
-            return _end_of_chunk(blob, b"data", 12, "<4sI")
-        case b"RIFX", b"WAVE":
-            return _end_of_chunk(blob, b"data", 12, ">4sI")
-        case b"FORM", b"AIFF" | b"AIFC":
-            return _end_of_chunk(blob, b"SSND", 12, ">4sI")
         case b"caff", _:
             return _end_of_chunk(blob, b"data", 8, ">4sq", alignment=1)
         case b"RIFF", b"AVI ":

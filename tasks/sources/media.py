@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -53,6 +54,12 @@ def in_batches(items: Iterable[T], nbytes: Callable[[T], int], limit: int = BATC
             held, total = [], 0
     if held:
         yield held
+
+
+def numbered(name: str, seen: Counter[str]) -> str:
+    """A constant's name, which gains `#2`, `#3` and so on when it is repeated."""
+    seen[name] += 1
+    return name if seen[name] == 1 else f"{name}#{seen[name]}"
 
 
 def outlines_of(files: Sequence[Probed]) -> Iterator[Outline]:

@@ -79,9 +79,10 @@ class VideoSource(StreamSource):
                 raise InputError("none of its frames can be decoded: it is damaged, so copy it again")
             return Outline(Record(()), 0, 0, msgspec.msgpack.encode(whole))
         frame = first[0]
-        row = _Frame(self._pixels(frame, VideoReformatter()), 0, 0.0)
+        is_mirrored = _is_mirrored(frame)
+        row = _Frame(self._pixels(frame, VideoReformatter(), is_mirrored), 0, 0.0)
         notes.append(f"Frames stored as {frame.format.name} are decoded to {_pixel_format(frame.format)}.")
-        if frame.rotation and not self.options.raw:
+        if (frame.rotation or is_mirrored) and not self.options.raw:
             notes.append("Frames are turned upright as their file says; --raw leaves them.")
         if self.settings.size:
             notes.append("Frames are resized to {} wide and {} high.".format(*self.settings.size))
@@ -141,21 +142,33 @@ class VideoSource(StreamSource):
                 yield _batch(rows, ragged)
 
     def _frames(self, blob: Blob, span: _Span) -> Iterator[_Frame]:
-        reformatter, number = VideoReformatter(), -1
+        reformatter, number, is_mirrored = VideoReformatter(), -1, False
         for frame, origin in _decode(blob, span):
+            if number < 0:  # Asked once, since a frame's side data keeps it alive until a collection.
+                is_mirrored = _is_mirrored(frame)
             number = span.keys.get(frame.pts, number + 1)
             if not number % self.settings.every:
                 ticks = frame.best_effort_timestamp
                 time = None if ticks is None else float((ticks - origin) * frame.time_base)
-                yield _Frame(self._pixels(frame, reformatter), number, time)
+                yield _Frame(self._pixels(frame, reformatter, is_mirrored), number, time)
 
-    def _pixels(self, frame: Any, reformatter: VideoReformatter) -> NDArray[Any]:
+    def _pixels(self, frame: Any, reformatter: VideoReformatter, is_mirrored: bool) -> NDArray[Any]:
         turns = 0 if self.options.raw else round(frame.rotation / 90) % 4
         width, height = (self.settings.size or (None, None))[:: -1 if turns % 2 else 1]
         pixels = reformatter.reformat(
             frame, width, height, _pixel_format(frame.format), threads=1
         ).to_ndarray()
+        if is_mirrored and not self.options.raw:
+            pixels = pixels[::-1]
         return np.rot90(pixels, turns) if turns else pixels
+
+
+def _is_mirrored(frame: Any) -> bool:
+    """Whether the frame is shown with its rows reversed, before it is turned by its `rotation`."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return False
+    a, b, _, c, d, *_ = np.frombuffer(matrix, np.int32).tolist()
+    return a * d < b * c
 
 
 def _main_stream(container: Any) -> Any:

@@ -5,6 +5,7 @@ import itertools
 import json
 import sys
 import tarfile
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -22,7 +23,7 @@ from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Reading
 from shardmill.tasks.sources.compression import open_stream
 from shardmill.tasks.sources.image import decode_image, setting_notes
 from shardmill.tasks.sources.image.pixels import ImageSettings
-from shardmill.tasks.sources.media import array_column, batch_of, declared, varies
+from shardmill.tasks.sources.media import array_column, batch_of, declared, numbered, varies
 from shardmill.tasks.sources.stream import Outline, StreamSource
 
 KEY = "__key__"
@@ -94,13 +95,13 @@ class WebDatasetSource(StreamSource):
 
     def _samples(self, file: InputFile, stream: BinaryIO) -> Iterator[_Sample | Constant]:
         """A member with no extension, or a hidden one, is in no sample. It is kept as a constant."""
-        sample = _Sample("", {})
+        sample, loose = _Sample("", {}), Counter[str]()
         seen: dict[int, str] = {}  # One extension of each sample so far.
         for name, data in self._members(stream, file.size):
             folder, slash, base = name.rpartition("/")
             stem, _, extension = base.partition(".")
             if not stem or not extension:
-                yield Constant(file.name, name, binaries([data]))
+                yield Constant(file.name, numbered(name, loose), binaries([data]))
                 continue
             key, extension = folder + slash + stem, extension.lower()
             if key != sample.key and sample.members:

@@ -163,3 +163,27 @@ def test_public_sound(corpus, tmp_path):
         (rate, samples), row = wavfile.read(path), convert(path, tmp_path / path.stem)[0]
         assert_array_equal(row["samples"], samples.astype(samples.dtype.newbyteorder("=")), strict=True)
         assert row["sample_rate"] == rate
+
+
+@pytest.mark.parametrize("options", [{}, {"subtype": "ULAW"}, {"endian": "BIG"}, {"format": "AIFF"}])
+def test_sound_past_the_length_in_the_header_is_not_dropped(tmp_path, options):
+    soundfile.write(path := tmp_path / "a.wav", SOUND, 16_000, **options)
+    data = path.read_bytes()
+    for at, more in enumerate([data, data[-9000:], bytes(5000) + data[-9000:]]):
+        path.write_bytes(data + more)
+        assert "past the length" in failure_of(path, tmp_path / f"out{at}")
+
+
+@pytest.mark.parametrize(
+    "trailer", [b"LIST" + struct.pack("<I", 9001) + b"x" * 9001, b"ID3\4" + b"x" * 9000, bytes(9000), b"junk"]
+)
+def test_tags_and_padding_may_follow_the_sound(tmp_path, out, trailer):
+    soundfile.write(path := tmp_path / "a.wav", SOUND, 16_000)
+    path.write_bytes(path.read_bytes() + trailer)
+    assert convert(path, out)[0]["samples"].shape == SOUND.shape
+
+
+def test_mp3_files_joined_end_to_end_are_all_read(tmp_path, out):
+    soundfile.write(path := tmp_path / "a.mp3", SOUND, 16_000)
+    path.write_bytes(path.read_bytes() * 2)
+    assert len(convert(path, out)[0]["samples"]) >= 2 * len(SOUND)

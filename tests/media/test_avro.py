@@ -124,3 +124,15 @@ def test_public_files(corpus, tmp_path):
     for path in (corpus / "avro").iterdir():
         with path.open("rb") as stream:
             assert rows_of(convert(path, tmp_path / path.stem)) == list(fastavro.reader(stream))
+
+
+def test_branches_of_one_name_are_told_apart_by_their_namespaces(tmp_path, out):
+    versions = [
+        record("Event", a="int") | {"namespace": "v1"},
+        record("Event", b="int") | {"namespace": "v2"},
+    ]
+    path = write_avro(tmp_path / "a.avro", record(e=versions), [{"e": {"a": 1}}, {"e": {"b": 2}}])
+    assert [row["e"] for row in rows_of(convert(path, out))] == [
+        {"v1.Event": {"a": 1}, "v2.Event": None},
+        {"v1.Event": None, "v2.Event": {"b": 2}},
+    ]

@@ -287,3 +287,16 @@ def test_public_images(corpus, tmp_path):
             expected = np.asarray(upright.convert("RGBA") if image.mode == "P" else upright)
         expected = tifffile.imread(path) if ".tif" in path.name else expected
         same(only_image(path, tmp_path / path.stem), expected)
+
+
+def test_a_headless_stack_among_other_pages_is_not_read_in_part(tmp_path, out):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as writer:
+        writer.write(noise(8, 9))
+        writer.write(noise(5, 8, 9), truncate=True)
+    assert "one header" in failure_of(path, out)
+
+
+@pytest.mark.parametrize("picture", [b"P5 2 1 255\nab", b"P6 1 1 999\n\0a\0b\0c", b"P4 9 1\nab"])
+def test_a_series_of_netpbm_pictures_is_not_read_in_part(tmp_path, out, picture):
+    (path := tmp_path / "a.pgm").write_bytes(picture * 2)
+    assert "pamsplit" in failure_of(path, out)

@@ -12,13 +12,13 @@ MOVING = [np.ascontiguousarray(_TEXTURE[:, shift : shift + 48]) for shift in ran
 
 
 def write_video(
-    path, frames, codec="libx264", stored="yuv420p", given="rgb24", muxer=None, turn=0, **options
+    path, frames, codec="libx264", stored="yuv420p", given="rgb24", muxer=None, turn=0, flips=(), **options
 ):
     with av.open(path, "w", options=muxer) as container:
         stream = container.add_stream(codec, rate=25, options={"g": "10", "threads": "1", **options})
         stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], stored
-        if turn:
-            stream.set_display_rotation(turn)
+        if turn or flips:
+            stream.set_display_rotation(turn, *flips)
         for pixels in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, given)))
         container.mux(stream.encode(None))
@@ -142,3 +142,23 @@ def test_public_video(corpus, out):
             assert np.array_equal(dataset[index]["frame"], frame.to_ndarray(format="rgb24"))
     assert len(dataset) == index + 1
     assert "audio tracks are left out" in notes_of(path)
+
+
+@pytest.mark.parametrize("turn", [0, 90, 180, 270])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_frames_that_are_shown_mirrored_are_mirrored(tmp_path, out, turn, axis):
+    path = write_video(tmp_path / "a.mp4", MOVING[:3], turn=turn, flips=(axis == 2, axis == 1))
+    assert_array_equal(
+        convert(path, out)["frame"], np.flip(np.rot90(decoded(path), turn // 90, (1, 2)), axis)
+    )
+
+
+@pytest.mark.parametrize(("fullrange", "expected"), [("off", (209, 109, 39)), ("on", (198, 109, 48))])
+def test_colours_follow_the_matrix_and_range_that_the_file_names(tmp_path, out, fullrange, expected):
+    planes = np.full((16, 16, 3), (123, 88, 176), "u1").transpose(2, 0, 1).copy()
+    with av.open(path := tmp_path / "a.mp4", "w") as container:
+        options = {"qp": "0", "x264-params": f"colormatrix=bt709:fullrange={fullrange}"}
+        stream = container.add_stream("libx264", rate=25, options=options)
+        stream.height, stream.width, stream.pix_fmt = 16, 16, "yuv444p"
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(planes, "yuv444p")), *stream.encode(None)])
+    assert_allclose(convert(path, out)["frame"][0, 0, 0], expected, atol=2)

@@ -121,3 +121,9 @@ def test_a_bomb_is_refused_from_its_header(tmp_path, out):
     header.size = 1 << 40
     (path := tmp_path / "a.tar").write_bytes(header.tobuf() + bytes(2048))
     assert "max_expansion" in failure_of(path, out)
+
+
+def test_loose_files_of_one_name_are_all_kept(tmp_path, out):
+    path = write_tar(tmp_path / "a.tar", [("README", b"1"), ("a.txt", b""), ("README", b"2")])
+    assert convert(path, out).constants("a.tar") == {"README": b"1", "README#2": b"2"}
+    assert verify(out) == []

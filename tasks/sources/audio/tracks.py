@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
-from shardmill.tasks.sources.containers import last_ogg_page
+from shardmill.tasks.sources.containers import check_no_more_sound, last_ogg_page
 from shardmill.tasks.sources.media import needs
 from shardmill.tasks.sources.settings import Settings
 
@@ -41,6 +42,8 @@ _WAV_DTYPES = {  # By encoding and width.
     (3, 4): "float32",
     (3, 8): "float64",
 }
+_XING = re.compile(rb"(?:Xing|Info)...(.)....(....)", re.DOTALL)  # Its flags, and the stream's size.
+_MORE_MP3 = re.compile(rb"(?:TAG.{125})?(?:ID3|\xff[\xe0-\xff])", re.DOTALL)
 _PADDED = "Samples of {} bits fill the top of an {}."
 
 
@@ -95,8 +98,10 @@ def find_plain_wav(blob: Blob) -> PlainWav | None:
             name, size = struct.unpack_from("<4sI", head, offset - 8)
     except struct.error:
         return None
-    is_whole = stride <= size <= blob.size - offset
-    return PlainWav(rate, channels, dtype, width, size // stride, offset) if is_whole else None
+    if not stride <= size <= blob.size - offset:
+        return None
+    check_no_more_sound(blob, offset + size)
+    return PlainWav(rate, channels, dtype, width, size // stride, offset)
 
 
 @contextlib.contextmanager
@@ -135,12 +140,18 @@ def open_track(blob: Blob, settings: Settings) -> Iterator[Track]:
 def _knows_length(sound: Any, blob: Blob) -> bool:
     if sound.format == "OGG":  # It reads only the first of several streams that are chained.
         return last_ogg_page(blob)[14:18] == blob.read(14, 4)
-    if sound.format == "MP3":  # Only a first frame of this kind gives the length.
-        tag = blob.read(0, 10)
-        start = 10 + sum(byte << 7 * at for at, byte in enumerate(tag[:5:-1])) if tag[:3] == b"ID3" else 0
-        first = blob.read(start, min(64, blob.size - start))
-        return b"Xing" in first or b"Info" in first
-    return sound.frames != _UNKNOWN_LENGTH
+    return _states_mp3_length(blob) if sound.format == "MP3" else sound.frames != _UNKNOWN_LENGTH
+
+
+def _states_mp3_length(blob: Blob) -> bool:
+    """Only a Xing frame gives the length, and of files joined end to end it gives the first's."""
+    tag = blob.read(0, 10)
+    start = 10 + sum(byte << 7 * at for at, byte in enumerate(tag[:5:-1])) if tag[:3] == b"ID3" else 0
+    if not (xing := _XING.search(blob.read(start, min(64, blob.size - start)))):
+        return False
+    has_size = xing[1][0] & 3 == 3
+    end = min(start + int.from_bytes(xing[2]), blob.size) if has_size else blob.size
+    return not _MORE_MP3.match(blob.read(end, min(132, blob.size - end)))
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ or out of Python's range, and each branch of a union is a record of one field, w
 """
 
 import itertools
+from collections import Counter
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -114,13 +115,16 @@ class _Translator:
 
     def _union(self, branches: list[Any], namespace: str, depth: int) -> Translation:
         found = [self.visit(branch, namespace, depth + 1) for branch in branches]
-        valued = {_label(b): one for b, one in zip(branches, found, strict=True) if one.avro != "null"}
+        labelled = dict(zip(_labels(branches), found, strict=True))
+        if len(labelled) < len(found):
+            raise InputError("a union has two branches of one type, which Avro forbids: write it again")
+        valued = {label: one for label, one in labelled.items() if one.avro != "null"}
         if len(valued) <= 1:
             kind = next((one.kind for one in valued.values()), NULL)
             return Translation(kind, [one.avro for one in found])
         avro = [
-            "null" if one.avro == "null" else self.record({_label(branch): one}).avro
-            for branch, one in zip(branches, found, strict=True)
+            "null" if one.avro == "null" else self.record({label: one}).avro
+            for label, one in labelled.items()
         ]
         return Translation(self.record(valued).kind, avro)
 
@@ -136,8 +140,15 @@ class _Translator:
         return {"type": kind, "name": f"t{next(self._numbers)}", **attributes}
 
 
-def _label(branch: Any) -> str:
-    return branch if isinstance(branch, str) else branch.get("name", branch["type"])
+def _labels(branches: list[Any]) -> list[str]:
+    """Each branch's name, with its namespace if another has the same."""
+    schemas = [{"type": branch} if isinstance(branch, str) else branch for branch in branches]
+    names = [schema.get("name", schema["type"]) for schema in schemas]
+    counts = Counter(names)
+    return [
+        f"{schema['namespace']}.{name}" if counts[name] > 1 and schema.get("namespace") else name
+        for schema, name in zip(schemas, names, strict=True)
+    ]
 
 
 def _decimal(schema: dict[str, Any], plain: Translation) -> Translation:

@@ -44,6 +44,15 @@ class CommonPicture:
         self._decode_deep = self._deep_decoder()
         self._mode = self._choose_mode()
         self._form = self._describe()
+        if image.format == "PPM":
+            self._refuse_series()
+
+    def _refuse_series(self) -> None:
+        """A Netpbm file may hold several pictures end to end, of which Pillow reads the first."""
+        image = self._image
+        size = -(-image.width // 8) * image.height if image.mode == "1" else self._form.nbytes
+        if re.match(rb"\s*P[1-7]\s", self._bytes(image.tile[0].offset + size, 8)):
+            raise InputError("it holds several pictures end to end: part them with pamsplit")
 
     @contextlib.contextmanager
     def _strict(self) -> Iterator[None]:

@@ -84,6 +84,11 @@ class TiffPicture:
             raise InputError(
                 "its pages are volumes, or of an unknown type: keep it encoded with decode=false"
             )
+        if not self._is_stack and self.count > 1 and '"truncated": true' in found.description:
+            raise InputError(
+                "among its pages is a stack with one header for all its planes: "
+                "write it again without truncate=True, or keep it encoded with decode=false"
+            )
         if (
             max(map(sum, zip(found.dataoffsets, found.databytecounts, strict=True)))
             > self._file.filehandle.size

@@ -29,7 +29,15 @@ from shardmill.tasks.sources.mcap.records import (
     read_extras,
     read_messages,
 )
-from shardmill.tasks.sources.media import Block, batch_of, declared, group_blocks, in_batches, numbers
+from shardmill.tasks.sources.media import (
+    Block,
+    batch_of,
+    declared,
+    group_blocks,
+    in_batches,
+    numbered,
+    numbers,
+)
 from shardmill.tasks.sources.settings import Settings
 from shardmill.tasks.sources.stream import Outline, StreamSource, Stretch
 
@@ -193,6 +201,5 @@ def _constants(
             described[f"{topic.column}@{key}", value] = None
     seen: Counter[str] = Counter()
     for name, value in itertools.chain(described, read_extras(stream, extras, file.size)):
-        seen[name] += 1
         column = binaries([value]) if isinstance(value, bytes) else texts([value])
-        yield Constant(file.name, name if seen[name] == 1 else f"{name}#{seen[name]}", column)
+        yield Constant(file.name, numbered(name, seen), column)
