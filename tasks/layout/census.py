@@ -82,7 +82,10 @@ class Cohort:
 
 
 def count_forms(files: Iterable[tuple[str, list[Block]]]) -> list[Cohort]:
-    """The most common first. Give the files in a fixed order, and the examples are always the same."""
+    """The most common first, and then the heaviest: a tie must never be settled by the files' names.
+
+    Give the files in a fixed order, and the examples are always the same.
+    """
     cohorts: dict[bytes, Cohort] = {}
     for file, blocks in files:
         for block in blocks:
@@ -94,4 +97,4 @@ def count_forms(files: Iterable[tuple[str, list[Block]]]) -> list[Cohort]:
                 cohort.sizes.add(unit.sizes)
             for form, weights in zip(block.forms, block.weights, strict=True):
                 cohorts[form].weights = list(map(operator.add, cohorts[form].weights, weights))
-    return sorted(cohorts.values(), key=lambda cohort: -cohort.count)
+    return sorted(cohorts.values(), key=lambda cohort: (-cohort.count, -sum(cohort.weights), cohort.form))

@@ -290,3 +290,15 @@ def test_an_appended_attribute_that_no_one_type_holds_is_a_constant(tmp_path, ou
 def test_a_possible_coordinate_is_no_question_where_the_file_stays_whole(tmp_path):
     plan = inspect(write_all(tmp_path, {"u": ramp(10, 10), "x": ramp(10), "other": ramp(25)}))
     assert plan.rows == 1
+
+
+def test_files_that_tie_give_one_outcome_whatever_their_names(tmp_path):
+    files = [{"a": ramp(9, 50)}, {"a": ramp(9), "b": ramp(9, 50)}, {"b": ramp(9), "c": ramp(9, 60)}]
+    outcomes = set()
+    for number, order in enumerate(itertools.permutations(files)):
+        try:
+            plan = inspect(write_all(tmp_path / str(number), *order), on_error="skip")
+            outcomes.add((plan.sentence, len(plan.failures), *sorted(roles(plan).items())))
+        except UsageError:
+            outcomes.add("ambiguous")
+    assert len(outcomes) == 1
