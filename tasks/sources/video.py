@@ -16,19 +16,11 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
 from shardmill.storage.stores import Blob
 from shardmill.storage.types import Record
+from shardmill.tasks.sources.array_columns import array_column, varies
 from shardmill.tasks.sources.base import Reading
 from shardmill.tasks.sources.containers import check_whole
 from shardmill.tasks.sources.ffmpeg import frames_of, open_container, others_left_out, whole_packets
-from shardmill.tasks.sources.media import (
-    Positive,
-    Size,
-    array_column,
-    batch_of,
-    in_batches,
-    needs,
-    numbers,
-    varies,
-)
+from shardmill.tasks.sources.media import Positive, Size, batch_of, in_batches, needs, numbers
 from shardmill.tasks.sources.settings import Settings
 from shardmill.tasks.sources.stream import Outline, StreamSource, Stretch
 

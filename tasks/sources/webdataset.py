@@ -19,11 +19,12 @@ from shardmill.storage.files import InputFile
 from shardmill.storage.types import NULL, Record, Type
 from shardmill.storage.values import from_values, settle_inferred
 from shardmill.tasks.sources import FORMATS
+from shardmill.tasks.sources.array_columns import array_column, varies
 from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Reading
 from shardmill.tasks.sources.compression import open_stream
 from shardmill.tasks.sources.image import decode_image, setting_notes
 from shardmill.tasks.sources.image.pixels import ImageSettings
-from shardmill.tasks.sources.media import array_column, batch_of, declared, numbered, varies
+from shardmill.tasks.sources.media import batch_of, declared, numbered
 from shardmill.tasks.sources.stream import Outline, StreamSource
 
 KEY = "__key__"
@@ -104,9 +105,9 @@ class WebDatasetSource(StreamSource):
                 yield Constant(file.name, numbered(name, loose), binaries([data]))
                 continue
             key, extension = folder + slash + stem, extension.lower()
-            if key != sample.key and sample.members:
-                yield _checked(sample, seen)
             if key != sample.key:
+                if sample.members:
+                    yield _checked(sample, seen)
                 sample = _Sample(key, {})
             if extension in sample.members or extension == KEY:
                 raise InputError(f"two of its members are named {name!r}: rename one")

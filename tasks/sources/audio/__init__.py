@@ -13,10 +13,11 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.files import InputFile
 from shardmill.storage.stores import Blob
 from shardmill.storage.types import List, Ragged, Record, Type, array_of, scalar
+from shardmill.tasks.sources.array_columns import array_column, varies
 from shardmill.tasks.sources.audio.tracks import PlainWav, Samples, Track, find_plain_wav, open_track
 from shardmill.tasks.sources.base import Cut, Layout, Probed, Reading
 from shardmill.tasks.sources.containers import check_whole
-from shardmill.tasks.sources.media import array_column, batch_of, in_batches, numbers, outlines_of, varies
+from shardmill.tasks.sources.media import batch_of, in_batches, numbers, outlines_of
 from shardmill.tasks.sources.settings import Settings
 from shardmill.tasks.sources.stream import Outline, StreamSource
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from shardmill.storage.stores import Blob
+from shardmill.tasks.sources.hdf5.entries import Attributes, Entry
 from shardmill.tasks.sources.hdf5.errors import Explained, damaged
 from shardmill.tasks.sources.hdf5.limits import RepeatGuard, check_depth
 from shardmill.tasks.sources.hdf5.metadata import Metadata
 from shardmill.tasks.sources.hdf5.parser import DECLINED, Parser
-from shardmill.tasks.sources.hdf5.places import Attributes, Entry
 from shardmill.tasks.sources.hdf5.superblock import Superblock
 from shardmill.tasks.sources.tree import Group, Link
 

@@ -5,8 +5,8 @@ import math
 import struct
 
 from shardmill.tasks.sources.hdf5 import index
+from shardmill.tasks.sources.hdf5.errors import Unexpected
 from shardmill.tasks.sources.hdf5.metadata import UNDEFINED, Metadata
-from shardmill.tasks.sources.hdf5.places import Unexpected
 
 _SINGLE_CHUNK, _FIXED_ARRAY = 1, 3
 _SIZE_IS_STATED = 0x02

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from shardmill.storage.arrays import Integers
 from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.hdf5.buffers import Octets, Prefetched, allocate, read_extents, read_pieces
-from shardmill.tasks.sources.hdf5.errors import Corrupt
+from shardmill.tasks.sources.hdf5.errors import Corrupt, Unexpected
 from shardmill.tasks.sources.hdf5.filters import undo
 from shardmill.tasks.sources.hdf5.index import ChunkIndex, Keys
-from shardmill.tasks.sources.hdf5.places import Chunked, Unexpected, stored_dtype
+from shardmill.tasks.sources.hdf5.places import Chunked, stored_dtype
 
 _DECODE_BYTES = 256 << 10  # Small chunks are decoded together, but no more than stay in the cache.
 _LOCAL_FETCH_BYTES, _REMOTE_FETCH_BYTES = 512 << 10, 16 << 20

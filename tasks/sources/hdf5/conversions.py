@@ -11,11 +11,12 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.types import NULL
 from shardmill.tasks.sources.hdf5.cells import is_variable
 from shardmill.tasks.sources.hdf5.datatypes import describe, plain_datatype
-from shardmill.tasks.sources.hdf5.encoded import parse_datatype
+from shardmill.tasks.sources.hdf5.entries import Datatype
+from shardmill.tasks.sources.hdf5.errors import Unexpected
 from shardmill.tasks.sources.hdf5.limits import DEEPEST_TYPE
 from shardmill.tasks.sources.hdf5.names import to_text
 from shardmill.tasks.sources.hdf5.objects import follow_objects
-from shardmill.tasks.sources.hdf5.places import Datatype, Unexpected
+from shardmill.tasks.sources.hdf5.type_parser import parse_datatype
 from shardmill.tasks.sources.tree import Disguises
 
 

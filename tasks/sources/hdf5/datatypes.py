@@ -9,9 +9,10 @@ import numpy as np
 
 from shardmill.storage.conform import type_of
 from shardmill.tasks.sources.hdf5.cells import Follow, enum_members, is_variable, pointed_dtype, to_column
-from shardmill.tasks.sources.hdf5.encoded import parse_datatype
+from shardmill.tasks.sources.hdf5.entries import Datatype, Entry
 from shardmill.tasks.sources.hdf5.heap import follow_nothing
-from shardmill.tasks.sources.hdf5.places import Datatype, Entry, Inline, Stored
+from shardmill.tasks.sources.hdf5.places import Inline, Stored
+from shardmill.tasks.sources.hdf5.type_parser import parse_datatype
 
 _ENUM_ATTRIBUTE = "__enum__"
 

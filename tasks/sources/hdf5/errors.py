@@ -18,6 +18,13 @@ class NoSuchPath(InputError, KeyError):
         return f"the file has no object named {self.args[0]}, so it may be damaged; restore it from a copy"
 
 
+class Unexpected(Exception):
+    """A fast path has met something that it does not cover, so h5py takes over.
+
+    The message, if any, says what is damaged should h5py fail too.
+    """
+
+
 class Corrupt(Exception):
     """Damage that h5py must not be shown, since it might hang, crash or read stray memory."""
 

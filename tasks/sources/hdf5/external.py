@@ -1,44 +1,11 @@
-"""What a dataset may need from outside its file: filter plugins, and other files that hold its bytes."""
+"""External storage: other files that hold a dataset's bytes."""
 
 import math
 import os
 from typing import Any, NamedTuple
 
-from h5py import h5d, h5z
-
-from shardmill.storage.errors import InputError, MissingExtraError
+from shardmill.storage.errors import InputError
 from shardmill.tasks.sources.hdf5.links import Files, Found, Unreachable, open_path
-
-
-def check_stored(files: Files, found: Found, creation: Any) -> tuple[int, ...]:
-    """Raise `InputError` unless all that a dataset needs is at hand. Return what must be decoded whole."""
-    if creation.get_layout() == h5d.CHUNKED:
-        _load_filters(found, creation)
-        return creation.get_chunk() if creation.get_nfilters() else ()
-    if creation.get_external_count():
-        segments(files, found, creation)
-    return ()
-
-
-def _load_filters(found: Found, creation: Any) -> None:
-    for place in range(creation.get_nfilters()):
-        number, _, _, name = creation.get_filter(place)
-        if _can_decode(number):
-            continue
-        label = f"the HDF5 filter {name.decode(errors='replace').partition(';')[0] or 'with id'} ({number})"
-        try:
-            import hdf5plugin  # noqa: F401
-        except ImportError:
-            raise MissingExtraError(label, "filters") from None
-        if not _can_decode(number) and found.id.get_storage_size():
-            raise InputError(f"{label} is not installed; set HDF5_PLUGIN_PATH to a folder that has it")
-
-
-def _can_decode(number: int) -> bool:
-    try:
-        return h5z.filter_avail(number)
-    except RuntimeError:  # The plugin folder does not exist.
-        return False
 
 
 class Segment(NamedTuple):

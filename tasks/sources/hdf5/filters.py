@@ -8,8 +8,7 @@ import numpy as np
 
 from shardmill.storage.arrays import Integers
 from shardmill.tasks.sources.hdf5.buffers import Octets, allocate_octets
-from shardmill.tasks.sources.hdf5.errors import Corrupt
-from shardmill.tasks.sources.hdf5.places import Unexpected
+from shardmill.tasks.sources.hdf5.errors import Corrupt, Unexpected
 
 DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardmill.tasks.sources.hdf5 import messages
+from shardmill.tasks.sources.hdf5.errors import Unexpected
 from shardmill.tasks.sources.hdf5.metadata import CHECKSUM_BYTES, Metadata
-from shardmill.tasks.sources.hdf5.places import Unexpected
 
 _CLASSIC_PREFIX = struct.Struct("<BxHxxxxIxxxx")
 _CLASSIC_MESSAGE = struct.Struct("<HHBxxx")

@@ -12,9 +12,9 @@ from shardmill.storage.encode import as_text
 from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.hdf5.buffers import Octets, read_extents, remember
 from shardmill.tasks.sources.hdf5.cells import Follow, pointed_dtype, to_column
-from shardmill.tasks.sources.hdf5.errors import Corrupt
+from shardmill.tasks.sources.hdf5.errors import Corrupt, Unexpected
 from shardmill.tasks.sources.hdf5.heap_objects import DAMAGE, SIGNATURE, collection_size, locate, objects_of
-from shardmill.tasks.sources.hdf5.places import HEAP_ID, Unexpected
+from shardmill.tasks.sources.hdf5.places import HEAP_ID
 
 _FEW = 32  # So few values are quicker to fetch one by one.
 _LISTED_COLLECTIONS = 4

@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.tasks.sources.hdf5.buffers import Prefetched
-from shardmill.tasks.sources.hdf5.places import Chunked, Unexpected
+from shardmill.tasks.sources.hdf5.errors import Unexpected
+from shardmill.tasks.sources.hdf5.places import Chunked
 
 # For each chunk or lower node, in C order: `first` cell and `address`; for a chunk, `size` and filter `mask`.
 Keys: TypeAlias = NDArray[np.void]

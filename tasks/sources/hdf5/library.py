@@ -12,29 +12,25 @@ from h5py import h5a, h5d, h5g, h5l, h5s, h5t
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
 from shardmill.tasks.sources.hdf5.conversions import conversion_of, datatype_of, disguised_fields
-from shardmill.tasks.sources.hdf5.errors import NoSuchPath
+from shardmill.tasks.sources.hdf5.entries import Attributes, Datatype, Entry, Listing
+from shardmill.tasks.sources.hdf5.errors import NoSuchPath, Unexpected
 from shardmill.tasks.sources.hdf5.external import segments
 from shardmill.tasks.sources.hdf5.filters import can_undo
 from shardmill.tasks.sources.hdf5.index import pack_keys
 from shardmill.tasks.sources.hdf5.links import Files, Found, Unreachable
 from shardmill.tasks.sources.hdf5.names import to_bytes, to_text
+from shardmill.tasks.sources.hdf5.needs import Checker, prepare
 from shardmill.tasks.sources.hdf5.places import (
     INLINE_BYTES,
-    Attributes,
     Chunked,
     Contiguous,
-    Datatype,
-    Entry,
     Indirect,
     Inline,
-    Listing,
     Place,
     Text,
-    Unexpected,
     stored_dtype,
 )
 from shardmill.tasks.sources.hdf5.readers import AttributeReader, ExternalReader, Reader, TransposedReader
-from shardmill.tasks.sources.hdf5.virtual import Checker, prepare
 from shardmill.tasks.sources.tree import Disguises, Group, Link
 
 _MOST_LISTED_CHUNKS = 250_000

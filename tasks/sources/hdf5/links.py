@@ -10,9 +10,9 @@ from h5py import h5f, h5fd, h5g, h5i, h5l, h5o, h5p
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob, open_store
+from shardmill.tasks.sources.hdf5.checked_stream import CheckedStream
 from shardmill.tasks.sources.hdf5.errors import Explained, NoSuchPath
 from shardmill.tasks.sources.hdf5.names import to_bytes, to_text
-from shardmill.tasks.sources.hdf5.stream import CheckedStream
 from shardmill.tasks.sources.hdf5.superblock import read_superblock
 
 _MOST_HOPS = 16  # HDF5's own limit.

@@ -3,9 +3,9 @@
 import functools
 import struct
 
+from shardmill.tasks.sources.hdf5.errors import Unexpected
 from shardmill.tasks.sources.hdf5.filters import can_undo
 from shardmill.tasks.sources.hdf5.metadata import UNDEFINED
-from shardmill.tasks.sources.hdf5.places import Unexpected
 
 DATASPACE, LINK_INFO, DATATYPE, FILL, LINK, LAYOUT, FILTERS = 0x01, 0x02, 0x03, 0x05, 0x06, 0x08, 0x0B
 ATTRIBUTE, CONTINUATION, SYMBOL_TABLE, ATTRIBUTE_INFO = 0x0C, 0x10, 0x11, 0x15

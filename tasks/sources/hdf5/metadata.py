@@ -3,7 +3,7 @@
 import struct
 
 from shardmill.storage.stores import Blob
-from shardmill.tasks.sources.hdf5.places import Unexpected
+from shardmill.tasks.sources.hdf5.errors import Unexpected
 
 UNDEFINED = 2**64 - 1
 CHECKSUM_BYTES = 4

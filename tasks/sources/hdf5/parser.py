@@ -13,21 +13,12 @@ from shardmill.tasks.sources.hdf5 import messages
 from shardmill.tasks.sources.hdf5.buffers import remember
 from shardmill.tasks.sources.hdf5.chunking import parse_chunking
 from shardmill.tasks.sources.hdf5.datatypes import plain_datatype
+from shardmill.tasks.sources.hdf5.entries import Attributes, Datatype, Entry, Listing
+from shardmill.tasks.sources.hdf5.errors import Unexpected
 from shardmill.tasks.sources.hdf5.headers import Header, parse_header
 from shardmill.tasks.sources.hdf5.metadata import Metadata
 from shardmill.tasks.sources.hdf5.names import to_text
-from shardmill.tasks.sources.hdf5.places import (
-    INLINE_BYTES,
-    Attributes,
-    Chunked,
-    Contiguous,
-    Datatype,
-    Entry,
-    Inline,
-    Listing,
-    Place,
-    Unexpected,
-)
+from shardmill.tasks.sources.hdf5.places import INLINE_BYTES, Chunked, Contiguous, Inline, Place
 from shardmill.tasks.sources.hdf5.symbols import Symbols
 from shardmill.tasks.sources.tree import Group
 

@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 import numpy as np
 
-from shardmill.storage.types import Type
-
 HEAP_ID = np.dtype([("length", "<u4"), ("collection", "<u8"), ("index", "<u4")])
 INLINE_BYTES = 256
-
-
-class Unexpected(Exception):
-    """A fast path has met something that it does not cover, so h5py takes over.
-
-    The message, if any, says what is damaged should h5py fail too.
-    """
 
 
 class Stored(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -108,31 +98,3 @@ def decoded_whole(place: Place) -> tuple[int, ...]:
 
 def decode_place(encoded: bytes) -> Place:
     return _decoder.decode(encoded) if encoded else Indirect()
-
-
-class Datatype(NamedTuple):
-    element: Type
-    size: int  # Of one cell, not counting what it points to.
-    stored: bytes = b""  # An encoded `Stored`; empty if HDF5 must convert the bytes.
-    is_variable: bool = False
-    enums: tuple[tuple[str, Entry], ...] = ()  # A named table of codes for each enum in it.
-    problem: str = ""
-
-
-class Entry(NamedTuple):
-    """What the file's metadata says about a dataset or an attribute."""
-
-    shape: tuple[int, ...] | None
-    datatype: Datatype
-    place: Place = Indirect()
-    problem: str = ""
-
-
-class Listing(NamedTuple):
-    identity: Hashable  # The same at each place where the group is linked.
-    names: list[str]
-
-
-class Attributes(NamedTuple):
-    entries: dict[bytes, Entry]
-    enums: tuple[tuple[str, Entry], ...]  # Of the object's own type, if it is a dataset.

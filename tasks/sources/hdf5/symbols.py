@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardmill.tasks.sources.hdf5.buffers import remember
+from shardmill.tasks.sources.hdf5.errors import Unexpected
 from shardmill.tasks.sources.hdf5.index import NODE
 from shardmill.tasks.sources.hdf5.messages import PAIR
 from shardmill.tasks.sources.hdf5.metadata import Metadata
-from shardmill.tasks.sources.hdf5.places import Unexpected
 
 _LOCAL_HEAP = struct.Struct("<8sQ8xQ")
 _LEAF = struct.Struct("<6sH")

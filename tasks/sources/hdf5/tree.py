@@ -17,18 +17,17 @@ from shardmill.tasks.sources.hdf5.catalog import Catalog
 from shardmill.tasks.sources.hdf5.cells import Follow, to_column
 from shardmill.tasks.sources.hdf5.datatypes import is_enum_table
 from shardmill.tasks.sources.hdf5.direct import read_cells, row_reader
-from shardmill.tasks.sources.hdf5.errors import Explained
+from shardmill.tasks.sources.hdf5.entries import Entry
+from shardmill.tasks.sources.hdf5.errors import Explained, Unexpected
 from shardmill.tasks.sources.hdf5.heap import Heap
 from shardmill.tasks.sources.hdf5.limits import chunk_problem
 from shardmill.tasks.sources.hdf5.names import to_text
 from shardmill.tasks.sources.hdf5.places import (
     Chunked,
     Direct,
-    Entry,
     Indirect,
     Place,
     Text,
-    Unexpected,
     decode_place,
     decoded_whole,
     encode_place,

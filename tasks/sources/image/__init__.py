@@ -15,6 +15,7 @@ from shardmill.storage.errors import UsageError
 from shardmill.storage.files import InputFile
 from shardmill.storage.types import BYTES, Record, Type, array_of, scalar
 from shardmill.storage.unify import unify
+from shardmill.tasks.sources.array_columns import array_column, varies
 from shardmill.tasks.sources.base import Constant, Reading
 from shardmill.tasks.sources.image.common import CommonPicture
 from shardmill.tasks.sources.image.pixels import (
@@ -27,7 +28,7 @@ from shardmill.tasks.sources.image.pixels import (
     rows_of,
 )
 from shardmill.tasks.sources.image.plain import decode_plain, looks_whole, plain_form
-from shardmill.tasks.sources.media import array_column, batch_of, in_batches, numbers, varies
+from shardmill.tasks.sources.media import batch_of, in_batches, numbers
 from shardmill.tasks.sources.stream import Outline, StreamSource, Stretch
 
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")

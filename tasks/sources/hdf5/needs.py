@@ -1,4 +1,4 @@
-"""Check the sources of virtual datasets. HDF5 reads fill values wherever it cannot open one."""
+"""Check what a dataset needs from elsewhere. HDF5 reads fill values for a virtual source that it lacks."""
 
 import itertools
 import math
@@ -10,9 +10,10 @@ from typing import Any
 from h5py import h5d, h5s
 
 from shardmill.storage.errors import InputError
-from shardmill.tasks.sources.hdf5.external import check_stored
+from shardmill.tasks.sources.hdf5.external import segments
 from shardmill.tasks.sources.hdf5.limits import DEEPEST_VIRTUAL
 from shardmill.tasks.sources.hdf5.links import File, Files, Found, Missing, Unreachable
+from shardmill.tasks.sources.hdf5.plugins import load_filters
 
 _SPARE_DESCRIPTORS = 64
 
@@ -32,9 +33,18 @@ class Checker:
         self._source_files: set[str | None] = set()
 
     def check(self, found: Found, creation: Any, depth: int = 0) -> tuple[int, ...]:
-        """As `check_stored`, but a virtual dataset has the largest chunk of its sources."""
-        if creation.get_layout() != h5d.VIRTUAL:
-            return check_stored(self._files, found, creation)
+        """Raise `InputError` unless all that a dataset needs is at hand. Return what must be decoded whole.
+
+        For a virtual dataset, that is the largest chunk of its sources.
+        """
+        layout = creation.get_layout()
+        if layout == h5d.CHUNKED:
+            load_filters(found, creation)
+            return creation.get_chunk() if creation.get_nfilters() else ()
+        if layout != h5d.VIRTUAL:
+            if creation.get_external_count():
+                segments(self._files, found, creation)
+            return ()
         if depth >= DEEPEST_VIRTUAL:
             raise InputError(
                 f"its virtual sources form a cycle, or are nested more than {DEEPEST_VIRTUAL} deep"

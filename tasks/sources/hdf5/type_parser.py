@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shardmill.tasks.sources.hdf5.errors import damaged
+from shardmill.tasks.sources.hdf5.errors import Unexpected, damaged
 from shardmill.tasks.sources.hdf5.limits import DEEPEST_TYPE
 from shardmill.tasks.sources.hdf5.names import to_text
-from shardmill.tasks.sources.hdf5.places import HEAP_ID, Stored, Unexpected
+from shardmill.tasks.sources.hdf5.places import HEAP_ID, Stored
 
 _BIG_ENDIAN, _SIGNED, _FLOAT_FORM = 0x01, 0x08, 0xFF70
 _ENDINGS: tuple[Literal["nul", "", "spaces"], ...] = ("nul", "", "spaces")
