@@ -13,6 +13,7 @@ from shardmill.storage.stores import Blob
 _UNKNOWN_SIZES = {0xFFFFFFFF, 0x7FFFFFFF, 0x7FFFF000, 0x7F000008, 0x80000000}
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip", b"styp")
 _BOXES = (*_FIRST_BOXES, b"moof", b"sidx")
+_FIRST_OGG_PAGE = b"OggS\0\x02"
 _LARGEST_OGG_PAGE = 65_307
 _TRANSPORT_PACKET = 188
 _SOUND_CHUNKS = {  # By the file's mark and form: the chunk that holds the samples, and each chunk's header.
@@ -144,14 +145,23 @@ def _end_of_sphere(head: bytes) -> int:
     return len(head) + int(sizes[0]) * int(sizes[1]) * int(sizes[2])
 
 
-def last_ogg_page(blob: Blob) -> bytes:
+def count_ogg_streams(blob: Blob) -> int:
+    """By their first pages, since joined streams may share a serial number."""
+    count, tail = 0, b""
+    for block in blob.blocks():
+        count += (tail + block).count(_FIRST_OGG_PAGE)
+        tail = bytes(block[1 - len(_FIRST_OGG_PAGE) :])
+    return count
+
+
+def _last_ogg_page(blob: Blob) -> bytes:
     start = max(0, blob.size - _LARGEST_OGG_PAGE)
     tail = blob.read(start, blob.size - start)
     return tail[tail.rfind(b"OggS\0") :]
 
 
 def _end_of_ogg(blob: Blob) -> int:
-    page = last_ogg_page(blob)
+    page = _last_ogg_page(blob)
     flags, segments = struct.unpack_from("5xB20xB", page)
     if not flags & 4:  # The last page of a stream says that it is.
         raise EOFError

@@ -102,10 +102,13 @@ def test_ffmpeg_reads_what_libsndfile_cannot(tmp_path, out, name, codec, options
     check_cuts_fail(path, [path.stat().st_size - 41])
 
 
-def test_chained_ogg_streams_are_all_read(tmp_path, out):
+@pytest.mark.parametrize("second", ["1.ogg", "2.ogg"], ids=["same serial number", "another"])
+def test_chained_ogg_streams_are_all_read(tmp_path, out, second):
     for name in ("1.ogg", "2.ogg"):
         soundfile.write(tmp_path / name, SOUND, 16_000)
-    (path := tmp_path / "both.ogg").write_bytes(b"".join(p.read_bytes() for p in tmp_path.glob("?.ogg")))
+    (path := tmp_path / "both.ogg").write_bytes(
+        (tmp_path / "1.ogg").read_bytes() + (tmp_path / second).read_bytes()
+    )
     assert len(convert(path, out)[0]["samples"]) > 1.95 * len(SOUND)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
-from shardmill.tasks.sources.containers import check_no_more_sound, last_ogg_page
+from shardmill.tasks.sources.containers import check_no_more_sound, count_ogg_streams
 from shardmill.tasks.sources.media import needs
 from shardmill.tasks.sources.settings import Settings
 
@@ -139,7 +139,7 @@ def open_track(blob: Blob, settings: Settings) -> Iterator[Track]:
 
 def _knows_length(sound: Any, blob: Blob) -> bool:
     if sound.format == "OGG":  # It reads only the first of several streams that are chained.
-        return last_ogg_page(blob)[14:18] == blob.read(14, 4)
+        return count_ogg_streams(blob) == 1
     return _states_mp3_length(blob) if sound.format == "MP3" else sound.frames != _UNKNOWN_LENGTH
 
 
