@@ -20,10 +20,11 @@ from shardmill.tasks.batches import RunQueue
 from shardmill.tasks.faults import blame
 from shardmill.tasks.options import ReadOptions
 from shardmill.tasks.sources import open_source
-from shardmill.tasks.sources.base import Constant, Layout, Probed, Reading, Source, Split
+from shardmill.tasks.sources.base import BATCH_BYTES, Constant, Layout, Probed, Reading, Source, Split
 from shardmill.tasks.stored import StoredRange, StoredRows
 
-_SPLIT_BYTES = 64 << 20
+_SPLIT_BYTES, _COLUMN_SPLIT_BYTES = 64 << 20, 128 << 10
+_COLUMN_BATCH_BYTES, _WIDEST_BATCH_BYTES = 32 << 10, 24 << 20
 
 
 class Comparison(NamedTuple):
@@ -39,7 +40,12 @@ class Comparison(NamedTuple):
 
     def run(self) -> list[str]:
         source = open_source(msgspec.convert(self.origin.options, ReadOptions), reference=True)
-        reading = Reading(msgspec.convert(self.origin.layout, Layout).decision, self.schema)
+        # Each split opens every column and each batch compares every one, so both grow with their number.
+        columns = len(self.schema.fields)
+        split_bytes = max(_SPLIT_BYTES, columns * _COLUMN_SPLIT_BYTES)
+        batch_bytes = min(max(BATCH_BYTES, columns * _COLUMN_BATCH_BYTES), _WIDEST_BATCH_BYTES)
+        decision = msgspec.convert(self.origin.layout, Layout).decision
+        reading = Reading(decision, self.schema, batch_bytes=batch_bytes)
         stored, constants = StoredRows(self.schema), self._constants()
         failures: list[Failure] = []
         for file, ranges in self.files:
@@ -51,7 +57,7 @@ class Comparison(NamedTuple):
             with blame(file, failures):
                 first = source.probe(file)
                 probes = [first, *(source.probe(file, section) for section in first.sections)]
-                splits = source.cut(Probed(file, probes), reading.decision, _SPLIT_BYTES).splits
+                splits = source.cut(Probed(file, probes), reading.decision, split_bytes).splits
                 _FileComparison(source, reading, stored, constants, ranges).run(
                     file, splits, self.share, self.shares
                 )
