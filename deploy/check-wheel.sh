@@ -15,3 +15,4 @@ env/bin/python "$project/examples/make_samples.py" samples
 env/bin/shardmill convert samples -o out
 env/bin/shardmill verify out --sources
 env/bin/python -c 'import shardmill as sm; assert sm.open("out")["x"].shape == (800, 256)'
+env/bin/python -c 'import kombu.transport.redis'  # A worker loads it only once it has started.
