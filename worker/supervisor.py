@@ -21,6 +21,7 @@ import psutil
 from celery.app.trace import setup_worker_optimizations
 from celery.worker import state
 
+from shardmill.storage.errors import ShardmillError
 from shardmill.worker.app import PromptConsumer, make_app
 from shardmill.worker.keeper import JobKeeper
 from shardmill.worker.ledger.records import WorkerStatus
@@ -34,6 +35,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _HAND_BACK = signal.SIGUSR1
 _LAST_WORDS_SECONDS = 3  # For a slot to hand its unit back.
 _MEMORY_EVERY_SECONDS = 5
+_START_SECONDS, _MOST_FALSE_STARTS = 5, 5
 
 
 class Supervisor:
@@ -50,6 +52,7 @@ class Supervisor:
         self._server, self._queues, self._timing = server, list(queues), timing
         self._name = f"{os.getpid()}@{socket.gethostname()}"
         self._slots: list[BaseProcess | None] = [None] * slots
+        self._began, self._false_starts = [0.0] * slots, 0
         self._keeper = JobKeeper(server)
         self._started, self._memory, self._measure_at = time.time(), 0, 0.0
         self._is_cut_off, self._stop_requests, self._heartbeat = False, 0, heartbeat
@@ -94,12 +97,18 @@ class Supervisor:
         for number, process in enumerate(self._slots):
             if process is None or not process.is_alive():
                 if process:
-                    log.warning(
-                        "slot %d ended with status %s, and is started again", number, process.exitcode
-                    )
+                    self._note_end(number, process.exitcode or 0)
                 process = multiprocessing.get_context("fork").Process(target=self._consume, args=[number])
                 process.start()
-                self._slots[number] = process
+                self._slots[number], self._began[number] = process, time.monotonic()
+
+    def _note_end(self, number: int, status: int) -> None:
+        """A worker whose slots cannot start must not go on looking healthy."""
+        is_early = time.monotonic() - self._began[number] < _START_SECONDS
+        self._false_starts = self._false_starts + 1 if is_early and status > 0 and not self._is_cut_off else 0
+        if self._false_starts >= _MOST_FALSE_STARTS * len(self._slots):
+            raise ShardmillError("the worker's slots keep failing as they start: see the errors above")
+        log.warning("slot %d ended with status %d, and is started again", number, status)
 
     def _consume(self, number: int) -> None:
         def finish(*_: object) -> None:

@@ -307,3 +307,10 @@ def test_no_process_outlives_a_killed_supervisor(fleet, inputs, out):
     os.kill(worker.process.pid, signal.SIGKILL)
     worker.process.wait()
     until(lambda: not any(map(is_alive, processes)))
+
+
+def test_a_worker_whose_slots_cannot_start_exits_and_says_so(fleet):
+    worker = fleet.start_worker("--import=support.broken_transport", is_awaited=False)
+    assert worker.process.wait(PATIENCE) == 1
+    assert "slots keep failing as they start" in worker.log
+    assert fleet.monitor.workers() == []
