@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import shardmill as sm
 from shardmill.dataset.streams import map_ahead, prefetched, rebatch, shuffled, take
+from support.servers import until
 from support.stored import ROWS, assert_same, indexed, store_columns
 
 epochs = st.fixed_dictionaries(
@@ -93,9 +94,7 @@ def test_wrong_options_are_refused_at_the_call(stored, options, message):
 def test_an_abandoned_pass_leaves_no_thread(numbered):
     before = set(threading.enumerate())
     next(numbered.batches(2, shuffle=True, buffer_size=1))
-    for thread in set(threading.enumerate()) - before:
-        thread.join(10)
-        assert not thread.is_alive()
+    assert until(lambda: set(threading.enumerate()) <= before)
 
 
 def test_prefetching_runs_ahead_by_its_depth_and_passes_errors_on():
