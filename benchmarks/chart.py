@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SERIES = {"script": ("h5py script", "#2a7ab0"), "huggingface": ("Hugging Face datasets", "#d9822b")}
-LEFT, TOP, ROW, WIDTH, DOUBLING = 100, 64, 30, 760, 64
+LEFT, TOP, ROW, WIDTH, DOUBLING = 40, 64, 30, 700, 140
 
 
 def place(ratio: float) -> float:
@@ -23,7 +23,7 @@ def shapes(results: dict[str, dict[str, list[float]]]) -> Iterator[str]:
     yield text(LEFT, 22, "How many times as fast shardmill is (log scale)")
     for number, (label, colour) in enumerate(SERIES.values()):
         yield text(LEFT + 110 * number, 44, f"■ {label}", colour=colour)
-    for ratio in (2**power for power in range(8)):
+    for ratio in (2**power for power in range(4)):
         yield f'<path d="M{place(ratio):.0f} {TOP - 6}V{bottom}" stroke="{"#ddd" if ratio > 1 else "#333"}"/>'
         yield text(place(ratio), bottom + 16, f"{ratio}x", "middle")
     for row, (workload, found) in enumerate(results.items()):
