@@ -10,6 +10,8 @@ import pytest
 
 import shardmill as sm
 from shardmill.tasks.frames import analysis
+from shardmill.tasks.frames.operations import OPERATIONS
+from shardmill.tasks.frames.operations.base import Value
 from support import convert, verify
 from support.frames import convert_frame, stored_rows
 
@@ -204,3 +206,22 @@ def test_rounding_does_not_depend_on_how_many_rows_are_evaluated_together(tmp_pa
     alone = convert(tmp_path / "a.h5", tmp_path / "alone", rows="slices", set=names)
     together = sm.open(tmp_path / "out")
     assert [text for name, text in names.items() if alone[name].tobytes() != together[name].tobytes()] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *itertools.product(["arctan2", "cbrt", "log", "power", "tan"], ["f2", "f4", "f8"]),
+        *itertools.product(["absolute", "angle", "multiply", "square"], ["c8", "c16"]),
+    ],
+)
+def test_a_reversed_view_rounds_the_same_in_one_row_as_in_many(name, dtype):
+    values = np.random.default_rng(0).random((200, 9, 9, 2))
+    rows = (values @ [1, 1j] if dtype[0] == "c" else values[..., 0]).astype(dtype)
+    operation = OPERATIONS[name]
+
+    def apply(view):
+        return operation.apply(*[Value(view)] * operation.operands).data.tobytes()
+
+    for view in (rows[:, ::-1, 0], rows[:, 2, ::-1], rows[:, ::-1, ::-1], rows.mT[:, ::-2]):
+        assert apply(view) == b"".join(apply(view[row : row + 1]) for row in range(len(view)))

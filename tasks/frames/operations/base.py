@@ -71,7 +71,7 @@ def on_values(function: Callable[..., Value], *operands: Any, **options: Any) ->
 def cellwise(function: Callable[..., Any], *operands: Value, **options: Any) -> Value:
     """A cell is null where that of any operand is."""
     operands = aligned(operands)
-    data = function(*(operand.data for operand in operands), **options)
+    data = function(*(_forwards(operand.data) for operand in operands), **options)
     if not getattr(data, "ndim", 0):
         data = Value(data).array
     masks = [operand.mask for operand in operands if operand.mask is not None]
@@ -143,6 +143,11 @@ def flat(rows: Array) -> Array:
 def packed(rows: Array) -> Array:
     """The order of a sum follows the layout in memory, which must not depend on the number of rows."""
     return np.require(rows, requirements=["C", "A"])
+
+
+def _forwards(data: Any) -> Any:
+    """NumPy's vector routines round differently, and skip a reversed view only for some numbers of rows."""
+    return data.copy() if min(getattr(data, "strides", ()), default=0) < 0 else data
 
 
 def same_length(arrays: Sequence[Array]) -> list[Array]:
