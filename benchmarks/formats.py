@@ -159,11 +159,11 @@ def main(cases: Mapping[str, Case]) -> None:
     parser.add_argument("--scale", type=float, default=1)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
-        "--memory", action="store_true", help="instead, compare one file with one ten times its size"
+        "--memory", action="store_true", help="instead, compare a job with one ten times its size"
     )
     options = parser.parse_args()
     headings = (
-        ["One file", "Ten times the size"] if options.memory else ["Files", "shardmill", "Loop", "Ratio"]
+        ["A job", "Ten times the size"] if options.memory else ["Files", "shardmill", "Loop", "Ratio"]
     )
     print(f"| Format | {' | '.join(headings)} |\n{'|---' * (len(headings) + 1)}|")
     for name in options.cases:

@@ -129,12 +129,12 @@ def _loop(name):
 
 
 CASES = {
-    "png": Case(".png", _write_image, _loop("image"), 400),
-    "thumbnails": Case(".png", _write_image, _loop("image"), 30, small_kilobytes=3),
-    "jpeg": Case(".jpg", _write_image, _loop("image"), 1200, small_kilobytes=500),
+    "png": Case(".png", _write_image, _loop("image"), 400, is_one_row=True),
+    "thumbnails": Case(".png", _write_image, _loop("image"), 30, small_kilobytes=3, is_one_row=True),
+    "jpeg": Case(".jpg", _write_image, _loop("image"), 1200, small_kilobytes=500, is_one_row=True),
     "tiff": Case(".tif", _write_tiff, _loop("tiff"), 800, small_kilobytes=600),
-    "wav": Case(".wav", _write_audio, _loop("audio"), 1200, small_kilobytes=300),
-    "flac": Case(".flac", _write_audio, _loop("audio"), 600, small_kilobytes=300),
+    "wav": Case(".wav", _write_audio, _loop("audio"), 1200, small_kilobytes=300, is_one_row=True),
+    "flac": Case(".flac", _write_audio, _loop("audio"), 600, small_kilobytes=300, is_one_row=True),
     "flac-clips": Case(".flac", _write_audio, _loop("clips"), 600, 1000, ("--reader-option", "clip=5")),
     "video": Case(".mp4", _write_video, _loop("video"), 2400, small_kilobytes=20_000),
     "tfrecord": Case(".tfrecord", _write_tfrecord, _loop("tfrecord"), 100),
