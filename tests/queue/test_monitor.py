@@ -1,5 +1,7 @@
 """What the ledger tells of jobs, workers and queues. For exact figures, the test plays the worker."""
 
+import time
+
 import pytest
 
 from shardmill.storage.files import Failure
@@ -27,6 +29,7 @@ def claim(server, unit_id, seconds=PATIENCE):
 
 
 def tick(server, slots=2):
+    time.sleep(0.002)  # The ledger counts milliseconds, and samples nothing until one has passed.
     server.call("tick", worker=WorkerStatus("me", ["default"], slots, 0, 0), lease=PATIENCE, interval=0)
 
 
