@@ -162,9 +162,7 @@ def main(cases: Mapping[str, Case]) -> None:
         "--memory", action="store_true", help="instead, compare a job with one ten times its size"
     )
     options = parser.parse_args()
-    headings = (
-        ["A job", "Ten times the size"] if options.memory else ["Files", "shardmill", "Loop", "Ratio"]
-    )
+    headings = ["A job", "Ten times the size"] if options.memory else ["Files", "shardmill", "Loop", "Ratio"]
     print(f"| Format | {' | '.join(headings)} |\n{'|---' * (len(headings) + 1)}|")
     for name in options.cases:
         case = cases[name]
