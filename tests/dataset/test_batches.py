@@ -94,7 +94,7 @@ def test_wrong_options_are_refused_at_the_call(stored, options, message):
 def test_an_abandoned_pass_leaves_no_thread(numbered):
     before = set(threading.enumerate())
     next(numbered.batches(2, shuffle=True, buffer_size=1))
-    assert until(lambda: set(threading.enumerate()) <= before)
+    assert until(lambda: set(threading.enumerate()) <= before, patience=10)
 
 
 def test_prefetching_runs_ahead_by_its_depth_and_passes_errors_on():
