@@ -14,11 +14,11 @@ import pyarrow.dataset
 
 import shardmill as sm
 from benchmarks.measure import SHARDMILL, measure
-from shardmill.tasks.progress import Outcome
-from shardmill.worker.ledger.changes import add_job, cancel_job
-from shardmill.worker.ledger.records import Submission
-from shardmill.worker.ledger.server import Server
+from shardmill.tasks.jobs.units import Outcome
 from shardmill.worker.pool import usable_cpus
+from shardmill.worker.queue.ledger.changes import add_job, cancel_job
+from shardmill.worker.queue.ledger.records import Submission
+from shardmill.worker.queue.ledger.server import Server
 from tests.support.servers import RedisServer, Worker, until
 
 _PAST_JOBS = 1000

@@ -16,11 +16,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from shardmill.tasks.faults import Watcher
-from shardmill.tasks.job import Job
-from shardmill.tasks.progress import Due, Outcome
+from shardmill.arguments import make_spec
+from shardmill.tasks.jobs.faults import Watcher
+from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.jobs.state import RunState
+from shardmill.tasks.jobs.units import Due, Outcome
 from shardmill.tasks.schedule import advance, perform
-from shardmill.tasks.spec import JobSpec, make_spec
 
 STEPS = ("list", "probe", "plan", "convert", "merge")
 _SINGLE_STEPS = ("list", "plan", "merge")
@@ -50,7 +51,7 @@ def many_shards(folder: Path, count: int) -> JobSpec:
 
 def run_round(output: str) -> tuple[str, float, int, Outcome | None]:
     """The step that was due, its CPU seconds, this process's peak bytes, and how the job ended."""
-    started, job = time.process_time(), Job.load(output)
+    started, job = time.process_time(), RunState.load(output)
     due = advance(job)
     assert isinstance(due, Due), due
     outcomes = [perform(job, unit, Watcher()) for unit in due.units]
@@ -59,7 +60,7 @@ def run_round(output: str) -> tuple[str, float, int, Outcome | None]:
 
 
 def run(spec: JobSpec) -> tuple[Outcome, list[str]]:
-    Job(spec).save()
+    RunState(spec).save()
     seconds, peaks, outcome = Counter(), Counter(), None
     # A new process for each round, so that each peak is its own.
     context = multiprocessing.get_context("spawn")

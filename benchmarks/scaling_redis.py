@@ -7,12 +7,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from shardmill.tasks.progress import Due, Unit
-from shardmill.worker.ledger.changes import Lease, add_job
-from shardmill.worker.ledger.records import Submission, WorkerStatus
-from shardmill.worker.ledger.server import Server
+from shardmill.tasks.jobs.units import Due, Unit
+from shardmill.worker.queue.ledger.changes import Lease, add_job
+from shardmill.worker.queue.ledger.records import Submission, WorkerStatus
+from shardmill.worker.queue.ledger.server import Server
+from shardmill.worker.queue.slot import Timing
 from shardmill.worker.retry import ADVANCE
-from shardmill.worker.slot import Timing
 from tests.support.servers import RedisServer
 
 FLEETS = [(256, 1), (1024, 1), (4096, 1), (1024, 100), (1024, 1000)]  # Slots, and active jobs.

@@ -9,13 +9,14 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 import shardmill
-from shardmill.outcomes import raise_if_failed
-from shardmill.progress import follow
+from shardmill.arguments import Inputs, Location, make_spec
+from shardmill.report.outcomes import raise_if_failed
+from shardmill.report.progress import follow
 from shardmill.storage.errors import StorageError
 from shardmill.storage.stores import absolute
-from shardmill.tasks.progress import Outcome, PlanSummary
-from shardmill.tasks.spec import Inputs, JobSpec, Location, make_spec
-from shardmill.tasks.verdict import Verdict, VerifyRequest
+from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.jobs.units import Outcome, PlanSummary
+from shardmill.tasks.jobs.verdict import Verdict, VerifyRequest
 from shardmill.worker.helper import in_fork, in_helper
 from shardmill.worker.status import Status
 
@@ -87,5 +88,5 @@ def _is_safe_to_fork() -> bool:
 
 
 def _has_functions() -> bool:
-    functions = sys.modules.get("shardmill.tasks.frames.functions")
+    functions = sys.modules.get("shardmill.tasks.query.functions")
     return bool(functions and functions.any_registered())

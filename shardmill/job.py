@@ -14,18 +14,19 @@ import msgspec
 from msgspec.structs import replace
 
 import shardmill
-from shardmill.outcomes import raise_if_failed
-from shardmill.progress import follow
+from shardmill.arguments import Inputs, Location, make_spec, parse_options
+from shardmill.report.outcomes import raise_if_failed
+from shardmill.report.progress import follow
 from shardmill.storage.errors import ShardmillError, UsageError
-from shardmill.storage.files import some_of
+from shardmill.storage.inputs import some_of
 from shardmill.storage.stores import absolute
-from shardmill.tasks.job import Job as StoredRun
-from shardmill.tasks.progress import Outcome
-from shardmill.tasks.spec import Inputs, JobSpec, Location, make_spec, new_run, parse_options
-from shardmill.worker.ledger.changes import add_job, cancel_job, restore_job
-from shardmill.worker.ledger.monitor import Monitor
-from shardmill.worker.ledger.records import DEFAULT_QUEUE, JobStatus, Submission, check_queue
-from shardmill.worker.ledger.server import QueueError, Server
+from shardmill.tasks.jobs.spec import JobSpec, new_run
+from shardmill.tasks.jobs.state import RunState
+from shardmill.tasks.jobs.units import Outcome
+from shardmill.worker.queue.ledger.changes import add_job, cancel_job, restore_job
+from shardmill.worker.queue.ledger.monitor import Monitor
+from shardmill.worker.queue.ledger.records import DEFAULT_QUEUE, JobStatus, Submission, check_queue
+from shardmill.worker.queue.ledger.server import QueueError, Server
 from shardmill.worker.status import Status
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ def submit_spec(spec: JobSpec, redis: str | Server | None = None) -> Job:
         spec, options=replace(spec.options, queue=check_queue(spec.options.queue or DEFAULT_QUEUE))
     )
     server.check()
-    StoredRun(spec).save()
+    RunState(spec).save()
     add_job(server, _submission(spec))
     return Job(_submission(spec), redis=server)
 
@@ -67,7 +68,7 @@ class Job:
 
     def _find(self, name: str) -> Submission:
         if not re.fullmatch("[0-9a-f]{12}", name) or os.path.exists(name):
-            return _submission(StoredRun.load(absolute(name)).spec)
+            return _submission(RunState.load(absolute(name)).spec)
         deadline = time.monotonic() + _RESTORE_SECONDS
         while time.monotonic() < deadline:
             if status := self._monitor.job(name):
@@ -112,7 +113,7 @@ class Job:
         """A commit cannot be undone, and the process that began it may be dead."""
         with contextlib.suppress(OSError, ShardmillError):  # The output is gone, or is not mounted here.
             if not self.outcome() and (run := self._stored()).is_decided():
-                from shardmill.tasks.faults import Watcher
+                from shardmill.tasks.jobs.faults import Watcher
                 from shardmill.tasks.schedule import COMMIT, perform
 
                 return perform(run, COMMIT, Watcher())
@@ -184,8 +185,8 @@ class Job:
             )
         restore_job(self._server, self._known)
 
-    def _stored(self) -> StoredRun:
-        return StoredRun.load(self.output, self.id, self._known.run)
+    def _stored(self) -> RunState:
+        return RunState.load(self.output, self.id, self._known.run)
 
     def _stored_outcome(self) -> Outcome | None:
         try:

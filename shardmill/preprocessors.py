@@ -11,13 +11,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmill.arguments import Inputs
+from shardmill.dataset.statistics import Moments, Statistics
 from shardmill.frame import Expr, Frame, read
 from shardmill.frame.frame import column_names, typed_batches
+from shardmill.storage.columns.types import Record, innermost
 from shardmill.storage.errors import UsageError
-from shardmill.storage.statistics import Moments, Statistics
-from shardmill.storage.types import Record, innermost
-from shardmill.tasks.frames.tree import MAX_LITERAL_VALUES
-from shardmill.tasks.spec import Inputs
+from shardmill.tasks.query.nodes import MAX_LITERAL_VALUES
 
 __all__ = ["Chain", "LabelEncoder", "MinMaxScaler", "OneHotEncoder", "Preprocessor", "StandardScaler", "load"]
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage import arrays
-from shardmill.storage.encode import binaries, from_numpy, from_rows
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.encode import binaries, from_numpy, from_rows
+from shardmill.storage.columns.types import MAX_COLUMNS, NULL, TEXT, List, Record, Type, scalar
 from shardmill.storage.errors import InputError
-from shardmill.storage.types import MAX_COLUMNS, NULL, TEXT, List, Record, Type, scalar
 
 MAX_DEPTH = 48  # Arrow's readers refuse more than 64 levels.
 MAX_KEYS = 1000  # An object with more is a lookup table, not a record.

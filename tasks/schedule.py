@@ -9,22 +9,23 @@ import contextlib
 import logging
 
 from shardmill.storage import records
+from shardmill.storage.dataset.manifest import newest_generation
 from shardmill.storage.errors import ShardmillError, TransientError
-from shardmill.storage.files import Failure
-from shardmill.storage.manifest import newest_generation
-from shardmill.tasks import steps
-from shardmill.tasks.convert import convert_shard
-from shardmill.tasks.faults import Watcher, is_transient
-from shardmill.tasks.job import Job, Round
-from shardmill.tasks.probe import probe_files
-from shardmill.tasks.progress import Due, Outcome, Unit
+from shardmill.storage.inputs import Failure
+from shardmill.tasks import stages
+from shardmill.tasks.jobs.faults import Watcher, is_transient
+from shardmill.tasks.jobs.state import Round, RunState
+from shardmill.tasks.jobs.units import Due, Outcome, Unit
+from shardmill.tasks.planning.probe import probe_files
+from shardmill.tasks.sinks.convert import convert_shard
+from shardmill.tasks.sinks.publish import after_commit
 
 log = logging.getLogger(__name__)
 
 COMMIT = Unit("merge", "commit")  # Finishes a commit that has been decided.
 
 
-def advance(job: Job) -> Due | Outcome:
+def advance(job: RunState) -> Due | Outcome:
     """Read from storage alone what is left to do. It takes time in proportion to the round's size."""
     try:
         return job.outcome() or _due(job)
@@ -32,14 +33,14 @@ def advance(job: Job) -> Due | Outcome:
         return _fail(job, error)
 
 
-def _standing(job: Job) -> tuple[bool, Round | None]:
+def _standing(job: RunState) -> tuple[bool, Round | None]:
     if not job.generation:
         return False, None
     is_decided, last = job.store.together(job.is_decided, job.last_round)
     return is_decided, last
 
 
-def _due(job: Job) -> Due:
+def _due(job: RunState) -> Due:
     is_decided, last = _standing(job)
     if is_decided:
         return Due([COMMIT])
@@ -56,7 +57,7 @@ def _due(job: Job) -> Due:
     )
 
 
-def perform(job: Job, unit: Unit, watcher: Watcher, *, is_retry: bool = False) -> Outcome | None:
+def perform(job: RunState, unit: Unit, watcher: Watcher, *, is_retry: bool = False) -> Outcome | None:
     """Run a unit, and return the run's outcome if that ended it. Raises only `TransientError`."""
     try:
         if outcome := job.outcome():  # Another process may have cancelled the run.
@@ -71,21 +72,21 @@ def perform(job: Job, unit: Unit, watcher: Watcher, *, is_retry: bool = False) -
         return _fail(job, error)
 
 
-def _step(job: Job, unit: Unit) -> Outcome | None:
+def _step(job: RunState, unit: Unit) -> Outcome | None:
     is_decided, last = _standing(job)
     if is_decided:
-        return steps.after_commit(job)
+        return after_commit(job)
     if last is None:
-        return steps.list_inputs(job)
+        return stages.list_inputs(job)
     if unit.id != str(last.number):  # A repeat of a step that is over.
         return None
-    return steps.plan(job, last) if last.then == "plan" else steps.merge(job, last)
+    return stages.plan(job, last) if last.then == "plan" else stages.merge(job, last)
 
 
 class _Trail(Watcher):
     """Stores the name of each file before it is read, so that a crash or a hang can be laid at its door."""
 
-    def __init__(self, job: Job, unit: Unit, watcher: Watcher) -> None:
+    def __init__(self, job: RunState, unit: Unit, watcher: Watcher) -> None:
         self._job, self._key, self._watcher = job, job.own(f"trails/{unit.id}"), watcher
 
     def reading(self, file: str) -> None:
@@ -96,7 +97,7 @@ class _Trail(Watcher):
         self._watcher.wrote(rows, nbytes)
 
 
-def give_up(job: Job, unit: Unit, cause: str) -> Outcome | None:
+def give_up(job: RunState, unit: Unit, cause: str) -> Outcome | None:
     """Fail the file that the unit's last retry was reading, or the run if no file is to blame."""
     try:
         file = records.find(job.store, job.own(f"trails/{unit.id}"), str) if unit.table else None
@@ -109,7 +110,7 @@ def give_up(job: Job, unit: Unit, cause: str) -> Outcome | None:
     return None
 
 
-def _fail(job: Job, error: Exception) -> Outcome:
+def _fail(job: RunState, error: Exception) -> Outcome:
     if is_transient(error):
         raise TransientError(str(error) or type(error).__name__) from error
     if isinstance(error, ShardmillError):
@@ -123,6 +124,6 @@ def _fail(job: Job, error: Exception) -> Outcome:
     with contextlib.suppress(OSError, ShardmillError):  # The output may be the very thing that failed.
         # Another writer's commit clears the staging from under this run.
         if job.generation and newest_generation(job.store) >= job.generation:
-            outcome = steps.after_commit(job)
+            outcome = after_commit(job)
         return job.conclude(outcome)
     return outcome

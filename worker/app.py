@@ -13,8 +13,8 @@ from celery import Celery
 from celery.worker.consumer import Consumer
 from celery.worker.state import maybe_shutdown
 
-from shardmill.tasks.progress import UnitKind
-from shardmill.worker.ledger.server import PREFIX, TIMEOUTS, Server
+from shardmill.tasks.jobs.units import UnitKind
+from shardmill.worker.queue.ledger.server import PREFIX, TIMEOUTS, Server
 
 
 class PromptConsumer(Consumer):

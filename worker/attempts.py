@@ -6,23 +6,23 @@ import time
 from msgspec.structs import replace
 
 from shardmill.storage.errors import TransientError
-from shardmill.tasks.faults import Watcher
-from shardmill.tasks.job import Job
-from shardmill.tasks.progress import Due, Outcome
+from shardmill.tasks.jobs.faults import Watcher
+from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.jobs.state import RunState
+from shardmill.tasks.jobs.units import Due, Outcome
 from shardmill.tasks.schedule import advance, give_up, perform
-from shardmill.tasks.spec import JobSpec
 from shardmill.worker.pool import Report
 from shardmill.worker.retry import ADVANCE, Attempt, Setback
 
 REPORT_SECONDS = 0.1
 
 
-def planned_for(spec: JobSpec, workers: int) -> Job:
+def planned_for(spec: JobSpec, workers: int) -> RunState:
     """The job, to be cut into shards for this many processes."""
-    return Job(replace(spec, options=replace(spec.options, workers=workers)))
+    return RunState(replace(spec, options=replace(spec.options, workers=workers)))
 
 
-def make_attempt(job: Job, attempt: Attempt, reporter: Watcher) -> Due | Outcome | Setback | None:
+def make_attempt(job: RunState, attempt: Attempt, reporter: Watcher) -> Due | Outcome | Setback | None:
     """The pool takes any `TransientError` for an outage, so those that a file may cause are picked out."""
     try:
         if attempt.unit == ADVANCE:

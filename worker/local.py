@@ -10,8 +10,8 @@ import msgspec
 
 from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.stores import is_url
-from shardmill.tasks.progress import Due, Outcome, Unit
-from shardmill.tasks.spec import JobSpec
+from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.jobs.units import Due, Outcome, Unit
 from shardmill.worker.attempts import REPORT_SECONDS, Reporter, make_attempt, planned_for
 from shardmill.worker.pool import Pool, usable_cpus
 from shardmill.worker.retry import ADVANCE, Attempt, Setback

@@ -3,7 +3,7 @@
 import signal
 from typing import Literal, NamedTuple
 
-from shardmill.tasks.progress import Outcome, Unit
+from shardmill.tasks.jobs.units import Outcome, Unit
 
 ADVANCE = Unit("list", "advance")  # Asks storage what is due.
 

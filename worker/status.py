@@ -2,7 +2,7 @@
 
 import msgspec
 
-from shardmill.tasks.progress import Outcome, PlanSummary, UnitKind
+from shardmill.tasks.jobs.units import Outcome, PlanSummary, UnitKind
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from shardmill.storage.errors import ShardmillError
-from shardmill.tasks.verdict import Verdict, VerifyRequest
-from shardmill.tasks.verify import Check, plan_checks
+from shardmill.tasks.jobs.verdict import Verdict, VerifyRequest
+from shardmill.tasks.verify.checks import Check, plan_checks
 from shardmill.worker.pool import Pool, Report, usable_cpus
 
 

@@ -69,7 +69,7 @@ def _without_logins(text: str) -> str:
 
 
 def _report(message: str, exit_status: int) -> int:
-    from shardmill.progress import say
+    from shardmill.report.progress import say
 
     _report_json(message, exit_status)
     say(f"Error: {message}")

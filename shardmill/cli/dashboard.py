@@ -47,7 +47,7 @@ def dashboard(
         from shardmill.dashboard.server import Dashboard
     except ModuleNotFoundError:
         raise MissingExtraError("the dashboard", "dashboard") from None
-    from shardmill.worker.ledger.server import Server
+    from shardmill.worker.queue.ledger.server import Server
 
     # A secret has left its option empty, and moved to the environment.
     served = Dashboard(

@@ -17,7 +17,7 @@ def submit(
     inputs: tuple[str, ...], output: str, waits: bool, as_json: bool, redis: str | None, **keywords: Any
 ) -> int:
     """Queue the conversion of INPUT (a file, a folder, a glob or a URL), and print the job's id."""
-    from shardmill.tasks.spec import make_spec
+    from shardmill.arguments import make_spec
 
     return enqueue(make_spec("convert", inputs, output, **keywords), redis, waits=waits, as_json=as_json)
 
@@ -41,7 +41,7 @@ def wait(name: str, timeout: float | None, as_json: bool, redis: str | None) -> 
 def status(name: str | None, as_json: bool, redis: str | None) -> None:
     """Show JOB, an id or an output. Without it, show the latest jobs, the workers and the queues."""
     from shardmill.cli import reports
-    from shardmill.worker.ledger.server import Server
+    from shardmill.worker.queue.ledger.server import Server
 
     if name is None:
         reports.print_overview(Server(redis), as_json=as_json)

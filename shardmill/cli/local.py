@@ -15,10 +15,10 @@ def inspect(inputs: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
     """Show the plan for converting INPUT: a file, a folder, a glob or a URL."""
     import tempfile
 
+    from shardmill.arguments import make_spec
     from shardmill.cli.output import print_json, print_lines
-    from shardmill.outcomes import full_plan, raise_if_failed
-    from shardmill.progress import follow
-    from shardmill.tasks.spec import make_spec
+    from shardmill.report.outcomes import full_plan, raise_if_failed
+    from shardmill.report.progress import follow
     from shardmill.worker.local import run_locally
 
     with tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
@@ -37,7 +37,7 @@ def inspect(inputs: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
 @options.together(options.as_json, options.ignored_redis)
 def convert(inputs: tuple[str, ...], output: str, as_json: bool, **keywords: Any) -> int:
     """Convert INPUT (a file, a folder, a glob or a URL) into a dataset. Run it again to resume."""
-    from shardmill.tasks.spec import make_spec
+    from shardmill.arguments import make_spec
 
     return run_here(make_spec("convert", inputs, output, **keywords), output, as_json=as_json)
 
@@ -49,7 +49,7 @@ def merge(
     datasets: tuple[str, ...], output: str, waits: bool, as_json: bool, redis: str | None, **keywords: Any
 ) -> int:
     """Write the rows of each DATASET, in order, as one dataset with one schema: here, or on a --queue."""
-    from shardmill.tasks.spec import make_spec
+    from shardmill.arguments import make_spec
 
     spec = make_spec("merge", datasets, output, **keywords)
     if keywords["queue"] is None:
@@ -64,10 +64,10 @@ def merge(
 def verify(dataset: str, sources: bool, workers: int | None, as_json: bool) -> int:
     """Check the checksums, row counts and schema of the dataset OUT."""
     from shardmill.cli.output import print_json, print_lines
-    from shardmill.outcomes import count
-    from shardmill.progress import say
+    from shardmill.report.outcomes import count
+    from shardmill.report.progress import say
     from shardmill.storage.stores import absolute
-    from shardmill.tasks.verdict import VerifyRequest
+    from shardmill.tasks.jobs.verdict import VerifyRequest
     from shardmill.worker.verify import verify_locally
 
     *_, verdict = verify_locally(VerifyRequest(absolute(dataset), sources, workers))

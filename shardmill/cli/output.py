@@ -6,9 +6,9 @@ from typing import Any
 import click
 import msgspec
 
-from shardmill.outcomes import failure_lines, printable, success_line
-from shardmill.progress import say
-from shardmill.tasks.progress import Outcome
+from shardmill.report.outcomes import failure_lines, printable, success_line
+from shardmill.report.progress import say
+from shardmill.tasks.jobs.units import Outcome
 
 
 def print_lines(lines: Iterable[str]) -> None:

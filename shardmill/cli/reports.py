@@ -6,12 +6,12 @@ import msgspec
 
 from shardmill.cli.output import print_json, print_lines
 from shardmill.job import Job, as_status, hindrance, no_worker
-from shardmill.outcomes import count, failure_lines, size, success_line, table_lines
-from shardmill.progress import describe
-from shardmill.storage.files import Failure
-from shardmill.worker.ledger.monitor import Monitor
-from shardmill.worker.ledger.records import Activity, JobStatus
-from shardmill.worker.ledger.server import Server
+from shardmill.report.outcomes import count, failure_lines, size, success_line, table_lines
+from shardmill.report.progress import describe
+from shardmill.storage.inputs import Failure
+from shardmill.worker.queue.ledger.monitor import Monitor
+from shardmill.worker.queue.ledger.records import Activity, JobStatus
+from shardmill.worker.queue.ledger.server import Server
 
 _MOST_LINES = 20
 

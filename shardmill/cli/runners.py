@@ -11,7 +11,7 @@ from shardmill.cli import INTERRUPTED, options
 
 if TYPE_CHECKING:
     from shardmill.job import Job
-    from shardmill.tasks.spec import JobSpec
+    from shardmill.tasks.jobs.spec import JobSpec
 
 queue_options = options.together(
     click.option("--queue", metavar="NAME", help="The queue whose workers are to run it."),
@@ -24,7 +24,7 @@ queue_options = options.together(
 def run_here(spec: JobSpec, output: str, *, as_json: bool) -> int:
     gc.disable()  # Imports make no garbage, and looking for it is a twentieth of the start.
     from shardmill.cli.output import print_outcome
-    from shardmill.progress import follow
+    from shardmill.report.progress import follow
     from shardmill.worker.local import run_locally
 
     gc.freeze()  # Or each forked child would copy every page that its collector visits.
@@ -41,7 +41,7 @@ def enqueue(spec: JobSpec, redis: str | None, *, waits: bool, as_json: bool) -> 
 def announce(job: Job, *, waits: bool, as_json: bool) -> int:
     from shardmill.cli.output import print_json, print_lines
     from shardmill.job import no_worker
-    from shardmill.progress import say
+    from shardmill.report.progress import say
 
     status = job.status()
     standing = f"is on the queue {status.queue}" if status.is_active else f"has ended: {status.state}"
@@ -60,7 +60,7 @@ def announce(job: Job, *, waits: bool, as_json: bool) -> int:
 
 def wait_for(job: Job, timeout: float | None, *, as_json: bool) -> int:
     from shardmill.cli.output import print_outcome
-    from shardmill.progress import follow, say
+    from shardmill.report.progress import follow, say
 
     try:
         return print_outcome(job.id, job.output, follow(job.statuses(timeout)), as_json=as_json)

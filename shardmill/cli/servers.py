@@ -63,8 +63,8 @@ def worker(
     redis: str | None,
 ) -> None:
     """Take units from the queue until SIGTERM or Ctrl-C."""
-    from shardmill.worker.ledger.records import DEFAULT_QUEUE, check_queue
-    from shardmill.worker.ledger.server import Server
+    from shardmill.worker.queue.ledger.records import DEFAULT_QUEUE, check_queue
+    from shardmill.worker.queue.ledger.server import Server
 
     names = [check_queue(name.strip()) for given in queues or [DEFAULT_QUEUE] for name in given.split(",")]
     if heartbeat:
@@ -72,10 +72,10 @@ def worker(
     server = Server(redis)
     server.check()
 
-    from shardmill.worker import logs
     from shardmill.worker.pool import usable_cpus
-    from shardmill.worker.slot import Timing
-    from shardmill.worker.supervisor import Supervisor
+    from shardmill.worker.queue import logs
+    from shardmill.worker.queue.slot import Timing
+    from shardmill.worker.queue.supervisor import Supervisor
 
     logs.configure(as_json=as_json)
     Supervisor(

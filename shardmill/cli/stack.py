@@ -16,8 +16,8 @@ import click
 from celery.platforms import set_pdeathsig
 
 from shardmill.storage.errors import ShardmillError
-from shardmill.worker.ledger.monitor import Monitor
-from shardmill.worker.ledger.server import QueueError, Server
+from shardmill.worker.queue.ledger.monitor import Monitor
+from shardmill.worker.queue.ledger.server import QueueError, Server
 
 _SHARDMILL = [sys.executable, "-P", "-m", "shardmill"]
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

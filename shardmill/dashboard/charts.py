@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardmill.dashboard.jobs import count_states
-from shardmill.worker.ledger.records import Sample
+from shardmill.worker.queue.ledger.records import Sample
 
 _MOST_TILES = 600
 _MOST_STEPS = 60

@@ -8,10 +8,10 @@ import msgspec
 from starlette.exceptions import HTTPException
 
 from shardmill.job import Job, hindrance
-from shardmill.storage.files import Failure
-from shardmill.tasks.progress import PlanSummary
-from shardmill.worker.ledger.monitor import Monitor
-from shardmill.worker.ledger.records import (
+from shardmill.storage.inputs import Failure
+from shardmill.tasks.jobs.units import PlanSummary
+from shardmill.worker.queue.ledger.monitor import Monitor
+from shardmill.worker.queue.ledger.records import (
     Activity,
     Backlog,
     Cause,
@@ -20,7 +20,7 @@ from shardmill.worker.ledger.records import (
     Sample,
     WorkerStatus,
 )
-from shardmill.worker.ledger.server import Server
+from shardmill.worker.queue.ledger.server import Server
 
 Action: TypeAlias = Literal["cancel", "retry", "skip"]
 

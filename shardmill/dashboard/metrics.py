@@ -7,8 +7,8 @@ from typing import Any
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from shardmill.worker.ledger.monitor import Monitor
-from shardmill.worker.ledger.server import QueueError
+from shardmill.worker.queue.ledger.monitor import Monitor
+from shardmill.worker.queue.ledger.server import QueueError
 
 _MOST_JOBS = 1000
 _STATES = ("queued", "running", "committed", "unchanged", "failed", "cancelled")

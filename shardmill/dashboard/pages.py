@@ -12,9 +12,9 @@ from shardmill import __version__
 from shardmill.dashboard import charts
 from shardmill.dashboard.jobs import JOBS_PER_PAGE, count_states
 from shardmill.job import as_status, no_worker
-from shardmill.outcomes import count, printable, size
-from shardmill.progress import describe
-from shardmill.worker.ledger.records import JobStatus
+from shardmill.report.outcomes import count, printable, size
+from shardmill.report.progress import describe
+from shardmill.worker.queue.ledger.records import JobStatus
 
 _MOST_CHARACTERS = 2000
 

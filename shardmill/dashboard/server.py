@@ -13,7 +13,7 @@ from shardmill.dashboard.guard import Guard
 from shardmill.dashboard.site import Site
 from shardmill.storage.errors import UsageError
 from shardmill.storage.stores import absolute, open_store
-from shardmill.worker.ledger.server import Server
+from shardmill.worker.queue.ledger.server import Server
 
 _GRACE_SECONDS = 3
 
@@ -33,7 +33,7 @@ class Dashboard:
         is_read_only: bool,
     ) -> None:
         if location is not None:
-            from shardmill.storage.manifest import load_manifest
+            from shardmill.storage.dataset.manifest import load_manifest
 
             load_manifest(open_store(location := absolute(location)))
         try:

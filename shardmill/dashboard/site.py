@@ -27,7 +27,7 @@ from shardmill.dashboard.jobs import Jobs
 from shardmill.dashboard.metrics import LedgerCollector
 from shardmill.dashboard.pages import Pages
 from shardmill.storage.errors import ShardmillError
-from shardmill.worker.ledger.server import QueueError, Server
+from shardmill.worker.queue.ledger.server import QueueError, Server
 
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
 """Read a committed dataset."""
 
+from shardmill.dataset.concatenation import concat
 from shardmill.dataset.core import Dataset, open
-from shardmill.dataset.joining import concat
 
 __all__ = ["Dataset", "concat", "open"]

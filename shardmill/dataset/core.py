@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardmill.batching.formats import BatchFormat, Dtypes, FormatName, check_names
 from shardmill.dataset import groups
 from shardmill.dataset.display import brief, html_table
 from shardmill.dataset.epoch import pick
-from shardmill.dataset.formats import BatchFormat, Dtypes, FormatName, check_names
-from shardmill.dataset.reader import Reader
+from shardmill.dataset.fetching import RowFetcher
 from shardmill.dataset.snapshot import Snapshot
 from shardmill.dataset.summary import Summary, summarise
 from shardmill.dataset.table import Table
 from shardmill.dataset.view import View
 from shardmill.dataset.windows import Windows
-from shardmill.outcomes import count, printable, table_lines
-from shardmill.storage.decode import split_rows, to_numpy
+from shardmill.report.outcomes import count, printable, table_lines
+from shardmill.storage.columns.decode import split_rows, to_numpy
+from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
-from shardmill.storage.files import some_of
+from shardmill.storage.inputs import some_of
 from shardmill.storage.stores import absolute
-from shardmill.storage.types import SOURCE_COLUMN
 
 _SHOWN_ROWS = 5
 _SHOWN_COLUMNS = 50
@@ -98,12 +98,12 @@ class Dataset(View):
     def to_arrow(self) -> pa.Table:
         """All rows: without a copy, if they are consecutive and in local, uncompressed Arrow."""
         reader = (
-            self._reader if self._reader.table.is_mapped else Reader(self._reader.table, is_one_pass=True)
+            self._reader if self._reader.table.is_mapped else RowFetcher(self._reader.table, is_one_pass=True)
         )
         return pa.Table.from_batches(reader.scan(self._rows, self._columns), self.schema)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        stream = Reader(self._reader.table, is_one_pass=True).scan(self._rows, self._columns)
+        stream = RowFetcher(self._reader.table, is_one_pass=True).scan(self._rows, self._columns)
         return pa.RecordBatchReader.from_batches(self.schema, stream).__arrow_c_stream__(requested_schema)
 
     def to_pandas(self) -> Any:
@@ -152,5 +152,5 @@ class Dataset(View):
 def open(location: str | os.PathLike[str], *, format: FormatName = "numpy", dtype: Dtypes = None) -> Dataset:
     """Open the dataset in a folder or at a URL. This reads only its manifest."""
     table = Table([Snapshot(absolute(location))])
-    dataset = Dataset(Reader(table), range(table.rows), tuple(table.kinds), BatchFormat())
+    dataset = Dataset(RowFetcher(table), range(table.rows), tuple(table.kinds), BatchFormat())
     return dataset.with_format(format, dtype=dtype)

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardmill.dataset.streams import SHUFFLE_BYTES
 from shardmill.dataset.table import Rows, as_array, cut
-from shardmill.storage.arrays import Integers, offsets_of
+from shardmill.storage.columns.arrays import Integers, offsets_of
 from shardmill.storage.errors import UsageError
 
 

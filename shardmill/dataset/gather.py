@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 
 from shardmill.dataset.maps import Maps
 from shardmill.dataset.table import Columns, Rows, Table, locate
-from shardmill.storage import arrays
-from shardmill.storage.decode import Values, allocate, join_complex, object_array, set_real, to_numpy
-from shardmill.storage.types import SOURCE_COLUMN, Enum, Record, Scalar, Tensor, Type, arrow_type
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.decode import Values, allocate, join_complex, object_array, set_real, to_numpy
+from shardmill.storage.columns.types import SOURCE_COLUMN, Enum, Record, Scalar, Tensor, Type, arrow_type
 
 _ADDRESS_SPACE = 1 << 48
 _WIDEST_ITEM = (1 << 63) // _ADDRESS_SPACE  # NumPy refuses an array of 2**63 bytes.

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.dataset.reader import Reader
+from shardmill.dataset.fetching import RowFetcher
 from shardmill.dataset.table import Rows
-from shardmill.storage.arrays import Integers, offsets_of
+from shardmill.storage.columns.arrays import Integers, offsets_of
+from shardmill.storage.columns.types import SOURCE_COLUMN, Enum, Scalar
 from shardmill.storage.errors import UsageError
-from shardmill.storage.types import SOURCE_COLUMN, Enum, Scalar
 
 
-def group_codes(reader: Reader, rows: Rows, column: str) -> tuple[list[Any], Integers]:
+def group_codes(reader: RowFetcher, rows: Rows, column: str) -> tuple[list[Any], Integers]:
     """The column's distinct values, and each row's place among them.
 
     Sources keep their order. Other values are sorted, with None last for the nulls.

@@ -7,8 +7,8 @@ import datasets
 import msgspec
 import pyarrow as pa
 
-from shardmill.storage.conform import conform
-from shardmill.storage.types import TEXT, Enum, List, Ragged, Record, Tensor, Type, arrow_type
+from shardmill.storage.columns.conform import conform
+from shardmill.storage.columns.types import TEXT, Enum, List, Ragged, Record, Tensor, Type, arrow_type
 
 
 def to_huggingface(table: pa.Table, kinds: Mapping[str, Type]) -> datasets.Dataset:

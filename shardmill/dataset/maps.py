@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.dataset.table import Columns, Table
-from shardmill.storage.arrays import Integers
+from shardmill.storage.columns.arrays import Integers
 
 _READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 _MOST_ARRAYS = 1 << 16  # Parsed and kept. They copy no data, but describing each takes about 1 kB.

@@ -6,7 +6,7 @@ Its own full validation would also read every byte of text, and refuse dates tha
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage.arrays import missing, unwrap
+from shardmill.storage.columns.arrays import missing, unwrap
 
 _OFFSETS: dict[type, np.dtype[np.integer]] = {
     **dict.fromkeys((pa.StringArray, pa.BinaryArray, pa.ListArray, pa.MapArray), np.dtype("i4")),

@@ -10,13 +10,13 @@ import msgspec
 from shardmill.dataset.core import open
 from shardmill.dataset.display import brief
 from shardmill.dataset.summary import Summary
-from shardmill.outcomes import count, size, skipped_lines, table_lines
-from shardmill.storage.decode import map_values
-from shardmill.storage.files import Failure, some_of
-from shardmill.storage.manifest import Encoding
-from shardmill.storage.types import Record, Type
-from shardmill.tasks.progress import Role
-from shardmill.tasks.sources.base import Layout
+from shardmill.report.outcomes import count, size, skipped_lines, table_lines
+from shardmill.storage.columns.decode import map_values
+from shardmill.storage.columns.types import Record, Type
+from shardmill.storage.dataset.manifest import Encoding
+from shardmill.storage.inputs import Failure, some_of
+from shardmill.tasks.jobs.units import Role
+from shardmill.tasks.readers.base import Layout
 
 _FIRST_ROWS = 2
 _MOST_LINES = 100

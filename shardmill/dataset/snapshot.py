@@ -12,11 +12,18 @@ import pyarrow as pa
 
 from shardmill.dataset.offsets import check_offsets, has_offsets
 from shardmill.storage import records
-from shardmill.storage.constants import read_constants
+from shardmill.storage.columns.types import SOURCE_COLUMN, Type, part_schema
+from shardmill.storage.dataset.constants import read_constants
+from shardmill.storage.dataset.manifest import (
+    Catalog,
+    Manifest,
+    Part,
+    find_manifest,
+    load_catalog,
+    load_manifest,
+)
 from shardmill.storage.errors import StorageError
-from shardmill.storage.manifest import Catalog, Manifest, Part, find_manifest, load_catalog, load_manifest
 from shardmill.storage.stores import Store, open_store
-from shardmill.storage.types import SOURCE_COLUMN, Type, part_schema
 
 
 class Snapshot:

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.dataset.table import locate
-from shardmill.storage.arrays import Integers, offsets_of, wrap
-from shardmill.tasks.batches import coalesce
-from shardmill.tasks.sources.base import Rows
+from shardmill.storage.columns.arrays import Integers, offsets_of, wrap
+from shardmill.tasks.readers.base import Rows
+from shardmill.tasks.readers.batches import coalesce
 
 SHUFFLE_BYTES = 128 << 20
 PIECE_BYTES = 4 << 20  # A shuffle's buffer is filled and emptied by about this much at a time.

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from shardmill.dataset.display import brief, html_table
-from shardmill.dataset.reader import THREADS, Reader
+from shardmill.dataset.fetching import THREADS, RowFetcher
+from shardmill.dataset.statistics import Statistics, leaves
 from shardmill.dataset.streams import join_small, map_ahead
 from shardmill.dataset.table import Columns, Rows, Table, cut
-from shardmill.outcomes import printable, table_lines
+from shardmill.report.outcomes import printable, table_lines
 from shardmill.storage.errors import UsageError
-from shardmill.storage.statistics import Statistics, leaves
 
 _TOP_VALUES = 5
 _COLUMNS_AT_ONCE = 128  # Each holds a tally of its values until it is described.
@@ -51,7 +51,7 @@ def _measure(
     """Parts are measured in parallel and merged in order, so the result never depends on timing."""
 
     def measure(piece: Rows) -> dict[str, Statistics]:
-        reader = Reader(table, is_one_pass=True)
+        reader = RowFetcher(table, is_one_pass=True)
         found: dict[str, Statistics] = defaultdict(lambda: Statistics(axis))
         blocks = reader.scan(piece, columns) if len(piece) else [reader.arrow(piece, columns)]
         for batch in join_small(blocks, _COLUMN_BYTES * len(columns)):

@@ -11,13 +11,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.dataset.snapshot import Snapshot, without_caches
-from shardmill.storage.arrays import Integers, labels, offsets_of, wrap
-from shardmill.storage.conform import conform_batch
-from shardmill.storage.decode import object_array
-from shardmill.storage.manifest import Part
+from shardmill.storage.columns.arrays import Integers, labels, offsets_of, wrap
+from shardmill.storage.columns.conform import conform_batch
+from shardmill.storage.columns.decode import object_array
+from shardmill.storage.columns.types import SOURCE_COLUMN, SOURCE_FIELD, Enum, Record, Type, part_schema
+from shardmill.storage.columns.unify import unify_schemas
+from shardmill.storage.dataset.manifest import Part
 from shardmill.storage.stores import is_url
-from shardmill.storage.types import SOURCE_COLUMN, SOURCE_FIELD, Enum, Record, Type, part_schema
-from shardmill.storage.unify import unify_schemas
 
 Rows: TypeAlias = range | Integers  # Row numbers. A range has a step of 1.
 Columns: TypeAlias = tuple[str, ...]

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 import numpy as np
 import pyarrow as pa
 
+from shardmill.arguments import parse_size
+from shardmill.batching.formats import BatchFormat, Dtypes, FormatName, check_names
 from shardmill.dataset.epoch import Epoch, pick
-from shardmill.dataset.formats import BatchFormat, Dtypes, FormatName, check_names
-from shardmill.dataset.reader import THREADS, Reader
+from shardmill.dataset.fetching import THREADS, RowFetcher
 from shardmill.dataset.streams import PIECE_BYTES, map_ahead, prefetched, rebatch, take
 from shardmill.dataset.table import Columns, Rows, as_array
-from shardmill.storage.arrays import Integers, offsets_of
-from shardmill.storage.decode import Values, split_rows, to_numpy
+from shardmill.storage.columns.arrays import Integers, offsets_of
+from shardmill.storage.columns.decode import Values, split_rows, to_numpy
+from shardmill.storage.columns.types import Type
+from shardmill.storage.dataset.parts import ROW_GROUP_BYTES
 from shardmill.storage.errors import UsageError
-from shardmill.storage.parts import ROW_GROUP_BYTES
-from shardmill.storage.types import Type
-from shardmill.tasks.spec import parse_size
 
 if TYPE_CHECKING:
     from shardmill.dataset.loader import TorchBatches
@@ -49,7 +49,7 @@ class View:
 
     _length = 1  # The consecutive rows in each item. `_rows` has the first of each.
 
-    def __init__(self, reader: Reader, rows: Rows, columns: Columns, format: BatchFormat) -> None:
+    def __init__(self, reader: RowFetcher, rows: Rows, columns: Columns, format: BatchFormat) -> None:
         self._reader, self._rows, self._columns, self._format = reader, rows, columns, format
 
     def _changed(self, **attributes: Any) -> Self:
@@ -115,7 +115,7 @@ class View:
         return self._items(self._reader, self._pick(numbers))
 
     def __iter__(self) -> Iterator[Any]:
-        reader = Reader(self._reader.table, is_one_pass=isinstance(self._rows, range))
+        reader = RowFetcher(self._reader.table, is_one_pass=isinstance(self._rows, range))
         step = len(self) and min(1024, self._items_in(ROW_GROUP_BYTES))
         for start in range(0, len(self), step or 1):
             yield from self._items(reader, self._rows[start : start + step])
@@ -156,7 +156,7 @@ class View:
             return
         table = self._reader.table
         is_one_pass = not table.is_mapped or (not epoch.shuffle and isinstance(self._rows, range))
-        reader = Reader(table, is_one_pass=True) if is_one_pass else self._reader
+        reader = RowFetcher(table, is_one_pass=True) if is_one_pass else self._reader
         if table.is_mapped:
             threads = min(THREADS, epoch.prefetch) if epoch.size > self._items_in(_THREADED_BYTES) else 1
             read = functools.partial(self._read, reader)
@@ -169,7 +169,7 @@ class View:
         stream = rebatch(itertools.chain.from_iterable(loaded), epoch.size * self._length)
         yield from prefetched(map(self._present, stream), epoch.prefetch)
 
-    def _load(self, reader: Reader, size: int, firsts: Rows) -> Iterator[pa.RecordBatch]:
+    def _load(self, reader: RowFetcher, size: int, firsts: Rows) -> Iterator[pa.RecordBatch]:
         """Read all that some items need now, each row once, and hand them out later."""
         if isinstance(firsts, range) and self._length == 1:
             return iter([reader.arrow(firsts, self._columns)])
@@ -220,7 +220,7 @@ class View:
                 raise IndexError(f"there is no row {number:,} among {len(self):,}")
         return pick(self._rows, numbers.astype(np.int64) % max(1, len(self)))
 
-    def _read(self, reader: Reader, firsts: Rows) -> Any:
+    def _read(self, reader: RowFetcher, firsts: Rows) -> Any:
         if self._format.is_tabular:
             return self._present(reader.arrow(self._spread(firsts), self._columns))
         return self._format.finish(self._prepare(reader.numpy(self._spread(firsts), self._columns)))
@@ -235,7 +235,7 @@ class View:
     def _prepare(self, columns: dict[str, Values]) -> dict[str, Values]:
         return self._format.prepare(columns, self._reader.table.kinds)
 
-    def _items(self, reader: Reader, firsts: Rows) -> list[Any]:
+    def _items(self, reader: RowFetcher, firsts: Rows) -> list[Any]:
         if self._format.is_tabular:
             batch, length = reader.arrow(self._spread(firsts), self._columns), self._length
             return [self._present(batch.slice(at, length)) for at in range(0, len(batch), length)]

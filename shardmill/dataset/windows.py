@@ -5,10 +5,10 @@ import numpy as np
 from shardmill.dataset.epoch import check_at_least
 from shardmill.dataset.table import as_array, locate
 from shardmill.dataset.view import View
-from shardmill.outcomes import count
-from shardmill.storage.arrays import offsets_of
-from shardmill.storage.decode import Values, map_values
-from shardmill.storage.types import SOURCE_COLUMN
+from shardmill.report.outcomes import count
+from shardmill.storage.columns.arrays import offsets_of
+from shardmill.storage.columns.decode import Values, map_values
+from shardmill.storage.columns.types import SOURCE_COLUMN
 
 
 class Windows(View):

@@ -7,14 +7,14 @@ from typing import Any, TypeVar, overload
 
 from msgspec.structs import replace
 
+from shardmill.arguments import Inputs, locate, parse_options
 from shardmill.frame.frame import Frame
 from shardmill.frame.record import Recording
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.frames.expression import Expr, as_expression, col
-from shardmill.tasks.frames.functions import register
-from shardmill.tasks.frames.tree import Step, decode_steps
-from shardmill.tasks.options import RunOptions, Side, WriteOptions
-from shardmill.tasks.spec import Inputs, locate, parse_options
+from shardmill.tasks.jobs.options import RunOptions, Side, WriteOptions
+from shardmill.tasks.query.expression import Expr, as_expression, col
+from shardmill.tasks.query.functions import register
+from shardmill.tasks.query.nodes import Step, decode_steps
 
 __all__ = ["Expr", "Frame", "batch_function", "col", "constant", "read"]
 

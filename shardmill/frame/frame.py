@@ -8,22 +8,23 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import msgspec
 import pyarrow as pa
 
+from shardmill.arguments import Location, make_spec
 from shardmill.frame.record import Combined, Recording
-from shardmill.storage.decode import split_rows
+from shardmill.storage.columns.decode import split_rows
+from shardmill.storage.columns.types import SOURCE_COLUMN, Schema, part_schema
 from shardmill.storage.errors import UsageError
-from shardmill.storage.types import SOURCE_COLUMN, Schema, part_schema
-from shardmill.tasks.frames.expression import Expr
-from shardmill.tasks.frames.functions import BatchFunction, name_of
-from shardmill.tasks.frames.parse import parse
-from shardmill.tasks.frames.tree import Drop, Map, Rename, Select, Set, Where
-from shardmill.tasks.options import ReadOptions
-from shardmill.tasks.spec import JobSpec, Location, make_spec
+from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.query.expression import Expr
+from shardmill.tasks.query.functions import BatchFunction, name_of
+from shardmill.tasks.query.nodes import Drop, Map, Rename, Select, Set, Where
+from shardmill.tasks.query.parse import parse
 
 if TYPE_CHECKING:
+    from shardmill.batching.formats import Dtypes, FormatName
     from shardmill.dataset import Dataset
-    from shardmill.dataset.formats import Dtypes, FormatName
     from shardmill.job import Job
-    from shardmill.tasks.frames.stream import Stream
+    from shardmill.tasks.planning.streaming import Stream
 
 _ROWS_AT_ONCE = 256
 
@@ -160,7 +161,7 @@ class Frame:
 
     def head(self, count: int = 5, *, format: FormatName = "numpy") -> Any:
         """The first rows, as one batch."""
-        from shardmill.dataset.formats import BatchFormat
+        from shardmill.batching.formats import BatchFormat
         from shardmill.frame import rows
 
         return rows.head(self._stream(), count, BatchFormat(format))
@@ -179,7 +180,7 @@ class Frame:
         pad: bool | float = False,
     ) -> Iterator[Any]:
         """One pass over the inputs, in this process. `shuffle` mixes rows within `buffer_size` bytes."""
-        from shardmill.dataset.formats import BatchFormat
+        from shardmill.batching.formats import BatchFormat
         from shardmill.frame import rows
 
         stream = (self if columns is None else self.select(columns))._stream()
@@ -215,7 +216,7 @@ class Frame:
         return make_spec("convert", side.inputs, output, **msgspec.structs.asdict(side.read), **options)
 
     def _stream(self) -> Stream:
-        from shardmill.tasks.frames.stream import Stream
+        from shardmill.tasks.planning.streaming import Stream
 
         return Stream(self._recording.side())
 

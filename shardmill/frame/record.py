@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from shardmill.storage.files import some_of
-from shardmill.tasks.frames.describe import describe_step
-from shardmill.tasks.frames.expression import Expr, as_expression, check_lineage, node_of, row_index, unbound
-from shardmill.tasks.frames.functions import fingerprint_of
-from shardmill.tasks.frames.tree import (
+from shardmill.storage.inputs import some_of
+from shardmill.tasks.jobs.options import ReadOptions, Side
+from shardmill.tasks.query.describe import describe_step
+from shardmill.tasks.query.expression import Expr, as_expression, check_lineage, node_of, row_index, unbound
+from shardmill.tasks.query.functions import fingerprint_of
+from shardmill.tasks.query.nodes import (
     Column,
     Drop,
     Map,
@@ -23,7 +24,6 @@ from shardmill.tasks.frames.tree import (
     Where,
     encode_steps,
 )
-from shardmill.tasks.options import ReadOptions, Side
 
 
 class Combined(NamedTuple):

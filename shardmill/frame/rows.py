@@ -8,13 +8,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmill.dataset.formats import BatchFormat, check_names
+from shardmill.arguments import parse_size
+from shardmill.batching.formats import BatchFormat, check_names
 from shardmill.dataset.streams import SHUFFLE_BYTES, prefetched, rebatch, shuffled
-from shardmill.storage.conform import conform_batch
+from shardmill.storage.columns.conform import conform_batch
+from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
-from shardmill.storage.types import SOURCE_COLUMN
-from shardmill.tasks.frames.stream import Stream, exactly_wider
-from shardmill.tasks.spec import parse_size
+from shardmill.tasks.planning.streaming import Stream, exactly_wider
 
 
 def head(stream: Stream, count: int, form: BatchFormat) -> Any:

@@ -4,10 +4,10 @@ import numpy as np
 
 from shardmill.dataset import Dataset
 from shardmill.dataset.table import as_array
+from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
-from shardmill.storage.types import SOURCE_COLUMN
-from shardmill.tasks.frames.expression import Expr, as_expression, col, node_of, row_index
-from shardmill.tasks.frames.tree import Select, Step, Where
+from shardmill.tasks.query.expression import Expr, as_expression, col, node_of, row_index
+from shardmill.tasks.query.nodes import Select, Step, Where
 
 
 def location_and_steps(dataset: Dataset) -> tuple[str, list[Step]]:

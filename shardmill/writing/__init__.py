@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import shardmill
+from shardmill.arguments import Location, make_spec
 from shardmill.storage.errors import InputError, UsageError
-from shardmill.tasks.spec import Location, make_spec
-from shardmill.tasks.writing import write_batches
+from shardmill.tasks.sinks.streaming import write_batches
 from shardmill.writing.batches import batches_of
 
 if TYPE_CHECKING:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage import arrays
-from shardmill.storage.encode import from_numpy
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.encode import from_numpy
+from shardmill.storage.columns.foreign import adopt, empty_batch, in_slices
 from shardmill.storage.errors import InputError
-from shardmill.storage.foreign import adopt, empty_batch, in_slices
 from shardmill.storage.values import as_numpy, from_records, from_values
-from shardmill.tasks.sources.base import BATCH_BYTES
+from shardmill.tasks.readers.base import BATCH_BYTES
 
 _MOST_ROWS = 1 << 16
 _IMMUTABLE = frozenset([type(None), bool, int, float, str, bytes])

@@ -3,10 +3,10 @@
 import os
 
 from shardmill.storage.errors import UsageError
-from shardmill.storage.stores.base import Blob, Entry, Sink, Store
+from shardmill.storage.stores.base import Blob, Entry, Store, Writable
 from shardmill.storage.stores.posix import PosixStore
 
-__all__ = ["Blob", "Entry", "Sink", "Store", "absolute", "is_url", "open_store"]
+__all__ = ["Blob", "Entry", "Store", "Writable", "absolute", "is_url", "open_store"]
 
 _SCHEMES = ("s3", "gs", "az")
 

@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     stamp: str  # Changes when the content does: a modification time or an ETag.
 
 
-class Sink(Protocol):
+class Writable(Protocol):
     def write(self, data: bytes | memoryview, /) -> object: ...
 
 
@@ -93,7 +93,7 @@ class Store(ABC):
         """The files under a folder, in any order, but for those in subfolders that `enter` declines."""
 
     @abstractmethod
-    def create(self, key: str) -> AbstractContextManager[Sink]:
+    def create(self, key: str) -> AbstractContextManager[Writable]:
         """Stream a file in, replacing any at `key`. An exception abandons it."""
 
     @abstractmethod
@@ -137,5 +137,5 @@ class Store(ABC):
         return nullcontext()
 
     def write(self, key: str, data: bytes) -> None:
-        with self.create(key) as sink:
-            sink.write(data)
+        with self.create(key) as target:
+            target.write(data)

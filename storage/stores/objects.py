@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardmill.storage.errors import ShardmillError, TransientError
-from shardmill.storage.stores.base import Blob, Entry, R, Sink, Store, T
+from shardmill.storage.stores.base import Blob, Entry, R, Store, T, Writable
 from shardmill.storage.stores.clients import connect, explained
 from shardmill.storage.stores.ranges import BLOCK_BYTES, RemoteBlob, concurrently
 
@@ -118,7 +118,7 @@ class ObjectStore(Store):
         return entries, [below.removeprefix(self._prefix) for below in listing["common_prefixes"]]
 
     @contextlib.contextmanager
-    def create(self, key: str) -> Iterator[Sink]:
+    def create(self, key: str) -> Iterator[Writable]:
         with self._request(key) as (client, path):
             writer = sys.modules["obstore"].open_writer(
                 client, path, buffer_size=_UPLOAD_BYTES, max_concurrency=_UPLOADS_AT_ONCE

@@ -11,7 +11,7 @@ from pathlib import Path
 from stat import S_ISDIR
 from typing import TYPE_CHECKING, BinaryIO
 
-from shardmill.storage.stores.base import Blob, Entry, Sink, Store
+from shardmill.storage.stores.base import Blob, Entry, Store, Writable
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -56,7 +56,7 @@ class PosixBlob(Blob):
         self._file.close()
 
 
-class _EagerSink:
+class _EagerFile:
     """Starts the disk on what has been written, so that little is left for `fsync` to wait for."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -141,9 +141,9 @@ class PosixStore(Store):
         _sync_folder(folder)
 
     @contextlib.contextmanager
-    def create(self, key: str) -> Iterator[Sink]:
+    def create(self, key: str) -> Iterator[Writable]:
         with self._draft(self._path(key)) as file:
-            yield _EagerSink(file)
+            yield _EagerFile(file)
             _sync_file(file)
             os.replace(file.name, self._path(key))
 
@@ -205,8 +205,8 @@ def _move(path: str, folder: str, name: str) -> None:
             if error.errno != errno.EXDEV:
                 raise
             # The folder is a mount of its own, or a link to another disk.
-            with open(path, "rb") as file, PosixStore(folder).create(name) as sink:
-                shutil.copyfileobj(file, sink)
+            with open(path, "rb") as file, PosixStore(folder).create(name) as target:
+                shutil.copyfileobj(file, target)
             os.unlink(path)
 
 

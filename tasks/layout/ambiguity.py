@@ -4,10 +4,10 @@ import re
 import shlex
 from collections.abc import Collection, Sequence
 
+from shardmill.storage.columns.types import Record
 from shardmill.storage.errors import UsageError
-from shardmill.storage.types import Record
-from shardmill.tasks.layout.census import Cohort
 from shardmill.tasks.layout.patterns import groups_holding
+from shardmill.tasks.layout.shapes import Cohort
 from shardmill.tasks.layout.siblings import FEW, MOST
 from shardmill.tasks.layout.variables import is_text
 
@@ -55,7 +55,7 @@ def check_lengths(cohorts: Sequence[Cohort], main: str, columns: Collection[str]
 
 
 def check_labels(cohorts: Sequence[Cohort], main: str, columns: Collection[str]) -> None:
-    """For units that would be cut, as only there a label differs from a coordinate."""
+    """For items that would be cut, as only there a label differs from a coordinate."""
     first = cohorts[0]
     for name, member in first.arrays.items():
         if name == main or name not in columns or (member.marks.axis and first.arrays[main].marks.axis):
@@ -79,7 +79,7 @@ def _is_off_by_one(cohort: Cohort, main: str, name: str) -> bool:
 
 
 def _holds_boundaries(cohort: Cohort, *names: str) -> bool:
-    """Whether the longer says where each item of the other begins and ends, and so holds no steps."""
+    """Whether the longer says where each element of the other begins and ends, and so holds no steps."""
     longer = max(names, key=cohort.shape)
     return len(cohort.shape(longer)) == 1 and not _BOUNDARIES.isdisjoint(_words(longer.rpartition("/")[2]))
 
@@ -89,7 +89,7 @@ def _words(name: str) -> list[str]:
 
 
 def _is_mixed_bag(cohort: Cohort, main: str, name: str) -> bool:
-    """Whether much of the unit is of yet other lengths, so that neither choice of rows would suit it."""
+    """Whether much of the item is of yet other lengths, so that neither choice of rows would suit it."""
     slots = {cohort.slot(name), *(cohort.arrays[main].slots or ())}
     others = sum(cohort.nbytes[each] for each in cohort.arrays if cohort.slot(each) not in slots)
     return others > (1 - MOST) * cohort.data_bytes()

@@ -1,11 +1,11 @@
-"""Apply a decision to a form: which members are read how, or why its units do not fit."""
+"""Apply a decision to a form: which members are read how, or why its items do not fit."""
 
 import functools
 from typing import NamedTuple
 
+from shardmill.storage.columns.types import Record, Schema, Type
 from shardmill.storage.errors import InputError
-from shardmill.storage.files import some_of
-from shardmill.storage.types import Record, Schema, Type
+from shardmill.storage.inputs import some_of
 from shardmill.tasks.layout.blocks import EMPTY_SLOT, SINGLE_SLOT, Form, Member, decode_form
 from shardmill.tasks.layout.decision import Decision
 from shardmill.tasks.layout.variables import ANY_MEANING, STORED
@@ -18,11 +18,11 @@ class Assignment(NamedTuple):
     columns: dict[str, int]
     attached: dict[str, int]
     constants: list[int]  # Those that are attached too.
-    rows_slot: int  # Where in a unit's sizes its number of rows is.
+    rows_slot: int  # Where in an item's sizes its number of rows is.
     fault: str
     uneven: tuple[int, ...]  # The column that gives the number of rows, and one that disagrees.
 
-    def check(self, unit: str, sizes: tuple[int, ...]) -> None:
+    def check(self, item: str, sizes: tuple[int, ...]) -> None:
         if not (self.fault or self.uneven):
             return
         fault = self.fault
@@ -35,24 +35,24 @@ class Assignment(NamedTuple):
             fault = (
                 f"{other.name!r} {found}: repair the file, or use --constant {other.name!r} or --rows whole"
             )
-        raise InputError(f"in {unit}, {fault}" if unit else fault)
+        raise InputError(f"in {item}, {fault}" if item else fault)
 
 
 @functools.lru_cache(maxsize=4096)
-def assign(form: bytes, decision: Decision, is_unit: bool = True) -> Assignment:
+def assign(form: bytes, decision: Decision, is_item: bool = True) -> Assignment:
     members = decode_form(form)
-    parts = decision.parts(members, is_unit=is_unit)
+    roles = decision.roles(members, is_item=is_item)
     # Datasets come first, and attributes after them.
     order = sorted(range(len(members)), key=lambda place: members[place].attribute is not None)
-    columns = {decision.column_name(members[place]): place for place in order if parts[place] == "column"}
-    attached = {members[place].name: place for place in order if parts[place] == "attached"}
-    constants = [place for place, part in enumerate(parts) if part in ("attached", "constant")]
+    columns = {decision.column_name(members[place]): place for place in order if roles[place] == "column"}
+    attached = {members[place].name: place for place in order if roles[place] == "attached"}
+    constants = [place for place, role in enumerate(roles) if role in ("attached", "constant")]
     rows_slot, uneven = _rows_slot(members, list(columns.values()), decision)
     fault = (
         _unreadable(members)
         or _other_meaning([members[place] for place in columns.values()], decision)
         or _transposed([members[place] for place in columns.values()], decision)
-        or (_stranger(members, decision) if is_unit else "")
+        or (_stranger(members, decision) if is_item else "")
     )
     return Assignment(members, columns, attached, constants, rows_slot, fault, uneven)
 
@@ -104,7 +104,7 @@ def _stranger(members: Form, decision: Decision) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def unit_schema(form: bytes, decision: Decision, sizes: tuple[int | None, ...]) -> Schema:
+def item_schema(form: bytes, decision: Decision, sizes: tuple[int | None, ...]) -> Schema:
     """None in `sizes` stands for a length that varies."""
     assignment = assign(form, decision)
     members, skipped_axes = assignment.form, 0 if decision.whole else 1

@@ -1,6 +1,6 @@
-"""Units packed so that planning reads only what they have in common, and no more than once.
+"""Items packed so that planning reads only what they have in common, and no more than once.
 
-A unit's *form* says what it holds but for the lengths of the axes, so thousands of units share a few.
+An item's *form* says what it holds but for the lengths of the axes, so thousands of items share a few.
 """
 
 import functools
@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeAlias
 import msgspec
 import pyarrow as pa
 
-from shardmill.storage.types import Type, array_of, nullable
+from shardmill.storage.columns.types import Type, array_of, nullable
 from shardmill.tasks.layout.conventions import load_decoder
+from shardmill.tasks.layout.selection import Selected, Selection
 from shardmill.tasks.layout.variables import Marks, Variable, join_path, name_of
-from shardmill.tasks.layout.wishes import Wish, Wishes
-from shardmill.tasks.sources.tree import Array
+from shardmill.tasks.readers.tree import Array
 
 EMPTY_SLOT, SINGLE_SLOT = 0, 1  # These always stand for the lengths 0 and 1.
 _COMPRESS_FROM_BYTES = 16 << 10
@@ -24,12 +24,12 @@ _COMPRESS_FROM_BYTES = 16 << 10
 class Member(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One variable of a form."""
 
-    path: str  # Within the unit.
+    path: str  # Within the item.
     attribute: str | None
-    slots: tuple[int, ...] | None  # Where in the unit's `sizes` the length of each axis is.
+    slots: tuple[int, ...] | None  # Where in the item's `sizes` the length of each axis is.
     element: Type
     marks: Marks
-    wish: Wish
+    selected: Selected
     problem: str
 
     @property
@@ -38,7 +38,7 @@ class Member(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def is_kept(self) -> bool:
-        return not self.wish.excluded and self.marks.use not in ("bookkeeping", "link")
+        return not self.selected.excluded and self.marks.use not in ("bookkeeping", "link")
 
     @property
     def is_filled_array(self) -> bool:
@@ -55,7 +55,7 @@ class Member(msgspec.Struct, frozen=True, array_like=True, gc=False):
 Form: TypeAlias = tuple[Member, ...]
 
 
-class Unit(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Item(msgspec.Struct, frozen=True, array_like=True, gc=False):
     path: str
     form: int
     sizes: tuple[int, ...]  # The distinct lengths of its axes.
@@ -63,11 +63,11 @@ class Unit(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Block(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Consecutive units of one file."""
+    """Consecutive items of one file."""
 
     forms: list[bytes]
-    units: list[Unit]
-    weights: list[list[int]]  # For each form, the bytes of each member in all these units.
+    items: list[Item]
+    weights: list[list[int]]  # For each form, the bytes of each member in all these items.
     places: bytes  # What only reading needs.
     inflated: int = 0  # The size of `places` before compression, if it is compressed.
 
@@ -76,12 +76,12 @@ class _Place(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     nbytes: int = 0
     chunk_rows: int = 0  # Zero unless the variable is its own stored array.
     place: bytes = b""
-    stored: tuple[int, ...] = ()  # Among its unit's shared arrays.
+    stored: tuple[int, ...] = ()  # Among its item's shared arrays.
     decoder: bytes = b""
 
 
 class Contents(NamedTuple):
-    """A unit, unpacked. Its variables have their whole paths, in the order of its form."""
+    """An item, unpacked. Its variables have their whole paths, in the order of its form."""
 
     path: str
     variables: list[Variable]
@@ -97,23 +97,23 @@ def decode_form(form: bytes) -> Form:
     return _FORM.decode(form)
 
 
-def source_name(file: str, unit: str) -> str:
-    return f"{file}::{unit}" if unit else file
+def source_name(file: str, item: str) -> str:
+    return f"{file}::{item}" if item else file
 
 
 def common_sizes(sizes: Iterable[tuple[int, ...]]) -> tuple[int | None, ...]:
-    """For units of one form: each length that is the same in all of them, and None for the rest."""
+    """For items of one form: each length that is the same in all of them, and None for the rest."""
     return tuple(each[0] if len(set(each)) == 1 else None for each in zip(*sizes, strict=True))
 
 
-def pack(units: Sequence[Contents], wishes: Wishes) -> Block:
+def pack(items: Sequence[Contents], selection: Selection) -> Block:
     forms: dict[Form, int] = {}
     weights: list[list[int]] = []
     packed, places = [], []
-    for path, variables in units:
+    for path, variables in items:
         slots = {0: EMPTY_SLOT, 1: SINGLE_SLOT}
         skip = len(path) + bool(path)
-        form = tuple([_member(variable, variable.path[skip:], slots, wishes) for variable in variables])
+        form = tuple([_member(variable, variable.path[skip:], slots, selection) for variable in variables])
         own = [variable.nbytes * member.is_kept for variable, member in zip(variables, form, strict=True)]
         number = forms.setdefault(form, len(forms))
         if number == len(weights):
@@ -121,20 +121,26 @@ def pack(units: Sequence[Contents], wishes: Wishes) -> Block:
         else:
             weights[number] = list(map(operator.add, weights[number], own))
         nbytes = sum([size for size, member in zip(own, form, strict=True) if not member.problem])
-        packed.append(Unit(path, number, tuple(slots), nbytes))
+        packed.append(Item(path, number, tuple(slots), nbytes))
         places.append(_places(variables))
     data, inflated = encode(places), 0
-    if len(units) > 1 and len(data) > _COMPRESS_FROM_BYTES:
+    if len(items) > 1 and len(data) > _COMPRESS_FROM_BYTES:
         data, inflated = pa.Codec("zstd", 1).compress(data, asbytes=True), len(data)
     return Block([encode(form) for form in forms], packed, weights, data, inflated)
 
 
-def _member(variable: Variable, path: str, slots: dict[int, int], wishes: Wishes) -> Member:
+def _member(variable: Variable, path: str, slots: dict[int, int], selection: Selection) -> Member:
     shape, stored = variable.shape, variable.stored
     axes = shape and tuple([slots.setdefault(size, len(slots)) for size in shape])
     problem = next(filter(None, [array.problem for array in stored]), "")
     return Member(
-        path, variable.attribute, axes, variable.element, variable.marks, wishes.of(variable, path), problem
+        path,
+        variable.attribute,
+        axes,
+        variable.element,
+        variable.marks,
+        selection.of(variable, path),
+        problem,
     )
 
 
@@ -158,14 +164,14 @@ def unpack(block: Block) -> list[Contents]:
     forms = [decode_form(form) for form in block.forms]
     return [
         Contents(
-            unit.path, [_variable(unit, *each, shared) for each in zip(forms[unit.form], places, strict=True)]
+            item.path, [_variable(item, *each, shared) for each in zip(forms[item.form], places, strict=True)]
         )
-        for unit, (places, shared) in zip(block.units, _PLACES.decode(data), strict=True)
+        for item, (places, shared) in zip(block.items, _PLACES.decode(data), strict=True)
     ]
 
 
-def _variable(unit: Unit, member: Member, place: _Place, shared: list[Array]) -> Variable:
-    path, sizes = join_path(unit.path, member.path), unit.sizes
+def _variable(item: Item, member: Member, place: _Place, shared: list[Array]) -> Variable:
+    path, sizes = join_path(item.path, member.path), item.sizes
     shape = member.slots and tuple([sizes[slot] for slot in member.slots])
     described = path, member.attribute, shape, member.element, place.nbytes
     if place.chunk_rows:

@@ -1,4 +1,4 @@
-"""Cut one file into splits: runs of small units, and ranges of the rows of large ones."""
+"""Cut one file into splits: runs of small items, and ranges of the rows of large ones."""
 
 import functools
 import math
@@ -7,15 +7,15 @@ from typing import TypeAlias
 
 import msgspec
 
+from shardmill.storage.columns.types import Record, Schema, Type
+from shardmill.storage.columns.unify import TypeConflict, unify_schemas
 from shardmill.storage.errors import InputError
-from shardmill.storage.types import Record, Schema, Type
-from shardmill.storage.unify import TypeConflict, unify_schemas
-from shardmill.tasks.layout import limits
-from shardmill.tasks.layout.assignment import Assignment, assign, unit_schema
+from shardmill.tasks.layout import row_limits
+from shardmill.tasks.layout.assignment import Assignment, assign, item_schema
 from shardmill.tasks.layout.blocks import (
     Block,
     Contents,
-    Unit,
+    Item,
     common_sizes,
     encode,
     pack,
@@ -24,32 +24,40 @@ from shardmill.tasks.layout.blocks import (
 )
 from shardmill.tasks.layout.decision import Decision
 from shardmill.tasks.layout.nesting import nest
+from shardmill.tasks.layout.selection import Selection
 from shardmill.tasks.layout.survey import Survey
 from shardmill.tasks.layout.variables import Variable
-from shardmill.tasks.layout.wishes import Wishes
-from shardmill.tasks.sources.base import Cut, Split
-from shardmill.tasks.sources.tree import Array, Tree
+from shardmill.tasks.readers.base import Cut, Split
+from shardmill.tasks.readers.tree import Array, Tree
 
 Fields: TypeAlias = tuple[tuple[str, Type], ...]
 
 
-class Portion(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+class TreeSplit(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """What one split reads."""
 
     block: Block
-    is_outside: bool = False  # The block is what lies outside the file's units.
-    attached: Block | None = None  # From outside the units, to repeat on their rows.
-    rows: tuple[int, int] | None = None  # Of the block's one unit, if not all of them.
+    is_outside: bool = False  # The block is what lies outside the file's items.
+    attached: Block | None = None  # From outside the items, to repeat on their rows.
+    rows: tuple[int, int] | None = None  # Of the block's one item, if not all of them.
 
 
 class Cutter:
-    def __init__(self, file: str, decision: Decision, size: int, wishes: Wishes, tree: type[Tree]) -> None:
-        self._file, self._decision, self._size, self._wishes, self._tree = file, decision, size, wishes, tree
+    def __init__(
+        self, file: str, decision: Decision, size: int, selection: Selection, tree: type[Tree]
+    ) -> None:
+        self._file, self._decision, self._size, self._selection, self._tree = (
+            file,
+            decision,
+            size,
+            selection,
+            tree,
+        )
         self._attached: list[Variable] = []
         self._attached_block: Block | None = None
 
     def cut(self, survey: Survey, *, nested: bool) -> Cut:
-        if self._decision.units:
+        if self._decision.items:
             extra, last = self._outside(survey)
             blocks = survey.blocks
         else:
@@ -58,57 +66,57 @@ class Cutter:
         return Cut(_finish(self._schema(blocks), extra, nested), splits + last)
 
     def _outside(self, survey: Survey) -> tuple[Fields, list[Split]]:
-        """The columns that what is outside the units adds, and the split for its constants."""
-        block, unit = survey.outside, survey.outside.units[0]
+        """The columns that what is outside the items adds, and the split for its constants."""
+        block, item = survey.outside, survey.outside.items[0]
         assignment = assign(block.forms[0], self._decision, False)
-        assignment.check("", unit.sizes)
+        assignment.check("", item.sizes)
         form = assignment.form
         if not survey.blocks and any(member.is_filled_array for member in form):
             raise InputError(
-                f"unlike the others, it has nothing that matches {self._decision.units}: convert it apart"
+                f"unlike the others, it has nothing that matches {self._decision.items}: convert it apart"
             )
-        if assignment.attached or unit.nbytes > limits.MAX_ROW_CELLS:
+        if assignment.attached or item.nbytes > row_limits.MAX_ROW_CELLS:
             variables = unpack(block)[0].variables
             for place in assignment.constants:
-                limits.check_constant(variables[place])
+                row_limits.check_constant(variables[place])
             self._attached = [variables[place] for place in assignment.attached.values()]
-            self._attached_block = pack([Contents("", self._attached)], self._wishes)
-        columns = tuple((name, form[place].type(unit.sizes)) for name, place in assignment.attached.items())
+            self._attached_block = pack([Contents("", self._attached)], self._selection)
+        columns = tuple((name, form[place].type(item.sizes)) for name, place in assignment.attached.items())
         if survey.blocks and not assignment.constants:
             return columns, []
-        return columns, [Split([self._file], unit.nbytes, 0, 0, encode(Portion(block, is_outside=True)))]
+        return columns, [Split([self._file], item.nbytes, 0, 0, encode(TreeSplit(block, is_outside=True)))]
 
     def _schema(self, blocks: Sequence[Block]) -> Schema:
-        """Units with no rows have no say, unless none has any."""
-        found: dict[tuple[bool, bytes], list[Unit]] = {}
+        """Items with no rows have no say, unless none has any."""
+        found: dict[tuple[bool, bytes], list[Item]] = {}
         for block in blocks:
             slots = [assign(form, self._decision).rows_slot for form in block.forms]
-            for unit in block.units:
-                found.setdefault((unit.sizes[slots[unit.form]] > 0, block.forms[unit.form]), []).append(unit)
+            for item in block.items:
+                found.setdefault((item.sizes[slots[item.form]] > 0, block.forms[item.form]), []).append(item)
         has_rows = any(key[0] for key in found)
         schemas: dict[Schema, str] = {}
-        for (is_filled, form), units in found.items():
+        for (is_filled, form), items in found.items():
             if is_filled == has_rows:
-                sizes = units[0].sizes if len(units) == 1 else common_sizes({unit.sizes for unit in units})
-                schemas.setdefault(unit_schema(form, self._decision, sizes), units[0].path)
+                sizes = items[0].sizes if len(items) == 1 else common_sizes({item.sizes for item in items})
+                schemas.setdefault(item_schema(form, self._decision, sizes), items[0].path)
         return next(iter(schemas)) if len(schemas) == 1 else _unify(schemas)
 
     def _splits(self, block: Block) -> Iterator[Split]:
         assignments = [assign(form, self._decision) for form in block.forms]
-        for unit in block.units:
-            assignments[unit.form].check(unit.path, unit.sizes)
-        rows = [unit.sizes[assignments[unit.form].rows_slot] for unit in block.units]
-        nbytes = sum(unit.nbytes for unit in block.units)
+        for item in block.items:
+            assignments[item.form].check(item.path, item.sizes)
+        rows = [item.sizes[assignments[item.form].rows_slot] for item in block.items]
+        nbytes = sum(item.nbytes for item in block.items)
         attaches = self._attached or any(assignment.attached for assignment in assignments)
-        if nbytes <= min(self._size, limits.MAX_ROW_CELLS) and not attaches:
-            sources = [source_name(self._file, unit.path) for unit in block.units]
-            yield Split(sources, nbytes, sum(rows), 0, encode(Portion(block)))
+        if nbytes <= min(self._size, row_limits.MAX_ROW_CELLS) and not attaches:
+            sources = [source_name(self._file, item.path) for item in block.items]
+            yield Split(sources, nbytes, sum(rows), 0, encode(TreeSplit(block)))
             return
         run: list[Contents] = []
         run_rows = run_bytes = 0
-        for unit, contents, count in zip(block.units, unpack(block), rows, strict=True):
-            assignment = assignments[unit.form]
-            nbytes = unit.nbytes + count * self._check_row(contents, assignment)
+        for item, contents, count in zip(block.items, unpack(block), rows, strict=True):
+            assignment = assignments[item.form]
+            nbytes = item.nbytes + count * self._check_row(contents, assignment)
             if run and run_bytes + nbytes > self._size:
                 yield self._split(run, run_bytes, run_rows)
                 run, run_rows, run_bytes = [], 0, 0
@@ -120,27 +128,27 @@ class Cutter:
         if run:
             yield self._split(run, run_bytes, run_rows)
 
-    def _check_row(self, unit: Contents, assignment: Assignment) -> int:
+    def _check_row(self, item: Contents, assignment: Assignment) -> int:
         """Refuse a row or a constant that is too large, and return the bytes attached to each row."""
-        columns = [unit.variables[place] for place in assignment.columns.values()]
-        attached = [*self._attached, *(unit.variables[place] for place in assignment.attached.values())]
+        columns = [item.variables[place] for place in assignment.columns.values()]
+        attached = [*self._attached, *(item.variables[place] for place in assignment.attached.values())]
         if self._decision.whole:
-            limits.check_row([], columns + attached)
+            row_limits.check_row([], columns + attached)
         else:
-            limits.check_row(columns, attached)
+            row_limits.check_row(columns, attached)
         for place in assignment.constants:
-            limits.check_constant(unit.variables[place])
+            row_limits.check_constant(item.variables[place])
         return sum(variable.nbytes for variable in attached)
 
-    def _split(self, units: list[Contents], nbytes: int, rows: int, start: int | None = None) -> Split:
+    def _split(self, items: list[Contents], nbytes: int, rows: int, start: int | None = None) -> Split:
         span = None if start is None else (start, start + rows)
-        portion = Portion(pack(units, self._wishes), False, self._attached_block, span)
-        sources = [source_name(self._file, unit.path) for unit in units]
-        return Split(sources, nbytes, rows, start or 0, encode(portion))
+        tree_split = TreeSplit(pack(items, self._selection), False, self._attached_block, span)
+        sources = [source_name(self._file, item.path) for item in items]
+        return Split(sources, nbytes, rows, start or 0, encode(tree_split))
 
-    def _ranges(self, unit: Contents, assignment: Assignment, rows: int, nbytes: int) -> Iterator[Split]:
+    def _ranges(self, item: Contents, assignment: Assignment, rows: int, nbytes: int) -> Iterator[Split]:
         """Cut at the edges of the chunks of the largest column. Only the first range has the constants."""
-        columns = [unit.variables[place] for place in assignment.columns.values()]
+        columns = [item.variables[place] for place in assignment.columns.values()]
         chunk = chunk_rows(columns)
         step = math.ceil(rows / (math.ceil(nbytes / self._size) * chunk)) * chunk
         for start in range(0, rows, step):
@@ -148,9 +156,9 @@ class Cutter:
             narrowed: dict[Array, Array] = {}
             variables = [self._narrow(variable, start, stop, narrowed) for variable in columns]
             others = assignment.attached.values() if start else assignment.constants
-            variables += (unit.variables[place] for place in others)
+            variables += (item.variables[place] for place in others)
             yield self._split(
-                [Contents(unit.path, variables)], nbytes * (stop - start) // rows, stop - start, start
+                [Contents(item.path, variables)], nbytes * (stop - start) // rows, stop - start, start
             )
 
     def _narrow(self, variable: Variable, start: int, stop: int, done: dict[Array, Array]) -> Variable:
@@ -173,17 +181,17 @@ def _keeps_rows(variable: Variable) -> bool:
 
 
 def _unify(schemas: dict[Schema, str]) -> Schema:
-    """`schemas` has a unit that has each."""
+    """`schemas` has an item that has each."""
     try:
         return unify_schemas(schemas)
     except TypeConflict as conflict:
-        units = {
-            kind: unit
-            for schema, unit in reversed(schemas.items())
+        items = {
+            kind: item
+            for schema, item in reversed(schemas.items())
             for name, kind in schema.fields
             if conflict.column == name or conflict.column.startswith(f"{name}.")
         }
-        found = " but ".join(f"{kind} in {unit}" for kind, unit in reversed(list(units.items())[-3:]))
+        found = " but ".join(f"{kind} in {item}" for kind, item in reversed(list(items.items())[-3:]))
         raise InputError(
             f"{conflict.column!r} is {found}, and no type is exact for all: "
             "--exclude it, or make it a --constant"
@@ -192,10 +200,10 @@ def _unify(schemas: dict[Schema, str]) -> Schema:
 
 @functools.lru_cache(maxsize=1024)
 def _finish(schema: Schema, attached: Fields, nested: bool) -> Schema:
-    """A unit's own column hides one of the same name from outside it."""
+    """An item's own column hides one of the same name from outside it."""
     columns = dict(schema.fields)
     columns |= {name: kind for name, kind in attached if name not in columns}
     if nested:
-        limits.check_nesting(columns)
+        row_limits.check_nesting(columns)
         columns = nest(columns, Record.of)
     return Record.of(columns)

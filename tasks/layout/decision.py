@@ -9,42 +9,42 @@ from shardmill.tasks.layout.blocks import Form, Member
 from shardmill.tasks.layout.patterns import Pattern
 from shardmill.tasks.layout.variables import STORED
 
-Part: TypeAlias = Literal["column", "attached", "constant", "excluded"]
+RoleKind: TypeAlias = Literal["column", "attached", "constant", "excluded"]
 
 
 class Decision(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """It holds names alone, so it stays the same as files of a known kind come and go."""
 
-    units: Pattern = Pattern()
-    whole: bool = False  # A unit is one row, and is not cut along its first axis.
-    mains: tuple[str, ...] = ()  # A unit that has arrays but none of these does not belong.
+    items: Pattern = msgspec.field(default=Pattern(), name="units")  # Datasets store it by that name.
+    whole: bool = False  # An item is one row, and is not cut along its first axis.
+    mains: tuple[str, ...] = ()  # An item that has arrays but none of these does not belong.
     columns: frozenset[str] = frozenset()  # The datasets that are cut.
     table: str = ""  # How the names of all those begin, which their columns do without.
     demoted: frozenset[str] = frozenset()  # Attributes that would be columns if one type held them.
     meanings: tuple[tuple[str, str], ...] = ()  # Of the columns that are not plain values.
-    axes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # Of the columns that name several, as most units do.
+    axes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # Of the columns that name several, as most items do.
 
     @property
     def undecoded(self) -> frozenset[str]:
         return frozenset(name for name, meaning in self.meanings if meaning == STORED)
 
-    def parts(self, form: Form, *, is_unit: bool) -> list[Part]:
-        """The part that each member plays. What lies outside every unit is never a column."""
+    def roles(self, form: Form, *, is_item: bool) -> list[RoleKind]:
+        """The role that each member plays. What lies outside every item is never a column."""
         datasets = {member.path for member in form if member.attribute is None}
-        return [self._part(member, is_unit, member.path in datasets) for member in form]
+        return [self._role(member, is_item, member.path in datasets) for member in form]
 
-    def _part(self, member: Member, is_unit: bool, is_on_dataset: bool) -> Part:
+    def _role(self, member: Member, is_item: bool, is_on_dataset: bool) -> RoleKind:
         if not member.is_kept:
             return "excluded"
-        if is_unit and not member.wish.constant and self._is_column(member, is_on_dataset):
+        if is_item and not member.selected.constant and self._is_column(member, is_on_dataset):
             return "column"
-        return "attached" if member.wish.attached else "constant"
+        return "attached" if member.selected.attached else "constant"
 
     def _is_column(self, member: Member, is_on_dataset: bool) -> bool:
         if member.attribute is None:
             return self.whole or (member.name in self.columns and member.slots is not None)
-        # A dataset's attributes describe its values. Those of a unit's groups are fields of its record.
-        is_field = not member.path or (bool(self.units) and not is_on_dataset)
+        # A dataset's attributes describe its values. Those of an item's groups are fields of its record.
+        is_field = not member.path or (bool(self.items) and not is_on_dataset)
         return self.whole and is_field and member.name not in self.demoted
 
     def column_name(self, member: Member) -> str:

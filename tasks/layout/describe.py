@@ -4,14 +4,14 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 
-from shardmill.storage.files import some_of
-from shardmill.storage.types import Type
+from shardmill.storage.columns.types import Type
+from shardmill.storage.inputs import some_of
 from shardmill.tasks.layout.blocks import Member
-from shardmill.tasks.layout.census import Cohort
-from shardmill.tasks.layout.decision import Decision, Part
+from shardmill.tasks.layout.decision import Decision, RoleKind
 from shardmill.tasks.layout.patterns import NUMBER, groups_holding, template
+from shardmill.tasks.layout.shapes import Cohort
 from shardmill.tasks.layout.variables import common_type
-from shardmill.tasks.sources.base import Role
+from shardmill.tasks.readers.base import Role
 
 _ROLES_IN_FULL = 256  # Beyond this many, names that differ only in their numbers share a role.
 _MOST_ROLES = 4096
@@ -19,7 +19,7 @@ _MOST_LINK_NOTES = 8
 _FIELD = re.compile("_[0-9]+_")  # PyTables has marks for each field of a table.
 
 Seen = list[tuple[Cohort, Member]]
-Key = tuple[str, Part, bool]  # A name, its part, and whether it is within a unit.
+Key = tuple[str, RoleKind, bool]  # A name, its role, and whether it is within an item.
 
 
 def sentence(decision: Decision, cohorts: Sequence[Cohort]) -> str:
@@ -28,17 +28,17 @@ def sentence(decision: Decision, cohorts: Sequence[Cohort]) -> str:
         if any(not each.path for cohort in cohorts for each in cohort.datasets.values())
         else "group"
     )
-    unit = f"{kind} matching {decision.units}" if decision.units else "file"
-    if not any("column" in decision.parts(cohort.members, is_unit=True) for cohort in cohorts):
-        return f"There are no rows, as no {unit} holds any data."
+    item = f"{kind} matching {decision.items}" if decision.items else "file"
+    if not any("column" in decision.roles(cohort.members, is_item=True) for cohort in cohorts):
+        return f"There are no rows, as no {item} holds any data."
     if decision.whole:
-        return f"A row is one whole {unit}."
+        return f"A row is one whole {item}."
     columns = {
         name: each for cohort in cohorts for name, each in cohort.arrays.items() if name in decision.columns
     }
     names = sorted(columns, key=lambda name: name not in decision.mains)
     listed = some_of([decision.column_name(columns[name]) for name in names])
-    marks, where = columns[names[0]].marks, f", in each {unit}" if decision.units else ""
+    marks, where = columns[names[0]].marks, f", in each {item}" if decision.items else ""
     if marks.axis:
         return f"A row is one slice along the dimension {marks.axis!r} of {listed}{where}."
     if marks.label and decision.table:
@@ -47,8 +47,8 @@ def sentence(decision: Decision, cohorts: Sequence[Cohort]) -> str:
 
 
 def other_readings(decision: Decision, cohorts: Sequence[Cohort]) -> list[str]:
-    """A few like groups with names of their own are not taken for units, but may be meant as such."""
-    if decision.units or not cohorts or not (main := cohorts[0].main):
+    """A few like groups with names of their own are not taken for items, but may be meant as such."""
+    if decision.items or not cohorts or not (main := cohorts[0].main):
         return []
     if not (pattern := groups_holding(main, cohorts[0].datasets.keys() - decision.columns)):
         return []
@@ -62,25 +62,25 @@ def collapsed(name: str) -> str:
     return template(name).replace(NUMBER, "*")
 
 
-def roles(decision: Decision, units: Sequence[Cohort], outside: Sequence[Cohort]) -> list[Role]:
+def roles(decision: Decision, items: Sequence[Cohort], outside: Sequence[Cohort]) -> list[Role]:
     seen: dict[Key, Seen] = {}
-    for cohorts, is_unit in ((units, True), (outside, False)):
+    for cohorts, is_item in ((items, True), (outside, False)):
         for cohort in cohorts:
-            for member, part in zip(
-                cohort.members, decision.parts(cohort.members, is_unit=is_unit), strict=True
+            for member, role in zip(
+                cohort.members, decision.roles(cohort.members, is_item=is_item), strict=True
             ):
-                name = decision.column_name(member) if part == "column" else member.name
-                seen.setdefault((name, part, is_unit), []).append((cohort, member))
-    # A column that has no value in some unit is still one thing.
+                name = decision.column_name(member) if role == "column" else member.name
+                seen.setdefault((name, role, is_item), []).append((cohort, member))
+    # A column that has no value in some item is still one thing.
     seen = {
         key: each
         for key, each in seen.items()
         if key[1] != "constant" or (key[0], "column", key[2]) not in seen
     }
     seen = _merge(seen, _bookkeeping_name)
-    if sum(part in ("constant", "excluded") for _, part, _ in seen) > _ROLES_IN_FULL:
+    if sum(role in ("constant", "excluded") for _, role, _ in seen) > _ROLES_IN_FULL:
         seen = _merge(seen, _numbered_name)
-    found = [_role(name, part, is_unit, each, decision) for (name, part, is_unit), each in seen.items()]
+    found = [_role(name, role, is_item, each, decision) for (name, role, is_item), each in seen.items()]
     columns = [role for role in found if role.role == "column"]
     others = sorted(
         (role for role in found if role.role != "column"), key=lambda role: (role.role, "@" in role.name)
@@ -94,43 +94,43 @@ def roles(decision: Decision, units: Sequence[Cohort], outside: Sequence[Cohort]
     return columns + others[:_MOST_ROLES] + summaries
 
 
-def _bookkeeping_name(name: str, part: Part, member: Member) -> str:
+def _bookkeeping_name(name: str, role: RoleKind, member: Member) -> str:
     is_mark = member.attribute is not None and member.marks.use == "bookkeeping"
     return f"*@{_FIELD.sub('_*_', member.attribute or '')}" if is_mark else name
 
 
-def _numbered_name(name: str, part: Part, member: Member) -> str:
-    return collapsed(name) if part in ("constant", "excluded") else name
+def _numbered_name(name: str, role: RoleKind, member: Member) -> str:
+    return collapsed(name) if role in ("constant", "excluded") else name
 
 
-def _merge(seen: dict[Key, Seen], shared_name: Callable[[str, Part, Member], str]) -> dict[Key, Seen]:
+def _merge(seen: dict[Key, Seen], shared_name: Callable[[str, RoleKind, Member], str]) -> dict[Key, Seen]:
     families: dict[Key, list[str]] = {}
-    for (name, part, is_unit), found in seen.items():
-        families.setdefault((shared_name(name, part, found[0][1]), part, is_unit), []).append(name)
+    for (name, role, is_item), found in seen.items():
+        families.setdefault((shared_name(name, role, found[0][1]), role, is_item), []).append(name)
     return {
-        (shared if len(names) > 1 else names[0], part, is_unit): [
-            each for name in names for each in seen[name, part, is_unit]
+        (shared if len(names) > 1 else names[0], role, is_item): [
+            each for name in names for each in seen[name, role, is_item]
         ]
-        for (shared, part, is_unit), names in families.items()
+        for (shared, role, is_item), names in families.items()
     }
 
 
-def _role(name: str, part: Part, is_unit: bool, seen: Seen, decision: Decision) -> Role:
+def _role(name: str, role: RoleKind, is_item: bool, seen: Seen, decision: Decision) -> Role:
     member = seen[0][1]
     notes = [next(filter(None, (each.marks.note for _, each in seen)), "")]
-    if part == "excluded":
+    if role == "excluded":
         is_mention = member.slots is None and not member.is_kept
-        why = "as asked" if member.wish.excluded and not notes[0] else notes[0]
-        why = why if is_unit else f"{why}; of the file"
-        return Role(name, part, "" if is_mention else _type(seen, 0), why)
-    if part == "attached":
+        why = "as asked" if member.selected.excluded and not notes[0] else notes[0]
+        why = why if is_item else f"{why}; of the file"
+        return Role(name, role, "" if is_mention else _type(seen, 0), why)
+    if role == "attached":
         notes.append("a constant, repeated on each row")
-    elif not is_unit:
+    elif not is_item:
         notes.append("of the file")
     elif name in decision.demoted:
         notes.append("not a column, as no one type holds all its values")
-    kind = _type(seen, part == "column" and not decision.whole)
-    return Role(name, "constant" if part == "constant" else "column", kind, "; ".join(filter(None, notes)))
+    kind = _type(seen, role == "column" and not decision.whole)
+    return Role(name, "constant" if role == "constant" else "column", kind, "; ".join(filter(None, notes)))
 
 
 def _type(seen: Seen, skipped_axes: int) -> str:
@@ -144,7 +144,7 @@ def notes(cohorts: Iterable[Cohort]) -> list[str]:
     """The conventions that were applied, and the links that were not followed."""
     applied: dict[str, dict[str, dict[str, None]]] = {}
     links: dict[str, None] = {}
-    for member in (member for cohort in cohorts for member in cohort.members if not member.wish.excluded):
+    for member in (member for cohort in cohorts for member in cohort.members if not member.selected.excluded):
         marks = member.marks
         if marks.use == "link":
             links[f"{member.name} is {marks.note}."] = None

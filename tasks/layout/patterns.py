@@ -1,4 +1,4 @@
-"""Which groups or datasets of a file are its units."""
+"""Which groups or datasets of a file are its items."""
 
 import fnmatch
 import functools
@@ -18,10 +18,10 @@ _NUMBER = re.compile(rf"(?:{_UUID}|(?:(?<![0-9A-Za-z])-)?[0-9]++(?:\.[0-9]++)?)"
 
 
 class Pattern(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, cache_hash=True):
-    """One glob for each level of the tree. With none, the unit is the file."""
+    """One glob for each level of the tree. With none, the item is the file."""
 
     segments: tuple[str, ...] = ()
-    but: frozenset[str] = frozenset()  # Paths that match, yet are unlike the units.
+    but: frozenset[str] = frozenset()  # Paths that match, yet are unlike the items.
 
     @classmethod
     def parse(cls, text: str | None) -> "Pattern":
@@ -37,16 +37,16 @@ class Pattern(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, 
     def __str__(self) -> str:
         return "/".join(self.segments).replace(NUMBER, "*")
 
-    def unit_of(self, path: str) -> str | None:
-        """The unit that a path is in."""
+    def item_of(self, path: str) -> str | None:
+        """The item that a path is in."""
         names = path.split("/", len(self.segments))[: len(self.segments)]
         if not path or len(names) < len(self.segments):
             return None
         for name, segment in zip(names, self.segments, strict=True):
             if not (segment == "*" or name == segment or _compiled(segment).match(name)):
                 return None
-        unit = "/".join(names)
-        return None if unit in self.but else unit
+        item = "/".join(names)
+        return None if item in self.but else item
 
 
 @functools.lru_cache(maxsize=256)

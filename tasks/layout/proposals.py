@@ -1,12 +1,12 @@
-"""From the units that each probe guessed, the patterns worth trying on all the files."""
+"""From the items that each probe guessed, the patterns worth trying on all the files."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from shardmill.storage.types import MAX_COLUMNS
+from shardmill.storage.columns.types import MAX_COLUMNS
 from shardmill.tasks.layout.blocks import Member, decode_form
-from shardmill.tasks.layout.census import Cohort, count_forms
 from shardmill.tasks.layout.patterns import Pattern, generalise, literal
+from shardmill.tasks.layout.shapes import Cohort, count_forms
 from shardmill.tasks.layout.siblings import MOST
 from shardmill.tasks.layout.survey import Survey, SurveyedFile
 
@@ -38,13 +38,13 @@ def sibling_patterns(files: Sequence[SurveyedFile]) -> Iterator[Pattern]:
 def _only_child(file: Cohort, segments: tuple[str, ...]) -> Pattern | None:
     """A file that has just one of the siblings could not tell that it is one."""
     names = (file.main or "").split("/")[: len(segments)]
-    if len(names) == len(segments) and Pattern(segments[-1:]).unit_of(names[-1]):
+    if len(names) == len(segments) and Pattern(segments[-1:]).item_of(names[-1]):
         return Pattern((*literal(names[:-1]), segments[-1]))
     return None
 
 
-def unlike_units(cohorts: Sequence[Cohort], surveys: Sequence[Survey]) -> frozenset[str]:
-    """Units that have no dataset that most have. A probe that saw only some of them could not tell."""
+def unlike_items(cohorts: Sequence[Cohort], surveys: Sequence[Survey]) -> frozenset[str]:
+    """Items that have no dataset that most have. A probe that saw only some of them could not tell."""
     holders = Counter[tuple[str, int]]()
     for cohort in cohorts:
         holders.update(dict.fromkeys(_datasets(cohort), cohort.count))
@@ -53,15 +53,15 @@ def unlike_units(cohorts: Sequence[Cohort], surveys: Sequence[Survey]) -> frozen
     unlike = {cohort.form for cohort in cohorts if usual and usual.isdisjoint(_datasets(cohort))}
     blocks = (block for survey in surveys for block in survey.blocks if unlike.intersection(block.forms))
     return frozenset(
-        unit.path for block in blocks for unit in block.units if block.forms[unit.form] in unlike
+        item.path for block in blocks for item in block.items if block.forms[item.form] in unlike
     )
 
 
-def hold_most(units: Sequence[Cohort], surveys: Sequence[Survey]) -> bool:
-    """Whether most files have units, which hold nearly all the bytes of those that do."""
+def hold_most(items: Sequence[Cohort], surveys: Sequence[Survey]) -> bool:
+    """Whether most files have items, which hold nearly all the bytes of those that do."""
     having = [("", [survey.outside]) for survey in surveys if survey.blocks]
     lacking = count_forms(("", [survey.outside]) for survey in surveys if not survey.blocks)
-    inside = sum(cohort.data_bytes() for cohort in units)
+    inside = sum(cohort.data_bytes() for cohort in items)
     outside = sum(cohort.data_bytes(with_text=False) for cohort in count_forms(having))
     others = sum(cohort.count for cohort in lacking if cohort.data_bytes())
     return inside > 0 and len(having) >= others and inside >= MOST * (inside + outside)
@@ -70,7 +70,7 @@ def hold_most(units: Sequence[Cohort], surveys: Sequence[Survey]) -> bool:
 def are_wide_tables(surveys: Sequence[Survey]) -> bool:
     """Whether a crowd is 1-D datasets of one length in each file, and few enough to be its columns."""
     for survey in surveys:
-        if sum(len(block.units) for block in survey.blocks) > MAX_COLUMNS:
+        if sum(len(block.items) for block in survey.blocks) > MAX_COLUMNS:
             return False
         lengths = Counter[int]()
         for block in survey.blocks:
@@ -78,7 +78,7 @@ def are_wide_tables(surveys: Sequence[Survey]) -> bool:
             slots = [each.slots[0] for each in firsts if _is_bare_series(each) and each.slots]
             if len(slots) < len(firsts):
                 return False
-            lengths.update(unit.sizes[slots[unit.form]] for unit in block.units)
+            lengths.update(item.sizes[slots[item.form]] for item in block.items)
         # A few of them may be constants.
         if max(lengths.values(), default=0) < 0.99 * lengths.total():
             return False
@@ -90,7 +90,7 @@ def _is_bare_series(member: Member) -> bool:
 
 
 def _datasets(cohort: Cohort) -> list[tuple[str, int]]:
-    """A unit that is itself a dataset has no name for it, so there its rank must do."""
+    """An item that is itself a dataset has no name for it, so there its rank must do."""
     return [(each.path, 0 if each.path else len(each.slots or ())) for each in cohort.datasets.values()]
 
 
@@ -109,9 +109,9 @@ def wrapper_pattern(files: Sequence[Cohort]) -> Pattern:
     pattern = generalise([Pattern(literal(name.split("/")[:depth])) for name in mains])
     for file in files:
         main = file.main or ""
-        beside = (name for name in file.arrays if pattern.unit_of(name) != pattern.unit_of(main))
+        beside = (name for name in file.arrays if pattern.item_of(name) != pattern.item_of(main))
         if any(file.slot(name) == file.slot(main) for name in beside):
             return Pattern()  # These are optional columns of one table.
-    matching = {pattern.unit_of(member.path) for file in files for member in file.members}
-    others = matching - {pattern.unit_of(name) for name in mains}
+    matching = {pattern.item_of(member.path) for file in files for member in file.members}
+    others = matching - {pattern.item_of(name) for name in mains}
     return Pattern(pattern.segments, frozenset(filter(None, others)))

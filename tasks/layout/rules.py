@@ -1,4 +1,4 @@
-"""Decide, over all units, whether one is a row or is cut into rows, and which datasets are columns."""
+"""Decide, over all items, whether one is a row or is cut into rows, and which datasets are columns."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shardmill.storage.types import Type
+from shardmill.storage.columns.types import Type
 from shardmill.tasks.layout import ambiguity
 from shardmill.tasks.layout.blocks import SINGLE_SLOT
-from shardmill.tasks.layout.census import Cohort
 from shardmill.tasks.layout.decision import Decision
+from shardmill.tasks.layout.shapes import Cohort
 from shardmill.tasks.layout.siblings import FEW, MOST
 from shardmill.tasks.layout.variables import common_type, is_text
 
-_RELATED_SHARE = 0.25  # Of a unit's bytes, which another must have too if they are of one kind.
+_RELATED_SHARE = 0.25  # Of an item's bytes, which another must have too if they are of one kind.
 _DECLARED_SHARE = 0.5  # Enough for rows along a dimension that the file names.
 
 
@@ -72,7 +72,7 @@ def as_whole(cohorts: Sequence[Cohort], decision: Decision) -> Decision:
     decision = replace(decision, whole=True)
     types: dict[str, set[Type]] = {}
     for cohort in cohorts:
-        for member, part in zip(cohort.members, decision.parts(cohort.members, is_unit=True), strict=True):
+        for member, part in zip(cohort.members, decision.roles(cohort.members, is_item=True), strict=True):
             if part == "column" and member.attribute is not None:
                 types.setdefault(member.name, set()).add(member.type(cohort.common_sizes))
     return replace(
@@ -136,7 +136,7 @@ def find_lengths(
             for name in cohort.datasets:
                 if cohort.datasets[name].slots is not None:
                     (agreeing if _runs_along(cohort, name, lead) else differing)[name] += cohort.count
-    # Units with no rows have a say only if no unit has any.
+    # Items with no rows have a say only if no item has any.
     leads = {cohort: lead for cohort, lead in leads.items() if not (agreeing and cohort.is_empty_along(lead))}
     if not agreeing:
         agreeing.update(
@@ -151,7 +151,7 @@ def find_lengths(
 
 
 def _ranking(cohorts: Sequence[Cohort]) -> dict[str, int]:
-    """By their bytes in all units, but with coordinates last."""
+    """By their bytes in all items, but with coordinates last."""
     weights = Counter[tuple[bool, str]]()
     for cohort in cohorts:
         for name, member in cohort.arrays.items():

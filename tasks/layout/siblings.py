@@ -1,10 +1,10 @@
-"""Find siblings of like structure that hold nearly all of a file's bytes, and so are its units."""
+"""Find siblings of like structure that hold nearly all of a file's bytes, and so are its items."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shardmill.storage.types import Record, Type
+from shardmill.storage.columns.types import Record, Type
 from shardmill.tasks.layout.patterns import Pattern, has_number, segment_for, template
 from shardmill.tasks.layout.variables import Variable, common_type, is_text
 
@@ -16,8 +16,8 @@ _SMALL_BYTES = 256
 
 
 class Finding(NamedTuple):
-    units: Pattern = Pattern()
-    declined: Pattern = Pattern()  # Siblings that might have been units, but look like columns.
+    items: Pattern = Pattern()
+    declined: Pattern = Pattern()  # Siblings that might have been items, but look like columns.
 
 
 class _Node:
@@ -41,21 +41,21 @@ class _Node:
             yield from child.datasets(f"{prefix}/{name}")
 
 
-def may_be_in_unit(variable: Variable) -> bool:
+def may_be_in_item(variable: Variable) -> bool:
     """Whether it is a dataset that counts. The parts of one whole, such as a model's layers, do not."""
     marks = variable.marks
     is_part = marks.use == "aside" or (marks.use == "whole" and not marks.axis)
     return variable.attribute is None and bool(variable.stored) and not is_part
 
 
-def find_units(datasets: Sequence[Variable], crowd_depth: int = 0) -> Finding:
+def find_items(datasets: Sequence[Variable], crowd_depth: int = 0) -> Finding:
     """Go down the tree by the heaviest branches, until they are a family of siblings.
 
-    Those at `crowd_depth` are a sample of so many that they cannot be anything but units.
+    Those at `crowd_depth` are a sample of so many that they cannot be anything but items.
     """
     if not crowd_depth and len(datasets) < MANY and not has_number("".join([each.path for each in datasets])):
         return Finding()
-    # Headers and lists of names, such as those of the training set, say nothing about the units.
+    # Headers and lists of names, such as those of the training set, say nothing about the items.
     numeric = [each for each in datasets if not is_text(each.element)]
     if 2 * sum(each.nbytes for each in numeric) >= sum(each.nbytes for each in datasets):
         datasets = [each.but(nbytes=0) if is_text(each.element) else each for each in datasets]
@@ -70,8 +70,8 @@ def find_units(datasets: Sequence[Variable], crowd_depth: int = 0) -> Finding:
             continue
         pattern = Pattern(segments, frozenset(node.path for node in unlike))
         if not is_crowd and _are_columns(level, segments[-1], datasets):
-            return found if found.units else Finding(declined=pattern)
-        if not found.units or _is_nested_series(outer, level):
+            return found if found.items else Finding(declined=pattern)
+        if not found.items or _is_nested_series(outer, level):
             found = Finding(pattern)
     return found
 
@@ -99,7 +99,7 @@ def _heaviest(nodes: list[_Node], total: int) -> tuple[list[_Node], list[_Node]]
         return nodes, []
     heaviest = max(named.values(), key=_nbytes)
     like = _alike(nodes) if len(nodes) >= MANY else []
-    # Any array of labels is like a bare series, so a few of those with other names are not units.
+    # Any array of labels is like a bare series, so a few of those with other names are not items.
     strays = len(set(like) - set(heaviest))
     if len(like) >= MANY and _nbytes(like) >= MOST * total and strays > (3 if like[0].dataset else 0):
         chosen = set(like)
@@ -176,6 +176,6 @@ def _are_columns(nodes: list[_Node], segment: str, datasets: Sequence[Variable])
 
 
 def _is_nested_series(outer: list[_Node], inner: list[_Node]) -> bool:
-    """Whether these are trials of subjects, say, and not the same few parts of every unit."""
+    """Whether these are trials of subjects, say, and not the same few parts of every item."""
     names = {frozenset(node.children) for node in outer}
     return len(inner) >= _MANY_NESTED * len(outer) or (len(names) > 1 and not inner[0].dataset)

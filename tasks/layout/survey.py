@@ -1,4 +1,4 @@
-"""What a probe found, sorted into units and the rest."""
+"""What a probe found, sorted into items and the rest."""
 
 import functools
 import itertools
@@ -7,32 +7,32 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from shardmill.storage.files import natural_order
+from shardmill.storage.inputs import natural_order
 from shardmill.tasks.layout.blocks import Block, Contents, decode_form, pack, unpack
 from shardmill.tasks.layout.patterns import Pattern
+from shardmill.tasks.layout.selection import Selection
 from shardmill.tasks.layout.variables import STORED, Variable, name_of
-from shardmill.tasks.layout.wishes import Wishes
-from shardmill.tasks.sources.base import Probed
+from shardmill.tasks.readers.base import Probed
 
-_BLOCK_UNITS = 1024
+_BLOCK_ITEMS = 1024
 _BLOCK_VARIABLES = 16_384
 
 
 class Survey(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """A probe cannot know which units all the files will agree on, so it packs by its own best guess."""
+    """A probe cannot know which items all the files will agree on, so it packs by its own best guess."""
 
-    outside: Block  # One unit: the file, but for what is in `blocks`.
+    outside: Block  # One item: the file, but for what is in `blocks`.
     blocks: list[Block] = []
     pattern: Pattern = Pattern()
     declined: Pattern = Pattern()
 
     @property
     def inside_bytes(self) -> int:
-        return sum(unit.nbytes for block in self.blocks for unit in block.units)
+        return sum(item.nbytes for block in self.blocks for item in block.items)
 
     @property
     def nbytes(self) -> int:
-        return self.inside_bytes + self.outside.units[0].nbytes
+        return self.inside_bytes + self.outside.items[0].nbytes
 
 
 class SurveyedFile(NamedTuple):
@@ -48,49 +48,55 @@ def surveyed(probed: Probed) -> SurveyedFile:
     return SurveyedFile(probed.file.name, [_SURVEY.decode(probe.detail) for probe in probed.probes])
 
 
-def gather(variables: Iterable[Variable], pattern: Pattern, wishes: Wishes) -> Survey:
-    outside, units = _sort(variables, pattern, wishes)
-    return Survey(pack([outside], wishes), _blocks(units, wishes), pattern)
+def gather(variables: Iterable[Variable], pattern: Pattern, selection: Selection) -> Survey:
+    outside, items = _sort(variables, pattern, selection)
+    return Survey(pack([outside], selection), _blocks(items, selection), pattern)
 
 
-def _sort(variables: Iterable[Variable], pattern: Pattern, wishes: Wishes) -> tuple[Contents, list[Contents]]:
+def _sort(
+    variables: Iterable[Variable], pattern: Pattern, selection: Selection
+) -> tuple[Contents, list[Contents]]:
     if not pattern:
         return Contents("", list(variables)), []
     found: dict[str | None, list[Variable]] = {None: []}
-    unit = None
+    item = None
     for variable in variables:
-        if unit is None or not (variable.path == unit or variable.path.startswith(f"{unit}/")):
-            unit = pattern.unit_of(variable.path)
-        found.setdefault(unit, []).append(variable)
-    outside, units = found.pop(None), []
+        if item is None or not (variable.path == item or variable.path.startswith(f"{item}/")):
+            item = pattern.item_of(variable.path)
+        found.setdefault(item, []).append(variable)
+    outside, items = found.pop(None), []
     for path, held in found.items():
         assert path is not None
-        if any(each.stored and not wishes.of(each, each.path[len(path) + 1 :]).excluded for each in held):
-            units.append(Contents(path, held))
+        if any(each.stored and not selection.of(each, each.path[len(path) + 1 :]).excluded for each in held):
+            items.append(Contents(path, held))
         else:
             outside += held
-    return Contents("", outside), units
+    return Contents("", outside), items
 
 
-def _blocks(units: list[Contents], wishes: Wishes) -> list[Block]:
-    size = max(1, min(_BLOCK_UNITS, _BLOCK_VARIABLES // len(units[0].variables))) if units else 1
-    return [pack(units[start : start + size], wishes) for start in range(0, len(units), size)]
+def _blocks(items: list[Contents], selection: Selection) -> list[Block]:
+    size = max(1, min(_BLOCK_ITEMS, _BLOCK_VARIABLES // len(items[0].variables))) if items else 1
+    return [pack(items[start : start + size], selection) for start in range(0, len(items), size)]
 
 
-def regroup(file: SurveyedFile, pattern: Pattern, undecoded: Collection[str], wishes: Wishes) -> Survey:
+def regroup(file: SurveyedFile, pattern: Pattern, undecoded: Collection[str], selection: Selection) -> Survey:
     """The whole file under the pattern that was chosen. Only what a probe guessed wrongly is packed again."""
     if len(file.surveys) == 1 and not undecoded and file.surveys[0].pattern == pattern:
         return file.surveys[0]
     fitting = [_fits(survey, pattern, undecoded) for survey in file.surveys]
-    survey = _join(file.surveys, fitting, pattern, undecoded, wishes)
-    if any(one.units[-1].path == other.units[0].path for one, other in itertools.pairwise(survey.blocks)):
-        # Sections began inside a unit, so each has only some of it.
-        return _join(file.surveys, [False] * len(fitting), pattern, undecoded, wishes)
+    survey = _join(file.surveys, fitting, pattern, undecoded, selection)
+    if any(one.items[-1].path == other.items[0].path for one, other in itertools.pairwise(survey.blocks)):
+        # Sections began inside an item, so each has only some of it.
+        return _join(file.surveys, [False] * len(fitting), pattern, undecoded, selection)
     return survey
 
 
 def _join(
-    surveys: list[Survey], fitting: list[bool], pattern: Pattern, undecoded: Collection[str], wishes: Wishes
+    surveys: list[Survey],
+    fitting: list[bool],
+    pattern: Pattern,
+    undecoded: Collection[str],
+    selection: Selection,
 ) -> Survey:
     outside: list[Variable] = []
     blocks: list[Block] = []
@@ -102,10 +108,10 @@ def _join(
             continue
         variables = variables_of([block for survey in run for block in (survey.outside, *survey.blocks)])
         variables.sort(key=_walk_order)
-        rest, units = _sort(variables, pattern, wishes)
+        rest, items = _sort(variables, pattern, selection)
         outside += _undo(rest, undecoded).variables
-        blocks += _blocks([_undo(unit, undecoded) for unit in units], wishes)
-    return Survey(pack([Contents("", outside)], wishes), blocks, pattern)
+        blocks += _blocks([_undo(item, undecoded) for item in items], selection)
+    return Survey(pack([Contents("", outside)], selection), blocks, pattern)
 
 
 def _walk_order(variable: Variable) -> list[Any]:
@@ -115,7 +121,7 @@ def _walk_order(variable: Variable) -> list[Any]:
 
 
 def variables_of(blocks: Sequence[Block]) -> list[Variable]:
-    return [variable for block in blocks for unit in unpack(block) for variable in unit.variables]
+    return [variable for block in blocks for item in unpack(block) for variable in item.variables]
 
 
 def _fits(survey: Survey, pattern: Pattern, undecoded: Collection[str]) -> bool:
@@ -125,8 +131,8 @@ def _fits(survey: Survey, pattern: Pattern, undecoded: Collection[str]) -> bool:
     if survey.pattern == pattern:
         return True
     return all(
-        pattern.unit_of(unit.path) == unit.path for block in survey.blocks for unit in block.units
-    ) and not any(pattern.unit_of(member.path) for member in decode_form(survey.outside.forms[0]))
+        pattern.item_of(item.path) == item.path for block in survey.blocks for item in block.items
+    ) and not any(pattern.item_of(member.path) for member in decode_form(survey.outside.forms[0]))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -135,12 +141,12 @@ def _decoded_names(form: bytes) -> frozenset[str]:
     return frozenset(each.name for each in members if each.marks.convention and each.marks.meaning != STORED)
 
 
-def _undo(unit: Contents, undecoded: Collection[str]) -> Contents:
-    skip = len(unit.path) + bool(unit.path)
+def _undo(item: Contents, undecoded: Collection[str]) -> Contents:
+    skip = len(item.path) + bool(item.path)
     variables = [
         each.decoder.undone(each).marked(meaning=STORED)
         if each.decoder and name_of(each.path[skip:], each.attribute) in undecoded
         else each
-        for each in unit.variables
+        for each in item.variables
     ]
-    return Contents(unit.path, variables)
+    return Contents(item.path, variables)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 import pyarrow as pa
 
-from shardmill.storage.types import BYTES, NULL, TEXT, Type, arrow_type
-from shardmill.storage.unify import TypeConflict, unify
-from shardmill.tasks.sources.tree import Array
+from shardmill.storage.columns.types import BYTES, NULL, TEXT, Type, arrow_type
+from shardmill.storage.columns.unify import TypeConflict, unify
+from shardmill.tasks.readers.tree import Array
 
 if TYPE_CHECKING:
-    from shardmill.tasks.layout.values import Values
+    from shardmill.tasks.layout.fetching import Values
 
 # Two meanings are special. Any other is a convention's own word, and the empty one is a plain value.
 STORED = "as stored"
@@ -114,7 +114,7 @@ class Variable(msgspec.Struct, frozen=True, gc=False):
 
 
 def name_of(path: str, attribute: str | None) -> str:
-    """The empty path is the unit itself, so a unit that is a dataset needs a name."""
+    """The empty path is the item itself, so an item that is a dataset needs a name."""
     return path or "data" if attribute is None else f"{path}@{attribute}"
 
 
@@ -124,7 +124,7 @@ def with_distinct_names(variables: list[Variable]) -> list[Variable]:
         return variables
 
     def spelling(path: str, attribute: str | None) -> str:
-        # Within the unit `g`, both the dataset `g/@a` and the attribute `g@a` are named `@a`.
+        # Within the item `g`, both the dataset `g/@a` and the attribute `g@a` are named `@a`.
         return name_of(path, attribute).replace("/@", "@")
 
     taken = {spelling(each.path, None) for each in variables if each.attribute is None}

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from shardmill.storage.files import natural_order
-from shardmill.tasks.layout import limits
+from shardmill.storage.inputs import natural_order
+from shardmill.tasks.layout import row_limits
+from shardmill.tasks.layout.selection import Selection
 from shardmill.tasks.layout.siblings import MANY
 from shardmill.tasks.layout.variables import Marks, Variable, join_path
-from shardmill.tasks.layout.wishes import Wishes
-from shardmill.tasks.sources.tree import Array, Link, Tree
+from shardmill.tasks.readers.tree import Array, Link, Tree
 
 CROWD = 2048  # More members of one group than this are probed in sections.
 _LONG_WALK = 20_000  # After this many variables, so are as few as `MANY`.
@@ -24,7 +24,7 @@ class Section(msgspec.Struct, array_like=True):
 
     group: str
     names: list[str]
-    is_crowd: bool  # There are too many of them in all to be anything but units.
+    is_crowd: bool  # There are too many of them in all to be anything but items.
 
     @property
     def paths(self) -> list[str]:
@@ -33,7 +33,7 @@ class Section(msgspec.Struct, array_like=True):
 
 class Walk(NamedTuple):
     tree: Tree
-    wishes: Wishes
+    selection: Selection
 
     def run(self, paths: list[str], may_stop: Callable[[str], bool]) -> tuple[list[Variable], list[Section]]:
         """The variables at and under `paths`. At a wide group where `may_stop`, all the rest is sections."""
@@ -56,13 +56,13 @@ class Walk(NamedTuple):
             return []
         if isinstance(node, Array):
             variables.append(Variable.of(node))
-        elif path and self.wishes.excludes_group(path):
+        elif path and self.selection.excludes_group(path):
             variables.append(Variable.mention(path))
             return []
         variables += map(Variable.of, self.tree.attributes(path))
         if isinstance(node, Array):
             return []
-        limits.check_depth(path)
+        row_limits.check_depth(path)
         return sorted(self.tree.members(path), key=natural_order)
 
 

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import shardmill as sm
 from shardmill.dashboard.charts import shard_map, throughput, trace
 from shardmill.dashboard.pages import duration, number, sentence
-from shardmill.worker.ledger.records import Sample
+from shardmill.worker.queue.ledger.records import Sample
 from support import convert
 from support.dashboard import Dashboard
 from support.servers import shards_done, until

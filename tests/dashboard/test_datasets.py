@@ -21,8 +21,8 @@ from shardmill.dashboard.datasets.examiner import Examiner, Window
 from shardmill.dashboard.datasets.pictures import LARGE, SMALL, draw
 from shardmill.dashboard.datasets.previews import preview
 from shardmill.dashboard.datasets.sections import Sections
-from shardmill.storage.conform import type_of
-from shardmill.storage.encode import from_numpy
+from shardmill.storage.columns.conform import type_of
+from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.errors import ShardmillError
 from support import convert, write_numbered
 

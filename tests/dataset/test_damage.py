@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardmill as sm
-from shardmill.storage.decode import object_array
+from shardmill.storage.columns.decode import object_array
 from support.stored import store_columns
 
 ROWS = 12

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import shardmill as sm
-from shardmill.dataset.formats import BatchFormat
+from shardmill.batching.formats import BatchFormat
 from support.stored import ROWS, assert_same
 
 

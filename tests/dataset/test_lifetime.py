@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import shardmill as sm
-from shardmill.dataset import reader
+from shardmill.dataset import fetching
 from shardmill.dataset.maps import Maps
 from support import convert, write_h5, write_numbered
 from support.s3 import upload
@@ -73,7 +73,7 @@ def test_a_bad_part_is_named(out, encoding, fault):
 
 
 def test_threads_can_read_while_maps_come_and_go(out, monkeypatch):
-    monkeypatch.setattr(reader, "_MOST_MAPS", 2)
+    monkeypatch.setattr(fetching, "_MOST_MAPS", 2)
     ds = store_columns(out, {"n": np.arange(ROWS)}, [[2, 2]] * 10)
     picks = np.random.default_rng(0).integers(ROWS, size=(500, 3))
     with ThreadPoolExecutor(4) as pool:
@@ -81,8 +81,8 @@ def test_threads_can_read_while_maps_come_and_go(out, monkeypatch):
 
 
 def test_a_read_of_more_parts_than_can_be_mapped_lets_each_go(out, monkeypatch):
-    monkeypatch.setattr(reader, "_MOST_MAPS", 2)
-    monkeypatch.setattr(reader, "_MOST_MAPS_AT_ONCE", 4)
+    monkeypatch.setattr(fetching, "_MOST_MAPS", 2)
+    monkeypatch.setattr(fetching, "_MOST_MAPS_AT_ONCE", 4)
     live, counts, memory = weakref.WeakSet(), [], Maps.memory
 
     def counted(maps, part):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import shardmill as sm
-from shardmill.storage.conform import type_of
-from shardmill.storage.encode import from_numpy, from_rows
-from shardmill.storage.statistics import Statistics, leaves
+from shardmill.dataset.statistics import Statistics, leaves
+from shardmill.storage.columns.conform import type_of
+from shardmill.storage.columns.encode import from_numpy, from_rows
 
 
 def measured(column, cuts=(), **options):

@@ -10,8 +10,8 @@ import redis
 from deploy.files import PASSWORD, TOKEN, compose, kubernetes, systemd
 
 import shardmill as sm
-from shardmill.worker.ledger.server import TIMEOUTS
-from shardmill.worker.supervisor import _LAST_WORDS_SECONDS
+from shardmill.worker.queue.ledger.server import TIMEOUTS
+from shardmill.worker.queue.supervisor import _LAST_WORDS_SECONDS
 from support import traps
 from support.servers import PATIENCE, until
 

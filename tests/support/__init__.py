@@ -9,19 +9,19 @@ import h5py
 import numpy as np
 
 import shardmill as sm
-from shardmill.outcomes import raise_if_failed
-from shardmill.tasks.faults import Watcher
-from shardmill.tasks.job import Job
-from shardmill.tasks.progress import Due
+from shardmill.arguments import make_spec
+from shardmill.report.outcomes import raise_if_failed
+from shardmill.tasks.jobs.faults import Watcher
+from shardmill.tasks.jobs.state import RunState
+from shardmill.tasks.jobs.units import Due
+from shardmill.tasks.jobs.verdict import VerifyRequest
 from shardmill.tasks.schedule import advance, perform
-from shardmill.tasks.spec import make_spec
-from shardmill.tasks.verdict import VerifyRequest
-from shardmill.tasks.verify import plan_checks
+from shardmill.tasks.verify.checks import plan_checks
 
 
 def run(spec, performed=None):
     """Perform a job's units one by one, adding each to `performed`, and return its outcome."""
-    job = Job(spec)
+    job = RunState(spec)
     while isinstance(due := advance(job), Due):
         for unit in due.units:
             if performed is not None:

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import shardmill as sm
-from shardmill.storage.manifest import load_catalog, load_manifest
+from shardmill.storage.dataset.manifest import load_catalog, load_manifest
 from shardmill.storage.records import staging_folder
 from shardmill.storage.stores import open_store
-from shardmill.tasks.faults import Watcher
+from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.schedule import advance, perform
 from support import write_h5
 

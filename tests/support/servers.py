@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import redis
 
-from shardmill.worker.ledger.monitor import Monitor
-from shardmill.worker.ledger.server import Server
+from shardmill.worker.queue.ledger.monitor import Monitor
+from shardmill.worker.queue.ledger.server import Server
 
 PATIENCE = 90  # Seconds. Only a failing test waits this long.
 SHORT_LEASE = 2.4

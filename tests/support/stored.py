@@ -7,14 +7,23 @@ import numpy as np
 import pyarrow as pa
 
 import shardmill as sm
-from shardmill.storage import arrays, records
-from shardmill.storage.conform import conform_batch, schema_of
-from shardmill.storage.decode import object_array
-from shardmill.storage.encode import from_numpy
-from shardmill.storage.manifest import MANIFESTS, Catalog, Encoding, Manifest, Part, Span, generation_key
-from shardmill.storage.parts import PartWriter
+from shardmill.storage import records
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.conform import conform_batch, schema_of
+from shardmill.storage.columns.decode import object_array
+from shardmill.storage.columns.encode import from_numpy
+from shardmill.storage.columns.types import part_schema
+from shardmill.storage.dataset.manifest import (
+    MANIFESTS,
+    Catalog,
+    Encoding,
+    Manifest,
+    Part,
+    Span,
+    generation_key,
+)
+from shardmill.storage.dataset.parts import PartWriter
 from shardmill.storage.stores import open_store
-from shardmill.storage.types import part_schema
 
 ENCODINGS = {
     "arrow": Encoding("arrow", "none", "arrow"),

@@ -5,20 +5,20 @@ from pathlib import Path
 
 from shardmill.cli import main
 from shardmill.storage.stores.posix import PosixStore
-from shardmill.tasks.sources.hdf5.source import Hdf5Source
+from shardmill.tasks.formats.hdf5.reader import Hdf5Reader
 from shardmill.worker import retry
 from shardmill.worker.local import run_locally  # noqa: F401  (for a helper process to start)
 from support.traps import spring
 
 
 def _arm_reader(stage):
-    plain = getattr(Hdf5Source, stage)
+    plain = getattr(Hdf5Reader, stage)
 
     def trapped(self, file, *arguments):
         spring(file.root, file.name, stage)
         return plain(self, file, *arguments)
 
-    setattr(Hdf5Source, stage, trapped)
+    setattr(Hdf5Reader, stage, trapped)
 
 
 def _publish(store, folder, names, plain=PosixStore.publish):

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from shardmill.dashboard.datasets.examiner import Answer, Question
 from shardmill.dashboard.datasets.sections import Sections
+from shardmill.storage.dataset.manifest import MANIFESTS
 from shardmill.storage.errors import ShardmillError
-from shardmill.storage.manifest import MANIFESTS
 from shardmill.storage.stores import Entry, open_store
 
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 import psutil
 
-from shardmill.outcomes import size
+from shardmill.report.outcomes import size
 from shardmill.storage.errors import ShardmillError
 
 Section: TypeAlias = Literal["schema", "rows", "statistics", "constants"]

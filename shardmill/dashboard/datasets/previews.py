@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from shardmill.dashboard.datasets.pictures import LARGE, SMALL, Picture, draw, draw_encoded
 from shardmill.dataset.display import brief
-from shardmill.outcomes import count, size
-from shardmill.storage.arrays import take_apart
-from shardmill.storage.decode import split_rows, to_numpy
-from shardmill.storage.types import BYTES, TEXT, List, Ragged, Record, Scalar, Tensor, Type, is_number
+from shardmill.report.outcomes import count, size
+from shardmill.storage.columns.arrays import take_apart
+from shardmill.storage.columns.decode import split_rows, to_numpy
+from shardmill.storage.columns.types import BYTES, TEXT, List, Ragged, Record, Scalar, Tensor, Type, is_number
 
 _MOST_SPELT = 8  # An array of more numbers is drawn.
 _MOST_TEXT = {SMALL: 120, LARGE: 1800}  # Bytes, by the size of the pictures beside it.

@@ -10,17 +10,17 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from shardmill.batching.formats import check_names
 from shardmill.dashboard.datasets.examiner import Window
 from shardmill.dashboard.datasets.pictures import LARGE, SMALL
 from shardmill.dashboard.datasets.previews import Preview, preview
-from shardmill.dataset.formats import check_names
-from shardmill.dataset.reader import Reader
+from shardmill.dataset.fetching import RowFetcher
 from shardmill.dataset.snapshot import Snapshot
 from shardmill.dataset.summary import summarise
 from shardmill.dataset.table import Columns, Rows, Table, cut
-from shardmill.storage.conform import type_of
-from shardmill.storage.types import LONG_DOUBLE, SOURCE_COLUMN, Record, Tensor, Type
-from shardmill.tasks.sources.base import Layout
+from shardmill.storage.columns.conform import type_of
+from shardmill.storage.columns.types import LONG_DOUBLE, SOURCE_COLUMN, Record, Tensor, Type
+from shardmill.tasks.readers.base import Layout
 
 COLUMNS_PER_PAGE = 40
 _MOST_NAMES = 200
@@ -118,7 +118,7 @@ class Sections:
 
     def _readable(self, fields: list[Field]) -> Columns:
         """Their columns, less those that are known to be too large to unpack."""
-        table, reader = self._table, Reader(self._table)
+        table, reader = self._table, RowFetcher(self._table)
         return tuple(
             name
             for name in dict.fromkeys(field.path[0] for field in fields)
@@ -129,7 +129,7 @@ class Sections:
 
     def _previews(self, rows: Rows, fields: list[Field], side: int) -> Iterator[list[Preview]]:
         columns = self._readable(fields)
-        batch = Reader(self._table, is_one_pass=True).arrow(rows, columns or (SOURCE_COLUMN,))
+        batch = RowFetcher(self._table, is_one_pass=True).arrow(rows, columns or (SOURCE_COLUMN,))
         for row in (batch.slice(place, 1) for place in range(len(batch))):
             yield [
                 preview(f.within(row), f.kind, side) if f.path[0] in columns else _TOO_LARGE for f in fields
@@ -160,7 +160,7 @@ class Sections:
         """As measured in the first block."""
         if not self._table.rows or not columns:
             return dict.fromkeys(columns, 0)
-        (block,) = Reader(self._table, is_one_pass=True).scan(
+        (block,) = RowFetcher(self._table, is_one_pass=True).scan(
             range(self._table.blocks.edges.item(1)), columns
         )
         return {name: block[name].nbytes / len(block) for name in columns}

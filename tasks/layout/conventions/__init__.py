@@ -4,7 +4,7 @@ import importlib
 
 from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.variables import Decoder, Variable
-from shardmill.tasks.sources.tree import Tree
+from shardmill.tasks.readers.tree import Tree
 
 # A module is loaded and applied only if some attribute or dataset has one of these names. The more
 # particular come first, and the others leave alone what those have claimed.

@@ -1,6 +1,6 @@
 """AnnData: a row for each observation, with categoricals, nullable columns and sparse rows."""
 
-from shardmill.storage.types import Enum
+from shardmill.storage.columns.types import Enum
 from shardmill.tasks.layout.conventions import sparse
 from shardmill.tasks.layout.conventions.columns import Column, category_type
 from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, is_readable

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
+from shardmill.storage.columns.types import List, scalar
 from shardmill.storage.errors import InputError
-from shardmill.storage.types import List, scalar
 from shardmill.tasks.layout.conventions.cf_times import UNITS, Undecodable, plan_times
 from shardmill.tasks.layout.conventions.cf_values import (
     Characters,
@@ -20,9 +20,9 @@ from shardmill.tasks.layout.conventions.cf_values import (
     holds_characters,
 )
 from shardmill.tasks.layout.conventions.inventory import Inventory, is_readable, number_dtype, numbers
-from shardmill.tasks.layout.values import Values
+from shardmill.tasks.layout.fetching import Values
 from shardmill.tasks.layout.variables import Decoder, Use, Variable, join_path
-from shardmill.tasks.sources.base import BATCH_BYTES
+from shardmill.tasks.readers.base import BATCH_BYTES
 
 NAME = "CF/netCDF"
 _BOOKKEEPING = ("REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_nc3_strict")

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.storage.encode import with_nulls
+from shardmill.storage.columns.encode import with_nulls
 from shardmill.tasks.layout.conventions.cf_values import Packed
 from shardmill.tasks.layout.conventions.inventory import numbers
 from shardmill.tasks.layout.variables import Decoder, Variable

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.storage import arrays
-from shardmill.storage.encode import from_numpy
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.errors import InputError
 from shardmill.tasks.layout.conventions.inventory import numbers
 from shardmill.tasks.layout.variables import Decoder, Variable

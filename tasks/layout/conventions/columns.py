@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage import arrays
-from shardmill.storage.conform import conform
-from shardmill.storage.encode import texts, with_nulls
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.conform import conform
+from shardmill.storage.columns.encode import texts, with_nulls
+from shardmill.storage.columns.types import TEXT, Enum, Record, Scalar, Tensor, Type, is_number
 from shardmill.storage.errors import InputError
-from shardmill.storage.types import TEXT, Enum, Record, Scalar, Tensor, Type, is_number
 from shardmill.tasks.layout.conventions.inventory import numbers
 from shardmill.tasks.layout.variables import Decoder, Variable
-from shardmill.tasks.sources.tree import Array, Tree
+from shardmill.tasks.readers.tree import Array, Tree
 
 if TYPE_CHECKING:
-    from shardmill.tasks.layout.values import Values
+    from shardmill.tasks.layout.fetching import Values
 
 _MOST_NAMES = 10_000  # An enum's names are part of the schema, so more categories than this are plain text.
 _NOT_A_TIME = np.iinfo(np.int64).min

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage.arrays import unwrap
-from shardmill.storage.types import TEXT, Scalar, Type, is_number
+from shardmill.storage.columns.arrays import unwrap
+from shardmill.storage.columns.types import TEXT, Scalar, Type, is_number
 from shardmill.tasks.layout.variables import STORED, Marks, Variable
-from shardmill.tasks.sources.tree import Tree
+from shardmill.tasks.readers.tree import Tree
 
 Key = tuple[str, str | None]
 

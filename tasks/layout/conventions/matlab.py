@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pyarrow as pa
 
+from shardmill.storage.columns.types import NULL, TEXT, Type, array_of, scalar
 from shardmill.storage.errors import InputError
-from shardmill.storage.types import NULL, TEXT, Type, array_of, scalar
-from shardmill.tasks.layout import limits
+from shardmill.tasks.layout import row_limits
 from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, is_readable
 from shardmill.tasks.layout.conventions.matlab_arrays import Cells, Item, Matrix, Text
 from shardmill.tasks.layout.variables import (
@@ -68,7 +68,7 @@ class _File:
             raise InputError(
                 f"its cells repeat their items more than the limit of {_MOST_COPIES:,} times: use --raw"
             )
-        limits.check_depth(path)
+        row_limits.check_depth(path)
         self.used.add(variable.path)
         moved = variable if path == variable.path else variable.but(path=path, decoder=Decoder())
         if reason := self._obstacle(variable):

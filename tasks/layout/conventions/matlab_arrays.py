@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage.conform import conform, type_of
-from shardmill.storage.encode import texts
-from shardmill.storage.types import Type
-from shardmill.storage.unify import unify
+from shardmill.storage.columns.conform import conform, type_of
+from shardmill.storage.columns.encode import texts
+from shardmill.storage.columns.types import Type
+from shardmill.storage.columns.unify import unify
 from shardmill.tasks.layout.conventions.inventory import numbers
 from shardmill.tasks.layout.variables import Decoder, Variable
-from shardmill.tasks.sources.tree import Array
+from shardmill.tasks.readers.tree import Array
 
 if TYPE_CHECKING:
-    from shardmill.tasks.layout.values import Values
+    from shardmill.tasks.layout.fetching import Values
 
 
 class Matrix(Decoder, frozen=True):

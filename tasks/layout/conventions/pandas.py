@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from shardmill.storage.files import some_of
-from shardmill.storage.types import NULL, TEXT, Record, Type, arrow_type, scalar
+from shardmill.storage.columns.types import NULL, TEXT, Record, Type, arrow_type, scalar
+from shardmill.storage.inputs import some_of
 from shardmill.tasks.layout.conventions.columns import Column, category_type, cell_type
 from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, is_readable
 from shardmill.tasks.layout.conventions.pickles import Call, looks_pickled, read_plain

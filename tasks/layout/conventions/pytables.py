@@ -7,10 +7,10 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage import arrays
-from shardmill.storage.conform import conform
-from shardmill.storage.encode import binaries, shape_rows, texts
-from shardmill.storage.types import BYTES, TEXT, List, Record, Tensor, Type, arrow_type, scalar
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.conform import conform
+from shardmill.storage.columns.encode import binaries, shape_rows, texts
+from shardmill.storage.columns.types import BYTES, TEXT, List, Record, Tensor, Type, arrow_type, scalar
 from shardmill.tasks.layout.conventions.inventory import Inventory, is_readable, numbers
 from shardmill.tasks.layout.conventions.pickles import looks_pickled
 from shardmill.tasks.layout.variables import Decoder, Variable

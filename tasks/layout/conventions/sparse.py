@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage import arrays
-from shardmill.storage.conform import conform
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.conform import conform
+from shardmill.storage.columns.types import List, Record, scalar
 from shardmill.storage.errors import InputError
-from shardmill.storage.types import List, Record, scalar
 from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, is_readable, numbers
 from shardmill.tasks.layout.variables import Decoder, Marks, Variable, join_path
-from shardmill.tasks.sources.tree import Array, Tree, join
+from shardmill.tasks.readers.tree import Array, Tree, join
 
 if TYPE_CHECKING:
-    from shardmill.tasks.layout.values import Values
+    from shardmill.tasks.layout.fetching import Values
 
 NAME = "sparse matrix"
 

@@ -1,0 +1,1 @@
+"""Hand rows to a training loop: batch options, padding and output formats."""

@@ -1,0 +1,160 @@
+"""Hand rows over as NumPy arrays, torch tensors, Arrow batches or pandas frames."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+from shardmill.batching.padding import pad_fields
+from shardmill.storage.columns.conform import type_of
+from shardmill.storage.columns.decode import Values, map_values, object_array, split_rows, to_numpy
+from shardmill.storage.columns.types import Type
+from shardmill.storage.errors import UsageError
+from shardmill.storage.inputs import some_of
+
+FormatName: TypeAlias = Literal["numpy", "torch", "arrow", "pandas"]
+Dtypes: TypeAlias = DTypeLike | Mapping[str, DTypeLike] | None
+Kinds: TypeAlias = Mapping[str, Type]
+
+
+class UnknownNameError(UsageError, KeyError):
+    """A column or a source that the dataset does not have."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def check_names(names: Iterable[str], known: Mapping[str, Any], noun: str = "column") -> None:
+    for name in names:
+        if name not in known:
+            raise UnknownNameError(f"there is no {noun} {name!r}: choose from {some_of(known, 20)}")
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchFormat:
+    """`dtype` is one for all numbers, or one for each named column. `pad` is True or a fill value."""
+
+    name: FormatName = "numpy"
+    dtype: Dtypes = None
+    pad: bool | float = False
+
+    def __post_init__(self) -> None:
+        if self.name not in get_args(FormatName):
+            raise UsageError(f"there is no format {self.name!r}: use {', '.join(get_args(FormatName))}")
+        if self.name == "arrow" and self.dtype is not None:
+            raise UsageError("the arrow format keeps the stored types: leave out dtype, or use numpy")
+        if self.is_tabular and self.pad is not False:
+            raise UsageError(f"the {self.name} format is not padded: leave out pad, or use numpy or torch")
+
+    @property
+    def is_tabular(self) -> bool:
+        return self.name in ("arrow", "pandas")
+
+    def from_arrow(self, batch: pa.RecordBatch, kinds: Kinds | None = None) -> Any:
+        """Without `kinds`, the columns' types are worked out from the batch."""
+        if self.name == "arrow":
+            return batch
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        kinds = kinds or {name: type_of(column) for name, column in columns.items()}
+        if self.name == "pandas":
+            import pandas as pd
+
+            series = {name: self._series(name, column, kinds[name]) for name, column in columns.items()}
+            return pd.DataFrame(series, copy=False)
+        return self.from_numpy(
+            {name: to_numpy(column, kinds[name]) for name, column in columns.items()}, kinds
+        )
+
+    def from_numpy(self, columns: dict[str, Values], kinds: Kinds) -> dict[str, Any]:
+        """For the formats that are not tabular."""
+        return self.finish(self.prepare(columns, kinds))
+
+    def prepare(self, columns: dict[str, Values], kinds: Kinds) -> dict[str, Values]:
+        """Cast and pad, staying in NumPy."""
+        if self.dtype is not None:
+            columns = {name: self._cast(name, values) for name, values in columns.items()}
+        if self.pad is not False:
+            columns = pad_fields(columns, kinds, 0 if self.pad is True else self.pad)
+        return columns
+
+    def finish(self, columns: dict[str, Any]) -> dict[str, Any]:
+        """Turn a prepared batch, or one row of it, into this format."""
+        return map_values(columns, _tensor) if self.name == "torch" else columns
+
+    def _cast(self, name: str, values: Values) -> Values:
+        is_named = isinstance(self.dtype, Mapping)
+        wanted: Any = self.dtype.get(name) if isinstance(self.dtype, Mapping) else self.dtype
+        if wanted is None:
+            return values
+        dtype = np.dtype(str(wanted).removeprefix("torch.") if str(wanted).startswith("torch.") else wanted)
+        return map_values(values, functools.partial(_cast, name, dtype, is_named))
+
+    def _series(self, name: str, column: pa.Array, kind: Type) -> Any:
+        import pandas as pd
+
+        if pa.types.is_dictionary(column.type) or pa.types.is_timestamp(column.type):
+            return column.to_pandas()
+        values = self._cast(name, to_numpy(column, kind))
+        if isinstance(values, dict) or values.ndim > 1:
+            return object_array(split_rows(values, len(column)))
+        if isinstance(values, np.ma.MaskedArray):
+            if values.dtype.kind == "c" or values.dtype.char in "eg":  # No nullable dtype holds these.
+                return object_array(split_rows(values, len(column)))
+            nullable = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
+            return nullable.get(values.dtype.kind, pd.arrays.IntegerArray)(values.data.copy(), values.mask)
+        return np.require(values, requirements="W")
+
+
+def _cast(name: str, dtype: np.dtype[Any], is_named: bool, values: Any) -> Any:
+    if not isinstance(values, np.ndarray):
+        return values
+    if values.dtype == object:
+        return object_array(_cast(name, dtype, is_named, row) for row in values.flat).reshape(values.shape)
+    if values.dtype.kind == "c":
+        if dtype.kind not in "fc":
+            raise UsageError(f"{name!r} is complex and cannot be {dtype}: give dtype as {{column: dtype}}")
+        dtype = np.result_type(dtype, np.complex64)
+    if values.dtype.kind not in ("biufcmM" if is_named else "iufc"):
+        return values
+    if is_named or values.dtype.kind not in "iu" or _holds(dtype, values):
+        return values.astype(dtype, copy=False)
+    raise UsageError(
+        f"{name!r} holds integers that {dtype} would change: "
+        "give dtype as {column: dtype}, or leave this column out"
+    )
+
+
+def _holds(dtype: np.dtype[Any], integers: NDArray[Any]) -> bool:
+    """One dtype for all columns must not round the ids and labels among them."""
+    if integers.dtype.itemsize < 8 and np.can_cast(integers.dtype, dtype):
+        return True
+    present = np.ma.filled(integers, 0) if type(integers) is not np.ndarray else integers
+    with np.errstate(all="ignore"):
+        cast = present.astype(dtype)
+        return bool(((cast == present) & (cast.real.astype(present.dtype) == present)).all())
+
+
+def _tensor(values: NDArray[Any] | Any) -> Any:
+    """A tensor where torch has one, and otherwise a list with an item for each row."""
+    import torch
+
+    if not isinstance(values, np.ndarray | np.generic) or isinstance(values, str | bytes):
+        return values
+    values = np.asanyarray(values)
+    if values.dtype.char in "gG":
+        raise UsageError("torch has no long double: ask for dtype='float64'")
+    if values.dtype.kind in "mM":
+        absent, values = np.isnat(values), values.view(np.int64)
+        values = np.ma.MaskedArray(values, absent) if absent.any() else values
+    if type(values) is not np.ndarray:
+        if values.dtype.kind not in "fc":
+            return values.tolist()
+        values = np.ma.filled(values, np.nan)
+    if values.dtype == object:
+        return [_tensor(row) for row in values] if values.ndim else values.item()
+    # A tensor can always be written to, and the memory map cannot.
+    return torch.from_numpy(values if values.flags.writeable else values.copy())

@@ -1,0 +1,65 @@
+"""Several datasets as one."""
+
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+
+from shardmill.dataset.core import Dataset
+from shardmill.dataset.fetching import RowFetcher
+from shardmill.dataset.table import Rows, Table, as_array, cut, locate
+from shardmill.storage.columns.arrays import offsets_of
+from shardmill.storage.columns.types import SOURCE_COLUMN
+from shardmill.storage.columns.unify import TypeConflict
+from shardmill.storage.errors import UsageError
+from shardmill.storage.inputs import some_of
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """The rows of several datasets, one after another, in the format of the first. Nothing is copied.
+
+    Types widen as they do between files. If source names collide, each gains its dataset's folder name.
+    """
+    pieces = list(datasets) if not isinstance(datasets, Dataset) else []
+    if not pieces or not all(isinstance(piece, Dataset) for piece in pieces):
+        raise UsageError(
+            "concat takes a list of one or more datasets, as in concat([open(a), open(b)]): "
+            "frames are joined with a.concat(b)"
+        )
+    tables = [piece._reader.table for piece in pieces]
+    snapshots = {snapshot.identity: snapshot for table in tables for snapshot in table.snapshots}
+    columns = dict.fromkeys(name for piece in pieces for name in piece._columns)
+    for piece in pieces:
+        if hidden := [
+            name for name in piece._reader.table.kinds if name in columns and name not in piece._columns
+        ]:
+            raise UsageError(f"only some of the datasets select {some_of(hidden)}: select it in all or none")
+    try:
+        table = Table(list(snapshots.values()), columns)
+    except TypeConflict as conflict:
+        raise UsageError(f"the datasets cannot be joined, as {conflict}: select other columns") from None
+    firsts = dict(
+        zip(snapshots, itertools.accumulate((s.rows for s in snapshots.values()), initial=0), strict=False)
+    )
+    rows = [
+        moved for piece in pieces for moved in _moved(piece._rows, piece._reader.table, firsts) if len(moved)
+    ]
+    names = sorted((name for name in columns if name in table.kinds), key=lambda name: name == SOURCE_COLUMN)
+    return Dataset(RowFetcher(table), _joined(rows), tuple(names), pieces[0]._format)
+
+
+def _moved(rows: Rows, table: Table, firsts: dict[str, int]) -> list[Rows]:
+    """The same rows in a table whose snapshots begin at `firsts`."""
+    edges = offsets_of(np.array([snapshot.rows for snapshot in table.snapshots]))
+    shifts = np.array([firsts[snapshot.identity] for snapshot in table.snapshots]) - edges[:-1]
+    if not isinstance(rows, range):
+        return [rows + shifts[locate(edges, rows)]]
+    pieces = ((piece, shifts.item(locate(edges, piece[0]))) for piece in cut(rows, edges))
+    return [range(piece[0] + shift, piece[-1] + 1 + shift) for piece, shift in pieces]
+
+
+def _joined(pieces: list[Rows]) -> Rows:
+    are_ranges = all(isinstance(piece, range) for piece in pieces)
+    if are_ranges and all(before[-1] + 1 == after[0] for before, after in itertools.pairwise(pieces)):
+        return range(pieces[0][0], pieces[-1][-1] + 1) if pieces else range(0)
+    return np.concatenate(list(map(as_array, pieces)))

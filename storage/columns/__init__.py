@@ -1,0 +1,1 @@
+"""Column types, and exact conversions between NumPy, Arrow and wider types."""

@@ -1,0 +1,131 @@
+"""The records of a committed dataset: a small manifest, and a catalog that is read on demand."""
+
+import re
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+
+from shardmill.storage import records
+from shardmill.storage.columns.types import Record, TensorEncoding
+from shardmill.storage.errors import UsageError
+from shardmill.storage.inputs import InputFile
+from shardmill.storage.records import BOOKKEEPING, FORMAT_VERSION
+from shardmill.storage.stores import Store
+
+DATA = "data"
+MANIFESTS = f"{BOOKKEEPING}/manifests"
+CATALOGS = f"{BOOKKEEPING}/catalogs"
+CONSTANTS = f"{BOOKKEEPING}/constants"
+
+# A dataset from elsewhere must not be able to have any other file read, moved or deleted.
+Key: TypeAlias = Annotated[
+    str, msgspec.Meta(pattern=rf"\A(({DATA}/part-|{BOOKKEEPING}/)(?!.*\.\.)[\w./-]+)?\Z")
+]
+
+
+class Encoding(msgspec.Struct, frozen=True):
+    format: Literal["arrow", "parquet"]
+    compression: str
+    tensors: TensorEncoding
+
+
+class PartFile(msgspec.Struct, frozen=True):
+    path: Key  # Relative to the dataset.
+    rows: int
+    nbytes: int
+    checksum: str  # XXH3-128 of the file, in hexadecimal.
+
+
+class Span(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Consecutive rows of a part that came from one source. There may be none."""
+
+    file: str
+    source: str
+    rows: int
+
+
+class Part(msgspec.Struct, frozen=True):
+    """All that is known of one part. If it has no rows, its file need not exist."""
+
+    file: PartFile
+    batch_rows: list[int]  # Of each record batch or row group.
+    spans: list[Span]
+    constants: PartFile | None
+
+
+class Skipped(msgspec.Struct, frozen=True):
+    file: InputFile
+    cause: str
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """How the files were read. Storage keeps these records for the jobs without looking inside."""
+
+    options: dict[str, object]
+    layout: dict[str, object]
+
+
+class Catalog(msgspec.Struct, frozen=True):
+    origin: Origin | None  # None if the rows were not all read from files in one way.
+    files: list[InputFile]
+    skipped: list[Skipped]
+    parts: list[Part]
+    shard_size: int | None = None  # If the user chose one. Files that join are packed to it too.
+
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(span.source for part in self.parts for span in part.spans))
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    generation: int  # Counts commits, from 1.
+    job: str
+    change: str  # A digest of what the commit was asked to do, by which a run knows its own.
+    schema: Record
+    encoding: Encoding
+    parts: list[PartFile]  # In row order.
+    catalog: Key
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+
+def generation_key(folder: str, generation: int) -> str:
+    return f"{folder}/{generation:08}.json"
+
+
+def generations(store: Store, folder: str) -> list[int]:
+    return [int(name[:8]) for name in store.names(folder) if re.fullmatch(r"[0-9]{8}\.json", name)]
+
+
+def newest_generation(store: Store, folder: str = MANIFESTS) -> int:
+    return max(generations(store, folder), default=0)
+
+
+def find_manifest(store: Store) -> Manifest | None:
+    generation = newest_generation(store)
+    while generation:
+        try:
+            return records.load(store, generation_key(MANIFESTS, generation), Manifest)
+        except FileNotFoundError:  # A commit may replace it between the listing and the read.
+            if generation == (generation := newest_generation(store)):
+                raise
+    return None
+
+
+def load_manifest(store: Store) -> Manifest:
+    if manifest := find_manifest(store):
+        return manifest
+    if any(store.walk(BOOKKEEPING)):
+        raise UsageError(f"{store.location} holds an unfinished job and no dataset yet: run that job again")
+    raise UsageError(f"there is no dataset at {store.location}: name the output folder of a finished job")
+
+
+def load_catalog(store: Store, manifest: Manifest) -> Catalog:
+    return records.load(store, manifest.catalog, Catalog)

@@ -1,0 +1,16 @@
+"""The proof that a shard is done. It is written once its part is durable, and only one attempt's stands."""
+
+import msgspec
+
+from shardmill.storage.columns.types import Record
+from shardmill.storage.dataset.manifest import Part
+
+
+class Receipt(msgspec.Struct, frozen=True):
+    shard: str
+    basis: str  # A digest of the settings, the row layout and the provisional schema.
+    splits: list[str]  # A digest of each range that was read, with its file's fingerprint.
+    part: Part
+    schema: Record
+    widened_by: str | None  # The file whose values needed a wider schema than the shard was given.
+    seconds: float

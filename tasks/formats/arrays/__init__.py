@@ -1,0 +1,1 @@
+"""Formats beside HDF5 that hold named arrays."""

@@ -1,0 +1,82 @@
+"""What NumPy files and Zarr stores share."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.storage.columns.encode import element_type, from_numpy
+from shardmill.storage.columns.types import NULL
+from shardmill.storage.errors import InputError
+from shardmill.tasks.layout.ambiguity import ask
+from shardmill.tasks.layout.reader import TreeReader
+from shardmill.tasks.layout.survey import surveyed, variables_of
+from shardmill.tasks.readers.base import Layout, Probed
+from shardmill.tasks.readers.tree import Array
+
+SLAB_BYTES = 64 << 20  # The most to decode at once where rows cannot be read a few at a time.
+
+_element_type = functools.lru_cache(maxsize=256)(element_type)
+
+
+class ArrayReader(TreeReader):
+    """A file may be one nameless array, which we call `data`, so that name does not show what it holds."""
+
+    def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
+        if self.options.rows == "auto":
+            _check_ranks(files)
+        return super().arrange(files, earlier)
+
+
+def _check_ranks(files: Sequence[Probed]) -> None:
+    """`X.npy` and `y.npy` are columns of one table, not rows of one column."""
+    ranks: dict[int, str] = {}
+    for file in {file.probes[0].detail: file for file in files}.values():
+        held = [one for one in variables_of([surveyed(file).surveys[0].outside]) if one.attribute is None]
+        if [one.path for one in held] == ["data"] and (shape := held[0].shape) and shape[0]:
+            ranks.setdefault(len(shape), f"{file.file.name} has the shape {shape}")
+    if len(ranks) > 1:
+        raise ask(
+            f"the files hold different things: {' and '.join(ranks.values())}",
+            ("convert each kind of file apart", "one dataset for each"),
+            ("--rows slices", "stack their rows in one column"),
+            ("--rows whole", "one row for each file"),
+        )
+
+
+def describe(path: str, shape: tuple[int, ...], dtype: np.dtype[Any], chunk_rows: int = 1) -> Array:
+    nbytes = dtype.itemsize * math.prod(shape)
+    try:
+        return Array(path, None, shape, _element_type(dtype), nbytes, chunk_rows)
+    except InputError as error:
+        return unreadable(path, str(error), shape)
+
+
+def unreadable(path: str, problem: str, shape: tuple[int, ...] = ()) -> Array:
+    return Array(path, None, shape, NULL, 0, problem=problem)
+
+
+def in_steps(
+    read: Callable[[int, int], NDArray[Any]], start: int, stop: int, step: int, slab: int
+) -> Iterator[pa.Array]:
+    """Rows `step` at a time, from reads that end at multiples of `slab` rows."""
+    held: list[NDArray[Any]] = []
+    while start < stop:
+        end = min(stop, (start // slab + 1) * slab)
+        rows, start = read(start, end), end
+        if held:
+            lacking = step - sum(map(len, held))
+            held, rows = [*held, rows[:lacking]], rows[lacking:]
+            if sum(map(len, held)) == step:
+                yield from_numpy(np.concatenate(held))
+                held = []
+        whole = len(rows) - len(rows) % step
+        yield from (from_numpy(rows[at : at + step]) for at in range(0, whole, step))
+        if whole < len(rows):
+            held.append(rows[whole:].copy())
+    if held:
+        yield from_numpy(np.concatenate(held))

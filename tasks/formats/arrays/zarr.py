@@ -1,0 +1,194 @@
+"""Zarr stores, versions 2 and 3, as trees. A store's folder is one input."""
+
+import json
+import math
+import posixpath
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage.columns.conform import type_of
+from shardmill.storage.columns.encode import from_numpy, shape_rows
+from shardmill.storage.columns.types import BYTES, NULL
+from shardmill.storage.errors import InputError, MissingExtraError
+from shardmill.storage.inputs import InputFile, natural_order
+from shardmill.storage.stores import Store, open_store
+from shardmill.storage.values import from_values
+from shardmill.tasks.formats.arrays.slabs import SLAB_BYTES, ArrayReader, describe, in_steps, unreadable
+from shardmill.tasks.readers.base import BATCH_BYTES
+from shardmill.tasks.readers.tree import Array, Group, Tree
+
+try:
+    import zarr
+    from zarr.abc import store as zarr_store
+except ImportError:
+    raise MissingExtraError("reading Zarr", "zarr") from None
+
+_LARGEST_CHUNK = 2 << 30
+
+
+class _Chunks(zarr_store.Store):
+    """Lets Zarr read through our stores, and so from any URL that shardmill can open."""
+
+    supports_writes = supports_deletes = supports_listing = False
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(read_only=True)
+        self._store = store
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        try:
+            return prototype.buffer.from_bytes(self._read(key, byte_range))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def _read(self, key: str, wanted: Any) -> bytes:
+        if wanted is None:
+            return self._store.read(key)
+        with self._store.open(key) as blob:
+            if isinstance(wanted, zarr_store.RangeByteRequest):
+                return blob.read(wanted.start, wanted.end - wanted.start)
+            is_suffix = isinstance(wanted, zarr_store.SuffixByteRequest)
+            start = max(0, blob.size - wanted.suffix) if is_suffix else wanted.offset
+            return blob.read(start, blob.size - start)
+
+    async def get_partial_values(self, prototype: Any, key_ranges: Iterable[tuple[str, Any]]) -> list[Any]:
+        return [await self.get(key, prototype, wanted) for key, wanted in key_ranges]
+
+    async def exists(self, key: str) -> bool:
+        return self._store.stat(key) is not None
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise NotImplementedError("inputs are only read, and by name")
+
+    set = delete = list = list_prefix = list_dir = _refuse  # type: ignore[assignment]
+
+
+class ZarrTree(Tree):
+    def __init__(self, file: InputFile, *, reference: bool = False) -> None:
+        if not file.marker:
+            raise InputError("it is a file, and a Zarr store is a folder: name that folder, unpacked")
+        self._store = open_store(file.location)
+        self._chunks = _Chunks(self._store)
+        self._markers = ("zarr.json",) if file.marker == "zarr.json" else (".zarray", ".zgroup")
+        self._opened: dict[str, Any] = {}
+        # The root of a tree is a group, so a store that is one array holds it as `data`.
+        self._is_bare = not isinstance(self._open(""), dict)
+
+    def _open(self, key: str) -> Any:
+        """An array, a group's attributes, or why it cannot be read."""
+        if key not in self._opened:
+            self._opened[key] = self._load(key)
+        return self._opened[key]
+
+    def _load(self, key: str) -> Any:
+        """`zarr.open` would do, but its trips to another thread cost more than reading a small store."""
+        if "zarr.json" in self._markers:
+            metadata = self._document(key, "zarr.json")
+        else:
+            metadata = self._document(key, ".zarray") | {"attributes": self._document(key, ".zattrs")}
+        if metadata.get("node_type") == "group" or metadata.keys() == {"attributes"}:
+            return metadata.get("attributes") or {}
+        if "pickle" in str([metadata.get(name) for name in ("codecs", "filters", "compressor")]).lower():
+            return "it holds pickled Python objects, which are never loaded"
+        try:
+            with warnings.catch_warnings(action="ignore"):  # That a type or a codec is not yet standard.
+                return zarr.Array.from_dict(zarr.storage.StorePath(self._chunks, key), metadata)
+        except (ValueError, TypeError, KeyError) as error:
+            return f"Zarr cannot open it ({error})"
+
+    def _document(self, key: str, name: str) -> dict[str, Any]:
+        path = posixpath.join(key, name)
+        try:
+            return json.loads(self._store.read(path))
+        except FileNotFoundError:
+            return {}
+        except ValueError:
+            raise InputError(f"the metadata in {path} is damaged: copy it again") from None
+
+    def _at(self, path: str) -> Any:
+        return self._open("" if self._is_bare else path)
+
+    def members(self, group: str) -> list[str]:
+        if self._is_bare:
+            return ["data"]
+        folders: list[str] = []
+        list(self._store.walk(group, lambda folder: bool(folders.append(folder))))  # type: ignore[func-returns-value]
+        nodes = (at for at in folders if any(self._store.stat(f"{at}/{name}") for name in self._markers))
+        return sorted((folder.rpartition("/")[2] for folder in nodes), key=natural_order)
+
+    def node(self, path: str) -> Group | Array:
+        node = self._at(path)
+        if not path or isinstance(node, dict):
+            return Group(path)
+        if isinstance(node, str):
+            return unreadable(path, node)
+        if math.prod(node.chunks) * node.dtype.itemsize > _LARGEST_CHUNK:
+            return unreadable(path, "its chunks are over the limit of 2 GiB", node.shape)
+        array = describe(path, node.shape, node.dtype, node.chunks[0] if node.shape else 1)
+        return msgspec.structs.replace(array, element=BYTES) if node.dtype.kind == "O" else array
+
+    def _attributes(self, path: str) -> dict[str, Any]:
+        node = self._at(path)
+        if isinstance(node, str) or (self._is_bare and not path):
+            return {}
+        if isinstance(node, dict):
+            return node
+        # Of these two, xarray keeps one in each version's own metadata. Both versions are to read alike.
+        found = dict(node.attrs)
+        if dimensions := getattr(node.metadata, "dimension_names", None):
+            found.setdefault("_ARRAY_DIMENSIONS", list(dimensions))
+        is_xarray = "_ARRAY_DIMENSIONS" in found and node.metadata.zarr_format == 2
+        if is_xarray and isinstance(fill := getattr(node, "fill_value", None), np.number):
+            found.setdefault("_FillValue", fill)
+        return found
+
+    def attributes(self, path: str) -> list[Array]:
+        found = []
+        for name, value in self._attributes(path).items():
+            cells, shape = _cells(name, value)
+            is_void = value is None
+            found.append(
+                Array(
+                    path, name, None if is_void else shape, NULL if is_void else type_of(cells), cells.nbytes
+                )
+            )
+        return found
+
+    def slices(self, array: Array, start: int, stop: int, step: int) -> Iterator[pa.Array]:
+        node = self._at(array.path)
+        row_bytes, chunk_rows = max(1, array.nbytes // max(1, node.shape[0])), max(1, node.chunks[0])
+        slab = max(1, 2 * BATCH_BYTES // (chunk_rows * row_bytes)) * chunk_rows
+        slab = min(slab, max(1, max(SLAB_BYTES, math.prod(node.chunks) * node.dtype.itemsize) // row_bytes))
+        return in_steps(lambda first, last: node[first:last], start, stop, step, slab)
+
+    def whole(self, array: Array) -> pa.Array:
+        if array.attribute is None:
+            node = self._at(array.path)
+            return from_numpy(np.asarray(node[...], node.dtype)[None])
+        cells, shape = _cells(array.attribute, self._attributes(array.path)[array.attribute])
+        return shape_rows(cells, 1, shape)
+
+    def close(self) -> None:
+        self._opened.clear()
+
+
+def _cells(name: str, value: Any) -> tuple[pa.Array, tuple[int, ...]]:
+    """An attribute's cells and shape. What is neither one value nor a list of them is kept as JSON text."""
+    if isinstance(value, list | tuple) and not any(isinstance(item, list | dict | None) for item in value):
+        return from_values(value, name, lenient=True), (len(value),)
+    is_nested = isinstance(value, list | tuple | dict)
+    return from_values(
+        [json.dumps(value, ensure_ascii=False) if is_nested else value], name, lenient=True
+    ), ()
+
+
+class ZarrReader(ArrayReader):
+    tree = ZarrTree

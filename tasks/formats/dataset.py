@@ -1,0 +1,82 @@
+"""A committed dataset as an input. Its rows keep their sources, and its sources their constants."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+import msgspec
+
+from shardmill.storage.columns.types import Record
+from shardmill.storage.dataset.manifest import load_catalog, load_manifest
+from shardmill.storage.errors import InputError, UsageError
+from shardmill.storage.inputs import InputFile
+from shardmill.storage.stores import open_store
+from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading, Rows, Split
+from shardmill.tasks.readers.stored import StoredDataset, StoredSplit, cut_part, read_stored
+from shardmill.tasks.readers.stream import Outline, StreamReader
+
+
+class _Detail(msgspec.Struct, array_like=True):
+    stored: StoredSplit
+    schema: Record
+
+
+@functools.lru_cache(maxsize=16)
+def load_dataset(file: InputFile) -> StoredDataset:
+    store = open_store(file.location)
+    manifest = load_manifest(store)
+    dataset = StoredDataset(file.location, manifest, load_catalog(store, manifest))
+    if file.has_changed():
+        raise InputError("it changed while it was being read: run again once it is complete")
+    return dataset
+
+
+class DatasetReader(StreamReader):
+    sentence = "A row is one row of the dataset."
+
+    def outline(self, file: InputFile) -> Outline:
+        if not file.marker:
+            raise InputError("it is not a dataset: name the output folder of a finished job")
+        manifest = load_dataset(file).manifest
+        return Outline(manifest.schema, manifest.nbytes, manifest.rows)
+
+    def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
+        if earlier and any(probed.file.name not in earlier.decision.decode().split("\0") for probed in files):
+            raise UsageError("another dataset cannot join this one, as their sources may clash: merge them")
+        sources = Counter(name for probed in files for name in load_dataset(probed.file).catalog.sources)
+        if twice := [name for name, count in sources.items() if count > 1]:
+            raise UsageError(
+                f"several of the datasets hold the source {twice[0]!r}: "
+                "combine them with sm.read(a).concat(sm.read(b)), which tells them apart"
+            )
+        names = "\0".join(sorted(probed.file.name for probed in files))
+        return earlier or msgspec.structs.replace(super().arrange(files, None), decision=names.encode())
+
+    def batches(self, file: InputFile, detail: bytes, reading: Reading) -> NoReturn:
+        raise NotImplementedError("a dataset's batches belong to many sources, so `read` yields them itself")
+
+    def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
+        dataset = load_dataset(probed.file)
+        schema = Record(tuple(field for field in dataset.manifest.schema.fields if self.keeps(field[0])))
+        counts = Counter[str]()
+        splits = []
+        for stored in (at for part in dataset.catalog.parts for at in cut_part(dataset.location, part, size)):
+            if spans := stored.part.spans:
+                detail = msgspec.msgpack.encode(_Detail(stored, schema))
+                sources = [span.source for span in spans]
+                splits.append(Split(sources, stored.nbytes, stored.rows, counts[sources[0]], detail))
+                counts.update({span.source: span.rows for span in spans})
+        return Cut(schema, splits or [Split([], 0, 0)])
+
+    def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
+        if not split.detail:
+            return
+        detail = msgspec.msgpack.decode(split.detail, type=_Detail)
+        wanted = [
+            field for field in detail.schema.fields if reading.columns is None or field[0] in reading.columns
+        ]
+        for item in read_stored(detail.stored, Record(tuple(wanted))):
+            # A source that began in an earlier split gave its constants there.
+            if isinstance(item, Rows) or not (split.start and item.source == split.sources[0]):
+                yield item

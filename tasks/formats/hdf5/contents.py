@@ -1,0 +1,71 @@
+"""What a file holds: parsed directly where that is possible, and through h5py elsewhere."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from shardmill.storage.stores import Blob
+from shardmill.tasks.formats.hdf5.entries import Attributes, ObjectEntry
+from shardmill.tasks.formats.hdf5.errors import Explained, damaged
+from shardmill.tasks.formats.hdf5.limits import RepeatGuard, check_depth
+from shardmill.tasks.formats.hdf5.parser.metadata import Metadata
+from shardmill.tasks.formats.hdf5.parser.objects import DECLINED, Parser
+from shardmill.tasks.formats.hdf5.parser.superblock import Superblock
+from shardmill.tasks.readers.tree import Group, Link
+
+if TYPE_CHECKING:
+    from shardmill.tasks.formats.hdf5.library.describing import Library
+
+_T = TypeVar("_T")
+
+
+class FileContents:
+    def __init__(self, blob: Blob, folder: str, superblock: Superblock, *, reference: bool) -> None:
+        self._blob, self._folder, self._reference = blob, folder, reference
+        self._guard = RepeatGuard()
+        self._parser: Parser | None = None
+        self._library: Library | None = None
+        if superblock.root is not None and not reference:
+            self._parser = Parser(Metadata(blob, superblock.base), superblock.root, self._look_up)
+
+    @property
+    def library(self) -> "Library":
+        """Opened, and h5py imported, only when needed."""
+        if self._library is None:
+            from shardmill.tasks.formats.hdf5.library.describing import Library
+
+            self._library = Library(self._blob, self._folder, reference=self._reference)
+        return self._library
+
+    def members(self, group: str) -> list[str]:
+        identity, names = self._ask(lambda reader: reader.members(group))
+        unique = set(names)
+        if len(unique) < len(names) or not unique.isdisjoint(("", ".")) or "/" in "".join(names):
+            raise damaged(f"the group /{group} has members with impossible names")
+        self._guard.count(group, identity, len(names))
+        return names
+
+    def node(self, path: str) -> Group | Link | ObjectEntry:
+        check_depth(path)
+        return self._ask(lambda reader: reader.node(path))
+
+    def attributes(self, path: str) -> Attributes:
+        return self._ask(lambda reader: reader.attributes(path))
+
+    def _look_up(self, group: str, name: bytes) -> int:
+        with Explained():
+            return self.library.address(group, name)
+
+    def _ask(self, question: "Callable[[Parser | Library], _T]") -> _T:
+        if self._parser:
+            try:
+                return question(self._parser)
+            except DECLINED:
+                pass
+        with Explained():
+            return question(self.library)
+
+    def close(self) -> None:
+        for reader in (self._parser, self._library):
+            if reader:
+                reader.close()
+        self._parser = self._library = None

@@ -1,0 +1,171 @@
+"""Assemble rows from chunks."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.storage.columns.arrays import Integers
+from shardmill.storage.stores import Blob
+from shardmill.tasks.formats.hdf5.direct.buffers import (
+    Octets,
+    Prefetched,
+    allocate,
+    read_extents,
+    read_pieces,
+)
+from shardmill.tasks.formats.hdf5.direct.filters import undo
+from shardmill.tasks.formats.hdf5.direct.index import ChunkIndex, Keys
+from shardmill.tasks.formats.hdf5.errors import Corrupt, Unexpected
+from shardmill.tasks.formats.hdf5.places import Chunked, stored_dtype
+
+_DECODE_BYTES = 256 << 10  # Small chunks are decoded together, but no more than stay in the cache.
+_LOCAL_FETCH_BYTES, _REMOTE_FETCH_BYTES = 512 << 10, 16 << 20
+_MOST_CHUNKS = 1 << 15  # At once, since each costs some Python objects.
+
+
+class ChunkReader:
+    def __init__(self, blob: Blob, place: Chunked, shape: tuple[int, ...]) -> None:
+        self._blob, self._place = Prefetched(blob), place
+        self._index = ChunkIndex(self._blob, place)
+        self._shape, self._dtype = shape, stored_dtype(place.stored)
+        self._cell = np.dtype(f"V{self._dtype.itemsize}")
+        self._height, *across = place.chunk
+        self._row_bytes = math.prod(across) * self._dtype.itemsize  # Of one chunk.
+        self._grid = [-(-length // size) for length, size in zip(shape[1:], across, strict=True)]
+        # A chunk may be larger than the dataset; only the part of it that can hold data is kept.
+        self._tile = list(map(min, across, shape[1:]))
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """Rows `start` to `stop`, each chunk that holds any of them decoded once."""
+        width = [count * size for count, size in zip(self._grid, self._tile, strict=True)]
+        rows = self._assemble(start, stop, (stop - start, *width))
+        return np.ndarray((stop - start, *width), self._dtype, rows)[:, *map(slice, self._shape[1:])]
+
+    def _assemble(self, start: int, stop: int, padded: tuple[int, ...]) -> NDArray[Any]:
+        height, span = self._height, max(1, _MOST_CHUNKS // math.prod(self._grid))
+        if self._place.chunk[1:] == self._shape[1:] and stop - start <= span * height:
+            rows = self._without_assembly(start, stop)
+            if rows is not None:
+                return rows
+        rows = allocate(padded, self._cell)
+        for first, last, low, high in _bands(start, stop, height, span):
+            into = rows[first * height + low - start : (last - 1) * height + high - start]
+            tiles = _as_tiles(into, (last - first, *self._grid), (high - low, *self._tile))
+            keys, places = self._chunks(first, last)
+            if len(keys) < (last - first) * math.prod(self._grid):
+                into[...] = np.frombuffer(self._place.fill or bytes(rows.itemsize), rows.dtype)
+            for some, decoded in self._decode(keys, low, high):
+                cells = np.ndarray((len(decoded), *self._decoded_shape(low, high)), self._cell, decoded)
+                kept = slice(low, high) if self._place.filters else slice(None)
+                _scatter(tiles, tuple(places[some].T), cells[:, kept, *map(slice, self._tile)])
+        return rows
+
+    def _decoded_shape(self, low: int, high: int) -> tuple[int, ...]:
+        return self._place.chunk if self._place.filters else (high - low, *self._place.chunk[1:])
+
+    def _chunks(self, first: int, last: int) -> tuple[Keys, Integers]:
+        """The chunks in some rows of the grid, and where each is within those rows."""
+        keys = self._index.covering(first * self._height, last * self._height)
+        places, misaligned = np.divmod(keys["first"], self._place.chunk)
+        places[:, 0] -= first
+        try:
+            numbers = np.ravel_multi_index(tuple(places.T), (last - first, *self._grid))
+        except ValueError:
+            raise Unexpected from None
+        if np.count_nonzero(misaligned) or np.count_nonzero(numbers[1:] <= numbers[:-1]):
+            raise Unexpected
+        return keys, places
+
+    def _without_assembly(self, start: int, stop: int) -> Octets | None:
+        """Chunks of whole rows are the rows already, if they are unfiltered or are decoded in one go."""
+        height, row_bytes = self._height, self._row_bytes
+        first, last = start // height, -(-stop // height)
+        chunk_rows = (last - first) * height
+        is_one_go = last - first == 1 or chunk_rows * row_bytes <= _DECODE_BYTES
+        # A view of a few rows would keep their whole chunks in memory.
+        if self._place.filters and (not is_one_go or 2 * (stop - start) < chunk_rows):
+            return None
+        keys, places = self._chunks(first, last)
+        if len(keys) < last - first:
+            return None
+        if self._place.filters:
+            pieces = [decoded.reshape(-1) for _, decoded in self._decode(keys, 0, height)]
+            octets = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+            return octets[(start - first * height) * row_bytes :]
+        tops = (places[:, 0] + first) * height
+        return self._read_unfiltered(keys, np.maximum(start - tops, 0), np.minimum(stop - tops, height))
+
+    def _read_unfiltered(self, keys: Keys, lows: Integers, highs: Integers) -> Octets:
+        if (keys["size"] != self._height * self._row_bytes).any():
+            raise Unexpected
+        offsets = keys["address"] + self._place.base + lows * self._row_bytes
+        return read_extents(self._blob, offsets, (highs - lows) * self._row_bytes)
+
+    def _decode(self, keys: Keys, low: int, high: int) -> Iterator[tuple[slice, Octets]]:
+        """Some of the keys, and those chunks' bytes. Unfiltered chunks give only rows `low` to `high`."""
+        filters, size = self._place.filters, self._height * self._row_bytes
+        sizes = keys["size"].tolist() if filters else [(high - low) * self._row_bytes] * len(keys)
+        limit = _LOCAL_FETCH_BYTES if self._blob.path else _REMOTE_FETCH_BYTES
+        per_fetch = max(1, limit * len(sizes) // (sum(sizes) or 1))
+        for at in range(0, len(keys), per_fetch):
+            some = keys[at : at + per_fetch]
+            if not filters:
+                octets = self._read_unfiltered(some, np.full(len(some), low), np.full(len(some), high))
+                yield slice(at, at + per_fetch), octets.reshape(len(some), -1)
+                continue
+            offsets = (some["address"] + self._place.base).tolist()
+            chunks = read_pieces(self._blob, offsets, sizes[at : at + per_fetch])
+            for a, b, mask in _runs(some["mask"].tolist(), max(1, _DECODE_BYTES // size)):
+                yield slice(at + a, at + b), self._undo(some[a:b], chunks[a:b], mask)
+
+    def _undo(self, keys: Keys, chunks: list[bytes | memoryview], mask: int) -> Octets:
+        size = self._height * self._row_bytes
+        with contextlib.suppress(Corrupt):
+            return undo(chunks, self._place.filters, mask, size)
+        # Programs that compress chunks themselves may store only those rows of the last one that exist.
+        padded = np.zeros((len(chunks), size), np.uint8)
+        for octets, chunk, top in zip(padded, chunks, keys["first"][:, 0].tolist(), strict=True):
+            used = min(size, (self._shape[0] - top) * self._row_bytes)
+            octets[:used] = undo([chunk], self._place.filters, mask, used)
+        return padded
+
+
+def _runs(masks: list[int], longest: int) -> Iterator[tuple[int, int, int]]:
+    """The start, stop and mask of each run of chunks that skipped the same filters."""
+    stop = 0
+    for mask, run in itertools.groupby(masks):
+        start, stop = stop, stop + len(list(run))
+        for at in range(start, stop, longest):
+            yield at, min(at + longest, stop), mask
+
+
+def _bands(start: int, stop: int, height: int, longest: int) -> Iterator[tuple[int, int, int, int]]:
+    """Runs of chunk rows, `first` to `last`, of which the same rows, `low` to `high`, are wanted."""
+    whole_rows = range(start + -start % height, stop, longest * height)
+    for top, bottom in itertools.pairwise(
+        sorted({start, *whole_rows, max(stop - stop % height, start), stop})
+    ):
+        first, last = top // height, -(-bottom // height)
+        yield first, last, top - first * height, bottom - (last - 1) * height
+
+
+def _as_tiles(rows: NDArray[Any], grid: tuple[int, ...], tile: tuple[int, ...]) -> NDArray[Any]:
+    """A view whose first axes choose a chunk and whose last choose a cell in it."""
+    split = rows.reshape([length for pair in zip(grid, tile, strict=True) for length in pair])
+    return split.transpose(*range(0, split.ndim, 2), *range(1, split.ndim, 2))
+
+
+def _scatter(tiles: NDArray[Any], coordinates: tuple[Any, ...], cells: NDArray[Any]) -> None:
+    # Treat each run of adjacent bytes as one element, since NumPy is slow over short axes.
+    while cells.ndim > 1 and (
+        cells.shape[-1] == 1 or tiles.strides[-1] == cells.strides[-1] == cells.itemsize
+    ):
+        if (size := cells.shape[-1] * cells.itemsize) > _DECODE_BYTES:
+            break
+        tiles, cells = tiles.view(f"V{size}")[..., 0], cells.view(f"V{size}")[..., 0]
+    tiles[coordinates] = cells

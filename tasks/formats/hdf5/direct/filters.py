@@ -1,0 +1,111 @@
+"""Undo HDF5's built-in filters, for many chunks at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import deflate
+import numpy as np
+
+from shardmill.storage.columns.arrays import Integers
+from shardmill.tasks.formats.hdf5.direct.buffers import Octets, allocate_octets
+from shardmill.tasks.formats.hdf5.errors import Corrupt, Unexpected
+
+DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
+
+_CHECKSUM_BYTES = 4
+_MERGED_BYTES = 8 << 20  # Merging planes takes copies, which a larger chunk should be spared.
+_MODULUS = 65535
+_ROW_WORDS = 1024
+_WRONG_SIZE = "a chunk has the wrong size"
+
+
+def can_undo(filters: Sequence[int]) -> bool:
+    """A file may leave its edge chunks unfiltered, and with shuffle alone nothing would show it."""
+    return set(filters) <= {DEFLATE, SHUFFLE, FLETCHER32} and set(filters) != {SHUFFLE}
+
+
+def undo(chunks: Any, filters: Sequence[tuple[int, int]], mask: int, size: int) -> Octets:
+    """Decode chunks that skipped the same filters (`mask`) into one row of `size` bytes each."""
+    applied = [each for place, each in enumerate(filters) if not mask >> place & 1]
+    while applied:
+        number, parameter = applied.pop()
+        if number == DEFLATE:
+            checksums = sum(earlier == FLETCHER32 for earlier, _ in applied)
+            chunks = _inflate(chunks, size + checksums * _CHECKSUM_BYTES)
+        elif number == SHUFFLE:
+            chunks = _unshuffle(_matrix(chunks), parameter)
+        else:
+            chunks = _verified(chunks)
+    decoded = _matrix(chunks)
+    if decoded.shape[1] != size:
+        raise Corrupt(_WRONG_SIZE)
+    return decoded
+
+
+def _matrix(chunks: Any) -> Octets:
+    if isinstance(chunks, np.ndarray):
+        return chunks
+    if len(set(map(len, chunks))) > 1:
+        raise Corrupt(_WRONG_SIZE)
+    joined = chunks[0] if len(chunks) == 1 else b"".join(chunks)
+    return np.frombuffer(joined, np.uint8).reshape(len(chunks), -1)
+
+
+def _inflate(chunks: Any, size: int) -> list[bytearray]:
+    try:
+        return [deflate.zlib_decompress(chunk, size) for chunk in chunks]
+    except (deflate.DeflateError, OverflowError):
+        raise Unexpected("a compressed chunk is corrupt") from None
+
+
+def _unshuffle(chunks: Octets, width: int) -> Octets:
+    count, size = chunks.shape
+    if width < 2 or size < width:
+        return chunks
+    whole = size - size % width
+    planes: Any = chunks[:, :whole].reshape(count, width, -1)
+    # Merging pairs of planes runs on vector instructions; writing every nth byte does not.
+    while planes.shape[1] % 2 == 0 and planes.itemsize < 8 and whole == size < _MERGED_BYTES:
+        wider = f"<u{2 * planes.itemsize}"
+        merged = planes[:, 1::2].astype(wider)
+        merged *= 1 << 8 * planes.itemsize
+        merged += planes[:, ::2].astype(wider)
+        planes = merged
+    if planes.shape[1] == 1:
+        return planes.reshape(count, -1).view(np.uint8)
+    result = allocate_octets(count, size)
+    result[:, whole:] = chunks[:, whole:]
+    cells = result[:, :whole].view(planes.dtype).reshape(count, -1, planes.shape[1])
+    if planes.shape[1] > planes.shape[2]:
+        cells[...] = planes.transpose(0, 2, 1)
+    else:
+        for place in range(planes.shape[1]):
+            cells[:, :, place] = planes[:, place]
+    return result
+
+
+def _verified(chunks: Any) -> list[memoryview]:
+    views = [memoryview(chunk) for chunk in chunks]
+    if min(map(len, views)) <= _CHECKSUM_BYTES:
+        raise Corrupt(_WRONG_SIZE)
+    data = [view[:-_CHECKSUM_BYTES] for view in views]
+    stated = np.frombuffer(b"".join([view[-_CHECKSUM_BYTES:] for view in views]), "<u2").reshape(-1, 2)
+    if (_fletcher32(data) != stated % _MODULUS).any():
+        raise Unexpected("a chunk fails its Fletcher-32 checksum")
+    return data
+
+
+def _fletcher32(chunks: list[memoryview]) -> Integers:
+    """For each chunk, the sum of its big-endian words and the sum of its running totals."""
+    counts = (np.array(list(map(len, chunks))) + 1) // 2
+    columns = min(int(counts.max()), _ROW_WORDS)
+    rows = -(-int(counts.max()) // columns)
+    zeros, size = memoryview(bytes(2 * rows * columns - 2 * counts.min() + 1)), 2 * rows * columns
+    padded = b"".join([piece for chunk in chunks for piece in (chunk, zeros[: size - len(chunk)])])
+    words = np.frombuffer(padded, "<u2").reshape(len(chunks), rows, columns)
+    by_row = words.sum(axis=2, dtype=np.uint32) % _MODULUS
+    by_column = words.sum(axis=1, dtype=np.uint32 if rows <= _MODULUS else np.int64)
+    total = by_row.sum(axis=1, dtype=np.int64) % _MODULUS
+    weighted = columns * (by_row @ np.arange(rows) % _MODULUS) + by_column @ np.arange(columns)
+    # Swapping a word's bytes multiplies it by 256 under this modulus.
+    return 256 * (np.column_stack([total, counts * total - weighted]) % _MODULUS) % _MODULUS

@@ -1,0 +1,1 @@
+"""Parse an HDF5 file's metadata without h5py."""

@@ -1,0 +1,41 @@
+"""Read the header of an HDF5 file, and refuse a file that is plainly not whole."""
+
+from typing import NamedTuple
+
+from shardmill.storage.errors import InputError
+from shardmill.storage.stores import Blob
+from shardmill.tasks.formats.hdf5.errors import truncated
+from shardmill.tasks.formats.hdf5.parser.metadata import UNDEFINED, has_checksum
+from shardmill.tasks.formats.hdf5.signature import find_head, why_not
+
+
+class Superblock(NamedTuple):
+    base: int  # The size of the user block. Addresses in the file count from here.
+    is_64_bit: bool  # Addresses and lengths take 8 bytes, as in nearly every file.
+    root: int | None  # The root group's address, unless only the library should read the metadata.
+
+
+def read_superblock(blob: Blob) -> Superblock:
+    found = find_head(blob)
+    if found is None:
+        raise InputError(why_not(blob))
+    base, head = found
+    if len(head) < 48:
+        raise truncated("it ends inside its header")
+    version = head[8]
+    width, lengths = head[13:15] if version < 2 else head[9:11]
+    start = {0: 24, 1: 28}.get(version, 12)
+    stated_base, _, end, fourth, _, sixth = (
+        int.from_bytes(head[start + i * width : start + (i + 1) * width], "little") for i in range(6)
+    )
+    # A user block put in front of a finished file moves its end too.
+    if end + base - stated_base > blob.size:
+        if version < 2 and fourth < blob.size:
+            raise InputError("the file is one of several that hold one HDF5 file; join them with h5repart")
+        raise truncated("it is shorter than its header says")
+    is_64_bit = width == lengths == 8
+    if version < 2:  # The fourth address is that of a driver, which may spread the file over several.
+        root, is_plain = sixth, fourth == UNDEFINED
+    else:  # The flags say that a program is writing the file.
+        root, is_plain = fourth, version <= 3 and not head[11] and has_checksum(head[:48])
+    return Superblock(base, is_64_bit, root if is_plain and is_64_bit else None)

@@ -1,0 +1,203 @@
+"""An HDF5 file as a tree of arrays, read directly where possible and through h5py elsewhere."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from shardmill.storage.columns.encode import shape_rows, texts
+from shardmill.storage.errors import InputError
+from shardmill.storage.inputs import InputFile
+from shardmill.tasks.formats.hdf5.cells import Follow, to_column
+from shardmill.tasks.formats.hdf5.contents import FileContents
+from shardmill.tasks.formats.hdf5.direct import index
+from shardmill.tasks.formats.hdf5.direct.heap import Heap
+from shardmill.tasks.formats.hdf5.direct.reading import read_cells, row_reader
+from shardmill.tasks.formats.hdf5.direct.sampling import affordable, guess_pointed_bytes, sample_pointed_bytes
+from shardmill.tasks.formats.hdf5.entries import ObjectEntry
+from shardmill.tasks.formats.hdf5.errors import Explained, Unexpected
+from shardmill.tasks.formats.hdf5.limits import chunk_problem
+from shardmill.tasks.formats.hdf5.names import to_text
+from shardmill.tasks.formats.hdf5.parser.datatypes import is_enum_table
+from shardmill.tasks.formats.hdf5.parser.superblock import read_superblock
+from shardmill.tasks.formats.hdf5.places import (
+    Chunked,
+    Direct,
+    Indirect,
+    Place,
+    Text,
+    decode_place,
+    decoded_whole,
+    encode_place,
+)
+from shardmill.tasks.formats.hdf5.read_ahead import Budget, Demand, ReadRows, blocks, demand_of
+from shardmill.tasks.readers.tree import Array, Disguises, Group, Link, Tree, join
+
+
+class _Reader(NamedTuple):
+    read: ReadRows
+    follow: Follow
+
+
+class Hdf5Tree(Tree):
+    def __init__(self, file: InputFile, *, reference: bool = False) -> None:
+        self._blob, self._reference = file.open(), reference
+        try:
+            superblock = read_superblock(self._blob)
+        except BaseException:
+            self._blob.close()
+            raise
+        self._catalog = FileContents(self._blob, file.root, superblock, reference=reference)
+        self._heap = Heap(self._blob, superblock.base)
+        self._budget = Budget(is_remote=self._blob.path is None)
+
+    def members(self, group: str) -> list[str]:
+        return self._catalog.members(group)
+
+    def node(self, path: str) -> Group | Array | Link:
+        found = self._catalog.node(path)
+        return self._describe(path, None, found) if isinstance(found, ObjectEntry) else found
+
+    def attributes(self, path: str) -> list[Array]:
+        entries, enums = self._catalog.attributes(path)
+        named = [(to_text(name), entries[name]) for name in sorted(entries)]
+        return [self._describe(path, name, entry) for name, entry in (*named, *enums)]
+
+    def _describe(self, path: str, attribute: str | None, entry: ObjectEntry) -> Array:
+        shape, datatype, place, problem = entry
+        nbytes = 0 if shape is None else math.prod(shape) * datatype.size
+        problem, chunk = problem or datatype.problem, decoded_whole(place)
+        if chunk:
+            problem = problem or chunk_problem(math.prod(chunk) * datatype.size, nbytes)
+        rows = chunk[0] if chunk else 1
+        array = Array(path, attribute, shape, datatype.element, nbytes, rows, encode_place(place), problem)
+        if nbytes and datatype.is_variable and not problem:
+            return replace(array, nbytes=nbytes + self._pointed_bytes(array, place))
+        return array
+
+    def _pointed_bytes(self, array: Array, place: Place) -> int:
+        if (guess := guess_pointed_bytes(array, place)) is not None:
+            return guess
+        try:
+            with Explained():
+                return sample_pointed_bytes(array, place, *self._reader(array, place))
+        except (Unexpected, InputError):  # Reading will report it, unless the array is excluded.
+            return 0
+
+    def _place(self, array: Array) -> Place:
+        if array.problem:
+            raise InputError(f"{_label(array)}: {array.problem}")
+        place = decode_place(array.place)
+        return _indirect(place) if self._reference and not is_enum_table(array.attribute) else place
+
+    def _reader(self, array: Array, place: Place) -> _Reader:
+        if isinstance(place, Direct):
+            return _Reader(row_reader(self._blob, place, array.shape or ()), self._heap.follow)
+        is_transposed = isinstance(place, Indirect) and place.is_transposed
+        reader = self._catalog.library.reader(array.path, array.attribute, is_transposed=is_transposed)
+        return _Reader(reader.read, reader.follow)
+
+    def slices(self, array: Array, start: int, stop: int, step: int) -> Iterator[pa.Array]:
+        place, rows = self._place(array), range(start, stop)
+        if len(rows) <= step:
+            return (self._rows(array, place, start, stop) for _ in rows[:1])
+        demand = demand_of(array, place, rows, is_remote=self._blob.path is None)
+        self._budget.claim(demand)
+        return self._stream(array, place, rows, step, demand)
+
+    def _rows(
+        self, array: Array, place: Place, start: int, stop: int, *, flat: bool = False, suspicion: str = ""
+    ) -> pa.Array:
+        try:
+            with Explained(_label(array), suspicion):
+                read, follow = self._reader(array, place)
+                values = read(start, stop)
+                return to_column(_flat(values, array) if flat else values, follow)
+        except Unexpected as reason:
+            return self._rows(array, _indirect(place), start, stop, flat=flat, suspicion=str(reason))
+
+    def _stream(
+        self, array: Array, place: Place, rows: range, step: int, demand: Demand
+    ) -> Iterator[pa.Array]:
+        size, kept_rows = self._budget.block_rows(demand, step), self._budget.kept_rows(demand)
+        suspicion = ""
+        try:
+            while rows:
+                try:
+                    with Explained(_label(array), suspicion):
+                        read, follow = self._reader(array, place)
+                        for block in blocks(read, rows, size, demand.band_rows, kept_rows):
+                            for piece in affordable(block, step) if demand.is_in_heap else [block]:
+                                column, rows = to_column(piece, follow), rows[len(piece) :]
+                                yield from (column.slice(at, step) for at in range(0, len(column), step))
+                except Unexpected as reason:
+                    place, suspicion = _indirect(place), str(reason)
+        finally:
+            self._budget.release(demand)
+
+    def whole(self, array: Array) -> pa.Array:
+        if array.shape is None:
+            return pa.nulls(1)
+        return shape_rows(self._cells(array), 1, array.shape)
+
+    def _cells(self, array: Array) -> pa.Array:
+        place = self._place(array)
+        if isinstance(place, Text):
+            return texts([place.data])
+        return self._rows(array, place, 0, array.shape[0] if array.shape else 1, flat=True)
+
+    def cells(self, arrays: Sequence[Array]) -> pa.Array:
+        places: list[Any] = [self._place(array) for array in arrays]
+        if all(isinstance(place, Text) for place in places):
+            return texts([place.data for place in places])
+        if all(isinstance(place, Direct) and place.stored == places[0].stored for place in places):
+            # Read one by one, the array at fault is found and named.
+            with contextlib.suppress(Unexpected, InputError), Explained():
+                values = read_cells(self._blob, places, [array.shape or () for array in arrays])
+                return to_column(values, self._heap.follow)
+        return join([self._cells(array) for array in arrays])
+
+    def disguises(self, array: Array) -> Disguises:
+        if is_enum_table(array.attribute):
+            return {}
+        with Explained(_label(array)):
+            return self._catalog.library.disguises(array.path, array.attribute)
+
+    @classmethod
+    def narrow(cls, array: Array, start: int, stop: int) -> Array:
+        place = decode_place(array.place)
+        if isinstance(place, Chunked):
+            with contextlib.suppress(Unexpected):
+                return replace(array, place=encode_place(index.narrow(place, start, stop)))
+        return array
+
+    @classmethod
+    def transposed(cls, array: Array) -> Array:
+        shape = (array.shape or ())[::-1]
+        if len(shape) < 2:
+            return array
+        chunk = decoded_whole(decode_place(array.place))[::-1]
+        place = encode_place(Indirect(chunk, is_transposed=True))
+        return replace(array, shape=shape, chunk_rows=chunk[0] if chunk else 1, place=place)
+
+    def close(self) -> None:
+        self._catalog.close()
+        self._blob.close()
+
+
+def _label(array: Array) -> str:
+    return array.path if array.attribute is None else f"{array.path}@{array.attribute}"
+
+
+def _indirect(place: Place) -> Indirect:
+    return place if isinstance(place, Indirect) else Indirect(decoded_whole(place))
+
+
+def _flat(values: NDArray[Any], array: Array) -> NDArray[Any]:
+    """One axis for the array's cells, before any that each cell has."""
+    shape = array.shape or (1,)
+    return values.reshape(math.prod(shape), *values.shape[len(shape) :])

@@ -1,0 +1,154 @@
+"""Parquet files, shared out by row group."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from urllib.parse import unquote
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.conform import schema_of
+from shardmill.storage.columns.encode import texts
+from shardmill.storage.columns.foreign import adopt, empty_batch, known_schema
+from shardmill.storage.columns.types import TEXT, Record
+from shardmill.storage.errors import InputError
+from shardmill.storage.inputs import InputFile
+from shardmill.tasks.formats.tables.columnar import (
+    SMALL_BYTES,
+    Blocks,
+    ColumnarReader,
+    RowBlock,
+    arrow_source,
+    totals,
+)
+from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Reading
+from shardmill.tasks.readers.settings import Settings
+from shardmill.tasks.readers.stream import Outline
+
+_MOST_ROWS = 1 << 16  # In a batch. Long values that repeat take far more room than the metadata says.
+_FEW_ROWS = 5000
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
+_NANOSECOND_RANGE = 2**63 // 1000  # In microseconds.
+
+
+class ParquetSettings(Settings, frozen=True):
+    partitions: bool = True  # Make columns of folders named `key=value`.
+
+
+class ParquetReader(ColumnarReader):
+    settings_type = ParquetSettings
+    settings: ParquetSettings
+
+    def outline(self, file: InputFile) -> Outline:
+        with _open(file, "us") as reader:
+            metadata, arrow = reader.metadata, reader.schema_arrow
+            is_fine = "int96" in repr(metadata.schema) and _needs_nanoseconds(file, reader)
+            schema = None if is_fine else known_schema(arrow.remove_metadata().serialize().to_pybytes())
+        unit = "ns" if is_fine else "us"
+        if schema is None:  # A dictionary's names are in the data.
+            with _open(file, unit) as reader:
+                first = next(reader.iter_batches(1, use_threads=False), None)
+                schema = schema_of(adopt(empty_batch(arrow) if first is None else first))
+        partitions = self._partitions(file, schema.names)
+        schema = Record((*schema.fields, *((name, TEXT) for name in partitions))) if partitions else schema
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        least = _least_row_bytes(groups[0]) if metadata.num_rows > _FEW_ROWS else 0
+        blocks = [
+            RowBlock(number, max(group.total_byte_size, int(least * group.num_rows)), group.num_rows)
+            for number, group in enumerate(groups)
+            if group.num_rows
+        ]
+        return Outline(schema, *totals(blocks), msgspec.msgpack.encode(Blocks(blocks, unit)))
+
+    def batches(
+        self, file: InputFile, detail: bytes, reading: Reading
+    ) -> Iterator[pa.RecordBatch | Constant]:
+        share = self.blocks_of(detail)
+        nbytes, rows = totals(share.blocks)
+        with _open(file, share.notes) as reader:
+            schema = reader.schema_arrow
+            if share.is_first:
+                yield from self.constants(file, schema)
+            if not rows:
+                return
+            wanted, partitions = self.wanted(schema, reading), self._partitions(file, schema.names)
+            columns = wanted and [schema.names[place] for place in wanted]
+            step = min(max(1, BATCH_BYTES * rows // max(1, nbytes)), _MOST_ROWS)
+            groups = [block.place for block in share.blocks]
+            for batch in map(adopt, reader.iter_batches(step, groups, columns, use_threads=False)):
+                for name, value in partitions.items():
+                    batch = batch.append_column(name, pa.repeat(value, len(batch)))
+                yield batch
+
+    def _partitions(self, file: InputFile, taken: Sequence[str]) -> dict[str, pa.Scalar]:
+        found = _PARTITION.findall(file.name) if self.settings.partitions else ()
+        return {
+            unquote(key): (pa.nulls(1, TEXT.arrow) if value == _NO_PARTITION else texts([unquote(value)]))[0]
+            for key, value in found
+            if unquote(key) not in taken
+        }
+
+
+@contextlib.contextmanager
+def _open(file: InputFile, int96_unit: str) -> Iterator[pq.ParquetFile]:
+    with file.open() as blob, arrow_source(blob) as source:
+        try:
+            reader = pq.ParquetFile(
+                source,
+                buffer_size=0
+                if blob.size < SMALL_BYTES
+                else 256 << 10,  # So that no row group is held whole.
+                pre_buffer=False,
+                coerce_int96_timestamp_unit=int96_unit,
+                page_checksum_verification=True,
+            )
+        except pa.ArrowInvalid as error:
+            raise InputError(f"it is cut short, or is no Parquet file ({error}): copy it again") from None
+        yield reader
+
+
+def _least_row_bytes(group: pq.RowGroupMetaData) -> float:
+    """What a row takes once decoded, however small dictionaries and run lengths have made it."""
+    widths = {"BOOLEAN": 1 / 8, "INT32": 1, "FLOAT": 4, "FIXED_LEN_BYTE_ARRAY": 2}
+    columns = map(group.column, range(group.num_columns))
+    return sum(column.num_values * widths.get(column.physical_type, 8) for column in columns) / (
+        group.num_rows or 1
+    )
+
+
+def _needs_nanoseconds(file: InputFile, coarse: pq.ParquetFile) -> bool:
+    """INT96 times have more range and precision than any Arrow unit, so the values must decide."""
+    is_fine = is_far = False
+    with _open(file, "ns") as fine:
+        names = [
+            ours.name
+            for ours, theirs in zip(coarse.schema_arrow, fine.schema_arrow, strict=True)
+            if ours != theirs
+        ]
+        readers = (reader.iter_batches(columns=names, use_threads=False) for reader in (coarse, fine))
+        for pair in zip(*readers, strict=True) if names else ():
+            for micros, nanos in zip(*(_times(batch.to_struct_array()) for batch in pair), strict=True):
+                if micros.type != nanos.type:
+                    ticks, finer = (arrays.unwrap(side.drop_null(), np.int64) for side in (micros, nanos))
+                    near = np.abs(ticks) < _NANOSECOND_RANGE
+                    is_fine, is_far = is_fine or bool((finer[near] % 1000).any()), is_far or not near.all()
+    if is_fine and is_far:
+        raise InputError(
+            "its INT96 times have both nanoseconds and years outside 1678-2261: store them apart"
+        )
+    return is_fine
+
+
+def _times(array: pa.Array) -> Iterator[pa.Array]:
+    if pa.types.is_struct(array.type):
+        for child in array.flatten():
+            yield from _times(child)
+    elif array.type.num_fields:
+        yield from _times(array.values)
+    elif pa.types.is_timestamp(array.type):
+        yield array

@@ -1,0 +1,253 @@
+"""CSV and TSV files. Arrow's parser cuts the cells, and we choose their types, so that nothing is mangled."""
+
+import codecs
+import collections
+import csv
+import functools
+import io
+import re
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.conform import schema_of
+from shardmill.storage.columns.encode import texts
+from shardmill.storage.columns.types import MAX_COLUMNS, NULL, Record
+from shardmill.storage.errors import InputError
+from shardmill.storage.inputs import InputFile
+from shardmill.tasks.formats.text.arrow_csv import parse_cells, parse_typed
+from shardmill.tasks.formats.text.blocks import (
+    BLOCK_BYTES,
+    SMALL_FILE_BYTES,
+    Block,
+    Extent,
+    Grammar,
+    TextReaderBase,
+    sample_bytes,
+)
+from shardmill.tasks.formats.text.cells import parse_as, parse_columns
+from shardmill.tasks.formats.text.csv_settings import CsvSettings
+from shardmill.tasks.formats.text.dialect import Dialect, sniff, sniff_plain
+from shardmill.tasks.formats.text.quoting import CsvGrammar
+from shardmill.tasks.formats.text.spelling import why_text
+from shardmill.tasks.readers.base import Constant, Reading
+from shardmill.tasks.readers.format import COMPRESSED_SUFFIX
+from shardmill.tasks.readers.stream import Outline
+
+csv.field_size_limit(2 * CsvGrammar.longest_record)
+
+_USUAL_DELIMITERS = {".tsv": "\t", ".tab": "\t", ".psv": "|"}
+_LOOKALIKES: dict[bytes | tuple[bytes, ...], str] = {
+    b"version https://git-lfs": "a Git LFS pointer: fetch the data with git lfs pull",
+    (b"<!doctype html", b"<html"): "a web page: the download probably failed, so fetch it again",
+    (b"pk\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or an archive: save or unpack it as CSV",
+}
+_EMPTY_ROW = re.compile(rb"(?<![^\r\n])[^\w\r\n]+(?![^\r\n])")
+_HEAD_LINES = 70
+_HEAD_BYTES = 4 << 20  # Past this, fewer lines must do.
+_BYTES_PER_COLUMN = 4 << 10  # Wide files need larger blocks, for each column of each has a cost.
+
+
+class CsvReader(TextReaderBase):
+    settings_type = CsvSettings
+    settings: CsvSettings
+
+    @functools.cached_property
+    def _guesses(self) -> dict[bytes, tuple[Record, tuple[str, ...]]]:
+        """The schema and notes of a small file of each dialect, which do for the others."""
+        return {}
+
+    def outline(self, file: InputFile) -> Outline:
+        with self.open(file) as stream:
+            head, is_whole = self._head(stream, sample_bytes(file))
+            dialect, notes = self._sniff(file, head)
+            key, can_split = msgspec.msgpack.encode(dialect), self.settings.split and not self.settings.escape
+            nbytes, detail = self.measure(file, stream, key, body=dialect.body, can_split=can_split)
+            if file.size > SMALL_FILE_BYTES or key not in self._guesses:
+                sample = head[dialect.body :]
+                if not is_whole:
+                    sample = sample[: self._grammar(dialect).cut(sample)[0]]
+                lenient = msgspec.structs.replace(dialect, keeps_empty_rows=True)
+                batch = self._batch(file, Block(dialect.body, sample), lenient, Reading(b"", Record(())))
+                if is_whole and not len(batch):
+                    return Outline(schema_of(batch), 0, 0, detail, tuple(notes))
+                self._guesses[key] = schema_of(batch), tuple(self._why_text(batch, dialect))
+        schema, reasons = self._guesses[key]
+        return Outline(schema, nbytes, None, detail, (*notes, *reasons))
+
+    def _sniff(self, file: InputFile, head: bytes) -> tuple[Dialect, list[str]]:
+        notes: list[str] = []
+        for start, problem in _LOOKALIKES.items():
+            if head[:40].lower().startswith(start):
+                raise InputError(f"it is not CSV but {problem}")
+        if not (dialect := sniff_plain(head, self.settings)):
+            text, name = head.decode("utf-8-sig"), COMPRESSED_SUFFIX.sub("", file.name.lower())
+            if "\0" in text[:4]:
+                raise InputError("it holds NUL bytes: if it is text, give --reader-option encoding=utf-16-le")
+            if not (found := sniff(text, self.settings, _USUAL_DELIMITERS.get(name[-4:], ","))):
+                raise InputError("it has no header and no rows: check the file, and any skip_rows")
+            dialect, notes = found
+            dialect.body += len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+        if len(dialect.names) > MAX_COLUMNS:
+            raise InputError(f"it has {len(dialect.names):,} columns, past the limit of {MAX_COLUMNS:,}")
+        if unknown := self.settings.types.keys() - {*dialect.names, "*"}:
+            raise InputError(f"it has no column {min(unknown)!r}, which the reader option types names")
+        return dialect, notes
+
+    def _why_text(self, batch: pa.RecordBatch, dialect: Dialect) -> Iterator[str]:
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            if column.type == pa.large_string() and not self.settings.types.keys() & {name, "*"}:
+                cells = (cell.strip() for cell in column[:_HEAD_LINES].to_pylist())
+                values = [cell for cell in cells if cell and cell not in self.settings.nulls]
+                yield from why_text(name, values, dialect.spelling)
+
+    def _head(self, stream: BinaryIO, size: int) -> tuple[bytes, bool]:
+        """Enough whole lines to judge by, and whether they are all that there is."""
+        head = b""
+        lines = _HEAD_LINES + (self.settings.skip_rows or 0)
+        while more := stream.read(max(size, len(head))):
+            head += more
+            found = head.count(b"\n") or head.count(b"\r")
+            remarks = head.count(b"\n#") if b"#" in head else 0
+            if found - remarks > lines or (found > 2 and len(head) > _HEAD_BYTES):
+                return head[: Grammar().cut(head)[0]], False
+            if len(head) > CsvGrammar.longest_record:
+                raise InputError("its first lines are over the limit of 64 MiB: check that it is CSV")
+        return head, True
+
+    def _grammar(self, dialect: Dialect) -> CsvGrammar:
+        return CsvGrammar(dialect.delimiter, self.settings.quote, self.settings.escape, spaced=dialect.spaced)
+
+    def batches(
+        self, file: InputFile, detail: bytes, reading: Reading
+    ) -> Iterator[pa.RecordBatch | Constant]:
+        extent = msgspec.msgpack.decode(detail, type=Extent)
+        dialect = msgspec.msgpack.decode(extent.notes, type=Dialect)
+        if dialect.preamble and not extent.start:
+            yield Constant(file.name, "@preamble", texts([dialect.preamble]))
+        size = min(max(BLOCK_BYTES, len(dialect.names) * _BYTES_PER_COLUMN), 16 << 20)
+        with self.open(file) as stream:
+            blocks = functools.partial(self.blocks, stream, grammar=self._grammar(dialect), skip=dialect.body)
+            try:
+                for block in blocks(extent, size=size):
+                    if self._doubts_empty_rows(dialect) and block.is_last:
+                        block, padding = _without_padding(block, dialect)
+                        if padding:
+                            yield Constant(file.name, "@empty_rows", arrays.wrap(np.array([padding])))
+                    yield self._batch(file, block, dialect, reading)
+            except InputError:
+                if extent.start:  # If the cut before this extent was wrong, that is the fault to report.
+                    collections.deque(blocks(Extent(stop=extent.start, step=extent.step)), 0)
+                raise
+
+    def _batch(self, file: InputFile, block: Block, dialect: Dialect, reading: Reading) -> pa.RecordBatch:
+        cells = None
+        if not self.reference and self._suits_arrow(block, dialect):
+            quote = self.settings.quote
+            if not self.settings.types and (batch := parse_typed(block.data, dialect, quote, reading)):
+                return batch
+            cells = parse_cells(block.data, dialect, quote)
+        cells = cells or self._cut(file, block, dialect)
+        if not dialect.keeps_empty_rows:
+            cells = self._without_empty_rows(file, block, cells)
+        hints = dict(reading.schema.fields)
+        columns = {
+            name: column
+            for place, (name, column) in enumerate(zip(dialect.names, cells, strict=True))
+            if (place < dialect.named or name in hints or pc.any(_filled(column)).as_py())
+            and (reading.columns is None or name in reading.columns or not place)
+        }
+        spelling, chosen = dialect.spelling, self.settings.chosen_types()
+        inferred = [] if "*" in chosen else [name for name in columns if name not in chosen]
+        parsed = parse_columns(
+            [columns[n] for n in inferred], [hints.get(n, NULL) for n in inferred], spelling
+        )
+        typed = dict(zip(inferred, parsed, strict=True))
+        for name in columns.keys() - typed.keys():
+            try:
+                typed[name] = parse_as(columns[name], chosen.get(name) or chosen["*"], spelling)
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+                raise InputError(f"the column {name!r} is not of the type given in types: {error}") from None
+        return pa.RecordBatch.from_arrays([typed[name] for name in columns], list(columns))
+
+    def _doubts_empty_rows(self, dialect: Dialect) -> bool:
+        return not dialect.keeps_empty_rows and not self.settings.empty_rows
+
+    def _without_empty_rows(self, file: InputFile, block: Block, cells: list[pa.Array]) -> list[pa.Array]:
+        """A spreadsheet saves a blank line as a row of delimiters, and so does pandas a row of nulls."""
+        kept = np.zeros(len(cells[0]), bool)
+        for column in cells:
+            kept |= arrays.unwrap(_filled(column), bool)
+            if kept.all():
+                return cells
+        if not self.settings.empty_rows:
+            found = _EMPTY_ROW.search(block.data)
+            line = self.line_at(file, block.offset + (found.end() if found else 0))
+            raise InputError(
+                f"line {line:,} has only empty cells: give --reader-option empty_rows=drop if such lines are "
+                "gaps, or empty_rows=keep if they are rows of missing values"
+            )
+        return [column.filter(arrays.wrap(kept)) for column in cells]
+
+    def _suits_arrow(self, block: Block, dialect: Dialect) -> bool:
+        """Whether Arrow's parser reads these records just as Python's does."""
+        data, comment = block.data, self.settings.comment.encode()
+        if dialect.delimiter == " " or (comment and comment in data) or data.startswith(codecs.BOM_UTF8):
+            return False
+        return self._grammar(dialect).is_regular(data) if block.is_regular is None else block.is_regular
+
+    def _cut(self, file: InputFile, block: Block, dialect: Dialect) -> list[pa.Array]:
+        """The same through Python's parser, which copes with more and can tell where a fault is."""
+        width, settings = len(dialect.names), self.settings
+        lines = io.StringIO(block.data.decode(), newline="")
+        reader = settings.reader(lines, dialect.delimiter, spaced=dialect.spaced, strict=True)
+        rows, line = [], 0
+
+        def fault(problem: str) -> InputError:
+            return InputError(f"line {self.line_at(file, block.offset) + line:,} {problem}")
+
+        try:
+            for row in reader:
+                if row and not (settings.comment and row[0].startswith(settings.comment)):
+                    if len(row) == width:
+                        rows.append(row)
+                    elif "".join(row).strip():
+                        if "".join(row[width:]).strip() or (len(row) < dialect.named and not settings.pad):
+                            raise fault(_misshapen(len(row), dialect))
+                        rows.append([*row, *[""] * width][:width])
+                line = reader.line_num
+        except csv.Error:
+            raise fault(
+                "has a quote that is never closed, or text after a closing quote: check that the file is "
+                "whole, or give --reader-option escape='\\' if quotes are escaped with a backslash, "
+                "or quote= if they are only text"
+            ) from None
+        return [texts(column) for column in zip(*rows, strict=True)] or [texts([])] * width
+
+
+def _misshapen(count: int, dialect: Dialect) -> str:
+    cells = f"has {count} cell{'s' * (count > 1)} where the header has {dialect.named}"
+    if count < dialect.named:
+        return (
+            f"{cells}: check that the file is whole, or give --reader-option pad=true to fill short lines, "
+            "or comment=X to skip those that begin with X"
+        )
+    return f"{cells}: quote any value that holds {dialect.delimiter!r}, or give --reader-option delimiter=X"
+
+
+def _filled(column: pa.Array) -> pa.Array:
+    return pc.binary_length(column).cast(pa.bool_())
+
+
+def _without_padding(block: Block, dialect: Dialect) -> tuple[Block, int]:
+    """Less the rows of delimiters that a spreadsheet leaves below a table, and how many they were."""
+    end = len(block.data.rstrip(dialect.delimiter.encode() + b"\r\n"))
+    lines = block.data[end:].splitlines(keepends=True)
+    if end and lines:  # The first is the end of the last row.
+        end += len(lines.pop(0))
+    return block._replace(data=block.data[:end]), sum(dialect.delimiter.encode() in line for line in lines)

@@ -1,0 +1,1 @@
+"""Turn the locations that a user names into inputs, and choose their reader."""

@@ -1,0 +1,134 @@
+"""Tell which format a set of files has, and which of them are its data."""
+
+import contextlib
+import pkgutil
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from shardmill.storage.errors import UsageError
+from shardmill.storage.inputs import InputFile, some_of
+from shardmill.tasks.formats import FORMATS, all_formats, format_named
+from shardmill.tasks.readers.format import COMPRESSED_SUFFIX, Format
+
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
+_PAPERWORK = re.compile(
+    r"(readme([._-][^.]*)?|licen[cs]e(-[^.]*)?|copying|notice|change(s|log)|citation|authors"
+    r"|(check|md5|sha\d*|b2)[_-]?sums?|md5|sha\d+)(\.(txt|md|rst|cff|html|pdf))?|.*\.(md5|sha\d+|crc)"
+    r"|_success|_(common_)?metadata|thumbs\.db|desktop\.ini"  # Left by Spark and Windows.
+    r"|dataset_(infos?|dict)\.json",  # Left by Hugging Face and TensorFlow.
+    re.IGNORECASE,
+)
+_HEAD_BYTES = 512
+_SHORT_NOTE_BYTES = 4 << 10
+_MOST_LOOKS = 16  # At files of one unknown extension. A million annotations need not all be opened.
+
+
+def choose_reader(files: Sequence[InputFile], named: set[str], formats: "Recogniser") -> str:
+    """The one data format among the files. `named` are those given outright, which always count."""
+    _refuse_delta_tables(files)
+    held: dict[str, list[str]] = {}
+    sizes = Counter[str]()
+    for file in files:
+        if (file.name in named or not _is_paperwork(file)) and (reader := formats.of(file)):
+            held.setdefault(reader, []).append(file.name)
+            sizes[reader] += file.size
+    if len(held) > 1 and sizes["text"] <= max(_SHORT_NOTE_BYTES, sizes.total() / 2):
+        held.pop("text", None)  # Text beside more data is taken for notes about it.
+    if "arrow" in held and all(_base_name(name) == "state.json" for name in held.get("json", ())):
+        held.pop("json", None)  # Hugging Face saves that beside its Arrow files.
+    if len(held) > 1:
+        listed = "; ".join(f"{reader}: {some_of(names, 2)}" for reader, names in held.items())
+        choices = " or ".join(f"--reader {reader}" for reader in held)
+        raise UsageError(f"the inputs hold {len(held)} data formats ({listed}): choose with {choices}")
+    # The HDF5 reader can say what an unknown file is instead.
+    return next(iter(held), "hdf5")
+
+
+def files_of_format(
+    files: Sequence[InputFile], reader: str, formats: "Recogniser", *, is_forced: bool
+) -> list[InputFile]:
+    """Which of the files in a folder to convert. With `is_forced`, the user has named the reader."""
+    chosen = format_named(reader)
+    if reader == "parquet":
+        _refuse_delta_tables(files)
+    candidates = [file for file in files if not _is_paperwork(file)]
+    found = [file for file in candidates if formats.is_of(file, reader, chosen)]
+    if found or not is_forced or chosen.markers or (chosen.signature and not chosen.compressed):
+        return found
+    return [file for file in candidates if not file.marker]  # Nothing tells such a format but the user.
+
+
+def _refuse_delta_tables(files: Sequence[InputFile]) -> None:
+    if log := next((file for file in files if "_delta_log/" in file.name), None):
+        raise UsageError(
+            f"{log.location.partition('_delta_log/')[0]} is a Delta table, whose Parquet files may hold "
+            "deleted rows: convert it in Python, with sm.write(DeltaTable(path).scan(), output)"
+        )
+
+
+class Recogniser:
+    """Names a file's format by its extension, or else by what it or others of its extension begin with."""
+
+    def __init__(self, files: Iterable[InputFile]) -> None:
+        self._files = files
+        self._signed: dict[str, str] | None = None
+
+    def of(self, file: InputFile) -> str | None:
+        return _by_name(file, FORMATS) or _by_name(file, all_formats()) or self._by_content(file)
+
+    def is_of(self, file: InputFile, reader: str, chosen: Format) -> bool:
+        if _by_name(file, {reader: chosen}):
+            return True
+        return bool(chosen.signature) and self.of(file) == reader
+
+    def _by_content(self, file: InputFile) -> str | None:
+        if self._signed is None:
+            self._signed, looks = {}, Counter[str]()
+            for other in self._files:
+                kind = _kind(other)
+                if kind not in self._signed and looks[kind] < _MOST_LOOKS and not _by_name(other, FORMATS):
+                    looks[kind] += 1
+                    if reader := _by_signature(other):
+                        self._signed[kind] = reader
+        return self._signed.get(_kind(file))
+
+
+def _base_name(name: str) -> str:
+    return name.rpartition("/")[2].lower()
+
+
+def _kind(file: InputFile) -> str:
+    """What files of one format share: an extension, so that a damaged one among them still counts."""
+    _, dot, extension = _base_name(file.name).rpartition(".")
+    return dot + extension if dot else file.location
+
+
+def _is_paperwork(file: InputFile) -> bool:
+    is_uncommitted = "/_temporary/" in f"/{file.name}"  # Spark's failed attempts repeat other files' rows.
+    return is_uncommitted or _PAPERWORK.fullmatch(_base_name(file.name)) is not None
+
+
+def _by_name(file: InputFile, formats: Mapping[str, Format]) -> str | None:
+    if file.marker:
+        marker = file.marker.partition("/")[0]
+        return next((reader for reader, known in formats.items() if marker in known.markers), None)
+    name = _base_name(file.name)
+    plain = _SHARD_NUMBER.sub("", COMPRESSED_SUFFIX.sub("", name))
+    for reader, known in formats.items():
+        if (plain if known.compressed else name).endswith(known.extensions):
+            return reader
+    return None
+
+
+def _by_signature(file: InputFile) -> str | None:
+    # One that cannot be opened is passed over, or fails by name later.
+    with contextlib.suppress(OSError), file.open() as blob:
+        head = blob.read(0, min(_HEAD_BYTES, blob.size)) if blob.size else b""
+        for reader, known in all_formats().items():
+            if isinstance(known.signature, str):
+                if pkgutil.resolve_name(known.signature)(blob):
+                    return reader
+            elif known.signature and re.match(known.signature, head, re.DOTALL):
+                return reader
+    return None

@@ -1,0 +1,1 @@
+"""The records of a job: its spec, its units of work, and the stored state of each run."""

@@ -1,0 +1,35 @@
+"""What a user asked for. This module loads quickly: producers need little else."""
+
+import os
+import re
+import time
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from shardmill.storage.errors import UsageError
+from shardmill.storage.records import FORMAT_VERSION
+from shardmill.tasks.jobs.options import ReadOptions, RunOptions, WriteOptions
+
+Action: TypeAlias = Literal["convert", "inspect", "merge"]
+
+
+class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    id: str  # The same whenever the inputs, the output and the settings that change the result are.
+    run: str  # New at each start, and sorts by time. A new run lists the inputs again and retries failures.
+    action: Action
+    inputs: tuple[str, ...]
+    output: str
+    read: ReadOptions
+    write: WriteOptions
+    options: RunOptions
+
+
+def new_run() -> str:
+    return f"{time.time_ns() // 1000:014x}{os.urandom(2).hex()}"
+
+
+def check_name(path: str) -> None:
+    if not path.isascii() and re.search("[\ud800-\udfff]", path):
+        raise UsageError(f"the name {os.fsencode(path)!r} is not UTF-8: rename it")

@@ -1,0 +1,208 @@
+"""One run of a job, and where its records are kept. Storage is the truth; a runner holds nothing else.
+
+A run is a series of rounds. A round's units run in parallel, and then one step decides the next round.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from shardmill.storage import records
+from shardmill.storage.errors import ShardmillError, UsageError
+from shardmill.storage.inputs import Failure
+from shardmill.storage.records import BOOKKEEPING, staging_folder
+from shardmill.storage.stores import Store, open_store
+from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.jobs.units import Outcome, PlanSummary, Unit
+
+JOBS = f"{BOOKKEEPING}/jobs"
+RUNS_KEPT = 20
+_RECORD = re.compile(r"[0-9a-f]+-[0-9a-f]+\.(spec|aim|outcome)\.json")
+
+T = TypeVar("T")
+
+
+class Round(msgspec.Struct, frozen=True):
+    number: int
+    units: list[Unit]
+    then: Literal["plan", "merge"]
+    table: str  # Holds each unit's instructions. Beside it, `.shared` is for all and `.then` for the step.
+    plan: PlanSummary | None = None
+
+
+class CommitGoal(msgspec.Struct, frozen=True):
+    """The commit that a run is working towards."""
+
+    generation: int = 0
+    change: str = ""
+
+
+class RunState:
+    def __init__(self, spec: JobSpec) -> None:
+        self.spec = spec
+        self._record = f"{JOBS}/{spec.run}-{spec.id}"
+        self._goal: CommitGoal | None = None
+        self._shared: tuple[str, Any] = ("", None)
+        self._found_folder = os.path.isdir(spec.output)
+
+    @classmethod
+    def load(cls, output: str, job_id: str | None = None, run: str | None = None) -> "RunState":
+        """A stored run: the newest in this output, unless the job or the run is named."""
+        store = open_store(output)
+        names = [f"{run}-{job_id}.spec.json"] if run else store.names(JOBS)
+        names = [name for name in names if name.endswith(f"{job_id or ''}.spec.json")]
+        spec = records.find(store, f"{JOBS}/{names[-1]}", JobSpec) if names else None
+        if spec is None:
+            raise UsageError(f"there is no job {f'{job_id} ' if job_id else ''}in {output}")
+        return cls(msgspec.structs.replace(spec, output=output))
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return open_store(self.spec.output)
+
+    def save(self) -> None:
+        records.save(self.store, f"{self._record}.spec.json", self.spec)
+
+    def outcome(self) -> Outcome | None:
+        return records.find(self.store, f"{self._record}.outcome.json", Outcome)
+
+    def conclude(self, outcome: Outcome) -> Outcome:
+        """End the run, unless it has ended. One that never had cause to store its spec leaves no trace."""
+        key = f"{self._record}.outcome.json"
+        if not self.store.stat(f"{self._record}.spec.json"):
+            return outcome
+        if not records.save(self.store, key, outcome):
+            return records.load(self.store, key, Outcome)
+        with contextlib.suppress(OSError, ShardmillError):  # The next run tries again.
+            self._forget_old_runs()
+        return outcome
+
+    def _forget_old_runs(self) -> None:
+        """Or a job that runs every hour would fill its output. A run that may yet go on is kept."""
+        names = {name for name in self.store.names(JOBS) if _RECORD.fullmatch(name)}
+        ended_jobs: set[str] = set()
+        for age, record in enumerate(sorted({name.partition(".")[0] for name in names}, reverse=True)):
+            run, job_id = record.split("-")
+            if f"{record}.outcome.json" in names:
+                ended_jobs.add(job_id)
+            if age >= RUNS_KEPT and job_id in ended_jobs:
+                RunState(msgspec.structs.replace(self.spec, run=run, id=job_id))._forget()
+
+    def _forget(self) -> None:
+        if self.generation:
+            # A probe that lacks a file is of no use without the record of why.
+            failed, probes = set(self.store.names(self.own("failures"))), self.staged("probes")
+            spent = [name for name in self.store.names(probes) if name in failed or self.spec.run in name]
+            self.store.delete(f"{probes}/{name}" for name in spent)
+            self.store.delete_folder(self.own("").rstrip("/"))
+        self.store.delete(f"{self._record}.{kind}.json" for kind in ("spec", "aim", "outcome"))
+
+    @property
+    def goal(self) -> CommitGoal:
+        self._goal = self._goal or records.find(self.store, f"{self._record}.aim.json", CommitGoal)
+        return self._goal or CommitGoal()
+
+    @property
+    def generation(self) -> int:
+        """The generation of the dataset that this run is to commit, or 0 before it has begun."""
+        return self.goal.generation
+
+    def is_decided(self) -> bool:
+        """Whether some writer has won this run's generation, so that only its commit is left to finish."""
+        if not self.generation:
+            return False
+        from shardmill.storage.dataset.commit import (
+            is_decided,  # It loads Arrow, which `submit` does without.
+        )
+
+        return is_decided(self.store, self.generation)
+
+    def begin(self, goal: CommitGoal) -> None:
+        self.save()
+        if records.save(self.store, f"{self._record}.aim.json", goal):
+            self._goal = goal
+
+    def discard(self) -> None:
+        """Remove the traces of a run that was refused, and the output folder if it was made for them."""
+        self._forget()
+        staging = os.path.dirname(staging_folder(0))
+        keys = (entry.key for entry in self.store.walk(BOOKKEEPING))
+        if all(key.startswith(staging) and "/runs/" not in key for key in keys):
+            self.store.delete_folder(BOOKKEEPING)
+            if not self._found_folder:
+                with contextlib.suppress(OSError):  # It holds something else, or is a URL.
+                    os.rmdir(self.spec.output)
+
+    def staged(self, key: str) -> str:
+        """A key shared by all runs towards this generation, so that each reuses the others' work."""
+        return f"{staging_folder(self.generation)}/{key}"
+
+    def own(self, key: str) -> str:
+        return self.staged(f"runs/{self.spec.run}/{key}")
+
+    def last_round(self) -> Round | None:
+        names = self.store.names(self.own("rounds"))
+        return records.load(self.store, self.own(f"rounds/{names[-1]}"), Round) if names else None
+
+    def add_round(
+        self,
+        number: int,
+        work: Sequence[tuple[Unit, Any]],
+        shared: Any,
+        then: Literal["plan", "merge"],
+        plan: PlanSummary | None = None,
+        for_step: Any = None,
+    ) -> None:
+        """Store units with their instructions, so that each can fetch its own with one ranged read."""
+        table = self.own(f"tables/{os.urandom(6).hex()}")
+        encoded = [msgspec.msgpack.encode(instructions) for _, instructions in work]
+        offsets = itertools.accumulate(map(len, encoded), initial=0)
+        units = [
+            msgspec.structs.replace(unit, table=table, offset=offset, size=len(data))
+            for (unit, _), offset, data in zip(work, offsets, encoded, strict=False)
+        ]
+        self.store.together(
+            lambda: self.store.write(table, b"".join(encoded)),
+            lambda: records.save(self.store, f"{table}.shared", shared),
+            lambda: for_step and records.save(self.store, f"{table}.then", for_step),
+        )
+        records.save(self.store, self.own(f"rounds/{number:06}"), Round(number, units, then, table, plan))
+
+    def instructions(self, unit: Unit, kind: type[T]) -> T:
+        with self.store.open(unit.table) as blob:
+            return msgspec.msgpack.decode(blob.read(unit.offset, unit.size), type=kind)
+
+    def shared(self, table: str, kind: type[T]) -> T:
+        if self._shared[0] != table:
+            self._shared = table, records.load(self.store, f"{table}.shared", kind)
+        return self._shared[1]
+
+    def record_failures(self, unit_id: str, failures: Iterable[Failure]) -> None:
+        key = self.own(f"failures/{unit_id}")
+        self.store.write(key, records.encode(key, [*self.failures_of(unit_id), *failures]))
+
+    def failures_of(self, unit_id: str) -> list[Failure]:
+        return records.find(self.store, self.own(f"failures/{unit_id}"), list[Failure]) or []
+
+    def failures(self) -> dict[str, str]:
+        """The cause for each file that has failed in this run."""
+        found = self.store.for_each(self.failures_of, self.store.names(self.own("failures")))
+        return {failure.file: failure.cause for failures in found for failure in failures}
+
+    def failed_before(self) -> set[str]:
+        """The files that have failed in other runs towards this generation."""
+        keys = [
+            entry.key for entry in self.store.walk(self.staged("runs"), lambda key: self.spec.run not in key)
+        ]
+        found = (
+            records.find(self.store, key, list[Failure])
+            for key in keys
+            if "/failures/" in key and "/." not in key
+        )
+        return {failure.file for failures in found for failure in failures or ()}

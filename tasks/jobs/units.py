@@ -1,0 +1,62 @@
+"""What a job tells its runner: the units that are due, the plan, and how it ended."""
+
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from shardmill.storage.inputs import Failure
+
+UnitKind: TypeAlias = Literal["list", "probe", "plan", "convert", "merge"]
+
+
+class Unit(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One piece of work. Running it twice, even at once, does no harm."""
+
+    kind: UnitKind
+    id: str
+    label: str = ""  # Its first file, how many more there are, and its number among units with the same.
+    nbytes: int = 0  # An estimate of the data that it covers.
+    rows: int | None = None
+    table: str = ""  # Where its instructions are stored.
+    offset: int = 0
+    size: int = 0
+
+
+class Role(msgspec.Struct, frozen=True):
+    """What becomes of one named thing in the input."""
+
+    name: str
+    role: str  # "column", "constant" or "excluded".
+    type: str
+    note: str = ""
+
+
+class PlanSummary(msgspec.Struct, frozen=True):
+    reader: str
+    sentence: str
+    roles: list[Role]
+    notes: list[str]
+    files: int
+    rows: int | None  # None: known only after reading.
+    nbytes: int  # An estimate, before compression.
+    shards: int
+    failures: list[Failure]
+
+
+class Due(msgspec.Struct, frozen=True):
+    """The units that may run now. Nothing else is due until they have all ended."""
+
+    units: list[Unit]
+    finished: list[Unit] = []  # Those of the same round that have ended already.
+    plan: PlanSummary | None = None
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    state: Literal["committed", "unchanged", "inspected", "failed", "cancelled"]
+    message: str = ""
+    exit_status: int = 0
+    failures: list[Failure] = []  # If the job has not failed, these files were skipped.
+    rows: int = 0
+    parts: int = 0
+    nbytes: int = 0
+    plan: PlanSummary | None = None

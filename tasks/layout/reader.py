@@ -1,0 +1,74 @@
+"""The source for every format that is a tree of named arrays."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+import msgspec
+
+from shardmill.storage.inputs import InputFile
+from shardmill.tasks.layout import conventions
+from shardmill.tasks.layout.arrange import Arranger
+from shardmill.tasks.layout.blocks import encode
+from shardmill.tasks.layout.cutting import Cutter, TreeSplit
+from shardmill.tasks.layout.decision import decode_decision
+from shardmill.tasks.layout.patterns import Pattern
+from shardmill.tasks.layout.reading import TreeSplitRows
+from shardmill.tasks.layout.selection import Selection
+from shardmill.tasks.layout.siblings import Finding, find_items, may_be_in_item
+from shardmill.tasks.layout.survey import gather, regroup, surveyed
+from shardmill.tasks.layout.variables import Variable, with_distinct_names
+from shardmill.tasks.layout.walk import Section, Walk
+from shardmill.tasks.readers.base import Constant, Cut, Layout, Probe, Probed, Reader, Reading, Rows, Split
+from shardmill.tasks.readers.tree import Tree
+
+_TREE_SPLIT = msgspec.msgpack.Decoder(TreeSplit)
+
+
+class TreeReader(Reader):
+    tree: ClassVar[type[Tree]]
+
+    @functools.cached_property
+    def _selection(self) -> Selection:
+        return Selection(self.options)
+
+    def probe(self, file: InputFile, section: bytes | None = None) -> Probe:
+        part = msgspec.msgpack.decode(section, type=Section) if section else None
+        with self.tree(file, reference=self.reference) as tree:
+
+            def may_stop(group: str) -> bool:
+                return part is None and (self.options.raw or conventions.may_divide(tree, group))
+
+            variables, sections = Walk(tree, self._selection).run(part.paths if part else [""], may_stop)
+            if not self.options.raw:
+                variables = conventions.apply(tree, variables)
+        variables = with_distinct_names(variables)
+        items, declined = self._guess_items(variables, part)
+        survey = gather(variables, items, self._selection)
+        survey.declined = declined
+        return Probe(survey.nbytes, encode(survey), [encode(each) for each in sections])
+
+    def _guess_items(self, variables: list[Variable], section: Section | None) -> Finding:
+        if self.options.groups or self.options.rows != "auto":
+            return Finding(Pattern.parse(self.options.groups))
+        datasets = [each for each in variables if may_be_in_item(each)]
+        if self._selection.globs:
+            datasets = self._selection.likely_columns(datasets)
+        return find_items(datasets, section.paths[0].count("/") + 1 if section and section.is_crowd else 0)
+
+    def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
+        arranger = Arranger([surveyed(probed) for probed in files], self.options, self._selection)
+        if earlier and any(role.role == "column" for role in earlier.roles):
+            return arranger.extend(earlier)
+        return arranger.afresh()
+
+    def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
+        decided = decode_decision(decision)
+        survey = regroup(surveyed(probed), decided.items, decided.undecoded, self._selection)
+        cutter = Cutter(probed.file.name, decided, size, self._selection, self.tree)
+        return cutter.cut(survey, nested=self.options.nest)
+
+    def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
+        with self.tree(file, reference=self.reference) as tree:
+            reader = TreeSplitRows(tree, reading, nested=self.options.nest, reference=self.reference)
+            yield from reader.read(file.name, _TREE_SPLIT.decode(split.detail))

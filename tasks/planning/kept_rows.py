@@ -1,0 +1,100 @@
+"""Lay out the new dataset: the stored rows that stay, with the fresh files' ranges in their places."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import msgspec
+
+from shardmill.storage.dataset.manifest import Part, Skipped
+from shardmill.storage.inputs import InputFile
+from shardmill.tasks.planning.listing import Listing
+from shardmill.tasks.planning.shards import LARGEST_SHARD, InputSplit, ShardSplit
+from shardmill.tasks.readers.stored import (
+    StoredDataset,
+    cut_part,
+    rename_span,
+    select,
+    splits_by_file,
+)
+
+# A part that nothing touches, a range to convert, or None where a shard must end.
+Slot: TypeAlias = Part | ShardSplit | None
+
+
+def extend(listing: Listing, ranges: Mapping[str, Sequence[InputSplit]]) -> Iterator[Slot]:
+    """Changed files keep their place and new ones go last. One with no `ranges` has failed."""
+    placed: set[str] = set()
+    dropped = {*listing.gone, *ranges}
+    for dataset in listing.carried:
+        for part in dataset.catalog.parts:
+            if dropped.isdisjoint(span.file for span in part.spans):
+                yield part
+                continue
+            for is_dropped, group in itertools.groupby(
+                splits_by_file(dataset.location, part), lambda stored: stored.part.spans[0].file in dropped
+            ):
+                run = list(group)
+                spans = [span for stored in run for span in stored.part.spans]
+                if not is_dropped:
+                    yield select(dataset.location, part, run[0].first_row, spans)
+                    continue
+                for name in dict.fromkeys(span.file for span in spans):
+                    if name not in placed:
+                        placed.add(name)
+                        yield from ranges.get(name, ())
+    for file in listing.fresh:
+        if file.name not in placed:
+            # A gap is left for a failed file, so that its neighbours' work holds after a repair.
+            yield from ranges.get(file.name, [None])
+
+
+def room_to_rewrite(listing: Listing) -> int:
+    """A shard size at which a sync leaves the parts that it touches in one split, if they grow a little."""
+    dropped = {*listing.gone, *(file.name for file in listing.fresh)}
+    parts = (part for dataset in listing.carried for part in dataset.catalog.parts)
+    sizes = (part.file.nbytes for part in parts if not dropped.isdisjoint(span.file for span in part.spans))
+    return min(LARGEST_SHARD, max(sizes, default=0)) * 5 // 4
+
+
+def repack(dataset: StoredDataset, size: int | None) -> Iterator[Slot]:
+    """All of a dataset's rows, with any part larger than `size` cut up."""
+    if dataset.stays and not dataset.root:
+        yield from dataset.catalog.parts
+        return
+    names = {file.name: dataset.renamed(file).name for file in dataset.catalog.files if dataset.root}
+    for part in dataset.catalog.parts:
+        for stored in cut_part(dataset.location, part, size):
+            if names:
+                old = stored.part.spans
+                new = [rename_span(span, names[span.file]) for span in old]
+                renamed = {before.source: after.source for before, after in zip(old, new, strict=True)}
+                part_renamed = msgspec.structs.replace(stored.part, spans=new)
+                stored = msgspec.structs.replace(stored, part=part_renamed, renamed=renamed)
+            yield stored
+
+
+def catalog_files(listing: Listing, failed: Mapping[str, str]) -> tuple[list[InputFile], list[Skipped]]:
+    """The files that the new dataset holds, and those that it skipped."""
+    files: dict[str, InputFile] = {}
+    skipped: dict[str, Skipped] = {}
+    for dataset in listing.carried:
+        files |= {file.name: file for file in map(dataset.renamed, dataset.catalog.files)}
+    held = {file.location for file in files.values()}
+    for dataset in listing.carried:
+        own = {dataset.renamed(file).name for file in dataset.catalog.files}
+        for entry in dataset.catalog.skipped:
+            file = dataset.renamed(entry.file)
+            if file.name in own or file.location not in held:  # Otherwise another dataset has it, repaired.
+                skipped[file.name] = Skipped(file, entry.cause)
+    files |= {file.name: file for file in listing.moved}
+    for name in listing.gone:
+        files.pop(name, None)
+        skipped.pop(name, None)
+    for file in listing.fresh:
+        if file.name in failed:
+            skipped[file.name] = Skipped(file, failed[file.name])
+        else:
+            files[file.name] = file
+            skipped.pop(file.name, None)
+    return list(files.values()), list(skipped.values())

@@ -1,0 +1,79 @@
+"""What a run is to do: the files to read, and the stored rows to keep."""
+
+import msgspec
+
+from shardmill.storage.dataset.manifest import (
+    DATA,
+    Encoding,
+    Manifest,
+    load_catalog,
+    newest_generation,
+)
+from shardmill.storage.errors import StorageError, TransientError, UsageError
+from shardmill.storage.inputs import InputFile, some_of
+from shardmill.storage.stores import open_store
+from shardmill.tasks.jobs.options import ReadOptions, WriteOptions
+from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.readers.stored import StoredDataset
+
+_DEFAULT_COMPRESSION = {"arrow": "none", "parquet": "zstd"}
+
+
+class Listing(msgspec.Struct, frozen=True):
+    generation: int  # The one to commit.
+    change: str  # The same for two runs only if either one's commit will do for both.
+    read: ReadOptions  # With the reader settled.
+    encoding: Encoding
+    fresh: list[InputFile] = []  # To be read. Each replaces any carried file of its name.
+    gone: list[str] = []  # StoredDataset files whose rows are dropped.
+    moved: list[InputFile] = []  # StoredDataset files that are now under another root.
+    carried: list[StoredDataset] = []
+    passed_over: list[str] = []
+    shard_size: int | None = None  # The user's, from this run or the one that made the dataset.
+
+
+def next_generation(manifest: Manifest | None) -> int:
+    return manifest.generation + 1 if manifest else 1
+
+
+def carry_dataset(location: str, manifest: Manifest) -> StoredDataset:
+    store = open_store(location)
+    present = {f"{DATA}/{name}" for name in store.names(DATA)}
+    if missing := [
+        file.path for file in manifest.parts if file.path not in present and not store.stat(file.path)
+    ]:
+        if newest_generation(store) > manifest.generation:
+            raise TransientError(f"another job committed to {location} while it was being read")
+        raise StorageError(
+            f"{location} has lost {some_of(missing)}: restore that, or convert again with --mode overwrite"
+        )
+    return StoredDataset(location, manifest, load_catalog(store, manifest))
+
+
+def choose_encoding(write: WriteOptions, inherited: Encoding | None = None) -> Encoding:
+    format = write.format or (inherited.format if inherited else "arrow")
+    usual = (
+        inherited.compression if inherited and inherited.format == format else _DEFAULT_COMPRESSION[format]
+    )
+    compression = write.compression or usual
+    if format == "arrow" and compression not in ("none", "lz4", "zstd"):
+        raise UsageError(
+            f"Arrow files cannot be compressed with {compression}: choose lz4, zstd or --format parquet"
+        )
+    return Encoding(format, compression, write.tensors or (inherited.tensors if inherited else "arrow"))
+
+
+def refuse_changes(spec: JobSpec, *pairs: tuple[msgspec.Struct, msgspec.Struct]) -> None:
+    changes = [
+        "the frame's steps, or a function among them, have changed"
+        if name in ("steps", "sides")
+        else f"{name} was {getattr(old, name)!r} and is now {getattr(new, name)!r}"
+        for old, new in pairs
+        for name in old.__struct_fields__
+        if getattr(old, name) != getattr(new, name)
+    ]
+    if changes:
+        raise UsageError(
+            f"{spec.output} already holds a dataset with other settings ({'; '.join(changes)}): "
+            "use --mode overwrite to replace it"
+        )

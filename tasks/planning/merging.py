@@ -1,0 +1,95 @@
+"""The first step of a merge: find the datasets, and tell their sources apart."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import msgspec
+
+from shardmill.storage.dataset.manifest import Manifest, Span, load_manifest
+from shardmill.storage.errors import UsageError
+from shardmill.storage.inputs import some_of
+from shardmill.storage.records import digest
+from shardmill.storage.stores import open_store
+from shardmill.tasks.inputs.finding import common_root
+from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.planning.listing import (
+    Listing,
+    carry_dataset,
+    choose_encoding,
+    next_generation,
+    refuse_changes,
+)
+from shardmill.tasks.readers.stored import StoredDataset, rename_span
+
+
+def list_datasets(spec: JobSpec, manifest: Manifest | None) -> Listing | Manifest:
+    """What to do, or the output's manifest if it is to stay as it is."""
+    mode = spec.options.mode
+    if mode == "sync":
+        raise UsageError("merge cannot sync: use --mode append to add datasets, or --mode overwrite")
+    carried = [carry_dataset(location, load_manifest(open_store(location))) for location in spec.inputs]
+    if manifest and mode == "append":
+        existing = msgspec.structs.replace(carry_dataset(spec.output, manifest), stays=True)
+        refuse_changes(spec, (manifest.encoding, choose_encoding(spec.write, manifest.encoding)))
+        held = _sources(existing).items()
+        carried = [existing, *(dataset for dataset in carried if not _sources(dataset).items() <= held)]
+        if len(carried) == 1:
+            return manifest
+    encoding, size = choose_encoding(spec.write, carried[0].manifest.encoding), spec.options.shard_size
+    # A catalog's key names one commit of one dataset, wherever that has been moved.
+    keys = [dataset.manifest.catalog for dataset in carried]
+    own = manifest.catalog if manifest else None
+    change = digest(["" if key == own else key for key in keys], encoding, size)
+    if manifest and manifest.change == change and (mode == "create" or own in keys):
+        return carry_dataset(spec.output, manifest).manifest
+    if manifest and mode == "create":
+        raise UsageError(
+            f"{spec.output} already holds a dataset: use --mode append to add to it, "
+            "or --mode overwrite to replace it"
+        )
+    return Listing(
+        next_generation(manifest),
+        change,
+        ReadOptions(),
+        encoding,
+        carried=_tell_apart(carried),
+        shard_size=size or (carried[0].catalog.shard_size if carried[0].stays else None),
+    )
+
+
+def _sources(dataset: StoredDataset) -> dict[str, tuple[tuple[int, str], int]]:
+    """The fingerprint and the rows of each source, by a name that does not depend on any root."""
+    files = {file.name: file for file in dataset.catalog.files}
+    rows = Counter[tuple[str, str]]()
+    for span in (span for part in dataset.catalog.parts for span in part.spans):
+        rows[span.file, span.source] += span.rows
+    return {
+        rename_span(Span(file, source, count), files[file].location).source: (files[file].fingerprint, count)
+        for (file, source), count in rows.items()
+    }
+
+
+def _tell_apart(carried: list[StoredDataset]) -> list[StoredDataset]:
+    """Refuse rows that would repeat. If files share a name, name them all from a folder above."""
+    files = [file for dataset in carried for file in dataset.catalog.files]
+    if twice := _repeated(location for location, _ in {(file.location, file.fingerprint) for file in files}):
+        raise UsageError(f"the datasets hold different versions of {some_of(twice)}: leave one out")
+    sources = (source for dataset in carried for source, (_, rows) in _sources(dataset).items() if rows)
+    if twice := _repeated(sources):
+        raise UsageError(
+            f"several of the datasets hold {some_of(twice)}, whose rows would repeat: leave one out"
+        )
+    files += [entry.file for dataset in carried for entry in dataset.catalog.skipped]
+    if not (twice := _repeated(name for name, _ in {(file.name, file.location) for file in files})):
+        return carried
+    if (root := common_root([file.root for file in files])) is None:
+        raise UsageError(
+            f"several of the datasets hold a {some_of(twice)}, read from different stores: "
+            "convert one again with a folder further up as its input"
+        )
+    return [msgspec.structs.replace(dataset, root=root) for dataset in carried]
+
+
+def _repeated(names: Iterable[str]) -> list[str]:
+    return sorted(name for name, count in Counter(names).items() if count > 1)

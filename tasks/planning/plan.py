@@ -1,0 +1,275 @@
+"""Choose the row layout and the schema from all probes, and cut the work into shards.
+
+A plan follows from the listing, the probes, the failures and the receipts alone. So it is revised by
+making it again, which keeps every receipt that still holds.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from shardmill.storage import records
+from shardmill.storage.columns.types import Record, arrow_schema
+from shardmill.storage.dataset.manifest import Origin, Part
+from shardmill.storage.dataset.receipts import Receipt
+from shardmill.storage.errors import InputError
+from shardmill.storage.inputs import Failure, some_of
+from shardmill.tasks.formats import open_reader
+from shardmill.tasks.jobs.state import RunState
+from shardmill.tasks.jobs.units import PlanSummary, Role, Unit
+from shardmill.tasks.planning import kept_rows
+from shardmill.tasks.planning.limits import check_free_space, check_shard_count
+from shardmill.tasks.planning.listing import Listing
+from shardmill.tasks.planning.schema import FilesBySchema, agree, check_columns
+from shardmill.tasks.planning.shards import (
+    LARGEST_SHARD,
+    InputSplit,
+    ReceiptIndex,
+    ShardPlan,
+    ShardSplit,
+    even_shard_size,
+    files_of,
+    pack,
+    weight,
+)
+from shardmill.tasks.readers.base import Layout, Probed, Reader
+from shardmill.tasks.readers.stored import StoredForm, select
+
+_USUAL_WORKERS = 8
+
+
+class Shard(NamedTuple):
+    splits: list[ShardSplit]
+    ids: list[str]
+    receipts: list[Receipt]
+
+
+class Plan(NamedTuple):
+    shard_plan: ShardPlan
+    origin: Origin | None
+    order: list[Part | str]  # The dataset's parts: those that stay, and the ids of the shards.
+    work: list[tuple[Unit, list[ShardSplit]]]
+    summary: PlanSummary
+
+
+class _Cuts(NamedTuple):
+    ranges: dict[str, list[InputSplit]]
+    claims: FilesBySchema
+
+
+def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
+    """Files that turn out not to fit are recorded as failures of the run, and have no say."""
+    reader = open_reader(listing.read) if listing.fresh else None
+    settle = reader.settle if reader else None
+    origins = [dataset.catalog.origin for dataset in listing.carried]
+    origin = origins[0] if origins and all(_same_origin(origins[0], other) for other in origins) else None
+    layout = msgspec.convert(origin.layout, Layout) if origin else None
+    forms = {
+        kept.location: StoredForm(kept.manifest.schema, kept.manifest.encoding) for kept in listing.carried
+    }
+    fixed = {
+        kept.manifest.schema: [kept.location] for kept in listing.carried if kept.manifest.rows or not probed
+    }
+    size = _shard_size(job, listing, probed)
+
+    failed = job.failures()
+    probed = [file for file in probed if file.file.name not in failed]
+    receipts = _load_receipts(job)
+    _check_limits(job, listing, probed, size, receipts)
+    if reader and probed:
+        layout = reader.arrange(probed, layout)
+        origin = Origin(_plain(listing.read), _plain(layout))
+    layout = layout or Layout("Rows are copied as they are." if origins else "No file could be read.")
+    cuts = _cut_files(job, reader, probed, layout, size, bool(fixed)) if reader else _Cuts({}, {})
+    while True:
+        provisional, conflicts = agree(fixed, cuts.claims, settle)
+        if not conflicts:
+            basis = records.digest(listing.read, layout.decision, provisional, listing.encoding)
+            done = ReceiptIndex([receipt for receipt in receipts if receipt.basis == basis])
+            slots = list(_slots(job, listing, cuts))
+            shards = list(_shards(slots, size, done))
+            schema, conflicts = agree({provisional: ["the other files"]}, _widenings(shards), settle)
+        if not conflicts:
+            break
+        job.record_failures("plan", conflicts)
+        cuts = _without(cuts, {failure.file for failure in conflicts})
+
+    if listing.encoding.format == "parquet":
+        from shardmill.storage.dataset.parquet import check_types
+
+        check_types(arrow_schema(schema))
+    shard_plan = ShardPlan(basis, listing.read, layout.decision, schema, listing.encoding, forms)
+    order, work = _assign(shards, shard_plan, job.spec.output, done)
+    return Plan(
+        shard_plan, origin, order, work, _summarise(job, listing, layout, schema, [unit for unit, _ in work])
+    )
+
+
+def _plain(record: msgspec.Struct) -> dict[str, object]:
+    return msgspec.json.decode(msgspec.json.encode(record))
+
+
+def _same_origin(first: Origin | None, other: Origin | None) -> bool:
+    if first is None or other is None:
+        return False
+    return first.options == other.options and first.layout["decision"] == other.layout["decision"]
+
+
+def _shard_size(job: RunState, listing: Listing, probed: list[Probed]) -> int:
+    """The first run's choice stands, so that a resumed job cuts its files in the same places."""
+    if listing.shard_size:
+        return listing.shard_size
+    total = sum(weight(probe.nbytes) for file in probed for probe in file.probes)
+    workers = job.spec.options.workers or _USUAL_WORKERS
+    if job.spec.action == "merge":
+        return LARGEST_SHARD
+    size = max(even_shard_size(total, workers), kept_rows.room_to_rewrite(listing))
+    key = job.staged(f"shard-sizes/{job.spec.id}")
+    return size if not total or records.save(job.store, key, size) else records.load(job.store, key, int)
+
+
+def _check_limits(
+    job: RunState, listing: Listing, probed: list[Probed], size: int, receipts: list[Receipt]
+) -> None:
+    nbytes = sum(probe.nbytes for file in probed for probe in file.probes)
+    if job.spec.action == "merge":
+        nbytes = sum(dataset.manifest.nbytes for dataset in listing.carried)
+    # Compression, or a step that filters, leaves the output's size unknown.
+    is_known = listing.encoding.compression == "none" and not (listing.read.steps or listing.read.sides)
+    if job.spec.action != "inspect" and is_known:
+        check_free_space(job.spec.output, nbytes - sum(receipt.part.file.nbytes for receipt in receipts))
+    check_shard_count(nbytes, size)
+
+
+def _cut_files(
+    job: RunState, reader: Reader, probed: list[Probed], layout: Layout, size: int, has_schema: bool
+) -> _Cuts:
+    cuts, failures = _Cuts({}, {}), []
+    empty: FilesBySchema = {}
+    for file in probed:
+        try:
+            schema, splits = reader.cut(file, layout.decision, size)
+            if schema not in cuts.claims:
+                check_columns(schema)
+        except InputError as error:
+            failures.append(Failure(file.file.name, str(error)))
+            continue
+        cuts.ranges[file.file.name] = [InputSplit(file.file, split) for split in splits]
+        has_say = any(split.rows != 0 for split in splits)
+        (cuts.claims if has_say else empty).setdefault(schema, []).append(file.file.name)
+    if failures:
+        job.record_failures("plan", failures)
+    # With no rows anywhere, the fullest of the empty files still gives the dataset its columns.
+    fullest = sorted(empty.items(), key=lambda claim: (-len(claim[0].fields), min(claim[1])))[:1]
+    return cuts if cuts.claims or has_schema else cuts._replace(claims=dict(fullest))
+
+
+def _without(cuts: _Cuts, files: set[str]) -> _Cuts:
+    claims = {schema: [name for name in names if name not in files] for schema, names in cuts.claims.items()}
+    ranges = {name: ranges for name, ranges in cuts.ranges.items() if name not in files}
+    return _Cuts(ranges, {schema: names for schema, names in claims.items() if names})
+
+
+def _load_receipts(job: RunState) -> list[Receipt]:
+    folder = job.staged("receipts")
+    return records.load_all(job.store, [f"{folder}/{name}" for name in job.store.names(folder)], Receipt)
+
+
+def _slots(job: RunState, listing: Listing, cuts: _Cuts) -> Iterator[kept_rows.Slot]:
+    if job.spec.action != "merge":
+        return kept_rows.extend(listing, cuts.ranges)
+    return itertools.chain(
+        *(kept_rows.repack(dataset, job.spec.options.shard_size) for dataset in listing.carried)
+    )
+
+
+def _shards(slots: list[kept_rows.Slot], size: int, done: ReceiptIndex) -> Iterator[Part | Shard]:
+    for is_split, group in itertools.groupby(slots, lambda slot: isinstance(slot, ShardSplit)):
+        run = list(group)
+        if not is_split:
+            yield from (slot for slot in run if isinstance(slot, Part))
+            continue
+        splits = [slot for slot in run if isinstance(slot, ShardSplit)]
+        ids = [records.digest(split) for split in splits]
+        for chosen, receipts in pack(splits, ids, size, done):
+            yield Shard(splits[chosen], ids[chosen], receipts)
+
+
+def _widenings(shards: list[Part | Shard]) -> FilesBySchema:
+    """What reading has shown the columns to need, beyond what the probes said."""
+    claims: FilesBySchema = {}
+    for receipt in (receipt for shard in shards if isinstance(shard, Shard) for receipt in shard.receipts):
+        if receipt.widened_by:
+            claims.setdefault(receipt.schema, []).append(receipt.widened_by)
+    return claims
+
+
+def _assign(
+    shards: list[Part | Shard], shard_plan: ShardPlan, output: str, done: ReceiptIndex
+) -> tuple[list[Part | str], list[tuple[Unit, list[ShardSplit]]]]:
+    order: list[Part | str] = []
+    work = []
+    for shard in shards:
+        if (
+            isinstance(shard, Shard)
+            and (kept := shard_plan.unchanged(shard.splits))
+            and kept.dataset == output
+        ):
+            shard = kept.part
+        if isinstance(shard, Part):
+            if shard_plan.forms[output].schema == shard_plan.schema:
+                order.append(shard)
+                continue
+            whole = select(output, shard, 0, shard.spans)
+            ids = [records.digest(whole)]
+            shard = Shard([whole], ids, done.starting_at(ids, 0))
+        finished = (receipt.shard for receipt in shard.receipts if receipt.schema == shard_plan.schema)
+        shard_id = next(finished, None) or records.digest(shard_plan.basis, shard.ids, shard_plan.schema)
+        counts = [split.rows for split in shard.splits]
+        rows = None if None in counts else sum(filter(None, counts))
+        nbytes = sum(split.nbytes for split in shard.splits)
+        order.append(shard_id)
+        work.append(
+            (Unit("convert", shard_id, some_of(files_of(shard.splits), 1), nbytes, rows), shard.splits)
+        )
+    return order, list(_told_apart(work))
+
+
+def _told_apart(work: list[tuple[Unit, list[ShardSplit]]]) -> Iterator[tuple[Unit, list[ShardSplit]]]:
+    """Shards that share a label, as those of one big file do, are numbered among themselves."""
+    totals, seen = Counter(unit.label for unit, _ in work), Counter[str]()
+    for unit, splits in work:
+        seen[unit.label] += 1
+        place = f" ({seen[unit.label]:,} of {totals[unit.label]:,})"
+        yield (
+            msgspec.structs.replace(unit, label=unit.label + place) if totals[unit.label] > 1 else unit,
+            splits,
+        )
+
+
+def _summarise(
+    job: RunState, listing: Listing, layout: Layout, schema: Record, units: list[Unit]
+) -> PlanSummary:
+    noted = {role.name: role.note for role in layout.roles if role.role == "column"}
+    roles = [Role(name, "column", str(kind), noted.get(name, "")) for name, kind in schema.fields]
+    roles = roles or [role for role in layout.roles if role.role == "column"]  # Every file has failed.
+    notes = list(layout.notes)
+    if listing.passed_over:
+        notes.append(
+            f"Passed over, as they are not {listing.read.reader} files: {some_of(listing.passed_over)}."
+        )
+    counts = [unit.rows for unit in units]
+    return PlanSummary(
+        reader=listing.read.reader or "",
+        sentence=layout.sentence,
+        roles=roles + [role for role in layout.roles if role.role != "column"],
+        notes=notes,
+        files=len(listing.fresh),
+        rows=None if None in counts else sum(filter(None, counts)),
+        nbytes=sum(unit.nbytes for unit in units),
+        shards=len(units),
+        failures=[Failure(*failure) for failure in job.failures().items()],
+    )

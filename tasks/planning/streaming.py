@@ -1,0 +1,77 @@
+"""Read a frame's rows in this process, in order, with no job and no output."""
+
+from collections.abc import Iterator
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage.columns.conform import conform_batch, schema_of
+from shardmill.storage.columns.types import SOURCE_COLUMN, Schema
+from shardmill.storage.columns.unify import TypeConflict, unify_schemas
+from shardmill.storage.errors import InputError
+from shardmill.storage.inputs import InputFile
+from shardmill.tasks.formats import open_reader
+from shardmill.tasks.inputs.finding import find_inputs
+from shardmill.tasks.jobs.options import Side
+from shardmill.tasks.planning.schema import FilesBySchema, agree, check_columns
+from shardmill.tasks.planning.shards import LARGEST_SHARD
+from shardmill.tasks.query.lazy_columns import source_column
+from shardmill.tasks.query.operands import null_column
+from shardmill.tasks.query.reader import has_rows, raising_faults_of
+from shardmill.tasks.query.replay import batch_of
+from shardmill.tasks.readers.base import Cut, Probed, Reading, Rows
+
+
+class Stream:
+    """Reads the metadata of every file at once, so that a wrong frame fails before its first row."""
+
+    def __init__(self, frame: Side) -> None:
+        choice = find_inputs(frame.inputs, "", frame.read)
+        self._reader = open_reader(msgspec.structs.replace(frame.read, reader=choice.reader))
+        files = [self._probe(file) for file in choice.files]
+        self._decision = self._reader.arrange(files, None).decision
+        self._cuts = [(probed.file, self._cut(probed)) for probed in files]
+        claims: FilesBySchema = {}
+        for file, cut in [entry for entry in self._cuts if has_rows(entry[1])] or self._cuts:
+            claims.setdefault(cut.schema, []).append(file.name)
+        self.schema, conflicts = agree({}, claims, self._reader.settle)
+        if conflicts:
+            raise InputError(f"{conflicts[0].file}: {conflicts[0].cause}")
+
+    def _probe(self, file: InputFile) -> Probed:
+        with raising_faults_of(file, named=True):
+            first = self._reader.probe(file)
+            return Probed(file, [first, *(self._reader.probe(file, section) for section in first.sections)])
+
+    def _cut(self, probed: Probed) -> Cut:
+        with raising_faults_of(probed.file, named=True):
+            cut = self._reader.cut(probed, self._decision, LARGEST_SHARD)
+            check_columns(cut.schema)
+            return cut
+
+    def no_rows(self) -> pa.RecordBatch:
+        columns = {name: null_column(kind, 0) for name, kind in self.schema.fields}
+        return batch_of(columns | {SOURCE_COLUMN: source_column([("", 0)])}, 0)
+
+    def __iter__(self) -> Iterator[tuple[Schema, pa.RecordBatch]]:
+        """Batches with `_source` last, each with its schema, which widens if a later row needs that."""
+        schema = self.schema
+        for file, cut in self._cuts:
+            with raising_faults_of(file, named=True):
+                for split in cut.splits:
+                    for slot in self._reader.read(file, split, Reading(self._decision, schema)):
+                        if isinstance(slot, Rows) and len(slot.batch):
+                            schema = self._schema_for(schema_of(slot.batch), schema)
+                            batch = conform_batch(slot.batch, schema)
+                            yield schema, batch.append_column(SOURCE_COLUMN, source_column(slot.runs))
+
+    def _schema_for(self, found: Schema, before: Schema) -> Schema:
+        """Numbers cannot be turned into text later, so where a column holds both, batches keep their own."""
+        return exactly_wider(before, found) or unify_schemas([self.schema, found], self._reader.settle)
+
+
+def exactly_wider(first: Schema, second: Schema) -> Schema | None:
+    try:
+        return unify_schemas([first, second])
+    except TypeConflict:
+        return None

@@ -1,0 +1,139 @@
+"""Check steps against a file before any work is done, and find what they make and what they read."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from shardmill.storage.columns.conform import schema_of
+from shardmill.storage.columns.types import Record, Scalar, Schema, Tensor, Type
+from shardmill.storage.columns.unify import unify_schemas
+from shardmill.storage.errors import UsageError
+from shardmill.tasks.query.evaluate import SizeCheck
+from shardmill.tasks.query.operands import null_column
+from shardmill.tasks.query.replay import Program, Replay, batch_of
+from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Rows, Split
+from shardmill.tasks.readers.batches import RunQueue
+
+FRAME_BATCH_BYTES = 2 * BATCH_BYTES  # Replaying the steps costs the same for a batch of any size.
+_SAMPLE_ROWS = 32
+_USUAL_BYTES = 32  # Of a value whose size varies.
+
+
+class Numbered(NamedTuple):
+    rows: Rows
+    firsts: Sequence[int]  # The index in its source of each run's first row.
+
+    def split(self, count: int) -> tuple["Numbered", "Numbered | None"]:
+        """The first rows, and the rest if there are more."""
+        batch, runs = self.rows
+        if count >= len(batch):
+            return self, None
+        queue = RunQueue(runs)
+        head, tail = queue.take(count), queue.take(len(batch) - count)
+        firsts = list(self.firsts[len(runs) - len(tail) :])
+        if len(head) + len(tail) > len(runs):
+            firsts[0] += head[-1][1]
+        return Numbered(Rows(batch[:count], head), self.firsts[: len(head)]), Numbered(
+            Rows(batch[count:], tail), firsts
+        )
+
+
+def number(items: Iterable[Rows | Constant], split: Split) -> Iterator[Numbered | Constant]:
+    """Count each source's rows, from where the split starts."""
+    counts = Counter(dict.fromkeys(split.sources[:1], split.start or 0))
+    for item in items:
+        if isinstance(item, Constant):
+            yield item
+        elif len(item.batch):
+            runs, firsts = [run for run in item.runs if run[1]], []
+            for source, count in runs:
+                firsts.append(counts[source])
+                counts[source] += count
+            yield Numbered(Rows(item.batch, runs), firsts)
+
+
+class Needs(msgspec.Struct, array_like=True):
+    """What reading a file takes."""
+
+    reads: dict[str, list[str]]  # The input columns behind each column of the result.
+    always: list[str]  # Those that filters and batch functions use.
+    copies: dict[str, str]  # The input column that each of these is, unchanged.
+    widest: int  # The bytes in a row of the largest intermediate result.
+
+    def columns(self, wanted: Iterable[str] | None) -> set[str]:
+        return {
+            *self.always,
+            *(read for name in wanted or self.reads for read in self.reads.get(name, [name])),
+        }
+
+    @property
+    def batch_rows(self) -> int:
+        return max(1, FRAME_BATCH_BYTES // self.widest)
+
+
+class Analysis(NamedTuple):
+    schema: Schema
+    needs: Needs
+
+    def for_columns(self, schema: Schema) -> Schema:
+        """The result for a file with these columns, whose copies have the types that it declares."""
+        kinds, copies = dict(schema.fields), self.needs.copies
+        return Record(
+            tuple(
+                (name, kinds[copies[name]] if name in copies else kind) for name, kind in self.schema.fields
+            )
+        )
+
+
+def row_bytes(kind: Type) -> int:
+    match kind:
+        case Record(fields):
+            return sum(row_bytes(field) for _, field in fields)
+        case Tensor(element, shape):
+            return row_bytes(element) * math.prod(shape)
+        case Scalar():
+            try:
+                return max(1, kind.arrow.bit_width // 8)
+            except ValueError:
+                pass
+    return _USUAL_BYTES
+
+
+def from_types(program: Program, schema: Schema) -> Analysis:
+    """Run the steps on no rows. Raises `NeedsRows` if they compute on ragged rows or call a function."""
+    size_check = SizeCheck(row_bytes(schema))
+    batch = batch_of({name: null_column(kind, 0) for name, kind in schema.fields}, 0)
+    replay = Replay(program, Rows(batch, [("", 0)]), [0], size_check)
+    return _analysis(replay, schema_of(replay.rows().batch), size_check)
+
+
+def from_rows(program: Program, batches: Iterable[Numbered]) -> Analysis | None:
+    """Run the steps on the first rows that they keep, if there are any. Later rows may widen the types."""
+    found: list[Schema] = []
+    kept, step, analysis = 0, 1, None
+    for batch in batches:
+        size_check = SizeCheck(batch.rows.batch.nbytes // len(batch.rows.batch))
+        rest: Numbered | None = batch
+        while rest and kept < _SAMPLE_ROWS:
+            first, rest = rest.split(step)
+            if replay := Replay(program, *first, size_check):
+                found.append(schema_of(replay.rows().batch))
+                kept, analysis = kept + len(replay), _analysis(replay, unify_schemas(found), size_check)
+            step = max(1, min(_SAMPLE_ROWS if kept else step * 8, BATCH_BYTES // size_check.widest))
+        if analysis:
+            break
+    return analysis
+
+
+def _analysis(replay: Replay, schema: Schema, size_check: SizeCheck) -> Analysis:
+    if not schema.fields:
+        raise UsageError("the steps leave no column: keep at least one")
+    reads = {name: sorted(cells.reads) for name, cells in replay.columns.items()}
+    copies = {name: cells.copy_of for name, cells in replay.columns.items() if cells.copy_of is not None}
+    made = Record(tuple((name, kind) for name, kind in schema.fields if name not in copies))
+    return Analysis(
+        schema, Needs(reads, sorted(replay.always_reads), copies, max(size_check.widest, row_bytes(made)))
+    )

@@ -1,0 +1,176 @@
+"""Users' batch functions. A process runs only those that its own imports have registered."""
+
+import functools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.decode import to_numpy
+from shardmill.storage.columns.encode import from_numpy, from_rows
+from shardmill.storage.errors import InputError, UsageError
+from shardmill.tasks.jobs.faults import is_transient
+from shardmill.tasks.query.nodes import Map, StepError
+
+if TYPE_CHECKING:
+    from shardmill.tasks.query.fingerprint import Fingerprinter
+
+BatchFunction: TypeAlias = Callable[..., Any]
+
+
+@dataclass
+class _Registered:
+    function: BatchFunction
+    fingerprinter: "Fingerprinter"
+    known_as: set[str]  # Its fingerprints so far. What it keeps between batches may change a later one.
+
+
+_registry: dict[str, _Registered] = {}
+_FIRST_PROCESS = os.getpid()
+
+
+def register(function: BatchFunction, name: str) -> None:
+    """Running a cell or a module again replaces its functions."""
+    from shardmill.tasks.query.fingerprint import Fingerprinter
+
+    module = getattr(function, "__module__", None)
+    if name in _registry and (other := getattr(_registry[name].function, "__module__", None)) != module:
+        raise UsageError(f"{other} already has a batch function {name!r}: give this one another name")
+    _registry[name] = _Registered(function, Fingerprinter(function), set())
+
+
+def any_registered() -> bool:
+    return bool(_registry)
+
+
+def name_of(function: BatchFunction | str) -> str:
+    if isinstance(function, str):
+        return function
+    for name, entry in _registry.items():
+        if entry.function is function:
+            return name
+    name = getattr(function, "__name__", repr(function))
+    raise UsageError(f"{name} is not a batch function: decorate it with @sm.batch_function")
+
+
+def _find(name: str) -> _Registered:
+    if name not in _registry:
+        raise UsageError(
+            f"the batch function {name!r} is not registered here: import the module that defines it, "
+            "or name that module with --import (for a queued job, to every worker)"
+        )
+    return _registry[name]
+
+
+def fingerprint_of(name: str) -> str:
+    """As the function is now. Steps with this fingerprint then run here, and in forks of this process."""
+    entry = _find(name)
+    entry.known_as = {fingerprint := entry.fingerprinter.digest()}
+    return fingerprint
+
+
+def _entry_for(step: Map) -> _Registered:
+    entry = _find(step.function)
+    if step.fingerprint not in entry.known_as:
+        if step.fingerprint != entry.fingerprinter.digest():
+            raise UsageError(
+                f"the batch function {step.function!r} here differs from the one that the job recorded: "
+                "give every worker the same code and version of Python and restart it, or start a new job"
+            )
+        entry.known_as.add(step.fingerprint)
+    return entry
+
+
+@functools.lru_cache(maxsize=1)
+def _use_one_thread(*_once_for: object) -> None:
+    """OpenMP's threads do not survive a fork, and torch or scikit-learn would wait for them for ever."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    if threadpoolctl := sys.modules.get("threadpoolctl"):  # scikit-learn loads it.
+        for library in threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
+            library.dynlib.omp_set_max_active_levels(0)  # A fitted model overrides a limit on threads.
+
+
+def apply_function(step: Map, columns: Mapping[str, pa.Array], count: int) -> dict[str, pa.Array]:
+    """The columns that the function adds or replaces."""
+    if os.getpid() != _FIRST_PROCESS:
+        _use_one_thread(os.getpid(), threading.current_thread())
+    entry = _entry_for(step)
+    batch = {name: to_numpy(column) for name, column in columns.items()}
+    # Numbers are the function's to change. Other columns keep their exact type if it hands them back.
+    lent = {name: values for name, values in batch.items() if not _is_numbers(values)}
+    for values in lent.values():
+        _freeze(values)
+    given = {name: lent[name] if name in lent else values.copy() for name, values in batch.items()}
+    try:
+        with entry.fingerprinter.noting_state():
+            result = entry.function(given, **step.arguments)
+    except Exception as error:
+        if is_transient(error):
+            raise
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise StepError(
+            f"the batch function {step.function!r} raised {type(error).__name__}: {error} "
+            f"(line {place.lineno} of {place.filename})"
+        ) from error
+    if not isinstance(result, Mapping) or not all(isinstance(name, str) for name in result):
+        raise UsageError(
+            f"the batch function {step.function!r} returned a {type(result).__name__}: "
+            "return a dict of the columns to add or replace"
+        )
+    return {
+        name: _column(values, count, f"{name!r} from the batch function {step.function!r}")
+        for name, values in result.items()
+        if name not in lent or values is not lent[name] or isinstance(values, dict)
+    }
+
+
+def _freeze(values: Any) -> None:
+    """With the rows of a ragged column, as a change to one would be lost."""
+    if isinstance(values, np.ndarray):
+        values.flags.writeable = False
+        if values.dtype == object:
+            for row in values.flat:
+                _freeze(row)
+
+
+def _is_numbers(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype.kind in "biufc"
+
+
+def _column(values: Any, count: int, what: str) -> pa.Array:
+    if isinstance(values, Mapping):
+        return arrays.record({name: _column(field, count, what) for name, field in values.items()}, count)
+    if not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0 or len(values) != count:
+        raise StepError(
+            f"{what} must have a value for each row of the batch: to drop rows, filter on a column"
+        )
+    try:
+        if isinstance(values, pa.Array):
+            return values
+        if not isinstance(values, list | tuple):
+            return from_numpy(np.asanyarray(values).copy())  # The function may use its buffer again.
+        return _from_items(values)
+    except (InputError, ValueError) as error:
+        raise StepError(f"{what} cannot be stored: {error}") from None
+
+
+def _from_items(items: list[Any] | tuple[Any, ...]) -> pa.Array:
+    if all(isinstance(item, str | bytes | None) for item in items):
+        return from_numpy(np.array(items, object))
+    rows = [None if item is None else np.asarray(item) for item in items]
+    present = [row for row in rows if row is not None]
+    shapes = {row.shape for row in present}
+    if shapes == {()}:
+        filled = np.stack([present[0] if row is None else row for row in rows])
+        return from_numpy(np.ma.MaskedArray(filled, [row is None for row in rows]))
+    return (
+        from_numpy(np.stack(present)) if len(shapes) == 1 and len(present) == len(rows) else from_rows(rows)
+    )

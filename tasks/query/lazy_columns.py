@@ -1,0 +1,100 @@
+"""A column of one batch, computed only if something needs it, and only for the rows still kept by then."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage.columns.arrays import Integers, labels, offsets_of, wrap
+from shardmill.tasks.query.jagged import Jagged
+from shardmill.tasks.query.operands import decode, encode, take_column, take_value
+from shardmill.tasks.query.operations.base import Value
+
+_LONGEST_CHAIN = 16  # Of columns that wait for each other. Longer ones could exhaust Python's stack.
+
+
+class KeptRows:
+    """The rows of a batch that its filters have kept so far."""
+
+    def __init__(self, runs: Sequence[tuple[str, int]], firsts: Sequence[int]) -> None:
+        """`firsts` has the index in its source of each run's first row."""
+        self._runs, self._firsts = runs, firsts
+        self._counts = [count for _, count in runs]
+        self.count = sum(self._counts)
+        self.filters: list[Integers] = []  # Each indexes the rows that the one before it left.
+
+    def keep(self, rows: Integers) -> None:
+        if len(rows) < self.count:
+            self.count = len(rows)
+            self.filters.append(rows)
+
+    def since(self, filters: int) -> Integers | None:
+        """The rows that are left of those that there were after so many filters, or None for all."""
+        rows = None
+        for later in self.filters[filters:]:
+            rows = later if rows is None else rows[later]
+        return rows
+
+    def _kept(self, every: Integers) -> Integers:
+        rows = self.since(0)
+        return every if rows is None else every[rows]
+
+    def row_indices(self) -> Value:
+        edges = offsets_of(np.array(self._counts))
+        return Value(self._kept(np.arange(edges[-1]) + np.repeat(self._firsts - edges[:-1], self._counts)))
+
+    def runs(self) -> Sequence[tuple[str, int]]:
+        if len(self._runs) == 1:
+            return [(self._runs[0][0], self.count)]
+        numbers = self._kept(np.repeat(np.arange(len(self._runs)), self._counts))
+        counts = np.bincount(numbers, minlength=len(self._runs)).tolist()
+        return [(source, count) for (source, _), count in zip(self._runs, counts, strict=True) if count]
+
+
+def source_column(runs: Sequence[tuple[str, int]]) -> pa.Array:
+    numbers = np.repeat(np.arange(len(runs), dtype=np.int32), [count for _, count in runs])
+    names = labels(tuple(source for source, _ in runs))
+    return pa.DictionaryArray.from_arrays(wrap(numbers), names, safe=False)
+
+
+class Cells:
+    def __init__(
+        self, kept_rows: KeptRows, make: Callable[[], Value | pa.Array], uses: Sequence["Cells"] = ()
+    ) -> None:
+        self._kept_rows, self._make = kept_rows, make
+        self._made: Any = None
+        self._decoded: Value | Jagged | None = None
+        self._filters = 0
+        self.reads: frozenset[str] = frozenset().union(*(cells.reads for cells in uses))  # Input columns.
+        self.copy_of: str | None = None  # The input column that this is, unchanged.
+        self._chain: int = 1 + max((cells._chain for cells in uses), default=0)
+        if self._chain > _LONGEST_CHAIN:
+            self._settle()
+
+    @classmethod
+    def given(cls, kept_rows: KeptRows, column: pa.Array, reads: frozenset[str]) -> "Cells":
+        cells = cls(kept_rows, lambda: column)
+        cells.reads = reads
+        cells._settle()
+        return cells
+
+    def _settle(self) -> Any:
+        if self._made is None:
+            self._made, self._chain = self._make(), 0
+            del self._make  # And with it the columns that only this one needed.
+        elif (rows := self._kept_rows.since(self._filters)) is not None:
+            take = take_value if isinstance(self._made, Value) else take_column
+            self._made, self._decoded = take(self._made, rows), None
+        self._filters = len(self._kept_rows.filters)
+        return self._made
+
+    def arrow(self) -> pa.Array:
+        made = self._settle()
+        return encode(made, self._kept_rows.count) if isinstance(made, Value) else made
+
+    def operand(self) -> Value | Jagged:
+        made = self._settle()
+        if self._decoded is None:
+            self._decoded = made if isinstance(made, Value) else decode(made)
+        return self._decoded

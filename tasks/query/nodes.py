@@ -1,0 +1,192 @@
+"""Expressions and steps as immutable records that serialise to JSON."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+
+from shardmill.storage.columns.types import SOURCE_COLUMN
+from shardmill.storage.errors import InputError, UsageError
+
+MAX_DEPTH = 128
+MAX_NODES = 10_000
+MAX_LITERAL_VALUES = 1_000_000
+MAX_STEPS = 10_000
+
+TEXT_DTYPE = np.dtypes.StringDType()
+_PYTHON_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (bool, int, float, complex, str)}
+
+
+class StepError(InputError):
+    """A step cannot be applied to these rows."""
+
+
+class _Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, tag=str.lower):
+    pass
+
+
+class Column(_Record, frozen=True):
+    name: str
+    after: int | None = None  # As it was after this many steps, if a later one has changed it.
+
+
+class Literal(_Record, frozen=True, cache_hash=True):
+    """A Python value, which adapts to the other operand's dtype, or with a `shape` a NumPy one."""
+
+    dtype: str
+    values: tuple[bool | int | float | str, ...]  # What JSON has no exact number for is text.
+    shape: tuple[int, ...] | None = None
+
+
+class Call(_Record, frozen=True):
+    function: str
+    operands: tuple[Node, ...] = ()
+    options: dict[str, Any] = {}
+
+
+Node: TypeAlias = Column | Literal | Call
+
+
+class Set(_Record, frozen=True):
+    name: str
+    value: Node
+
+
+class Where(_Record, frozen=True):
+    condition: Node
+
+
+class Select(_Record, frozen=True):
+    names: tuple[str, ...]
+
+
+class Drop(_Record, frozen=True):
+    names: tuple[str, ...]
+
+
+class Rename(_Record, frozen=True):
+    names: dict[str, str]
+
+
+class Map(_Record, frozen=True):
+    """A registered batch function. Its code stays where it is: the fingerprint only tells if that changed."""
+
+    function: str
+    fingerprint: str = ""
+    names: tuple[str, ...] | None = None  # The columns that it is given, if not all.
+    arguments: dict[str, Any] = {}
+
+
+Step: TypeAlias = Set | Where | Select | Drop | Rename | Map
+
+
+def encode_steps(steps: Sequence[Step]) -> tuple[dict[str, Any], ...]:
+    """As `ReadOptions` holds them, and equal to what reading them back from a catalog gives."""
+    if len(steps) > MAX_STEPS:
+        raise UsageError(f"a frame may have up to {MAX_STEPS:,} steps: do some in a batch function")
+    return tuple(msgspec.json.decode(msgspec.json.encode(steps)))
+
+
+def decode_steps(steps: Sequence[dict[str, Any]]) -> tuple[Step, ...]:
+    return _decode_steps(msgspec.json.encode(steps))
+
+
+@functools.lru_cache(maxsize=16)
+def _decode_steps(encoded: bytes) -> tuple[Step, ...]:
+    try:
+        return msgspec.json.decode(encoded, type=tuple[Step, ...])
+    except msgspec.ValidationError as error:
+        raise UsageError(f"the steps are not those of a frame ({error}): record them with sm.read") from None
+
+
+def columns_in(step: Step) -> Iterator[Column]:
+    """The columns that a step names and that must exist before it."""
+    if not isinstance(step, Set | Where):
+        yield from map(Column, step.names or ())
+    else:
+        yield from (node for node in _nodes_in(step) if isinstance(node, Column))
+
+
+def input_columns(steps: Iterable[Step]) -> Iterator[str]:
+    """The names that the steps use and have not made themselves, unless by a batch function."""
+    made = set()
+    for step in steps:
+        for column in columns_in(step):
+            if column.name != SOURCE_COLUMN and (column.name not in made or column.after is not None):
+                yield column.name
+        if isinstance(step, Set):
+            made.add(step.name)
+        elif isinstance(step, Rename):
+            made.update(step.names.values())
+
+
+def calls_in(steps: Iterable[Step]) -> Iterator[Call]:
+    nodes = (node for step in steps if isinstance(step, Set | Where) for node in _nodes_in(step))
+    return (node for node in nodes if isinstance(node, Call))
+
+
+def _nodes_in(step: Set | Where) -> Iterator[Node]:
+    waiting = [step.value if isinstance(step, Set) else step.condition]
+    while waiting:
+        yield (node := waiting.pop())
+        if isinstance(node, Call):
+            waiting.extend(node.operands)
+
+
+def literal(value: Any) -> Literal:
+    if value is None:
+        return Literal("none", ())
+    if isinstance(value, bytes) and value.isascii():  # As h5py gives text.
+        value = value.decode()
+    if type(value) in _PYTHON_TYPES.values():
+        return Literal(type(value).__name__, _plain([value]))
+    try:
+        array = np.asarray(np.datetime64(value) if hasattr(value, "isoformat") else value)
+        if array.dtype.kind == "S" or (
+            array.dtype == object and all(isinstance(item, str) for item in array.flat)
+        ):
+            array = array.astype(TEXT_DTYPE)
+    except ValueError as error:
+        raise UsageError(f"a constant must be an array of one shape ({error})") from None
+    kind = array.dtype.kind
+    if kind not in "biufcmMUT" or array.dtype in (np.longdouble, np.clongdouble):
+        raise UsageError(
+            f"a {type(value).__name__} of {array.dtype} cannot be part of an expression: "
+            "use numbers, text, times or arrays of them, or np.stack to join columns"
+        )
+    if array.size > MAX_LITERAL_VALUES:
+        raise UsageError(
+            f"a constant may hold up to {MAX_LITERAL_VALUES:,} values: store it in a file, and zip that"
+        )
+    values = (array.astype(np.int64) if kind in "mM" else array).reshape(-1).tolist()
+    return Literal("str" if kind in "UT" else array.dtype.name, _plain(values), array.shape)
+
+
+def _plain(values: Iterable[Any]) -> tuple[Any, ...]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, int) and not -(2**63) <= value < 2**64:
+            raise UsageError("an integer in an expression must fit 64 bits: write it as a float")
+        is_odd = isinstance(value, float) and (not math.isfinite(value) or str(value) == "-0.0")
+        return str(value) if is_odd or isinstance(value, complex) else value
+
+    return tuple(map(plain, values))
+
+
+@functools.lru_cache(maxsize=256)
+def literal_value(node: Literal) -> Any:
+    if node.shape is None:
+        return _PYTHON_TYPES[node.dtype](*node.values) if node.values else None
+    dtype = dtype_named(node.dtype)
+    parse: Any = {"f": float, "c": complex, "T": str}.get(dtype.kind, int)
+    array = np.array(list(map(parse, node.values)), dtype).reshape(node.shape)
+    array.flags.writeable = False
+    return array
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    return TEXT_DTYPE if name == "str" else np.dtype(name)

@@ -1,0 +1,207 @@
+"""Replay a frame's steps on one batch."""
+
+import contextlib
+import functools
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Type
+from shardmill.storage.errors import UsageError
+from shardmill.storage.inputs import some_of
+from shardmill.tasks.query.describe import column_text, describe, describe_step
+from shardmill.tasks.query.evaluate import FAULTS, NeedsRows, SizeCheck, evaluate
+from shardmill.tasks.query.expression import suggest
+from shardmill.tasks.query.functions import apply_function
+from shardmill.tasks.query.lazy_columns import Cells, KeptRows, source_column
+from shardmill.tasks.query.nodes import (
+    Call,
+    Column,
+    Drop,
+    Map,
+    Node,
+    Rename,
+    Select,
+    Set,
+    Step,
+    StepError,
+    Where,
+    columns_in,
+)
+from shardmill.tasks.query.operands import field_of, null_column
+from shardmill.tasks.query.operations.base import Value
+from shardmill.tasks.readers.base import Rows
+
+
+class Program:
+    """Steps, and the types of the input columns that they name, which are null where a file lacks them."""
+
+    def __init__(self, steps: Sequence[Step], named: Record, others: Sequence[str] = ()) -> None:
+        self.steps, self.named = steps, named
+        self.others = others  # Names to suggest for an unknown column, from other files.
+        self.looks_back = {column.after for step in steps for column in columns_in(step)}
+
+
+class Replay:
+    """A size_check makes this a trial, in which every result is sized before it is computed."""
+
+    def __init__(
+        self, program: Program, rows: Rows, firsts: Sequence[int], size_check: SizeCheck | None = None
+    ) -> None:
+        self._program, self._size_check = program, size_check
+        self._kept_rows = kept_rows = KeptRows(rows.runs, firsts)
+        self._source = Cells(kept_rows, lambda: source_column(kept_rows.runs()))
+        self._before: dict[int, dict[str, Cells]] = {}
+        self.columns: dict[str, Cells] = {}
+        self.always_reads: frozenset[str] = frozenset()  # Whichever columns are wanted.
+        given = dict(zip(rows.batch.schema.names, rows.batch.columns, strict=True))
+        for name, column in given.items():
+            self.columns[name] = Cells.given(kept_rows, column, frozenset([name]))
+            self.columns[name].copy_of = name
+        for name, kind in program.named.fields:
+            if name not in given:
+                self.columns[name] = Cells(kept_rows, functools.partial(_nulls, kind, kept_rows))
+                self.columns[name].reads = frozenset([name])
+        for number, step in enumerate(program.steps):
+            if number in program.looks_back:
+                self._before[number] = dict(self.columns)
+            self._perform(step)
+            if len(rows.batch) and not kept_rows.count:
+                break
+
+    def __len__(self) -> int:
+        return self._kept_rows.count
+
+    def _perform(self, step: Step) -> None:
+        if isinstance(step, Select | Drop | Rename):
+            for name in step.names:
+                self._lookup(Column(name), step)
+        match step:
+            case Set(name, value):
+                self.columns[name] = self._cells(value, step)
+            case Where(condition):
+                self._filter(self._cells(condition, step), step)
+            case Select(names):
+                self.columns = {name: self.columns[name] for name in names if name != SOURCE_COLUMN}
+            case Drop(names):
+                self.columns = {name: cells for name, cells in self.columns.items() if name not in names}
+            case Rename(names):
+                renamed = {names.get(name, name): cells for name, cells in self.columns.items()}
+                if len(renamed) < len(self.columns):
+                    raise StepError(f"`{describe_step(step)}` gives two columns one name: delete one first")
+                self.columns = renamed
+            case Map():
+                self._map(step)
+        if SOURCE_COLUMN in self.columns or (isinstance(step, Drop | Rename) and SOURCE_COLUMN in step.names):
+            raise UsageError(f"{SOURCE_COLUMN} records each row's origin and cannot change: use another name")
+
+    def _lookup(self, column: Column, step: Step) -> Cells:
+        columns = self.columns if column.after is None else self._before[column.after]
+        if column.name in columns:
+            return columns[column.name]
+        if column.name == SOURCE_COLUMN:
+            return self._source
+        if column.name in self._program.named.names:
+            hint = "an earlier step removed or renamed it"
+        else:
+            hint = suggest(column.name, [*self._program.others, *columns])
+        names = some_of([column_text(name) for name in columns], 20)
+        raise UsageError(
+            f"there is no column {column.name!r} for `{describe_step(step):.200}`: "
+            f"{hint or 'if it is a constant of its file, use --attach'} (the columns are {names})"
+        )
+
+    def _leaf(self, node: Node, step: Step) -> Cells | None:
+        """What stands for a whole column, and so needs no evaluation."""
+        if isinstance(node, Column):
+            return self._lookup(node, step)
+        if isinstance(node, Call) and node.function == "row_index":
+            return Cells(self._kept_rows, self._kept_rows.row_indices)
+        if (
+            isinstance(node, Call)
+            and node.function == "field"
+            and (owner := self._leaf(node.operands[0], step))
+        ):
+
+            def make() -> pa.Array:
+                with _naming(node):
+                    return field_of(owner.arrow(), node.options["name"])
+
+            return Cells(self._kept_rows, make, [owner])
+        return None
+
+    def _leaves(self, node: Node, step: Step) -> Iterator[tuple[Node, Cells]]:
+        if cells := self._leaf(node, step):
+            yield node, cells
+        elif isinstance(node, Call):
+            for operand in node.operands:
+                yield from self._leaves(operand, step)
+
+    def _cells(self, node: Node, step: Step) -> Cells:
+        leaves = list(self._leaves(node, step))
+        if leaves and leaves[0][0] is node:
+            return leaves[0][1]
+
+        kept_rows, size_check = (
+            self._kept_rows,
+            self._size_check,
+        )  # Not `self`: a cycle would keep the batch alive.
+
+        def make() -> Value | pa.Array:
+            operands = {}
+            for leaf, cells in leaves:
+                with _naming(leaf):
+                    operands[id(leaf)] = cells.operand()
+            return evaluate(node, operands, kept_rows.count, size_check)
+
+        return Cells(self._kept_rows, make, [cells for _, cells in leaves])
+
+    def _filter(self, condition: Cells, step: Where) -> None:
+        self.always_reads |= condition.reads
+        with _naming(step.condition):
+            value = condition.operand()
+        if not isinstance(value, Value) or value.data.ndim > 1:
+            raise StepError(f"`{describe_step(step)}` needs one value for each row: add .any() or .all()")
+        if value.data.dtype != bool:
+            raise StepError(
+                f"`{describe_step(step)}` needs true or false, not {value.data.dtype}: compare it"
+            )
+        self._kept_rows.keep(np.flatnonzero(value.data & ~value.nulls))
+
+    def _map(self, step: Map) -> None:
+        names = [*self.columns, SOURCE_COLUMN] if step.names is None else step.names
+        given = {name: self._lookup(Column(name), step) for name in names}
+        if not len(self):
+            raise NeedsRows
+        self.always_reads = self.always_reads.union(*(cells.reads for cells in given.values()))
+        made = apply_function(step, {name: cells.arrow() for name, cells in given.items()}, len(self))
+        for name, column in made.items():
+            if name in self.columns:  # The function may leave it alone in another batch.
+                self.always_reads |= self.columns[name].reads
+            self.columns[name] = Cells.given(self._kept_rows, column, frozenset())
+
+    def rows(self, wanted: Container[str] | None = None) -> Rows:
+        columns = {
+            name: cells.arrow() for name, cells in self.columns.items() if wanted is None or name in wanted
+        }
+        return Rows(batch_of(columns, len(self)), self._kept_rows.runs())
+
+
+def _nulls(kind: Type, kept_rows: KeptRows) -> pa.Array:
+    return null_column(kind, kept_rows.count)
+
+
+def batch_of(columns: Mapping[str, pa.Array], count: int) -> pa.RecordBatch:
+    """Unlike Arrow's constructors, this keeps the number of rows when there is no column."""
+    if not columns:
+        return pa.RecordBatch.from_arrays([pa.nulls(count)], [""]).select([])
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+
+@contextlib.contextmanager
+def _naming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except FAULTS as error:
+        raise StepError(f"`{describe(node):.200}` cannot be used: {error}") from None

@@ -1,0 +1,116 @@
+"""What `concat` and `zip` share: several inputs in one job, each read in its own way."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from shardmill.storage.columns.types import Type
+from shardmill.storage.errors import UsageError
+from shardmill.storage.inputs import InputFile, SideInput
+from shardmill.tasks.formats import open_reader
+from shardmill.tasks.formats.dataset import load_dataset
+from shardmill.tasks.inputs.finding import Choice, common_root, find_inputs
+from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.readers.base import Constant, Layout, Probe, Probed, Reader, Rows
+
+
+def find_files(
+    inputs: Sequence[str], output: str, options: ReadOptions, known: Iterable[InputFile]
+) -> Choice:
+    """Files are named from the folder above all sides. A name that is taken gets a mark, as in `a.h5#2`."""
+    if list(inputs) != [location for side in options.sides for location in side.inputs]:
+        raise UsageError(f"{output} combines several frames, so only the same {options.reader} can extend it")
+    held = [file.via for file in known if file.via]
+    choices = [
+        find_inputs(side.inputs, output, side.read, [via.file for via in held if via.side == number])
+        for number, side in enumerate(options.sides)
+    ]
+    root = common_root(list({file.root for choice in choices for file in choice.files}))
+    files: list[InputFile] = []
+    taken: set[str] = set()
+    for number, (reader, found, _) in enumerate(choices):
+        for own in found:
+            file = replace(own.under(root) if root else own, via=SideInput(number, reader, own, len(found)))
+            mark = f"#{number + 1}"
+            while not taken.isdisjoint(_names(file)):
+                file = replace(file, name=file.name + mark)
+            files.append(file)
+            taken.update(_names(file))
+    listed = {file.location for choice in choices for file in choice.files}
+    others = [file for choice in choices for file in choice.passed_over if file.location not in listed]
+    return Choice(options.reader or "", files, others)
+
+
+def _names(file: InputFile) -> set[str]:
+    """The file's own, and those of the sources in it if they do not start with that."""
+    if file.via is None:
+        return {file.name}
+    own = file.via.file
+    inner = load_dataset(own).catalog.sources if file.via.reader == "dataset" else _names(own)
+    return {file.name, *(outer_name(file, name) for name in inner)}
+
+
+def via(file: InputFile) -> SideInput:
+    assert file.via
+    return file.via
+
+
+def outer_name(file: InputFile, source: str) -> str:
+    """A side's name for a source, as the whole job knows it."""
+    folder, _, mark = (
+        file.name.rpartition(via(file).file.name) if via(file).file.name else (file.name, "", "")
+    )
+    return folder + source + mark
+
+
+def renamed(file: InputFile, items: Iterable[Rows | Constant]) -> Iterator[Rows | Constant]:
+    for item in items:
+        if isinstance(item, Constant):
+            yield item._replace(source=outer_name(file, item.source))
+        else:
+            yield Rows(item.batch, [(outer_name(file, source), count) for source, count in item.runs])
+
+
+def inner(probed: Probed) -> Probed:
+    return Probed(via(probed.file).file, probed.probes)
+
+
+class Combination(Reader):
+    """Hands each file to the source of its side."""
+
+    def __init__(self, options: ReadOptions, *, reference: bool = False) -> None:
+        super().__init__(options, reference=reference)
+        self._readers: dict[int, Reader] = {}
+
+    def reader_of(self, file: InputFile) -> Reader:
+        side = via(file).side
+        if side not in self._readers:
+            options = replace(self.options.sides[side].read, reader=via(file).reader)
+            self._readers[side] = open_reader(options, reference=self.reference)
+        return self._readers[side]
+
+    def by_side(self, files: Sequence[Probed]) -> list[list[Probed]]:
+        sides: list[list[Probed]] = [[] for _ in self.options.sides]
+        for probed in files:
+            sides[via(probed.file).side].append(probed)
+        return sides
+
+    def arrange_side(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
+        return self.reader_of(files[0].file).arrange([inner(probed) for probed in files], earlier)
+
+    def probe(self, file: InputFile, section: bytes | None = None) -> Probe:
+        return self.reader_of(file).probe(via(file).file, section)
+
+    def settle(self, types: frozenset[Type]) -> Type | None:
+        """Only if every side would: a number stored as one must not become text for a CSV file's sake."""
+        settled = {reader.settle(types) for reader in self._readers.values()}
+        return settled.pop() if len(settled) == 1 else None
+
+
+def joined_layout(sentence: str, decision: bytes, layouts: Sequence[Layout | None]) -> Layout:
+    present = [(number, layout) for number, layout in enumerate(layouts, 1) if layout]
+    notes = [
+        f"Frame {number}: {text}" for number, layout in present for text in (layout.sentence, *layout.notes)
+    ]
+    roles = {(role.name, role.role): role for _, layout in present for role in layout.roles}
+    return Layout(sentence, decision, tuple(roles.values()), tuple(notes))

@@ -1,0 +1,124 @@
+"""The interface between a file format and the job: probe, arrange, cut and read.
+
+Each step may run in another process, so all that passes between them is a record. Fields of type
+`bytes` belong to the reader, which alone encodes and decodes them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage.columns.types import Schema, Type
+from shardmill.storage.inputs import InputFile
+from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.jobs.units import Role as Role
+from shardmill.tasks.readers.settings import Settings, parse_settings
+
+BATCH_BYTES = 2 << 20  # Small enough to stay in the processor's cache between reading and writing.
+
+
+class Probe(msgspec.Struct, array_like=True):
+    """What the metadata of a file, or of one section of it, says."""
+
+    nbytes: int  # An estimate of the decoded size.
+    detail: bytes = b""
+    sections: list[bytes] = []  # More of the file to probe, in parallel. Only a first probe may ask.
+
+
+class Probed(NamedTuple):
+    file: InputFile
+    probes: list[Probe]  # The first probe, then one for each of its sections.
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """What a row is, decided once for all files."""
+
+    sentence: str  # For people: "A row is one slice along the first axis of a file's datasets."
+    decision: bytes = b""  # All that `cut` and `read` need. Parts are redone when it changes.
+    roles: tuple[Role, ...] = ()  # Columns need be listed only to say more than the schema does.
+    notes: tuple[str, ...] = ()  # Conventions applied, links not followed, and the like.
+
+
+class Split(msgspec.Struct, array_like=True):
+    """A range of one file that can be read alone."""
+
+    sources: list[str]  # Every `_source` name that reading it mentions, in order, even with no rows.
+    nbytes: int  # An estimate of the decoded size.
+    rows: int | None = None  # None: known only after reading.
+    start: int | None = 0  # The first row's index within its source, if known.
+    detail: bytes = b""
+
+    @classmethod
+    def of(cls, nbytes: int, rows: int | None, detail: bytes) -> "Split":
+        """Make a split for `StreamReader.divide`, whose caller fills in the source and the start."""
+        return cls([], nbytes, rows, 0, detail)
+
+
+class Cut(NamedTuple):
+    schema: Schema  # Provisional: `read` may find that a column needs a wider type.
+    splits: list[Split]  # At least one. If they are known to hold no rows, the schema has no say.
+
+
+class Rows(NamedTuple):
+    """About `BATCH_BYTES` at most. Its buffers are not written to again, and no fixed-size array is null."""
+
+    batch: pa.RecordBatch
+    runs: Sequence[tuple[str, int]]  # Which source each run of consecutive rows came from.
+
+
+class Constant(NamedTuple):
+    """A value that belongs to a whole source. Only one split of that source yields it."""
+
+    source: str
+    name: str
+    value: pa.Array  # One row.
+
+
+class Reading(NamedTuple):
+    decision: bytes  # From the layout.
+    schema: Schema  # Of the whole job. Rows are converted to it, or widen it, so they need not match.
+    columns: frozenset[str] | None = None  # If set, other columns need not be read.
+    batch_bytes: int = BATCH_BYTES  # Larger batches are welcome, up to this.
+
+
+class Reader(ABC):
+    """One file format.
+
+    Raise `InputError` for a fault of one file, without the file's name, and `UsageError` for a wrong
+    or ambiguous call. Any other exception also fails only the file at hand.
+    """
+
+    settings_type: ClassVar[type[Settings]] = Settings  # The reader's own options.
+
+    def __init__(self, options: ReadOptions, *, reference: bool = False) -> None:
+        self.options = options
+        self.settings = parse_settings(self.settings_type, options.reader_options, options.reader)
+        self.reference = reference  # Read through the format's own library, with no fast path.
+
+    @abstractmethod
+    def probe(self, file: InputFile, section: bytes | None = None) -> Probe:
+        """Read a file's metadata, keeping enough that `read` need not parse it again."""
+
+    @abstractmethod
+    def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
+        """Decide what a row is, whatever the order of the files.
+
+        When files join a dataset, `earlier` is its layout: what it decided must stay as it is.
+        """
+
+    @abstractmethod
+    def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
+        """Cut a file into splits of about `size` decoded bytes, the same way every time."""
+
+    @abstractmethod
+    def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]: ...
+
+    def settle(self, types: frozenset[Type]) -> Type | None:
+        """The type to read a column as when no type holds all of `types` exactly.
+
+        Formats whose types are inferred from text have one. For the rest, that is an error.
+        """
+        return None

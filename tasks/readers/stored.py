@@ -1,0 +1,142 @@
+"""Read rows back out of a committed part, as a source would yield them."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage.columns.conform import conform_batch
+from shardmill.storage.columns.types import Record
+from shardmill.storage.dataset.constants import read_constants
+from shardmill.storage.dataset.manifest import Catalog, Encoding, Manifest, Part, Span
+from shardmill.storage.dataset.parts import check, read_batches
+from shardmill.storage.inputs import InputFile
+from shardmill.storage.stores import open_store
+from shardmill.tasks.readers.base import Constant, Rows
+from shardmill.tasks.readers.batches import RunQueue
+
+
+class StoredDataset(msgspec.Struct, frozen=True):
+    """A dataset whose stored rows go into the new one."""
+
+    location: str
+    manifest: Manifest
+    catalog: Catalog
+    root: str | None = None  # Name its files from here instead, to tell them from another dataset's.
+    stays: bool = False  # It is being merged onto, so its own parts are not packed anew.
+
+    def renamed(self, file: InputFile) -> InputFile:
+        return file.under(self.root) if self.root else file
+
+
+def rename_span(span: Span, file: str) -> Span:
+    return Span(file, file.removesuffix(span.file) + span.source, span.rows)
+
+
+class StoredSplit(msgspec.Struct, frozen=True, tag="stored", array_like=True):
+    """Consecutive spans of a part."""
+
+    dataset: str
+    part: Part  # With only the spans of the range, under the names that they are to have.
+    first_row: int
+    is_whole: bool
+    renamed: dict[str, str] = {}  # From stored source names, where they differ.
+    continues: bool = False  # Its first source began in another range, which carries that source's constants.
+
+    @property
+    def rows(self) -> int:
+        return sum(span.rows for span in self.part.spans)
+
+    @property
+    def nbytes(self) -> int:
+        return self.part.file.nbytes * self.rows // max(1, self.part.file.rows)
+
+
+class StoredForm(msgspec.Struct, frozen=True):
+    schema: Record
+    encoding: Encoding
+
+
+def select(dataset: str, part: Part, first_row: int, spans: list[Span]) -> StoredSplit:
+    return StoredSplit(dataset, msgspec.structs.replace(part, spans=spans), first_row, spans == part.spans)
+
+
+def splits_by_file(dataset: str, part: Part) -> Iterator[StoredSplit]:
+    row = 0
+    for _, spans in itertools.groupby(part.spans, lambda span: span.file):
+        stored = select(dataset, part, row, list(spans))
+        row += stored.rows
+        yield stored
+
+
+def cut_part(dataset: str, part: Part, size: int | None) -> Iterator[StoredSplit]:
+    """Cut a part into splits of about `size` stored bytes."""
+    step = max(1, part.file.rows * (size or part.file.nbytes) // part.file.nbytes)
+    first_row, room, continues = 0, step, False
+    spans: list[Span] = []
+    for span in part.spans:
+        left = span.rows
+        while left > room:
+            spans += [Span(span.file, span.source, room)] if room else []
+            yield msgspec.structs.replace(select(dataset, part, first_row, spans), continues=continues)
+            first_row, left, room, spans, continues = first_row + step, left - room, step, [], room > 0
+        spans.append(Span(span.file, span.source, left))
+        room -= left
+    yield msgspec.structs.replace(select(dataset, part, first_row, spans), continues=continues)
+
+
+class StoredRows:
+    """Random access to the rows of ranges. It keeps the last batch, which neighbouring small files share."""
+
+    def __init__(self, schema: Record) -> None:
+        self._schema = schema
+        self._batch = functools.lru_cache(maxsize=1)(self._load)
+
+    def _load(self, dataset: str, path: str, number: int) -> pa.RecordBatch:
+        (batch,) = read_batches(open_store(dataset), path, [number], self._schema.names)
+        return conform_batch(batch, self._schema)
+
+    def between(self, ranges: Iterable[StoredSplit], start: int, stop: int) -> Iterator[pa.RecordBatch]:
+        """Rows `start` to `stop`, counting through all of the ranges."""
+        for stored in ranges:
+            first, last = stored.first_row + max(start, 0), stored.first_row + min(stop, stored.rows)
+            for number, rows in _overlaps(stored.part, first, last):
+                yield self._batch(stored.dataset, stored.part.file.path, number)[rows]
+            start, stop = start - stored.rows, stop - stored.rows
+
+
+def _overlaps(part: Part, start: int, stop: int) -> list[tuple[int, slice]]:
+    """The batches that hold these rows of a part, and the rows within each."""
+    if start >= stop:
+        return []
+    edges = list(itertools.accumulate(part.batch_rows, initial=0))
+    numbers = range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
+    return [(number, slice(max(0, start - edges[number]), stop - edges[number])) for number in numbers]
+
+
+def check_parts(ranges: Iterable[StoredSplit]) -> None:
+    """Damaged rows must not be written anew, under a checksum that would vouch for them."""
+    for dataset, file in {(at.dataset, file) for at in ranges for file in (at.part.file, at.part.constants)}:
+        if file and file.path:
+            check(open_store(dataset), file)
+
+
+def read_stored(stored: StoredSplit, schema: Record) -> Iterator[Rows | Constant]:
+    """The range's constants, then its rows in `schema`: the part's own, or some of its columns."""
+    store, part = open_store(stored.dataset), stored.part
+    if part.constants:
+        sources = stored.renamed.keys() or {span.source for span in part.spans}
+        for source, name, value in read_constants(store, part.constants, sources):
+            renamed = stored.renamed.get(source, source)
+            if not (stored.continues and renamed == part.spans[0].source):
+                yield Constant(renamed, name, value)
+    if not stored.rows:
+        return
+    overlaps = _overlaps(part, stored.first_row, stored.first_row + stored.rows)
+    batches = read_batches(store, part.file.path, [number for number, _ in overlaps], schema.names)
+    runs = RunQueue((span.source, span.rows) for span in part.spans)
+    for (_, rows), batch in zip(overlaps, batches, strict=True):
+        yield Rows(conform_batch(batch[rows], schema), runs.take(len(batch[rows])))

@@ -1,0 +1,137 @@
+"""A file as a tree of named arrays. HDF5, NumPy and Zarr files all get their row layout through it.
+
+Paths have no leading slash, and the root's is empty.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, Self, TypeAlias
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage.columns.arrays import fixed_rows, fixed_values, record
+from shardmill.storage.columns.conform import conform, type_of
+from shardmill.storage.columns.types import LONG_DOUBLE, Record, Tensor, Type
+from shardmill.storage.columns.unify import unify
+from shardmill.storage.inputs import InputFile
+
+# By the names that lead to a field of nested compounds. With none, it is the cell itself.
+Disguises: TypeAlias = dict[tuple[str, ...], Literal["bitfield", "time"]]
+
+
+class Array(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A dataset, or an attribute of the group or dataset at `path`."""
+
+    path: str
+    attribute: str | None
+    shape: tuple[int, ...] | None  # () for a scalar; None if it has no value at all.
+    element: Type  # Of one cell, so a slice has the type `array_of(element, shape[1:])`.
+    nbytes: int  # Decoded; an estimate for variable-length data.
+    chunk_rows: int = 1  # Cuts along axis 0 at multiples of this decode nothing twice.
+    place: bytes = b""  # The tree's own note of where the bytes are.
+    problem: str = ""  # Why it cannot be read. An error unless the array is excluded.
+
+
+class Link(NamedTuple):
+    """A link that was not followed."""
+
+    path: str
+    target: str
+    reason: str  # It dangles, forms a cycle or leads outside the input's folder.
+
+
+class Group(NamedTuple):
+    path: str
+
+
+class StepTooLong(Exception):
+    """The next rows hold far more than `Array.nbytes` suggests. Ask for them again, `step` at a time."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+
+class Tree(ABC):
+    """One open file. An `Array` described by another process can be read without a new walk."""
+
+    @abstractmethod
+    def __init__(self, file: InputFile, *, reference: bool = False) -> None:
+        """With `reference`, read through the format's own library and no fast path."""
+
+    @abstractmethod
+    def members(self, group: str) -> list[str]:
+        """The names in a group, cheaply, even if there are a million."""
+
+    @abstractmethod
+    def node(self, path: str) -> Group | Array | Link:
+        """What is at a path. Links are followed, so an object appears at each of its places."""
+
+    @abstractmethod
+    def attributes(self, path: str) -> list[Array]: ...
+
+    @abstractmethod
+    def slices(self, array: Array, start: int, stop: int, step: int) -> Iterator[pa.Array]:
+        """Rows `start` to `stop` along axis 0, exactly `step` at a time but for the last.
+
+        Values may prove a wider type than was described: bytes where text is not UTF-8.
+        Ask for every column before reading any, so that they can share the memory for decoded chunks.
+        If there is more than one step, any may raise `StepTooLong`.
+        """
+
+    @abstractmethod
+    def whole(self, array: Array) -> pa.Array:
+        """All of a dataset or attribute as one row, which is null if it has no value."""
+
+    def cells(self, arrays: Sequence[Array]) -> pa.Array:
+        """Every cell of arrays that have values and one element type, back to back in C order.
+
+        A tree may read many small arrays far faster this way than one by one.
+        """
+        return join([flatten(self.whole(array), array.element, array.shape or ()) for array in arrays])
+
+    def disguises(self, array: Array) -> Disguises:
+        """The fields that read as integers but are stored as something else."""
+        return {}
+
+    @classmethod
+    def narrow(cls, array: Array, start: int, stop: int) -> Array:
+        """The array with only as much of `place` as reading these rows needs."""
+        return array
+
+    @classmethod
+    def transposed(cls, array: Array) -> Array:
+        """A dataset with its axes reversed, to be read like any other."""
+        return msgspec.structs.replace(
+            array, problem="only HDF5 can be read with its axes reversed; use --raw"
+        )
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def join(pieces: Sequence[pa.Array]) -> pa.Array:
+    """Concatenate cells, of which some may have proved a wider type than others."""
+    common = unify(map(type_of, pieces))
+    return pa.concat_arrays([conform(piece, common) for piece in pieces])
+
+
+def flatten(rows: pa.Array, element: Type, shape: tuple[int, ...]) -> pa.Array:
+    """Undo `shape_rows`: the cells of rows that each have `shape`, in C order."""
+    count = len(rows) * math.prod(shape)
+    if not count:
+        return conform(pa.nulls(0), element)
+    if not shape:
+        return rows
+    if isinstance(element, Record) and element != LONG_DOUBLE:
+        return record({name: flatten(rows.field(name), kind, shape) for name, kind in element.fields}, count)
+    if isinstance(element, Tensor):
+        return fixed_rows(fixed_values(rows, len(shape) + len(element.shape)), element.shape)
+    return fixed_values(rows, len(shape))

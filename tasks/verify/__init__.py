@@ -1,0 +1,1 @@
+"""Check a dataset against its checksums and its inputs."""

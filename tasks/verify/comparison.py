@@ -1,0 +1,124 @@
+"""Compare stored rows and constants with their input files, read again with no fast path."""
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage.columns.compare import first_difference, identical
+from shardmill.storage.columns.conform import conform_batch, schema_of, type_of
+from shardmill.storage.columns.types import Schema
+from shardmill.storage.columns.unify import unify_schemas
+from shardmill.storage.dataset.constants import read_constants
+from shardmill.storage.dataset.manifest import Origin
+from shardmill.storage.errors import InputError
+from shardmill.storage.inputs import Failure, InputFile, some_of
+from shardmill.storage.stores import open_store
+from shardmill.tasks.formats import open_reader
+from shardmill.tasks.jobs.faults import blame
+from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Layout, Probed, Reader, Reading, Split
+from shardmill.tasks.readers.batches import RunQueue
+from shardmill.tasks.readers.stored import StoredRows, StoredSplit
+
+_SPLIT_BYTES, _COLUMN_SPLIT_BYTES = 64 << 20, 128 << 10
+_COLUMN_BATCH_BYTES, _WIDEST_BATCH_BYTES = 32 << 10, 24 << 20
+
+
+class Comparison(NamedTuple):
+    origin: Origin
+    schema: Schema
+    files: list[tuple[InputFile, list[StoredSplit]]]
+    share: int  # Of each file's splits, which are dealt into `shares` runs.
+    shares: int
+
+    @property
+    def label(self) -> str:
+        return some_of([file.name for file, _ in self.files], 1)
+
+    def run(self) -> list[str]:
+        reader = open_reader(msgspec.convert(self.origin.options, ReadOptions), reference=True)
+        # Each split opens every column and each batch compares every one, so both grow with their number.
+        columns = len(self.schema.fields)
+        split_bytes = max(_SPLIT_BYTES, columns * _COLUMN_SPLIT_BYTES)
+        batch_bytes = min(max(BATCH_BYTES, columns * _COLUMN_BATCH_BYTES), _WIDEST_BATCH_BYTES)
+        decision = msgspec.convert(self.origin.layout, Layout).decision
+        reading = Reading(decision, self.schema, batch_bytes=batch_bytes)
+        stored, constants = StoredRows(self.schema), self._constants()
+        failures: list[Failure] = []
+        for file, ranges in self.files:
+            if file.has_changed():
+                failures.append(
+                    Failure(file.name, f"{file.location} has changed or gone since it was converted")
+                )
+                continue
+            with blame(file, failures):
+                first = reader.probe(file)
+                probes = [first, *(reader.probe(file, section) for section in first.sections)]
+                splits = reader.cut(Probed(file, probes), reading.decision, split_bytes).splits
+                _FileComparison(reader, reading, stored, constants, ranges).run(
+                    file, splits, self.share, self.shares
+                )
+        return [f"{failure.file}: {failure.cause}" for failure in failures]
+
+    def _constants(self) -> dict[tuple[str, str], pa.Array]:
+        ranges = [stored for _, held in self.files for stored in held]
+        sources = {span.source for stored in ranges for span in stored.part.spans}
+        files = {stored.part.constants: stored.dataset for stored in ranges if stored.part.constants}
+        found = (read_constants(open_store(dataset), file, sources) for file, dataset in files.items())
+        return {(source, name): value for source, name, value in itertools.chain(*found)}
+
+
+class _FileComparison(NamedTuple):
+    reader: Reader
+    reading: Reading
+    stored: StoredRows
+    constants: dict[tuple[str, str], pa.Array]
+    ranges: list[StoredSplit]
+
+    def run(self, file: InputFile, splits: list[Split], share: int, shares: int) -> None:
+        held = sum(stored.rows for stored in self.ranges)
+        if any(split.rows is None for split in splits):  # Then no split's place is known beforehand.
+            if share:
+                return
+            shares = 1
+        start, stop = (len(splits) * edge // shares for edge in (share, share + 1))
+        row = sum(split.rows or 0 for split in splits[:start])
+        runs = RunQueue((span.source, span.rows) for stored in self.ranges for span in stored.part.spans)
+        runs.take(min(row, held))
+        for split in splits[start:stop]:
+            for item in self.reader.read(file, split, self.reading):
+                if isinstance(item, Constant):
+                    self._compare_constant(item)
+                    continue
+                if row + len(item.batch) > held:
+                    raise InputError(f"it has more than the {held:,} rows that are stored")
+                if _joined(item.runs) != _joined(runs.take(len(item.batch))):
+                    raise InputError(f"the rows from {row:,} on are stored under other sources")
+                self._compare_rows(item.batch, row)
+                row += len(item.batch)
+        if stop == len(splits) and row != held:
+            raise InputError(f"it has {row:,} rows, but {held:,} are stored")
+
+    def _compare_constant(self, constant: Constant) -> None:
+        kept, kind = self.constants.get((constant.source, constant.name)), type_of(constant.value)
+        if kept is None or type_of(kept) != kind or not identical(kept, constant.value, kind):
+            raise InputError(f"the constant {constant.name!r} differs from the stored one")
+
+    def _compare_rows(self, batch: pa.RecordBatch, row: int) -> None:
+        schema = self.reading.schema
+        if len(batch) and unify_schemas([schema, schema_of(batch)], self.reader.settle) != schema:
+            raise InputError("the dataset's schema cannot hold its values exactly")
+        batch = conform_batch(batch, schema)
+        for kept in self.stored.between(self.ranges, row, row + len(batch)):
+            for (name, kind), ours, theirs in zip(schema.fields, kept.columns, batch.columns, strict=True):
+                if (place := first_difference(ours, theirs[: len(kept)], kind)) is not None:
+                    raise InputError(f"row {row + place:,} of {name!r} differs from the stored value")
+            batch, row = batch[len(kept) :], row + len(kept)
+
+
+def _joined(runs: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+    groups = itertools.groupby((run for run in runs if run[1]), lambda run: run[0])
+    return [(source, sum(count for _, count in group)) for source, group in groups]

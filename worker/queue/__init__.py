@@ -1,0 +1,1 @@
+"""Run jobs on Celery workers that share a Redis."""

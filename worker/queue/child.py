@@ -1,0 +1,82 @@
+"""The process of a slot that reads and writes storage. It knows nothing of Redis."""
+
+import functools
+import os
+import re
+import socket
+from typing import NamedTuple
+
+import msgspec
+
+from shardmill.storage.errors import StorageError, TransientError, UsageError
+from shardmill.storage.inputs import Failure
+from shardmill.storage.stores import is_url
+from shardmill.tasks.jobs.state import RunState
+from shardmill.tasks.jobs.units import Due, Outcome
+from shardmill.worker.attempts import Reporter, make_attempt, planned_for
+from shardmill.worker.pool import Report
+from shardmill.worker.queue import logs
+from shardmill.worker.queue.ledger.records import Submission
+from shardmill.worker.retry import Attempt, Setback
+
+
+class Request(NamedTuple):
+    job: Submission
+    attempt: Attempt
+    slots: int
+
+
+class Finished(NamedTuple):
+    rows: int
+    failures: list[Failure]
+
+
+Result = Due | Outcome | Finished | Setback
+
+
+def serve(request: Request, report: Report) -> Result:
+    unit, reporter = request.attempt.unit, Reporter(report)
+    logs.set_subject(request.job.id, unit)
+    try:
+        job = _load(request.job, request.slots)
+    except StorageError as error:
+        return Outcome("failed", f"{_this_worker()} cannot take the job: {error}", 1)
+    except UsageError:
+        return _unseen(f"the output {request.job.output}")
+    except OSError as error:
+        return _unseen(f"the output {request.job.output} ({error.strerror or error})")
+    result = make_attempt(job, request.attempt, reporter)
+    if unit.kind == "list" and isinstance(result, Outcome) and (folder := _missing_folder(job, result)):
+        hint = f"({_this_worker()} cannot see {folder}: is it mounted there?)"
+        return msgspec.structs.replace(result, message=f"{result.message} {hint}")
+    if result:
+        return result
+    try:
+        failures = job.failures_of(unit.id) if unit.table else []
+    except OSError as error:
+        raise TransientError(str(error)) from error
+    return Finished(reporter.rows if unit.rows is None else unit.rows, failures)
+
+
+@functools.lru_cache(maxsize=16)
+def _load(submission: Submission, slots: int) -> RunState:
+    spec = RunState.load(submission.output, submission.id, submission.run).spec
+    return planned_for(spec, spec.options.workers or slots)
+
+
+def _missing_folder(job: RunState, outcome: Outcome) -> str | None:
+    """The folder of an input that the outcome complains of, if it may just not be mounted here."""
+    paths = (path for path in job.spec.inputs if path in outcome.message and not is_url(path))
+    folders = (os.path.dirname(re.split(r"[*?\[]", path)[0]) for path in paths)
+    return next((folder for folder in folders if not os.path.isdir(folder)), None)
+
+
+def _this_worker() -> str:
+    return f"the worker on {socket.gethostname()}"
+
+
+def _unseen(what: str) -> Setback:
+    """No fault of the files, and another worker may see them."""
+    return Setback(
+        "transient", f"{_this_worker()} cannot see {what}: every worker needs it at that same place"
+    )

@@ -1,0 +1,109 @@
+"""Change the ledger: add and cancel jobs, and hold a unit under a lease."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Self
+
+import msgspec
+
+from shardmill.storage.inputs import Failure
+from shardmill.tasks.jobs.units import Due, Outcome
+from shardmill.worker.queue.ledger.records import Submission, Ticket
+from shardmill.worker.queue.ledger.server import Server
+from shardmill.worker.retry import Attempt
+
+_FAILURES_AT_ONCE = 1000
+
+
+def add_job(server: Server, job: Submission) -> None:
+    """Queue a run, in place of any other of the same job."""
+    server.call("add", job=job, replace=True)
+
+
+def restore_job(server: Server, job: Submission) -> bool:
+    """Queue a run unless Redis has it, a later one or an active one, and say whether this call did."""
+    return bool(server.call("add", job=job))
+
+
+def cancel_job(server: Server, job_id: str, outcome: Outcome) -> bool:
+    """End a job with this outcome, unless it has ended. False means that it is committing: ask again."""
+    return bool(server.call("cancel", job=job_id, **_ending(outcome)))
+
+
+def _ending(outcome: Outcome) -> dict[str, Any]:
+    totals: dict[str, Any] = {"state": outcome.state, "message": outcome.message}
+    if not outcome.exit_status:
+        totals |= {"rows": outcome.rows, "nbytes": outcome.nbytes, "total_bytes": outcome.nbytes}
+    return {"totals": totals, "outcome": msgspec.json.encode(outcome).decode()}
+
+
+class _Claim(msgspec.Struct, frozen=True):
+    job: Submission
+    ticket: Ticket
+    holder: str
+    slots: int
+
+
+class Lease:
+    """The right to run one unit and to say how it went. Once it has lapsed, its calls change nothing."""
+
+    def __init__(self, server: Server, claim: _Claim, seconds: float) -> None:
+        self._server, self._holder, self._seconds = server, claim.holder, seconds
+        self.job, self.ticket, self.unit = claim.job, claim.ticket, claim.ticket.unit
+        self.slots = claim.slots  # Of all the workers on the job's queue.
+
+    @classmethod
+    def claim(cls, server: Server, job_id: str, unit_id: str, worker: str, seconds: float) -> Self | None:
+        """None means that the message was a duplicate, or that its job is over."""
+        holder = os.urandom(8).hex()
+        claim = server.call(
+            "claim", _Claim | None, job=job_id, unit=unit_id, holder=holder, worker=worker, lease=seconds
+        )
+        return claim and cls(server, claim, seconds)
+
+    def renew(self, rows: int, nbytes: int) -> bool:
+        """Say how far the unit is, and learn whether its run is still wanted."""
+        return self._call("renew", rows=rows, nbytes=nbytes, lease=self._seconds) != "over"
+
+    def retry(self, attempt: Attempt, message: str) -> None:
+        self._call(
+            "retry", attempts=attempt.failed, lost_to=attempt.lost_to, delay=attempt.delay, message=message
+        )
+
+    def finish(self, rows: int, failures: Sequence[Failure]) -> None:
+        self._blame(failures)
+        self._call("finish", rows=rows, nbytes=self.unit.nbytes, has_failed=bool(failures))
+
+    def begin(self, due: Due) -> None:
+        """Hand over what an `advance` has found."""
+        stage, every = due.units[0].kind, [*due.finished, *due.units]
+        counts, entries = None, [(-1, due.units[0])]
+        if stage in ("probe", "convert"):
+            entries = list(enumerate(due.units, len(due.finished)))
+            counts = {
+                "units": len(every),
+                "units_done": len(due.finished),
+                "rows": sum(unit.rows or 0 for unit in due.finished),
+                "nbytes": sum(unit.nbytes for unit in due.finished),
+                "total_bytes": sum(unit.nbytes for unit in every),
+            }
+        plan = None
+        if due.plan:
+            self._blame(due.plan.failures)
+            plan = msgspec.json.encode(msgspec.structs.replace(due.plan, failures=[])).decode()
+        units = self._server.stage_list([msgspec.json.encode(entry) for entry in entries])
+        self._call("begin", stage=stage, units=units, round=counts, plan=plan)
+
+    def conclude(self, outcome: Outcome) -> None:
+        self._blame(outcome.failures)
+        self._call("conclude", **_ending(outcome))
+
+    def _blame(self, failures: Sequence[Failure]) -> None:
+        for start in range(0, len(failures), _FAILURES_AT_ONCE):
+            self._call("blame", failures=failures[start : start + _FAILURES_AT_ONCE])
+
+    def _call(self, operation: str, **given: Any) -> str:
+        job = self.job
+        return self._server.call(
+            operation, job=job.id, run=job.run, unit=self.unit.id, holder=self._holder, **given
+        )
