@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint wheel-check programs clean
+.PHONY: demo test test-services lint wheel-check programs clean
 
 demo: .venv/.core
 	$(BIN)/python examples/make_samples.py demo/samples
@@ -13,7 +13,12 @@ demo: .venv/.core
 	$(BIN)/shardmill show demo/out
 
 test: .venv/.test programs
-	$(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
+	$(BIN)/pytest -m "not services" --numprocesses auto --dist worksteal $(ARGS)
+
+# In one process, so that each server starts once.
+test-services: .venv/.test programs
+	@deploy/install-services.sh
+	$(BIN)/pytest -m services $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from support.datasets import write_rows
+from support.object_servers import azure_container, azurite, minio, minio_bucket  # noqa: F401
 from support.s3 import bucket, s3_server  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)

@@ -12,11 +12,14 @@ import pytest
 from shardmill.storage.stores import open_store
 
 DATA = random.Random(0).randbytes(300_000)
+REAL_SERVERS = [
+    pytest.param(name, marks=pytest.mark.services) for name in ("minio_bucket", "azure_container")
+]
 
 
-@pytest.fixture
-def store(place):
-    return open_store(place)
+@pytest.fixture(params=["tmp_path", "bucket", *REAL_SERVERS])
+def store(request):
+    return open_store(f"{request.getfixturevalue(request.param)}/a/b")
 
 
 def keys(store, *arguments):
