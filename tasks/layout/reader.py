@@ -32,9 +32,13 @@ class TreeReader(Reader):
     def _selection(self) -> Selection:
         return Selection(self.options)
 
+    def open_tree(self, file: InputFile) -> Tree:
+        """Open a file. A reader whose files come in several formats chooses among trees here."""
+        return self.tree(file, reference=self.reference)
+
     def probe(self, file: InputFile, section: bytes | None = None) -> Probe:
         part = msgspec.msgpack.decode(section, type=Section) if section else None
-        with self.tree(file, reference=self.reference) as tree:
+        with self.open_tree(file) as tree:
 
             def may_stop(group: str) -> bool:
                 return part is None and (self.options.raw or conventions.may_divide(tree, group))
@@ -69,6 +73,6 @@ class TreeReader(Reader):
         return cutter.cut(survey, nested=self.options.nest)
 
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
-        with self.tree(file, reference=self.reference) as tree:
+        with self.open_tree(file) as tree:
             reader = TreeSplitRows(tree, reading, nested=self.options.nest, reference=self.reference)
             yield from reader.read(file.name, _TREE_SPLIT.decode(split.detail))
