@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shardmill.frame import read as read
     from shardmill.job import Job as Job
     from shardmill.job import submit as submit
-    from shardmill.report.outcomes import JobError as JobError
+    from shardmill.outcomes import JobError as JobError
     from shardmill.storage.errors import ShardmillError as ShardmillError
     from shardmill.storage.errors import StorageError as StorageError
     from shardmill.storage.errors import UsageError as UsageError

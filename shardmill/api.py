@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import shardmill
 from shardmill.arguments import Inputs, Location, make_spec
-from shardmill.report.outcomes import raise_if_failed
+from shardmill.outcomes import raise_if_failed
 from shardmill.report.progress import follow
 from shardmill.storage.errors import StorageError
 from shardmill.storage.stores import absolute

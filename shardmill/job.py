@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 import shardmill
 from shardmill.arguments import Inputs, Location, make_spec, parse_options
-from shardmill.report.outcomes import raise_if_failed
+from shardmill.outcomes import raise_if_failed
 from shardmill.report.progress import follow
 from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.inputs import some_of

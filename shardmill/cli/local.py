@@ -17,7 +17,8 @@ def inspect(inputs: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
 
     from shardmill.arguments import make_spec
     from shardmill.cli.output import print_json, print_lines
-    from shardmill.report.outcomes import full_plan, raise_if_failed
+    from shardmill.outcomes import raise_if_failed
+    from shardmill.report.outcomes import full_plan
     from shardmill.report.progress import follow
     from shardmill.worker.local import run_locally
 

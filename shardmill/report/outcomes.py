@@ -1,8 +1,7 @@
-"""Plans and outcomes in words, and as exceptions."""
+"""Plans and outcomes in words."""
 
 from collections.abc import Iterable, Sequence
 
-from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.inputs import Failure, some_of
 from shardmill.tasks.jobs.units import Outcome, PlanSummary, Role
 
@@ -11,22 +10,6 @@ _MOST_NAMES = 6
 _MOST_UNFOLDED = 3
 _MOST_ATTRIBUTES = 12
 _MOST_LINES = 200  # For each role.
-
-
-class JobError(ShardmillError):
-    """A job failed or was cancelled. `failures` has the `file` and `cause` of each file at fault."""
-
-    def __init__(self, message: str, failures: Sequence[Failure] = ()) -> None:
-        super().__init__("\n".join([message, *failure_lines(failures)]))
-        self.failures = list(failures)
-
-
-def raise_if_failed(outcome: Outcome) -> Outcome:
-    if outcome.state not in ("failed", "cancelled"):
-        return outcome
-    if outcome.exit_status == UsageError.exit_status:
-        raise UsageError(outcome.message)
-    raise JobError(outcome.message or f"the job was {outcome.state}", outcome.failures)
 
 
 def count(number: int, noun: str) -> str:

@@ -64,4 +64,9 @@ def test_the_build_context_holds_the_whole_package_and_nothing_else(tmp_path):
         packaged = {name.removeprefix("shardmill/") for name in archive.namelist() if "dist-info" not in name}
     spare = {name for name in files if name.removeprefix("shardmill/") not in packaged}
     assert spare == {".dockerignore", "LICENSE", "README.md", "pyproject.toml", "deploy/hatch_build.py"}
-    assert {"cli/servers.py", "storage/commit.py", "tasks/plan.py", "worker/ledger/jobs.lua"} <= packaged
+    assert {
+        "cli/servers.py",
+        "storage/commit.py",
+        "tasks/planning/plan.py",
+        "worker/queue/ledger/jobs.lua",
+    } <= packaged

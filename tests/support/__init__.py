@@ -10,7 +10,7 @@ import numpy as np
 
 import shardmill as sm
 from shardmill.arguments import make_spec
-from shardmill.report.outcomes import raise_if_failed
+from shardmill.outcomes import raise_if_failed
 from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import Due

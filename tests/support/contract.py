@@ -5,7 +5,7 @@ import os
 import pytest
 
 import shardmill as sm
-from shardmill.report.outcomes import JobError, raise_if_failed
+from shardmill.outcomes import JobError, raise_if_failed
 from support import convert, inspect, run, s3, verify
 
 

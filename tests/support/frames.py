@@ -3,7 +3,7 @@
 import numpy as np
 
 import shardmill as sm
-from shardmill.report.outcomes import raise_if_failed
+from shardmill.outcomes import raise_if_failed
 from shardmill.storage.columns.decode import split_rows
 from support import run
 

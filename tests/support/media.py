@@ -1,6 +1,6 @@
 import pytest
 
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from support import convert, inspect
 
 

@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from support import convert, verify
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import shardmill as sm
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from shardmill.storage.errors import StorageError
 from support import convert, merge, verify
 from support.datasets import assert_tidy, catalog

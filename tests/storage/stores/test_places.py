@@ -7,7 +7,7 @@ import pytest
 
 import shardmill as sm
 from shardmill.arguments import make_spec
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from shardmill.storage.errors import TransientError
 from shardmill.storage.stores import absolute, open_store
 from shardmill.tasks.jobs.faults import Watcher

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from shardmill.storage.errors import ShardmillError
+from shardmill.tasks.formats import FORMATS
 from support import convert
 
 
@@ -19,7 +20,9 @@ from support import convert
 )
 def test_a_missing_extra_is_named(tmp_path, out, monkeypatch, reader, library, extra):
     for name in list(sys.modules):
-        if name.startswith((f"shardmill.tasks.formats.{reader}", "shardmill.tasks.formats.media.ffmpeg")):
+        if name.startswith(
+            (FORMATS[reader].reader.partition(":")[0], "shardmill.tasks.formats.media.ffmpeg")
+        ):
             monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, library, None)
     (path := tmp_path / "input").write_bytes(b"data")

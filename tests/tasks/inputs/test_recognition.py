@@ -4,7 +4,7 @@ from typing import Literal
 import numpy as np
 import pytest
 
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.inputs.finding import find_inputs
 from shardmill.tasks.jobs.options import ReadOptions

@@ -12,7 +12,7 @@ from support import convert, inspect, write_h5
 def _small_crowds(monkeypatch):
     monkeypatch.setattr(walk, "CROWD", 100)
     monkeypatch.setattr(walk, "_LONG_WALK", 100)
-    monkeypatch.setattr(survey, "_BLOCK_UNITS", 5)
+    monkeypatch.setattr(survey, "_BLOCK_ITEMS", 5)
 
 
 def traces(names):
@@ -32,7 +32,7 @@ WORDS = [first + second for first in "abcdefghijklm" for second in "abcdefghijk"
         [f"s{n // 20}/t{n}" for n in range(2100)],
     ],
 )
-def test_sections_give_every_unit_in_order(tmp_path, out, names):
+def test_sections_give_every_item_in_order(tmp_path, out, names):
     performed = []
     path = write_h5(tmp_path / "a.h5", traces(names) | {"about/rate": 5, "zones/n": [1, 2]})
     ds = convert(path, out, performed, shard_size=2000)
@@ -43,7 +43,7 @@ def test_sections_give_every_unit_in_order(tmp_path, out, names):
     assert list(ds.constants("a.h5")) == ["about/rate", "zones/n"]
 
 
-def test_a_unit_that_sections_share_is_put_together_again(tmp_path, out):
+def test_an_item_that_sections_share_is_put_together_again(tmp_path, out):
     data = {f"run{run}/c{n}": [run, n] for run in (1, 2) for n in range(120)}
     ds = convert(write_h5(tmp_path / "a.h5", data), out, groups="run*", rows="whole")
     assert ds["c119"].tolist() == [[1, 119], [2, 119]]

@@ -6,7 +6,7 @@ import pytest
 
 import shardmill as sm
 from shardmill.arguments import make_spec
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.jobs.state import RunState

@@ -6,7 +6,7 @@ import pytest
 
 import shardmill as sm
 from shardmill.arguments import make_spec
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from shardmill.storage.errors import UsageError
 from support import cli, convert, merge, run, verify, write_h5
 from support.datasets import assert_tidy, catalog, converted, numbers, part_names, write_rows

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from shardmill.storage.dataset.part_names import name_parts
 from shardmill.storage.errors import UsageError
 from support import convert, merge, verify

@@ -10,7 +10,7 @@ import pytest
 
 import shardmill as sm
 from shardmill.arguments import make_spec
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from shardmill.storage.errors import StorageError, UsageError
 from shardmill.storage.stores import open_store
 from shardmill.tasks.jobs.state import RunState

@@ -12,7 +12,7 @@ import pytest
 
 import shardmill as sm
 from shardmill.arguments import make_spec
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from shardmill.storage.errors import TransientError, UsageError
 from shardmill.storage.stores import open_store
 from shardmill.storage.stores.objects import ObjectStore

@@ -8,7 +8,7 @@ import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.formats.arrays import npy
 from shardmill.tasks.formats.arrays.slabs import in_steps

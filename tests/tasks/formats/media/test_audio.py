@@ -7,7 +7,7 @@ import soundfile
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.io import wavfile
 
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from support import convert, verify
 from support.contract import ReaderContract
 from support.media import check_cuts_fail, failure_of, notes_of

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from support import convert, verify
 from support.contract import ReaderContract
 

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.report.outcomes import JobError
+from shardmill.outcomes import JobError
 from shardmill.tasks.formats.text.csv_settings import CsvSettings
 from shardmill.tasks.formats.text.dialect import sniff, sniff_plain
 from shardmill.tasks.formats.text.quoting import CsvGrammar
