@@ -11,129 +11,135 @@ from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.layout import describe, proposals, rules
 from shardmill.tasks.layout.blocks import decode_form, encode
 from shardmill.tasks.layout.decision import Decision, decode_decision
+from shardmill.tasks.layout.forms import CountedForm, count_forms
 from shardmill.tasks.layout.patterns import Pattern
 from shardmill.tasks.layout.selection import Selection, lineage, nothing_matches
-from shardmill.tasks.layout.shapes import Cohort, count_forms
 from shardmill.tasks.layout.survey import Survey, SurveyedFile, regroup
 from shardmill.tasks.layout.variables import ANY_MEANING, STORED
 from shardmill.tasks.readers.base import Layout
 
 
-class Shapes(NamedTuple):
+class Grouping(NamedTuple):
+    """All the files, with their contents grouped into items by one pattern."""
+
     pattern: Pattern
     surveys: list[Survey]
-    items: list[Cohort]
-    outside: list[Cohort]  # Of files, if they are not the items.
-    are_siblings: bool = False
+    items: list[CountedForm]
+    outside: list[CountedForm]  # What lies outside the items, in each file.
+    are_siblings: bool = False  # The items were found as like siblings.
 
 
 class Arranger:
+    """Makes the layout of one job from its surveyed files."""
+
     def __init__(self, files: Sequence[SurveyedFile], options: ReadOptions, selection: Selection) -> None:
         self._files = sorted(files, key=lambda file: file.name)
         self._options, self._selection = options, selection
 
     def afresh(self) -> Layout:
+        """Decide the layout of a new dataset."""
         options = self._options
-        is_free = options.rows == "auto" and not options.groups
-        shapes = self._find_items() if is_free else self._count(Pattern.parse(options.groups))
-        self._check_options(shapes)
-        if undecoded := _disputed(shapes.items):
-            shapes = self._count(shapes.pattern, undecoded)._replace(are_siblings=shapes.are_siblings)
-        decision = self._choose_rows(shapes, is_free)
-        decision = _with_marks(shapes.items, decision, dict.fromkeys(undecoded, STORED))
-        self._check_columns(shapes, decision)
-        hints = describe.other_readings(decision, shapes.items) if is_free else []
+        is_auto = options.rows == "auto" and not options.groups
+        grouping = self._find_items() if is_auto else self._group(Pattern.parse(options.groups))
+        self._check_options(grouping)
+        if undecoded := _decoded_differently(grouping.items):
+            grouping = self._group(grouping.pattern, undecoded)._replace(are_siblings=grouping.are_siblings)
+        decision = self._choose_rows(grouping, is_auto)
+        decision = _with_meanings_and_axes(grouping.items, decision, dict.fromkeys(undecoded, STORED))
+        self._check_columns(grouping, decision)
+        hints = describe.other_readings(decision, grouping.items) if is_auto else []
         return Layout(
-            describe.sentence(decision, shapes.items),
+            describe.sentence(decision, grouping.items),
             encode(decision),
-            tuple(describe.roles(decision, shapes.items, shapes.outside)),
-            (*hints, *describe.notes([*shapes.items, *shapes.outside])),
+            tuple(describe.roles(decision, grouping.items, grouping.outside)),
+            (*hints, *describe.notes([*grouping.items, *grouping.outside])),
         )
 
-    def _check_columns(self, shapes: Shapes, decision: Decision) -> None:
-        """Files with no data give a dataset with no rows, but options that leave no column are a mistake."""
-        if any("column" in decision.roles(cohort.members, is_item=True) for cohort in shapes.items):
+    def _check_columns(self, grouping: Grouping, decision: Decision) -> None:
+        """Refuse options that leave no column. Files with no data are no error, and give no rows."""
+        if any("column" in decision.roles(form.members, is_item=True) for form in grouping.items):
             return
-        if not decision.whole and any(cohort.datasets for cohort in shapes.items):
+        if not decision.whole and any(form.datasets for form in grouping.items):
             raise UsageError("no dataset has an axis to cut into rows: use --rows whole")
         if self._selection.globs:
             raise UsageError("no column is left: widen --include, or narrow --exclude and --constant")
 
-    def _choose_rows(self, shapes: Shapes, is_free: bool) -> Decision:
-        cohorts, blank = shapes.items, Decision(shapes.pattern)
-        if is_free and not shapes.are_siblings:
-            return rules.choose_rows(cohorts, blank)
-        if self._options.rows == "whole" or (is_free and not rules.declares_rows(cohorts)):
-            return rules.as_whole(cohorts, blank)
-        lengths = rules.find_lengths(cohorts)
+    def _choose_rows(self, grouping: Grouping, is_auto: bool) -> Decision:
+        forms, blank = grouping.items, Decision(grouping.pattern)
+        if is_auto and not grouping.are_siblings:
+            return rules.choose_rows(forms, blank)
+        if self._options.rows == "whole" or (is_auto and not rules.declares_rows(forms)):
+            return rules.as_whole(forms, blank)
+        lengths = rules.find_lengths(forms)
         if self._options.rows == "auto" and not lengths.leads:
-            return rules.as_whole(cohorts, blank)
+            return rules.as_whole(forms, blank)
         decision = replace(blank, mains=tuple(dict.fromkeys(lengths.leads.values())))
-        return rules.as_slices(cohorts, decision, lengths.columns)
+        return rules.as_slices(forms, decision, lengths.columns)
 
     def extend(self, earlier: Layout) -> Layout:
-        """Names that are new get a role, and all else stays."""
+        """Add files to an existing layout: new names get a role, and every earlier choice stays."""
         decision = decode_decision(earlier.decision)
         named = {role.name for role in earlier.roles} | decision.columns
 
         def is_settled(name: str) -> bool:
             return name in named or describe.collapsed(name) in named
 
-        shapes = self._count(decision.items, decision.undecoded)
+        grouping = self._group(decision.items, decision.undecoded)
         meanings = dict(decision.meanings)
-        if undecoded := _disputed(shapes.items) - named:
+        if undecoded := _decoded_differently(grouping.items) - named:
             meanings |= dict.fromkeys(undecoded, STORED)
-            shapes = self._count(decision.items, decision.undecoded | undecoded)
-        cohorts = shapes.items
+            grouping = self._group(decision.items, decision.undecoded | undecoded)
+        forms = grouping.items
         if decision.mains and self._options.rows == "auto":
-            cohorts, mains = rules.find_kin(cohorts, decision.mains, named)
+            forms, mains = rules.find_related(forms, decision.mains, named)
             decision = replace(decision, mains=mains)
         if decision.whole:
-            mixed = rules.as_whole(cohorts, decision).demoted - named
+            mixed = rules.as_whole(forms, decision).demoted - named
             decision = replace(decision, demoted=decision.demoted | mixed)
         else:
-            lengths = rules.find_lengths(cohorts, decision.columns, is_settled)
+            lengths = rules.find_lengths(forms, decision.columns, is_settled)
             leads = [
-                lead
-                for cohort, lead in lengths.leads.items()
-                if cohort.arrays.keys().isdisjoint(decision.mains)
+                lead for form, lead in lengths.leads.items() if form.arrays.keys().isdisjoint(decision.mains)
             ]
             decision = replace(
                 decision, columns=lengths.columns, mains=(*decision.mains, *dict.fromkeys(leads))
             )
-        decision = _with_marks(cohorts, decision, meanings, named)
+        decision = _with_meanings_and_axes(forms, decision, meanings, named)
         fresh = [
-            role for role in describe.roles(decision, cohorts, shapes.outside) if not is_settled(role.name)
+            role for role in describe.roles(decision, forms, grouping.outside) if not is_settled(role.name)
         ]
-        notes = dict.fromkeys([*earlier.notes, *describe.notes([*cohorts, *shapes.outside])])
+        notes = dict.fromkeys([*earlier.notes, *describe.notes([*forms, *grouping.outside])])
         return Layout(earlier.sentence, encode(decision), (*earlier.roles, *fresh), tuple(notes))
 
-    def _count(self, pattern: Pattern, undecoded: Collection[str] = ()) -> Shapes:
+    def _group(self, pattern: Pattern, undecoded: Collection[str] = ()) -> Grouping:
+        """Group every file by a pattern, keeping the datasets named in `undecoded` as stored."""
         surveys = [regroup(file, pattern, undecoded, self._selection) for file in self._files]
         named = list(zip((file.name for file in self._files), surveys, strict=True))
         files = count_forms((name, [survey.outside]) for name, survey in named)
         if not pattern:
-            return Shapes(pattern, surveys, files, [])
-        return Shapes(pattern, surveys, count_forms((name, survey.blocks) for name, survey in named), files)
+            return Grouping(pattern, surveys, files, [])
+        return Grouping(pattern, surveys, count_forms((name, survey.blocks) for name, survey in named), files)
 
-    def _find_items(self) -> Shapes:
+    def _find_items(self) -> Grouping:
+        """Group the files by the first proposed pattern that fits them, or else take each file as an item."""
         for pattern in proposals.sibling_patterns(self._files):
-            shapes = self._count(pattern)
+            grouping = self._group(pattern)
             if pattern.segments[-1] == "*" and (
-                unlike := proposals.unlike_items(shapes.items, shapes.surveys)
+                unlike := proposals.unlike_items(grouping.items, grouping.surveys)
             ):
-                shapes = self._count(replace(pattern, but=pattern.but | unlike))
-            if proposals.hold_most(shapes.items, shapes.surveys) and not proposals.are_wide_tables(
-                shapes.surveys
+                grouping = self._group(replace(pattern, but=pattern.but | unlike))
+            if proposals.hold_most(grouping.items, grouping.surveys) and not proposals.are_wide_tables(
+                grouping.surveys
             ):
-                return shapes._replace(are_siblings=True)
-        shapes = self._count(Pattern())
-        wrapper = proposals.wrapper_pattern(shapes.items)
-        return self._count(wrapper) if wrapper else shapes
+                return grouping._replace(are_siblings=True)
+        grouping = self._group(Pattern())
+        wrapper = proposals.wrapper_pattern(grouping.items)
+        return self._group(wrapper) if wrapper else grouping
 
-    def _check_options(self, shapes: Shapes) -> None:
-        members = [member for cohort in (*shapes.items, *shapes.outside) for member in cohort.members]
-        if self._options.groups and not shapes.items and not any(map(self._is_in_item, shapes.surveys)):
+    def _check_options(self, grouping: Grouping) -> None:
+        """Refuse a pattern or a glob that matches nothing."""
+        members = [member for form in (*grouping.items, *grouping.outside) for member in form.members]
+        if self._options.groups and not grouping.items and not any(map(self._is_in_item, grouping.surveys)):
             paths = [above for member in members for above in reversed(list(lineage(member.path)))]
             raise nothing_matches("groups", self._options.groups, [*map(describe.collapsed, paths), *paths])
         if self._selection.globs:
@@ -143,34 +149,34 @@ class Arranger:
 
     @staticmethod
     def _is_in_item(survey: Survey) -> bool:
-        """Whether anything matches, though it was excluded."""
+        """Whether the pattern matches anything in a file, even something that was excluded."""
         return any(survey.pattern.item_of(member.path) for member in decode_form(survey.outside.forms[0]))
 
 
-def _disputed(cohorts: Sequence[Cohort]) -> frozenset[str]:
-    """The datasets that do not mean the same in every item."""
+def _decoded_differently(forms: Sequence[CountedForm]) -> frozenset[str]:
+    """Name the datasets whose values are decoded to one meaning in some items and to another in others."""
     seen: dict[str, set[str]] = {}
-    for cohort in cohorts:
-        for member in cohort.members:
+    for form in forms:
+        for member in form.members:
             if member.attribute is None and member.is_kept and member.marks.meaning != ANY_MEANING:
                 seen.setdefault(member.name, set()).add(member.marks.meaning)
     return frozenset(name for name, meanings in seen.items() if len(meanings) > 1)
 
 
-def _with_marks(
-    cohorts: Sequence[Cohort], decision: Decision, known: dict[str, str], settled: Collection[str] = ()
+def _with_meanings_and_axes(
+    forms: Sequence[CountedForm], decision: Decision, known: dict[str, str], settled: Collection[str] = ()
 ) -> Decision:
-    """Record what each column means and how its axes are ordered, which later files must keep to."""
+    """Record each column's meaning and the order of its axes, which later files must keep to."""
     meanings: dict[str, str] = {}
     orders = Counter[tuple[str, tuple[str, ...]]]()
-    for cohort in cohorts:
-        for member, role in zip(cohort.members, decision.roles(cohort.members, is_item=True), strict=True):
+    for form in forms:
+        for member, role in zip(form.members, decision.roles(form.members, is_item=True), strict=True):
             if role not in ("column", "attached") or member.name in settled:
                 continue
             if member.marks.meaning not in ("", ANY_MEANING):
                 meanings[member.name] = member.marks.meaning
             if len(member.marks.axes) > 1:
-                orders[member.name, member.marks.axes] += cohort.count
+                orders[member.name, member.marks.axes] += form.count
     axes = dict(order for order, _ in reversed(orders.most_common())) | dict(decision.axes)
     return replace(
         decision, meanings=tuple(sorted((meanings | known).items())), axes=tuple(sorted(axes.items()))

@@ -12,17 +12,18 @@ from shardmill.tasks.layout.variables import ANY_MEANING, STORED
 
 
 class Assignment(NamedTuple):
-    """Members are given by their place in the form."""
+    """The role of each member of one form. A member is given by its index in the form."""
 
     form: Form
     columns: dict[str, int]
     attached: dict[str, int]
-    constants: list[int]  # Those that are attached too.
+    constants: list[int]  # Including those that are attached.
     rows_slot: int  # Where in an item's sizes its number of rows is.
-    fault: str
+    fault: str  # Why items of this form cannot be converted, if they cannot.
     uneven: tuple[int, ...]  # The column that gives the number of rows, and one that disagrees.
 
     def check(self, item: str, sizes: tuple[int, ...]) -> None:
+        """Raise `InputError` if the item with this path and these sizes does not fit the decision."""
         if not (self.fault or self.uneven):
             return
         fault = self.fault
@@ -40,6 +41,7 @@ class Assignment(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def assign(form: bytes, decision: Decision, is_item: bool = True) -> Assignment:
+    """Apply a decision to an encoded form. `is_item` is false for what lies outside a file's items."""
     members = decode_form(form)
     roles = decision.roles(members, is_item=is_item)
     # Datasets come first, and attributes after them.
@@ -52,12 +54,13 @@ def assign(form: bytes, decision: Decision, is_item: bool = True) -> Assignment:
         _unreadable(members)
         or _other_meaning([members[place] for place in columns.values()], decision)
         or _transposed([members[place] for place in columns.values()], decision)
-        or (_stranger(members, decision) if is_item else "")
+        or (_lacks_main(members, decision) if is_item else "")
     )
     return Assignment(members, columns, attached, constants, rows_slot, fault, uneven)
 
 
 def _rows_slot(members: Form, columns: list[int], decision: Decision) -> tuple[int, tuple[int, ...]]:
+    """Return the slot of the number of rows, and a pair of columns that disagree on it, if any do."""
     if decision.whole or not columns:
         return SINGLE_SLOT if columns else EMPTY_SLOT, ()
     slots = {place: (members[place].slots or (None,))[0] for place in columns}
@@ -95,7 +98,8 @@ def _transposed(columns: list[Member], decision: Decision) -> str:
     return ""
 
 
-def _stranger(members: Form, decision: Decision) -> str:
+def _lacks_main(members: Form, decision: Decision) -> str:
+    """Describe the fault of an item that has arrays, but none of the dataset's main ones."""
     arrays = [member.name for member in members if member.is_filled_array]
     has_main = any(member.is_kept and member.name in decision.mains for member in members)
     if not arrays or not decision.mains or has_main:
@@ -105,7 +109,7 @@ def _stranger(members: Form, decision: Decision) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def item_schema(form: bytes, decision: Decision, sizes: tuple[int | None, ...]) -> Schema:
-    """None in `sizes` stands for a length that varies."""
+    """Return the schema of an item's rows. None in `sizes` stands for a length that varies."""
     assignment = assign(form, decision)
     members, skipped_axes = assignment.form, 0 if decision.whole else 1
     types: dict[str, Type] = {

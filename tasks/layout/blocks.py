@@ -1,6 +1,7 @@
-"""Items packed so that planning reads only what they have in common, and no more than once.
+"""Pack items into blocks, which store each distinct structure once.
 
-An item's *form* says what it holds but for the lengths of the axes, so thousands of items share a few.
+Thousands of items share a few forms, and planning reads only those. Where each variable's bytes lie is packed
+apart, and is unpacked only to read them.
 """
 
 import functools
@@ -46,7 +47,7 @@ class Member(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return self.is_kept and self.attribute is None and EMPTY_SLOT not in (self.slots or (EMPTY_SLOT,))
 
     def type(self, sizes: Sequence[int | None], skipped_axes: int = 0) -> Type:
-        """None in `sizes` stands for a length that varies."""
+        """Return the type of its values without the leading axes. None in `sizes` is a length that varies."""
         shape = [sizes[slot] for slot in (self.slots or ())[skipped_axes:]]
         kind = array_of(self.element, tuple(size or 0 for size in shape))
         return kind if self.slots is not None else nullable(kind)
@@ -56,6 +57,8 @@ Form: TypeAlias = tuple[Member, ...]
 
 
 class Item(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One item of a block. `form` is an index into the block's forms."""
+
     path: str
     form: int
     sizes: tuple[int, ...]  # The distinct lengths of its axes.
@@ -73,6 +76,8 @@ class Block(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class _Place(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """Where one variable's values are, and how to decode them."""
+
     nbytes: int = 0
     chunk_rows: int = 0  # Zero unless the variable is its own stored array.
     place: bytes = b""
@@ -102,11 +107,12 @@ def source_name(file: str, item: str) -> str:
 
 
 def common_sizes(sizes: Iterable[tuple[int, ...]]) -> tuple[int | None, ...]:
-    """For items of one form: each length that is the same in all of them, and None for the rest."""
+    """Return each length that is the same in all these items of one form, and None for the others."""
     return tuple(each[0] if len(set(each)) == 1 else None for each in zip(*sizes, strict=True))
 
 
 def pack(items: Sequence[Contents], selection: Selection) -> Block:
+    """Pack items into one block, noting what the user's globs select."""
     forms: dict[Form, int] = {}
     weights: list[list[int]] = []
     packed, places = [], []
@@ -158,6 +164,7 @@ def _places(variables: list[Variable]) -> tuple[list[_Place], list[Array]]:
 
 
 def unpack(block: Block) -> list[Contents]:
+    """Rebuild the items of a block, with all that reading them needs."""
     data = block.places
     if block.inflated:
         data = pa.Codec("zstd").decompress(data, block.inflated, asbytes=True)

@@ -43,6 +43,8 @@ class TreeSplit(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Cutter:
+    """Cuts one file into splits of about `size` bytes."""
+
     def __init__(
         self, file: str, decision: Decision, size: int, selection: Selection, tree: type[Tree]
     ) -> None:
@@ -66,7 +68,7 @@ class Cutter:
         return Cut(_finish(self._schema(blocks), extra, nested), splits + last)
 
     def _outside(self, survey: Survey) -> tuple[Fields, list[Split]]:
-        """The columns that what is outside the items adds, and the split for its constants."""
+        """Return the columns attached from outside the items, and the split for the file's own constants."""
         block, item = survey.outside, survey.outside.items[0]
         assignment = assign(block.forms[0], self._decision, False)
         assignment.check("", item.sizes)
@@ -87,7 +89,7 @@ class Cutter:
         return columns, [Split([self._file], item.nbytes, 0, 0, encode(TreeSplit(block, is_outside=True)))]
 
     def _schema(self, blocks: Sequence[Block]) -> Schema:
-        """Items with no rows have no say, unless none has any."""
+        """Unify the schemas of the items. Those with no rows are ignored, unless none has any."""
         found: dict[tuple[bool, bytes], list[Item]] = {}
         for block in blocks:
             slots = [assign(form, self._decision).rows_slot for form in block.forms]
@@ -102,6 +104,7 @@ class Cutter:
         return next(iter(schemas)) if len(schemas) == 1 else _unify(schemas)
 
     def _splits(self, block: Block) -> Iterator[Split]:
+        """Cut a block into runs of whole items, and into ranges of any item that is larger than a split."""
         assignments = [assign(form, self._decision) for form in block.forms]
         for item in block.items:
             assignments[item.form].check(item.path, item.sizes)
@@ -147,7 +150,7 @@ class Cutter:
         return Split(sources, nbytes, rows, start or 0, encode(tree_split))
 
     def _ranges(self, item: Contents, assignment: Assignment, rows: int, nbytes: int) -> Iterator[Split]:
-        """Cut at the edges of the chunks of the largest column. Only the first range has the constants."""
+        """Cut a large item into ranges, at chunk edges of its largest column. The first has the constants."""
         columns = [item.variables[place] for place in assignment.columns.values()]
         chunk = chunk_rows(columns)
         step = math.ceil(rows / (math.ceil(nbytes / self._size) * chunk)) * chunk
@@ -162,6 +165,7 @@ class Cutter:
             )
 
     def _narrow(self, variable: Variable, start: int, stop: int, done: dict[Array, Array]) -> Variable:
+        """Drop the part of a variable's chunk index that these rows do not need."""
         if not _keeps_rows(variable):
             return variable
         first, *others = variable.stored
@@ -171,7 +175,7 @@ class Cutter:
 
 
 def chunk_rows(columns: Iterable[Variable]) -> int:
-    """Cuts at multiples of this decode nothing of the largest column twice."""
+    """Return the rows in a chunk of the largest column. Cuts at its multiples decode nothing twice."""
     largest = max(columns, key=lambda variable: variable.nbytes, default=None)
     return largest.stored[0].chunk_rows if largest and _keeps_rows(largest) else 1
 
@@ -181,7 +185,7 @@ def _keeps_rows(variable: Variable) -> bool:
 
 
 def _unify(schemas: dict[Schema, str]) -> Schema:
-    """`schemas` has an item that has each."""
+    """Unify schemas, each given with an item that has it, so that a conflict can name the items."""
     try:
         return unify_schemas(schemas)
     except TypeConflict as conflict:
@@ -200,7 +204,7 @@ def _unify(schemas: dict[Schema, str]) -> Schema:
 
 @functools.lru_cache(maxsize=1024)
 def _finish(schema: Schema, attached: Fields, nested: bool) -> Schema:
-    """An item's own column hides one of the same name from outside it."""
+    """Add the columns attached from outside, unless the item has one of that name, and apply `--nest`."""
     columns = dict(schema.fields)
     columns |= {name: kind for name, kind in attached if name not in columns}
     if nested:

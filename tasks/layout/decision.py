@@ -13,23 +13,27 @@ RoleKind: TypeAlias = Literal["column", "attached", "constant", "excluded"]
 
 
 class Decision(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """It holds names alone, so it stays the same as files of a known kind come and go."""
+    """What a row is, as stored with a dataset.
+
+    It holds only names and no lengths, so it stays the same when files of a known kind come and go.
+    """
 
     items: Pattern = msgspec.field(default=Pattern(), name="units")  # Datasets store it by that name.
     whole: bool = False  # An item is one row, and is not cut along its first axis.
     mains: tuple[str, ...] = ()  # An item that has arrays but none of these does not belong.
     columns: frozenset[str] = frozenset()  # The datasets that are cut.
-    table: str = ""  # How the names of all those begin, which their columns do without.
+    table: str = ""  # The prefix that all those share, which is left off the columns' names.
     demoted: frozenset[str] = frozenset()  # Attributes that would be columns if one type held them.
-    meanings: tuple[tuple[str, str], ...] = ()  # Of the columns that are not plain values.
-    axes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # Of the columns that name several, as most items do.
+    meanings: tuple[tuple[str, str], ...] = ()  # By column, unless its values are plain.
+    axes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # By column: its dimensions in most items.
 
     @property
     def undecoded(self) -> frozenset[str]:
+        """The datasets that are kept as stored in every file, as some file's could not be decoded."""
         return frozenset(name for name, meaning in self.meanings if meaning == STORED)
 
     def roles(self, form: Form, *, is_item: bool) -> list[RoleKind]:
-        """The role that each member plays. What lies outside every item is never a column."""
+        """Return the role of each member. What lies outside every item is never a column."""
         datasets = {member.path for member in form if member.attribute is None}
         return [self._role(member, is_item, member.path in datasets) for member in form]
 

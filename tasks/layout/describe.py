@@ -8,8 +8,8 @@ from shardmill.storage.columns.types import Type
 from shardmill.storage.inputs import some_of
 from shardmill.tasks.layout.blocks import Member
 from shardmill.tasks.layout.decision import Decision, RoleKind
+from shardmill.tasks.layout.forms import CountedForm
 from shardmill.tasks.layout.patterns import NUMBER, groups_holding, template
-from shardmill.tasks.layout.shapes import Cohort
 from shardmill.tasks.layout.variables import common_type
 from shardmill.tasks.readers.base import Role
 
@@ -18,24 +18,19 @@ _MOST_ROLES = 4096
 _MOST_LINK_NOTES = 8
 _FIELD = re.compile("_[0-9]+_")  # PyTables has marks for each field of a table.
 
-Seen = list[tuple[Cohort, Member]]
+Seen = list[tuple[CountedForm, Member]]
 Key = tuple[str, RoleKind, bool]  # A name, its role, and whether it is within an item.
 
 
-def sentence(decision: Decision, cohorts: Sequence[Cohort]) -> str:
-    kind = (
-        "dataset"
-        if any(not each.path for cohort in cohorts for each in cohort.datasets.values())
-        else "group"
-    )
+def sentence(decision: Decision, forms: Sequence[CountedForm]) -> str:
+    """Say in one sentence what a row is."""
+    kind = "dataset" if any(not each.path for form in forms for each in form.datasets.values()) else "group"
     item = f"{kind} matching {decision.items}" if decision.items else "file"
-    if not any("column" in decision.roles(cohort.members, is_item=True) for cohort in cohorts):
+    if not any("column" in decision.roles(form.members, is_item=True) for form in forms):
         return f"There are no rows, as no {item} holds any data."
     if decision.whole:
         return f"A row is one whole {item}."
-    columns = {
-        name: each for cohort in cohorts for name, each in cohort.arrays.items() if name in decision.columns
-    }
+    columns = {name: each for form in forms for name, each in form.arrays.items() if name in decision.columns}
     names = sorted(columns, key=lambda name: name not in decision.mains)
     listed = some_of([decision.column_name(columns[name]) for name in names])
     marks, where = columns[names[0]].marks, f", in each {item}" if decision.items else ""
@@ -46,11 +41,11 @@ def sentence(decision: Decision, cohorts: Sequence[Cohort]) -> str:
     return f"A row is one slice along the first axis of {listed}{where}."
 
 
-def other_readings(decision: Decision, cohorts: Sequence[Cohort]) -> list[str]:
+def other_readings(decision: Decision, forms: Sequence[CountedForm]) -> list[str]:
     """A few like groups with names of their own are not taken for items, but may be meant as such."""
-    if decision.items or not cohorts or not (main := cohorts[0].main):
+    if decision.items or not forms or not (main := forms[0].main):
         return []
-    if not (pattern := groups_holding(main, cohorts[0].datasets.keys() - decision.columns)):
+    if not (pattern := groups_holding(main, forms[0].datasets.keys() - decision.columns)):
         return []
     return [
         f"Several groups hold {main.rpartition('/')[2]!r}: --groups {shlex.quote(str(pattern))} "
@@ -59,18 +54,18 @@ def other_readings(decision: Decision, cohorts: Sequence[Cohort]) -> list[str]:
 
 
 def collapsed(name: str) -> str:
+    """Replace the numbers in a name with `*`."""
     return template(name).replace(NUMBER, "*")
 
 
-def roles(decision: Decision, items: Sequence[Cohort], outside: Sequence[Cohort]) -> list[Role]:
+def roles(decision: Decision, items: Sequence[CountedForm], outside: Sequence[CountedForm]) -> list[Role]:
+    """List the role of every name, columns first. Long families of constants are folded into one line."""
     seen: dict[Key, Seen] = {}
-    for cohorts, is_item in ((items, True), (outside, False)):
-        for cohort in cohorts:
-            for member, role in zip(
-                cohort.members, decision.roles(cohort.members, is_item=is_item), strict=True
-            ):
+    for forms, is_item in ((items, True), (outside, False)):
+        for form in forms:
+            for member, role in zip(form.members, decision.roles(form.members, is_item=is_item), strict=True):
                 name = decision.column_name(member) if role == "column" else member.name
-                seen.setdefault((name, role, is_item), []).append((cohort, member))
+                seen.setdefault((name, role, is_item), []).append((form, member))
     # A column that has no value in some item is still one thing.
     seen = {
         key: each
@@ -104,6 +99,7 @@ def _numbered_name(name: str, role: RoleKind, member: Member) -> str:
 
 
 def _merge(seen: dict[Key, Seen], shared_name: Callable[[str, RoleKind, Member], str]) -> dict[Key, Seen]:
+    """Fold the names that have the same `shared_name` into one entry under that name."""
     families: dict[Key, list[str]] = {}
     for (name, role, is_item), found in seen.items():
         families.setdefault((shared_name(name, role, found[0][1]), role, is_item), []).append(name)
@@ -134,17 +130,15 @@ def _role(name: str, role: RoleKind, is_item: bool, seen: Seen, decision: Decisi
 
 
 def _type(seen: Seen, skipped_axes: int) -> str:
-    types: dict[Type, None] = {
-        member.type(cohort.common_sizes, skipped_axes): None for cohort, member in seen
-    }
+    types: dict[Type, None] = {member.type(form.common_sizes, skipped_axes): None for form, member in seen}
     return str(common_type(types) or " or ".join(sorted(map(str, types))[:3]))
 
 
-def notes(cohorts: Iterable[Cohort]) -> list[str]:
-    """The conventions that were applied, and the links that were not followed."""
+def notes(forms: Iterable[CountedForm]) -> list[str]:
+    """List the conventions that were applied, and the links that were not followed."""
     applied: dict[str, dict[str, dict[str, None]]] = {}
     links: dict[str, None] = {}
-    for member in (member for cohort in cohorts for member in cohort.members if not member.selected.excluded):
+    for member in (member for form in forms for member in form.members if not member.selected.excluded):
         marks = member.marks
         if marks.use == "link":
             links[f"{member.name} is {marks.note}."] = None

@@ -7,7 +7,7 @@ _T = TypeVar("_T")
 
 
 def nest(columns: dict[str, _T], record: Callable[[dict[str, _T]], _T]) -> dict[str, _T]:
-    """`record` makes a struct of fields. It serves for types and for values alike."""
+    """Gather columns that share a group into one struct, made by `record`. Works on types or values."""
     order: dict[str, None] = {}
     groups: dict[str, dict[str, _T]] = {}
     for name, column in columns.items():

@@ -1,4 +1,4 @@
-"""Which groups or datasets of a file are its items."""
+"""Patterns that say which groups or datasets of a file are its items."""
 
 import fnmatch
 import functools
@@ -38,7 +38,7 @@ class Pattern(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, 
         return "/".join(self.segments).replace(NUMBER, "*")
 
     def item_of(self, path: str) -> str | None:
-        """The item that a path is in."""
+        """Return the path of the item that holds `path`, or None if none does."""
         names = path.split("/", len(self.segments))[: len(self.segments)]
         if not path or len(names) < len(self.segments):
             return None
@@ -56,7 +56,7 @@ def _compiled(segment: str) -> re.Pattern[str]:
 
 @functools.lru_cache(maxsize=4096)
 def template(name: str) -> str:
-    """The same text for all names that differ only in their numbers."""
+    """Replace each number or UUID with `NUMBER`, so that `demo_1` and `demo_2` become equal."""
     return _NUMBER.sub(NUMBER, name)
 
 
@@ -65,16 +65,17 @@ def has_number(name: str) -> bool:
 
 
 def literal(names: Iterable[str]) -> tuple[str, ...]:
+    """Escape names into segments that match only those names."""
     return tuple(glob.escape(name) for name in names if name)
 
 
 def segment_for(names: Iterable[str]) -> str:
-    """The narrowest segment that matches all of these names."""
+    """Return the narrowest segment that matches all of these names."""
     return _common(set(literal(names)))
 
 
 def generalise(patterns: Collection[Pattern]) -> Pattern:
-    """The narrowest pattern that matches all that these do. They have one depth."""
+    """Return the narrowest pattern that matches all that these do. They must have one depth."""
     levels = zip(*(pattern.segments for pattern in patterns), strict=True)
     return Pattern(
         tuple(_common(set(level)) for level in levels),
@@ -83,7 +84,10 @@ def generalise(patterns: Collection[Pattern]) -> Pattern:
 
 
 def groups_holding(path: str, others: Iterable[str]) -> Pattern:
-    """The pattern for the group of `path` and those as deep that have a member of its name, if any do."""
+    """Return a pattern for the groups that hold a dataset named like `path`, at the same depth.
+
+    The pattern is empty if only the group of `path` itself does.
+    """
     *own, leaf = path.split("/")
     groups = {tuple(own)}
     for *group, name in (other.split("/") for other in others):

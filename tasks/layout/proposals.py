@@ -1,74 +1,75 @@
-"""From the items that each probe guessed, the patterns worth trying on all the files."""
+"""Propose patterns for the items of all the files, from what the probe of each file guessed."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from shardmill.storage.columns.types import MAX_COLUMNS
 from shardmill.tasks.layout.blocks import Member, decode_form
+from shardmill.tasks.layout.forms import CountedForm, count_forms
 from shardmill.tasks.layout.patterns import Pattern, generalise, literal
-from shardmill.tasks.layout.shapes import Cohort, count_forms
-from shardmill.tasks.layout.siblings import MOST
+from shardmill.tasks.layout.siblings import ROW_SHARE
 from shardmill.tasks.layout.survey import Survey, SurveyedFile
 
 
 def sibling_patterns(files: Sequence[SurveyedFile]) -> Iterator[Pattern]:
+    """Yield the patterns that are worth trying, best first, widened to cover the guesses of all files."""
     weights, declined = Counter[Pattern](), Counter[tuple[str, ...]]()
-    silent = []
+    without_items = []
     for file in files:
         guessing = [survey for survey in file.surveys if survey.pattern]
         for survey in guessing:
             weights[survey.pattern] += survey.inside_bytes
         if not guessing:
-            silent.append((file.name, [file.surveys[0].outside]))
+            without_items.append((file.name, [file.surveys[0].outside]))
             declined[file.surveys[0].declined.segments] += 1
     if not weights:
         return
     heaviest = weights.most_common(1)[0][0].segments
-    if declined[heaviest] > len(files) - len(silent):
+    if declined[heaviest] > len(files) - len(without_items):
         return
     peers = [pattern for pattern in weights if len(pattern.segments) == len(heaviest)]
     if heaviest[-1] != "*":
-        peers += filter(None, (_only_child(cohort, heaviest) for cohort in count_forms(silent)))
+        peers += filter(None, (_lone_sibling(form, heaviest) for form in count_forms(without_items)))
     widest = generalise(peers)
     alike = generalise([pattern for pattern in peers if pattern.segments[-1] == heaviest[-1]])
-    # One family's pattern is not widened, for the sake of an unrelated one, to match at every level.
+    # A pattern with `*` at an upper level may match unrelated groups, so the narrower one is tried first.
     yield from dict.fromkeys([alike, widest] if "*" in widest.segments[:-1] else [widest, alike])
 
 
-def _only_child(file: Cohort, segments: tuple[str, ...]) -> Pattern | None:
-    """A file that has just one of the siblings could not tell that it is one."""
+def _lone_sibling(file: CountedForm, segments: tuple[str, ...]) -> Pattern | None:
+    """Return the pattern for a file that has just one sibling, which its own probe could not recognise."""
     names = (file.main or "").split("/")[: len(segments)]
     if len(names) == len(segments) and Pattern(segments[-1:]).item_of(names[-1]):
         return Pattern((*literal(names[:-1]), segments[-1]))
     return None
 
 
-def unlike_items(cohorts: Sequence[Cohort], surveys: Sequence[Survey]) -> frozenset[str]:
-    """Items that have no dataset that most have. A probe that saw only some of them could not tell."""
+def unlike_items(forms: Sequence[CountedForm], surveys: Sequence[Survey]) -> frozenset[str]:
+    """Find the items that have none of the usual datasets, which the probe of one section cannot see."""
     holders = Counter[tuple[str, int]]()
-    for cohort in cohorts:
-        holders.update(dict.fromkeys(_datasets(cohort), cohort.count))
-    half = sum(cohort.count for cohort in cohorts) / 2
+    for form in forms:
+        holders.update(dict.fromkeys(_datasets(form), form.count))
+    half = sum(form.count for form in forms) / 2
     usual = {dataset for dataset, count in holders.items() if count > half}
-    unlike = {cohort.form for cohort in cohorts if usual and usual.isdisjoint(_datasets(cohort))}
+    unlike = {form.encoded for form in forms if usual and usual.isdisjoint(_datasets(form))}
     blocks = (block for survey in surveys for block in survey.blocks if unlike.intersection(block.forms))
     return frozenset(
         item.path for block in blocks for item in block.items if block.forms[item.form] in unlike
     )
 
 
-def hold_most(items: Sequence[Cohort], surveys: Sequence[Survey]) -> bool:
+def hold_most(items: Sequence[CountedForm], surveys: Sequence[Survey]) -> bool:
     """Whether most files have items, which hold nearly all the bytes of those that do."""
     having = [("", [survey.outside]) for survey in surveys if survey.blocks]
     lacking = count_forms(("", [survey.outside]) for survey in surveys if not survey.blocks)
-    inside = sum(cohort.data_bytes() for cohort in items)
-    outside = sum(cohort.data_bytes(with_text=False) for cohort in count_forms(having))
-    others = sum(cohort.count for cohort in lacking if cohort.data_bytes())
-    return inside > 0 and len(having) >= others and inside >= MOST * (inside + outside)
+    inside = sum(form.data_bytes() for form in items)
+    outside = sum(form.data_bytes(with_text=False) for form in count_forms(having))
+    others = sum(form.count for form in lacking if form.data_bytes())
+    return inside > 0 and len(having) >= others and inside >= ROW_SHARE * (inside + outside)
 
 
 def are_wide_tables(surveys: Sequence[Survey]) -> bool:
-    """Whether a crowd is 1-D datasets of one length in each file, and few enough to be its columns."""
+    """Whether the supposed items are really columns: 1-D, of one length in each file, and not too many."""
     for survey in surveys:
         if sum(len(block.items) for block in survey.blocks) > MAX_COLUMNS:
             return False
@@ -89,13 +90,16 @@ def _is_bare_series(member: Member) -> bool:
     return not member.path and member.attribute is None and len(member.slots or ()) == 1
 
 
-def _datasets(cohort: Cohort) -> list[tuple[str, int]]:
-    """An item that is itself a dataset has no name for it, so there its rank must do."""
-    return [(each.path, 0 if each.path else len(each.slots or ())) for each in cohort.datasets.values()]
+def _datasets(form: CountedForm) -> list[tuple[str, int]]:
+    """Identify a form's datasets by path, or by rank where the item is itself a nameless dataset."""
+    return [(each.path, 0 if each.path else len(each.slots or ())) for each in form.datasets.values()]
 
 
-def wrapper_pattern(files: Sequence[Cohort]) -> Pattern:
-    """Where each file keeps the same datasets in a group with a name of its own, such as a date."""
+def wrapper_pattern(files: Sequence[CountedForm]) -> Pattern:
+    """Find the pattern for files that each keep the same datasets in one differently named group.
+
+    The group may be named for a date, say. The pattern is empty if the files are not like that.
+    """
     files = [file for file in files if file.main and file.nbytes[file.main]]
     mains = {file.main: file.datasets[file.main] for file in files if file.main}
     kinds = {

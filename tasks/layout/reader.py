@@ -1,4 +1,4 @@
-"""The source for every format that is a tree of named arrays."""
+"""The reader for every format that is a tree of named arrays."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -26,6 +26,8 @@ _TREE_SPLIT = msgspec.msgpack.Decoder(TreeSplit)
 
 
 class TreeReader(Reader):
+    """A reader that gets its rows from a `Tree`. A format subclasses it and sets `tree`."""
+
     tree: ClassVar[type[Tree]]
 
     @functools.cached_property
@@ -58,7 +60,7 @@ class TreeReader(Reader):
         datasets = [each for each in variables if may_be_in_item(each)]
         if self._selection.globs:
             datasets = self._selection.likely_columns(datasets)
-        return find_items(datasets, section.paths[0].count("/") + 1 if section and section.is_crowd else 0)
+        return find_items(datasets, section.paths[0].count("/") + 1 if section and section.is_wide else 0)
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         arranger = Arranger([surveyed(probed) for probed in files], self.options, self._selection)

@@ -24,6 +24,8 @@ _LEAST_COLUMN_BYTES, _WIDE_BATCH_BYTES = 32 << 10, 16 << 20
 
 
 class _Item(NamedTuple):
+    """An item that is being read."""
+
     source: str
     variables: list[Variable]
     assignment: Assignment
@@ -48,7 +50,7 @@ class _Field(NamedTuple):
 
 
 def _struct(lengths: list[int], fields: dict[str, _Field]) -> _Field:
-    """It is null for an item that has none of its fields, as it would be if that item were read alone."""
+    """Make a struct column for `--nest`, which is null for each item that has none of its fields."""
     is_held = np.logical_or.reduce([field.is_held for field in fields.values()])
     absent = None if is_held.all() else np.repeat(~is_held, lengths)
     columns = {name: field.column for name, field in fields.items()}
@@ -56,6 +58,8 @@ def _struct(lengths: list[int], fields: dict[str, _Field]) -> _Field:
 
 
 class TreeSplitRows:
+    """Reads one split from an open tree."""
+
     def __init__(self, tree: Tree, reading: Reading, *, nested: bool, reference: bool) -> None:
         self._tree, self._decision, self._wanted = tree, decode_decision(reading.decision), reading.columns
         self._batch_bytes = reading.batch_bytes
@@ -93,7 +97,7 @@ class TreeSplitRows:
         return wanted is None or name in wanted or (self._nested and name.partition("/")[0] in wanted)
 
     def _runs(self, items: list[_Item]) -> Iterator[list[_Item]]:
-        """As many items as fill a batch, or one that is larger."""
+        """Divide items into runs that each fill a batch. A larger item is a run by itself."""
         outside = sum(value.nbytes for value in self._outside.values())
         start = filled = 0
         for stop, item in enumerate(items):
@@ -105,7 +109,7 @@ class TreeSplitRows:
         yield items[start:]
 
     def _constants(self, items: list[_Item]) -> Iterator[Constant]:
-        """Those that many items have alike are read together."""
+        """Yield the items' constants, reading together those that have one name, type and shape."""
         alike: dict[tuple[str, object, object], list[tuple[str, Variable]]] = {}
         for item in items:
             for place in item.assignment.constants:
@@ -120,6 +124,7 @@ class TreeSplitRows:
                 yield Constant(source, name, rows.slice(row, 1) if is_sound else values.whole(variable))
 
     def _stream(self, item: _Item, start: int, stop: int) -> Iterator[Rows]:
+        """Yield rows `start` to `stop` of one item, a batch at a time."""
         columns = self._chosen(item, item.assignment.columns)
         attached = {name: row for name, row in self._outside.items() if name not in columns}
         for name, variable in self._chosen(item, item.assignment.attached).items():
@@ -156,6 +161,7 @@ class TreeSplitRows:
             yield batch | {name: column.slice(0, count) for name, column in repeated.items()}, count
 
     def _gather(self, items: list[_Item]) -> Rows:
+        """Read several small items, or one whole item, as a single batch."""
         values, lengths = self._values(), [item.rows for item in items]
         assignments = {id(item.assignment): item.assignment for item in items}.values()
         batch: dict[str, pa.Array] = {}

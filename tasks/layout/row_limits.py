@@ -1,4 +1,4 @@
-"""How large a row, and how deep a tree, may be."""
+"""Refuse rows that are too large, and trees that are too deep."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,7 @@ def check_nesting(columns: Iterable[str]) -> None:
 
 
 def check_row(sliced: Sequence[Variable], whole: Sequence[Variable]) -> None:
-    """A row holds one slice of each of `sliced`, and all of each of `whole`."""
+    """Refuse a row that would be too large, holding a slice of each of `sliced` and all of `whole`."""
     sizes = [_size(variable, 1) for variable in sliced] + [_size(variable, 0) for variable in whole]
     if excess := _excess(sizes):
         remedy = "cut it with --rows slices or --groups, or" if whole and not sliced else "leave it out with"

@@ -17,6 +17,8 @@ _MOST_COMPARED = 2000
 
 
 class Selected(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, cache_hash=True):
+    """What the globs ask for one variable."""
+
     globs: tuple[int, ...] = ()  # Those that matched, by their place in `Selection.globs`.
     excluded: bool = False
     constant: bool = False
@@ -27,7 +29,10 @@ UNSELECTED = Selected()
 
 
 class Selection:
-    """A glob matches a whole path, or a name within its item or table, or a group above either."""
+    """The user's globs.
+
+    A glob matches a whole path, a name within its item or table, or a group above either.
+    """
 
     def __init__(self, options: ReadOptions) -> None:
         asked = ("include", "exclude", "constant", "attach")
@@ -35,7 +40,7 @@ class Selection:
         self._includes_all = not options.include
 
     def of(self, variable: Variable, relative: str) -> Selected:
-        """`relative` is the variable's path within its item."""
+        """Return what the globs ask for a variable whose path within its item is `relative`."""
         if not self.globs:
             return UNSELECTED
         own = {name_of(path, variable.attribute) for path in (variable.path, relative)}
@@ -63,7 +68,7 @@ class Selection:
         return set() if option == "attach" else above
 
     def likely_columns(self, datasets: list[Variable]) -> list[Variable]:
-        """Before the items are known, a name may be meant within any of the groups above it."""
+        """Keep the datasets that the globs may leave as columns, whichever groups are the items."""
         likely = []
         for dataset in datasets:
             names = dataset.path.split("/")
@@ -84,6 +89,7 @@ class Selection:
 
 
 def nothing_matches(option: str, glob: str, names: Sequence[str]) -> UsageError:
+    """Make the error for a glob that matches none of these names, suggesting a close one."""
     names = list(dict.fromkeys(names))
     ending = [name for name in names if name.lower().endswith((f"/{glob.lower()}", f"@{glob.lower()}"))]
     close = ending or difflib.get_close_matches(glob, names[:_MOST_COMPARED], 1)
@@ -94,6 +100,7 @@ def nothing_matches(option: str, glob: str, names: Sequence[str]) -> UsageError:
 
 
 def lineage(path: str) -> Iterator[str]:
+    """Yield a path, and then each group above it."""
     while path:
         yield path
         path = path.rpartition("/")[0]

@@ -8,19 +8,23 @@ from shardmill.storage.columns.types import Record, Type
 from shardmill.tasks.layout.patterns import Pattern, has_number, segment_for, template
 from shardmill.tasks.layout.variables import Variable, common_type, is_text
 
-MOST = 0.9  # The share of the bytes that rows must hold.
-MANY = 64  # From this many siblings on, their names do not matter.
-FEW = 4  # Lengths up to this (colours, axes, corners) often coincide.
+ROW_SHARE = 0.9  # The share of the bytes that rows must hold.
+MANY_SIBLINGS = 64  # From this many siblings on, their names do not matter.
+SHORT_AXIS = 4  # Lengths up to this (colours, axes, corners) often coincide.
 _MANY_NESTED = 16
 _SMALL_BYTES = 256
 
 
 class Finding(NamedTuple):
+    """The items that one probe guessed."""
+
     items: Pattern = Pattern()
     declined: Pattern = Pattern()  # Siblings that might have been items, but look like columns.
 
 
 class _Node:
+    """A group or dataset, with the bytes that it holds."""
+
     __slots__ = ("children", "dataset", "name", "nbytes", "parent")
 
     def __init__(self, name: str, parent: "_Node | None") -> None:
@@ -34,7 +38,7 @@ class _Node:
         return f"{self.parent.path}/{self.name}".removeprefix("/") if self.parent else ""
 
     def datasets(self, prefix: str = "") -> Iterator[tuple[str, Variable]]:
-        """Each under its path from here."""
+        """Yield the datasets at or under this node, each with its path from here."""
         if self.dataset:
             yield prefix, self.dataset
         for name, child in self.children.items():
@@ -42,41 +46,46 @@ class _Node:
 
 
 def may_be_in_item(variable: Variable) -> bool:
-    """Whether it is a dataset that counts. The parts of one whole, such as a model's layers, do not."""
+    """Whether a dataset counts in the search for items. Parts of one whole, like a model's layers, do not."""
     marks = variable.marks
     is_part = marks.use == "aside" or (marks.use == "whole" and not marks.axis)
     return variable.attribute is None and bool(variable.stored) and not is_part
 
 
-def find_items(datasets: Sequence[Variable], crowd_depth: int = 0) -> Finding:
-    """Go down the tree by the heaviest branches, until they are a family of siblings.
+def find_items(datasets: Sequence[Variable], wide_depth: int = 0) -> Finding:
+    """Guess a file's items: follow the branches with most bytes until they are like siblings.
 
-    Those at `crowd_depth` are a sample of so many that they cannot be anything but items.
+    `wide_depth` is set when only a section of a very wide group is at hand. The members at that depth are
+    then too many to be anything but items.
     """
-    if not crowd_depth and len(datasets) < MANY and not has_number("".join([each.path for each in datasets])):
+    if (
+        not wide_depth
+        and len(datasets) < MANY_SIBLINGS
+        and not has_number("".join([each.path for each in datasets]))
+    ):
         return Finding()
     # Headers and lists of names, such as those of the training set, say nothing about the items.
     numeric = [each for each in datasets if not is_text(each.element)]
     if 2 * sum(each.nbytes for each in numeric) >= sum(each.nbytes for each in datasets):
         datasets = [each.but(nbytes=0) if is_text(each.element) else each for each in datasets]
-    root = _grow(datasets)
+    root = _build_tree(datasets)
     found, level = Finding(), [root]
     segments: tuple[str, ...] = ()
     while children := [child for node in level for child in node.children.values()]:
         outer, (level, unlike) = level, _heaviest(children, root.nbytes)
         segments += ("*" if unlike else segment_for(node.name for node in level),)
-        is_crowd = len(segments) == crowd_depth
-        if not is_crowd and not _is_family(level, segments[-1]):
+        is_wide = len(segments) == wide_depth
+        if not is_wide and not _is_family(level, segments[-1]):
             continue
         pattern = Pattern(segments, frozenset(node.path for node in unlike))
-        if not is_crowd and _are_columns(level, segments[-1], datasets):
+        if not is_wide and _are_columns(level, segments[-1], datasets):
             return found if found.items else Finding(declined=pattern)
         if not found.items or _is_nested_series(outer, level):
             found = Finding(pattern)
     return found
 
 
-def _grow(datasets: Sequence[Variable]) -> _Node:
+def _build_tree(datasets: Sequence[Variable]) -> _Node:
     root = _Node("", None)
     for dataset in datasets:
         node = root
@@ -91,20 +100,27 @@ def _grow(datasets: Sequence[Variable]) -> _Node:
 
 
 def _heaviest(nodes: list[_Node], total: int) -> tuple[list[_Node], list[_Node]]:
-    """The nodes to go on with and, if only their structure sets them apart, the others."""
+    """Choose the nodes of one level to follow.
+
+    If they were chosen by structure and not by name, also return the others, which a `*` would match too.
+    """
     named: dict[str, list[_Node]] = {}
     for node in nodes:
         named.setdefault(template(node.name), []).append(node)
     if len(named) <= 1:
         return nodes, []
     heaviest = max(named.values(), key=_nbytes)
-    like = _alike(nodes) if len(nodes) >= MANY else []
+    like = _alike(nodes) if len(nodes) >= MANY_SIBLINGS else []
     # Any array of labels is like a bare series, so a few of those with other names are not items.
     strays = len(set(like) - set(heaviest))
-    if len(like) >= MANY and _nbytes(like) >= MOST * total and strays > (3 if like[0].dataset else 0):
+    if (
+        len(like) >= MANY_SIBLINGS
+        and _nbytes(like) >= ROW_SHARE * total
+        and strays > (3 if like[0].dataset else 0)
+    ):
         chosen = set(like)
         return like, [node for node in nodes if node not in chosen]
-    return (heaviest if _nbytes(heaviest) >= MOST * total else nodes), []
+    return (heaviest if _nbytes(heaviest) >= ROW_SHARE * total else nodes), []
 
 
 def _nbytes(nodes: list[_Node]) -> int:
@@ -112,7 +128,7 @@ def _nbytes(nodes: list[_Node]) -> int:
 
 
 def _alike(nodes: list[_Node]) -> list[_Node]:
-    """Those that consist largely of what most of them hold."""
+    """Keep the nodes that consist largely of the datasets that most of the nodes hold."""
     elements = Counter(node.dataset.element for node in nodes if node.dataset)
     odd = {each for each in elements if not _share_a_type({each, elements.most_common(1)[0][0]})}
     contents = [{} if node.dataset and node.dataset.element in odd else _contents(node) for node in nodes]
@@ -133,7 +149,8 @@ def _contents(node: _Node) -> dict[str | int, int]:
 
 
 def _is_family(nodes: list[_Node], segment: str) -> bool:
-    if len({node.name for node in nodes}) < (MANY if segment == "*" else 2):
+    """Whether nodes are numerous and similar enough to be items."""
+    if len({node.name for node in nodes}) < (MANY_SIBLINGS if segment == "*" else 2):
         return False
     bare = {node.dataset.element for node in nodes if node.dataset}
     if not _share_a_type(bare):
@@ -148,13 +165,14 @@ def _share_a_type(elements: set[Type]) -> bool:
 
 
 def _are_columns(nodes: list[_Node], segment: str, datasets: Sequence[Variable]) -> bool:
+    """Whether like siblings are columns of one table, such as `cam0` and `cam1`, rather than items."""
     held = [[dataset for _, dataset in node.datasets()] for node in nodes]
     mains = [max(each, key=lambda dataset: dataset.nbytes) for each in held]
     lengths: dict[_Node | None, set[tuple[int, ...]]] = {}
     for node, main in zip(nodes, mains, strict=True):
         lengths.setdefault(node.parent, set()).add((main.shape or ())[:1])
     most_lengths = max(map(len, lengths.values()))
-    is_few, rank = len(nodes) < MANY * len(lengths), len(mains[0].shape or ())
+    is_few, rank = len(nodes) < MANY_SIBLINGS * len(lengths), len(mains[0].shape or ())
     if nodes[0].dataset:
         if any(main.marks.axis or main.marks.label for main in mains):
             return True
@@ -170,7 +188,7 @@ def _are_columns(nodes: list[_Node], segment: str, datasets: Sequence[Variable])
     # An array as long as there are siblings has a value for each of them.
     shared = {each.shape[:1] for each in others if each.shape} - {
         (1,),
-        (len(nodes) if len(nodes) > FEW else 1,),
+        (len(nodes) if len(nodes) > SHORT_AXIS else 1,),
     }
     return all(length <= shared for length in lengths.values())
 

@@ -19,7 +19,11 @@ _BLOCK_VARIABLES = 16_384
 
 
 class Survey(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """A probe cannot know which items all the files will agree on, so it packs by its own best guess."""
+    """A file's variables, packed by item.
+
+    A probe cannot know which items all the files will agree on, so it packs by its own guess, and `regroup`
+    packs again if that was wrong.
+    """
 
     outside: Block  # One item: the file, but for what is in `blocks`.
     blocks: list[Block] = []
@@ -49,6 +53,7 @@ def surveyed(probed: Probed) -> SurveyedFile:
 
 
 def gather(variables: Iterable[Variable], pattern: Pattern, selection: Selection) -> Survey:
+    """Sort variables into the items of a pattern, and pack them."""
     outside, items = _sort(variables, pattern, selection)
     return Survey(pack([outside], selection), _blocks(items, selection), pattern)
 
@@ -80,7 +85,10 @@ def _blocks(items: list[Contents], selection: Selection) -> list[Block]:
 
 
 def regroup(file: SurveyedFile, pattern: Pattern, undecoded: Collection[str], selection: Selection) -> Survey:
-    """The whole file under the pattern that was chosen. Only what a probe guessed wrongly is packed again."""
+    """Join a file's surveys under the chosen pattern, packing again only those that guessed another.
+
+    The datasets named in `undecoded` lose their decoding.
+    """
     if len(file.surveys) == 1 and not undecoded and file.surveys[0].pattern == pattern:
         return file.surveys[0]
     fitting = [_fits(survey, pattern, undecoded) for survey in file.surveys]
@@ -115,7 +123,7 @@ def _join(
 
 
 def _walk_order(variable: Variable) -> list[Any]:
-    """The columns of a table stay in its own order."""
+    """Sort variables as the walk found them, keeping the columns of a table in the table's order."""
     path = variable.path.removesuffix(variable.marks.label)
     return [_natural_order(name) for name in path.split("/") if name]
 
@@ -125,6 +133,7 @@ def variables_of(blocks: Sequence[Block]) -> list[Variable]:
 
 
 def _fits(survey: Survey, pattern: Pattern, undecoded: Collection[str]) -> bool:
+    """Whether a survey is already packed as `regroup` would pack it."""
     forms = (form for block in (survey.outside, *survey.blocks) for form in block.forms)
     if undecoded and any(not _decoded_names(form).isdisjoint(undecoded) for form in forms):
         return False
@@ -142,6 +151,7 @@ def _decoded_names(form: bytes) -> frozenset[str]:
 
 
 def _undo(item: Contents, undecoded: Collection[str]) -> Contents:
+    """Return an item with the datasets named in `undecoded` as they are stored."""
     skip = len(item.path) + bool(item.path)
     variables = [
         each.decoder.undone(each).marked(meaning=STORED)

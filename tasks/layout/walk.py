@@ -10,12 +10,12 @@ import msgspec
 from shardmill.storage.inputs import natural_order
 from shardmill.tasks.layout import row_limits
 from shardmill.tasks.layout.selection import Selection
-from shardmill.tasks.layout.siblings import MANY
+from shardmill.tasks.layout.siblings import MANY_SIBLINGS
 from shardmill.tasks.layout.variables import Marks, Variable, join_path
 from shardmill.tasks.readers.tree import Array, Link, Tree
 
-CROWD = 2048  # More members of one group than this are probed in sections.
-_LONG_WALK = 20_000  # After this many variables, so are as few as `MANY`.
+WIDE_GROUP = 2048  # More members of one group than this are probed in sections.
+_LONG_WALK = 20_000  # After this many variables, so are as few as `MANY_SIBLINGS`.
 _FEWEST_SECTIONS, _LARGEST_SECTION = 16, 4096
 
 
@@ -24,7 +24,7 @@ class Section(msgspec.Struct, array_like=True):
 
     group: str
     names: list[str]
-    is_crowd: bool  # There are too many of them in all to be anything but items.
+    is_wide: bool  # There are too many of them in all to be anything but items.
 
     @property
     def paths(self) -> list[str]:
@@ -32,17 +32,22 @@ class Section(msgspec.Struct, array_like=True):
 
 
 class Walk(NamedTuple):
+    """Lists the variables of a tree, without entering the groups that are excluded."""
+
     tree: Tree
     selection: Selection
 
     def run(self, paths: list[str], may_stop: Callable[[str], bool]) -> tuple[list[Variable], list[Section]]:
-        """The variables at and under `paths`. At a wide group where `may_stop`, all the rest is sections."""
+        """List the variables at and under `paths`.
+
+        At a very wide group for which `may_stop` is true, stop and return all that is left as sections.
+        """
         variables: list[Variable] = []
         pending = paths[::-1]
         while pending:
             path = pending.pop()
             names = self._visit(path, variables)
-            if len(names) > (CROWD if len(variables) < _LONG_WALK else MANY) and may_stop(path):
+            if len(names) > (WIDE_GROUP if len(variables) < _LONG_WALK else MANY_SIBLINGS) and may_stop(path):
                 return variables, _sections(path, names, pending[::-1])
             pending += (join_path(path, name) for name in reversed(names))
         return variables, []
@@ -67,12 +72,12 @@ class Walk(NamedTuple):
 
 
 def _sections(group: str, names: list[str], later: list[str]) -> list[Section]:
-    sections = _deal(group, names, is_crowd=len(names) > CROWD)
+    sections = _divide(group, names, is_wide=len(names) > WIDE_GROUP)
     for parent, paths in itertools.groupby(later, lambda path: path.rpartition("/")[0]):
-        sections += _deal(parent, [path.rpartition("/")[2] for path in paths], is_crowd=False)
+        sections += _divide(parent, [path.rpartition("/")[2] for path in paths], is_wide=False)
     return sections
 
 
-def _deal(group: str, names: list[str], *, is_crowd: bool) -> list[Section]:
+def _divide(group: str, names: list[str], *, is_wide: bool) -> list[Section]:
     size = min(_LARGEST_SECTION, math.ceil(len(names) / _FEWEST_SECTIONS))
-    return [Section(group, names[start : start + size], is_crowd) for start in range(0, len(names), size)]
+    return [Section(group, names[start : start + size], is_wide) for start in range(0, len(names), size)]

@@ -10,7 +10,7 @@ from support import convert, inspect, write_h5
 
 @pytest.fixture(autouse=True)
 def _small_crowds(monkeypatch):
-    monkeypatch.setattr(walk, "CROWD", 100)
+    monkeypatch.setattr(walk, "WIDE_GROUP", 100)
     monkeypatch.setattr(walk, "_LONG_WALK", 100)
     monkeypatch.setattr(survey, "_BLOCK_ITEMS", 5)
 

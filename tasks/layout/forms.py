@@ -8,11 +8,11 @@ from shardmill.tasks.layout.blocks import EMPTY_SLOT, Block, Member, common_size
 from shardmill.tasks.layout.variables import is_text
 
 
-class Cohort:
-    """All the items that have one form."""
+class CountedForm:
+    """One form, with the number, the sizes and the bytes of the items that have it."""
 
-    def __init__(self, form: bytes, example: str, sizes: tuple[int, ...]) -> None:
-        self.form, self.members = form, decode_form(form)
+    def __init__(self, encoded: bytes, example: str, sizes: tuple[int, ...]) -> None:
+        self.encoded, self.members = encoded, decode_form(encoded)
         self.example, self.example_sizes = example, sizes
         self.count = 0
         self.weights = [0] * len(self.members)
@@ -24,13 +24,17 @@ class Cohort:
 
     @functools.cached_property
     def nbytes(self) -> dict[str, int]:
+        """The bytes of each member that is kept, summed over the items."""
         return {
             each.name: weight for each, weight in zip(self.members, self.weights, strict=True) if each.is_kept
         }
 
     @functools.cached_property
     def datasets(self) -> dict[str, Member]:
-        """Those that are kept and are not known to be constants. What is aside counts if it is all."""
+        """The datasets that may become columns, by name.
+
+        Those that a convention set aside as constants count only if there are no others.
+        """
         free = [
             each
             for each in self.members
@@ -39,6 +43,7 @@ class Cohort:
         return {each.name: each for each in [each for each in free if each.marks.use != "aside"] or free}
 
     def data_bytes(self, *, with_text: bool = True) -> int:
+        """Sum the bytes of the datasets that may become columns."""
         counted = (each for each in self.datasets.values() if with_text or not is_text(each.element))
         return sum(self.nbytes[each.name] for each in counted if each.marks.use != "aside")
 
@@ -54,7 +59,7 @@ class Cohort:
 
     @functools.cached_property
     def square_slots(self) -> set[int]:
-        """The lengths that some array has along its first axis and another."""
+        """The slots that some array has for both its first axis and another."""
         return {slots[0] for each in self.arrays.values() if (slots := each.slots) and slots[0] in slots[1:]}
 
     def _rank(self, name: str) -> tuple[bool, bool, int]:
@@ -62,11 +67,12 @@ class Cohort:
         return bool(member.slots), member.marks.use != "coordinate", self.nbytes[name]
 
     def slot(self, name: str) -> int | None:
-        """Datasets with the same slot have the same length."""
+        """Return the slot of a dataset's first axis, or None for a scalar."""
         slots = self.datasets[name].slots
         return slots[0] if slots else None
 
     def lengths(self, name: str) -> set[int]:
+        """Return the lengths that a dataset's first axis has in these items."""
         slot = self.slot(name)
         return set() if slot is None else {sizes[slot] for sizes in self.sizes}
 
@@ -74,27 +80,28 @@ class Cohort:
         return self.slot(name) == EMPTY_SLOT
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """In the example."""
+        """Return a dataset's shape in the example item."""
         return tuple(self.example_sizes[slot] for slot in self.datasets[name].slots or ())
 
     def describe(self, name: str) -> str:
         return f"{name!r} {self.shape(name)}"
 
 
-def count_forms(files: Iterable[tuple[str, list[Block]]]) -> list[Cohort]:
-    """The most common first, and then the heaviest: a tie must never be settled by the files' names.
+def count_forms(files: Iterable[tuple[str, list[Block]]]) -> list[CountedForm]:
+    """Count the items of these files by form.
 
-    Give the files in a fixed order, and the examples are always the same.
+    The most common form comes first, and then the one with most bytes, so that the files' names never settle
+    a tie. The example of each form is its first item.
     """
-    cohorts: dict[bytes, Cohort] = {}
+    forms: dict[bytes, CountedForm] = {}
     for file, blocks in files:
         for block in blocks:
             for item in block.items:
-                form = block.forms[item.form]
-                if (cohort := cohorts.get(form)) is None:
-                    cohort = cohorts[form] = Cohort(form, source_name(file, item.path), item.sizes)
-                cohort.count += 1
-                cohort.sizes.add(item.sizes)
-            for form, weights in zip(block.forms, block.weights, strict=True):
-                cohorts[form].weights = list(map(operator.add, cohorts[form].weights, weights))
-    return sorted(cohorts.values(), key=lambda cohort: (-cohort.count, -sum(cohort.weights), cohort.form))
+                encoded = block.forms[item.form]
+                if (form := forms.get(encoded)) is None:
+                    form = forms[encoded] = CountedForm(encoded, source_name(file, item.path), item.sizes)
+                form.count += 1
+                form.sizes.add(item.sizes)
+            for encoded, weights in zip(block.forms, block.weights, strict=True):
+                forms[encoded].weights = list(map(operator.add, forms[encoded].weights, weights))
+    return sorted(forms.values(), key=lambda form: (-form.count, -sum(form.weights), form.encoded))
