@@ -1,7 +1,8 @@
 """Turn HDF5 and other scientific files into one Arrow dataset, on a laptop or a Celery fleet."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from shardmill.lazy import export_lazily
 
 if TYPE_CHECKING:
     from shardmill.api import convert as convert
@@ -26,33 +27,15 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Each name loads its module on first use, so that a command pays only for what it needs.
-_MODULES = {
-    "Dataset": "dataset",
-    "Frame": "frame",
-    "Job": "job",
-    "JobError": "outcomes",
-    "ShardmillError": "storage.errors",
-    "StorageError": "storage.errors",
-    "UsageError": "storage.errors",
-    "batch_function": "frame",
-    "col": "frame",
-    "concat": "dataset",
-    "convert": "api",
-    "inspect": "api",
-    "merge": "api",
-    "open": "dataset",
-    "read": "frame",
-    "submit": "job",
-    "verify": "api",
-    "write": "writing",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted(_MODULES)
+__getattr__, __dir__ = export_lazily(
+    __name__,
+    {
+        "api": "convert inspect merge verify",
+        "dataset": "Dataset concat open",
+        "frame": "Frame batch_function col read",
+        "job": "Job submit",
+        "outcomes": "JobError",
+        "storage.errors": "ShardmillError StorageError UsageError",
+        "writing": "write",
+    },
+)
