@@ -1,1 +1,1 @@
-"""Who runs the work: a local process pool, or Celery workers on Redis."""
+"""The two runners of jobs: a local process pool, or Celery workers on Redis."""

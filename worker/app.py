@@ -1,28 +1,32 @@
 """The Celery app. Celery delivers the units and runs them; the ledger decides which to send, and sends them.
 
+No other module imports Celery. This one and ledger/celery.lua use parts of it that are not public, so check
+both before raising its upper bound in pyproject.toml.
+
 `celery -A shardmill.worker.app:tools` gives Celery's own tools the Redis that SHARDMILL_REDIS names.
 """
 
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import quote
 
 import redis
 from celery import Celery
+from celery.app.trace import setup_worker_optimizations
+from celery.worker import state
 from celery.worker.consumer import Consumer
-from celery.worker.state import maybe_shutdown
 
 from shardmill.tasks.jobs.units import UnitKind
 from shardmill.worker.queue.ledger.server import PREFIX, TIMEOUTS, Server
 
 
-class PromptConsumer(Consumer):
+class _PromptConsumer(Consumer):
     """Tries to reconnect every two seconds at most, where Celery's own backs off to thirty."""
 
     def ensure_connected(self, conn: Any) -> Any:
         return conn.ensure_connection(
-            interval_start=0.5, interval_step=0.5, interval_max=2, callback=maybe_shutdown
+            interval_start=0.5, interval_step=0.5, interval_max=2, callback=state.maybe_shutdown
         )
 
 
@@ -36,7 +40,7 @@ class _App(Celery):
 
 
 def make_app(server: Server, run: Callable[[str, str], None]) -> Celery:
-    """Each task is called with the ids of a job and of a unit."""
+    """Make the app, whose every task calls `run` with the ids of a job and of a unit."""
     app = _App("shardmill", backend="disabled", set_as_current=False, fixups=[])
     app.conf.update(
         broker_url=_broker_url(server.settings),
@@ -63,6 +67,34 @@ def make_app(server: Server, run: Callable[[str, str], None]) -> Celery:
     return app
 
 
+class UnitConsumer:
+    """Takes the messages of some queues one at a time, and calls `run` for each. Every slot forks one."""
+
+    def __init__(
+        self, server: Server, run: Callable[[str, str], None], queues: Sequence[str], *, events: bool
+    ) -> None:
+        self._app, self._queues, self._events = make_app(server, run), queues, events
+        setup_worker_optimizations(self._app)
+
+    def consume(self, hostname: str) -> None:
+        """Take messages until `stop` is called."""
+        self._app.WorkController(
+            hostname=hostname,
+            queues=[f"queue.{queue}" for queue in self._queues],
+            pool_cls="solo",  # It takes no message while a task runs, so no unit ever waits behind another.
+            concurrency=1,
+            consumer_cls=_PromptConsumer,
+            task_events=self._events,
+            without_heartbeat=not self._events,
+            without_gossip=True,
+            without_mingle=True,
+        ).start()
+
+    def stop(self) -> None:
+        """Make `consume` end after the running unit. A signal handler may call this."""
+        state.should_stop = 0  # The exit status.
+
+
 def _broker_url(settings: dict[str, Any]) -> str:
     user, password = (quote(settings.get(name) or "", safe="") for name in ("username", "password"))
     login, database = f"{user}:{password}@" if password else "", settings.get("db", 0)
@@ -73,7 +105,7 @@ def _broker_url(settings: dict[str, Any]) -> str:
 
 
 def _tls(settings: dict[str, Any]) -> dict[str, Any] | None:
-    """Given a bare `rediss://`, Celery would not check the server's certificate."""
+    """Return the TLS settings, if any. By default they check the certificate, which Celery would not."""
     if settings.get("connection_class") is not redis.SSLConnection:
         return None
     given = {name: value for name, value in settings.items() if name.startswith("ssl_")}

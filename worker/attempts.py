@@ -12,18 +12,22 @@ from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import Due, Outcome
 from shardmill.tasks.schedule import advance, give_up, perform
 from shardmill.worker.pool import Report
-from shardmill.worker.retry import ADVANCE, Attempt, Setback
+from shardmill.worker.retry import ADVANCE, Attempt, AttemptFailure
 
 REPORT_SECONDS = 0.1
 
 
-def planned_for(spec: JobSpec, workers: int) -> RunState:
-    """The job, to be cut into shards for this many processes."""
+def with_workers(spec: JobSpec, workers: int) -> RunState:
+    """Return the job's state, set to cut its shards for this many processes."""
     return RunState(replace(spec, options=replace(spec.options, workers=workers)))
 
 
-def make_attempt(job: RunState, attempt: Attempt, reporter: Watcher) -> Due | Outcome | Setback | None:
-    """The pool takes any `TransientError` for an outage, so those that a file may cause are picked out."""
+def make_attempt(job: RunState, attempt: Attempt, reporter: Watcher) -> Due | Outcome | AttemptFailure | None:
+    """Run a unit, give it up, or ask storage what is due, as the attempt says.
+
+    An outage raises `TransientError`. Lack of memory and EIO, which one file may cause, are returned as
+    failures of other kinds, so that in the end that file fails and the job goes on.
+    """
     try:
         if attempt.unit == ADVANCE:
             return advance(job)
@@ -32,9 +36,9 @@ def make_attempt(job: RunState, attempt: Attempt, reporter: Watcher) -> Due | Ou
         return perform(job, attempt.unit, reporter, is_retry=attempt.failed > 0)
     except TransientError as error:
         if isinstance(error.__cause__, MemoryError):
-            return Setback("crash", "reading it needs more memory than there is")
+            return AttemptFailure("crash", "reading it needs more memory than there is")
         if getattr(error.__cause__, "errno", None) == errno.EIO:
-            return Setback("io", f"reading it keeps failing ({error}): check its disk")
+            return AttemptFailure("io", f"reading it keeps failing ({error}): check its disk")
         raise
 
 

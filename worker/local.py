@@ -12,9 +12,9 @@ from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.stores import is_url
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.units import Due, Outcome, Unit
-from shardmill.worker.attempts import REPORT_SECONDS, Reporter, make_attempt, planned_for
+from shardmill.worker.attempts import REPORT_SECONDS, Reporter, make_attempt, with_workers
 from shardmill.worker.pool import Pool, usable_cpus
-from shardmill.worker.retry import ADVANCE, Attempt, Setback
+from shardmill.worker.retry import ADVANCE, Attempt, AttemptFailure
 from shardmill.worker.status import Status
 
 _MOST_WAITING_PROCESSES = 32
@@ -23,17 +23,17 @@ _MOST_WAITING_PROCESSES = 32
 def run_locally(spec: JobSpec) -> Iterator[Status]:
     """Yield the job's status as it runs. The last has the outcome. This process must be safe to fork."""
     workers = spec.options.workers or _usual_workers(spec)
-    job = planned_for(spec, workers)
+    job = with_workers(spec, workers)
     status = Status(id=spec.id, output=spec.output)
     with Pool(workers, lambda attempt, report: make_attempt(job, attempt, Reporter(report))) as pool:
         result = None
         while not isinstance(result, Outcome):
             if result is None:
-                result = yield from _drive(pool, spec, [ADVANCE], _Tally(status, Due([])))
+                result = yield from _run_units(pool, spec, [ADVANCE], _StageProgress(status, Due([])))
             else:
-                tally = _Tally(status, result)
-                result = yield from _drive(pool, spec, result.units, tally)
-                status = tally.status()
+                progress = _StageProgress(status, result)
+                result = yield from _run_units(pool, spec, result.units, progress)
+                status = progress.status()
     if result.exit_status == UsageError.exit_status:
         with contextlib.suppress(OSError, ShardmillError):  # The refusal is what the user needs to hear.
             job.discard()
@@ -41,39 +41,49 @@ def run_locally(spec: JobSpec) -> Iterator[Status]:
 
 
 def _usual_workers(spec: JobSpec) -> int:
-    """A process that reads from an object store mostly waits, so each core takes several."""
+    """Choose how many processes to run: one a core, or several if they mostly wait for an object store."""
     cores = usable_cpus()
     return max(cores, min(4 * cores, _MOST_WAITING_PROCESSES)) if any(map(is_url, spec.inputs)) else cores
 
 
-def _drive(pool: Pool, spec: JobSpec, units: list[Unit], tally: "_Tally") -> Generator[Status, None, Any]:
+def _run_units(
+    pool: Pool, spec: JobSpec, units: list[Unit], progress: "_StageProgress"
+) -> Generator[Status, None, Any]:
     """Run units until all have ended or one returns something."""
     waiting = deque((0.0, Attempt(unit)) for unit in units)  # Each with the time before which it must wait.
     while waiting or pool.running:
         while waiting and pool.has_room and waiting[0][0] <= time.monotonic():
             _, attempt = waiting.popleft()
             pool.start(attempt, attempt, attempt.time_limit(spec.options.time_limit))
-        yield tally.status()
+        yield progress.status()
         for attempt, kind, value in pool.events(REPORT_SECONDS):
             if kind == "report":
-                tally.running[attempt.unit.id] = value
+                progress.running[attempt.unit.id] = value
             elif value is None:
-                tally.finish(attempt.unit)
-            elif not isinstance(value, Setback):
+                progress.finish(attempt.unit)
+            elif not isinstance(value, AttemptFailure):
                 return value
             elif retry := attempt.after(value):
                 waiting.append((time.monotonic() + retry.delay, retry))
+                if value.kind in ("crash", "hang"):
+                    progress.notice = _replacement_notice(attempt, value)
             else:
-                return value.ending(spec.output)
+                return value.outcome(spec.output)
     return None
 
 
-class _Tally:
-    """Counts a round's progress."""
+def _replacement_notice(attempt: Attempt, failure: AttemptFailure) -> str:
+    subject = attempt.unit.label or f"the {attempt.unit.kind} step"
+    return f"Replaced the process that had {subject}, on try {attempt.failed + 1}: {failure.cause}."
+
+
+class _StageProgress:
+    """Counts the units, rows and bytes of one stage."""
 
     def __init__(self, before: Status, due: Due) -> None:
         self._before, self._done = before, Counter[str]()
         self.running: dict[str, tuple[int, int]] = {}
+        self.notice = ""
         if due.units:
             every = [*due.units, *due.finished]
             total = sum(unit.nbytes for unit in every)
@@ -100,4 +110,5 @@ class _Tally:
             units_done=before.units_done + self._done["units"],
             rows=before.rows + self._done["rows"] + sum(rows for rows, _ in running),
             nbytes=min(nbytes, before.total_bytes),
+            notice=self.notice,
         )

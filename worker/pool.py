@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from shardmill.storage.errors import TransientError
-from shardmill.worker.retry import Setback
+from shardmill.worker.retry import AttemptFailure
 
 Report = Callable[[Any], None]
 
@@ -24,8 +24,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Event(NamedTuple):
+    """News of the call that was started with this tag."""
+
     tag: Any
-    kind: Literal["report", "result", "setback"]
+    kind: Literal["report", "result", "failure"]
     value: Any
 
 
@@ -58,14 +60,14 @@ def _cpu_quotas(memberships: Path, root: Path) -> Iterator[float]:
 
 
 def _keep_freed_memory() -> None:
-    """glibc would hand each batch's arrays back to the kernel, and fault them in again for the next."""
+    """Stop glibc from handing each batch's arrays back to the kernel, only to fault them in for the next."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 def die_with_parent() -> None:
-    """On Linux. Elsewhere a child ends when it next reports, which a hung one never does."""
+    """Have Linux kill this process when its parent dies. Elsewhere a child ends when it next reports."""
     if prctl := getattr(ctypes.CDLL(None), "prctl", None):
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -87,6 +89,7 @@ class Pool:
         return self.running < self._size
 
     def start(self, tag: Hashable, request: Any, limit: float) -> None:
+        """Begin a call in an idle or new child, which is killed if it takes over `limit` seconds."""
         child = self._idle.pop() if self._idle else self._fork()
         child.tag, child.limit, child.deadline = tag, limit, time.monotonic() + limit
         self._busy[child.pipe] = child
@@ -94,13 +97,14 @@ class Pool:
             child.pipe.send(request)
 
     def events(self, timeout: float) -> Iterator[Event]:
+        """Wait up to `timeout` seconds, and yield the reports, results and failures of running calls."""
         ready = wait(list(self._busy), timeout)
         for pipe, child in list(self._busy.items()):
             if pipe in ready:
                 yield self._receive(child)
             if pipe in self._busy and time.monotonic() > child.deadline:
                 self._end(self._busy.pop(pipe))
-                yield Event(child.tag, "setback", Setback.hang(child.limit))
+                yield Event(child.tag, "failure", AttemptFailure.hang(child.limit))
 
     def _receive(self, child: _Child) -> Event:
         try:
@@ -108,7 +112,7 @@ class Pool:
         except (EOFError, OSError):
             child.process.join(1)
             self._end(self._busy.pop(child.pipe))
-            return Event(child.tag, "setback", Setback.crash(child.process.exitcode))
+            return Event(child.tag, "failure", AttemptFailure.crash(child.process.exitcode))
         if kind != "report":
             self._idle.append(self._busy.pop(child.pipe))
         return Event(child.tag, kind, value)
@@ -141,7 +145,7 @@ class Pool:
                 try:
                     send("result", self._serve(request, lambda value: send("report", value)))
                 except TransientError as error:
-                    send("setback", Setback("transient", str(error)))
+                    send("failure", AttemptFailure("transient", str(error)))
 
     @staticmethod
     def _end(child: _Child) -> None:

@@ -14,6 +14,6 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     rows: int = 0
     nbytes: int = 0
     total_bytes: int = 0
-    notice: str = ""  # What is holding the job up.
+    notice: str = ""  # What is holding the job up, or what has just gone wrong and been made good.
     plan: PlanSummary | None = None
     outcome: Outcome | None = None  # Set once the job has ended.

@@ -32,7 +32,7 @@ def verify_locally(request: VerifyRequest) -> Iterator[Verdict]:
             for label, kind, value in pool.events(1):
                 if isinstance(value, Exception):
                     raise value
-                if kind == "setback":
+                if kind == "failure":
                     verdict.problems.append(f"{label}: {value.cause}")
                 elif isinstance(value, list):
                     verdict.problems.extend(value)

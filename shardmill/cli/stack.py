@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
-from celery.platforms import set_pdeathsig
 
 from shardmill.storage.errors import ShardmillError
+from shardmill.worker.pool import die_with_parent
 from shardmill.worker.queue.ledger.monitor import Monitor
 from shardmill.worker.queue.ledger.server import QueueError, Server
 
@@ -93,7 +93,7 @@ def _running(command: list[str], url: str, stdout: int | None = None) -> Iterato
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         start_new_session=True,
-        preexec_fn=lambda: set_pdeathsig("SIGKILL"),
+        preexec_fn=die_with_parent,
     )
     try:
         yield process

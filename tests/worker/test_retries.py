@@ -121,3 +121,15 @@ def test_a_refused_convert_leaves_no_output(tmp_path, out):
     write_h5(tmp_path / "split.h5", {"train/x": np.zeros((50, 9)), "test/x": np.zeros((40, 9))})
     result = cli("convert", tmp_path / "split.h5", "-o", out, "--set=y=missing + 1")
     assert (result.returncode, out.exists()) == (2, False)
+
+
+def test_convert_says_when_it_replaced_a_dead_process(inputs, out):
+    inputs.trap("f2.h5", hold)
+    process = start_convert(inputs, out, f"--shard-size={ONE_FILE}")
+    os.kill(until(lambda: inputs.readers("f2.h5"))[0], signal.SIGKILL)
+    inputs.release("f2.h5")
+    _, stderr = process.communicate(timeout=PATIENCE)
+    assert (
+        stderr.count("Replaced the process that had f2.h5, on try 1: the process reading it was killed") == 1
+    )
+    inputs.assert_converted(out)

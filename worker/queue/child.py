@@ -13,11 +13,11 @@ from shardmill.storage.inputs import Failure
 from shardmill.storage.stores import is_url
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import Due, Outcome
-from shardmill.worker.attempts import Reporter, make_attempt, planned_for
+from shardmill.worker.attempts import Reporter, make_attempt, with_workers
 from shardmill.worker.pool import Report
 from shardmill.worker.queue import logs
 from shardmill.worker.queue.ledger.records import Submission
-from shardmill.worker.retry import Attempt, Setback
+from shardmill.worker.retry import Attempt, AttemptFailure
 
 
 class Request(NamedTuple):
@@ -31,10 +31,11 @@ class Finished(NamedTuple):
     failures: list[Failure]
 
 
-Result = Due | Outcome | Finished | Setback
+Result = Due | Outcome | Finished | AttemptFailure
 
 
 def serve(request: Request, report: Report) -> Result:
+    """Load the job from its output, and make one attempt at the unit."""
     unit, reporter = request.attempt.unit, Reporter(report)
     logs.set_subject(request.job.id, unit)
     try:
@@ -42,9 +43,9 @@ def serve(request: Request, report: Report) -> Result:
     except StorageError as error:
         return Outcome("failed", f"{_this_worker()} cannot take the job: {error}", 1)
     except UsageError:
-        return _unseen(f"the output {request.job.output}")
+        return _cannot_see(f"the output {request.job.output}")
     except OSError as error:
-        return _unseen(f"the output {request.job.output} ({error.strerror or error})")
+        return _cannot_see(f"the output {request.job.output} ({error.strerror or error})")
     result = make_attempt(job, request.attempt, reporter)
     if unit.kind == "list" and isinstance(result, Outcome) and (folder := _missing_folder(job, result)):
         hint = f"({_this_worker()} cannot see {folder}: is it mounted there?)"
@@ -61,7 +62,7 @@ def serve(request: Request, report: Report) -> Result:
 @functools.lru_cache(maxsize=16)
 def _load(submission: Submission, slots: int) -> RunState:
     spec = RunState.load(submission.output, submission.id, submission.run).spec
-    return planned_for(spec, spec.options.workers or slots)
+    return with_workers(spec, spec.options.workers or slots)
 
 
 def _missing_folder(job: RunState, outcome: Outcome) -> str | None:
@@ -75,8 +76,8 @@ def _this_worker() -> str:
     return f"the worker on {socket.gethostname()}"
 
 
-def _unseen(what: str) -> Setback:
-    """No fault of the files, and another worker may see them."""
-    return Setback(
+def _cannot_see(what: str) -> AttemptFailure:
+    """Describe a place that this worker cannot see as a passing failure, since another worker may."""
+    return AttemptFailure(
         "transient", f"{_this_worker()} cannot see {what}: every worker needs it at that same place"
     )

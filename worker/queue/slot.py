@@ -15,7 +15,7 @@ from shardmill.worker.queue.child import Finished, Request, Result, serve
 from shardmill.worker.queue.ledger.changes import Lease
 from shardmill.worker.queue.ledger.records import Submission
 from shardmill.worker.queue.ledger.server import QueueError, Server
-from shardmill.worker.retry import ADVANCE, DEATH, Attempt, Setback, retry_delay
+from shardmill.worker.retry import ADVANCE, DEATH, Attempt, AttemptFailure, retry_delay
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,8 @@ class Timing(NamedTuple):
 
 
 class Slot:
+    """One of a worker's places for a unit: claims it, runs it and records in the ledger how it went."""
+
     def __init__(
         self, server: Server, worker: str, timing: Timing, on_job: Callable[[Submission], None]
     ) -> None:
@@ -60,7 +62,7 @@ class Slot:
     def _run(self, lease: Lease) -> None:
         ticket, started = lease.ticket, time.monotonic()
         attempt = Attempt(lease.unit, ticket.attempts, ticket.lost_to)
-        match self._attend(lease, attempt):
+        match self._supervise(lease, attempt):
             case Due() as due:
                 lease.begin(due)
             case Finished(rows, failures):
@@ -70,21 +72,21 @@ class Slot:
                 lease.finish(rows, failures)
             case Outcome() as outcome:
                 _conclude(lease, outcome)
-            case Setback() as setback:
-                _retry(lease, attempt, setback)
+            case AttemptFailure() as failure:
+                _retry(lease, attempt, failure)
             case None:
                 self.end_child()
                 log.info("stopped before the unit's end")
                 lease.retry(attempt, "")
 
-    def _attend(self, lease: Lease, attempt: Attempt) -> Result | None:
-        """None means that the unit is to stop: its job is over, or this worker is."""
+    def _supervise(self, lease: Lease, attempt: Attempt) -> Result | None:
+        """Run the attempt in the child, renewing its lease. None means that the job or the worker ended."""
         deaths = lease.ticket.deaths
         if retry_delay(DEATH, deaths) is None:
             if not attempt.unit.table:
                 return Outcome("failed", f"the {lease.ticket.task} step failed: {DEATH.cause}", 1)
             attempt = attempt._replace(lost_to=DEATH.cause)
-        # Deaths use up no tries, but from the second on the unit leaves a trail, as any retry does.
+        # Deaths use up no tries, but from the second on the unit records each file, as any retry does.
         request = Request(lease.job, attempt._replace(failed=attempt.failed or int(deaths > 1)), lease.slots)
         self._pool.start(None, request, attempt.time_limit(lease.job.time_limit))
         progress, renew_at = (0, 0), time.monotonic() + self._timing.tick
@@ -107,12 +109,12 @@ def _is_wanted(lease: Lease, progress: tuple[int, int]) -> bool:
         return True
 
 
-def _retry(lease: Lease, attempt: Attempt, setback: Setback) -> None:
-    log.warning("%s did not finish: %r", lease.ticket.task, setback.cause)
-    if following := attempt.after(setback):
-        lease.retry(following, ": ".join(filter(None, [lease.unit.label, setback.cause])))
+def _retry(lease: Lease, attempt: Attempt, failure: AttemptFailure) -> None:
+    log.warning("%s did not finish: %r", lease.ticket.task, failure.cause)
+    if following := attempt.after(failure):
+        lease.retry(following, ": ".join(filter(None, [lease.unit.label, failure.cause])))
     else:
-        _conclude(lease, setback.ending(lease.job.output))
+        _conclude(lease, failure.outcome(lease.job.output))
 
 
 def _conclude(lease: Lease, outcome: Outcome) -> None:

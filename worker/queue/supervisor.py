@@ -4,7 +4,6 @@ At each tick it replaces dead slots, reports itself, reconciles, and restores th
 """
 
 import contextlib
-import functools
 import gc
 import logging
 import multiprocessing
@@ -18,27 +17,27 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import psutil
-from celery.app.trace import setup_worker_optimizations
-from celery.worker import state
 
 from shardmill.storage.errors import ShardmillError
-from shardmill.worker.app import PromptConsumer, make_app
+from shardmill.worker.app import UnitConsumer
 from shardmill.worker.pool import die_with_parent
-from shardmill.worker.queue.keeper import JobKeeper
 from shardmill.worker.queue.ledger.records import WorkerStatus
 from shardmill.worker.queue.ledger.server import QueueError, Server
+from shardmill.worker.queue.restorer import JobRestorer
 from shardmill.worker.queue.slot import Slot, Timing
 
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _HAND_BACK = signal.SIGUSR1
-_LAST_WORDS_SECONDS = 3  # For a slot to hand its unit back.
+_HAND_BACK_SECONDS = 3  # For a slot to hand its unit back.
 _MEMORY_EVERY_SECONDS = 5
-_START_SECONDS, _MOST_FALSE_STARTS = 5, 5
+_START_SECONDS, _MOST_FAILED_STARTS = 5, 5
 
 
 class Supervisor:
+    """The main process of `shardmill worker`. It runs no unit itself."""
+
     def __init__(
         self,
         server: Server,
@@ -52,25 +51,12 @@ class Supervisor:
         self._server, self._queues, self._timing = server, list(queues), timing
         self._name = f"{os.getpid()}@{socket.gethostname()}"
         self._slots: list[BaseProcess | None] = [None] * slots
-        self._began, self._false_starts = [0.0] * slots, 0
-        self._keeper = JobKeeper(server)
+        self._began, self._failed_starts = [0.0] * slots, 0
+        self._restorer = JobRestorer(server)
         self._started, self._memory, self._measure_at = time.time(), 0, 0.0
         self._is_cut_off, self._stop_requests, self._heartbeat = False, 0, heartbeat
-        self._slot = Slot(server, self._name, timing, self._keeper.tell)  # Each fork gets its own copy.
-        app = make_app(server, self._slot.run)
-        setup_worker_optimizations(app)
-        # The solo pool takes no message while a task runs, so no unit ever waits behind another.
-        self._make_consumer = functools.partial(
-            app.WorkController,
-            queues=[f"queue.{queue}" for queue in queues],
-            pool_cls="solo",
-            concurrency=1,
-            consumer_cls=PromptConsumer,
-            task_events=events,
-            without_heartbeat=not events,
-            without_gossip=True,
-            without_mingle=True,
-        )
+        self._slot = Slot(server, self._name, timing, self._restorer.remember)  # Each fork gets its own copy.
+        self._consumer = UnitConsumer(server, self._slot.run, queues, events=events)
 
     def run(self) -> None:
         """Work until SIGTERM or Ctrl-C. A second signal cuts short the wait for running units."""
@@ -97,29 +83,28 @@ class Supervisor:
         for number, process in enumerate(self._slots):
             if process is None or not process.is_alive():
                 if process:
-                    self._note_end(number, process.exitcode or 0)
+                    self._note_exit(number, process.exitcode or 0)
                 process = multiprocessing.get_context("fork").Process(target=self._consume, args=[number])
                 process.start()
                 self._slots[number], self._began[number] = process, time.monotonic()
 
-    def _note_end(self, number: int, status: int) -> None:
-        """A worker whose slots cannot start must not go on looking healthy."""
+    def _note_exit(self, number: int, status: int) -> None:
+        """Log that a slot has ended. Raise if slots keep failing to start, lest the worker look healthy."""
         is_early = time.monotonic() - self._began[number] < _START_SECONDS
-        self._false_starts = self._false_starts + 1 if is_early and status > 0 and not self._is_cut_off else 0
-        if self._false_starts >= _MOST_FALSE_STARTS * len(self._slots):
+        self._failed_starts = (
+            self._failed_starts + 1 if is_early and status > 0 and not self._is_cut_off else 0
+        )
+        if self._failed_starts >= _MOST_FAILED_STARTS * len(self._slots):
             raise ShardmillError("the worker's slots keep failing as they start: see the errors above")
         log.warning("slot %d ended with status %d, and is started again", number, status)
 
     def _consume(self, number: int) -> None:
-        def finish(*_: object) -> None:
-            state.should_stop = 0
-
         for stop_signal in _STOP_SIGNALS:
-            signal.signal(stop_signal, finish)
+            signal.signal(stop_signal, lambda *_: self._consumer.stop())
         signal.signal(_HAND_BACK, lambda *_: self._slot.hand_back())
         die_with_parent()
         try:
-            self._make_consumer(hostname=f"shardmill-{number}-{self._name}").start()
+            self._consumer.consume(f"shardmill-{number}-{self._name}")
         finally:
             self._slot.end_child()
 
@@ -132,7 +117,7 @@ class Supervisor:
             runs = self._server.call(
                 "tick", worker=status, lease=self._timing.lease, interval=self._timing.tick
             )
-            self._keeper.track(runs)
+            self._restorer.track(runs)
         except QueueError as error:
             if not self._is_cut_off:
                 log.warning("running units go on, and the worker waits: %s", error)
@@ -156,7 +141,7 @@ class Supervisor:
         self._signal_slots(signal.SIGTERM)
         self._await_slots(self._timing.grace, until_requests=2)
         self._signal_slots(_HAND_BACK)
-        self._await_slots(_LAST_WORDS_SECONDS, until_requests=3)
+        self._await_slots(_HAND_BACK_SECONDS, until_requests=3)
         self._signal_slots(signal.SIGKILL)
         with contextlib.suppress(QueueError):
             self._server.call("leave", worker=self._name)

@@ -54,7 +54,7 @@ class Lease:
 
     @classmethod
     def claim(cls, server: Server, job_id: str, unit_id: str, worker: str, seconds: float) -> Self | None:
-        """None means that the message was a duplicate, or that its job is over."""
+        """Take the lease on a unit. Return None if the message was a duplicate, or its job is over."""
         holder = os.urandom(8).hex()
         claim = server.call(
             "claim", _Claim | None, job=job_id, unit=unit_id, holder=holder, worker=worker, lease=seconds
@@ -71,11 +71,11 @@ class Lease:
         )
 
     def finish(self, rows: int, failures: Sequence[Failure]) -> None:
-        self._blame(failures)
+        self._record_failures(failures)
         self._call("finish", rows=rows, nbytes=self.unit.nbytes, has_failed=bool(failures))
 
     def begin(self, due: Due) -> None:
-        """Hand over what an `advance` has found."""
+        """Start a stage: queue the units that an `advance` has found due."""
         stage, every = due.units[0].kind, [*due.finished, *due.units]
         counts, entries = None, [(-1, due.units[0])]
         if stage in ("probe", "convert"):
@@ -89,18 +89,18 @@ class Lease:
             }
         plan = None
         if due.plan:
-            self._blame(due.plan.failures)
+            self._record_failures(due.plan.failures)
             plan = msgspec.json.encode(msgspec.structs.replace(due.plan, failures=[])).decode()
         units = self._server.stage_list([msgspec.json.encode(entry) for entry in entries])
         self._call("begin", stage=stage, units=units, round=counts, plan=plan)
 
     def conclude(self, outcome: Outcome) -> None:
-        self._blame(outcome.failures)
+        self._record_failures(outcome.failures)
         self._call("conclude", **_ending(outcome))
 
-    def _blame(self, failures: Sequence[Failure]) -> None:
+    def _record_failures(self, failures: Sequence[Failure]) -> None:
         for start in range(0, len(failures), _FAILURES_AT_ONCE):
-            self._call("blame", failures=failures[start : start + _FAILURES_AT_ONCE])
+            self._call("record_failures", failures=failures[start : start + _FAILURES_AT_ONCE])
 
     def _call(self, operation: str, **given: Any) -> str:
         job = self.job

@@ -105,7 +105,7 @@ operations.begin = as_holder(function(job, ticket, given)
   fill_window(job)
 end)
 
-operations.blame = as_holder(function(job, _, given)
+operations.record_failures = as_holder(function(job, _, given)
   for _, failure in ipairs(given.failures) do
     if call('SADD', key(job.id, 'failed'), failure.file) == 1 then
       call('HINCRBY', key(job.id), 'failed_files', 1)
@@ -141,7 +141,7 @@ operations.conclude = as_holder(function(job, _, given)
   conclude(job, given)
 end)
 
--- Declines while a commit may be under way.
+-- End a job as cancelled. Returns false, and changes nothing, while its commit may be under way.
 function operations.cancel(given)
   local job = find_job(given.job)
   if job and not job.ended then

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Monitor:
-    """Safe to share between threads. An unknown job gives None, or nothing."""
+    """A read-only view of the ledger, safe to share between threads. An unknown job gives None or nothing."""
 
     def __init__(self, server: Server) -> None:
         self._call = server.call

@@ -35,14 +35,6 @@ local function size_windows(jobs)
   end
 end
 
-local function messages_in(queue)
-  local found = {}
-  for _, message in ipairs(call('LRANGE', queue_key(queue), 0, -1)) do
-    found[string.match(message, '"correlation_id": ?"(%x+%-[^-]+)') or ''] = true
-  end
-  return found
-end
-
 local function resend_overdue(job, tickets, messages, grace, is_after_gap)
   local queued = 0
   for _, ticket in pairs(tickets) do

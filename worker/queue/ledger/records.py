@@ -24,7 +24,7 @@ def check_queue(name: str) -> str:
 
 
 class Submission(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Enough to find a run's spec in storage, and so to restore it."""
+    """A queued run: enough to find its spec in storage, and so to restore it."""
 
     id: str
     run: str
@@ -67,7 +67,7 @@ class JobStatus(Submission, frozen=True, kw_only=True, omit_defaults=False):
 
 
 class Ticket(msgspec.Struct, frozen=True):
-    """A unit that has been sent."""
+    """The ledger's record of a unit that has been sent to a queue and has not ended."""
 
     task: str
     worker: str

@@ -17,7 +17,7 @@ from shardmill.storage.errors import ShardmillError, UsageError
 PREFIX = "shardmill:"
 TIMEOUTS = {"socket_timeout": 10, "socket_connect_timeout": 5}
 _DEFAULT_URL = "redis://localhost:6379"
-_SCRIPT_FILES = ("tickets.lua", "jobs.lua", "reconcile.lua", "views.lua")
+_SCRIPT_FILES = ("celery.lua", "tickets.lua", "jobs.lua", "reconcile.lua", "views.lua")
 
 
 class QueueError(ShardmillError):
@@ -25,14 +25,16 @@ class QueueError(ShardmillError):
 
 
 class Server:
-    """Connects on first use. `address` is safe to show: it has no password."""
+    """A client of Redis, which connects on first use. `address` has no password, so it is safe to show."""
 
     def __init__(self, url: str | None = None) -> None:
         url = (url or os.environ.get("SHARDMILL_REDIS") or _DEFAULT_URL).strip()
         self.settings = _parse(url if "://" in url else f"redis://{url}")
         self.address = self.settings.get("path") or f"{self.settings['host']}:{self.settings['port']}"
         self.has_answered = False  # Until it has, a failure is more likely a wrong URL than an outage.
-        settings: dict[str, Any] = {**TIMEOUTS, "retry": Retry(NoBackoff(), 0), **self.settings}
+        # After a failover, open connections still lead to the demoted server, and new ones to its successor.
+        retry = Retry(NoBackoff(), 1, supported_errors=(redis.ReadOnlyError,))
+        settings: dict[str, Any] = {**TIMEOUTS, "retry": retry, **self.settings}
         self._client = redis.Redis.from_pool(redis.ConnectionPool(**settings))
         source = "\n".join(Path(__file__).with_name(name).read_text() for name in _SCRIPT_FILES)
         self._script = self._client.register_script(source)
@@ -72,6 +74,8 @@ class Server:
             problem = f"cannot reach Redis at {self.address} ({cause})"
             raise QueueError(problem if self.has_answered else problem + advice) from None
         except redis.RedisError as error:
+            # A demoted server has other refusals than READONLY, such as MASTERDOWN.
+            self._client.connection_pool.disconnect(inuse_connections=False)
             answer = str(error).partition(", with args")[0]  # Those of a login hold the password.
             raise QueueError(f"Redis at {self.address} refused a command: {answer}") from None
 

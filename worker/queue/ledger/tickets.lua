@@ -1,10 +1,9 @@
--- What every operation shares. The files of this folder run as one script, so each operation is atomic.
+-- Tickets, and the helpers that every operation shares.
 --
 -- A job's units wait in a list. A few at a time get a ticket, which is `queued` while a Celery message for
 -- it is on its way, `running` under a lease, or `delayed` before a retry. A ticket whose `due` time passes
 -- is sent again. A message can only claim a queued ticket, so duplicates do nothing.
 
-local PREFIX = 'shardmill:'
 local ACTIVE, ENDED, WORKERS = PREFIX .. 'active', PREFIX .. 'ended', PREFIX .. 'workers'
 local SLOTS, WINDOWS = PREFIX .. 'slots', PREFIX .. 'windows'
 local WORKING_PARTS = { 'tickets', 'waiting', 'failed' }
@@ -12,17 +11,11 @@ local KEPT_PARTS = { 'plan', 'outcome', 'states', 'samples', 'slowest', 'causes'
 local KEEP_SECONDS = 7 * 24 * 3600
 local SMALLEST_WINDOW = 2
 
-local call = redis.call
-local clock = call('TIME')
 local now = clock[1] + math.floor(clock[2] / 1000) / 1000
 local operations = {}
 
 local function key(id, part)
   return PREFIX .. 'job:' .. id .. (part and ':' .. part or '')
-end
-
-local function queue_key(queue)
-  return PREFIX .. 'queue.' .. queue
 end
 
 local function read_hash(name, decode)
@@ -67,29 +60,12 @@ local function mark(job, ticket, state)
   end
 end
 
--- Version 2 of Celery's message protocol, in the envelope of its Redis transport.
-local function celery_message(job, ticket)
-  local task_id = job.id .. '-' .. ticket.id .. '-' .. clock[1] .. '.' .. clock[2]
-  local arguments = cjson.encode({ job.id, ticket.id })
-  return cjson.encode({
-    body = '[' .. arguments .. ',{},{}]',
-    ['content-type'] = 'application/json',
-    ['content-encoding'] = 'utf-8',
-    headers = { lang = 'py', task = 'shardmill.' .. ticket.task, id = task_id, argsrepr = arguments },
-    properties = {
-      correlation_id = task_id,
-      delivery_tag = task_id,
-      delivery_info = { exchange = '', routing_key = 'queue.' .. job.queue },
-    },
-  })
-end
-
 local function send(job, ticket, is_urgent)
   ticket.state, ticket.due, ticket.holder = 'queued', nil, nil
   save(job, ticket)
   mark(job, ticket, 'w')
   update(job, { queued = job.queued + 1 })
-  call(is_urgent and 'RPUSH' or 'LPUSH', queue_key(job.queue), celery_message(job, ticket))
+  push_message(job, ticket, is_urgent)
 end
 
 local function send_next(job, is_urgent)

@@ -1,4 +1,4 @@
--- Reading. Only `states` and `outcome` take longer for a larger job.
+-- The operations that only read. Only `states` and `outcome` take longer for a larger job.
 
 local function summary(id)
   local job = find_job(id)

@@ -14,20 +14,20 @@ from shardmill.worker.queue.ledger.server import Server
 log = logging.getLogger(__name__)
 
 
-class JobKeeper:
+class JobRestorer:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._jobs: dict[str, Submission] = {}
         # Datagrams need no lock, which a killed slot could leave held.
         self._inbox, self._outbox = socket.socketpair(type=socket.SOCK_DGRAM)
 
-    def tell(self, job: Submission) -> None:
-        """For a forked slot, which may meet a job that Redis loses before the next tick."""
+    def remember(self, job: Submission) -> None:
+        """Tell the supervisor of a job, from a forked slot, in case Redis loses it before the next tick."""
         with contextlib.suppress(OSError):
             self._outbox.send(msgspec.json.encode(job), socket.MSG_DONTWAIT)
 
     def track(self, runs: dict[str, str]) -> None:
-        """`runs` has the run of each job that Redis holds as active."""
+        """Restore the remembered jobs that are not in `runs`, the run of each active job in Redis."""
         with contextlib.suppress(BlockingIOError):
             while True:
                 job = msgspec.json.decode(self._inbox.recv(1 << 20, socket.MSG_DONTWAIT), type=Submission)
