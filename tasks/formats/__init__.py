@@ -28,6 +28,7 @@ FORMATS = {
         "hdf5.reader:Hdf5Reader",
         ".h5 .hdf5 .hdf .he5 .h5ad .nc .nc4 .mat .nwb .nxs .uvh5 .fast5",
         f"{__name__}.hdf5.signature:has_signature",
+        compressed=True,
     ),
     "numpy": _format("arrays.npy:NumpyReader", ".npy .npz", rb"\x93NUMPY"),
     "zarr": _format("arrays.zarr:ZarrReader", "")._replace(markers=("zarr.json", ".zgroup", ".zarray")),

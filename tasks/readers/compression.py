@@ -3,7 +3,6 @@
 import contextlib
 import io
 import lzma
-import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -11,28 +10,46 @@ import pyarrow as pa
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
+from shardmill.storage.stores import Blob
+from shardmill.storage.stores.derived import TemporaryBlob
+from shardmill.tasks.readers.format import CODECS
 from shardmill.tasks.readers.settings import Settings
 
-_CODECS = re.compile(
-    rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9](1AY&SY|\x17rE8P))|(?P<zstd>\x28\xb5\x2f\xfd|[P-_]\*M\x18)"
-    rb"|(?P<lz4>\x04\x22\x4d\x18)|(?P<xz>\xfd7zXZ\0)"
-)
 _STEP_BYTES = 1 << 20
 _FIRST_BYTES = 4 << 10
 
 
 @contextlib.contextmanager
 def open_stream(file: InputFile, settings: Settings) -> Iterator[BinaryIO]:
-    """The file's bytes, decompressed. It is seekable only if the file is not compressed."""
-    with file.open() as blob, blob.stream() as stored:
+    """Open a file for reading, decompressed. The stream is seekable only if the file is not compressed."""
+    with file.open() as blob, _decompressed(blob, settings) as stream:
+        yield stream
+
+
+def first_bytes(blob: Blob, count: int) -> bytes:
+    """Up to `count` bytes from the start of a file, decompressed. A damaged file gives none."""
+    with contextlib.suppress(InputError), _decompressed(blob, Settings()) as stream:
+        return stream.read(count)
+    return b""
+
+
+def unpack(file: InputFile, settings: Settings) -> Blob:
+    """Decompress a file into a temporary one, for formats that must be read at any place."""
+    with open_stream(file, settings) as stream:
+        return TemporaryBlob(stream)
+
+
+@contextlib.contextmanager
+def _decompressed(blob: Blob, settings: Settings) -> Iterator[BinaryIO]:
+    with blob.stream() as stored:
         # By the first bytes: TFRecords are often compressed with no suffix, and browsers unpack `.gz` files.
-        match = _CODECS.match(stored.read(10))
+        match = CODECS.match(stored.read(10))
         stored.seek(0)
         yield io.BufferedReader(_Inflater(stored, str(match.lastgroup), settings)) if match else stored
 
 
 class _Gradual(io.RawIOBase):
-    """Arrow inflates all that it is given, so it gets little at first: a probe wants only the start."""
+    """Reads little at first, since Arrow inflates all that it is given and a probe wants only the start."""
 
     def __init__(self, stored: BinaryIO) -> None:
         self._stored = stored

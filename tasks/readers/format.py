@@ -4,6 +4,11 @@ import re
 from typing import NamedTuple
 
 COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$", re.IGNORECASE)
+# How a stream of each codec begins.
+CODECS = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9](1AY&SY|\x17rE8P))|(?P<zstd>\x28\xb5\x2f\xfd|[P-_]\*M\x18)"
+    rb"|(?P<lz4>\x04\x22\x4d\x18)|(?P<xz>\xfd7zXZ\0)"
+)
 
 
 class Format(NamedTuple):

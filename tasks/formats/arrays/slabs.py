@@ -1,4 +1,4 @@
-"""What NumPy files and Zarr stores share."""
+"""Helpers for trees whose values come as NumPy arrays."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ _element_type = functools.lru_cache(maxsize=256)(element_type)
 
 
 class ArrayReader(TreeReader):
-    """A file may be one nameless array, which we call `data`, so that name does not show what it holds."""
+    """Reads formats in which a file may be one nameless array, which becomes the column `data`."""
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         if self.options.rows == "auto":
@@ -33,7 +33,7 @@ class ArrayReader(TreeReader):
 
 
 def _check_ranks(files: Sequence[Probed]) -> None:
-    """`X.npy` and `y.npy` are columns of one table, not rows of one column."""
+    """Ask what to do with nameless arrays of different ranks, such as `X.npy` and `y.npy`."""
     ranks: dict[int, str] = {}
     for file in {file.probes[0].detail: file for file in files}.values():
         held = [one for one in variables_of([surveyed(file).surveys[0].outside]) if one.attribute is None]
@@ -56,6 +56,10 @@ def describe(path: str, shape: tuple[int, ...], dtype: np.dtype[Any], chunk_rows
         return unreadable(path, str(error), shape)
 
 
+def describe_attribute(path: str, name: str, values: NDArray[Any]) -> Array:
+    return Array(path, name, values.shape, _element_type(values.dtype), values.nbytes)
+
+
 def unreadable(path: str, problem: str, shape: tuple[int, ...] = ()) -> Array:
     return Array(path, None, shape, NULL, 0, problem=problem)
 
@@ -63,7 +67,7 @@ def unreadable(path: str, problem: str, shape: tuple[int, ...] = ()) -> Array:
 def in_steps(
     read: Callable[[int, int], NDArray[Any]], start: int, stop: int, step: int, slab: int
 ) -> Iterator[pa.Array]:
-    """Rows `step` at a time, from reads that end at multiples of `slab` rows."""
+    """Yield rows `step` at a time, from reads that end at multiples of `slab` rows."""
     held: list[NDArray[Any]] = []
     while start < stop:
         end = min(stop, (start // slab + 1) * slab)

@@ -1,54 +1,58 @@
-"""Tell an HDF5 file by its first bytes. Every job imports this, so it imports nothing heavy."""
+"""Recognise the files of the `hdf5` reader by their first bytes. Every job imports this, so it is light."""
 
+import re
+
+from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
+from shardmill.tasks.formats.lookalikes import HEAD_BYTES, lookalike
+from shardmill.tasks.readers.format import CODECS
+
+NETCDF_3 = re.compile(rb"CDF[\x01\x02\x05]")
+MAT_5 = re.compile(rb"MATLAB.{118}(\0\x01IM|\x01\0MI)", re.DOTALL)
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_HEAD_BYTES = 128
-_NETCDF_3 = "netCDF-3", "rewrite it with nccopy -k nc4"
-_WEB_PAGE = "a web page", "the download probably failed, so fetch it again"
-_ARCHIVE = "a compressed archive", "unpack it first"
-_LOOKALIKES = {
-    b"version https://git-lfs": ("a Git LFS pointer", "fetch the data with git lfs pull"),
-    b"/annex/objects/": ("a git-annex pointer", "fetch the data with git annex get"),
-    b"<!doctype html": _WEB_PAGE,
-    b"<html": _WEB_PAGE,
-    b"<?xml": ("XML, perhaps a server's error message", _WEB_PAGE[1]),
-    b"\x0e\x03\x13\x01": ("HDF4", "rewrite it with h4toh5"),
-    b"cdf\x01": _NETCDF_3,
-    b"cdf\x02": _NETCDF_3,
-    b"cdf\x05": _NETCDF_3,
-    b"matlab 5.0 mat-file": ("a MAT-file older than version 7.3", "save it again with -v7.3"),
-    b"\x1f\x8b": _ARCHIVE,
-    b"pk\x03\x04": _ARCHIVE,
-}
 
 
-def find_head(blob: Blob) -> tuple[int, bytes] | None:
-    """The size of the user block, and the first bytes after it."""
-    base = 0
+class NotHdf5(InputError):
+    """A file has no HDF5 signature. The message says what it is instead, and `head` is its first bytes."""
+
+    def __init__(self, head: bytes) -> None:
+        self.head = head
+        if not head:
+            super().__init__("the file is empty (0 bytes); copy it again or leave it out")
+        elif found := lookalike(head):
+            super().__init__(f"not an HDF5 file but {found}")
+        else:
+            super().__init__("not an HDF5 file (it has no HDF5 signature); leave it out or choose a --reader")
+
+
+def find_superblock(blob: Blob) -> tuple[int, bytes]:
+    """Return the size of the user block and the first bytes after it, or raise `NotHdf5`."""
+    first = _head(blob, 0)
+    if first.startswith(_SIGNATURE):
+        return 0, first
+    # Each further look may be a request to an object store.
+    base = blob.size if NETCDF_3.match(first) or MAT_5.match(first) else 512
     while base + len(_SIGNATURE) <= blob.size:
-        head = _head(blob, base)
-        if head.startswith(_SIGNATURE):
+        if (head := _head(blob, base)).startswith(_SIGNATURE):
             return base, head
-        base = base * 2 or 512
-    return None
+        base *= 2
+    raise NotHdf5(first)
 
 
 def has_signature(blob: Blob) -> bool:
-    """Whether the file is HDF5, with or without a user block before the signature."""
-    return find_head(blob) is not None
+    """Whether the file is HDF5, netCDF-3 or a MAT-file, even if it is compressed as a whole."""
+    try:
+        find_superblock(blob)
+    except NotHdf5 as other:
+        head = other.head
+        if CODECS.match(head):
+            from shardmill.tasks.readers.compression import first_bytes
 
-
-def why_not(blob: Blob) -> str:
-    """What a file with no signature is instead, and what to do about it."""
-    if not blob.size:
-        return "the file is empty (0 bytes); copy it again or leave it out"
-    head = _head(blob, 0).lstrip().lower()
-    for start, (kind, remedy) in _LOOKALIKES.items():
-        if head.startswith(start):
-            return f"not an HDF5 file but {kind}; {remedy}"
-    return "not an HDF5 file (it has no HDF5 signature); leave it out or choose a --reader"
+            head = first_bytes(blob, 2 * HEAD_BYTES)
+        return _SIGNATURE in (head[:8], head[512:520]) or bool(NETCDF_3.match(head) or MAT_5.match(head))
+    return True
 
 
 def _head(blob: Blob, offset: int) -> bytes:
-    return blob.read(offset, min(_HEAD_BYTES, blob.size - offset))
+    return blob.read(offset, min(HEAD_BYTES, blob.size - offset)) if blob.size else b""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from shardmill.storage.columns.encode import shape_rows, texts
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
+from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.hdf5.cells import Follow, to_column
 from shardmill.tasks.formats.hdf5.contents import FileContents
 from shardmill.tasks.formats.hdf5.direct import index
@@ -44,14 +45,17 @@ class _Reader(NamedTuple):
 
 
 class Hdf5Tree(Tree):
-    def __init__(self, file: InputFile, *, reference: bool = False) -> None:
-        self._blob, self._reference = file.open(), reference
+    def __init__(self, file: InputFile, blob: Blob | None = None, *, reference: bool = False) -> None:
+        """Open `file`, or read it from `blob`, which the caller closes only if this fails."""
+        self._blob = blob or file.open()
         try:
             superblock = read_superblock(self._blob)
         except BaseException:
-            self._blob.close()
+            if not blob:
+                self._blob.close()
             raise
-        self._catalog = FileContents(self._blob, file.root, superblock, reference=reference)
+        self._reference = reference or superblock.has_cache_image
+        self._catalog = FileContents(self._blob, file.root, superblock, reference=self._reference)
         self._heap = Heap(self._blob, superblock.base)
         self._budget = Budget(is_remote=self._blob.path is None)
 

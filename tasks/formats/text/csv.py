@@ -20,6 +20,7 @@ from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.types import MAX_COLUMNS, NULL, Record
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
+from shardmill.tasks.formats.lookalikes import HEAD_BYTES, refuse_lookalike
 from shardmill.tasks.formats.text.arrow_csv import parse_cells, parse_typed
 from shardmill.tasks.formats.text.blocks import (
     BLOCK_BYTES,
@@ -42,11 +43,6 @@ from shardmill.tasks.readers.stream import Outline
 csv.field_size_limit(2 * CsvGrammar.longest_record)
 
 _USUAL_DELIMITERS = {".tsv": "\t", ".tab": "\t", ".psv": "|"}
-_LOOKALIKES: dict[bytes | tuple[bytes, ...], str] = {
-    b"version https://git-lfs": "a Git LFS pointer: fetch the data with git lfs pull",
-    (b"<!doctype html", b"<html"): "a web page: the download probably failed, so fetch it again",
-    (b"pk\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or an archive: save or unpack it as CSV",
-}
 _EMPTY_ROW = re.compile(rb"(?<![^\r\n])[^\w\r\n]+(?![^\r\n])")
 _HEAD_LINES = 70
 _HEAD_BYTES = 4 << 20  # Past this, fewer lines must do.
@@ -82,9 +78,7 @@ class CsvReader(TextReaderBase):
 
     def _sniff(self, file: InputFile, head: bytes) -> tuple[Dialect, list[str]]:
         notes: list[str] = []
-        for start, problem in _LOOKALIKES.items():
-            if head[:40].lower().startswith(start):
-                raise InputError(f"it is not CSV but {problem}")
+        refuse_lookalike(head[:HEAD_BYTES], "CSV")
         if not (dialect := sniff_plain(head, self.settings)):
             text, name = head.decode("utf-8-sig"), COMPRESSED_SUFFIX.sub("", file.name.lower())
             if "\0" in text[:4]:

@@ -18,7 +18,7 @@ from shardmill.tasks.formats.hdf5.direct.buffers import (
     read_extents,
     read_pieces,
 )
-from shardmill.tasks.formats.hdf5.direct.filters import undo
+from shardmill.tasks.formats.hdf5.direct.filters import DEFLATE, undo
 from shardmill.tasks.formats.hdf5.direct.index import ChunkIndex, Keys
 from shardmill.tasks.formats.hdf5.errors import Corrupt, Unexpected
 from shardmill.tasks.formats.hdf5.places import Chunked, stored_dtype
@@ -127,6 +127,10 @@ class ChunkReader:
         size = self._height * self._row_bytes
         with contextlib.suppress(Corrupt):
             return undo(chunks, self._place.filters, mask, size)
+        # A file may leave its edge chunks unfiltered, and zeros pass for their own checksum. HDF5 is not
+        # shown a chunk that decodes to too few bytes, for it would fill the rest with stray memory.
+        if all(number != DEFLATE for number, _ in self._place.filters) and min(map(len, chunks)) >= size:
+            raise Unexpected("a chunk has the wrong size")
         # Programs that compress chunks themselves may store only those rows of the last one that exist.
         padded = np.zeros((len(chunks), size), np.uint8)
         for octets, chunk, top in zip(padded, chunks, keys["first"][:, 0].tolist(), strict=True):

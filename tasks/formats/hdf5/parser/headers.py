@@ -52,6 +52,22 @@ def parse_header(metadata: Metadata, lineage: tuple[int, ...]) -> Header:
     return header
 
 
+def message_kinds(metadata: Metadata, address: int) -> Iterator[int]:
+    """Yield the type of each message in the header at `address`, whether or not we can parse it."""
+    continued: list[tuple[int, int]] = []
+    prefix = metadata.read(address, _CLASSIC_PREFIX.size)
+    blocks = _classic_blocks if prefix[0] == 1 else _blocks
+    for block, _, at, form in blocks(metadata, address, prefix, continued):
+        while at + form.size <= len(block):
+            kind, length, _ = form.unpack_from(block, at)
+            if kind == messages.CONTINUATION:
+                continued.append(messages.PAIR.unpack_from(block, at + form.size))
+            if len(continued) > _MOST_BLOCKS:
+                raise Unexpected
+            at += form.size + length
+            yield kind
+
+
 # A block, its address, where its messages start and how each begins.
 _Blocks = Iterator[tuple[bytes, int, int, struct.Struct]]
 

@@ -1,31 +1,34 @@
 """Read the header of an HDF5 file, and refuse a file that is plainly not whole."""
 
+import contextlib
+import struct
 from typing import NamedTuple
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
-from shardmill.tasks.formats.hdf5.errors import truncated
-from shardmill.tasks.formats.hdf5.parser.metadata import UNDEFINED, has_checksum
-from shardmill.tasks.formats.hdf5.signature import find_head, why_not
+from shardmill.tasks.formats.hdf5.errors import Unexpected, truncated
+from shardmill.tasks.formats.hdf5.parser.headers import message_kinds
+from shardmill.tasks.formats.hdf5.parser.metadata import UNDEFINED, Metadata, has_checksum
+from shardmill.tasks.formats.hdf5.signature import find_superblock
+
+_CACHE_IMAGE = 0x18  # The type of its message in the superblock's extension.
 
 
 class Superblock(NamedTuple):
     base: int  # The size of the user block. Addresses in the file count from here.
     is_64_bit: bool  # Addresses and lengths take 8 bytes, as in nearly every file.
     root: int | None  # The root group's address, unless only the library should read the metadata.
+    has_cache_image: bool  # Its newest metadata is in one block that only the library can read.
 
 
 def read_superblock(blob: Blob) -> Superblock:
-    found = find_head(blob)
-    if found is None:
-        raise InputError(why_not(blob))
-    base, head = found
+    base, head = find_superblock(blob)
     if len(head) < 48:
         raise truncated("it ends inside its header")
     version = head[8]
     width, lengths = head[13:15] if version < 2 else head[9:11]
     start = {0: 24, 1: 28}.get(version, 12)
-    stated_base, _, end, fourth, _, sixth = (
+    stated_base, extension, end, fourth, _, sixth = (
         int.from_bytes(head[start + i * width : start + (i + 1) * width], "little") for i in range(6)
     )
     # A user block put in front of a finished file moves its end too.
@@ -38,4 +41,13 @@ def read_superblock(blob: Blob) -> Superblock:
         root, is_plain = sixth, fourth == UNDEFINED
     else:  # The flags say that a program is writing the file.
         root, is_plain = fourth, version <= 3 and not head[11] and has_checksum(head[:48])
-    return Superblock(base, is_64_bit, root if is_plain and is_64_bit else None)
+    has_image = version >= 2 and extension != UNDEFINED and _may_have_cache_image(blob, base, extension)
+    return Superblock(base, is_64_bit, root if is_plain and is_64_bit else None, has_image)
+
+
+def _may_have_cache_image(blob: Blob, base: int, extension: int) -> bool:
+    with contextlib.closing(Metadata(blob, base)) as metadata:
+        try:
+            return _CACHE_IMAGE in message_kinds(metadata, extension)
+        except (Unexpected, struct.error):
+            return True

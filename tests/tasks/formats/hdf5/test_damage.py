@@ -1,5 +1,6 @@
 """Files that are not whole, not HDF5 or past a limit fail by cause, quickly and in little memory."""
 
+import gzip
 import os
 import zlib
 
@@ -31,8 +32,11 @@ def overwrite(path, offset, data):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><title>Sign in</title>", "a web page"),
         (b"\x0e\x03\x13\x01" + bytes(600), "HDF4"),
-        (b"CDF\x01" + bytes(600), "netCDF-3"),
-        (b"MATLAB 5.0 MAT-file, Platform: posix" + bytes(600), "-v7.3"),
+        (bytes(128) + b"DICM" + bytes(400), "DICOM"),
+        (b"GRIB\0\0\0\x02" + bytes(600), "GRIB"),
+        (b"SIMPLE  =                    T".ljust(2880), "FITS"),
+        (gzip.compress(b"\x5c\x01".ljust(344, b"\0") + b"n+1\0" + bytes(400), mtime=0), "NIfTI"),
+        (b"root\0\0\xf3\x00" + bytes(600), "ROOT"),
     ],
 )
 def test_what_is_not_hdf5_is_named_for_what_it_is(path, out, content, cause):
