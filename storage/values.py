@@ -14,7 +14,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.encode import binaries, from_numpy, from_rows
+from shardmill.storage.columns.foreign import adopt
 from shardmill.storage.columns.types import MAX_COLUMNS, NULL, TEXT, List, Record, Type, scalar
 from shardmill.storage.errors import InputError
 
@@ -50,10 +52,44 @@ class _Misfit(Exception):
     """No Arrow type is exact for the values."""
 
 
-def from_values(values: Sequence[Any], column: str, *, lenient: bool = False, hint: Type = NULL) -> pa.Array:
-    """One row for each value. The type is `hint` if that holds them, and otherwise the least that does.
+def from_column(values: Any, column: str) -> pa.Array:
+    """Convert a whole column: a NumPy, torch or Arrow array, a pandas or Polars series, or a sequence.
 
-    Values that no one type holds are an error, or with `lenient` become text: JSON, but for strings.
+    The result may share memory with `values`. Raises `InputError` if no Arrow type is exact for them.
+    """
+    if is_from(values, "pandas"):
+        if values.dtype == object:  # There, NaN stands for a missing value.
+            return from_values([None if isinstance(v, float) and v != v else v for v in values], column)
+        if not isinstance(values.dtype, np.dtype):
+            return from_column(pa.array(values), column)
+    elif is_arrow(values):
+        whole = values if isinstance(values, pa.Array) else pa.chunked_array(values).combine_chunks()
+        return adopt(batch_of({column: whole})).column(0)
+    if not hasattr(values, "__array__"):
+        return from_values(list(values), column)
+    values = as_numpy(values)
+    if values.dtype == object:
+        return from_values(values.tolist(), column)
+    try:
+        return from_numpy(values)
+    except InputError as error:
+        raise InputError(f"the column {column!r} cannot be stored: {error}") from None
+
+
+def is_from(value: Any, package: str) -> bool:
+    """Tell whether a value's class, or one of its bases, comes from a package, without importing that."""
+    return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
+
+
+def is_arrow(value: Any) -> bool:
+    return hasattr(type(value), "__arrow_c_stream__") or hasattr(type(value), "__arrow_c_array__")
+
+
+def from_values(values: Sequence[Any], column: str, *, lenient: bool = False, hint: Type = NULL) -> pa.Array:
+    """Make a column with one row for each value.
+
+    The type is `hint` if that holds them, and otherwise the least that does. Values that no one type holds
+    are an error, or with `lenient` become text: JSON, but for strings.
     """
     return _column(values, _Place(column, lenient, hint))
 
@@ -61,7 +97,7 @@ def from_values(values: Sequence[Any], column: str, *, lenient: bool = False, hi
 def from_records(
     rows: Sequence[Mapping[Any, Any]], *, lenient: bool = False, hint: Record | None = None
 ) -> pa.RecordBatch:
-    """One column for each key of any row, as `from_values` makes it."""
+    """Make a batch with one column for each key of any row, as `from_values` makes it."""
     keys, hints = _keys(rows), dict(hint.fields if hint else ())
     if len(keys) > MAX_COLUMNS:
         raise InputError(f"the rows have {len(keys):,} keys, past the limit of {MAX_COLUMNS:,} columns")
@@ -71,11 +107,14 @@ def from_records(
         key: from_values([row.get(key) for row in rows], key, lenient=lenient, hint=hints.get(key, NULL))
         for key in keys
     }
-    return pa.RecordBatch.from_struct_array(arrays.record(columns, len(rows)))
+    return batch_of(columns, len(rows))
 
 
 def settle_inferred(types: frozenset[Type]) -> Type:
-    """`Source.settle` for types that were inferred from text. Reading again shows whether the values fit."""
+    """Pick one type for a column whose types were inferred from text: the widest of a kind, or else text.
+
+    Reading again shows whether the values fit it.
+    """
     ladder = next((ladder for ladder in (NUMBERS, DATES, CLOCKS) if types <= set(ladder)), None)
     return max(types, key=ladder.index) if ladder else TEXT
 
@@ -136,7 +175,7 @@ def _column(values: Sequence[Any], place: _Place) -> pa.Array:
 
 
 def spread(present: pa.Array, absent: arrays.Mask | None) -> pa.Array:
-    """The values in order, with a null wherever `absent` is set."""
+    """Lay out the values in order, with a null wherever `absent` is set."""
     if absent is None:
         return present
     places = np.maximum(np.cumsum(~absent) - 1, 0)
@@ -216,7 +255,9 @@ def _records(values: Sequence[Mapping[Any, Any]], place: _Place) -> pa.Array:
 
 
 def as_numpy(value: Any) -> np.ndarray[Any, Any]:
-    """An array, a torch tensor on any device or a Pillow image as a NumPy array."""
+    """Convert an array, nested lists, a torch tensor on any device or a Pillow image to a NumPy array."""
+    if isinstance(value, list | tuple):
+        return _stacked(value)
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":  # NumPy has no such type, and float32 holds it exactly.
@@ -224,6 +265,22 @@ def as_numpy(value: Any) -> np.ndarray[Any, Any]:
     elif getattr(value, "mode", None) == "P":  # Its pixels are only places in a palette.
         value = value.convert()
     return np.asanyarray(value)
+
+
+def _stacked(nested: Sequence[Any]) -> np.ndarray[Any, Any]:
+    """Make an array of nested lists, unless NumPy would round an integer or spell a number as text."""
+    array = np.asanyarray(nested)
+    if array.dtype.kind in "SU" or (
+        array.dtype.kind in "fc" and (np.abs(array) >= float(EXACT_IN_FLOAT)).any()
+    ):
+        cells = np.array(nested, object)
+        try:
+            _present(
+                cells.ravel().tolist(), set(map(_family, map(type, cells.flat))), _Place("", False, NULL)
+            )
+        except _Misfit as misfit:
+            raise InputError(f"a row {misfit}") from None
+    return array
 
 
 def _arrays(values: Sequence[Any], absent: arrays.Mask | None, place: _Place) -> pa.Array:
@@ -249,7 +306,7 @@ def _numpy(values: np.ndarray[Any, Any]) -> pa.Array:
 
 
 def _through_arrow(values: Sequence[Any], family: type) -> pa.Array:
-    """Times, decimals and UUIDs, with the guards that `pa.array` lacks."""
+    """Convert times, decimals and UUIDs, with the guards that `pa.array` lacks."""
     if family is uuid.UUID:
         return pa.ExtensionArray.from_storage(pa.uuid(), pa.array([v.bytes for v in values], pa.binary(16)))
     zones = {getattr(value, "tzinfo", None) for value in values}

@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from shardmill.dataset.gather import Gatherer
 from shardmill.dataset.maps import Maps
-from shardmill.dataset.streams import PIECE_BYTES, join, join_small, map_ahead
+from shardmill.dataset.streams import PIECE_BYTES, map_ahead
 from shardmill.dataset.table import Columns, Rows, Table, cut, locate
 from shardmill.storage.columns.arrays import Integers, wrap
+from shardmill.storage.columns.batches import join, join_small
 from shardmill.storage.columns.decode import Values, to_numpy
 from shardmill.storage.columns.types import NULL, SOURCE_COLUMN, Enum, Record, Scalar, Tensor, Type
 from shardmill.storage.dataset.parts import ROW_GROUP_BYTES, read_batches

@@ -1,4 +1,4 @@
-"""Regroup, shuffle and read ahead on any stream of record batches."""
+"""Shuffle and read ahead on any stream of record batches."""
 
 import collections
 import itertools
@@ -9,52 +9,14 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from shardmill.dataset.table import locate
-from shardmill.storage.columns.arrays import Integers, offsets_of, wrap
-from shardmill.tasks.readers.base import Rows
-from shardmill.tasks.readers.batches import coalesce
+from shardmill.storage.columns.arrays import wrap
+from shardmill.storage.columns.batches import join
 
 SHUFFLE_BYTES = 128 << 20
 PIECE_BYTES = 4 << 20  # A shuffle's buffer is filled and emptied by about this much at a time.
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-def join(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
-
-
-def join_small(stream: Iterable[pa.RecordBatch], nbytes: int) -> Iterator[pa.RecordBatch]:
-    return (rows.batch for rows in coalesce((Rows(batch, []) for batch in stream), nbytes))
-
-
-def take(batches: list[pa.RecordBatch], places: Integers) -> pa.RecordBatch:
-    """Some rows of batches that lie end to end. Arrow's own `take` would first join them all."""
-    if len(batches) == 1:
-        return batches[0].take(wrap(places))
-    edges = offsets_of(np.array(list(map(len, batches))))
-    held = locate(edges, places).astype(np.min_scalar_type(len(batches)))  # Small integers sort faster.
-    order, sizes = held.argsort(kind="stable"), np.bincount(held, minlength=len(batches))
-    groups = zip(batches, np.split((places - edges[held])[order], sizes.cumsum()[:-1]), strict=True)
-    back = np.empty_like(order)
-    back[order] = np.arange(len(order))
-    return join([batch.take(wrap(within)) for batch, within in groups if len(within)]).take(wrap(back))
-
-
-def rebatch(stream: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
-    """Batches of `size` rows from batches of one schema. Only those that span two are copied."""
-    held: list[pa.RecordBatch] = []
-    lacking = size
-    for batch in stream:
-        while len(batch) >= lacking:
-            yield join([*held, batch.slice(0, lacking)])
-            batch, held, lacking = batch.slice(lacking), [], size
-        if len(batch):
-            held.append(batch)
-            lacking -= len(batch)
-    if held:
-        yield join(held)
 
 
 def shuffled(

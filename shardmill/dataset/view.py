@@ -14,9 +14,10 @@ from shardmill.arguments import parse_size
 from shardmill.batching.formats import BatchFormat, Dtypes, FormatName, check_names
 from shardmill.dataset.epoch import Epoch, pick
 from shardmill.dataset.fetching import THREADS, RowFetcher
-from shardmill.dataset.streams import PIECE_BYTES, map_ahead, prefetched, rebatch, take
+from shardmill.dataset.streams import PIECE_BYTES, map_ahead, prefetched
 from shardmill.dataset.table import Columns, Rows, as_array
 from shardmill.storage.columns.arrays import Integers, offsets_of
+from shardmill.storage.columns.batches import rebatch, take
 from shardmill.storage.columns.decode import Values, split_rows, to_numpy
 from shardmill.storage.columns.types import Type
 from shardmill.storage.dataset.parts import ROW_GROUP_BYTES

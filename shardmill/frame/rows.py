@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from shardmill.arguments import parse_size
 from shardmill.batching.formats import BatchFormat, check_names
-from shardmill.dataset.streams import SHUFFLE_BYTES, prefetched, rebatch, shuffled
+from shardmill.dataset.streams import SHUFFLE_BYTES, prefetched, shuffled
+from shardmill.storage.columns.batches import rebatch
 from shardmill.storage.columns.conform import conform_batch
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError

@@ -1,8 +1,7 @@
-"""Whatever holds rows, as a stream of Arrow batches. No library is imported to tell what a thing is."""
+"""Turn the data given to `write` into Arrow batches. No library is imported to tell what a thing is."""
 
 import dataclasses
 import itertools
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
-from shardmill.storage.columns.encode import from_numpy
-from shardmill.storage.columns.foreign import adopt, empty_batch, in_slices
+from shardmill.storage.columns.batches import empty_batch, in_slices
+from shardmill.storage.columns.foreign import adopt
 from shardmill.storage.errors import InputError
-from shardmill.storage.values import as_numpy, from_records, from_values
+from shardmill.storage.values import from_column, from_records, is_arrow, is_from
 from shardmill.tasks.readers.base import BATCH_BYTES
 
 _MOST_ROWS = 1 << 16
@@ -25,11 +24,11 @@ def batches_of(data: Any, *, batched: bool = False) -> Iterator[pa.RecordBatch]:
     if batched:
         for batch in data:
             yield from batches_of(_snapshot(batch))
-    elif _is_from(data, "pandas") and hasattr(data, "iloc"):
+    elif is_from(data, "pandas") and hasattr(data, "iloc"):
         yield from _columns(_pandas_columns(data))
-    elif _is_from(data, "datasets") and not _is_transformed(data):
+    elif is_from(data, "datasets") and not _is_transformed(data):
         yield from _hugging_face(data)
-    elif _is_arrow(data):
+    elif is_arrow(data):
         yield from _arrow(data)
     elif isinstance(data, Mapping):
         yield from _columns(data)
@@ -41,20 +40,12 @@ def batches_of(data: Any, *, batched: bool = False) -> Iterator[pa.RecordBatch]:
         yield from _rows(data)
 
 
-def _is_from(data: Any, package: str) -> bool:
-    return any(kind.__module__.partition(".")[0] == package for kind in type(data).__mro__)
-
-
-def _is_arrow(data: Any) -> bool:
-    return hasattr(type(data), "__arrow_c_stream__") or hasattr(type(data), "__arrow_c_array__")
-
-
 def _is_transformed(dataset: Any) -> bool:
     return getattr(dataset, "format", {}).get("type") == "custom"
 
 
 def _in_steps(take: Callable[[int], pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Calls `take` for as many rows as the last batch suggests, until it gives fewer."""
+    """Yield batches from `take`, sizing each by the one before, until it gives fewer rows than asked."""
     count = 1
     while True:
         yield (batch := take(count))
@@ -146,22 +137,7 @@ def _column(column: Any, rows: slice, name: str) -> pa.Array:
             for key, inner in column.items()
         }
         return arrays.record(fields, rows.stop - rows.start)
-    values = getattr(column, "iloc", column)[rows]
-    is_pandas = _is_from(values, "pandas")
-    if is_pandas and values.dtype == object:  # There, NaN stands for a missing value.
-        return from_values([None if isinstance(v, float) and math.isnan(v) else v for v in values], name)
-    if (_is_arrow(values) and not is_pandas) or (is_pandas and not isinstance(values.dtype, np.dtype)):
-        found = pa.array(values) if is_pandas or isinstance(values, pa.Array) else pa.chunked_array(values)
-        return found.combine_chunks() if isinstance(found, pa.ChunkedArray) else found
-    if not hasattr(values, "__array__"):
-        return from_values(list(values), name)
-    values = as_numpy(values)
-    if values.dtype == object:
-        return from_values(values.tolist(), name)
-    try:
-        return from_numpy(values)
-    except InputError as error:
-        raise InputError(f"the column {name!r} cannot be stored: {error}") from None
+    return from_column(getattr(column, "iloc", column)[rows], name)
 
 
 def _rows(data: Any) -> Iterator[pa.RecordBatch]:
@@ -186,7 +162,7 @@ def _rows(data: Any) -> Iterator[pa.RecordBatch]:
 
 
 def _row(item: Any, names: Sequence[str]) -> Mapping[Any, Any]:
-    """`names` are a database cursor's."""
+    """Turn one item into a dict of its columns. `names` are those of a database cursor, if any."""
     if isinstance(item, dict | Mapping):
         return item
     if names or isinstance(item, tuple):
@@ -200,7 +176,7 @@ def _row(item: Any, names: Sequence[str]) -> Mapping[Any, Any]:
 
 
 def _snapshot(item: Any) -> Any:
-    """A generator may fill the same dict or array again for its next row, before this one is written."""
+    """Copy a row, since a generator may refill the same dict or array before this one is written."""
     kind = type(item)
     if kind is dict:
         return {key: v if type(v) in _IMMUTABLE else _snapshot(v) for key, v in item.items()}

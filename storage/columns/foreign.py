@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
+from shardmill.storage.columns.batches import empty_batch
 from shardmill.storage.columns.conform import conform, schema_of, type_of
 from shardmill.storage.columns.types import NULL, List, Schema
 from shardmill.storage.errors import InputError
@@ -51,20 +52,8 @@ def _unpack(schema: bytes) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(schema))
 
 
-def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
-
-
 def has_dictionary(schema: pa.Schema) -> bool:
     return "dictionary<" in "".join(map(str, schema.types))
-
-
-def in_slices(batch: pa.RecordBatch, nbytes: int) -> Iterator[pa.RecordBatch]:
-    """Views of about `nbytes` each."""
-    if batch.get_total_buffer_size() < 2 * nbytes:
-        return iter([batch])
-    step = max(1, len(batch) * nbytes // max(1, batch.nbytes))
-    return (batch.slice(start, step) for start in range(0, len(batch), step))
 
 
 def _fields(field: pa.Field) -> Iterator[pa.Field]:

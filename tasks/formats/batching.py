@@ -72,10 +72,6 @@ def numbers(values: Iterable[float], dtype: type = np.int64) -> pa.Array:
     return arrays.wrap(np.fromiter(values, dtype))
 
 
-def batch_of(columns: dict[str, pa.Array]) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
-
-
 def group_blocks(blocks: Iterable[Block], end: int, size: int) -> Iterator[tuple[Block, int]]:
     """Join consecutive blocks up to about `size` decoded bytes, and give each group the offset of its end."""
     groups = list(in_batches(blocks, lambda block: block.nbytes, size * 4 // 5))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 import pyarrow as pa
 
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.conform import conform_batch, schema_of
 from shardmill.storage.columns.types import SOURCE_COLUMN, Schema
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
@@ -18,7 +19,6 @@ from shardmill.tasks.planning.shards import LARGEST_SHARD
 from shardmill.tasks.query.lazy_columns import source_column
 from shardmill.tasks.query.operands import null_column
 from shardmill.tasks.query.reader import has_rows, raising_faults_of
-from shardmill.tasks.query.replay import batch_of
 from shardmill.tasks.readers.base import Cut, Probed, Reading, Rows
 
 

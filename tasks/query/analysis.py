@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import msgspec
 
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.types import Record, Scalar, Schema, Tensor, Type
 from shardmill.storage.columns.unify import unify_schemas
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.query.evaluate import SizeCheck
 from shardmill.tasks.query.operands import null_column
-from shardmill.tasks.query.replay import Program, Replay, batch_of
+from shardmill.tasks.query.replay import Program, Replay
 from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Rows, Split
 from shardmill.tasks.readers.batches import RunQueue
 

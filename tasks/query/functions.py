@@ -14,8 +14,9 @@ import pyarrow as pa
 
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.decode import to_numpy
-from shardmill.storage.columns.encode import from_numpy, from_rows
+from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.errors import InputError, UsageError
+from shardmill.storage.values import as_numpy, from_column, is_arrow, is_from
 from shardmill.tasks.jobs.faults import is_transient
 from shardmill.tasks.query.nodes import Map, StepError
 
@@ -126,7 +127,7 @@ def apply_function(step: Map, columns: Mapping[str, pa.Array], count: int) -> di
             "return a dict of the columns to add or replace"
         )
     return {
-        name: _column(values, count, f"{name!r} from the batch function {step.function!r}")
+        name: _column(values, count, name, step.function)
         for name, values in result.items()
         if name not in lent or values is not lent[name] or isinstance(values, dict)
     }
@@ -145,32 +146,24 @@ def _is_numbers(values: Any) -> bool:
     return isinstance(values, np.ndarray) and values.dtype.kind in "biufc"
 
 
-def _column(values: Any, count: int, what: str) -> pa.Array:
+def _column(values: Any, count: int, name: str, function: str) -> pa.Array:
+    what = f"{name!r} from the batch function {function!r}"
     if isinstance(values, Mapping):
-        return arrays.record({name: _column(field, count, what) for name, field in values.items()}, count)
+        return arrays.record(
+            {key: _column(field, count, name, function) for key, field in values.items()}, count
+        )
     if not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0 or len(values) != count:
         raise StepError(
             f"{what} must have a value for each row of the batch: to drop rows, filter on a column"
         )
     try:
-        if isinstance(values, pa.Array):
-            return values
-        if not isinstance(values, list | tuple):
-            return from_numpy(np.asanyarray(values).copy())  # The function may use its buffer again.
-        return _from_items(values)
+        # Arrays are copied, as the function may use its buffer again.
+        if isinstance(values, list | tuple):  # As in NumPy, a row that is a list stands for an array.
+            values = [as_numpy(row) if isinstance(row, list | tuple) else row for row in values]
+        elif is_from(values, "pandas"):
+            values = values.copy()
+        elif not is_arrow(values):
+            return from_numpy(as_numpy(values).copy())
+        return from_column(values, name)
     except (InputError, ValueError) as error:
         raise StepError(f"{what} cannot be stored: {error}") from None
-
-
-def _from_items(items: list[Any] | tuple[Any, ...]) -> pa.Array:
-    if all(isinstance(item, str | bytes | None) for item in items):
-        return from_numpy(np.array(items, object))
-    rows = [None if item is None else np.asarray(item) for item in items]
-    present = [row for row in rows if row is not None]
-    shapes = {row.shape for row in present}
-    if shapes == {()}:
-        filled = np.stack([present[0] if row is None else row for row in rows])
-        return from_numpy(np.ma.MaskedArray(filled, [row is None for row in rows]))
-    return (
-        from_numpy(np.stack(present)) if len(shapes) == 1 and len(present) == len(rows) else from_rows(rows)
-    )

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns.arrays import Integers, labels, offsets_of, wrap
+from shardmill.storage.columns.batches import take_column
 from shardmill.tasks.query.jagged import Jagged
-from shardmill.tasks.query.operands import decode, encode, take_column, take_value
+from shardmill.tasks.query.operands import decode, encode, take_value
 from shardmill.tasks.query.operations.base import Value
 
 _LONGEST_CHAIN = 16  # Of columns that wait for each other. Longer ones could exhaust Python's stack.

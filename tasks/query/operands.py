@@ -1,6 +1,5 @@
 """Between Arrow columns and the values that operations work on."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -113,18 +112,3 @@ def take_value(value: Value, rows: Any) -> Value:
     if value.absent:
         return value
     return Value(value.data[rows], None if value.mask is None else value.mask[rows])
-
-
-def take_column(column: pa.Array, rows: arrays.Integers) -> pa.Array:
-    """Arrow's `take` copies an array's elements one by one, and is slow to import."""
-    arrow = column.type
-    if not column.null_count and pa.types.is_struct(arrow):
-        fields = {field.name: take_column(column.field(i), rows) for i, field in enumerate(arrow)}
-        return arrays.record(fields, len(rows))
-    shape = arrays.fixed_shape(arrow)
-    cells = arrays.fixed_values(column, len(shape))
-    is_whole = len(cells) == len(column) * math.prod(shape) > 0 and not cells.null_count
-    if not is_whole or not pa.types.is_primitive(cells.type) or pa.types.is_boolean(cells.type):
-        return column.take(arrays.wrap(rows))
-    taken = arrays.unwrap(cells, f"V{cells.type.byte_width}").reshape(len(column), -1).take(rows, axis=0)
-    return arrays.fixed_rows(arrays.wrap(taken, cells.type), shape)

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Type
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import some_of
@@ -190,13 +191,6 @@ class Replay:
 
 def _nulls(kind: Type, kept_rows: KeptRows) -> pa.Array:
     return null_column(kind, kept_rows.count)
-
-
-def batch_of(columns: Mapping[str, pa.Array], count: int) -> pa.RecordBatch:
-    """Unlike Arrow's constructors, this keeps the number of rows when there is no column."""
-    if not columns:
-        return pa.RecordBatch.from_arrays([pa.nulls(count)], [""]).select([])
-    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 
 
 @contextlib.contextmanager

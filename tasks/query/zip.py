@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 import pyarrow as pa
 
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import Record, Schema
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
 from shardmill.storage.errors import InputError, UsageError
@@ -20,7 +21,6 @@ from shardmill.storage.inputs import InputFile, some_of
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.query.analysis import row_bytes
 from shardmill.tasks.query.reader import raising_faults_of, subset
-from shardmill.tasks.query.replay import batch_of
 from shardmill.tasks.query.sides import Combination, inner, joined_layout, outer_name, renamed, via
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading, Rows, Split
 from shardmill.tasks.readers.batches import RunQueue

@@ -3,11 +3,8 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-import pyarrow as pa
-
+from shardmill.storage.columns.batches import group_small, join
 from shardmill.tasks.readers.base import Rows
-
-_BATCH_OVERHEAD_BYTES = 1024
 
 
 class RunQueue:
@@ -29,24 +26,5 @@ class RunQueue:
 
 def coalesce(stream: Iterable[Rows], nbytes: int) -> Iterator[Rows]:
     """Join small batches of one schema up to about `nbytes`. Larger ones pass without a copy."""
-    held: list[Rows] = []
-    held_bytes = 0
-    for rows in stream:
-        # A slice keeps its whole buffer alive, so that is the size that bounds memory.
-        size = rows.batch.get_total_buffer_size() + _BATCH_OVERHEAD_BYTES
-        if held and held_bytes + size > nbytes:
-            yield _join(held)
-            held, held_bytes = [], 0
-        held.append(rows)
-        held_bytes += size
-        if held_bytes > nbytes * 0.7:  # Not holding it back keeps it in the processor's cache.
-            yield _join(held)
-            held, held_bytes = [], 0
-    if held:
-        yield _join(held)
-
-
-def _join(held: list[Rows]) -> Rows:
-    if len(held) == 1:
-        return held[0]
-    return Rows(pa.concat_batches([rows.batch for rows in held]), [run for rows in held for run in rows.runs])
+    for held in group_small(stream, nbytes, lambda rows: rows.batch):
+        yield Rows(join([rows.batch for rows in held]), [run for rows in held for run in rows.runs])

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardmill as sm
-from shardmill.dataset.streams import map_ahead, prefetched, rebatch, shuffled, take
+from shardmill.dataset.streams import map_ahead, prefetched, shuffled
+from shardmill.storage.columns.batches import rebatch, take
 from support.servers import until
 from support.stored import ROWS, assert_same, indexed, store_columns
 

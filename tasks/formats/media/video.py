@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.columns.types import Record
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import Blob
-from shardmill.tasks.formats.batching import Positive, Size, batch_of, in_batches, needs, numbers
+from shardmill.tasks.formats.batching import Positive, Size, in_batches, needs, numbers
 from shardmill.tasks.formats.media.array_columns import array_column, varies
 from shardmill.tasks.formats.media.ffmpeg import frames_of, open_container, others_left_out, whole_packets
 from shardmill.tasks.formats.media.framing import check_whole

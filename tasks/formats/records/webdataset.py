@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.encode import as_text, binaries, texts
 from shardmill.storage.columns.types import NULL, Record, Type
@@ -19,7 +20,7 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.values import from_values, settle_inferred
 from shardmill.tasks.formats import FORMATS
-from shardmill.tasks.formats.batching import batch_of, declared, numbered
+from shardmill.tasks.formats.batching import declared, numbered
 from shardmill.tasks.formats.media.array_columns import array_column, varies
 from shardmill.tasks.formats.media.image import decode_image, setting_notes
 from shardmill.tasks.formats.media.image.pixels import ImageSettings

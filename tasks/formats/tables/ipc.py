@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import msgspec
 import pyarrow as pa
 
+from shardmill.storage.columns.batches import empty_batch, in_slices
 from shardmill.storage.columns.conform import schema_of
-from shardmill.storage.columns.foreign import adopt, empty_batch, has_dictionary, in_slices, known_schema
+from shardmill.storage.columns.foreign import adopt, has_dictionary, known_schema
 from shardmill.storage.columns.types import Schema
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile

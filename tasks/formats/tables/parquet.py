@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.storage.columns import arrays
+from shardmill.storage.columns.batches import empty_batch
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.encode import texts
-from shardmill.storage.columns.foreign import adopt, empty_batch, known_schema
+from shardmill.storage.columns.foreign import adopt, known_schema
 from shardmill.storage.columns.types import TEXT, Record
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile

@@ -9,11 +9,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import List, Ragged, Record, Type, array_of, scalar
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import Blob
-from shardmill.tasks.formats.batching import batch_of, in_batches, numbers, outlines_of
+from shardmill.tasks.formats.batching import in_batches, numbers, outlines_of
 from shardmill.tasks.formats.media.array_columns import array_column, varies
 from shardmill.tasks.formats.media.audio.tracks import PlainWav, Samples, Track, find_plain_wav, open_track
 from shardmill.tasks.formats.media.framing import check_whole

@@ -10,12 +10,13 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.encode import binaries, element_type, from_numpy, texts
 from shardmill.storage.columns.types import BYTES, Record, Type, array_of, scalar
 from shardmill.storage.columns.unify import unify
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.formats.batching import batch_of, in_batches, numbers
+from shardmill.tasks.formats.batching import in_batches, numbers
 from shardmill.tasks.formats.media.array_columns import array_column, varies
 from shardmill.tasks.formats.media.image.common import CommonPicture
 from shardmill.tasks.formats.media.image.pixels import (

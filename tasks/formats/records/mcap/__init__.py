@@ -13,21 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.encode import binaries, texts
 from shardmill.storage.columns.types import BYTES, NULL, Enum, Record, Type, arrow_type, scalar
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.values import from_values, settle_inferred
-from shardmill.tasks.formats.batching import (
-    Block,
-    batch_of,
-    declared,
-    group_blocks,
-    in_batches,
-    numbered,
-    numbers,
-)
+from shardmill.tasks.formats.batching import Block, declared, group_blocks, in_batches, numbered, numbers
 from shardmill.tasks.formats.records.mcap import ros2
 from shardmill.tasks.formats.records.mcap.records import (
     Channel,

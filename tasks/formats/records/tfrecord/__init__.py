@@ -9,12 +9,13 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 import pyarrow as pa
 
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.encode import binaries
 from shardmill.storage.columns.types import NULL, List, Record, Scalar, Tensor
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.formats.batching import Block, batch_of, group_blocks, in_batches, needs, outlines_of
+from shardmill.tasks.formats.batching import Block, group_blocks, in_batches, needs, outlines_of
 from shardmill.tasks.formats.records.tfrecord.examples import columns_of
 from shardmill.tasks.readers.base import BATCH_BYTES, Cut, Layout, Probed, Reading, Split
 from shardmill.tasks.readers.compression import open_stream
@@ -103,7 +104,7 @@ class TfRecordReader(StreamReader):
 
     def _batch(self, records: list[bytes], schema: Record) -> pa.RecordBatch:
         columns = columns_of(records, schema) if self.settings.decode else {"record": binaries(records)}
-        return batch_of(columns) if columns else batch_of({"": pa.nulls(len(records))}).select([])
+        return batch_of(columns, len(records))
 
 
 def _checksum(data: bytes) -> int:
