@@ -103,6 +103,9 @@ class Store(ABC):
         Of racing callers exactly one wins, though any that offered the very same bytes may be told so too.
         """
 
+    def check_write_new(self) -> None:  # noqa: B027
+        """Raise `UsageError` if `write_new` would replace a file here. Call it before a job writes."""
+
     @abstractmethod
     def publish(self, folder: str, names: Mapping[str, str]) -> None:
         """Give staged keys their names in `folder`, skipping any that an earlier call has published.
@@ -126,13 +129,13 @@ class Store(ABC):
         return list(map(function, items))
 
     def together(self, *calls: Callable[[], Any]) -> list[Any]:
-        """The results of calls whose order does not matter."""
+        """Make calls that do not depend on each other, several at once, and return their results."""
         return self.for_each(operator.call, calls)
 
     def opened_ahead(self, heads: Mapping[str, int]) -> AbstractContextManager[None]:
-        """A hint that these files will be read within the block, and so many bytes of the start of each.
+        """Fetch ahead the first bytes of files that the block will read. `heads` says how many of each.
 
-        Until it ends, this process may see them as they were when it began.
+        Until the block ends, this process may see the files as they were when it began.
         """
         return nullcontext()
 

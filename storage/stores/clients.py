@@ -1,4 +1,8 @@
-"""Connect to a bucket with the usual credentials, in any process, and explain what goes wrong."""
+"""Connect to a bucket with the usual credentials, in any process, and explain what goes wrong.
+
+No other module imports obstore. This one reloads its native library and reads the text of its errors, neither
+of which is public, so check both before raising its upper bound in pyproject.toml.
+"""
 
 import contextlib
 import errno
@@ -38,18 +42,40 @@ _ROLE_VARIABLES = (
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
 )
 _BAD_CREDENTIALS = re.compile(
-    "InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|InvalidToken|AuthenticationFailed"
+    "InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|InvalidToken|TokenRefreshRequired|AuthenticationFailed"
 )
+_BUSY = re.compile("Throttl|SlowDown|TooMany|LimitExceeded|RequestTimeout|Busy")
+# The refusals that concern one object. Only these can fail a file, and so let `--on-error skip` leave it out.
+_DENIED = ("AccessDenied", "AuthorizationPermissionMismatch", "KMS.AccessDeniedException")
+_UNREADABLE = {
+    "InvalidObjectState": "it is archived, and must be restored first",
+    "BlobArchived": "it is archived, and must be restored first",
+    "KMS.DisabledException": "the key that encrypts it is disabled",
+    "KMS.NotFoundException": "the key that encrypts it is gone",
+}
 
 # By process id. What a child inherits is kept but never touched, as its threads are gone.
 _libraries: dict[int, Any] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
+class RangeIgnoredError(TransientError):
+    """The server answered a request for a range with other bytes."""
+
+
+class UnexplainedError(StorageError):
+    """The server refused a request and gave no reason, as it does for any HEAD request."""
+
+
 def connect(bucket: str) -> Any:
     """This process's obstore client for `scheme://bucket`."""
     settings = tuple(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_", "AZURE_")))
     return _connect(bucket, os.getpid(), settings)
+
+
+def open_writer(client: Any, path: str, **options: Any) -> Any:
+    """Begin an upload, with the copy of obstore that `connect` loaded in this process."""
+    return importlib.import_module("obstore").open_writer(client, path, **options)
 
 
 @functools.cache
@@ -94,7 +120,7 @@ def _load_afresh() -> None:
 
 
 def _aws_options(bucket: str) -> dict[str, Any]:
-    """obstore finds keys in the environment and the machine's role by itself, but not profiles."""
+    """Return the client options of an AWS profile, if one applies. obstore finds keys and roles by itself."""
     if os.environ.get("AWS_ACCESS_KEY_ID") or _is_true("AWS_SKIP_SIGNATURE"):
         return {}
     has_role = any(map(os.environ.get, _ROLE_VARIABLES))
@@ -139,44 +165,68 @@ def _unauthenticated(url: str, cause: str) -> StorageError:
 
 
 @contextlib.contextmanager
-def explained(url: str) -> Iterator[None]:
-    """Raise obstore's errors as a store's. Their own text is left out, as it may quote a signed request."""
+def explained(url: str, *, is_creating: bool = False) -> Iterator[None]:
+    """Raise obstore's errors as a store's. Their own text is left out, as it may quote a signed request.
+
+    obstore calls every conflict "already exists", which is true only of a write that `is_creating` a new key.
+    """
     try:
         yield
     except Exception as error:
         # Classes are compared by name, since each loaded copy of the library has its own.
         if isinstance(error, OSError | ValueError) or type(error).__module__.startswith(("obstore", "pyo3")):
-            raise _explain(url, type(error).__name__, str(error)) from None
+            raise _explain(url, type(error).__name__, str(error), is_creating) from None
         raise
 
 
-def _explain(url: str, kind: str, text: str) -> Exception:
+def _explain(url: str, kind: str, text: str, is_creating: bool) -> Exception:
     bucket = "/".join(url.split("/")[:3])
     status = int(match[1]) if (match := re.search(r"status code: (\d{3})", text)) else None
-    code = match[1] if (match := re.search(r"<Code>(\w+)</Code>", text)) else ""
-    answer = f"HTTP {status} {code}".rstrip()
+    # A request that deletes many keys succeeds, and has a code for each key that was refused.
+    code = match[1] if (match := re.search(r"(?:<Code>|\(code: )([\w.]+)(?:</Code>|\))", text)) else ""
+    answer = f"HTTP {status} {code}".rstrip() if status else code
     if code in ("NoSuchBucket", "ContainerNotFound"):
         return UsageError(f"there is no bucket {bucket}: check its name and the endpoint, or create it")
     if _BAD_CREDENTIALS.fullmatch(code) or status == 401:
         return _unauthenticated(bucket, f"the credentials were refused with {answer}")
     if re.search(r"/latest/api/token|/computeMetadata/|/identity/oauth2/", text):
         return _unauthenticated(bucket, "no credentials were found")
+    if "incorrectly configured region" in text or code == "AuthorizationHeaderMalformed":
+        return StorageError(f"{bucket} is in another region: set AWS_REGION")
+    if code == "RequestTimeTooSkewed":
+        return TransientError(f"{bucket} refuses the time on {os.uname().nodename}: set that machine's clock")
+    if is_creating and kind == "AlreadyExistsError":
+        return FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), url)
+    if is_creating and status == 501:
+        return NotImplementedError(f"{bucket} has no conditional writes")
+    if fault := _fault_of_object(url, kind, text, status, code):
+        return fault
+    if kind in ("InvalidPathError", "ValueError") or re.search("empty path segment|illegal character", text):
+        return StorageError(f"{url} is or holds a name with '//', '..' or a control character: rename it")
+    if re.search(r"non-partial response|Requested \d+\.\.\d+, got", text):
+        return RangeIgnoredError(f"{bucket} ignored a request for a range of {url}: try again")
+    if not answer:
+        return TransientError(f"the connection to {bucket} failed: check the network and the endpoint")
+    if _BUSY.search(code) or status in (None, 408, 409, 429) or (status and status >= 500 and status != 501):
+        return TransientError(f"{bucket} is failing or busy ({answer}): try again later")
+    refusal = StorageError if code else UnexplainedError
+    return refusal(f"the server answered {answer} for {url}: check the bucket's settings and your access")
+
+
+def _fault_of_object(url: str, kind: str, text: str, status: int | None, code: str) -> Exception | None:
+    """Return the error for an answer that concerns this object alone, and None for any other."""
     if kind in ("FileNotFoundError", "NotFoundError") or status == 404:
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
-    if kind == "AlreadyExistsError":
-        return FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), url)
-    if status == 403:
+    if code in _DENIED:
         return PermissionError(errno.EACCES, "access is denied to the credentials in use", url)
+    if code in _UNREADABLE:
+        return OSError(errno.EINVAL, _UNREADABLE[code], url)
+    if "Content-Length Header missing" in text:
+        return OSError(errno.EINVAL, "it is served with no length: store it with no Content-Encoding", url)
     if status == 412:
         return OSError(errno.EINVAL, "it changed while it was being read", url)
     if status == 416:
         return EOFError("the file ends before the bytes that were asked for")
-    if "incorrectly configured region" in text or code == "AuthorizationHeaderMalformed":
-        return StorageError(f"{bucket} is in another region: set AWS_REGION")
-    if kind in ("InvalidPathError", "ValueError") or re.search("empty path segment|illegal character", text):
-        return StorageError(f"{url} is or holds a name with '//', '..' or a control character: rename it")
-    if status is None:
-        return TransientError(f"the connection to {bucket} failed: check the network and the endpoint")
-    if code == "RequestTimeout" or status in (408, 409, 429) or (status >= 500 and status not in (501, 507)):
-        return TransientError(f"{bucket} is failing or busy ({answer}): try again later")
-    return OSError(errno.EINVAL, f"the server answered {answer}", url)
+    if status == 507:
+        return OSError(errno.ENOSPC, f"the server has no room, and answered HTTP 507 {code}".rstrip(), url)
+    return None

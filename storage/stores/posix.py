@@ -20,7 +20,7 @@ _WRITE_BACK_BYTES = 8 << 20
 
 
 class PosixBlob(Blob):
-    """Reads with `pread`, because a mapped file that shrinks kills the process."""
+    """A local file. It is read with `pread`, because a mapped file that shrinks kills the process."""
 
     path: str
 
@@ -57,7 +57,7 @@ class PosixBlob(Blob):
 
 
 class _EagerFile:
-    """Starts the disk on what has been written, so that little is left for `fsync` to wait for."""
+    """A file whose data starts for the disk as it is written, so that `fsync` has little to wait for."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._begun, self._written = file, 0, 0
@@ -72,6 +72,8 @@ class _EagerFile:
 
 
 class PosixStore(Store):
+    """A folder. Each file is written as a hidden draft, flushed, and then given its name."""
+
     def __init__(self, location: str) -> None:
         self.location, self._prefix = location, f"{location.rstrip('/')}/"
 

@@ -18,25 +18,25 @@ if TYPE_CHECKING:
 BLOCK_BYTES = 16 << 10  # The least that a small read fetches.
 _REQUEST_BYTES = 4 << 20
 _WINDOW_BYTES = 32 << 20  # Fetched at once.
-_SPARE_BYTES = 32 << 20
-_TRIAL_BYTES = 16 << 20  # Of gaps, fetched in the hope that a later read will want them.
+_CACHE_BYTES = 32 << 20
+_SPECULATIVE_BYTES = 16 << 20  # Of gaps, fetched in the hope that a later read will want them.
 _LARGEST_GAP = 768 << 10  # Fetching more than this takes longer than another request.
-_SLIGHT = 8  # So many bytes that are wanted may bring one that is not.
+_WANTED_PER_WASTED = 8  # So many bytes that are wanted may bring one that is not.
 _THREADS = 16
 
 Range = tuple[int, int]
 
 
 def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """No thread outlives the call, so that the process may fork afterwards."""
+    """Map a function in threads. None outlives the call, so that the process may fork afterwards."""
     if len(items) < 2:
         return list(map(function, items))
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(function, items))
 
 
-class _Spares:
-    """Blocks that hold bytes which were not asked for. The oldest are dropped first."""
+class _BlockCache:
+    """Keeps fetched blocks that hold more than was asked for. The oldest are dropped first."""
 
     def __init__(self) -> None:
         self._blocks: dict[int, memoryview] = {}
@@ -51,7 +51,7 @@ class _Spares:
             self._blocks[start] = data
             self._nbytes += len(data)
             bisect.insort(self._starts, start)
-            while self._nbytes > _SPARE_BYTES:
+            while self._nbytes > _CACHE_BYTES:
                 self._drop(next(iter(self._blocks)))
 
     def _drop(self, start: int) -> None:
@@ -82,16 +82,16 @@ def _fill(buffer: memoryview, pieces: list[memoryview]) -> memoryview:
     return buffer
 
 
-def _plan(ranges: list[Range], allowance: int) -> tuple[list[Range], int]:
+def _plan_requests(ranges: list[Range], allowance: int) -> tuple[list[Range], int]:
     """The requests that cover sorted ranges, and the bytes of gaps that they cover too.
 
-    Those are the slight gaps, and up to `allowance` bytes of others.
+    They cover each gap that is small beside the range after it, and up to `allowance` bytes of other gaps.
     """
     runs: list[list[int]] = []
     gaps = 0
     for start, stop in ranges:
         gap = start - runs[-1][1] if runs else _LARGEST_GAP + 1
-        cost = gap if gap * _SLIGHT > stop - start else 0
+        cost = gap if gap * _WANTED_PER_WASTED > stop - start else 0
         if gap > _LARGEST_GAP or cost > allowance:
             runs.append([start, stop])
             continue
@@ -107,7 +107,7 @@ def _plan(ranges: list[Range], allowance: int) -> tuple[list[Range], int]:
 
 
 class RemoteBlob(Blob):
-    """Nearby ranges share a request, and the gaps between them are kept.
+    """A file that is read by range requests. Nearby ranges share one, and the gaps between them are kept.
 
     Where the chunks of several arrays alternate, the gaps of one array are thus the reads of the next.
     """
@@ -116,8 +116,8 @@ class RemoteBlob(Blob):
 
     def __init__(self, size: int, head: memoryview, fetch: Callable[[int, int], memoryview]) -> None:
         self.size, self._fetch = size, fetch
-        self._spares = _Spares()
-        self._spares.add(0, head)
+        self._cache = _BlockCache()
+        self._cache.add(0, head)
         self._gap_bytes = self._reused_bytes = 0
         self._last_block = range(len(head))
 
@@ -134,14 +134,14 @@ class RemoteBlob(Blob):
                 yield pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
     def _gather(self, ranges: list[Range]) -> list[list[memoryview]]:
-        """The pieces that make up each range."""
+        """Return the pieces that make up each range, fetching those that are not cached."""
         if (end := max(stop for _, stop in ranges)) > self.size:
             raise EOFError(f"the file ends before byte {end:,}")
-        held = [self._spares.prefix(*wanted) for wanted in ranges]
+        held = [self._cache.prefix(*wanted) for wanted in ranges]
         missing = [(start + _length(head), stop) for (start, stop), head in zip(ranges, held, strict=True)]
         missed = sorted(rest for rest in missing if rest[0] < rest[1])
         # If an earlier read's gaps held some of these ranges, their own gaps have been read already.
-        requests, gaps = _plan(missed, self._allowance() if len(missed) == len(ranges) else 0)
+        requests, gaps = _plan_requests(missed, self._allowance() if len(missed) == len(ranges) else 0)
         self._gap_bytes += gaps
         self._reused_bytes += sum(map(_length, held))
         bodies = concurrently(lambda request: self._fetch(*request), requests)
@@ -152,19 +152,19 @@ class RemoteBlob(Blob):
             return [bodies[n][max(0, start - starts[n]) : stop - starts[n]] for n in numbers if start < stop]
 
         for start, body in zip(starts, bodies, strict=True) if gaps else ():
-            self._spares.add(start, body)
+            self._cache.add(start, body)
         return [head + cut(*rest) for head, rest in zip(held, missing, strict=True)]
 
     def _allowance(self) -> int:
-        """Gaps are fetched for as long as nearly all get used."""
+        """Return how many bytes of gaps the next read may fetch: plenty, while nearly all get used."""
         unused = self._gap_bytes - self._reused_bytes
-        if self._gap_bytes and unused * _SLIGHT <= self._reused_bytes:
-            return _TRIAL_BYTES
-        return max(0, min(self.size // _SLIGHT, _TRIAL_BYTES) - max(0, unused))
+        if self._gap_bytes and unused * _WANTED_PER_WASTED <= self._reused_bytes:
+            return _SPECULATIVE_BYTES
+        return max(0, min(self.size // _WANTED_PER_WASTED, _SPECULATIVE_BYTES) - max(0, unused))
 
     def read_cached(self, buffer: memoryview, offset: int) -> None:
         """Fetch a block around a small read. Blocks grow for as long as the reads stay close together."""
-        held = self._spares.prefix(offset, offset + buffer.nbytes)
+        held = self._cache.prefix(offset, offset + buffer.nbytes)
         buffer, offset = _fill(buffer, held), offset + _length(held)
         last = self._last_block
         is_close = last.start <= offset < last.stop + min(len(last), 4 * BLOCK_BYTES)
@@ -174,7 +174,7 @@ class RemoteBlob(Blob):
         elif buffer.nbytes:
             block = self._fetch(offset, min(offset + max(size, buffer.nbytes), self.size))
             self._last_block = range(offset, offset + len(block))
-            self._spares.add(offset, block)
+            self._cache.add(offset, block)
             buffer[:] = block[: buffer.nbytes]
 
     def stream(self) -> BinaryIO:
@@ -186,7 +186,7 @@ class RemoteBlob(Blob):
         return pa.PythonFile(self.stream(), mode="r")
 
     def close(self) -> None:
-        self._spares = _Spares()
+        self._cache = _BlockCache()
 
 
 class _Stream(io.BufferedIOBase):

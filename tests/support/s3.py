@@ -54,8 +54,9 @@ class S3Server:
         """Set what happens to the next requests, and return the counts since the last call.
 
         A fault is a dict: the first `times` requests with this `method` and `path` fragment get the `status`
-        and `code`; with `after`, once they have taken effect. The counts are `requests`, each method, and
-        the `bytes` of objects sent.
+        and `code`; with `after`, once they have taken effect. `header` narrows it to the requests that
+        have it, and `body` replaces the error. In place of a status, `ignore` names a header that the server
+        overlooks. The counts are `requests`, each method, and the `bytes` of objects sent.
         """
         settings = json.dumps({"delay": delay, "faults": list(faults)}).encode()
         return Counter(json.loads(self.request("POST", _CONTROL, settings)))
@@ -120,10 +121,15 @@ class _Front:
         time.sleep(self._settings["delay"])
         with self._lock:
             method, fault = environ["REQUEST_METHOD"], self._fault(environ)
+            if fault and "ignore" in fault:
+                environ.pop(_variable(fault["ignore"]), None)
+                fault = None
             if not fault or fault.get("after"):
                 response = Response.from_app(self._moto, environ, buffered=True)
             if fault:
-                response = Response(f"<Error><Code>{fault['code']}</Code></Error>", fault["status"])
+                response = Response(
+                    fault.get("body", f"<Error><Code>{fault.get('code')}</Code></Error>"), fault["status"]
+                )
             self._counts.update(["requests", method])
             if method == "GET" and "ETag" in response.headers:
                 self._counts["bytes"] += len(response.data)
@@ -132,10 +138,20 @@ class _Front:
     def _fault(self, environ):
         for fault in self._settings["faults"]:
             is_method = fault.get("method") in (None, environ["REQUEST_METHOD"])
-            if fault["times"] and is_method and fault.get("path", "") in environ["PATH_INFO"]:
+            is_place = fault.get("path", "") in environ["PATH_INFO"]
+            if (
+                fault["times"]
+                and is_method
+                and is_place
+                and _variable(fault.get("header", "Host")) in environ
+            ):
                 fault["times"] -= 1
                 return fault
         return None
+
+
+def _variable(header):
+    return f"HTTP_{header.upper().replace('-', '_')}"
 
 
 def _main():
