@@ -14,6 +14,7 @@ from shardmill.outcomes import raise_if_failed
 from shardmill.report.progress import follow
 from shardmill.storage.errors import StorageError
 from shardmill.storage.stores import absolute
+from shardmill.tasks.jobs.query import Scan, calls_functions
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.units import Outcome, PlanSummary
 from shardmill.tasks.jobs.verdict import Verdict, VerifyRequest
@@ -72,10 +73,10 @@ def run_and_open(spec: JobSpec, *, progress: bool, redis: str | None = None) -> 
 
 
 def _run(spec: JobSpec, *, progress: bool, then_import: str = __name__) -> Outcome:
-    inherits_steps = spec.options.mode in ("append", "sync") and not spec.read.steps
-    needs_functions = _has_functions() and (inherits_steps or spec.read.calls_functions)
+    inherits_steps = spec.options.mode in ("append", "sync") and isinstance(spec.query, Scan)
+    needs_functions = _has_functions() and (inherits_steps or calls_functions(spec.query))
     # Recording steps has loaded NumPy and Arrow, which a fresh process would have to load again.
-    is_loaded = bool(spec.read.steps or spec.read.sides)
+    is_loaded = not isinstance(spec.query, Scan)
     helper = in_fork if needs_functions or (is_loaded and _is_safe_to_fork()) else in_helper
     with helper("shardmill.worker.local:run_locally", spec, Status) as statuses:
         importlib.import_module(then_import)  # While the helper starts, this process would only wait.

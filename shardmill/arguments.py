@@ -11,7 +11,9 @@ from shardmill.storage.errors import UsageError
 from shardmill.storage.records import digest
 from shardmill.storage.stores import absolute
 from shardmill.tasks.jobs.options import ReadOptions, RunOptions, WriteOptions
+from shardmill.tasks.jobs.query import Query, Scan, with_steps
 from shardmill.tasks.jobs.spec import Action, JobSpec, check_name, new_run
+from shardmill.tasks.jobs.steps import Step
 
 Location: TypeAlias = str | os.PathLike[str]
 Inputs: TypeAlias = Location | Iterable[Location]
@@ -23,21 +25,20 @@ _STEP_KEYWORDS = ("set", "where")
 
 def make_spec(action: Action, inputs: Inputs, output: Location, **keywords: Any) -> JobSpec:
     """Check a call's arguments. The keywords are `set`, `where` and the fields of the groups of options."""
-    locations, output = locate(inputs), absolute(output)
-    check_name(output)
-    read, write, options = parse_options(keywords)
-    if action == "merge" and read != ReadOptions():
+    read, steps, write, options = parse_options(keywords)
+    if action == "merge" and (steps or read != ReadOptions()):
         raise UsageError("merge copies rows as they are and takes no read options: use convert")
-    job_id = digest(action, locations, output, read, write)[:12]
+    return spec_of(action, with_steps(Scan(locate(inputs), read), steps), output, write, options)
+
+
+def spec_of(
+    action: Action, query: Query, output: Location, write: WriteOptions, options: RunOptions
+) -> JobSpec:
+    """Make the spec of a new run, whose job's id follows from all that shapes the result."""
+    check_name(output := absolute(output))
+    job_id = digest(action, query, output, write)[:12]
     return JobSpec(
-        id=job_id,
-        run=new_run(),
-        action=action,
-        inputs=locations,
-        output=output,
-        read=read,
-        write=write,
-        options=options,
+        id=job_id, run=new_run(), action=action, query=query, output=output, write=write, options=options
     )
 
 
@@ -59,20 +60,21 @@ def _location(given: Any) -> str:
     return location
 
 
-def parse_options(keywords: dict[str, Any]) -> tuple[ReadOptions, WriteOptions, RunOptions]:
+def parse_options(keywords: dict[str, Any]) -> tuple[ReadOptions, tuple[Step, ...], WriteOptions, RunOptions]:
     given = {name: value for name, value in keywords.items() if value is not None}
     given |= {name: [given[name]] for name in _PATTERN_LISTS if isinstance(given.get(name), str)}
     if isinstance(given.get("shard_size"), str):
         given["shard_size"] = parse_size(given["shard_size"])
     if isinstance(own := given.get("reader_options"), dict):
         given["reader_options"] = {name: _as_text(value) for name, value in own.items()}
+    steps = given.pop("steps", ())  # The command line parses its own, to keep their order.
     if written := [(name, given.pop(name)) for name in list(given) if name in _STEP_KEYWORDS]:
         from shardmill.tasks.query.parse import parse_steps
 
-        given["steps"] = (*given.get("steps", ()), *parse_steps(written))
-    known = [name for group in _OPTION_GROUPS for name in group.__struct_fields__]
+        steps += parse_steps(written)
+    known = [name for group in _OPTION_GROUPS for name in group.__struct_fields__ if name != "revision"]
     if unknown := given.keys() - known:
-        offered = [name for name in (*known, *_STEP_KEYWORDS) if name not in ("steps", "sides")]
+        offered = [*known, *_STEP_KEYWORDS]
         raise UsageError(f"there is no option {min(unknown)!r}: the options are {', '.join(offered)}")
     groups: list[Any] = []
     for group in _OPTION_GROUPS:
@@ -83,7 +85,7 @@ def parse_options(keywords: dict[str, Any]) -> tuple[ReadOptions, WriteOptions, 
         except msgspec.ValidationError as error:
             problem, _, place = str(error).partition(" - at `$.")
             raise UsageError(f"the option {place.rstrip('`')} is wrong: {problem}") from None
-    return groups[0], groups[1], groups[2]
+    return groups[0], steps, groups[1], groups[2]
 
 
 def _as_text(value: Any) -> str:

@@ -141,7 +141,7 @@ class Job:
             if not outcome.failures or spec.action != "convert":
                 return None
             changes["mode"] = "sync" if spec.options.mode == "sync" else "append"  # Adds the skipped files.
-        options = parse_options(msgspec.structs.asdict(spec.options) | changes)[2]
+        options = parse_options(msgspec.structs.asdict(spec.options) | changes)[-1]
         if not outcome and options == spec.options and options.queue:
             return None
         return replace(spec, run=new_run(), options=options)

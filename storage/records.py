@@ -10,7 +10,7 @@ import xxhash
 from shardmill.storage.errors import StorageError
 from shardmill.storage.stores import Store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BOOKKEEPING = "__shardmill__"  # With two underscores, so that other tools' readers pass it over.
 
 T = TypeVar("T")
@@ -40,18 +40,18 @@ def save(store: Store, key: str, record: Any) -> bool:
 
 
 def load(store: Store, key: str, kind: type[T]) -> T:
+    """Read a record. One of an earlier format goes through its type's `from_format_N`, if there is one."""
     decode = msgspec.json.decode if key.endswith(".json") else msgspec.msgpack.decode
     parse: Callable[..., Any] = functools.partial(decode, store.read(key))
     try:
-        if (
-            hasattr(kind, "format_version")
-            and (found := parse(type=_Versioned).format_version) > FORMAT_VERSION
-        ):
+        found = parse(type=_Versioned).format_version if hasattr(kind, "format_version") else FORMAT_VERSION
+        if found > FORMAT_VERSION:
             raise StorageError(
                 f"{store.location}/{key} has format version {found}, and this shardmill reads up to "
                 f"{FORMAT_VERSION}: upgrade shardmill"
             )
-        return parse(type=kind)
+        upgrade = getattr(kind, f"from_format_{found}", None)
+        return upgrade(parse()) if upgrade else parse(type=kind)
     except msgspec.DecodeError as error:
         raise StorageError(f"{store.location}/{key} is damaged ({error}): restore it from a copy") from None
 

@@ -52,7 +52,7 @@ def list_inputs(job: RunState) -> Outcome | None:
     if job.generation == listing.generation:
         if not records.save(job.store, job.own("listing"), listing):
             listing = _listing(job)
-        job.add_round(1, probe.first_probes(job, listing.fresh, listing.read), listing.read, "plan")
+        job.add_round(1, probe.first_probes(job, listing.fresh, listing.query), listing.query, "plan")
     return None
 
 
@@ -64,10 +64,10 @@ def _listing(job: RunState) -> Listing:
 def plan(job: RunState, last: Round) -> Outcome | None:
     listing = _listing(job)
     found: dict[str, Probed] = {}
-    probe.collect(job, probe.first_probes(job, listing.fresh, listing.read), found)
-    sections = probe.section_probes(job, list(found.values()), listing.read)
+    probe.collect(job, probe.first_probes(job, listing.fresh, listing.query), found)
+    sections = probe.section_probes(job, list(found.values()), listing.query)
     if sections and last.number == 1:
-        job.add_round(2, sections, listing.read, "plan")
+        job.add_round(2, sections, listing.query, "plan")
         return None
     probe.collect(job, sections, found)
     made = make_plan(job, listing, list(found.values()))

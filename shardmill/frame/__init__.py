@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from msgspec.structs import replace
-
 from shardmill.arguments import Inputs, locate, parse_options
 from shardmill.frame.frame import Frame
 from shardmill.frame.record import Recording
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.jobs.options import RunOptions, Side, WriteOptions
+from shardmill.tasks.jobs.options import RunOptions, WriteOptions
+from shardmill.tasks.jobs.query import Scan
+from shardmill.tasks.jobs.steps import Step
 from shardmill.tasks.query.expression import Expr, as_expression, col
 from shardmill.tasks.query.functions import register
-from shardmill.tasks.query.nodes import Step, decode_steps
 
 __all__ = ["Expr", "Frame", "batch_function", "col", "constant", "read"]
 
@@ -30,9 +29,8 @@ def read(inputs: Inputs, **options: Any) -> Frame:
         from shardmill.frame.selection import location_and_steps
 
         inputs, first = location_and_steps(inputs)  # type: ignore[arg-type]
-    given = parse_options(options)[0]
-    origin = Side(locate(inputs), replace(given, steps=()))
-    return Frame(Recording(origin, (*first, *decode_steps(given.steps))))
+    given, steps, *_ = parse_options(options)
+    return Frame(Recording(Scan(locate(inputs), given), (*first, *steps)))
 
 
 def constant(value: Any) -> Expr:

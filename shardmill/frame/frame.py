@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 import pyarrow as pa
 
-from shardmill.arguments import Location, make_spec
+from shardmill.arguments import Location, parse_options, spec_of
 from shardmill.frame.record import Combined, Recording
 from shardmill.storage.columns.decode import split_rows
 from shardmill.storage.columns.types import SOURCE_COLUMN, Schema, part_schema
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.jobs.query import Concat, Zip
 from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.jobs.steps import Drop, Map, Rename, Select, Set, Where
 from shardmill.tasks.query.expression import Expr
 from shardmill.tasks.query.functions import BatchFunction, name_of
-from shardmill.tasks.query.nodes import Drop, Map, Rename, Select, Set, Where
 from shardmill.tasks.query.parse import parse
 
 if TYPE_CHECKING:
@@ -142,13 +144,13 @@ class Frame:
         ]
         sides: list[Recording] = []
         for origin, steps in map(_recording_of, frames):
-            is_plain_concat = isinstance(origin, Combined) and origin.how == "concat" and not steps
+            is_plain_concat = isinstance(origin, Combined) and origin.kind is Concat and not steps
             sides += origin.sides if is_plain_concat else [Recording(origin, steps)]  # type: ignore[union-attr]
-        return Frame(Recording(Combined("concat", tuple(sides))))
+        return Frame(Recording(Combined(Concat, tuple(sides))))
 
     def zip(self, other: Frame) -> Frame:
         """Each row beside the same row of a frame of equal length. `_source` stays this frame's."""
-        return Frame(Recording(Combined("zip", (self._recording, _recording_of(other)))))
+        return Frame(Recording(Combined(Zip, (self._recording, _recording_of(other)))))
 
     @property
     def schema(self) -> pa.Schema:
@@ -212,13 +214,15 @@ class Frame:
     def _spec(self, output: Location, options: dict[str, Any]) -> JobSpec:
         if early := options.keys() & set(ReadOptions.__struct_fields__):
             raise UsageError(f"{min(early)} is a read option: give it to shardmill.read")
-        side = self._recording.side()
-        return make_spec("convert", side.inputs, output, **msgspec.structs.asdict(side.read), **options)
+        _, steps, write, run = parse_options(options)
+        return spec_of(
+            "convert", functools.reduce(Recording.then, steps, self._recording).query(), output, write, run
+        )
 
     def _stream(self) -> Stream:
         from shardmill.tasks.planning.streaming import Stream
 
-        return Stream(self._recording.side())
+        return Stream(self._recording.query())
 
 
 def typed_batches(frame: Frame) -> Iterable[tuple[Schema, pa.RecordBatch]]:

@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from shardmill.storage.inputs import some_of
-from shardmill.tasks.jobs.options import ReadOptions, Side
+from shardmill.tasks.jobs.query import Combination, Query, Scan, with_steps
+from shardmill.tasks.jobs.steps import Column, Drop, Map, Node, Rename, Select, Set, Step
 from shardmill.tasks.query.describe import describe_step
 from shardmill.tasks.query.expression import Expr, as_expression, check_lineage, node_of, row_index, unbound
 from shardmill.tasks.query.functions import fingerprint_of
-from shardmill.tasks.query.nodes import (
-    Column,
-    Drop,
-    Map,
-    Node,
-    Rename,
-    Select,
-    Set,
-    Step,
-    Where,
-    encode_steps,
-)
+from shardmill.tasks.query.nodes import as_stored
 
 
 class Combined(NamedTuple):
-    how: Literal["concat", "zip"]
+    kind: type[Combination]
     sides: tuple[Recording, ...]
 
 
 class Recording(NamedTuple):
-    origin: Side | Combined  # A side's own steps are not in its options, but in `steps`.
+    origin: Scan | Combined
     steps: tuple[Step, ...] = ()
 
     def then(self, step: Step) -> Recording:
@@ -54,33 +44,31 @@ class Recording(NamedTuple):
 
     def _lineage(self, count: int) -> tuple[Any, ...]:
         """A column may be used in any frame that began with the steps that made it and chose its rows."""
-        filters = (number for number, step in enumerate(self.steps, 1) if isinstance(step, Where))
+        filters = (number for number, step in enumerate(self.steps, 1) if step.rows != "keeps")
         return (self.origin, *self.steps[: max([count, *filters])])
 
     def _last_change(self, name: str) -> int:
         numbers = range(len(self.steps), 0, -1)
         return next((number for number in numbers if _changes(self.steps[number - 1], name)), 0)
 
-    def side(self) -> Side:
-        """As a job's inputs and read options, with each function's fingerprint as it is now."""
+    def query(self) -> Query:
+        """Return it as a job holds it, with each function's fingerprint as it is now."""
         steps = [
             replace(step, fingerprint=fingerprint_of(step.function)) if isinstance(step, Map) else step
             for step in self.steps
         ]
-        if isinstance(self.origin, Side):
-            inputs, options = self.origin.inputs, self.origin.read
-        else:
-            sides = tuple(side.side() for side in self.origin.sides)
-            inputs = tuple(location for side in sides for location in side.inputs)
-            options = ReadOptions(reader=self.origin.how, sides=sides)
-        return Side(inputs, replace(options, steps=encode_steps(steps)))
+        origin = self.origin
+        base = (
+            origin if isinstance(origin, Scan) else origin.kind(tuple(side.query() for side in origin.sides))
+        )
+        return with_steps(base, as_stored(steps))
 
     def lines(self) -> list[str]:
-        if isinstance(self.origin, Side):
+        if isinstance(self.origin, Scan):
             options = (f"{name}={value!r}" for name, value in msgspec.to_builtins(self.origin.read).items())
             first = [", ".join([f"read {some_of(self.origin.inputs)}", *options])]
         else:
-            first = [self.origin.how]
+            first = [self.origin.kind.__name__.lower()]
             for side in self.origin.sides:
                 first += [f"  {'  ' if number else '- '}{line}" for number, line in enumerate(side.lines())]
         return [*first, *map(describe_step, self.steps)]

@@ -6,8 +6,8 @@ from shardmill.dataset import Dataset
 from shardmill.dataset.table import as_array
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
+from shardmill.tasks.jobs.steps import Select, Step, Where
 from shardmill.tasks.query.expression import Expr, as_expression, col, node_of, row_index
-from shardmill.tasks.query.nodes import Select, Step, Where
 
 
 def location_and_steps(dataset: Dataset) -> tuple[str, list[Step]]:

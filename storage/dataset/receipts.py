@@ -9,7 +9,8 @@ from shardmill.storage.dataset.manifest import Part
 class Receipt(msgspec.Struct, frozen=True):
     shard: str
     basis: str  # A digest of the settings, the row layout and the provisional schema.
-    splits: list[str]  # A digest of each range that was read, with its file's fingerprint.
+    # A digest of each split that was read, with its input's fingerprint. Format 1 gave the stored name.
+    splits: list[str] = msgspec.field(name="pieces")
     part: Part
     schema: Record
     widened_by: str | None  # The file whose values needed a wider schema than the shard was given.

@@ -97,6 +97,4 @@ def format_named(reader: str) -> Format:
 
 
 def open_reader(options: ReadOptions, *, reference: bool = False) -> Reader:
-    if options.steps or options.sides:
-        return pkgutil.resolve_name("shardmill.tasks.query.reader:open_frame")(options, reference=reference)
     return pkgutil.resolve_name(format_named(options.reader or "").reader)(options, reference=reference)

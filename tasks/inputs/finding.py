@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import pkgutil
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -44,8 +43,6 @@ def find_inputs(
 
     Files named outright are always inputs, so that a damaged one fails by name.
     """
-    if options.sides:
-        return pkgutil.resolve_name("shardmill.tasks.query.sides:find_files")(inputs, output, options, known)
     matches = [_expand(location, output, options.reader) for location in inputs]
     namer = _Namer(known, [match.files[0].root for match in matches if match.is_named])
     matches = [

@@ -1,9 +1,11 @@
 """The settings of a job."""
 
 import sys
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
+
+from shardmill.storage.records import FORMAT_VERSION
 
 
 class ReadOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -17,24 +19,12 @@ class ReadOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
     nest: bool = False
     raw: bool = False
     reader_options: dict[str, str] = {}  # One reader's own, such as a CSV delimiter.
-    steps: tuple[dict[str, Any], ...] = ()  # A frame's, as JSON: only a job that has some loads their types.
-    sides: tuple["Side", ...] = ()  # What the readers "concat" and "zip" combine.
+    # The stored format version whose rules read the files. A dataset keeps the one that it began with.
+    revision: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
         # msgspec leaves out a default only if it is that very object, and equal options must have one digest.
         msgspec.structs.force_setattr(self, "rows", sys.intern(self.rows))
-
-    @property
-    def calls_functions(self) -> bool:
-        is_own = any(step.get("type") == "map" for step in self.steps)
-        return is_own or any(side.read.calls_functions for side in self.sides)
-
-
-class Side(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Inputs that are read in their own way."""
-
-    inputs: tuple[str, ...]
-    read: ReadOptions
 
 
 class WriteOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

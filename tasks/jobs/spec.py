@@ -3,13 +3,14 @@
 import os
 import re
 import time
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
 from shardmill.storage.errors import UsageError
 from shardmill.storage.records import FORMAT_VERSION
-from shardmill.tasks.jobs.options import ReadOptions, RunOptions, WriteOptions
+from shardmill.tasks.jobs.options import RunOptions, WriteOptions
+from shardmill.tasks.jobs.query import Query, from_format_1, inputs_of
 
 Action: TypeAlias = Literal["convert", "inspect", "merge"]
 
@@ -19,11 +20,19 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     id: str  # The same whenever the inputs, the output and the settings that change the result are.
     run: str  # New at each start, and sorts by time. A new run lists the inputs again and retries failures.
     action: Action
-    inputs: tuple[str, ...]
+    query: Query
     output: str
-    read: ReadOptions
     write: WriteOptions
     options: RunOptions
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return inputs_of(self.query)
+
+    @classmethod
+    def from_format_1(cls, fields: dict[str, Any]) -> "JobSpec":
+        query = from_format_1(tuple(fields["inputs"]), fields["read"])
+        return msgspec.convert(fields | {"query": query, "format_version": FORMAT_VERSION}, cls)
 
 
 def new_run() -> str:

@@ -178,7 +178,7 @@ class RunState:
         with self.store.open(unit.table) as blob:
             return msgspec.msgpack.decode(blob.read(unit.offset, unit.size), type=kind)
 
-    def shared(self, table: str, kind: type[T]) -> T:
+    def shared(self, table: str, kind: Any) -> Any:
         if self._shared[0] != table:
             self._shared = table, records.load(self.store, f"{table}.shared", kind)
         return self._shared[1]

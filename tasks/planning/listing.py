@@ -12,7 +12,8 @@ from shardmill.storage.dataset.manifest import (
 from shardmill.storage.errors import StorageError, TransientError, UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.storage.stores import open_store
-from shardmill.tasks.jobs.options import ReadOptions, WriteOptions
+from shardmill.tasks.jobs.options import WriteOptions
+from shardmill.tasks.jobs.query import Query
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.readers.stored import StoredDataset
 
@@ -22,7 +23,7 @@ _DEFAULT_COMPRESSION = {"arrow": "none", "parquet": "zstd"}
 class Listing(msgspec.Struct, frozen=True):
     generation: int  # The one to commit.
     change: str  # The same for two runs only if either one's commit will do for both.
-    read: ReadOptions  # With the reader settled.
+    query: Query  # As the dataset stores it: with its reader named and, if linear, without its inputs.
     encoding: Encoding
     fresh: list[InputFile] = []  # To be read. Each replaces any carried file of its name.
     gone: list[str] = []  # StoredDataset files whose rows are dropped.
@@ -63,15 +64,15 @@ def choose_encoding(write: WriteOptions, inherited: Encoding | None = None) -> E
     return Encoding(format, compression, write.tensors or (inherited.tensors if inherited else "arrow"))
 
 
-def refuse_changes(spec: JobSpec, *pairs: tuple[msgspec.Struct, msgspec.Struct]) -> None:
-    changes = [
-        "the frame's steps, or a function among them, have changed"
-        if name in ("steps", "sides")
-        else f"{name} was {getattr(old, name)!r} and is now {getattr(new, name)!r}"
-        for old, new in pairs
+def changed_fields(old: msgspec.Struct, new: msgspec.Struct) -> list[str]:
+    return [
+        f"{name} was {getattr(old, name)!r} and is now {getattr(new, name)!r}"
         for name in old.__struct_fields__
         if getattr(old, name) != getattr(new, name)
     ]
+
+
+def refuse_changes(spec: JobSpec, changes: list[str]) -> None:
     if changes:
         raise UsageError(
             f"{spec.output} already holds a dataset with other settings ({'; '.join(changes)}): "

@@ -11,11 +11,14 @@ from shardmill.storage.inputs import some_of
 from shardmill.storage.records import digest
 from shardmill.storage.stores import open_store
 from shardmill.tasks.inputs.finding import common_root
-from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.jobs.query import (
+    Scan,
+)
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.planning.listing import (
     Listing,
     carry_dataset,
+    changed_fields,
     choose_encoding,
     next_generation,
     refuse_changes,
@@ -31,7 +34,9 @@ def list_datasets(spec: JobSpec, manifest: Manifest | None) -> Listing | Manifes
     carried = [carry_dataset(location, load_manifest(open_store(location))) for location in spec.inputs]
     if manifest and mode == "append":
         existing = msgspec.structs.replace(carry_dataset(spec.output, manifest), stays=True)
-        refuse_changes(spec, (manifest.encoding, choose_encoding(spec.write, manifest.encoding)))
+        refuse_changes(
+            spec, changed_fields(manifest.encoding, choose_encoding(spec.write, manifest.encoding))
+        )
         held = _sources(existing).items()
         carried = [existing, *(dataset for dataset in carried if not _sources(dataset).items() <= held)]
         if len(carried) == 1:
@@ -51,7 +56,7 @@ def list_datasets(spec: JobSpec, manifest: Manifest | None) -> Listing | Manifes
     return Listing(
         next_generation(manifest),
         change,
-        ReadOptions(),
+        Scan(),
         encoding,
         carried=_tell_apart(carried),
         shard_size=size or (carried[0].catalog.shard_size if carried[0].stays else None),

@@ -2,25 +2,38 @@
 
 from os.path import realpath
 
-import msgspec
-
 from shardmill.storage.dataset.commit import INTENTS, recover
 from shardmill.storage.dataset.manifest import DATA, Manifest, generations
-from shardmill.storage.errors import StorageError, UsageError
+from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.storage.records import digest
 from shardmill.storage.stores import Store
-from shardmill.tasks.inputs.finding import find_inputs, name_collision
+from shardmill.tasks.inputs.finding import name_collision
 from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.jobs.query import (
+    Query,
+    Scan,
+    inputs_of,
+    is_linear,
+    map_scans,
+    reader_name,
+    scans_in,
+    stored_query,
+    with_inputs,
+    with_options,
+    with_reader,
+)
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.planning.listing import (
     Listing,
     carry_dataset,
+    changed_fields,
     choose_encoding,
     next_generation,
     refuse_changes,
 )
 from shardmill.tasks.planning.merging import list_datasets
+from shardmill.tasks.query.opening import find_query_inputs
 from shardmill.tasks.readers.stored import StoredDataset
 
 
@@ -35,9 +48,9 @@ def make_listing(spec: JobSpec, store: Store) -> Listing | Manifest:
         return list_datasets(spec, manifest)
     if manifest and mode != "overwrite":
         return _list_changes(spec, carry_dataset(spec.output, manifest))
-    choice = find_inputs(spec.inputs, spec.output, spec.read)
-    read, encoding = msgspec.structs.replace(spec.read, reader=choice.reader), choose_encoding(spec.write)
-    change = digest(read, encoding, choice.files)
+    choice = find_query_inputs(spec.query, spec.output)
+    query, encoding = with_inputs(with_reader(spec.query, choice.reader), ()), choose_encoding(spec.write)
+    change = digest(query, encoding, choice.files)
     if was_committing and manifest and manifest.change == change:
         catalog = carry_dataset(spec.output, manifest).catalog
         if not catalog.skipped and catalog.shard_size == spec.options.shard_size:
@@ -45,7 +58,7 @@ def make_listing(spec: JobSpec, store: Store) -> Listing | Manifest:
     return Listing(
         next_generation(manifest),
         change,
-        read,
+        query,
         encoding,
         choice.files,
         passed_over=[file.name for file in choice.passed_over],
@@ -67,11 +80,11 @@ def current_manifest(store: Store) -> Manifest | None:
 
 def _list_changes(spec: JobSpec, existing: StoredDataset) -> Listing | Manifest:
     catalog, mode = existing.catalog, spec.options.mode
-    read = _same_settings(spec, existing)
+    query = _same_settings(spec, existing)
     held = {file.name: file for file in catalog.files}
     if mode == "create":
         held |= {skipped.file.name: skipped.file for skipped in catalog.skipped}
-    choice = find_inputs(spec.inputs, spec.output, read, held.values())
+    choice = find_query_inputs(with_inputs(query, spec.inputs), spec.output, held.values())
     fresh = [file for file in choice.files if file.name not in held or not _is_same(held[file.name], file)]
     changed = [file for file in fresh if file.name in held]
     skipped, stale = {entry.file.name for entry in catalog.skipped}, {file.name for file in fresh}
@@ -98,7 +111,7 @@ def _list_changes(spec: JobSpec, existing: StoredDataset) -> Listing | Manifest:
     return Listing(
         next_generation(existing.manifest),
         digest(fresh, gone, moved),
-        read,
+        query,
         existing.manifest.encoding,
         fresh,
         gone,
@@ -116,21 +129,31 @@ def _is_same(held: InputFile, found: InputFile) -> bool:
     return held.root == found.root or held.has_changed() or realpath(held.root) == realpath(found.root)
 
 
-def _same_settings(spec: JobSpec, existing: StoredDataset) -> ReadOptions:
-    """The dataset's read options. A job that extends it may leave out its settings, but not change them."""
+def _same_settings(spec: JobSpec, existing: StoredDataset) -> Query:
+    """Return the dataset's query. A job that extends it may leave out its settings, but not change them."""
     if existing.catalog.origin is None:
         raise UsageError(
             f"{spec.output} holds rows that were not all read in one way, so files cannot join it: "
             "convert them to another output and merge the two, or use --mode overwrite"
         )
-    try:
-        stored = msgspec.convert(existing.catalog.origin.options, ReadOptions)
-    except msgspec.ValidationError as error:
-        raise StorageError(f"{spec.output} was made by a later shardmill ({error}): upgrade") from None
-    inherits = spec.options.mode != "create"
-    read = msgspec.structs.replace(spec.read, reader=spec.read.reader or stored.reader)
-    if inherits and read == ReadOptions(reader=stored.reader):
-        read = stored
-    encoding = choose_encoding(spec.write, existing.manifest.encoding if inherits else None)
-    refuse_changes(spec, (stored, read), (existing.manifest.encoding, encoding))
+    stored, inherits = stored_query(existing.catalog.origin.options), spec.options.mode != "create"
+    first = scans_in(stored)[0].read
+    asked = with_options(with_reader(with_inputs(spec.query, ()), first.reader), revision=first.revision)
+    if inherits and asked == Scan((), ReadOptions(reader=first.reader, revision=first.revision)):
+        if inputs_of(with_inputs(stored, spec.inputs)) != spec.inputs:
+            raise UsageError(
+                f"{spec.output} combines several frames, so only the same {reader_name(stored)} can extend it"
+            )
+        asked = stored
+    held = existing.manifest.encoding
+    encoding = choose_encoding(spec.write, held if inherits else None)
+    refuse_changes(spec, [*_query_changes(stored, asked), *changed_fields(held, encoding)])
     return stored
+
+
+def _query_changes(old: Query, new: Query) -> list[str]:
+    changes = []
+    if is_linear(old) and is_linear(new):
+        changes = changed_fields(scans_in(old)[0].read, scans_in(new)[0].read)
+        old, new = (map_scans(query, lambda _: Scan()) for query in (old, new))
+    return changes + ["the frame's steps, or a function among them, have changed"] * (old != new)

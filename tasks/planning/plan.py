@@ -17,7 +17,7 @@ from shardmill.storage.dataset.manifest import Origin, Part
 from shardmill.storage.dataset.receipts import Receipt
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import Failure, some_of
-from shardmill.tasks.formats import open_reader
+from shardmill.tasks.jobs.query import Scan, reader_name, stored_query
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import PlanSummary, Role, Unit
 from shardmill.tasks.planning import kept_rows
@@ -35,6 +35,7 @@ from shardmill.tasks.planning.shards import (
     pack,
     weight,
 )
+from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.readers.base import Layout, Probed, Reader
 from shardmill.tasks.readers.stored import StoredForm, select
 
@@ -62,7 +63,7 @@ class _Cuts(NamedTuple):
 
 def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
     """Files that turn out not to fit are recorded as failures of the run, and have no say."""
-    reader = open_reader(listing.read) if listing.fresh else None
+    reader = open_query(listing.query) if listing.fresh else None
     settle = reader.settle if reader else None
     origins = [dataset.catalog.origin for dataset in listing.carried]
     origin = origins[0] if origins and all(_same_origin(origins[0], other) for other in origins) else None
@@ -81,13 +82,13 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
     _check_limits(job, listing, probed, size, receipts)
     if reader and probed:
         layout = reader.arrange(probed, layout)
-        origin = Origin(_plain(listing.read), _plain(layout))
+        origin = Origin(_plain(listing.query), _plain(layout))
     layout = layout or Layout("Rows are copied as they are." if origins else "No file could be read.")
     cuts = _cut_files(job, reader, probed, layout, size, bool(fixed)) if reader else _Cuts({}, {})
     while True:
         provisional, conflicts = agree(fixed, cuts.claims, settle)
         if not conflicts:
-            basis = records.digest(listing.read, layout.decision, provisional, listing.encoding)
+            basis = records.digest(listing.query, layout.decision, provisional, listing.encoding)
             done = ReceiptIndex([receipt for receipt in receipts if receipt.basis == basis])
             slots = list(_slots(job, listing, cuts))
             shards = list(_shards(slots, size, done))
@@ -101,7 +102,7 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
         from shardmill.storage.dataset.parquet import check_types
 
         check_types(arrow_schema(schema))
-    shard_plan = ShardPlan(basis, listing.read, layout.decision, schema, listing.encoding, forms)
+    shard_plan = ShardPlan(basis, listing.query, layout.decision, schema, listing.encoding, forms)
     order, work = _assign(shards, shard_plan, job.spec.output, done)
     return Plan(
         shard_plan, origin, order, work, _summarise(job, listing, layout, schema, [unit for unit, _ in work])
@@ -115,7 +116,10 @@ def _plain(record: msgspec.Struct) -> dict[str, object]:
 def _same_origin(first: Origin | None, other: Origin | None) -> bool:
     if first is None or other is None:
         return False
-    return first.options == other.options and first.layout["decision"] == other.layout["decision"]
+    return (
+        stored_query(first.options) == stored_query(other.options)
+        and first.layout["decision"] == other.layout["decision"]
+    )
 
 
 def _shard_size(job: RunState, listing: Listing, probed: list[Probed]) -> int:
@@ -138,7 +142,7 @@ def _check_limits(
     if job.spec.action == "merge":
         nbytes = sum(dataset.manifest.nbytes for dataset in listing.carried)
     # Compression, or a step that filters, leaves the output's size unknown.
-    is_known = listing.encoding.compression == "none" and not (listing.read.steps or listing.read.sides)
+    is_known = listing.encoding.compression == "none" and isinstance(listing.query, Scan)
     if job.spec.action != "inspect" and is_known:
         check_free_space(job.spec.output, nbytes - sum(receipt.part.file.nbytes for receipt in receipts))
     check_shard_count(nbytes, size)
@@ -256,14 +260,12 @@ def _summarise(
     noted = {role.name: role.note for role in layout.roles if role.role == "column"}
     roles = [Role(name, "column", str(kind), noted.get(name, "")) for name, kind in schema.fields]
     roles = roles or [role for role in layout.roles if role.role == "column"]  # Every file has failed.
-    notes = list(layout.notes)
+    reader, notes = reader_name(listing.query), list(layout.notes)
     if listing.passed_over:
-        notes.append(
-            f"Passed over, as they are not {listing.read.reader} files: {some_of(listing.passed_over)}."
-        )
+        notes.append(f"Passed over, as they are not {reader} files: {some_of(listing.passed_over)}.")
     counts = [unit.rows for unit in units]
     return PlanSummary(
-        reader=listing.read.reader or "",
+        reader=reader,
         sentence=layout.sentence,
         roles=roles + [role for role in layout.roles if role.role != "column"],
         notes=notes,

@@ -7,12 +7,12 @@ import msgspec
 
 from shardmill.storage import records
 from shardmill.storage.inputs import Failure, InputFile, some_of
-from shardmill.tasks.formats import open_reader
 from shardmill.tasks.inputs.prefetch import fetching_ahead
 from shardmill.tasks.jobs.faults import Watcher, blame
-from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.jobs.query import Query
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import Unit
+from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.readers.base import Probe, Probed
 
 _MOST_FILES_IN_A_UNIT = 256
@@ -27,20 +27,20 @@ class Target(msgspec.Struct, array_like=True):
 Work = list[tuple[Unit, list[Target]]]
 
 
-def first_probes(job: RunState, files: Sequence[InputFile], options: ReadOptions) -> Work:
+def first_probes(job: RunState, files: Sequence[InputFile], query: Query) -> Work:
     count = min(_MOST_FILES_IN_A_UNIT, max(1, math.ceil(len(files) / _FEWEST_UNITS)))
     batches = [
         [Target(file) for file in files[start : start + count]] for start in range(0, len(files), count)
     ]
-    return _units(job, batches, options)
+    return _units(job, batches, query)
 
 
-def section_probes(job: RunState, files: Sequence[Probed], options: ReadOptions) -> Work:
+def section_probes(job: RunState, files: Sequence[Probed], query: Query) -> Work:
     batches = [[Target(file, section)] for file, probes in files for section in probes[0].sections]
-    return _units(job, batches, options) if batches else []
+    return _units(job, batches, query) if batches else []
 
 
-def _units(job: RunState, batches: list[list[Target]], options: ReadOptions) -> Work:
+def _units(job: RunState, batches: list[list[Target]], query: Query) -> Work:
     # What failed may have been mended outside the file, by installing a filter, so it is probed anew.
     suspects = job.failed_before()
     work = []
@@ -48,12 +48,12 @@ def _units(job: RunState, batches: list[list[Target]], options: ReadOptions) -> 
         names = [target.file.name for target in batch]
         salt = "" if suspects.isdisjoint(names) else job.spec.run
         nbytes = sum(target.file.size for target in batch)
-        work.append((Unit("probe", records.digest(options, batch) + salt, some_of(names, 1), nbytes), batch))
+        work.append((Unit("probe", records.digest(query, batch) + salt, some_of(names, 1), nbytes), batch))
     return work
 
 
 def probe_files(job: RunState, unit: Unit, watcher: Watcher) -> None:
-    reader = open_reader(job.shared(unit.table, ReadOptions))
+    reader = open_query(job.shared(unit.table, Query))
     given_up = {failure.file for failure in job.failures_of(unit.id)}
     probes: dict[str, Probe] = {}
     failures: list[Failure] = []

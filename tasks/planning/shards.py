@@ -10,7 +10,7 @@ from shardmill.storage.columns.types import Record
 from shardmill.storage.dataset.manifest import Encoding, Span
 from shardmill.storage.dataset.receipts import Receipt
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.jobs.query import Query
 from shardmill.tasks.readers.base import Split
 from shardmill.tasks.readers.stored import StoredForm, StoredSplit
 
@@ -39,7 +39,7 @@ class ShardPlan(msgspec.Struct, frozen=True):
     """What all the shards of a plan share."""
 
     basis: str
-    read: ReadOptions
+    query: Query
     decision: bytes
     schema: Record
     encoding: Encoding

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import msgspec
 import pyarrow as pa
 
 from shardmill.storage.columns.batches import batch_of
@@ -11,12 +10,14 @@ from shardmill.storage.columns.types import SOURCE_COLUMN, Schema
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.formats import open_reader
-from shardmill.tasks.inputs.finding import find_inputs
-from shardmill.tasks.jobs.options import Side
+from shardmill.tasks.jobs.query import (
+    Query,
+    with_reader,
+)
 from shardmill.tasks.planning.schema import FilesBySchema, agree, check_columns
 from shardmill.tasks.planning.shards import LARGEST_SHARD
 from shardmill.tasks.query.lazy_columns import source_column
+from shardmill.tasks.query.opening import find_query_inputs, open_query
 from shardmill.tasks.query.operands import null_column
 from shardmill.tasks.query.reader import has_rows, raising_faults_of
 from shardmill.tasks.readers.base import Cut, Probed, Reading, Rows
@@ -25,9 +26,9 @@ from shardmill.tasks.readers.base import Cut, Probed, Reading, Rows
 class Stream:
     """Reads the metadata of every file at once, so that a wrong frame fails before its first row."""
 
-    def __init__(self, frame: Side) -> None:
-        choice = find_inputs(frame.inputs, "", frame.read)
-        self._reader = open_reader(msgspec.structs.replace(frame.read, reader=choice.reader))
+    def __init__(self, query: Query) -> None:
+        choice = find_query_inputs(query, "")
+        self._reader = open_query(with_reader(query, choice.reader))
         files = [self._probe(file) for file in choice.files]
         self._decision = self._reader.arrange(files, None).decision
         self._cuts = [(probed.file, self._cut(probed)) for probed in files]

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.query.sides import Combination, inner, joined_layout, outer_name, renamed, via
+from shardmill.tasks.query.sides import CombinedReader, inner, joined_layout, outer_name, renamed, via
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading, Rows, Split
 
 
@@ -23,9 +23,9 @@ def _decision_for(file: InputFile, decision: bytes) -> bytes:
     return layout.decision
 
 
-class ConcatReader(Combination):
+class ConcatReader(CombinedReader):
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
-        before = _layouts(earlier.decision) if earlier else [None] * len(self.options.sides)
+        before = _layouts(earlier.decision) if earlier else [None] * len(self.sides)
         layouts = [
             self.arrange_side(side, layout) if side else layout
             for side, layout in zip(self.by_side(files), before, strict=True)

@@ -5,19 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.tasks.query.nodes import (
-    Column,
-    Drop,
-    Literal,
-    Map,
-    Node,
-    Rename,
-    Select,
-    Set,
-    Step,
-    Where,
-    literal_value,
-)
+from shardmill.tasks.jobs.steps import Column, Drop, Literal, Map, Node, Rename, Select, Set, Step, Where
+from shardmill.tasks.query.nodes import literal_value
 
 SYMBOLS = {
     "add": "+",

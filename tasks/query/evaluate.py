@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns.arrays import Integers
+from shardmill.tasks.jobs.steps import Call, Literal, Node
 from shardmill.tasks.query.describe import describe
 from shardmill.tasks.query.jagged import Jagged, by_shape, scatter
-from shardmill.tasks.query.nodes import Call, Literal, Node, StepError, literal_value
+from shardmill.tasks.query.nodes import StepError, literal_value
 from shardmill.tasks.query.operands import repeated, take_value
 from shardmill.tasks.query.operations import OPERATIONS
 from shardmill.tasks.query.operations.base import NULL, Uneven, Value

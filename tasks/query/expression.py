@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from shardmill.storage.errors import UsageError
+from shardmill.tasks.jobs.steps import Call, Column, Literal, Node
 from shardmill.tasks.query.describe import describe
-from shardmill.tasks.query.nodes import MAX_DEPTH, MAX_NODES, Call, Column, Literal, Node, literal
+from shardmill.tasks.query.nodes import MAX_DEPTH, MAX_NODES, literal
 from shardmill.tasks.query.operations import OPERATIONS
 from shardmill.tasks.query.spellings import ALIASES, CLIP_KEYWORDS, FRAME_REMEDIES, METHODS, REMEDIES
 

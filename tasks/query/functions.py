@@ -18,7 +18,8 @@ from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.values import as_numpy, from_column, is_arrow, is_from
 from shardmill.tasks.jobs.faults import is_transient
-from shardmill.tasks.query.nodes import Map, StepError
+from shardmill.tasks.jobs.steps import Map
+from shardmill.tasks.query.nodes import StepError
 
 if TYPE_CHECKING:
     from shardmill.tasks.query.fingerprint import Fingerprinter

@@ -1,17 +1,18 @@
-"""Expressions and steps as immutable records that serialise to JSON."""
+"""Look into the records of steps and expressions, and make those of constants."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import InputError, UsageError
+from shardmill.tasks.jobs.steps import Call, Column, Literal, Node, Rename, Set, Step, Where
 
 MAX_DEPTH = 128
 MAX_NODES = 10_000
@@ -26,82 +27,11 @@ class StepError(InputError):
     """A step cannot be applied to these rows."""
 
 
-class _Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, tag=str.lower):
-    pass
-
-
-class Column(_Record, frozen=True):
-    name: str
-    after: int | None = None  # As it was after this many steps, if a later one has changed it.
-
-
-class Literal(_Record, frozen=True, cache_hash=True):
-    """A Python value, which adapts to the other operand's dtype, or with a `shape` a NumPy one."""
-
-    dtype: str
-    values: tuple[bool | int | float | str, ...]  # What JSON has no exact number for is text.
-    shape: tuple[int, ...] | None = None
-
-
-class Call(_Record, frozen=True):
-    function: str
-    operands: tuple[Node, ...] = ()
-    options: dict[str, Any] = {}
-
-
-Node: TypeAlias = Column | Literal | Call
-
-
-class Set(_Record, frozen=True):
-    name: str
-    value: Node
-
-
-class Where(_Record, frozen=True):
-    condition: Node
-
-
-class Select(_Record, frozen=True):
-    names: tuple[str, ...]
-
-
-class Drop(_Record, frozen=True):
-    names: tuple[str, ...]
-
-
-class Rename(_Record, frozen=True):
-    names: dict[str, str]
-
-
-class Map(_Record, frozen=True):
-    """A registered batch function. Its code stays where it is: the fingerprint only tells if that changed."""
-
-    function: str
-    fingerprint: str = ""
-    names: tuple[str, ...] | None = None  # The columns that it is given, if not all.
-    arguments: dict[str, Any] = {}
-
-
-Step: TypeAlias = Set | Where | Select | Drop | Rename | Map
-
-
-def encode_steps(steps: Sequence[Step]) -> tuple[dict[str, Any], ...]:
-    """As `ReadOptions` holds them, and equal to what reading them back from a catalog gives."""
+def as_stored(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Return the steps as reading them back from a catalog would, so that the two compare equal."""
     if len(steps) > MAX_STEPS:
         raise UsageError(f"a frame may have up to {MAX_STEPS:,} steps: do some in a batch function")
-    return tuple(msgspec.json.decode(msgspec.json.encode(steps)))
-
-
-def decode_steps(steps: Sequence[dict[str, Any]]) -> tuple[Step, ...]:
-    return _decode_steps(msgspec.json.encode(steps))
-
-
-@functools.lru_cache(maxsize=16)
-def _decode_steps(encoded: bytes) -> tuple[Step, ...]:
-    try:
-        return msgspec.json.decode(encoded, type=tuple[Step, ...])
-    except msgspec.ValidationError as error:
-        raise UsageError(f"the steps are not those of a frame ({error}): record them with sm.read") from None
+    return msgspec.json.decode(msgspec.json.encode(steps), type=tuple[Step, ...])
 
 
 def columns_in(step: Step) -> Iterator[Column]:

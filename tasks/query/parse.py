@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from shardmill.storage.errors import UsageError
+from shardmill.tasks.jobs.steps import Map, Node, Set, Step, Where
 from shardmill.tasks.query.expression import Expr, as_expression, call, col, node_of, row_index, unbound
-from shardmill.tasks.query.nodes import MAX_DEPTH, Map, Node, Set, Step, Where, encode_steps
+from shardmill.tasks.query.nodes import MAX_DEPTH, as_stored
 
 MAX_CHARACTERS = 100_000
 
@@ -50,9 +51,9 @@ _MODULES = {f"{top}{sub}" for top in ("np", "numpy") for sub in ("", ".fft", ".l
 _CONSTANTS = {"pi": np.pi, "e": np.e, "inf": np.inf, "nan": np.nan, "newaxis": None}
 
 
-def parse_steps(written: Iterable[tuple[str, Any]]) -> tuple[dict[str, Any], ...]:
+def parse_steps(written: Iterable[tuple[str, Any]]) -> tuple[Step, ...]:
     """From options by name, in order. Each has one item or a list of them, or for `set` a mapping."""
-    return encode_steps([step for keyword, given in written for step in _steps(keyword, given)])
+    return as_stored([step for keyword, given in written for step in _steps(keyword, given)])
 
 
 def _steps(keyword: str, given: Any) -> list[Step]:

@@ -1,4 +1,4 @@
-"""The source that replays a frame's steps on the rows of another source."""
+"""The reader that replays a frame's steps on the rows of another reader."""
 
 import contextlib
 import functools
@@ -10,15 +10,15 @@ from msgspec.structs import replace
 from shardmill.storage.columns.types import Record, Schema, Type
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import Failure, InputFile
-from shardmill.tasks.formats import open_reader
 from shardmill.tasks.jobs.faults import blame
 from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.jobs.steps import Select, Step
 from shardmill.tasks.query import analysis
 from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES, Analysis, Needs, Numbered, row_bytes
 from shardmill.tasks.query.describe import describe_step
 from shardmill.tasks.query.drift import DriftCheck
 from shardmill.tasks.query.evaluate import NeedsRows
-from shardmill.tasks.query.nodes import Select, StepError, Where, calls_in, decode_steps, input_columns
+from shardmill.tasks.query.nodes import StepError, calls_in, input_columns
 from shardmill.tasks.query.replay import Program, Replay
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probe, Probed, Reader, Reading, Rows, Split
 
@@ -45,24 +45,11 @@ def _decode_decision(decision: bytes) -> _Decision:
     return msgspec.msgpack.decode(decision, type=_Decision)
 
 
-def open_frame(options: ReadOptions, *, reference: bool = False) -> Reader:
-    if options.steps:
-        return FrameReader(options, reference=reference)
-    if options.reader == "zip":
-        from shardmill.tasks.query.zip import ZipReader
-
-        return ZipReader(options, reference=reference)
-    from shardmill.tasks.query.concat import ConcatReader
-
-    return ConcatReader(options, reference=reference)
-
-
 class FrameReader(Reader):
-    def __init__(self, options: ReadOptions, *, reference: bool = False) -> None:
-        super().__init__(replace(options, reader_options={}), reference=reference)
-        self._inner = open_reader(replace(options, steps=()), reference=reference)
-        self._steps = decode_steps(options.steps)
-        self._filters = any(isinstance(step, Where) for step in self._steps)
+    def __init__(self, inner: Reader, steps: tuple[Step, ...]) -> None:
+        super().__init__(ReadOptions(), reference=inner.reference)
+        self._inner, self._steps = inner, steps
+        self._filters = any(step.rows == "drops" for step in steps)
         self._analyses: dict[Schema, Analysis] = {}
         self._misfits: dict[Schema, StepError] = {}
         self._samples: dict[tuple[str, ...], list[Analysis]] = {}

@@ -11,25 +11,13 @@ from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Type
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import some_of
+from shardmill.tasks.jobs.steps import Call, Column, Drop, Map, Node, Rename, Select, Set, Step, Where
 from shardmill.tasks.query.describe import column_text, describe, describe_step
 from shardmill.tasks.query.evaluate import FAULTS, NeedsRows, SizeCheck, evaluate
 from shardmill.tasks.query.expression import suggest
 from shardmill.tasks.query.functions import apply_function
 from shardmill.tasks.query.lazy_columns import Cells, KeptRows, source_column
-from shardmill.tasks.query.nodes import (
-    Call,
-    Column,
-    Drop,
-    Map,
-    Node,
-    Rename,
-    Select,
-    Set,
-    Step,
-    StepError,
-    Where,
-    columns_in,
-)
+from shardmill.tasks.query.nodes import StepError, columns_in
 from shardmill.tasks.query.operands import field_of, null_column
 from shardmill.tasks.query.operations.base import Value
 from shardmill.tasks.readers.base import Rows

@@ -1,30 +1,20 @@
 """What `concat` and `zip` share: several inputs in one job, each read in its own way."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from shardmill.storage.columns.types import Type
-from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, SideInput
-from shardmill.tasks.formats import open_reader
 from shardmill.tasks.formats.dataset import load_dataset
-from shardmill.tasks.inputs.finding import Choice, common_root, find_inputs
+from shardmill.tasks.inputs.finding import Choice, common_root
 from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.jobs.query import Query, with_reader
 from shardmill.tasks.readers.base import Constant, Layout, Probe, Probed, Reader, Rows
 
 
-def find_files(
-    inputs: Sequence[str], output: str, options: ReadOptions, known: Iterable[InputFile]
-) -> Choice:
-    """Files are named from the folder above all sides. A name that is taken gets a mark, as in `a.h5#2`."""
-    if list(inputs) != [location for side in options.sides for location in side.inputs]:
-        raise UsageError(f"{output} combines several frames, so only the same {options.reader} can extend it")
-    held = [file.via for file in known if file.via]
-    choices = [
-        find_inputs(side.inputs, output, side.read, [via.file for via in held if via.side == number])
-        for number, side in enumerate(options.sides)
-    ]
+def join_choices(name: str, choices: Sequence[Choice]) -> Choice:
+    """Name all sides' files from the folder above them. A name that is taken gets a mark, as in `a.h5#2`."""
     root = common_root(list({file.root for choice in choices for file in choice.files}))
     files: list[InputFile] = []
     taken: set[str] = set()
@@ -38,7 +28,7 @@ def find_files(
             taken.update(_names(file))
     listed = {file.location for choice in choices for file in choice.files}
     others = [file for choice in choices for file in choice.passed_over if file.location not in listed]
-    return Choice(options.reader or "", files, others)
+    return Choice(name, files, others)
 
 
 def _names(file: InputFile) -> set[str]:
@@ -75,22 +65,23 @@ def inner(probed: Probed) -> Probed:
     return Probed(via(probed.file).file, probed.probes)
 
 
-class Combination(Reader):
-    """Hands each file to the source of its side."""
+class CombinedReader(Reader):
+    """Hands each file to the reader of its side."""
 
-    def __init__(self, options: ReadOptions, *, reference: bool = False) -> None:
-        super().__init__(options, reference=reference)
+    def __init__(self, sides: Sequence[Query], open_side: Callable[..., Reader], *, reference: bool) -> None:
+        super().__init__(ReadOptions(), reference=reference)
+        self.sides, self._open_side = sides, open_side
         self._readers: dict[int, Reader] = {}
 
     def reader_of(self, file: InputFile) -> Reader:
         side = via(file).side
         if side not in self._readers:
-            options = replace(self.options.sides[side].read, reader=via(file).reader)
-            self._readers[side] = open_reader(options, reference=self.reference)
+            query = with_reader(self.sides[side], via(file).reader)
+            self._readers[side] = self._open_side(query, reference=self.reference)
         return self._readers[side]
 
     def by_side(self, files: Sequence[Probed]) -> list[list[Probed]]:
-        sides: list[list[Probed]] = [[] for _ in self.options.sides]
+        sides: list[list[Probed]] = [[] for _ in self.sides]
         for probed in files:
             sides[via(probed.file).side].append(probed)
         return sides

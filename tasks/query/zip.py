@@ -18,10 +18,9 @@ from shardmill.storage.columns.types import Record, Schema
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile, some_of
-from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.query.analysis import row_bytes
 from shardmill.tasks.query.reader import raising_faults_of, subset
-from shardmill.tasks.query.sides import Combination, inner, joined_layout, outer_name, renamed, via
+from shardmill.tasks.query.sides import CombinedReader, inner, joined_layout, outer_name, renamed, via
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading, Rows, Split
 from shardmill.tasks.readers.batches import RunQueue
 
@@ -66,7 +65,9 @@ def _edges(counts: Iterable[int], start: int = 0) -> list[int]:
     return list(itertools.accumulate(counts, initial=start))
 
 
-class ZipReader(Combination):
+class ZipReader(CombinedReader):
+    _kept: tuple[tuple[int, Reading], list[pa.RecordBatch]] | None = None
+
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         if earlier:
             raise UsageError("a zip pairs rows by position, so its files cannot change: use --mode overwrite")
@@ -165,8 +166,7 @@ class ZipReader(Combination):
         edges = pairs.partner_edges
         for number in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
             partner, row, end = pairs.partners[number], edges[number], edges[number + 1]
-            read = _kept_partner if partner.split.nbytes <= _KEPT_BYTES else _read_partner
-            for batch in read(msgspec.msgpack.encode((self.options, partner)), reading, self.reference):
+            for batch in self._partner_batches(number, partner, reading):
                 if row + len(batch) > start:
                     yield batch[max(0, start - row) : stop - row]
                 if (row := row + len(batch)) >= stop:
@@ -174,18 +174,19 @@ class ZipReader(Combination):
             if not min(stop, end) <= row <= end or partner.file.has_changed():
                 raise InputError(f"its partner {partner.file.name} changed while it was read: run again")
 
+    def _partner_batches(self, number: int, partner: _Partner, reading: Reading) -> Iterable[pa.RecordBatch]:
+        """Read a split of the second side. The last is kept, for it may serve thousands of small files."""
+        if partner.split.nbytes > _KEPT_BYTES:
+            return self._read_partner(partner, reading)
+        if not self._kept or self._kept[0] != (number, reading):
+            self._kept = (number, reading), list(self._read_partner(partner, reading))
+        return self._kept[1]
 
-def _read_partner(encoded: bytes, reading: Reading, reference: bool) -> Iterator[pa.RecordBatch]:
-    options, partner = msgspec.msgpack.decode(encoded, type=tuple[ReadOptions, _Partner])
-    reader, file = ZipReader(options, reference=reference).reader_of(partner.file), via(partner.file).file
-    with raising_faults_of(partner.file, named=True):
-        yield from _batches(reader.read(file, partner.split, reading))
-
-
-@functools.lru_cache(maxsize=1)
-def _kept_partner(encoded: bytes, reading: Reading, reference: bool) -> list[pa.RecordBatch]:
-    """One split of labels may serve thousands of small files in a row."""
-    return list(_read_partner(encoded, reading, reference))
+    def _read_partner(self, partner: _Partner, reading: Reading) -> Iterator[pa.RecordBatch]:
+        with raising_faults_of(partner.file, named=True):
+            yield from _batches(
+                self.reader_of(partner.file).read(via(partner.file).file, partner.split, reading)
+            )
 
 
 def _batches(items: Iterable[Rows | Constant]) -> Iterator[pa.RecordBatch]:

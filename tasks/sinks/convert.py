@@ -22,13 +22,13 @@ from shardmill.storage.dataset.receipts import Receipt
 from shardmill.storage.errors import InputError, StorageError
 from shardmill.storage.inputs import Failure, InputFile
 from shardmill.storage.stores import Store, open_store
-from shardmill.tasks.formats import open_reader
 from shardmill.tasks.inputs.prefetch import fetching_ahead
 from shardmill.tasks.jobs.faults import Watcher, blame
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import Unit
 from shardmill.tasks.planning.schema import check_columns
 from shardmill.tasks.planning.shards import InputSplit, ShardPlan, ShardSplit, empty_spans
+from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Reader, Reading, Rows
 from shardmill.tasks.readers.batches import coalesce
 from shardmill.tasks.readers.stored import StoredSplit, check_parts, read_stored
@@ -49,7 +49,7 @@ class ShardRows:
     """
 
     def __init__(self, shard_plan: ShardPlan, schema: Schema, watcher: Watcher) -> None:
-        self._recipe, self._watcher = shard_plan, watcher
+        self._shard_plan, self._watcher = shard_plan, watcher
         self._given = self.schema = schema
         self._arrow = None if has_enum(schema) else arrow_schema(schema)
         self.widened_by: str | None = None
@@ -58,7 +58,7 @@ class ShardRows:
 
     @functools.cached_property
     def _reader(self) -> Reader:
-        return open_reader(self._recipe.read)
+        return open_query(self._shard_plan.query)
 
     def rows(self, splits: list[ShardSplit], on_constant: Callable[[Constant], None]) -> Iterator[Rows]:
         for split in fetching_ahead(splits, _need):
@@ -78,7 +78,7 @@ class ShardRows:
 
     def _read_stored(self, stored: StoredSplit) -> Iterator[Rows | Constant]:
         try:
-            for item in read_stored(stored, self._recipe.forms[stored.dataset].schema):
+            for item in read_stored(stored, self._shard_plan.forms[stored.dataset].schema):
                 yield (
                     item
                     if isinstance(item, Constant)
@@ -94,7 +94,7 @@ class ShardRows:
         reader = self._reader
         with blame(split.file, self.failures):
             count = 0
-            for item in reader.read(split.file, split.split, Reading(self._recipe.decision, self._given)):
+            for item in reader.read(split.file, split.split, Reading(self._shard_plan.decision, self._given)):
                 if isinstance(item, Constant):
                     yield item
                 elif len(item.batch):

@@ -27,11 +27,15 @@ from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.storage.values import NUMBERS, settle_inferred
 from shardmill.tasks.jobs.faults import Watcher
+from shardmill.tasks.jobs.query import (
+    Scan,
+)
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.state import CommitGoal, RunState
 from shardmill.tasks.planning.listing import (
     Listing,
     carry_dataset,
+    changed_fields,
     choose_encoding,
     next_generation,
     refuse_changes,
@@ -123,7 +127,7 @@ def _listing(spec: JobSpec, source: str | None) -> Listing | None:
         raise UsageError(f"{spec.output} already holds a dataset: give mode='append' or mode='overwrite'")
     carried = [carry_dataset(spec.output, manifest)] if manifest and mode == "append" else []
     encoding = choose_encoding(spec.write, carried[0].manifest.encoding if carried else None)
-    refuse_changes(spec, *((kept.manifest.encoding, encoding) for kept in carried))
+    refuse_changes(spec, changed_fields(carried[0].manifest.encoding, encoding) if carried else [])
     taken = {file.name for kept in carried for file in kept.catalog.files}
     if source in taken:
         raise UsageError(f"{spec.output} already holds the source {source!r}: choose another name")
@@ -134,14 +138,14 @@ def _listing(spec: JobSpec, source: str | None) -> Listing | None:
     )
     size = spec.options.shard_size or (carried[0].catalog.shard_size if carried else None)
     return Listing(
-        next_generation(manifest), spec.run, spec.read, encoding, [file], carried=carried, shard_size=size
+        next_generation(manifest), spec.run, Scan(), encoding, [file], carried=carried, shard_size=size
     )
 
 
 def _write(job: _Writing, listing: Listing, batches: Iterator[pa.RecordBatch]) -> None:
     parts = [(part, kept.manifest.schema) for kept in listing.carried for part in kept.catalog.parts]
     stream = _Stream(batches, next((schema for part, schema in parts if part.file.rows), None))
-    shard_plan = ShardPlan("", listing.read, b"", stream.schema, listing.encoding, {})
+    shard_plan = ShardPlan("", listing.query, b"", stream.schema, listing.encoding, {})
     (file,) = listing.fresh
     while True:
         if listing.encoding.format == "parquet":

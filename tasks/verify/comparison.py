@@ -16,9 +16,9 @@ from shardmill.storage.dataset.manifest import Origin
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import Failure, InputFile, some_of
 from shardmill.storage.stores import open_store
-from shardmill.tasks.formats import open_reader
 from shardmill.tasks.jobs.faults import blame
-from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.jobs.query import stored_query
+from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Layout, Probed, Reader, Reading, Split
 from shardmill.tasks.readers.batches import RunQueue
 from shardmill.tasks.readers.stored import StoredRows, StoredSplit
@@ -39,7 +39,7 @@ class Comparison(NamedTuple):
         return some_of([file.name for file, _ in self.files], 1)
 
     def run(self) -> list[str]:
-        reader = open_reader(msgspec.convert(self.origin.options, ReadOptions), reference=True)
+        reader = open_query(stored_query(self.origin.options), reference=True)
         # Each split opens every column and each batch compares every one, so both grow with their number.
         columns = len(self.schema.fields)
         split_bytes = max(_SPLIT_BYTES, columns * _COLUMN_SPLIT_BYTES)

@@ -57,8 +57,8 @@ def test_fields_that_a_later_release_adds_are_passed_over(kept):
 
 
 def test_a_later_version_is_neither_read_nor_replaced(kept, folder):
-    amend(kept, "manifests", format_version=2, parts="in some new form")
-    with pytest.raises(StorageError, match=r"format version 2.*upgrade"):
+    amend(kept, "manifests", format_version=3, parts="in some new form")
+    with pytest.raises(StorageError, match=r"format version 3.*upgrade"):
         sm.open(kept)
-    with pytest.raises(JobError, match=r"format version 2.*upgrade"):
+    with pytest.raises(JobError, match=r"format version 3.*upgrade"):
         convert(folder, kept, mode="overwrite")
