@@ -11,12 +11,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.dataset.snapshot import Snapshot, without_caches
-from shardmill.storage.columns.arrays import Integers, labels, offsets_of, wrap
+from shardmill.storage.columns.arrays import Integers, labels, offsets_of, unwrap, wrap
 from shardmill.storage.columns.conform import conform_batch
 from shardmill.storage.columns.decode import object_array
 from shardmill.storage.columns.types import SOURCE_COLUMN, SOURCE_FIELD, Enum, Record, Type, part_schema
 from shardmill.storage.columns.unify import unify_schemas
 from shardmill.storage.dataset.manifest import Part
+from shardmill.storage.dataset.parts import read_sources
 from shardmill.storage.stores import is_url
 
 Rows: TypeAlias = range | Integers  # Row numbers. A range has a step of 1.
@@ -127,19 +128,15 @@ class Table:
         prefixes = _prefixes(self.snapshots)
         origins = {}
         codes: dict[str, int] = {}
-        runs: list[list[int]] = []
+        runs = [(np.empty(0, np.int64), np.empty(0, np.int64))]  # Codes, and the number of rows of each.
         for snapshot in self.snapshots:
-            first_run = len(runs)
-            for span in (span for part in snapshot.catalog.parts for span in part.spans):
-                name = prefixes.get(snapshot.location, "") + span.source
-                origins[name] = snapshot, span.source
-                code = codes.setdefault(name, len(codes))
-                if len(runs) > first_run and runs[-1][0] == code:
-                    runs[-1][1] += span.rows
-                elif span.rows:
-                    runs.append([code, span.rows])
-        run_codes, sizes = np.array(runs, np.int64).reshape(-1, 2).T
-        return Sources(origins, object_array(codes), offsets_of(sizes), run_codes.copy())
+            prefix, own = prefixes.get(snapshot.location, ""), {}
+            for source in snapshot.catalog.sources:
+                origins[prefix + source] = snapshot, source
+                own[source] = codes.setdefault(prefix + source, len(codes))
+            runs.append(_source_runs(snapshot, own))
+        run_codes, sizes = map(np.concatenate, zip(*runs, strict=True))
+        return Sources(origins, object_array(codes), offsets_of(sizes), run_codes)
 
     def snapshot_of(self, block: int) -> Snapshot:
         return self.parts[self.blocks.parts.item(block)][0]
@@ -159,6 +156,26 @@ class Table:
         if SOURCE_COLUMN not in columns:
             return fitted
         return fitted.add_column(columns.index(SOURCE_COLUMN), SOURCE_FIELD, batch[SOURCE_COLUMN])
+
+
+def _source_runs(snapshot: Snapshot, codes: dict[str, int]) -> tuple[Integers, Integers]:
+    """Return the code and the length of each run of rows from one source."""
+    found, sizes = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    for is_interleaved, parts in itertools.groupby(snapshot.catalog.parts, lambda part: part.is_interleaved):
+        if not is_interleaved:
+            spans = [span for part in parts for span in part.spans if span.rows]
+            found.append(np.array([codes[span.source] for span in spans], np.int64))
+            sizes.append(np.array([span.rows for span in spans], np.int64))
+            continue
+        for part in parts:
+            with snapshot.reading(part.file.path):
+                for column in read_sources(snapshot.store, part.file.path, range(len(part.batch_rows))):
+                    names = np.array([codes[name] for name in column.dictionary.to_pylist()], np.int64)
+                    found.append(names[unwrap(column.indices, np.int32)])
+                    sizes.append(np.ones(len(column), np.int64))
+    every = np.concatenate(found)
+    starts = np.flatnonzero(np.diff(every, prepend=-1))
+    return every[starts], np.add.reduceat(np.concatenate(sizes), starts)
 
 
 def _prefixes(snapshots: list[Snapshot]) -> dict[str, str]:

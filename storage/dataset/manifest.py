@@ -37,20 +37,36 @@ class PartFile(msgspec.Struct, frozen=True):
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Consecutive rows of a part that came from one source. There may be none."""
+    """The rows of a part that came from one source. There may be none."""
 
     file: str
     source: str
     rows: int
 
 
-class Part(msgspec.Struct, frozen=True):
+class Bounds(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The least and greatest value of a scalar column in one part. Times are counts of their unit."""
+
+    least: int | float
+    greatest: int | float
+    has_missing: bool  # Some rows are null or NaN.
+
+
+class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     """All that is known of one part. If it has no rows, its file need not exist."""
 
     file: PartFile
     batch_rows: list[int]  # Of each record batch or row group.
     spans: list[Span]
     constants: PartFile | None
+    is_interleaved: bool = False  # The spans do not give the order of the rows: only `_source` does.
+    has_gaps: bool = False  # A filter dropped rows, and the constants file says where.
+    bounds: dict[str, Bounds] = {}
+
+    @property
+    def is_reordered(self) -> bool:
+        """Whether it may hold rows of any input, as after a shuffle. Its spans then count no rows."""
+        return self.is_interleaved and not any(span.rows for span in self.spans)
 
 
 class Skipped(msgspec.Struct, frozen=True):
@@ -76,6 +92,10 @@ class Catalog(msgspec.Struct, frozen=True):
     def sources(self) -> list[str]:
         return list(dict.fromkeys(span.source for part in self.parts for span in part.spans))
 
+    @property
+    def is_reordered(self) -> bool:
+        return any(part.is_reordered for part in self.parts)
+
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
@@ -86,6 +106,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     encoding: Encoding
     parts: list[PartFile]  # In row order.
     catalog: Key
+    fills: dict[str, int] = {}  # The value that stands for a missing one, in integer columns that have one.
+    run: str = ""
+    earlier_changes: list[str] = []  # Of the commits just before this one, the latest first.
+
+    def change_at(self, generation: int) -> str | None:
+        """Return the `change` of this commit or an earlier one, or None if it is no longer known."""
+        changes, age = [self.change, *self.earlier_changes], self.generation - generation
+        return changes[age] if 0 <= age < len(changes) else None
 
     @property
     def rows(self) -> int:

@@ -112,6 +112,11 @@ def read_batches(
                 yield batch if columns is None else batch.select(columns)
 
 
+def read_sources(store: Store, path: str, numbers: Iterable[int]) -> Iterator[pa.DictionaryArray]:
+    """Read the `_source` column of record batches or row groups."""
+    return (batch[0] for batch in read_batches(store, path, numbers, [SOURCE_COLUMN]))
+
+
 def describe(store: Store, path: str) -> tuple[pa.Schema, list[int]]:
     """A part's schema, and the rows of each record batch or row group, as the file itself has them."""
     with store.open(path) as blob, blob.arrow_file(mapped=True) as file:

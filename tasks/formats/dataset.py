@@ -60,11 +60,14 @@ class DatasetReader(StreamReader):
         dataset = load_dataset(probed.file)
         schema = Record(tuple(field for field in dataset.manifest.schema.fields if self.keeps(field[0])))
         counts = Counter[str]()
-        splits = []
+        splits: list[Split] = []
+        is_mixed, every = any(part.is_interleaved for part in dataset.catalog.parts), dataset.catalog.sources
         for stored in (at for part in dataset.catalog.parts for at in cut_part(dataset.location, part, size)):
-            if spans := stored.part.spans:
-                detail = msgspec.msgpack.encode(_Detail(stored, schema))
-                sources = [span.source for span in spans]
+            detail, spans = msgspec.msgpack.encode(_Detail(stored, schema)), stored.part.spans
+            if is_mixed:  # A split may have rows of any source, and where it starts in each is not known.
+                sources = every if stored.rows else [span.source for span in spans]
+                splits.append(Split(sources, stored.nbytes, stored.rows, None if splits else 0, detail))
+            elif sources := [span.source for span in spans]:
                 splits.append(Split(sources, stored.nbytes, stored.rows, counts[sources[0]], detail))
                 counts.update({span.source: span.rows for span in spans})
         return Cut(schema, splits or [Split([], 0, 0)])

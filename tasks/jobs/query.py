@@ -126,7 +126,7 @@ def stored_query(options: dict[str, Any]) -> Query:
 
 def from_format_1(inputs: tuple[str, ...], options: dict[str, Any]) -> Query:
     """Build the tree from read options of format 1, which held a frame's steps and sides."""
-    read = options | {"revision": 1}
+    read: dict[str, Any] = {**options, "revision": 1}
     steps = msgspec.convert(read.pop("steps", ()), tuple[Step, ...])
     if sides := tuple(from_format_1(tuple(side["inputs"]), side["read"]) for side in read.pop("sides", ())):
         return with_steps(Zip(sides) if read["reader"] == "zip" else Concat(sides), steps)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import msgspec
 
-from shardmill.storage.dataset.manifest import Part, Skipped
+from shardmill.storage.dataset.manifest import Part, Skipped, Span
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.planning.listing import Listing
 from shardmill.tasks.planning.shards import LARGEST_SHARD, InputSplit, ShardSplit
@@ -62,15 +62,22 @@ def repack(dataset: StoredDataset, size: int | None) -> Iterator[Slot]:
     if dataset.stays and not dataset.root:
         yield from dataset.catalog.parts
         return
-    names = {file.name: dataset.renamed(file).name for file in dataset.catalog.files if dataset.root}
+    files = {file.name: dataset.renamed(file).name for file in dataset.catalog.files if dataset.root}
+
+    def renamed(spans: list[Span]) -> list[Span]:
+        return [rename_span(span, files[span.file]) for span in spans]
+
+    def new_names(spans: list[Span]) -> dict[str, str]:
+        return {old.source: new.source for old, new in zip(spans, renamed(spans), strict=True)}
+
+    is_mixed = files and any(part.is_interleaved for part in dataset.catalog.parts)
+    every = new_names([span for part in dataset.catalog.parts for span in part.spans]) if is_mixed else {}
     for part in dataset.catalog.parts:
         for stored in cut_part(dataset.location, part, size):
-            if names:
-                old = stored.part.spans
-                new = [rename_span(span, names[span.file]) for span in old]
-                renamed = {before.source: after.source for before, after in zip(old, new, strict=True)}
-                part_renamed = msgspec.structs.replace(stored.part, spans=new)
-                stored = msgspec.structs.replace(stored, part=part_renamed, renamed=renamed)
+            if files:
+                names = every if part.is_interleaved else new_names(stored.part.spans)
+                listed = msgspec.structs.replace(stored.part, spans=renamed(stored.part.spans))
+                stored = msgspec.structs.replace(stored, part=listed, renamed=names)
             yield stored
 
 

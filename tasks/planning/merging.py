@@ -80,7 +80,12 @@ def _tell_apart(carried: list[StoredDataset]) -> list[StoredDataset]:
     files = [file for dataset in carried for file in dataset.catalog.files]
     if twice := _repeated(location for location, _ in {(file.location, file.fingerprint) for file in files}):
         raise UsageError(f"the datasets hold different versions of {some_of(twice)}: leave one out")
-    sources = (source for dataset in carried for source, (_, rows) in _sources(dataset).items() if rows)
+    sources = (
+        source
+        for dataset in carried
+        for source, (_, rows) in _sources(dataset).items()
+        if rows or dataset.catalog.is_reordered
+    )
     if twice := _repeated(sources):
         raise UsageError(
             f"several of the datasets hold {some_of(twice)}, whose rows would repeat: leave one out"

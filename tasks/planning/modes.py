@@ -108,15 +108,16 @@ def _list_changes(spec: JobSpec, existing: StoredDataset) -> Listing | Manifest:
             raise name_collision(held[changed[0].name], changed[0])
         names = some_of([file.name for file in changed])
         raise UsageError(f"files in the dataset have changed ({names}): use --mode sync to redo them")
+    is_redone = catalog.is_reordered and mode == "sync"  # No part of it holds the rows of one input alone.
     return Listing(
         next_generation(existing.manifest),
         digest(fresh, gone, moved),
         query,
         existing.manifest.encoding,
-        fresh,
+        choice.files if is_redone else fresh,
         gone,
         moved,
-        carried=[existing],
+        carried=[] if is_redone else [existing],
         passed_over=[file.name for file in choice.passed_over],
         shard_size=spec.options.shard_size or catalog.shard_size,
     )

@@ -60,11 +60,11 @@ class Stream:
         for file, cut in self._cuts:
             with raising_faults_of(file, named=True):
                 for split in cut.splits:
-                    for slot in self._reader.read(file, split, Reading(self._decision, schema)):
-                        if isinstance(slot, Rows) and len(slot.batch):
-                            schema = self._schema_for(schema_of(slot.batch), schema)
-                            batch = conform_batch(slot.batch, schema)
-                            yield schema, batch.append_column(SOURCE_COLUMN, source_column(slot.runs))
+                    for item in self._reader.read(file, split, Reading(self._decision, schema)):
+                        if isinstance(item, Rows) and len(item.batch):
+                            schema = self._schema_for(schema_of(item.batch), schema)
+                            batch = conform_batch(item.batch, schema)
+                            yield schema, batch.append_column(SOURCE_COLUMN, source_column(item.runs))
 
     def _schema_for(self, found: Schema, before: Schema) -> Schema:
         """Numbers cannot be turned into text later, so where a column holds both, batches keep their own."""

@@ -11,6 +11,7 @@ from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.types import Record, Scalar, Schema, Tensor, Type
 from shardmill.storage.columns.unify import unify_schemas
+from shardmill.storage.dataset.gaps import gaps_within
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.query.evaluate import SizeCheck
 from shardmill.tasks.query.operands import null_column
@@ -29,7 +30,7 @@ class Numbered(NamedTuple):
 
     def split(self, count: int) -> tuple["Numbered", "Numbered | None"]:
         """The first rows, and the rest if there are more."""
-        batch, runs = self.rows
+        batch, runs, gaps = self.rows
         if count >= len(batch):
             return self, None
         queue = RunQueue(runs)
@@ -37,23 +38,23 @@ class Numbered(NamedTuple):
         firsts = list(self.firsts[len(runs) - len(tail) :])
         if len(head) + len(tail) > len(runs):
             firsts[0] += head[-1][1]
-        return Numbered(Rows(batch[:count], head), self.firsts[: len(head)]), Numbered(
-            Rows(batch[count:], tail), firsts
-        )
+        return Numbered(
+            Rows(batch[:count], head, gaps_within(gaps, 0, count)), self.firsts[: len(head)]
+        ), Numbered(Rows(batch[count:], tail, gaps_within(gaps, count, len(batch))), firsts)
 
 
-def number(items: Iterable[Rows | Constant], split: Split) -> Iterator[Numbered | Constant]:
-    """Count each source's rows, from where the split starts."""
+def number(items: Iterable[Rows | Constant], split: Split) -> Iterator[Numbered | Rows | Constant]:
+    """Count each source's rows, from where the split starts. What holds no rows passes as it is."""
     counts = Counter(dict.fromkeys(split.sources[:1], split.start or 0))
     for item in items:
-        if isinstance(item, Constant):
+        if isinstance(item, Constant) or not len(item.batch):
             yield item
-        elif len(item.batch):
+        else:
             runs, firsts = [run for run in item.runs if run[1]], []
             for source, count in runs:
                 firsts.append(counts[source])
                 counts[source] += count
-            yield Numbered(Rows(item.batch, runs), firsts)
+            yield Numbered(item._replace(runs=runs), firsts)
 
 
 class Needs(msgspec.Struct, array_like=True):

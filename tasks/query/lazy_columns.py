@@ -54,8 +54,10 @@ class KeptRows:
 
 
 def source_column(runs: Sequence[tuple[str, int]]) -> pa.Array:
-    numbers = np.repeat(np.arange(len(runs), dtype=np.int32), [count for _, count in runs])
-    names = labels(tuple(source for source, _ in runs))
+    codes: dict[str, int] = {}
+    each = np.array([codes.setdefault(source, len(codes)) for source, _ in runs], np.int32)
+    numbers = np.repeat(each, [count for _, count in runs])
+    names = labels(tuple(codes))
     return pa.DictionaryArray.from_arrays(wrap(numbers), names, safe=False)
 
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Container, Iterator, Sequence
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from shardmill.storage.columns.types import Record, Schema, Type
@@ -21,6 +22,7 @@ from shardmill.tasks.query.evaluate import NeedsRows
 from shardmill.tasks.query.nodes import StepError, calls_in, input_columns
 from shardmill.tasks.query.replay import Program, Replay
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probe, Probed, Reader, Reading, Rows, Split
+from shardmill.tasks.readers.batches import only_gaps
 
 WHOLE_FILE = 1 << 60  # As a split's size.
 _TRIAL_BYTES = 64 << 20
@@ -195,16 +197,18 @@ class FrameReader(Reader):
         if needs and detail.inner.rows is None:  # Where metadata counts the rows, it fixes their types too.
             drift = DriftCheck(self._steps, needs, None if detail.is_whole else detail.schema)
         for item in analysis.number(items, detail.inner):
-            if isinstance(item, Constant):
+            if not isinstance(item, Numbered):
                 yield item
                 continue
+            if not needs:
+                yield from only_gaps(np.zeros(1, np.int64))
             if drift:
                 drift.see(item.rows.batch)
             rest: Numbered | None = item
             while needs and rest:
                 first, rest = rest.split(needs.batch_rows)
-                if replay := Replay(program, *first):
-                    yield replay.rows(reading.columns)
+                replay = Replay(program, *first)
+                yield from [replay.rows(reading.columns)] if replay else only_gaps(replay.gaps())
 
 
 def _inner_reading(decision: _Decision, detail: _Detail, reading: Reading) -> Reading:

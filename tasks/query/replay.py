@@ -7,8 +7,10 @@ from collections.abc import Container, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Type
+from shardmill.storage.dataset.gaps import gaps_after_keeping
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import some_of
 from shardmill.tasks.jobs.steps import Call, Column, Drop, Map, Node, Rename, Select, Set, Step, Where
@@ -41,6 +43,7 @@ class Replay:
         self._program, self._size_check = program, size_check
         self._kept_rows = kept_rows = KeptRows(rows.runs, firsts)
         self._source = Cells(kept_rows, lambda: source_column(kept_rows.runs()))
+        self._gaps, self._given_rows = rows.gaps, len(rows.batch)
         self._before: dict[int, dict[str, Cells]] = {}
         self.columns: dict[str, Cells] = {}
         self.always_reads: frozenset[str] = frozenset()  # Whichever columns are wanted.
@@ -174,7 +177,11 @@ class Replay:
         columns = {
             name: cells.arrow() for name, cells in self.columns.items() if wanted is None or name in wanted
         }
-        return Rows(batch_of(columns, len(self)), self._kept_rows.runs())
+        return Rows(batch_of(columns, len(self)), self._kept_rows.runs(), self.gaps())
+
+    def gaps(self) -> Integers:
+        kept = self._kept_rows.since(0)
+        return self._gaps if kept is None else gaps_after_keeping(self._gaps, self._given_rows, kept)
 
 
 def _nulls(kind: Type, kept_rows: KeptRows) -> pa.Array:

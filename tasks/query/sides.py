@@ -58,7 +58,7 @@ def renamed(file: InputFile, items: Iterable[Rows | Constant]) -> Iterator[Rows 
         if isinstance(item, Constant):
             yield item._replace(source=outer_name(file, item.source))
         else:
-            yield Rows(item.batch, [(outer_name(file, source), count) for source, count in item.runs])
+            yield item._replace(runs=[(outer_name(file, source), count) for source, count in item.runs])
 
 
 def inner(probed: Probed) -> Probed:

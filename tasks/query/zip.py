@@ -16,6 +16,7 @@ import pyarrow as pa
 from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import Record, Schema
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
+from shardmill.storage.dataset.gaps import gaps_within
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.tasks.query.analysis import row_bytes
@@ -210,7 +211,7 @@ def _beside(
 ) -> Iterator[Rows | Constant]:
     theirs = None
     for item in items:
-        if isinstance(item, Constant):
+        if isinstance(item, Constant) or not len(item.batch):
             yield item
             continue
         ours, runs = item.batch, RunQueue(item.runs)
@@ -222,7 +223,8 @@ def _beside(
             columns = dict(zip(names, [*ours[:count].columns, *theirs[:count].columns], strict=True))
             if len(columns) < len(names):
                 raise InputError("it has a column that the other frame of the zip has too: rename one")
-            yield Rows(batch_of(columns, count), runs.take(count))
+            row = len(item.batch) - len(ours)
+            yield Rows(batch_of(columns, count), runs.take(count), gaps_within(item.gaps, row, row + count))
             ours, theirs = ours[count:], theirs[count:]
     if theirs or next(partners, None):
         raise InputError("it has fewer rows than were counted: run again")

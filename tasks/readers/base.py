@@ -11,7 +11,9 @@ from typing import ClassVar, NamedTuple
 import msgspec
 import pyarrow as pa
 
+from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.types import Schema, Type
+from shardmill.storage.dataset.gaps import NO_GAPS
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.units import Role as Role
@@ -40,6 +42,7 @@ class Layout(msgspec.Struct, frozen=True):
     decision: bytes = b""  # All that `cut` and `read` need. Parts are redone when it changes.
     roles: tuple[Role, ...] = ()  # Columns need be listed only to say more than the schema does.
     notes: tuple[str, ...] = ()  # Conventions applied, links not followed, and the like.
+    fills: dict[str, int] = {}  # The value that stands for a missing one, in integer columns that have one.
 
 
 class Split(msgspec.Struct, array_like=True):
@@ -67,6 +70,9 @@ class Rows(NamedTuple):
 
     batch: pa.RecordBatch
     runs: Sequence[tuple[str, int]]  # Which source each run of consecutive rows came from.
+    gaps: Integers = (
+        NO_GAPS  # The rows that follow any that a filter dropped. With some, there may be no rows.
+    )
 
 
 class Constant(NamedTuple):

@@ -1,8 +1,12 @@
 """Regroup a stream of rows, keeping track of the source of each."""
 
-from collections import deque
+import itertools
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage.columns.arrays import Integers, unwrap
 from shardmill.storage.columns.batches import group_small, join
 from shardmill.tasks.readers.base import Rows
 
@@ -11,17 +15,36 @@ class RunQueue:
     """Hands out (source, count) runs a given number of rows at a time."""
 
     def __init__(self, runs: Iterable[tuple[str, int]]) -> None:
-        self._runs = deque(run for run in runs if run[1])
+        self._runs = (run for run in runs if run[1])
+        self._rest: tuple[str, int] | None = None
 
     def take(self, rows: int) -> list[tuple[str, int]]:
         taken = []
         while rows:
-            source, count = self._runs.popleft()
-            if count > rows:
-                self._runs.appendleft((source, count - rows))
+            source, count = self._rest or next(self._runs)
+            self._rest = (source, count - rows) if count > rows else None
             taken.append((source, min(count, rows)))
             rows -= taken[-1][1]
         return taken
+
+
+def runs_in(sources: pa.DictionaryArray) -> list[tuple[str, int]]:
+    """Return each run of one source in a `_source` column, with its number of rows."""
+    codes, names = unwrap(sources.indices, np.int32), sources.dictionary.to_pylist()
+    starts = np.flatnonzero(np.diff(codes, prepend=-1))
+    counts = np.diff(starts, append=len(codes)).tolist()
+    return list(zip(map(names.__getitem__, codes[starts].tolist()), counts, strict=True))
+
+
+def joined_runs(runs: Iterable[tuple[str, int]]) -> Iterator[tuple[str, int]]:
+    """Join neighbouring runs of one source, and leave out those with no rows."""
+    groups = itertools.groupby((run for run in runs if run[1]), lambda run: run[0])
+    return ((source, sum(count for _, count in group)) for source, group in groups)
+
+
+def only_gaps(gaps: Integers) -> list[Rows]:
+    """Return an empty batch that carries these gaps, or nothing if there are none."""
+    return [Rows(pa.RecordBatch.from_arrays([], []), [], gaps)] if len(gaps) else []
 
 
 def coalesce(stream: Iterable[Rows], nbytes: int) -> Iterator[Rows]:

@@ -11,12 +11,13 @@ import pyarrow as pa
 from shardmill.storage.columns.conform import conform_batch
 from shardmill.storage.columns.types import Record
 from shardmill.storage.dataset.constants import read_constants
+from shardmill.storage.dataset.gaps import gaps_within, read_gaps
 from shardmill.storage.dataset.manifest import Catalog, Encoding, Manifest, Part, Span
-from shardmill.storage.dataset.parts import check, read_batches
+from shardmill.storage.dataset.parts import check, read_batches, read_sources
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.tasks.readers.base import Constant, Rows
-from shardmill.tasks.readers.batches import RunQueue
+from shardmill.tasks.readers.batches import RunQueue, only_gaps, runs_in
 
 
 class StoredDataset(msgspec.Struct, frozen=True):
@@ -37,18 +38,15 @@ def rename_span(span: Span, file: str) -> Span:
 
 
 class StoredSplit(msgspec.Struct, frozen=True, tag="stored", array_like=True):
-    """Consecutive spans of a part."""
+    """Consecutive rows of a part."""
 
     dataset: str
     part: Part  # With only the spans of the range, under the names that they are to have.
     first_row: int
+    rows: int
     is_whole: bool
     renamed: dict[str, str] = {}  # From stored source names, where they differ.
     continues: bool = False  # Its first source began in another range, which carries that source's constants.
-
-    @property
-    def rows(self) -> int:
-        return sum(span.rows for span in self.part.spans)
 
     @property
     def nbytes(self) -> int:
@@ -61,7 +59,11 @@ class StoredForm(msgspec.Struct, frozen=True):
 
 
 def select(dataset: str, part: Part, first_row: int, spans: list[Span]) -> StoredSplit:
-    return StoredSplit(dataset, msgspec.structs.replace(part, spans=spans), first_row, spans == part.spans)
+    """Make the split of some consecutive spans of a part."""
+    if spans == part.spans:
+        return StoredSplit(dataset, part, 0, part.file.rows, True)
+    rows = sum(span.rows for span in spans)
+    return StoredSplit(dataset, msgspec.structs.replace(part, spans=spans), first_row, rows, False)
 
 
 def splits_by_file(dataset: str, part: Part) -> Iterator[StoredSplit]:
@@ -75,8 +77,14 @@ def splits_by_file(dataset: str, part: Part) -> Iterator[StoredSplit]:
 def cut_part(dataset: str, part: Part, size: int | None) -> Iterator[StoredSplit]:
     """Cut a part into splits of about `size` stored bytes."""
     step = max(1, part.file.rows * (size or part.file.nbytes) // part.file.nbytes)
+    if part.is_interleaved and step < part.file.rows:  # Only the column can tell whose rows each split has.
+        spans = [Span(span.file, span.source, 0) for span in part.spans]
+        for row in range(0, part.file.rows, step):
+            listed = msgspec.structs.replace(part, spans=[] if row else spans)
+            yield StoredSplit(dataset, listed, row, min(step, part.file.rows - row), False)
+        return
     first_row, room, continues = 0, step, False
-    spans: list[Span] = []
+    spans = []
     for span in part.spans:
         left = span.rows
         while left > room:
@@ -128,15 +136,30 @@ def read_stored(stored: StoredSplit, schema: Record) -> Iterator[Rows | Constant
     """The range's constants, then its rows in `schema`: the part's own, or some of its columns."""
     store, part = open_store(stored.dataset), stored.part
     if part.constants:
-        sources = stored.renamed.keys() or {span.source for span in part.spans}
+        own = {span.source for span in part.spans[stored.continues :]}
+        sources = {old for old, new in stored.renamed.items() if new in own} if stored.renamed else own
         for source, name, value in read_constants(store, part.constants, sources):
-            renamed = stored.renamed.get(source, source)
-            if not (stored.continues and renamed == part.spans[0].source):
-                yield Constant(renamed, name, value)
+            yield Constant(stored.renamed.get(source, source), name, value)
+    gaps, row = read_gaps(store, part), stored.first_row
     if not stored.rows:
+        yield from only_gaps(gaps_within(gaps, row, row))
         return
     overlaps = _overlaps(part, stored.first_row, stored.first_row + stored.rows)
     batches = read_batches(store, part.file.path, [number for number, _ in overlaps], schema.names)
-    runs = RunQueue((span.source, span.rows) for span in part.spans)
+    runs = RunQueue(stored_runs(stored))
     for (_, rows), batch in zip(overlaps, batches, strict=True):
-        yield Rows(conform_batch(batch[rows], schema), runs.take(len(batch[rows])))
+        count = len(batch[rows])
+        yield Rows(conform_batch(batch[rows], schema), runs.take(count), gaps_within(gaps, row, row + count))
+        row += count
+
+
+def stored_runs(stored: StoredSplit) -> Iterator[tuple[str, int]]:
+    """Yield each run of one source in the split, with its number of rows."""
+    part = stored.part
+    if not part.is_interleaved:
+        yield from ((span.source, span.rows) for span in part.spans)
+        return
+    overlaps = _overlaps(part, stored.first_row, stored.first_row + stored.rows)
+    columns = read_sources(open_store(stored.dataset), part.file.path, [number for number, _ in overlaps])
+    for (_, rows), column in zip(overlaps, columns, strict=False):
+        yield from ((stored.renamed.get(source, source), count) for source, count in runs_in(column[rows]))

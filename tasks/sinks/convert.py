@@ -12,11 +12,14 @@ import pyarrow as pa
 
 from shardmill.storage import records
 from shardmill.storage.columns import arrays
+from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.conform import conform_batch, has_enum, schema_of
 from shardmill.storage.columns.types import Schema, arrow_schema, part_schema
 from shardmill.storage.columns.unify import Settle, unify_schemas
 from shardmill.storage.dataset import parts
+from shardmill.storage.dataset.bounds import BoundsTracker
 from shardmill.storage.dataset.constants import ConstantWriter
+from shardmill.storage.dataset.gaps import write_gaps
 from shardmill.storage.dataset.manifest import Part, PartFile, Span
 from shardmill.storage.dataset.receipts import Receipt
 from shardmill.storage.errors import InputError, StorageError
@@ -31,7 +34,7 @@ from shardmill.tasks.planning.shards import InputSplit, ShardPlan, ShardSplit, e
 from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Reader, Reading, Rows
 from shardmill.tasks.readers.batches import coalesce
-from shardmill.tasks.readers.stored import StoredSplit, check_parts, read_stored
+from shardmill.tasks.readers.stored import StoredSplit, check_parts, read_stored, stored_runs
 
 
 class _Abandoned(Exception):
@@ -55,6 +58,8 @@ class ShardRows:
         self.widened_by: str | None = None
         self.failures: list[Failure] = []
         self.counts: Counter[str] = Counter()
+        self.gaps: list[Integers] = []
+        self._rows = 0
 
     @functools.cached_property
     def _reader(self) -> Reader:
@@ -69,7 +74,11 @@ class ShardRows:
                     continue
                 if isinstance(item, Constant):
                     on_constant(item)
-                else:
+                    continue
+                if len(item.gaps):
+                    self.gaps.append(item.gaps + self._rows)
+                if len(item.batch):
+                    self._rows += len(item.batch)
                     for source, count in item.runs:
                         self.counts[source] += count
                     yield item
@@ -81,8 +90,8 @@ class ShardRows:
             for item in read_stored(stored, self._shard_plan.forms[stored.dataset].schema):
                 yield (
                     item
-                    if isinstance(item, Constant)
-                    else Rows(conform_batch(item.batch, self._given), item.runs)
+                    if isinstance(item, Constant) or not len(item.batch)
+                    else item._replace(batch=conform_batch(item.batch, self._given))
                 )
         except (InputError, pa.ArrowInvalid, FileNotFoundError) as error:
             raise StorageError(
@@ -95,11 +104,11 @@ class ShardRows:
         with blame(split.file, self.failures):
             count = 0
             for item in reader.read(split.file, split.split, Reading(self._shard_plan.decision, self._given)):
-                if isinstance(item, Constant):
+                if isinstance(item, Constant) or not len(item.batch):
                     yield item
-                elif len(item.batch):
+                else:
                     count += len(item.batch)
-                    yield Rows(self._fit(item.batch, split.file.name, reader.settle), item.runs)
+                    yield item._replace(batch=self._fit(item.batch, split.file.name, reader.settle))
             if split.rows not in (None, count):
                 raise InputError(
                     f"it gave {count:,} rows where its metadata has {split.rows:,}: check that it is whole"
@@ -155,29 +164,47 @@ def write_part(
 ) -> Part:
     schema, encoding = reader.schema, shard_plan.encoding
     spans = {span.source: span for split in splits for span in empty_spans(split)}
-    numbers = {source: number for number, source in enumerate(spans)}
-    sources, stored_schema = arrays.labels(tuple(spans)), part_schema(schema, encoding.tensors)
+    reordered = [
+        split for split in splits if isinstance(split, StoredSplit) and split.rows and split.part.is_reordered
+    ]
+    unlisted = dict.fromkeys(source for split in reordered for source, _ in stored_runs(split))
+    numbers = {source: number for number, source in enumerate(spans | unlisted)}
+    sources, stored_schema = arrays.labels(tuple(numbers)), part_schema(schema, encoding.tensors)
     batch_bytes = parts.ROW_GROUP_BYTES if encoding.format == "parquet" else BATCH_BYTES
-    rows = nbytes = 0
+    rows = nbytes = latest = 0
+    bounds, is_interleaved = BoundsTracker(stored_schema), bool(reordered)
     with (
         parts.PartWriter(store, keys[0], stored_schema, encoding) as writer,
         ConstantWriter(store, keys[1]) as constants,
     ):
-        for batch, runs in coalesce(
+        for batch, runs, _ in coalesce(
             reader.rows(splits, lambda constant: constants.add(*constant)), batch_bytes
         ):
-            indices = np.repeat(
-                np.array([numbers[source] for source, _ in runs], np.int32), [count for _, count in runs]
-            )
+            codes = [latest, *(numbers[source] for source, count in runs if count)]
+            is_interleaved, latest = is_interleaved or codes != sorted(codes), codes[-1]
+            indices = np.repeat(np.array(codes[1:], np.int32), [count for _, count in runs if count])
+            bounds.add(batch)
             origin = pa.DictionaryArray.from_arrays(arrays.wrap(indices), sources, safe=False)
             if encoding.tensors != "arrow":
                 batch = conform_batch(batch, schema, encoding.tensors)
             writer.write(pa.RecordBatch.from_arrays([*batch.columns, origin], schema=stored_schema))
             rows, nbytes = rows + len(batch), nbytes + batch.get_total_buffer_size()
             watcher.wrote(rows, nbytes)
+        if reader.gaps:
+            write_gaps(constants, reader.gaps, rows)
         constants_file = constants.finish()
-    filled = [Span(span.file, source, reader.counts[source]) for source, span in spans.items()]
-    return Part(writer.file, writer.batch_rows, filled, constants_file)
+    filled = [
+        Span(span.file, source, 0 if reordered else reader.counts[source]) for source, span in spans.items()
+    ]
+    return Part(
+        writer.file,
+        writer.batch_rows,
+        filled,
+        constants_file,
+        is_interleaved,
+        bool(reader.gaps),
+        bounds.result(),
+    )
 
 
 def _copy(
@@ -196,4 +223,4 @@ def _copy(
 
     part = stored.part
     constants = copy(part.constants, keys[1]) if part.constants else None
-    return Part(copy(part.file, keys[0]), part.batch_rows, part.spans, constants)
+    return msgspec.structs.replace(part, file=copy(part.file, keys[0]), constants=constants)

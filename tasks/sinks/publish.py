@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from shardmill.storage import records
-from shardmill.storage.columns.types import part_schema
+from shardmill.storage.columns.types import Schema, part_schema
 from shardmill.storage.dataset.commit import Intent, clear_staging, commit, recover
 from shardmill.storage.dataset.manifest import (
     CATALOGS,
@@ -30,6 +30,9 @@ from shardmill.tasks.jobs.units import Outcome, PlanSummary
 from shardmill.tasks.planning.kept_rows import catalog_files
 from shardmill.tasks.planning.listing import Listing
 from shardmill.tasks.planning.shards import ShardPlan
+from shardmill.tasks.readers.base import Layout
+
+_CHANGES_KEPT = 250  # By these, a writer that was held up learns whether its commit was the one that won.
 
 
 def commit_parts(
@@ -59,6 +62,7 @@ def commit_parts(
         for part in parts
     ]
     catalog = Catalog(origin, *catalog_files(listing, job.failures()), published, listing.shard_size)
+    previous = find_manifest(store)
     manifest = Manifest(
         generation=job.generation,
         job=job.spec.id,
@@ -67,12 +71,31 @@ def commit_parts(
         encoding=shard_plan.encoding,
         parts=list(map(moved, files)),
         catalog=f"{CATALOGS}/{job.generation:08}-{token}.json",
+        fills=_fills(listing, origin, shard_plan.schema),
+        run=job.spec.run,
+        earlier_changes=[previous.change, *previous.earlier_changes][:_CHANGES_KEPT] if previous else [],
     )
     staged_catalog = job.staged(f"catalogs/{token}.json")
     records.save(store, staged_catalog, catalog)
-    previous = find_manifest(store)
     obsolete = _stored_keys(store, previous) - _keys(manifest, catalog.parts) if previous else set()
     commit(store, Intent(manifest, moves | {staged_catalog: manifest.catalog}, sorted(obsolete)))
+
+
+def _fills(listing: Listing, origin: Origin | None, schema: Schema) -> dict[str, int]:
+    """Return the layout's fill values or, with no layout, those on which all the carried datasets agree."""
+    if origin:
+        return {
+            name: fill
+            for name, fill in msgspec.convert(origin.layout, Layout).fills.items()
+            if name in schema.names
+        }
+    manifests = [dataset.manifest for dataset in listing.carried]
+    fills = {name: fill for manifest in manifests for name, fill in manifest.fills.items()}
+    return {
+        name: fill
+        for name, fill in fills.items()
+        if all(each.fills.get(name) == fill for each in manifests if name in each.schema.names)
+    }
 
 
 def _is_published(file: PartFile) -> bool:

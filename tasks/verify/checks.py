@@ -12,6 +12,7 @@ from shardmill.storage.inputs import some_of
 from shardmill.storage.stores import open_store
 from shardmill.tasks.jobs.verdict import Verdict, VerifyRequest
 from shardmill.tasks.planning.shards import even_shard_size, weight
+from shardmill.tasks.readers.batches import joined_runs, runs_in
 from shardmill.tasks.readers.stored import StoredForm, StoredSplit, splits_by_file
 from shardmill.tasks.verify.comparison import Comparison
 
@@ -35,12 +36,16 @@ class PartCheck(NamedTuple):
         if not part.file.path:
             return []
         schema, batch_rows = parts.describe(store, part.file.path)
-        if batch_rows != part.batch_rows or not sum(batch_rows) == part.file.rows == sum(
-            s.rows for s in part.spans
-        ):
+        counted = part.file.rows if part.is_reordered else sum(span.rows for span in part.spans)
+        if batch_rows != part.batch_rows or not sum(batch_rows) == part.file.rows == counted:
             return [f"{self.label} has {sum(batch_rows):,} rows, which is not what the dataset records"]
         if schema != part_schema(self.form.schema, self.form.encoding.tensors):
             return [f"{self.label} does not have the dataset's schema"]
+        if not part.is_interleaved:
+            columns = parts.read_sources(store, part.file.path, range(len(batch_rows)))
+            found = joined_runs(run for column in columns for run in runs_in(column))
+            if [*found] != [*joined_runs((span.source, span.rows) for span in part.spans)]:
+                return [f"{self.label} has other sources than the catalog says: convert again"]
         return []
 
 
@@ -74,7 +79,7 @@ def plan_checks(request: VerifyRequest, workers: int) -> tuple[Verdict, list[Che
 def _comparisons(dataset: str, manifest: Manifest, catalog: Catalog, workers: int) -> Iterator[Comparison]:
     """Small files are compared together, and a large one in a share for each worker."""
     origin = catalog.origin
-    if origin is None:
+    if origin is None or catalog.is_reordered:
         raise UsageError(
             f"the rows of {dataset} were not all read from files in one way: leave out --sources"
         )

@@ -1,7 +1,6 @@
 """Compare stored rows and constants with their input files, read again with no fast path."""
 
 import itertools
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -20,8 +19,8 @@ from shardmill.tasks.jobs.faults import blame
 from shardmill.tasks.jobs.query import stored_query
 from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Layout, Probed, Reader, Reading, Split
-from shardmill.tasks.readers.batches import RunQueue
-from shardmill.tasks.readers.stored import StoredRows, StoredSplit
+from shardmill.tasks.readers.batches import RunQueue, joined_runs
+from shardmill.tasks.readers.stored import StoredRows, StoredSplit, stored_runs
 
 _SPLIT_BYTES, _COLUMN_SPLIT_BYTES = 64 << 20, 128 << 10
 _COLUMN_BATCH_BYTES, _WIDEST_BATCH_BYTES = 32 << 10, 24 << 20
@@ -86,16 +85,18 @@ class _FileComparison(NamedTuple):
             shares = 1
         start, stop = (len(splits) * edge // shares for edge in (share, share + 1))
         row = sum(split.rows or 0 for split in splits[:start])
-        runs = RunQueue((span.source, span.rows) for stored in self.ranges for span in stored.part.spans)
+        runs = RunQueue(run for stored in self.ranges for run in stored_runs(stored))
         runs.take(min(row, held))
         for split in splits[start:stop]:
             for item in self.reader.read(file, split, self.reading):
                 if isinstance(item, Constant):
                     self._compare_constant(item)
                     continue
+                if not len(item.batch):
+                    continue
                 if row + len(item.batch) > held:
                     raise InputError(f"it has more than the {held:,} rows that are stored")
-                if _joined(item.runs) != _joined(runs.take(len(item.batch))):
+                if [*joined_runs(item.runs)] != [*joined_runs(runs.take(len(item.batch)))]:
                     raise InputError(f"the rows from {row:,} on are stored under other sources")
                 self._compare_rows(item.batch, row)
                 row += len(item.batch)
@@ -109,7 +110,7 @@ class _FileComparison(NamedTuple):
 
     def _compare_rows(self, batch: pa.RecordBatch, row: int) -> None:
         schema = self.reading.schema
-        if len(batch) and unify_schemas([schema, schema_of(batch)], self.reader.settle) != schema:
+        if unify_schemas([schema, schema_of(batch)], self.reader.settle) != schema:
             raise InputError("the dataset's schema cannot hold its values exactly")
         batch = conform_batch(batch, schema)
         for kept in self.stored.between(self.ranges, row, row + len(batch)):
@@ -117,8 +118,3 @@ class _FileComparison(NamedTuple):
                 if (place := first_difference(ours, theirs[: len(kept)], kind)) is not None:
                     raise InputError(f"row {row + place:,} of {name!r} differs from the stored value")
             batch, row = batch[len(kept) :], row + len(kept)
-
-
-def _joined(runs: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
-    groups = itertools.groupby((run for run in runs if run[1]), lambda run: run[0])
-    return [(source, sum(count for _, count in group)) for source, group in groups]
