@@ -14,6 +14,7 @@ from shardmill.outcomes import raise_if_failed
 from shardmill.report.progress import follow
 from shardmill.storage.errors import StorageError
 from shardmill.storage.stores import absolute
+from shardmill.tasks.jobs.processes import has_batch_functions
 from shardmill.tasks.jobs.query import Scan, calls_functions
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.units import Outcome, PlanSummary
@@ -55,7 +56,7 @@ def verify(dataset: Location, *, sources: bool = False, workers: int | None = No
     Raises `StorageError` with all that is wrong.
     """
     request = VerifyRequest(absolute(dataset), sources, workers)
-    helper = in_fork if sources and _has_functions() else in_helper
+    helper = in_fork if sources and has_batch_functions() else in_helper
     with helper("shardmill.worker.verify:verify_locally", request, Verdict) as verdicts:
         *_, verdict = verdicts
     if verdict.problems:
@@ -73,21 +74,23 @@ def run_and_open(spec: JobSpec, *, progress: bool, redis: str | None = None) -> 
 
 
 def _run(spec: JobSpec, *, progress: bool, then_import: str = __name__) -> Outcome:
-    inherits_steps = spec.options.mode in ("append", "sync") and isinstance(spec.query, Scan)
-    needs_functions = _has_functions() and (inherits_steps or calls_functions(spec.query))
-    # Recording steps has loaded NumPy and Arrow, which a fresh process would have to load again.
-    is_loaded = not isinstance(spec.query, Scan)
-    helper = in_fork if needs_functions or (is_loaded and _is_safe_to_fork()) else in_helper
+    helper = in_fork if _must_fork(spec) or _is_quicker_forked(spec) else in_helper
     with helper("shardmill.worker.local:run_locally", spec, Status) as statuses:
         importlib.import_module(then_import)  # While the helper starts, this process would only wait.
         return raise_if_failed(follow(statuses, visible=progress))
 
 
-def _is_safe_to_fork() -> bool:
-    """An object store's client has threads that Python does not count."""
-    return sys.platform == "linux" and threading.active_count() == 1 and "obstore" not in sys.modules
+def _must_fork(spec: JobSpec) -> bool:
+    """Whether the job may call batch functions of this process, which no fresh one could import."""
+    inherits_steps = spec.options.mode in ("append", "sync") and isinstance(spec.query, Scan)
+    return has_batch_functions() and (inherits_steps or calls_functions(spec.query))
 
 
-def _has_functions() -> bool:
-    functions = sys.modules.get("shardmill.tasks.query.functions")
-    return bool(functions and functions.any_registered())
+def _is_quicker_forked(spec: JobSpec) -> bool:
+    """Whether to fork for a frame's job, which saves loading NumPy and Arrow again.
+
+    macOS's libraries do not survive a fork. Nor may a pool of threads that each start jobs: one would be
+    copied while another holds a lock.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    return not isinstance(spec.query, Scan) and sys.platform == "linux" and is_main

@@ -1,8 +1,8 @@
-"""Run a generator that forks a pool from a process of its own.
+"""Run a generator that forks a pool, in a helper process, and read its items as lines of JSON.
 
-A caller's process may have threads, which makes forking it unsafe, and may have no
-`__main__` guard, which rules out spawning it again. So the helper is usually a fresh process. A fork is for a
-caller known to be safe, or whose batch functions are needed: no other process could import a notebook's.
+A caller may have threads, which makes forking it unsafe, and may have no `__main__` guard, which rules out
+spawning it again. So the helper is usually a fresh interpreter. It is a fork of the caller for frames, whose
+batch functions no other process could import from a notebook. `shardmill.api` chooses.
 """
 
 import contextlib
@@ -18,13 +18,14 @@ from typing import IO, Any, NoReturn, TypeVar
 import msgspec
 
 from shardmill.storage.errors import ShardmillError, UsageError
+from shardmill.tasks.jobs.processes import declare_clean
 
 T = TypeVar("T")
 
 
 @contextlib.contextmanager
 def in_helper(generator: str, argument: msgspec.Struct, item: type[T]) -> Iterator[Iterator[T]]:
-    """The items of `module:function`, which stops when the block ends or this process dies."""
+    """Run `module:function` in a fresh interpreter, and give its items. It stops when the block ends."""
     # Each child has a core to itself, so a pool of BLAS threads in each would only slow the start.
     environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     ours, theirs = os.pipe()  # Not standard output, where users' functions and C libraries may print.
@@ -69,7 +70,7 @@ def in_fork(generator: str, argument: msgspec.Struct, item: type[T]) -> Iterator
 
 
 def _serve_as_fork(generator: str, argument: msgspec.Struct, descriptor: int) -> NoReturn:
-    """Whatever happens, the copy must not go on with the caller's program."""
+    """Run the generator and exit. Whatever happens, a fork must not go on with the caller's program."""
     try:
         import multiprocessing
 
@@ -110,6 +111,7 @@ def _serve(function: Callable[[Any], Iterator[Any]], argument: msgspec.Struct, d
 
 def _main(generator: str, descriptor: int) -> None:
     signal.signal(signal.SIGINT, lambda *_: sys.exit(1))
+    declare_clean()
     function = pkgutil.resolve_name(generator)
     argument_type = next(iter(typing.get_type_hints(function).values()))
     _serve(function, msgspec.json.decode(sys.stdin.buffer.read(), type=argument_type), descriptor)

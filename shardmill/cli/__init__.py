@@ -5,6 +5,8 @@ import os
 import sys
 from typing import NoReturn
 
+from shardmill.tasks.jobs.processes import declare_clean
+
 INTERRUPTED = 130
 
 _SECRETS = {"--redis": "SHARDMILL_REDIS", "--token": "SHARDMILL_TOKEN"}
@@ -13,6 +15,7 @@ _SECRETS = {"--redis": "SHARDMILL_REDIS", "--token": "SHARDMILL_TOKEN"}
 def main() -> NoReturn:
     try:
         _hide_secrets()
+        declare_clean()
         # Each process has a core to itself, so a pool of BLAS threads in each would only slow the start.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         from shardmill.cli.commands import run

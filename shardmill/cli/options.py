@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import click
 
 from shardmill.storage.errors import UsageError
+from shardmill.tasks.jobs.processes import declare_user_code
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -38,6 +39,7 @@ def _pairs(_context: click.Context, _option: click.Parameter, values: tuple[str,
 
 def _import(_context: click.Context, _option: click.Parameter, modules: tuple[str, ...]) -> None:
     if modules:
+        declare_user_code()
         sys.path.append(os.getcwd())
     for module in modules:
         try:

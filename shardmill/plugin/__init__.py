@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from shardmill.storage.stores import open_store as open_store
     from shardmill.storage.values import from_records as from_records
     from shardmill.storage.values import from_values as from_values
+    from shardmill.tasks.jobs.isolation import isolated as isolated
     from shardmill.tasks.jobs.options import ReadOptions as ReadOptions
     from shardmill.tasks.layout.reader import TreeReader as TreeReader
     from shardmill.tasks.readers.base import BATCH_BYTES as BATCH_BYTES
@@ -65,6 +66,7 @@ __getattr__, __dir__ = export_lazily(
         "storage.inputs": "InputFile",
         "storage.stores": "Blob Entry Store Writable open_store",
         "storage.values": "from_records from_values",
+        "tasks.jobs.isolation": "isolated",
         "tasks.jobs.options": "ReadOptions",
         "tasks.layout.reader": "TreeReader",
         "tasks.readers.base": "BATCH_BYTES Constant Cut Layout Probe Probed Reader Reading Role Rows Split",

@@ -124,6 +124,7 @@ class RunState:
         return is_decided(self.store, self.generation)
 
     def begin(self, goal: CommitGoal) -> None:
+        self.store.check_write_new()
         self.save()
         if records.save(self.store, f"{self._record}.aim.json", goal):
             self._goal = goal

@@ -18,6 +18,7 @@ from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.values import as_numpy, from_column, is_arrow, is_from
 from shardmill.tasks.jobs.faults import is_transient
+from shardmill.tasks.jobs.processes import declare_batch_function
 from shardmill.tasks.jobs.steps import Map
 from shardmill.tasks.query.nodes import StepError
 
@@ -46,10 +47,7 @@ def register(function: BatchFunction, name: str) -> None:
     if name in _registry and (other := getattr(_registry[name].function, "__module__", None)) != module:
         raise UsageError(f"{other} already has a batch function {name!r}: give this one another name")
     _registry[name] = _Registered(function, Fingerprinter(function), set())
-
-
-def any_registered() -> bool:
-    return bool(_registry)
+    declare_batch_function()
 
 
 def name_of(function: BatchFunction | str) -> str:

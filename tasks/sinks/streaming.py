@@ -108,6 +108,7 @@ def write_batches(spec: JobSpec, batches: Iterator[pa.RecordBatch], source: str 
     if (listing := _listing(spec, source)) is None:
         return
     job = _Writing(spec, listing)
+    job.store.check_write_new()
     try:
         _write(job, listing, batches)
     except BaseException:

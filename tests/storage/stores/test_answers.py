@@ -145,7 +145,10 @@ def test_a_server_that_ignores_ranges_gives_the_same_rows(bucket, s3_server, tmp
 
 
 @pytest.mark.parametrize("answer", [{"ignore": "If-None-Match"}, {"status": 501, "code": "NotImplemented"}])
-def test_a_server_without_conditional_writes_is_found_out(bucket, s3_server, answer):
+def test_an_output_without_conditional_writes_is_refused_and_left_empty(bucket, s3_server, folder, answer):
     s3_server.control(faults=[{"times": ALWAYS, "header": "If-None-Match", **answer}])
     with pytest.raises(UsageError, match="If-None-Match"):
-        open_store(bucket).check_write_new()
+        convert(folder, bucket)
+    with pytest.raises(UsageError, match="If-None-Match"):
+        sm.write([{"n": 1}], bucket)
+    assert list(open_store(bucket).walk()) == []
