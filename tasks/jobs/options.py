@@ -11,6 +11,7 @@ from shardmill.storage.records import FORMAT_VERSION
 class ReadOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     reader: str | None = None  # None: chosen from the files' extensions and signatures.
     rows: Literal["auto", "slices", "whole"] = "auto"
+    axis: int | str | None = None  # A number or a dimension's name. None: the first, or a convention's.
     groups: str | None = None
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()

@@ -7,13 +7,14 @@ from collections.abc import Collection, Sequence
 from shardmill.storage.columns.types import Record
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.layout.forms import CountedForm
-from shardmill.tasks.layout.patterns import groups_holding
+from shardmill.tasks.layout.patterns import groups_holding, words
 from shardmill.tasks.layout.siblings import ROW_SHARE, SHORT_AXIS
 from shardmill.tasks.layout.variables import is_text
 
 _MOST_LISTED = 12
-_WORDS = re.compile("[A-Z]?[a-z]+|[A-Z]+")
 _BOUNDARIES = {"indptr", "offset", "offsets", "edges"}
+_LABELS = {"class", "classes", "label", "labels", "target", "targets"}
+_COLOURS = (1, 3, 4)
 _SPLIT = re.compile("(train|test|val|dev|eval)(?:ing|id|idation|uation|set)?")
 
 
@@ -70,6 +71,44 @@ def check_labels(forms: Sequence[CountedForm], main: str, columns: Collection[st
             raise _label_or_coordinate(first, main, name)
 
 
+def check_last_axis(forms: Sequence[CountedForm], main: str) -> None:
+    """Ask if the samples seem to lie along the last axis, which other arrays share with `main`."""
+    first, marks = forms[0], forms[0].arrays[main].marks
+    if marks.axis or marks.use or len({length for form in forms for length in form.lengths(main)}) > 1:
+        return
+    for name in first.arrays:
+        if all(_shares_last_axis(form, main, name) for form in forms if name in form.arrays):
+            raise ask(
+                f"{first.describe(main)} and {first.describe(name)} may hold samples along their last axis",
+                ("--axis -1", "a row for each slice along the last axis"),
+                ("--rows slices", f"a row for each slice along the first axis of {main!r}"),
+                ("--rows whole", "one row for each file"),
+            )
+
+
+def _shares_last_axis(form: CountedForm, main: str, name: str) -> bool:
+    ours, theirs = form.shape(name), form.shape(main)
+    if name == main or len(theirs) < 2 or ours[-1] != theirs[-1] or ours[-1] <= SHORT_AXIS:
+        return False
+    beside = [form.shape(each) for each in _as_long(form, main) if each != main]
+    if len(theirs) == 4 and theirs[2] in _COLOURS and min(theirs[:2]) >= max(theirs[2], SHORT_AXIS):
+        # Height, width, colour and sample. Masks or depths have the same height, but labels would not.
+        is_per_sample = ours[:-1] in ((), theirs[:2], (*theirs[:2], 1)) or len(ours) == 2
+        return is_per_sample and all(shape[:2] == theirs[:2] for shape in beside)
+    if beside:
+        return False
+    if len(ours) > 1 and ours[0] > 1:  # Features by samples beside targets by samples.
+        return ours[-1] > max(theirs[:-1]) or _is_named_label(form, name)
+    return _is_named_label(form, name)
+
+
+def _is_named_label(form: CountedForm, name: str) -> bool:
+    """Whether an array is named as labels are. A series of floats named `y` is more likely a coordinate."""
+    found, member = words(name), form.arrays[name]
+    is_coordinate = len(member.slots or ()) == 1 and str(member.element).startswith("float")
+    return not _LABELS.isdisjoint(found) or (found[-1:] == ["y"] and not is_coordinate)
+
+
 def _is_off_by_one(form: CountedForm, main: str, name: str) -> bool:
     """Whether two arrays differ in length by one in every item, like T+1 observations and T actions."""
     ours, theirs = form.arrays[name], form.arrays[main]
@@ -87,11 +126,7 @@ def _is_off_by_one(form: CountedForm, main: str, name: str) -> bool:
 def _holds_boundaries(form: CountedForm, *names: str) -> bool:
     """Whether the longest of these arrays is named as edges or offsets, which are always one longer."""
     longer = max(names, key=form.shape)
-    return len(form.shape(longer)) == 1 and not _BOUNDARIES.isdisjoint(_words(longer.rpartition("/")[2]))
-
-
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in _WORDS.findall(name)]
+    return len(form.shape(longer)) == 1 and not _BOUNDARIES.isdisjoint(words(longer.rpartition("/")[2]))
 
 
 def _has_many_lengths(form: CountedForm, main: str, name: str) -> bool:
@@ -133,12 +168,13 @@ def _label_or_coordinate(form: CountedForm, main: str, name: str) -> UsageError:
         f"{form.describe(name)} could label the rows of {form.describe(square)} or another of its axes",
         ("--rows slices", f"{name!r} has a value for each row"),
         (_option("constant", doubtful), "a coordinate, which is stored once"),
+        ("--rows whole", "one row for each file"),
     )
 
 
 def _split_of(name: str) -> str | None:
     """Return the part of a machine-learning split that a name mentions, such as 'train'."""
-    return next((each[1] for each in map(_SPLIT.fullmatch, _words(name)) if each), None)
+    return next((each[1] for each in map(_SPLIT.fullmatch, words(name)) if each), None)
 
 
 def _is_other_table(form: CountedForm, main: str, name: str) -> bool:

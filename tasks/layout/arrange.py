@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.layout import describe, proposals, rules
+from shardmill.tasks.layout import axes, describe, proposals, rules
 from shardmill.tasks.layout.blocks import decode_form, encode
 from shardmill.tasks.layout.decision import Decision, decode_decision
 from shardmill.tasks.layout.forms import CountedForm, count_forms
@@ -44,12 +44,13 @@ class Arranger:
         self._check_options(grouping)
         if undecoded := _decoded_differently(grouping.items):
             grouping = self._group(grouping.pattern, undecoded)._replace(are_siblings=grouping.are_siblings)
-        decision = self._choose_rows(grouping, is_auto)
+        decision = self._choose_rows(self._along_rows(grouping), is_auto and options.axis is None)
+        grouping = self._along_rows(grouping, decision.columns)
         decision = _with_meanings_and_axes(grouping.items, decision, dict.fromkeys(undecoded, STORED))
         self._check_columns(grouping, decision)
-        hints = describe.other_readings(decision, grouping.items) if is_auto else []
+        hints = describe.other_readings(decision, grouping.items, options)
         return Layout(
-            describe.sentence(decision, grouping.items),
+            describe.sentence(decision, grouping.items, options.axis),
             encode(decision),
             tuple(describe.roles(decision, grouping.items, grouping.outside)),
             (*hints, *describe.notes([*grouping.items, *grouping.outside])),
@@ -67,10 +68,10 @@ class Arranger:
     def _choose_rows(self, grouping: Grouping, is_auto: bool) -> Decision:
         forms, blank = grouping.items, Decision(grouping.pattern)
         if is_auto and not grouping.are_siblings:
-            return rules.choose_rows(forms, blank)
+            return rules.choose_rows(forms, blank, self._options)
         if self._options.rows == "whole" or (is_auto and not rules.declares_rows(forms)):
             return rules.as_whole(forms, blank)
-        lengths = rules.find_lengths(forms)
+        lengths = rules.without_coincidences(rules.find_lengths(forms), self._options)
         if self._options.rows == "auto" and not lengths.leads:
             return rules.as_whole(forms, blank)
         decision = replace(blank, mains=tuple(dict.fromkeys(lengths.leads.values())))
@@ -89,7 +90,7 @@ class Arranger:
         if undecoded := _decoded_differently(grouping.items) - named:
             meanings |= dict.fromkeys(undecoded, STORED)
             grouping = self._group(decision.items, decision.undecoded | undecoded)
-        forms = grouping.items
+        forms = self._along_rows(grouping).items
         if decision.mains and self._options.rows == "auto":
             forms, mains = rules.find_related(forms, decision.mains, named)
             decision = replace(decision, mains=mains)
@@ -104,6 +105,9 @@ class Arranger:
             decision = replace(
                 decision, columns=lengths.columns, mains=(*decision.mains, *dict.fromkeys(leads))
             )
+        if (moved := self._along_rows(grouping, decision.columns)) is not grouping:
+            names = {form.example for form in forms}
+            forms = [form for form in moved.items if form.example in names]
         decision = _with_meanings_and_axes(forms, decision, meanings, named)
         fresh = [
             role for role in describe.roles(decision, forms, grouping.outside) if not is_settled(role.name)
@@ -113,7 +117,19 @@ class Arranger:
 
     def _group(self, pattern: Pattern, undecoded: Collection[str] = ()) -> Grouping:
         """Group every file by a pattern, keeping the datasets named in `undecoded` as stored."""
-        surveys = [regroup(file, pattern, undecoded, self._selection) for file in self._files]
+        return self._counted(
+            pattern, [regroup(file, pattern, undecoded, self._selection) for file in self._files]
+        )
+
+    def _along_rows(self, grouping: Grouping, columns: Collection[str] | None = None) -> Grouping:
+        """Move the row axis to the front of these columns, or by default of all that might be columns."""
+        axis = self._options.axis
+        if axis is None:
+            return grouping
+        surveys = [axes.move_axes(survey, axis, columns, self._selection) for survey in grouping.surveys]
+        return self._counted(grouping.pattern, surveys)._replace(are_siblings=grouping.are_siblings)
+
+    def _counted(self, pattern: Pattern, surveys: list[Survey]) -> Grouping:
         named = list(zip((file.name for file in self._files), surveys, strict=True))
         files = count_forms((name, [survey.outside]) for name, survey in named)
         if not pattern:
@@ -137,11 +153,13 @@ class Arranger:
         return self._group(wrapper) if wrapper else grouping
 
     def _check_options(self, grouping: Grouping) -> None:
-        """Refuse a pattern or a glob that matches nothing."""
+        """Refuse a pattern, an axis or a glob that matches nothing."""
         members = [member for form in (*grouping.items, *grouping.outside) for member in form.members]
         if self._options.groups and not grouping.items and not any(map(self._is_in_item, grouping.surveys)):
             paths = [above for member in members for above in reversed(list(lineage(member.path)))]
             raise nothing_matches("groups", self._options.groups, [*map(describe.collapsed, paths), *paths])
+        if self._options.axis is not None:
+            axes.check_axis(self._options, grouping.items)
         if self._selection.globs:
             matched = {place for member in members for place in member.selected.globs}
             names = sorted(members, key=lambda member: member.attribute is not None)
@@ -177,7 +195,7 @@ def _with_meanings_and_axes(
                 meanings[member.name] = member.marks.meaning
             if len(member.marks.axes) > 1:
                 orders[member.name, member.marks.axes] += form.count
-    axes = dict(order for order, _ in reversed(orders.most_common())) | dict(decision.axes)
+    usual = dict(order for order, _ in reversed(orders.most_common())) | dict(decision.axes)
     return replace(
-        decision, meanings=tuple(sorted((meanings | known).items())), axes=tuple(sorted(axes.items()))
+        decision, meanings=tuple(sorted((meanings | known).items())), axes=tuple(sorted(usual.items()))
     )

@@ -7,10 +7,11 @@ from typing import TypeAlias
 
 import msgspec
 
+from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.types import Record, Schema, Type
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
 from shardmill.storage.errors import InputError
-from shardmill.tasks.layout import row_limits
+from shardmill.tasks.layout import episodes, row_limits
 from shardmill.tasks.layout.assignment import Assignment, assign, item_schema
 from shardmill.tasks.layout.blocks import (
     Block,
@@ -40,6 +41,7 @@ class TreeSplit(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     is_outside: bool = False  # The block is what lies outside the file's items.
     attached: Block | None = None  # From outside the items, to repeat on their rows.
     rows: tuple[int, int] | None = None  # Of the block's one item, if not all of them.
+    runs: episodes.Runs = []  # The sources of those rows, if they are the steps of episodes.
 
 
 class Cutter:
@@ -111,7 +113,8 @@ class Cutter:
         rows = [item.sizes[assignments[item.form].rows_slot] for item in block.items]
         nbytes = sum(item.nbytes for item in block.items)
         attaches = self._attached or any(assignment.attached for assignment in assignments)
-        if nbytes <= min(self._size, row_limits.MAX_ROW_CELLS) and not attaches:
+        has_episodes = not self._decision.whole and any(episodes.are_in(each.form) for each in assignments)
+        if nbytes <= min(self._size, row_limits.MAX_ROW_CELLS) and not (attaches or has_episodes):
             sources = [source_name(self._file, item.path) for item in block.items]
             yield Split(sources, nbytes, sum(rows), 0, encode(TreeSplit(block)))
             return
@@ -120,11 +123,12 @@ class Cutter:
         for item, contents, count in zip(block.items, unpack(block), rows, strict=True):
             assignment = assignments[item.form]
             nbytes = item.nbytes + count * self._check_row(contents, assignment)
-            if run and run_bytes + nbytes > self._size:
+            ends = episodes.ends_in(contents, count) if has_episodes else None
+            if run and (run_bytes + nbytes > self._size or ends is not None):
                 yield self._split(run, run_bytes, run_rows)
                 run, run_rows, run_bytes = [], 0, 0
-            if nbytes > self._size and count > 1:
-                yield from self._ranges(contents, assignment, count, nbytes)
+            if (nbytes > self._size and count > 1) or ends is not None:
+                yield from self._ranges(contents, assignment, count, max(1, nbytes), ends)
             else:
                 run.append(contents)
                 run_rows, run_bytes = run_rows + count, run_bytes + nbytes
@@ -143,13 +147,14 @@ class Cutter:
             row_limits.check_constant(item.variables[place])
         return sum(variable.nbytes for variable in attached)
 
-    def _split(self, items: list[Contents], nbytes: int, rows: int, start: int | None = None) -> Split:
-        span = None if start is None else (start, start + rows)
-        tree_split = TreeSplit(pack(items, self._selection), False, self._attached_block, span)
+    def _split(self, items: list[Contents], nbytes: int, rows: int) -> Split:
+        tree_split = TreeSplit(pack(items, self._selection), False, self._attached_block)
         sources = [source_name(self._file, item.path) for item in items]
-        return Split(sources, nbytes, rows, start or 0, encode(tree_split))
+        return Split(sources, nbytes, rows, 0, encode(tree_split))
 
-    def _ranges(self, item: Contents, assignment: Assignment, rows: int, nbytes: int) -> Iterator[Split]:
+    def _ranges(
+        self, item: Contents, assignment: Assignment, rows: int, nbytes: int, ends: Integers | None
+    ) -> Iterator[Split]:
         """Cut a large item into ranges, at chunk edges of its largest column. The first has the constants."""
         columns = [item.variables[place] for place in assignment.columns.values()]
         chunk = chunk_rows(columns)
@@ -160,9 +165,13 @@ class Cutter:
             variables = [self._narrow(variable, start, stop, narrowed) for variable in columns]
             others = assignment.attached.values() if start else assignment.constants
             variables += (item.variables[place] for place in others)
-            yield self._split(
-                [Contents(item.path, variables)], nbytes * (stop - start) // rows, stop - start, start
-            )
+            block = pack([Contents(item.path, variables)], self._selection)
+            detail = TreeSplit(block, False, self._attached_block, (start, stop))
+            sources, first = [source_name(self._file, item.path)], start
+            if ends is not None:  # The item's own source then holds only its constants.
+                detail.runs, first = episodes.runs_between(self._file, item.path, ends, start, stop)
+                sources = ([] if start else sources) + [source for source, _ in detail.runs]
+            yield Split(sources, nbytes * (stop - start) // rows, stop - start, first, encode(detail))
 
     def _narrow(self, variable: Variable, start: int, stop: int, done: dict[Array, Array]) -> Variable:
         """Drop the part of a variable's chunk index that these rows do not need."""
@@ -181,7 +190,10 @@ def chunk_rows(columns: Iterable[Variable]) -> int:
 
 
 def _keeps_rows(variable: Variable) -> bool:
-    return variable.decoder is None or variable.decoder.keeps_rows(variable)
+    """Whether a variable's rows are those of its first stored array, along that array's first axis."""
+    if variable.decoder is None:
+        return True
+    return variable.decoder.keeps_rows(variable) and not variable.stored[0].first_axis
 
 
 def _unify(schemas: dict[Schema, str]) -> Schema:

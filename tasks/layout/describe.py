@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from shardmill.storage.columns.types import Type
 from shardmill.storage.inputs import some_of
+from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.layout.blocks import Member
 from shardmill.tasks.layout.decision import Decision, RoleKind
 from shardmill.tasks.layout.forms import CountedForm
@@ -22,7 +23,7 @@ Seen = list[tuple[CountedForm, Member]]
 Key = tuple[str, RoleKind, bool]  # A name, its role, and whether it is within an item.
 
 
-def sentence(decision: Decision, forms: Sequence[CountedForm]) -> str:
+def sentence(decision: Decision, forms: Sequence[CountedForm], axis: int | str | None) -> str:
     """Say in one sentence what a row is."""
     kind = "dataset" if any(not each.path for form in forms for each in form.datasets.values()) else "group"
     item = f"{kind} matching {decision.items}" if decision.items else "file"
@@ -38,18 +39,44 @@ def sentence(decision: Decision, forms: Sequence[CountedForm]) -> str:
         return f"A row is one slice along the dimension {marks.axis!r} of {listed}{where}."
     if marks.label and decision.table:
         return f"A row is one row of the table {decision.table.rstrip('/')!r}{where}."
-    return f"A row is one slice along the first axis of {listed}{where}."
+    along = f"axis {axis}" if axis else "the first axis"
+    return f"A row is one slice along {along} of {listed}{where}."
 
 
-def other_readings(decision: Decision, forms: Sequence[CountedForm]) -> list[str]:
-    """A few like groups with names of their own are not taken for items, but may be meant as such."""
-    if decision.items or not forms or not (main := forms[0].main):
+def other_readings(decision: Decision, forms: Sequence[CountedForm], options: ReadOptions) -> list[str]:
+    """Name the likely readings that `--rows auto` passed over, with the option that gives each."""
+    if options.rows != "auto" or not forms or not (main := forms[0].main):
         return []
-    if not (pattern := groups_holding(main, forms[0].datasets.keys() - decision.columns)):
-        return []
+    first, found = forms[0], []
+    if not decision.items and (pattern := groups_holding(main, first.datasets.keys() - decision.columns)):
+        found.append(
+            f"Several groups hold {main.rpartition('/')[2]!r}: --groups {shlex.quote(str(pattern))} "
+            "stacks their rows, and with --rows whole each is one row."
+        )
+    if decision.whole and decision.items and not decision.items.but and _could_be_cut(forms):
+        found.append(
+            f"--groups {shlex.quote(str(decision.items))} gives a row for each slice of {main!r} instead."
+        )
+    if main in decision.columns and (names := _as_long_by_chance(decision, forms, main)):
+        found.append(
+            f"The length of {some_of(names)} is taken to agree with the rows by chance: "
+            "if it does not, use --rows slices."
+        )
+    return found
+
+
+def _could_be_cut(forms: Sequence[CountedForm]) -> bool:
+    mains = [form.datasets[form.main] for form in forms if form.main]
+    return all(main.slots and main.marks.use != "whole" for main in mains)
+
+
+def _as_long_by_chance(decision: Decision, forms: Sequence[CountedForm], main: str) -> list[str]:
+    """Name the constants that have the length of `main` in every item, and that no convention describes."""
     return [
-        f"Several groups hold {main.rpartition('/')[2]!r}: --groups {shlex.quote(str(pattern))} "
-        "stacks their rows, and with --rows whole each is one row."
+        name
+        for name, member in forms[0].arrays.items()
+        if not (name in decision.columns or member.marks.use or member.marks.axis)
+        and all(form.slot(name) == form.slot(main) for form in forms if {name, main} <= form.arrays.keys())
     ]
 
 

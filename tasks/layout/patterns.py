@@ -13,6 +13,7 @@ from shardmill.storage.errors import UsageError
 NUMBER = "\0"  # Stands for a number in a segment. No name holds it.
 
 _DIGIT = re.compile("[0-9]")
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+")
 _UUID = "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _NUMBER = re.compile(rf"(?:{_UUID}|(?:(?<![0-9A-Za-z])-)?[0-9]++(?:\.[0-9]++)?)")
 
@@ -58,6 +59,11 @@ def _compiled(segment: str) -> re.Pattern[str]:
 def template(name: str) -> str:
     """Replace each number or UUID with `NUMBER`, so that `demo_1` and `demo_2` become equal."""
     return _NUMBER.sub(NUMBER, name)
+
+
+def words(name: str) -> list[str]:
+    """Split a name in any style, such as `eventOffsets` or `n_hits`, into lower-case words."""
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 def has_number(name: str) -> bool:

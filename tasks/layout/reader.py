@@ -7,7 +7,7 @@ from typing import ClassVar
 import msgspec
 
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.layout import conventions
+from shardmill.tasks.layout import axes, conventions
 from shardmill.tasks.layout.arrange import Arranger
 from shardmill.tasks.layout.blocks import encode
 from shardmill.tasks.layout.cutting import Cutter, TreeSplit
@@ -71,10 +71,13 @@ class TreeReader(Reader):
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         decided = decode_decision(decision)
         survey = regroup(surveyed(probed), decided.items, decided.undecoded, self._selection)
+        survey = axes.move_axes(survey, self.options.axis, decided.columns, self._selection)
         cutter = Cutter(probed.file.name, decided, size, self._selection, self.tree)
         return cutter.cut(survey, nested=self.options.nest)
 
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
         with self.open_tree(file) as tree:
-            reader = TreeSplitRows(tree, reading, nested=self.options.nest, reference=self.reference)
+            reader = TreeSplitRows(
+                axes.MovedAxes(tree), reading, nested=self.options.nest, reference=self.reference
+            )
             yield from reader.read(file.name, _TREE_SPLIT.decode(split.detail))

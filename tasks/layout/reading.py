@@ -10,6 +10,7 @@ import pyarrow as pa
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.types import array_of
+from shardmill.tasks.layout import episodes
 from shardmill.tasks.layout.assignment import Assignment, assign
 from shardmill.tasks.layout.blocks import source_name, unpack
 from shardmill.tasks.layout.cutting import TreeSplit, chunk_rows
@@ -85,7 +86,8 @@ class TreeSplitRows:
                 yield from self._constants(run)
             filled = [item for item in run if item.rows]
             if len(filled) == 1 and not self._decision.whole:
-                yield from self._stream(filled[0], *(tree_split.rows or (0, filled[0].rows)))
+                batches = self._stream(filled[0], *(tree_split.rows or (0, filled[0].rows)))
+                yield from episodes.label(batches, tree_split.runs) if tree_split.runs else batches
             elif filled:
                 yield self._gather(filled)
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardmill.storage.columns.types import Type
-from shardmill.tasks.layout import ambiguity
+from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.layout import ambiguity, coincidences
 from shardmill.tasks.layout.blocks import SINGLE_SLOT
 from shardmill.tasks.layout.decision import Decision
 from shardmill.tasks.layout.forms import CountedForm
@@ -25,18 +26,33 @@ class Lengths(NamedTuple):
     columns: frozenset[str]
 
 
-def choose_rows(forms: Sequence[CountedForm], blank: Decision) -> Decision:
+def choose_rows(forms: Sequence[CountedForm], blank: Decision, options: ReadOptions) -> Decision:
     """Decide `--rows auto`: cut the items if the columns hold most bytes, and ask where that is unclear."""
     related, mains = find_related(forms)
     known = set(related)
     unrelated = [form for form in _with_data(forms) if form not in known]
     if unrelated and _count(unrelated) >= _count(related):
         raise ambiguity.unrelated_files(related[0], unrelated[0])
-    lengths, decision = find_lengths(related or forms), replace(blank, mains=mains)
-    return as_slices(forms, decision, lengths.columns) if _should_cut(lengths) else as_whole(forms, decision)
+    lengths = without_coincidences(find_lengths(related or forms), options)
+    decision = replace(blank, mains=mains)
+    return (
+        as_slices(forms, decision, lengths.columns)
+        if _should_cut(lengths, options)
+        else as_whole(forms, decision)
+    )
 
 
-def _should_cut(lengths: Lengths) -> bool:
+def without_coincidences(lengths: Lengths, options: ReadOptions) -> Lengths:
+    """Drop the columns whose length agrees by chance. `--rows slices` keeps all that always agree."""
+    if options.revision < 2:
+        return lengths
+    chance = coincidences.disproved(*lengths)
+    if options.rows == "auto":
+        chance |= coincidences.unproved(*lengths)
+    return lengths._replace(columns=lengths.columns - chance)
+
+
+def _should_cut(lengths: Lengths, options: ReadOptions) -> bool:
     if not lengths.leads:
         return False
     main = next(iter(lengths.leads.values()))
@@ -47,6 +63,8 @@ def _should_cut(lengths: Lengths) -> bool:
     is_cut = marks.use == "rows" or _column_share(lengths) >= (_DECLARED_SHARE if marks.axis else ROW_SHARE)
     if not led[0].is_empty_along(main):
         ambiguity.check_lengths(led, main, lengths.columns)
+        if options.revision >= 2:
+            ambiguity.check_last_axis(led, main)
         if is_cut:
             ambiguity.check_labels(led, main, lengths.columns)
     return is_cut
@@ -171,7 +189,9 @@ def _ranking(forms: Sequence[CountedForm]) -> dict[str, int]:
 def _runs_along(form: CountedForm, name: str, lead: str) -> bool:
     """Whether a dataset is as long as `lead`, and is not declared to run along something else."""
     ours, theirs = form.datasets[name].marks, form.datasets[lead].marks
-    if len({ours.axis, theirs.axis} - {""}) > 1 or ours.use == "whole" != theirs.use:
+    if len({ours.axis, theirs.axis} - {""}) > 1:
+        return False
+    if ours.use == "whole" != theirs.use:
         return False
     return form.slot(name) == form.slot(lead)
 

@@ -26,7 +26,7 @@ from shardmill.tasks.readers.base import (
     Split,
 )
 
-_TREE_OPTIONS = ("rows", "groups", "constant", "attach", "nest")
+_TREE_OPTIONS = ("rows", "axis", "groups", "constant", "attach", "nest")
 
 
 class Outline(msgspec.Struct, array_like=True):

@@ -5,17 +5,21 @@ Paths have no leading slash, and the root's is empty.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple, Self, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import msgspec
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from shardmill.storage.columns.arrays import fixed_rows, fixed_values, record
+from shardmill.storage.columns.arrays import fixed_rows, fixed_values, record, unwrap, wrap
 from shardmill.storage.columns.conform import conform, type_of
-from shardmill.storage.columns.types import LONG_DOUBLE, Record, Tensor, Type
+from shardmill.storage.columns.types import LONG_DOUBLE, Record, Tensor, Type, is_number
 from shardmill.storage.columns.unify import unify
 from shardmill.storage.inputs import InputFile
+
+_SCAN_BYTES = 4 << 20
 
 # By the names that lead to a field of nested compounds. With none, it is the cell itself.
 Disguises: TypeAlias = dict[tuple[str, ...], Literal["bitfield", "time"]]
@@ -32,6 +36,7 @@ class Array(msgspec.Struct, frozen=True, array_like=True, gc=False):
     chunk_rows: int = 1  # Cuts along axis 0 at multiples of this decode nothing twice.
     place: bytes = b""  # The tree's own note of where the bytes are.
     problem: str = ""  # Why it cannot be read. An error unless the array is excluded.
+    first_axis: int = 0  # The stored axis that `shape` has first. A tree is only ever given 0.
 
 
 class Link(NamedTuple):
@@ -84,6 +89,19 @@ class Tree(ABC):
     def whole(self, array: Array) -> pa.Array:
         """All of a dataset or attribute as one row, which is null if it has no value."""
 
+    def cells_along(self, array: Array, axis: int, start: int, stop: int) -> pa.Array:
+        """Read the cells from `start` to `stop` along an axis, in C order once that axis is moved first.
+
+        This default reads through the whole array. Override it if the format can read just that range.
+        """
+        length, *rest = array.shape or ()
+        step = max(1, _SCAN_BYTES * length // max(1, array.nbytes))
+        wanted = (*[slice(None)] * axis, slice(start, stop))
+        batches = (flatten(rows, array.element, tuple(rest)) for rows in self.slices(array, 0, length, step))
+        kept = join([_pick(cells, lambda flat: flat.reshape(-1, *rest)[wanted]) for cells in batches])
+        shape = (length, *rest[: axis - 1], stop - start, *rest[axis:])
+        return _pick(kept, lambda flat: np.moveaxis(flat.reshape(shape), axis, 0))
+
     def cells(self, arrays: Sequence[Array]) -> pa.Array:
         """Every cell of arrays that have values and one element type, back to back in C order.
 
@@ -115,6 +133,13 @@ class Tree(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _pick(cells: pa.Array, view: Callable[[NDArray[Any]], NDArray[Any]]) -> pa.Array:
+    """Copy the cells that `view` picks from a flat array, in the order that it gives them."""
+    if is_number(cells.type) and not cells.null_count:
+        return wrap(view(unwrap(cells, cells.type.to_pandas_dtype())).flatten())
+    return cells.take(wrap(view(np.arange(len(cells))).flatten()))
 
 
 def join(pieces: Sequence[pa.Array]) -> pa.Array:

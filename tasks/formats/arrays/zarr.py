@@ -169,6 +169,10 @@ class ZarrTree(Tree):
         slab = min(slab, max(1, max(SLAB_BYTES, math.prod(node.chunks) * node.dtype.itemsize) // row_bytes))
         return in_steps(lambda first, last: node[first:last], start, stop, step, slab)
 
+    def cells_along(self, array: Array, axis: int, start: int, stop: int) -> pa.Array:
+        values = self._at(array.path)[(*[slice(None)] * axis, slice(start, stop))]
+        return from_numpy(np.moveaxis(values, axis, 0).reshape(-1))
+
     def whole(self, array: Array) -> pa.Array:
         if array.attribute is None:
             node = self._at(array.path)
