@@ -74,7 +74,7 @@ FORMATS = {
 
 @functools.cache
 def all_formats() -> dict[str, Format]:
-    """Ours, then those of other packages. Looking for those is slow, so it is done only when ours fail."""
+    """Return our formats and those of installed plugins. Finding plugins is slow, so try `FORMATS` first."""
     from importlib.metadata import entry_points
 
     found = dict(FORMATS)

@@ -15,7 +15,7 @@ _SPELLINGS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """Subclass it with one field, and its default, for each option."""
+    """A reader's own options. Subclass it with one field, and its default, for each option."""
 
     max_expansion: Annotated[int, msgspec.Meta(gt=0)] = 500
 
@@ -53,7 +53,7 @@ def parse_settings(kind: type[S], given: Mapping[str, str], reader: str | None) 
 
 
 def _parse(text: str, kind: Any) -> Any:
-    """The first reading that fits: as it is, as JSON, as `a,b`, as `3x4` or as `a:b,c:d`."""
+    """Convert an option's text by the first reading that fits: as it is, JSON, `a,b`, `3x4` or `a:b,c:d`."""
     items = [item.strip() for item in text.split(",")] if text else []
     readings: list[Any] = [text, _SPELLINGS.get(text.lower(), text)]
     with contextlib.suppress(msgspec.DecodeError):

@@ -43,7 +43,9 @@ _OUTLINE = msgspec.msgpack.Decoder(Outline)
 
 
 class StreamReader(Reader):
-    """Write `batches`. Add `outline` if a header tells the schema, and `divide` to share out one file.
+    """The base of readers whose files are streams of record batches.
+
+    Write `batches`. Add `outline` if a header tells the schema, and `divide` to share out one file.
 
     `--include` and `--exclude` are applied to the columns here.
     """
@@ -55,7 +57,7 @@ class StreamReader(Reader):
     def batches(
         self, file: InputFile, detail: bytes, reading: Reading
     ) -> Iterator[pa.RecordBatch | Constant]:
-        """The rows of the split that has this `detail`, about `BATCH_BYTES` at a time."""
+        """Yield the rows of the split that has this `detail`, about `BATCH_BYTES` at a time."""
 
     def outline(self, file: InputFile) -> Outline:
         for batch in self.batches(file, b"", Reading(b"", Record(()))):
@@ -64,7 +66,7 @@ class StreamReader(Reader):
         return Outline(Record(()), 0, 0)
 
     def divide(self, file: InputFile, outline: Outline, size: int) -> list[Split]:
-        """At least one split, each of about `size` decoded bytes, the same way every time."""
+        """Cut a file into at least one split, each of about `size` decoded bytes, the same way every time."""
         return [Split.of(outline.nbytes, outline.rows, outline.detail)]
 
     def keeps(self, column: str) -> bool:

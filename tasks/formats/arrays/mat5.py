@@ -126,6 +126,9 @@ class Mat5Tree(Tree):
         values = self._values(array)
         return (from_numpy(values[at : min(at + step, stop)]) for at in range(start, stop, step))
 
+    def cells_along(self, array: Array, axis: int, start: int, stop: int) -> pa.Array:
+        return from_numpy(np.moveaxis(self._values(array), axis, 0)[start:stop].reshape(-1))
+
     def whole(self, array: Array) -> pa.Array:
         return from_numpy(self._values(array)[None])
 

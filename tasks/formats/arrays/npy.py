@@ -117,7 +117,7 @@ class NumpyTree(Tree):
             return from_numpy(values.reshape(header.shape, order="F" if header.is_fortran else "C")[None])
 
     def _open(self, path: str, *, is_part: bool = False) -> IO[bytes]:
-        """At the array's header. Its checksum is checked unless only a part of it is wanted."""
+        """Open a stream at an array's header. Its CRC is checked unless only a part of it is wanted."""
         if not self._zip:
             return self._blob.stream()
         entry = self._entries[path]
@@ -185,7 +185,7 @@ def _row_reader(stream: IO[bytes], header: _Header) -> Callable[[int, int], NDAr
         return read_at(start * width, (stop - start) * width).reshape(stop - start, *shape)
 
     def read_across(start: int, stop: int) -> NDArray[Any]:
-        """In Fortran order the file is `width` lines, each with one cell of every row."""
+        """Read rows of a Fortran-order file, which is `width` lines that each hold one cell of every row."""
         lines = np.empty((width, stop - start), dtype)
         if (length - (stop - start)) * dtype.itemsize > _CHEAP_GAP_BYTES:
             for line in range(width):

@@ -83,13 +83,16 @@ class ZarrTree(Tree):
         self._is_bare = not isinstance(self._open(""), dict)
 
     def _open(self, key: str) -> Any:
-        """An array, a group's attributes, or why it cannot be read."""
+        """Return the array at a key, or a group's attributes, or the reason why it cannot be read."""
         if key not in self._opened:
             self._opened[key] = self._load(key)
         return self._opened[key]
 
     def _load(self, key: str) -> Any:
-        """`zarr.open` would do, but its trips to another thread cost more than reading a small store."""
+        """Parse a node's metadata.
+
+        `zarr.open` goes through another thread, which costs more than a small store.
+        """
         if "zarr.json" in self._markers:
             metadata = self._document(key, "zarr.json")
         else:

@@ -12,7 +12,10 @@ _NOT_DAMAGE = {
 
 
 class NoSuchPath(InputError, KeyError):
-    """A caller that asks for a path which may be absent catches this as a `KeyError`."""
+    """The file has no object at a path.
+
+    It is also a `KeyError`, for callers that expect some to be absent.
+    """
 
     def __str__(self) -> str:
         return f"the file has no object named {self.args[0]}, so it may be damaged; restore it from a copy"

@@ -31,7 +31,7 @@ def chunk_problem(chunk_bytes: int, dataset_bytes: int) -> str:
 
 
 class RepeatGuard:
-    """A group appears at each place where it is linked, so n groups can make 2**n paths."""
+    """Refuses a file whose groups are linked from too many places: n groups can make 2**n paths."""
 
     def __init__(self) -> None:
         self._first_places: dict[Hashable, int] = {}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 def to_text(name: bytes) -> str:
-    r"""Bytes that are not UTF-8 are spelled out, as in `caf\xe9`."""
+    """Decode an HDF5 name. Bytes that are not UTF-8 are spelled out, as in `caf\xe9`."""
     return name.decode(errors="backslashreplace")
 
 

@@ -53,14 +53,14 @@ class Contiguous(_Place, frozen=True, tag=0):
 
 
 class Inline(_Place, frozen=True, tag=1):
-    """A small value, kept when it was seen."""
+    """The place of a small value whose bytes the probe has kept."""
 
     stored: bytes
     data: bytes
 
 
 class Text(_Place, frozen=True, tag=2):
-    """One short variable-length string, kept when it was seen."""
+    """The place of one short variable-length string whose bytes the probe has kept."""
 
     data: bytes
 
@@ -76,7 +76,7 @@ class Chunked(_Place, frozen=True, tag=3):
 
 
 class Indirect(_Place, frozen=True, tag=4):
-    """Only h5py can read it."""
+    """The place of an array that only the format's own library can read."""
 
     chunk: tuple[int, ...] = ()  # What it must decode whole.
     is_transposed: bool = False

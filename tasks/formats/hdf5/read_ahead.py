@@ -28,7 +28,7 @@ _REMOTE = _Sizes(16 << 20, 16 << 20, 48 << 20, 1 << 20)
 
 
 class Demand(NamedTuple):
-    """What one column would like to hold. A band is the rows that are best read together."""
+    """The memory that one column would like for reading ahead. A band is the rows best read together."""
 
     row_bytes: int
     band_rows: int
@@ -85,7 +85,7 @@ class Budget:
 
 
 def blocks(read: ReadRows, rows: range, size: int, band_rows: int, kept_rows: int) -> Iterator[NDArray[Any]]:
-    """`rows`, `size` at a time, from reads that end where a band or the kept part of one does."""
+    """Yield `rows`, `size` at a time, from reads that end where a band or the kept part of one does."""
     window: Any = None
     top = bottom = rows.start  # The rows that `window` holds.
     for start in rows[::size]:

@@ -39,7 +39,7 @@ def check_whole(blob: Blob) -> None:
 
 
 def check_no_more_sound(blob: Blob, end: int, header: str = "<4sI") -> None:
-    """Only chunks, tags and zeros may follow samples that are said to stop at `end`."""
+    """Refuse a file in which anything but chunks, tags and zeros follows the samples' stated `end`."""
     while blob.size - end > _STRAY_BYTES and (found := _TRAILER.match(blob.read(end, 9))):
         if found[1]:
             return
@@ -113,7 +113,7 @@ def _end_of_avi(blob: Blob) -> int:
 
 
 def _end_of_boxes(blob: Blob) -> int:
-    """MP4 and QuickTime. Phones append data of their own, so an unknown box that overruns is let be."""
+    """Find where an MP4 or QuickTime file must end. Phones append data, so an unknown box may overrun."""
     offset, name = 0, b""
     while offset + 8 <= blob.size:
         size, name = struct.unpack(">I4s", blob.read(offset, 8))
@@ -146,7 +146,7 @@ def _end_of_sphere(head: bytes) -> int:
 
 
 def count_ogg_streams(blob: Blob) -> int:
-    """By their first pages, since joined streams may share a serial number."""
+    """Count the streams of an Ogg file by their first pages, as joined streams may share a serial number."""
     count, tail = 0, b""
     for block in blob.blocks():
         count += (tail + block).count(_FIRST_OGG_PAGE)

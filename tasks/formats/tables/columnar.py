@@ -23,20 +23,20 @@ class RowBlock(msgspec.Struct, array_like=True, gc=False):
     rows: int | None
 
 
-class Blocks(msgspec.Struct, array_like=True):
+class RowBlocks(msgspec.Struct, array_like=True):
     blocks: list[RowBlock]
     notes: Any = None  # The source's own.
     is_first: bool = True
 
 
-_BLOCKS = msgspec.msgpack.Decoder(Blocks)
+_BLOCKS = msgspec.msgpack.Decoder(RowBlocks)
 
 
 class ColumnarReader(StreamReader):
     sentence = "A row is one row of a file."
 
     @staticmethod
-    def blocks_of(detail: bytes) -> Blocks:
+    def blocks_of(detail: bytes) -> RowBlocks:
         return _BLOCKS.decode(detail)
 
     def divide(self, file: InputFile, outline: Outline, size: int) -> list[Split]:
@@ -52,12 +52,12 @@ class ColumnarReader(StreamReader):
             runs[-1].append(block)
             filled += block.nbytes
         return [
-            Split.of(*totals(run), msgspec.msgpack.encode(Blocks(run, whole.notes, run is runs[0])))
+            Split.of(*totals(run), msgspec.msgpack.encode(RowBlocks(run, whole.notes, run is runs[0])))
             for run in runs
         ]
 
     def wanted(self, schema: pa.Schema, reading: Reading) -> list[int] | None:
-        """The places of the columns to read, if not all. With none, the rows could not be counted."""
+        """List the places of the columns to read, if not all. At least one is read, to count the rows."""
         if reading.columns is None and not self.options.include and not self.options.exclude:
             return None
         is_wanted = self.keeps if reading.columns is None else reading.columns.__contains__
@@ -71,13 +71,16 @@ class ColumnarReader(StreamReader):
 
 
 def arrow_source(blob: Blob, *, mapped: bool = False) -> pa.NativeFile:
-    """A small file is read in one go, which spares Arrow a second open and its reading threads."""
+    """Open a file for Arrow.
+
+    A small one is read in one go, which spares a second open and Arrow's threads.
+    """
     if blob.size >= SMALL_BYTES:
         return blob.arrow_file(mapped=mapped)
     return pa.BufferReader(next(blob.read_ranges([0], [blob.size])))
 
 
 def totals(blocks: Sequence[RowBlock]) -> tuple[int, int | None]:
-    """The bytes and the rows."""
+    """Add up the bytes and the rows of some blocks."""
     counts = [block.rows for block in blocks]
     return sum(block.nbytes for block in blocks), None if None in counts else sum(filter(None, counts))

@@ -16,9 +16,9 @@ from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.tables.columnar import (
     SMALL_BYTES,
-    Blocks,
     ColumnarReader,
     RowBlock,
+    RowBlocks,
     arrow_source,
     totals,
 )
@@ -56,7 +56,7 @@ class ArrowReader(ColumnarReader):
                 with blob.arrow_file(mapped=True) as source:
                     sample, blocks = _index(blob, source) if is_file else _scan(blob, source)
                     schema = schema_of(adopt(_checked(sample)[:1024]))
-        return Outline(schema, *totals(blocks), msgspec.msgpack.encode(Blocks(blocks, is_file)))
+        return Outline(schema, *totals(blocks), msgspec.msgpack.encode(RowBlocks(blocks, is_file)))
 
     def _check_end(self, blob: Blob, head: bytes) -> None:
         end = _GOES_ON + bytes(4) if head.startswith(_GOES_ON) else bytes(4)
@@ -93,7 +93,7 @@ class ArrowReader(ColumnarReader):
 
 
 def _leading_schema(head: bytes) -> Schema | None:
-    """The schema from a file's first message, if rows follow and it says all. That spares opening it."""
+    """Read the schema from a file's first message without opening it in Arrow. None if that is not enough."""
     end = 8 + int.from_bytes(head[4:8], "little")
     has_rows = head[end : end + 4] == _GOES_ON and head[end + 4 : end + 8].strip(b"\0")
     return known_schema(head[:end]) if head.startswith(_GOES_ON) and has_rows else None
@@ -109,7 +109,7 @@ def _index(blob: Blob, source: pa.NativeFile) -> tuple[pa.RecordBatch, list[RowB
 
 
 def _scan(blob: Blob, source: pa.NativeFile) -> tuple[pa.RecordBatch, list[RowBlock]]:
-    """The same for a stream."""
+    """Read the first batch of a stream, and list its blocks."""
     reader = pa.ipc.open_stream(source, options=_OPTIONS)
     start = source.tell()
     if (sample := next(reader, None)) is None:
@@ -123,7 +123,7 @@ def _scan(blob: Blob, source: pa.NativeFile) -> tuple[pa.RecordBatch, list[RowBl
 
 
 def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Reading checks no offsets, indices or text, and damaged ones would crash whoever uses the dataset."""
+    """Validate a batch's offsets, indices and text, since damaged ones would crash the dataset's users."""
     try:
         batch.validate(full=True)
     except pa.ArrowInvalid:  # Writers are lax about the range of times and decimals, which does no harm.

@@ -20,9 +20,9 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.formats.tables.columnar import (
     SMALL_BYTES,
-    Blocks,
     ColumnarReader,
     RowBlock,
+    RowBlocks,
     arrow_source,
     totals,
 )
@@ -64,7 +64,7 @@ class ParquetReader(ColumnarReader):
             for number, group in enumerate(groups)
             if group.num_rows
         ]
-        return Outline(schema, *totals(blocks), msgspec.msgpack.encode(Blocks(blocks, unit)))
+        return Outline(schema, *totals(blocks), msgspec.msgpack.encode(RowBlocks(blocks, unit)))
 
     def batches(
         self, file: InputFile, detail: bytes, reading: Reading

@@ -56,7 +56,7 @@ class Block(NamedTuple):
 
 
 class Grammar:
-    """Where records end. This one is for records that are lines."""
+    """Finds where records end. This base class is for records that are lines."""
 
     longest_record = 512 << 20
     may_hide_newlines = False
@@ -92,7 +92,7 @@ class TextReaderBase(StreamReader):
     def measure(
         self, file: InputFile, stream: BinaryIO, notes: bytes = b"", *, body: int = 0, can_split: bool = True
     ) -> tuple[int, bytes]:
-        """An outline's `nbytes` and `detail`. The file is cut only after `body` bytes."""
+        """Return an outline's `nbytes` and `detail`. The file is cut only after `body` bytes."""
         can_split = can_split and stream.seekable() and body < file.size
         extent = Extent(notes, body, file.size if can_split else None)
         return file.size * (1 if stream.seekable() else _USUAL_RATIO), msgspec.msgpack.encode(extent)

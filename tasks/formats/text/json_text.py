@@ -86,7 +86,7 @@ class Document:
         yield self._read
 
     def _many(self, parse: Callable[[bytes], Any]) -> Iterator[Any]:
-        """The last element in hand is guessed to begin as the next does, and decoding proves the guess."""
+        """Decode many elements in one call, guessing that they all begin as the next one does."""
         opening, stop = _OPENING.match(self._text, self._at), len(self._text)
         for start in [opening[0]] * 3 if opening else ():
             if (stop := self._text.rfind(start, self._at + 1, stop)) < 0:
@@ -124,7 +124,7 @@ class Document:
             yield from self._refill()
 
     def _refill(self) -> Iterator[list[Any]]:
-        """Hands over the values read so far, so that a batch is as large as one read."""
+        """Read more text, first yielding the values so far, so that a batch is as large as one read."""
         yield self._read
         self._lines_before += self._text.count("\n", 0, self._at)
         rest = self._text[self._at :]

@@ -34,7 +34,7 @@ class CsvGrammar(Grammar):
         return end, True
 
     def first_start(self, window: bytes) -> int | None:
-        """The next line is inside quotes or not, and as a rule the quotes after it pair up in only one way.
+        """Find where a record starts, by trying the next line as inside and as outside quotes.
 
         The extent before checks that it ends outside quotes, so a wrong guess cannot pass unseen.
         """
@@ -65,7 +65,7 @@ class CsvGrammar(Grammar):
         return None if (before.tobytes() + after.tobytes()).translate(None, self._edges) else places
 
     def _scan(self, data: bytes) -> int:
-        """`cut` for text with stray or escaped quotes, by the rules of Python's `csv`."""
+        """Do as `cut` does for text with stray or escaped quotes, by the rules of Python's `csv`."""
         delimiter, quote, escape = map(re.escape, (self._delimiter, self._quote, self._escape))
         escaped = rb"|" + escape + rb"." if escape else b""
         cell = rb"(?:[^%b%b\r\n]++%b)*+" % (delimiter, escape, escaped)

@@ -34,7 +34,7 @@ def allocate_octets(*shape: int) -> Octets:
 
 
 def read_extents(blob: "Blob | Prefetched", offsets: Integers, sizes: Integers) -> Octets:
-    """Ranges of the file back to back. Neighbours are read in one call."""
+    """Read ranges of a file into one array, back to back. Neighbours are read in one call."""
     if len(offsets) and (offsets.min() < 0 or sizes.min() < 0 or (sizes > blob.size - offsets).any()):
         raise EOFError("data lies past its end")
     edges = offsets_of(sizes)
@@ -55,7 +55,7 @@ def read_extents(blob: "Blob | Prefetched", offsets: Integers, sizes: Integers) 
 
 
 def read_pieces(blob: "Prefetched", offsets: list[int], sizes: list[int]) -> list[bytes | memoryview]:
-    """Ranges of the file, each by itself. If little lies between them, they are read in one call."""
+    """Read ranges of a file, each into its own buffer. If little lies between them, one call does it."""
     ends = list(map(operator.add, offsets, sizes))
     start, stop = min(offsets), max(ends)
     if start < 0 or stop > blob.size:
@@ -68,7 +68,10 @@ def read_pieces(blob: "Prefetched", offsets: list[int], sizes: list[int]) -> lis
 
 
 def remember(cache: dict[Any, _T], key: object, value: _T, limit: int) -> _T:
-    """A cache on a method would tie its object into a cycle, and cost more to set up than a small file."""
+    """Store a value in a bounded cache, and return it.
+
+    A cache on a method would tie its object into a cycle, and cost more to set up than a small file.
+    """
     if len(cache) >= limit:
         cache.clear()
     cache[key] = value
@@ -76,7 +79,7 @@ def remember(cache: dict[Any, _T], key: object, value: _T, limit: int) -> _T:
 
 
 class Prefetched:
-    """A file that can keep one split in memory, so that ranges within it cost no request."""
+    """A file that can keep one range in memory, so that reads within it cost no request."""
 
     def __init__(self, blob: Blob) -> None:
         self._blob, self.size, self.path = blob, blob.size, blob.path

@@ -82,7 +82,10 @@ class ChunkReader:
         return keys, places
 
     def _without_assembly(self, start: int, stop: int) -> Octets | None:
-        """Chunks of whole rows are the rows already, if they are unfiltered or are decoded in one go."""
+        """Read rows from chunks that hold whole rows, with no copy into place.
+
+        None if that cannot be done.
+        """
         height, row_bytes = self._height, self._row_bytes
         first, last = start // height, -(-stop // height)
         chunk_rows = (last - first) * height

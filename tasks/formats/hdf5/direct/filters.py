@@ -20,7 +20,10 @@ _WRONG_SIZE = "a chunk has the wrong size"
 
 
 def can_undo(filters: Sequence[int]) -> bool:
-    """A file may leave its edge chunks unfiltered, and with shuffle alone nothing would show it."""
+    """Whether `undo` can decode chunks that have these filters.
+
+    Shuffle alone is left to h5py, since nothing would then show that an edge chunk was stored unfiltered.
+    """
     return set(filters) <= {DEFLATE, SHUFFLE, FLETCHER32} and set(filters) != {SHUFFLE}
 
 

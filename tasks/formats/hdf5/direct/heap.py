@@ -100,7 +100,7 @@ class Heap:
 
 
 def follow_nothing(values: NDArray[Any]) -> pa.Array:
-    """The cells of no heap ids, which show their type."""
+    """Return an empty column of the type that these heap ids would point to."""
     return _cells(pointed_dtype(values.dtype), np.zeros(1, np.int64), np.empty(0, np.uint8), follow_nothing)
 
 
@@ -114,7 +114,7 @@ def _cells(element: np.dtype[Any] | None, offsets: Integers, data: Octets, follo
 
 
 def _pick(words: Integers, headers: Integers, sizes: Integers) -> Octets:
-    """Seen as strings, objects alternate with the gaps between them, and Arrow can take them out."""
+    """Take objects out of their collections with Arrow, by viewing objects and gaps as alternate strings."""
     order, chosen = np.argsort(headers, kind="stable"), np.empty_like(headers)
     is_new = np.diff(headers[order], prepend=-1) > 0  # Several cells may point to one object.
     chosen[order], order = 2 * np.cumsum(is_new) - 2, order[is_new]

@@ -16,7 +16,7 @@ from shardmill.tasks.formats.hdf5.read_ahead import ReadRows
 
 
 def row_reader(blob: Blob, place: Direct, shape: tuple[int, ...]) -> ReadRows:
-    """A scalar counts as one row."""
+    """Return a function that reads a range of an array's rows. A scalar counts as one row."""
     if isinstance(place, Chunked) and all(shape):
         return ChunkReader(blob, place, shape).read
     return functools.partial(_read_rows, blob, place, shape[1:])

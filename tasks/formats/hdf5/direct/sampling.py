@@ -20,7 +20,7 @@ _AFFORDABLE_BYTES = 24 << 20
 
 
 def guess_pointed_bytes(array: Array, place: Place) -> int | None:
-    """An answer that needs no reading, where that is at hand or reading is not worth its cost."""
+    """Estimate the size of variable-length data without reading. None if sampling is worth its cost."""
     shape = array.shape or ()
     if isinstance(place, Text):
         return len(place.data)
@@ -32,7 +32,7 @@ def guess_pointed_bytes(array: Array, place: Place) -> int | None:
 
 
 def sample_pointed_bytes(array: Array, place: Place, read: ReadRows, follow: Follow) -> int:
-    """An estimate from evenly spaced rows."""
+    """Estimate the size of variable-length data from evenly spaced rows."""
     rows, *row_shape = array.shape or (1,)
     is_direct = isinstance(place, Direct)
     count = max(1, (_DIRECT_CELLS if is_direct else _LIBRARY_CELLS) // math.prod(row_shape))
@@ -47,7 +47,7 @@ def sample_pointed_bytes(array: Array, place: Place, read: ReadRows, follow: Fol
 
 
 def _stated_bytes(values: NDArray[Any]) -> int:
-    """What the heap ids among some values say of their own sizes."""
+    """Add up the sizes that the heap ids among some values state."""
     if values.dtype.names:
         return sum(_stated_bytes(values[name]) for name in values.dtype.names)
     if "heap" not in notes_of(values.dtype):
@@ -57,7 +57,7 @@ def _stated_bytes(values: NDArray[Any]) -> int:
 
 
 def affordable(block: NDArray[Any], step: int) -> Iterator[NDArray[Any]]:
-    """A block of rows, or each step of it if they point to far more than the samples did."""
+    """Yield a block of rows whole, or a step at a time if they point to far more data than was estimated."""
     if _stated_bytes(block) <= _AFFORDABLE_BYTES:
         yield block
         return

@@ -19,7 +19,7 @@ _ENUM_ATTRIBUTE = "__enum__"
 
 @functools.lru_cache(maxsize=1024)
 def plain_datatype(message: bytes) -> Datatype:
-    """An encoded type whose cells can be read directly. Any other raises `Unexpected`."""
+    """Parse an encoded type whose cells can be read directly. Any other raises `Unexpected`."""
     return _plain(*parse_datatype(message))
 
 
@@ -37,7 +37,7 @@ def is_enum_table(attribute: str | None) -> bool:
 
 
 def _enums(dtype: np.dtype[Any], attribute: str) -> Iterator[tuple[str, ObjectEntry]]:
-    """Columns hold an enum's names, so its codes are kept in a table that poses as an attribute."""
+    """Describe each enum's names and codes as an attribute, since its column holds only the names."""
     dtype = dtype.base
     for name in dtype.names or ():
         yield from _enums(dtype[name], f"{attribute}.{name}")

@@ -68,7 +68,7 @@ def parse_attribute(body: bytes) -> tuple[bytes, bytes, tuple[int, ...], int]:
 
 
 def parse_link(body: bytes) -> tuple[bytes, int]:
-    """The name, and the address, which is undefined unless the link is hard."""
+    """Return a link's name and its address, which is undefined unless the link is hard."""
     version, flags = body[:2]
     at = (
         2 + bool(flags & _LINK_HAS_KIND) + 8 * bool(flags & _LINK_HAS_ORDER) + bool(flags & _LINK_HAS_CHARSET)
@@ -109,7 +109,7 @@ def parse_filters(pipeline: bytes) -> tuple[tuple[int, int], ...]:
 
 
 def parse_fill(message: bytes, size: int) -> bytes:
-    """One cell, or nothing for zeros."""
+    """Return the bytes of one cell of the fill value, or none if it is zero."""
     if message[0] == 3:
         when, is_defined, at = message[1] >> 2 & 3, message[1] & _FILL_IS_DEFINED, 6
     else:

@@ -28,7 +28,10 @@ _CACHED = 256
 
 
 class Parser:
-    """`look_up` gives the address of a member of a group that is too large to hold its links itself."""
+    """Describes a file's groups, datasets and attributes without h5py.
+
+    `look_up` gives the address of a member of a group that is too large to hold its links itself.
+    """
 
     def __init__(self, metadata: Metadata, root: int, look_up: Callable[[str, bytes], int]) -> None:
         self._metadata, self._root, self._look_up = metadata, root, look_up

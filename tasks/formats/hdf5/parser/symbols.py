@@ -24,7 +24,7 @@ class _Node(NamedTuple):
 
 
 class Symbols:
-    """Each method takes a group's symbol table message."""
+    """Reads the members of old-style groups. Each method takes a group's symbol table message."""
 
     def __init__(self, metadata: Metadata) -> None:
         self._read = metadata.read
@@ -32,13 +32,13 @@ class Symbols:
         self._heaps: dict[int, bytes] = {}
 
     def members(self, table: bytes) -> list[tuple[bytes, int]]:
-        """Each name and its address."""
+        """List the name and address of each member of a group."""
         address, heap = PAIR.unpack(table)
         leaves = self._leaves(address, heap, None, set())
         return [member for leaf in leaves for member in zip(leaf.names, leaf.children, strict=True)]
 
     def address(self, table: bytes, name: bytes) -> int:
-        """A soft link's is undefined."""
+        """Find the address of one member of a group. A soft link's is undefined."""
         address, heap = PAIR.unpack(table)
         node = self._node(address, heap, None)
         while node.height >= 0:

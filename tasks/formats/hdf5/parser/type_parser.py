@@ -19,7 +19,7 @@ _NUMPY_TAG = b"NUMPY:"
 
 
 def parse_datatype(message: bytes) -> tuple[Stored, np.dtype[Any]]:
-    """Raises `Unexpected` for references, and for numbers that HDF5 must convert."""
+    """Parse a datatype message. References, and numbers that HDF5 must convert, raise `Unexpected`."""
     try:
         stored, _ = _Parser(message).datatype()
         return stored, stored.dtype
@@ -60,7 +60,7 @@ class _Parser:
         return _number("i" if flags & _SIGNED else "u", flags, size)
 
     def bitfield(self, _version: int, flags: int, size: int) -> Stored:
-        """All its bits are kept, however few it says that it uses: one, for a bool of PyTables."""
+        """Parse a bitfield as an integer with all its bits, however few it says that it uses."""
         self._take("HH")
         return _number("u", flags, size)
 

@@ -75,7 +75,7 @@ class AudioReader(StreamReader):
         return max(1, round(self.settings.clip * track.rate)) if self.settings.clip else None
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
-        """Full scale is 32,768 in one file and 1.0 in another, so a mixture is brought to one scale."""
+        """Decide whether to scale samples to floats, as files with different sample types need."""
         layout = super().arrange(files, earlier)
         dtypes = {_DETAIL.decode(outline.detail).dtype for outline in outlines_of(files)}
         decision = _SCALED if self.settings.dtype or len(dtypes) > 1 else dtypes.pop().encode()

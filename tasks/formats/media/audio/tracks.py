@@ -57,7 +57,7 @@ class Track(NamedTuple):
 
 
 class PlainWav(NamedTuple):
-    """Samples that need only be copied. For a short clip, a library takes longer just to open it."""
+    """A WAV file whose samples need only be copied, which for a short clip is quicker than a library."""
 
     rate: int
     channels: int
@@ -106,7 +106,7 @@ def find_plain_wav(blob: Blob) -> PlainWav | None:
 
 @contextlib.contextmanager
 def open_track(blob: Blob, settings: Settings) -> Iterator[Track]:
-    """Through libsndfile, unless it does not know the format or would guess the length."""
+    """Open a sound with libsndfile, or with FFmpeg if that lacks the format or would guess its length."""
     with contextlib.ExitStack() as stack:
         try:
             sound = stack.enter_context(soundfile.SoundFile(blob.path or stack.enter_context(blob.stream())))
@@ -144,7 +144,7 @@ def _knows_length(sound: Any, blob: Blob) -> bool:
 
 
 def _states_mp3_length(blob: Blob) -> bool:
-    """Only a Xing frame gives the length, and of files joined end to end it gives the first's."""
+    """Whether an MP3 file has a Xing frame that gives its whole length, and not just that of a first part."""
     tag = blob.read(0, 10)
     start = 10 + sum(byte << 7 * at for at, byte in enumerate(tag[:5:-1])) if tag[:3] == b"ID3" else 0
     if not (xing := _XING.search(blob.read(start, min(64, blob.size - start)))):

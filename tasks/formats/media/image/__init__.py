@@ -55,7 +55,7 @@ def open_picture(stream: BinaryIO, stored: int, settings: ImageSettings, raw: bo
 
 
 def checked_forms(picture: Picture, stored: int, settings: ImageSettings) -> Counter[Form]:
-    """How many pages have each form. Nothing is decoded of a file that would expand too far."""
+    """Count the pages of each form, and refuse a file that would expand too far."""
     if isinstance(picture, CommonPicture):  # Its frames are alike, and their number may be false.
         forms = Counter({picture.form(0): picture.count})
     else:
@@ -65,7 +65,7 @@ def checked_forms(picture: Picture, stored: int, settings: ImageSettings) -> Cou
 
 
 def decode_image(data: bytes, settings: ImageSettings, raw: bool, reference: bool) -> Pixels:
-    """An image that another format holds. Several pages make a first axis."""
+    """Decode an image that another format holds. Several pages make a first axis."""
     stream = io.BytesIO(data)
     if not reference and (form := plain_form(stream, raw)):
         settings.check_expansion(form.nbytes, len(data), "its image")
@@ -146,7 +146,7 @@ class ImageReader(StreamReader):
             yield batch_of(columns)
 
     def _decode_and_discard(self, data: bytes) -> None:
-        """The only way to learn whether most formats are whole."""
+        """Check that an image is whole by decoding it, which for most formats is the only way."""
         picture = open_picture(io.BytesIO(data), len(data), self.settings, raw=True)
         checked_forms(picture, len(data), self.settings)
         if isinstance(picture, CommonPicture):

@@ -48,7 +48,7 @@ class CommonPicture:
             self._refuse_series()
 
     def _refuse_series(self) -> None:
-        """A Netpbm file may hold several pictures end to end, of which Pillow reads the first."""
+        """Refuse a Netpbm file that holds several pictures, since Pillow would read only the first."""
         image = self._image
         size = -(-image.width // 8) * image.height if image.mode == "1" else self._form.nbytes
         if re.match(rb"\s*P[1-7]\s", self._bytes(image.tile[0].offset + size, 8)):
@@ -56,7 +56,7 @@ class CommonPicture:
 
     @contextlib.contextmanager
     def _strict(self) -> Iterator[None]:
-        """Training scripts often tell Pillow to pad truncated files, or to accept any size."""
+        """Make Pillow refuse truncated and oversized files, whatever a training script has told it."""
         before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
         limit = max(FREE_EXPANSION, self._stored * self._settings.max_expansion)
         # A GIF's frames may outgrow its header. Pillow stops at twice this many pixels, of four bytes each.
@@ -114,7 +114,7 @@ class CommonPicture:
         return decoder
 
     def _netpbm_decoder(self) -> Callable[[bytes], Pixels] | None:
-        """Pillow splits the values of these to fill 8 or 16 bits."""
+        """Choose a decoder that keeps a Netpbm file's values, which Pillow would stretch to 8 or 16 bits."""
         image = self._image
         codec, _, start, arguments = image.tile[0]
         if image.mode not in ("L", "I", "RGB") or (codec == "raw" and image.mode != "I"):

@@ -28,7 +28,7 @@ _APP1, _APP2, _START_OF_SCAN = 0xE1, 0xE2, 0xDA
 
 
 def plain_form(stream: BinaryIO, raw: bool) -> Form | None:
-    """The form of an 8-bit grey, RGB or RGBA picture of which there is no more to know."""
+    """Describe a plain 8-bit grey, RGB or RGBA picture from its header. None for any other."""
     try:
         if (mark := stream.read(2)) == b"\xff\xd8":
             return _jpeg_form(stream, raw)

@@ -54,7 +54,7 @@ class TiffPicture:
                 raise InputError(_CUT_SHORT)
 
     def _check_last_link(self) -> None:
-        """tifffile only logs a link to a page that is not there."""
+        """Refuse a file whose last page links to one that is not there, which tifffile only logs."""
         handle, size = self._file.filehandle, self._file.tiff.offsetsize
         if self.count:
             handle.seek(self._pages.next_page_offset)

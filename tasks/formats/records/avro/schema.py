@@ -54,7 +54,7 @@ class Translation(NamedTuple):
 
 
 def translate(schema: Any) -> Translation:
-    """Always a record. Any other schema becomes the one field `value`."""
+    """Translate an Avro schema into a record. A schema that is no record becomes the one field `value`."""
     translator = _Translator()
     found = translator.visit(schema, "", 0)
     is_record = isinstance(found.avro, dict) and found.avro["type"] == "record"
@@ -136,7 +136,7 @@ class _Translator:
         )
 
     def _fresh(self, kind: str, **attributes: Any) -> dict[str, Any]:
-        """A named type is spelled out wherever it is used, so each use needs a name of its own."""
+        """Make a name that is not yet used, since a named type is spelled out at each of its uses."""
         return {"type": kind, "name": f"t{next(self._numbers)}", **attributes}
 
 
@@ -152,7 +152,7 @@ def _labels(branches: list[Any]) -> list[str]:
 
 
 def _decimal(schema: dict[str, Any], plain: Translation) -> Translation:
-    """As the specification says, a decimal that is not valid is read as its bytes."""
+    """Choose a decimal's type. One that is not valid is read as its bytes, as the specification says."""
     precision, scale = schema.get("precision", 0), schema.get("scale", 0)
     if schema.get("logicalType") != "decimal" or not (0 < precision <= 76 and 0 <= scale <= precision):
         return plain
@@ -163,7 +163,7 @@ def _decimal(schema: dict[str, Any], plain: Translation) -> Translation:
 
 
 def _without_enums(kind: Type) -> Type:
-    """A map is stored as it is, and a part cannot hold a different dictionary in each batch."""
+    """Replace enums with text, for use in a map: a part cannot hold another dictionary in each batch."""
     match kind:
         case Record(fields):
             return Record(tuple((name, _without_enums(field)) for name, field in fields))

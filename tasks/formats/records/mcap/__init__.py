@@ -24,7 +24,7 @@ from shardmill.tasks.formats.batching import Block, declared, group_blocks, in_b
 from shardmill.tasks.formats.records.mcap import ros2
 from shardmill.tasks.formats.records.mcap.records import (
     Channel,
-    Contents,
+    McapIndex,
     Message,
     read_contents,
     read_extras,
@@ -88,7 +88,7 @@ class McapReader(StreamReader):
         return Outline(schema, nbytes, rows, msgspec.msgpack.encode(contents), tuple(notes))
 
     def divide(self, file: InputFile, outline: Outline, size: int) -> list[Split]:
-        channels, chunks, extras, _ = msgspec.msgpack.decode(outline.detail, type=Contents)
+        channels, chunks, extras, _ = msgspec.msgpack.decode(outline.detail, type=McapIndex)
         groups = list(group_blocks(chunks or [Block(0, outline.nbytes, 0)], file.size, size))
         rows = outline.rows if len(groups) == 1 or not outline.rows else None
         return [
@@ -130,7 +130,7 @@ class McapReader(StreamReader):
         return settle_inferred(types)
 
     def _topics(self, channels: dict[int, Channel]) -> dict[int, _Topic]:
-        """Channels of one topic share its column, if their messages are of one kind."""
+        """Group channels by topic. They share its column if their messages are of one kind."""
         topics: dict[int, _Topic] = {}
         taken: dict[str, object] = dict.fromkeys(("topic", *_STAMPS))
         for number, channel in channels.items():
@@ -147,7 +147,7 @@ class McapReader(StreamReader):
                 channel.topic, None, lambda data: json.loads(bytes(data)), "JSON messages are decoded."
             )
         if self.settings.decode and (channel.encoding, channel.language) == ("cdr", "ros2msg"):
-            with contextlib.suppress(ros2.Undecodable):
+            with contextlib.suppress(ros2.UnusableDefinition):
                 kind = ros2.message_type(channel.type, channel.definition.decode(errors="replace"))
                 return _Topic(channel.topic, kind.kind, kind.decode, "ROS 2 messages are decoded.")
         return _Topic(channel.topic, BYTES, bytes, f"{channel.topic} ({channel.encoding}) is kept as bytes.")
@@ -171,7 +171,7 @@ def _payloads(
 
 
 def _row_bytes(kind: Type) -> int:
-    """A message takes room in the columns of the other topics too."""
+    """Estimate the room that each message takes in the columns of the other topics."""
     return sum(_row_bytes(field) for _, field in kind.fields) if isinstance(kind, Record) else 8
 
 

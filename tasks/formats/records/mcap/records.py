@@ -41,15 +41,15 @@ class Message(NamedTuple):
     data: memoryview
 
 
-class Contents(NamedTuple):
+class McapIndex(NamedTuple):
     channels: dict[int, Channel]
     chunks: list[Block]
     extras: list[int]  # Where the attachments and metadata records are.
     messages: int
 
 
-def read_contents(stream: BinaryIO, size: int, settings: Settings) -> Contents:
-    """From the summary if it is complete, and otherwise by reading the whole file."""
+def read_contents(stream: BinaryIO, size: int, settings: Settings) -> McapIndex:
+    """List a file's channels and chunks, from its summary if that is complete, or else by reading it all."""
     if stream.read(len(_MAGIC)) != _MAGIC:
         raise InputError("it does not begin as an MCAP file does: leave it out")
     stream.seek(size - len(_MAGIC))
@@ -65,10 +65,10 @@ def read_contents(stream: BinaryIO, size: int, settings: Settings) -> Contents:
         return _scan(stream, size, settings)
     chunks = sorted(Block(at.chunk_start_offset, at.uncompressed_size, 0) for at in summary.chunk_indexes)
     settings.check_expansion(sum(chunk.nbytes for chunk in chunks), size)
-    return Contents(_channels(summary.channels, summary.schemas), chunks, extras, stated.message_count)
+    return McapIndex(_channels(summary.channels, summary.schemas), chunks, extras, stated.message_count)
 
 
-def _scan(stream: BinaryIO, size: int, settings: Settings) -> Contents:
+def _scan(stream: BinaryIO, size: int, settings: Settings) -> McapIndex:
     channels, schemas, chunks, extras, messages, total = {}, {}, [], [], 0, 0
     for offset, opcode, body in _top_records(stream, 0, size):
         inner = [(opcode, memoryview(body))]
@@ -87,7 +87,7 @@ def _scan(stream: BinaryIO, size: int, settings: Settings) -> Contents:
             elif code == Opcode.SCHEMA:
                 schema = _parse(records.Schema, data)
                 schemas[schema.id] = schema
-    return Contents(_channels(channels, schemas), chunks, extras, messages)
+    return McapIndex(_channels(channels, schemas), chunks, extras, messages)
 
 
 def _channels(channels: dict[int, Any], schemas: dict[int, Any]) -> dict[int, Channel]:

@@ -41,8 +41,8 @@ _FIELD = re.compile(r"^[ \t]*([\w/]+)(?:<=\d+)?(\[(?:<=)?\d*\])?[ \t]+(\w+)\b(?!
 _DEEPEST = 32
 
 
-class Undecodable(Exception):
-    """The definition is incomplete or uses `wstring`, whose encoding differs between middlewares."""
+class UnusableDefinition(Exception):
+    """A message definition is incomplete, or uses `wstring`, whose encoding differs between middlewares."""
 
 
 class _Codec(NamedTuple):
@@ -84,7 +84,7 @@ class _Compiler:
 
     def message(self, name: str, depth: int) -> _Codec:
         if name not in self._texts or depth > _DEEPEST or self._fields > MAX_COLUMNS:
-            raise Undecodable
+            raise UnusableDefinition
         declared = _FIELD.findall(self._texts[name]) or [_PLACEHOLDER]
         self._fields += len(declared)
         package = name.partition("/")[0]
@@ -103,7 +103,7 @@ class _Compiler:
         length = self._length
         if bounds[1:-1].isdigit():
             if not (count := int(bounds[1:-1])):
-                raise Undecodable
+                raise UnusableDefinition
             length = lambda _, place: (count, place)  # noqa: E731
         if kind in _CODES:
             return self._numbers(_CODES[kind], length) if bounds else self._number(_CODES[kind])

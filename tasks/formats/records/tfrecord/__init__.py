@@ -47,7 +47,10 @@ class TfRecordReader(StreamReader):
 
     @contextlib.contextmanager
     def _open(self, file: InputFile) -> Iterator[BinaryIO]:
-        """A record's length may happen to begin as a compressed file does, so its checksum is asked first."""
+        """Open a file, decompressed if need be.
+
+        A valid first checksum overrules a look of being compressed.
+        """
         with file.open() as blob, blob.stream() as stream:
             if _is_header(stream.read(_HEADER.size)):
                 stream.seek(0)
@@ -69,7 +72,7 @@ class TfRecordReader(StreamReader):
         return Outline(schema_of(batch), nbytes, rows, msgspec.msgpack.encode(blocks), notes)
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
-        """A feature that is a list in any file is one in all, even where it has one value."""
+        """Decide which features are lists: those that are in any file, even where they have one value."""
         layout = super().arrange(files, earlier)
         schemas = {outline.schema for outline in outlines_of(files)}
         lists = {name for s in schemas for name, kind in s.fields if isinstance(kind, List | Tensor)}

@@ -62,7 +62,7 @@ _parse_record, _parse_feature = _define_messages()
 
 
 def columns_of(records: Sequence[bytes], schema: Schema) -> dict[str, pa.Array]:
-    """A feature with one value in every row is a plain column, unless `schema` has it as an array."""
+    """Turn features into columns. One value in every row is a scalar, unless `schema` has an array."""
     features: dict[str, list[bytes]] = defaultdict(lambda: [b""] * len(records))
     sequences: dict[str, list[list[bytes] | None]] = defaultdict(lambda: [None] * len(records))
     try:
