@@ -107,6 +107,12 @@ class NumpyTree(Tree):
             else:
                 yield from (from_numpy(read(at, min(at + step, stop))) for at in range(start, stop, step))
 
+    def cells_along(self, array: Array, axis: int, start: int, stop: int) -> pa.Array:
+        with self._open(array.path, is_part=stop - start < (array.shape or ())[axis]) as stream:
+            header = _read_header(stream)
+            assert header
+            return from_numpy(_row_reader(stream, header, axis)(start, stop).reshape(-1))
+
     def whole(self, array: Array) -> pa.Array:
         with self._open(array.path) as stream:
             if self._reference:
@@ -173,33 +179,39 @@ def _read(stream: IO[bytes], dtype: np.dtype[Any], count: int) -> NDArray[Any]:
     return np.frombuffer(stream.read(size), dtype, count) if size else np.empty(count, dtype)
 
 
-def _row_reader(stream: IO[bytes], header: _Header) -> Callable[[int, int], NDArray[Any]]:
-    (length, *shape), dtype, base = header.shape, header.dtype, stream.tell()
-    width = math.prod(shape)
+def _row_reader(stream: IO[bytes], header: _Header, axis: int = 0) -> Callable[[int, int], NDArray[Any]]:
+    """Make a function that reads a range of an axis, and gives it with that axis first."""
+    dtype, base = header.dtype, stream.tell()
+    shape, axis = (
+        (header.shape[::-1], len(header.shape) - 1 - axis) if header.is_fortran else (header.shape, axis)
+    )
+    # The file is `width` lines, each with a run of cells for every place along the axis.
+    width, length, run = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
-    def read_at(cell: int, count: int) -> NDArray[Any]:
-        stream.seek(base + cell * dtype.itemsize)
-        return _read(stream, dtype, count)
+    def read_at(place: int, count: int) -> NDArray[Any]:
+        stream.seek(base + place * run * dtype.itemsize)
+        return _read(stream, dtype, count * run)
 
-    def read_rows(start: int, stop: int) -> NDArray[Any]:
-        return read_at(start * width, (stop - start) * width).reshape(stop - start, *shape)
-
-    def read_across(start: int, stop: int) -> NDArray[Any]:
-        """Read rows of a Fortran-order file, which is `width` lines that each hold one cell of every row."""
-        lines = np.empty((width, stop - start), dtype)
-        if (length - (stop - start)) * dtype.itemsize > _CHEAP_GAP_BYTES:
+    def read_lines(start: int, stop: int) -> NDArray[Any]:
+        if width == 1:
+            return read_at(start, stop - start)
+        lines = np.empty((width, (stop - start) * run), dtype)
+        if (length - (stop - start)) * run * dtype.itemsize > _CHEAP_GAP_BYTES:
             for line in range(width):
                 lines[line] = read_at(line * length + start, stop - start)
         else:
-            step = max(1, (4 << 20) // max(1, length * dtype.itemsize))
+            step = max(1, (4 << 20) // max(1, length * run * dtype.itemsize))
             for line in range(0, width, step):
                 count = min(step, width - line)
-                lines[line : line + count] = read_at(line * length, count * length).reshape(count, -1)[
-                    :, start:stop
-                ]
-        return lines.reshape(*shape[::-1], stop - start).T
+                whole = read_at(line * length, count * length).reshape(count, length * run)
+                lines[line : line + count] = whole[:, start * run : stop * run]
+        return lines
 
-    return read_across if header.is_fortran else read_rows
+    def read(start: int, stop: int) -> NDArray[Any]:
+        values = read_lines(start, stop).reshape(*shape[:axis], stop - start, *shape[axis + 1 :])
+        return np.moveaxis(values, axis, -1).T if header.is_fortran else np.moveaxis(values, axis, 0)
+
+    return read
 
 
 class NumpyReader(ArrayReader):
