@@ -7,7 +7,7 @@ import functools
 import itertools
 import json
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from shardmill.storage.columns import arrays
 from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.encode import binaries, from_numpy, from_rows
 from shardmill.storage.columns.foreign import adopt
+from shardmill.storage.columns.sizes import least_bytes, most_rows
 from shardmill.storage.columns.types import MAX_COLUMNS, NULL, TEXT, List, Record, Type, scalar
 from shardmill.storage.errors import InputError
 
@@ -108,6 +109,12 @@ def from_records(
         for key in keys
     }
     return batch_of(columns, len(rows))
+
+
+def in_chunks(rows: Sequence[Mapping[Any, Any]], hint: Type = NULL) -> Iterator[Sequence[Mapping[Any, Any]]]:
+    """Cut rows into runs that each make a batch of bounded size, though a key of one row is a cell in all."""
+    step = most_rows(max(8 * len(_keys(rows)), least_bytes(hint)))
+    return (rows[start : start + step] for start in range(0, len(rows) or 1, step))
 
 
 def settle_inferred(types: frozenset[Type]) -> Type:

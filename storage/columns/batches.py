@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.arrays import Integers, offsets_of, wrap
+from shardmill.storage.columns.sizes import decoding_bytes
 
 T = TypeVar("T")
 
@@ -56,11 +57,20 @@ def join_small(stream: Iterable[pa.RecordBatch], nbytes: int) -> Iterator[pa.Rec
 
 
 def in_slices(batch: pa.RecordBatch, nbytes: int) -> Iterator[pa.RecordBatch]:
-    """Cut a large batch into views of about `nbytes` each."""
-    if batch.get_total_buffer_size() < 2 * nbytes:
+    """Cut a large batch into views of about `nbytes` each, counting dictionaries as if decoded."""
+    added = sum(map(decoding_bytes, batch.columns)) if _is_encoded(batch.schema) else 0
+    if batch.get_total_buffer_size() + added < 2 * nbytes:
         return iter([batch])
-    step = max(1, len(batch) * nbytes // max(1, batch.nbytes))
+    step = max(1, len(batch) * nbytes // max(1, batch.nbytes + added))
     return (batch.slice(start, step) for start in range(0, len(batch), step))
+
+
+def _is_encoded(fields: Iterable[pa.Field]) -> bool:
+    return any(
+        isinstance(arrow, pa.DictionaryType | pa.RunEndEncodedType)
+        or (arrow.num_fields and _is_encoded(map(arrow.field, range(arrow.num_fields))))
+        for arrow in (field.type for field in fields)
+    )
 
 
 def rebatch(stream: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:

@@ -15,6 +15,7 @@ from shardmill.storage.columns.batches import empty_batch
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.foreign import adopt, known_schema
+from shardmill.storage.columns.sizes import children, most_rows, value_bytes
 from shardmill.storage.columns.types import TEXT, Record
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
@@ -30,8 +31,9 @@ from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Reading
 from shardmill.tasks.readers.settings import Settings
 from shardmill.tasks.readers.stream import Outline
 
-_MOST_ROWS = 1 << 16  # In a batch. Long values that repeat take far more room than the metadata says.
+_MOST_ROWS = 1 << 16  # In a batch.
 _FEW_ROWS = 5000
+_WORTH_A_LOOK_BYTES = 128 << 20  # If a batch cannot be larger, its dictionaries are not examined.
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
 _NANOSECOND_RANGE = 2**63 // 1000  # In microseconds.
@@ -81,6 +83,7 @@ class ParquetReader(ColumnarReader):
             columns = wanted and [schema.names[place] for place in wanted]
             step = min(max(1, BATCH_BYTES * rows // max(1, nbytes)), _MOST_ROWS)
             groups = [block.place for block in share.blocks]
+            step = min(step, most_rows(_repeated_bytes(file, reader.metadata, groups, min(step, rows))))
             for batch in map(adopt, reader.iter_batches(step, groups, columns, use_threads=False)):
                 for name, value in partitions.items():
                     batch = batch.append_column(name, pa.repeat(value, len(batch)))
@@ -120,6 +123,43 @@ def _least_row_bytes(group: pq.RowGroupMetaData) -> float:
     return sum(column.num_values * widths.get(column.physical_type, 8) for column in columns) / (
         group.num_rows or 1
     )
+
+
+def _repeated_bytes(file: InputFile, metadata: pq.FileMetaData, groups: list[int], step: int) -> float:
+    """Estimate the most text that a row draws from dictionaries. The metadata counts each value only once.
+
+    Each column that could fill memory in `step` rows is judged by the dictionary of its largest chunk.
+    """
+    chunks = [
+        (chunk.total_uncompressed_size, number, chunk.path_in_schema, chunk.num_values / group.num_rows)
+        for number, group in zip(groups, map(metadata.row_group, groups), strict=True)
+        if group.total_byte_size * step > _WORTH_A_LOOK_BYTES
+        for chunk in map(group.column, range(group.num_columns))
+        if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
+    ]
+    largest = {
+        path: (number, values)
+        for size, number, path, values in sorted(chunks)
+        if size * step > _WORTH_A_LOOK_BYTES
+    }
+    if not largest:
+        return 0
+    total = 0.0
+    with file.open() as blob, arrow_source(blob) as source:
+        reader = pq.ParquetFile(
+            source, metadata=metadata, read_dictionary=list(largest), buffer_size=64 << 10, pre_buffer=False
+        )
+        for path, (number, values) in largest.items():
+            batches = reader.iter_batches(16, [number], [path], use_threads=False)
+            lengths = (_longest_entry(batch.to_struct_array()) for batch in batches)
+            total += next(filter(None, lengths), 0) * values  # Empty lists come without the dictionary.
+    return total
+
+
+def _longest_entry(array: pa.Array) -> int:
+    if isinstance(array, pa.DictionaryArray):
+        return int(value_bytes(array.dictionary).max(initial=0))
+    return max(map(_longest_entry, children(array)), default=0)
 
 
 def _needs_nanoseconds(file: InputFile, coarse: pq.ParquetFile) -> bool:

@@ -12,10 +12,12 @@ import pyarrow as pa
 import pyarrow.json
 
 from shardmill.storage.columns.conform import conform_batch, schema_of
+from shardmill.storage.columns.sizes import least_bytes, most_rows
 from shardmill.storage.columns.types import List, Record, Type, arrow_schema, arrow_type
+from shardmill.storage.columns.unify import unify_schemas
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
-from shardmill.storage.values import MAX_DEPTH, from_records, has_huge_floats
+from shardmill.storage.values import MAX_DEPTH, from_records, has_huge_floats, in_chunks
 from shardmill.tasks.formats.text.blocks import (
     BLOCK_BYTES,
     SMALL_FILE_BYTES,
@@ -58,28 +60,33 @@ class JsonReader(TextReaderBase):
                 f"A document holds records: the reader option field={key} makes rows of them."
                 for key in tables
             ]
-        self._guess = Outline(schema_of(self._batch(rows, Record(()))), nbytes, None, detail, tuple(notes))
+        schema = unify_schemas(list(map(schema_of, self._batches(rows, Record(())))), self.settle)
+        self._guess = Outline(schema, nbytes, None, detail, tuple(notes))
         return self._guess
 
     def batches(self, file: InputFile, detail: bytes, reading: Reading) -> Iterator[pa.RecordBatch]:
         for rows in self._values(
             file, msgspec.msgpack.decode(detail, type=Extent), BLOCK_BYTES, reading.schema
         ):
-            yield self._batch(rows, reading.schema, reading.columns) if isinstance(rows, list) else rows
+            yield from (
+                self._batches(rows, reading.schema, reading.columns) if isinstance(rows, list) else [rows]
+            )
 
-    def _batch(self, rows: list[Any], schema: Record, wanted: frozenset[str] | None = None) -> pa.RecordBatch:
+    def _batches(
+        self, rows: list[Any], schema: Record, wanted: frozenset[str] | None = None
+    ) -> Iterator[pa.RecordBatch]:
         records = [row if type(row) is dict else {"value": row} for row in rows]
         if wanted is not None or self.options.include or self.options.exclude:
             names = {name for row in records for name in row} if wanted is None else wanted
             kept = {name for name in names if self.keeps(name) or not schema.fields}
             records = [{name: value for name, value in row.items() if name in kept} for row in records]
-        return from_records(records, lenient=True, hint=schema)
+        return (from_records(chunk, lenient=True, hint=schema) for chunk in in_chunks(records, schema))
 
     def _values(self, file: InputFile, extent: Extent, size: int, schema: Record) -> Iterator[Any]:
         """Lists of rows, or batches where Arrow's parser can make them in the job's schema."""
         offset = 0
         is_quick = schema.fields and not self.reference and not self.settings.field
-        quickly = functools.partial(_parse_quickly, schema=schema) if is_quick else None
+        quickly = functools.partial(_parse_quickly, schema=schema, form=extent.notes) if is_quick else None
         try:
             with self.open(file) as stream:
                 if extent.notes == _DOCUMENT:
@@ -126,8 +133,12 @@ def _form(stream: BinaryIO, name: str) -> bytes:
     return _LINES
 
 
-def _parse_quickly(data: bytes, schema: Record) -> pa.RecordBatch | None:
+def _parse_quickly(data: bytes, schema: Record, form: bytes) -> pa.RecordBatch | None:
     """The lines in just this schema; None if they have other keys or types, or anything might be rounded."""
+    # Arrow fills in every absent key of every row, so short rows of a wide schema would take gigabytes.
+    most = most_rows(least_bytes(schema))
+    if len(data) // len(b"{},") > most and data.count(b"\n" if form == _LINES else b"{") > most:
+        return None
     try:
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
