@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-services lint wheel-check programs clean
+.PHONY: demo test test-services lint keywords wheel-check programs clean
 
 demo: .venv/.core
 	$(BIN)/python examples/make_samples.py demo/samples
@@ -25,6 +25,9 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+keywords: .venv/.core
+	$(BIN)/python deploy/write_keywords.py > shardmill/keywords.py
 
 wheel-check: .venv/.core
 	deploy/check-wheel.sh $(BIN)/uv

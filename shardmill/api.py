@@ -6,10 +6,11 @@ import importlib
 import sys
 import tempfile
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 import shardmill
 from shardmill.arguments import Inputs, Location, make_spec
+from shardmill.options import takes_options
 from shardmill.outcomes import raise_if_failed
 from shardmill.report.progress import follow
 from shardmill.storage.errors import StorageError
@@ -24,26 +25,77 @@ from shardmill.worker.status import Status
 
 if TYPE_CHECKING:
     from shardmill.dataset import Dataset
+    from shardmill.keywords import ConvertKeywords, InspectKeywords, WriteKeywords
 
 
-def convert(inputs: Inputs, output: Location, *, progress: bool = True, **options: Any) -> Dataset:
-    """Convert files into a dataset, on every core. Calling it again resumes, or does nothing.
+@takes_options("convert")
+def convert(
+    inputs: Inputs, output: Location, *, progress: bool = True, **options: Unpack[ConvertKeywords]
+) -> Dataset:
+    """Convert files into a dataset, on every core, and open it.
 
-    `inputs` is a file, a folder, a glob or a URL, or a list of them. Raises `UsageError` for a wrong or
-    ambiguous call, and `JobError` if the work fails.
+    Calling it again resumes an interrupted job, and does nothing to a finished one.
+
+    Args:
+        inputs: A file, a folder, a glob, a URL or a dataset, or a list of them.
+        output: The dataset's folder or URL.
+        progress: Whether to show the plan and the progress on standard error.
+
+    Raises:
+        UsageError: The call is wrong or ambiguous. Nothing was converted.
+        JobError: The work failed. Its `failures` name each file and the cause.
+
+    Example:
+        ds = sm.convert("samples", "out", exclude="image", format="parquet")
     """
     return run_and_open(make_spec("convert", inputs, output, **options), progress=progress)
 
 
+@takes_options("write")
 def merge(
-    datasets: Inputs, output: Location, *, progress: bool = True, redis: str | None = None, **options: Any
+    datasets: Inputs,
+    output: Location,
+    *,
+    progress: bool = True,
+    redis: str | None = None,
+    **options: Unpack[WriteKeywords],
 ) -> Dataset:
-    """Combine, compact or re-encode datasets into a new one: here, or on the workers of a named `queue`."""
+    """Combine, compact or re-encode datasets into a new one, and open it.
+
+    It runs here, or on the workers of a `queue` if one is named.
+
+    Args:
+        datasets: Datasets or their locations, in the order that their rows are to have.
+        output: The dataset's folder or URL.
+        progress: Whether to show the plan and the progress on standard error.
+        redis: The URL of the queue's Redis. The default is $SHARDMILL_REDIS, or else this machine's.
+
+    Raises:
+        UsageError: Rows would repeat, types conflict, or the call is wrong.
+        JobError: The work failed.
+
+    Example:
+        ds = sm.merge(["out"], "packed", compression="zstd")
+    """
     return run_and_open(make_spec("merge", datasets, output, **options), progress=progress, redis=redis)
 
 
-def inspect(inputs: Inputs, **options: Any) -> PlanSummary:
-    """What `convert` would do, from the files' metadata. Files that would fail are in its `failures`."""
+@takes_options("inspect")
+def inspect(inputs: Inputs, **options: Unpack[InspectKeywords]) -> PlanSummary:
+    """Return the plan that `convert` would follow, from the files' metadata. Nothing is written.
+
+    The plan says what a row is (`sentence`), what becomes of each array (`roles`), and which files would
+    fail (`failures`).
+
+    Args:
+        inputs: A file, a folder, a glob, a URL or a dataset, or a list of them.
+
+    Raises:
+        UsageError: The call is wrong, or the files can be read in several ways.
+
+    Example:
+        print(sm.inspect("samples").sentence)
+    """
     with tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
         outcome = _run(make_spec("inspect", inputs, scratch, **options), progress=False)
     assert outcome.plan
@@ -51,9 +103,18 @@ def inspect(inputs: Inputs, **options: Any) -> PlanSummary:
 
 
 def verify(dataset: Location, *, sources: bool = False, workers: int | None = None) -> Verdict:
-    """Check a dataset's files and, with `sources`, every value against its input.
+    """Check a dataset's checksums, row counts and schema, and return the counts of what was checked.
 
-    Raises `StorageError` with all that is wrong.
+    Args:
+        dataset: A dataset or its location.
+        sources: Whether also to read every input again, and compare each value with the stored one.
+        workers: Processes to use. The default is one for each core.
+
+    Raises:
+        StorageError: Something is wrong. The message lists every problem.
+
+    Example:
+        print(sm.verify("out", sources=True).rows)
     """
     request = VerifyRequest(absolute(dataset), sources, workers)
     helper = in_fork if sources and has_batch_functions() else in_helper
@@ -65,6 +126,7 @@ def verify(dataset: Location, *, sources: bool = False, workers: int | None = No
 
 
 def run_and_open(spec: JobSpec, *, progress: bool, redis: str | None = None) -> Dataset:
+    """Run a job to its end, here or on its queue, and open its dataset."""
     if spec.options.queue:
         from shardmill.job import submit_spec
 

@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_origin
 
 import msgspec
 
+from shardmill.options import OPTIONS, STEPS
 from shardmill.storage.errors import UsageError
 from shardmill.storage.records import digest
 from shardmill.storage.stores import absolute
@@ -19,8 +20,7 @@ Location: TypeAlias = str | os.PathLike[str]
 Inputs: TypeAlias = Location | Iterable[Location]
 
 _OPTION_GROUPS = (ReadOptions, WriteOptions, RunOptions)
-_PATTERN_LISTS = ("include", "exclude", "constant", "attach")
-_STEP_KEYWORDS = ("set", "where")
+_STEP_KEYWORDS = [option.name for option in STEPS]
 
 
 def make_spec(action: Action, inputs: Inputs, output: Location, **keywords: Any) -> JobSpec:
@@ -43,6 +43,7 @@ def spec_of(
 
 
 def locate(inputs: Inputs) -> tuple[str, ...]:
+    """Return the absolute location of each input."""
     is_many = isinstance(inputs, Iterable) and not isinstance(inputs, str | os.PathLike | Mapping)
     locations = tuple(map(_location, inputs if is_many else [inputs]))  # type: ignore[arg-type]
     if not locations:
@@ -60,13 +61,11 @@ def _location(given: Any) -> str:
     return location
 
 
-def parse_options(keywords: dict[str, Any]) -> tuple[ReadOptions, tuple[Step, ...], WriteOptions, RunOptions]:
-    given = {name: value for name, value in keywords.items() if value is not None}
-    given |= {name: [given[name]] for name in _PATTERN_LISTS if isinstance(given.get(name), str)}
-    if isinstance(given.get("shard_size"), str):
-        given["shard_size"] = parse_size(given["shard_size"])
-    if isinstance(own := given.get("reader_options"), dict):
-        given["reader_options"] = {name: _as_text(value) for name, value in own.items()}
+def parse_options(
+    keywords: Mapping[str, Any],
+) -> tuple[ReadOptions, tuple[Step, ...], WriteOptions, RunOptions]:
+    """Check keywords, and sort them into read options, steps, write options and run options."""
+    given = {name: _as_stored(name, value) for name, value in keywords.items() if value is not None}
     steps = given.pop("steps", ())  # The command line parses its own, to keep their order.
     if written := [(name, given.pop(name)) for name in list(given) if name in _STEP_KEYWORDS]:
         from shardmill.tasks.query.parse import parse_steps
@@ -88,12 +87,24 @@ def parse_options(keywords: dict[str, Any]) -> tuple[ReadOptions, tuple[Step, ..
     return groups[0], steps, groups[1], groups[2]
 
 
+def _as_stored(name: str, value: Any) -> Any:
+    """Turn the short ways of giving an option, such as one glob or `"64MB"`, into what its record holds."""
+    if not (option := OPTIONS.get(name)):
+        return value
+    container = get_origin(option.kinds[0])
+    if isinstance(value, str) and option.help.metavar == "SIZE":
+        return parse_size(value)
+    if isinstance(value, dict) and container is dict:
+        return {key: _as_text(item) for key, item in value.items()}
+    return [value] if isinstance(value, str) and container is tuple else value
+
+
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=str).decode()
 
 
 def parse_size(text: str) -> int:
-    """Bytes from `64MB`, `1.5 GiB` or `4096`."""
+    """Return the number of bytes in `64MB`, `1.5 GiB` or `4096`."""
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i)?)?b?", text.strip().lower())
     if not match:
         raise UsageError(f"{text!r} is not a size: write it like 256MB or 1GiB")

@@ -8,13 +8,14 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import msgspec
 from msgspec.structs import replace
 
 import shardmill
 from shardmill.arguments import Inputs, Location, make_spec, parse_options
+from shardmill.options import takes_options
 from shardmill.outcomes import raise_if_failed
 from shardmill.report.progress import follow
 from shardmill.storage.errors import ShardmillError, UsageError
@@ -31,16 +32,32 @@ from shardmill.worker.status import Status
 
 if TYPE_CHECKING:
     from shardmill.dataset import Dataset
+    from shardmill.keywords import ConvertKeywords
 
 _POLL_SECONDS = 0.05
 _CHECK_WORKERS_SECONDS = 2
 _RESTORE_SECONDS = 1.5  # Enough for a worker to put back a job that Redis has just lost.
 
 
-def submit(inputs: Inputs, output: Location, *, redis: str | None = None, **options: Any) -> Job:
-    """Queue a conversion and return at once. It takes the keywords of `convert`, and `queue`.
+@takes_options("convert")
+def submit(
+    inputs: Inputs, output: Location, *, redis: str | None = None, **options: Unpack[ConvertKeywords]
+) -> Job:
+    """Queue a conversion for the workers, and return its `Job` at once.
 
     Workers list and read the inputs, so they must see them, and the output, at the same places.
+
+    Args:
+        inputs: A file, a folder, a glob, a URL or a dataset, or a list of them.
+        output: The dataset's folder or URL.
+        redis: The URL of the queue's Redis. The default is $SHARDMILL_REDIS, or else this machine's.
+
+    Raises:
+        UsageError: An option is wrong. Faults in the inputs are raised later, by `Job.wait`.
+        ShardmillError: Redis does not answer.
+
+    Example:
+        ds = sm.submit("s3://lab/raw", "s3://lab/out", queue="big").wait()
     """
     return submit_spec(make_spec("convert", inputs, output, **options), redis)
 
@@ -58,7 +75,20 @@ def submit_spec(spec: JobSpec, redis: str | Server | None = None) -> Job:
 
 
 class Job:
-    """A job on the queue, named by its id or by its output. It outlives this object and this process."""
+    """A handle on a queued job. The job goes on without this object and this process.
+
+    Args:
+        job: The job's id, or its output.
+        redis: The URL of the queue's Redis. The default is $SHARDMILL_REDIS, or else this machine's.
+
+    Raises:
+        UsageError: There is no such job.
+
+    Example:
+        job = sm.Job("s3://lab/out")
+        if job.status().state == "failed":
+            job.resume(on_error="skip").wait()
+    """
 
     def __init__(self, job: Location | Submission, *, redis: str | Server | None = None) -> None:
         self._server = _connect(redis)
@@ -82,15 +112,25 @@ class Job:
         return f"Job({self.id!r}, output={self.output!r})"
 
     def status(self) -> JobStatus:
-        """Its `state`, `stage`, counts, rate and times: from Redis, or from storage if Redis lacks it."""
+        """Return the job's `state`, `stage`, counts, rate and times, from Redis or else from storage."""
         return self._look()[0]
 
     def outcome(self) -> Outcome | None:
-        """How it ended, with every failure, or None if it has not."""
+        """Return how the job ended, with every failure, or None if it has not ended."""
         return self._look()[1]
 
     def wait(self, timeout: float | None = None, *, progress: bool = True) -> Dataset:
-        """The dataset. Raises `JobError` with the failures, or `TimeoutError` while the job goes on."""
+        """Wait for the job to end, and open its dataset.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+            progress: Whether to show the plan and the progress on standard error.
+
+        Raises:
+            JobError: The job failed or was cancelled. Its `failures` name each file and the cause.
+            UsageError: A worker found the call wrong or ambiguous.
+            TimeoutError: The time is up. The job goes on.
+        """
         raise_if_failed(follow(self.statuses(timeout), visible=progress))
         return shardmill.open(self.output)
 
@@ -110,7 +150,7 @@ class Job:
         return self.status()
 
     def _finish_commit(self) -> Outcome | None:
-        """A commit cannot be undone, and the process that began it may be dead."""
+        """Complete a commit that has begun, since it cannot be undone and its process may be dead."""
         with contextlib.suppress(OSError, ShardmillError):  # The output is gone, or is not mounted here.
             if not self.outcome() and (run := self._stored()).is_decided():
                 from shardmill.tasks.jobs.faults import Watcher
@@ -132,7 +172,7 @@ class Job:
         return self
 
     def next_run(self, **changes: Any) -> JobSpec | None:
-        """What `resume` would start. None means that the present run will do, or has done everything."""
+        """Return the spec that `resume` would start, or None if the present run will do or is done."""
         outcome, spec = self.outcome(), self._stored().spec
         changes = {name: value for name, value in changes.items() if value is not None}
         if unknown := changes.keys() - {"on_error", "queue", "time_limit"}:
@@ -224,7 +264,7 @@ def as_status(job: JobStatus) -> Status:
 
 
 def hindrance(job: JobStatus, *, is_unserved: bool) -> str:
-    """What holds up an active job, if anything does."""
+    """Say what holds up an active job, if anything does."""
     return no_worker(job.queue) if is_unserved else job.message and f"Trying again: {job.message}"
 
 

@@ -25,18 +25,30 @@ Data: TypeAlias = Frame | Inputs  # A frame, or anything that `shardmill.read` t
 
 
 class Preprocessor(msgspec.Struct, tag=True, forbid_unknown_fields=True):
+    """A transformation of columns that is learned from data.
+
+    `data` is a frame, or anything that `shardmill.read` takes.
+
+    Example:
+        scaler = StandardScaler("label").fit("samples")
+        scaler.save("scaler.json")
+        print(load("scaler.json").transform("samples").head())
+    """
+
     def fit(self, data: Data) -> Self:
-        """Learn from every row, in place."""
+        """Learn from every row of `data`, and return self. A column that cannot be used is a `UsageError`."""
         raise NotImplementedError
 
     def transform(self, data: Data) -> Frame:
-        """A new frame, with the fitted values as constants in its steps."""
+        """Return a frame of `data` with the learned steps added. Before `fit`, that is a `UsageError`."""
         raise NotImplementedError
 
     def fit_transform(self, data: Data) -> Frame:
+        """Fit to `data`, and then transform it."""
         return self.fit(data).transform(data)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the settings and what was learned as JSON, for `load`."""
         Path(path).write_bytes(msgspec.json.encode(self))
 
 
@@ -72,7 +84,7 @@ class _OnColumns(Preprocessor):
 
 
 class _Scaler(_OnColumns, kw_only=True):
-    """`axis` names the axes of a row that are channels, each scaled alone. NaN and nulls are passed over."""
+    """Shifts and scales numbers, by channel."""
 
     axis: int | tuple[int, ...] | None = None
     dtype: str = "float32"  # Of the result.
@@ -93,9 +105,9 @@ class _Scaler(_OnColumns, kw_only=True):
         return moments
 
     def _scaled(self, column: Expr, centre: Any, spread: Any, start: float = 0) -> Expr:
-        """A channel that never varies is only shifted."""
+        """Subtract the centre and divide by the spread. A channel that never varies is only shifted."""
         centre, spread = np.array(centre, float), np.where(np.equal(spread, 0), 1.0, spread)
-        # Such as for times in seconds since 1970, whose differences float32 would round away.
+        # Values far from zero, such as seconds since 1970, need float64 to keep their differences.
         is_delicate = (np.abs(centre) > 16 * spread).any() or not 1e-30 < spread.min() <= spread.max() < 1e30
         working = np.promote_types(self.dtype, np.float64 if is_delicate else np.float32)
         # With the channels' axes last, the constants broadcast against rows of any rank.
@@ -108,7 +120,16 @@ class _Scaler(_OnColumns, kw_only=True):
 
 
 class StandardScaler(_Scaler, kw_only=True):
-    """To a mean of 0 and a standard deviation of 1."""
+    """Scale columns to a mean of 0 and a standard deviation of 1. Fitting passes over NaN and nulls.
+
+    Args:
+        columns: The name of a column of numbers, or a list of them.
+        axis: The axes of a row that are channels, each of which is scaled alone. By default there are none.
+        dtype: The float type of the result.
+
+    Example:
+        df = StandardScaler("image", axis=-1).fit_transform("samples")
+    """
 
     mean: dict[str, Any] = {}
     std: dict[str, Any] = {}
@@ -126,7 +147,17 @@ class StandardScaler(_Scaler, kw_only=True):
 
 
 class MinMaxScaler(_Scaler, kw_only=True):
-    """So that the least and greatest fitted values become the ends of `feature_range`."""
+    """Scale columns so that the fitted values span a range. Fitting passes over NaN and nulls.
+
+    Args:
+        columns: The name of a column of numbers, or a list of them.
+        axis: The axes of a row that are channels, each of which is scaled alone. By default there are none.
+        dtype: The float type of the result.
+        feature_range: What the least and the greatest fitted value become.
+
+    Example:
+        df = MinMaxScaler("image", feature_range=(-1, 1)).fit_transform("samples")
+    """
 
     feature_range: tuple[float, float] = (0, 1)
     min: dict[str, Any] = {}
@@ -147,7 +178,16 @@ class MinMaxScaler(_Scaler, kw_only=True):
 
 
 class LabelEncoder(_OnColumns, kw_only=True):
-    """Each value as its index among the sorted `classes`. A null stays null; an unseen value fails."""
+    """Replace each value with its index among the sorted values that were fitted, which are in `classes`.
+
+    A null stays null. A value that was not fitted fails its file.
+
+    Args:
+        columns: The name of a column of text or numbers, or a list of them.
+
+    Example:
+        df = LabelEncoder("label").fit_transform("samples")
+    """
 
     classes: dict[str, list[Any]] = {}
 
@@ -168,7 +208,15 @@ class LabelEncoder(_OnColumns, kw_only=True):
 
 
 class OneHotEncoder(LabelEncoder, kw_only=True):
-    """Each value as an array with a 1 at its index among the sorted `classes`."""
+    """Replace each value with an array that has a 1 at the index that `LabelEncoder` would give it.
+
+    Args:
+        columns: The name of a column of text or numbers, or a list of them.
+        dtype: The type of the array.
+
+    Example:
+        df = OneHotEncoder("label").fit_transform("samples")
+    """
 
     dtype: str = "float32"
 
@@ -180,7 +228,11 @@ class OneHotEncoder(LabelEncoder, kw_only=True):
 
 
 class Chain(Preprocessor):
-    """Several in turn, each fitted to what those before it give."""
+    """Apply several preprocessors in turn, fitting each to what those before it give.
+
+    Example:
+        df = Chain([StandardScaler("image"), OneHotEncoder("label")]).fit_transform("samples")
+    """
 
     steps: list[StandardScaler | MinMaxScaler | LabelEncoder | OneHotEncoder | Chain]
 
@@ -197,7 +249,7 @@ class Chain(Preprocessor):
 
 
 def load(path: str | os.PathLike[str]) -> Preprocessor:
-    """What `save` wrote."""
+    """Read a preprocessor that `save` wrote. Any other file raises `UsageError`."""
     try:
         return msgspec.json.decode(
             Path(path).read_text("utf-8-sig"),

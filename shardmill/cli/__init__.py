@@ -29,7 +29,7 @@ def main() -> NoReturn:
 
 
 def _hide_secrets() -> None:
-    """Any user can list a process's arguments, so start again with a password or token in the environment."""
+    """Start again with any password or token moved to the environment, as anyone can list arguments."""
     arguments, moved = list(sys.orig_argv), {}
     for index, (before, argument) in enumerate(itertools.pairwise(sys.orig_argv), 1):
         option, _, value = argument.partition("=")

@@ -45,7 +45,7 @@ def shardmill() -> None:
 
 
 def run() -> int:
-    """Returns the exit status."""
+    """Run the command that the arguments name, report any error, and return the exit status."""
     try:
         return shardmill.main(prog_name="shardmill", standalone_mode=False) or 0
     except click.ClickException as error:
@@ -64,7 +64,7 @@ def run() -> int:
 
 
 def _without_logins(text: str) -> str:
-    """Click quotes a stray argument, which may be a URL with a password."""
+    """Hide the login of any URL, since click quotes a stray argument in its message."""
     return re.sub(r"://\S*@", "://…@", text)
 
 

@@ -11,8 +11,8 @@ _job = click.argument("name", metavar="JOB")
 _everywhere = options.together(options.as_json, options.redis)
 
 
-@click.command(short_help="Queue a conversion for the workers.")
-@options.together(options.inputs, options.output, options.read, options.write, queue_options)
+@click.command(cls=options.JobCommand, shared="convert", short_help="Queue a conversion for the workers.")
+@options.together(options.inputs, options.output, options.imports, queue_options)
 def submit(
     inputs: tuple[str, ...], output: str, waits: bool, as_json: bool, redis: str | None, **keywords: Any
 ) -> int:
@@ -65,12 +65,12 @@ def cancel(name: str, as_json: bool, redis: str | None) -> None:
         print_lines([f"Job {job.id} had already ended: {job.state}."])
 
 
-@click.command(short_help="Go on with a job, or try its failed files again.")
-@_job
-@click.option(
-    "--on-error", type=click.Choice(["fail", "skip"]), help="skip: commit without the files that fail."
+@click.command(
+    cls=options.JobCommand,
+    shared="on_error time_limit queue",
+    short_help="Go on with a job, or try its failed files again.",
 )
-@click.option("--time-limit", type=float, metavar="SECONDS", help="For one shard.")
+@_job
 @options.together(options.imports, queue_options)
 def resume(name: str, waits: bool, as_json: bool, redis: str | None, **changes: Any) -> int:
     """Go on with JOB, an id or an output, keeping its finished shards.

@@ -8,8 +8,12 @@ from shardmill.cli import options
 from shardmill.cli.runners import enqueue, queue_options, run_here
 
 
-@click.command(short_help="Show what a row is, the schema and the size. Writes nothing.")
-@options.together(options.inputs, options.read, options.shard_size, options.workers)
+@click.command(
+    cls=options.JobCommand,
+    shared="inspect",
+    short_help="Show what a row is, the schema and the size. Writes nothing.",
+)
+@options.together(options.inputs, options.imports)
 @options.together(options.as_json, options.ignored_redis)
 def inspect(inputs: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
     """Show the plan for converting INPUT: a file, a folder, a glob or a URL."""
@@ -33,8 +37,10 @@ def inspect(inputs: tuple[str, ...], as_json: bool, **keywords: Any) -> int:
     return outcome.exit_status
 
 
-@click.command(short_help="Convert files into a dataset, here, on every core.")
-@options.together(options.inputs, options.output, options.read, options.write)
+@click.command(
+    cls=options.JobCommand, shared="convert", short_help="Convert files into a dataset, here, on every core."
+)
+@options.together(options.inputs, options.output, options.imports)
 @options.together(options.as_json, options.ignored_redis)
 def convert(inputs: tuple[str, ...], output: str, as_json: bool, **keywords: Any) -> int:
     """Convert INPUT (a file, a folder, a glob or a URL) into a dataset. Run it again to resume."""
@@ -43,9 +49,9 @@ def convert(inputs: tuple[str, ...], output: str, as_json: bool, **keywords: Any
     return run_here(make_spec("convert", inputs, output, **keywords), output, as_json=as_json)
 
 
-@click.command(short_help="Combine, compact or re-encode datasets.")
+@click.command(cls=options.JobCommand, shared="write", short_help="Combine, compact or re-encode datasets.")
 @click.argument("datasets", metavar="DATASET...", nargs=-1, required=True)
-@options.together(options.output, options.write, queue_options)
+@options.together(options.output, queue_options)
 def merge(
     datasets: tuple[str, ...], output: str, waits: bool, as_json: bool, redis: str | None, **keywords: Any
 ) -> int:

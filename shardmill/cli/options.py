@@ -1,15 +1,20 @@
-"""Options that several commands share. Their names are the keywords of the Python calls."""
+"""Arguments and options that several commands share. Their names are the keywords of the Python calls."""
+
+from __future__ import annotations
 
 import importlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args, get_origin
 
 import click
 
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.processes import declare_user_code
+
+if TYPE_CHECKING:
+    from shardmill.options import Option
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -23,18 +28,14 @@ def together(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-def _choice(name: str, choices: str, help: str) -> Decorator:
-    return click.option(name, type=click.Choice(choices.split()), help=help)
-
-
-def _patterns(name: str, help: str) -> Decorator:
-    return click.option(name, metavar="GLOB", multiple=True, help=help)
-
-
 def _pairs(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
     if wrong := [value for value in values if "=" not in value]:
         raise click.BadParameter(f"{wrong[0]!r} is not of the form NAME=VALUE")
     return dict(value.split("=", 1) for value in values)
+
+
+def _number_or_name(_context: click.Context, _option: click.Parameter, value: str | None) -> int | str | None:
+    return int(value) if value and value.removeprefix("-").isdecimal() else value
 
 
 def _import(_context: click.Context, _option: click.Parameter, modules: tuple[str, ...]) -> None:
@@ -51,7 +52,7 @@ def _import(_context: click.Context, _option: click.Parameter, modules: tuple[st
 
 
 class _StepOption(click.Option):
-    """One of the options that add a step. Click keeps each one's values in order, but not their mixture."""
+    """An option that adds a step. Click keeps each one's values in order, but not their mixture."""
 
     def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
         super().add_to_parser(parser, ctx)
@@ -78,9 +79,52 @@ def _steps(context: click.Context, _option: click.Parameter, _values: tuple[str,
     return parse_steps(context.meta["steps"])
 
 
-def _step(*names: str, metavar: str, help: str, **keywords: Any) -> Decorator:
-    keywords = keywords or {"expose_value": False}
-    return click.option(*names, cls=_StepOption, metavar=metavar, multiple=True, help=help, **keywords)
+class JobCommand(click.Command):
+    """A command that also takes options of `shardmill.options`: `shared` names some, or groups of them.
+
+    They are added when the command is chosen, so that `shardmill --help` need not load their definitions.
+    """
+
+    def __init__(self, *arguments: Any, shared: str, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._shared = shared.split()
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        from shardmill.options import GROUPS, OPTIONS
+
+        options = [option for name in self._shared for option in GROUPS.get(name) or [OPTIONS[name]]]
+        place = sum(parameter.required for parameter in self.params)
+        self.params[place:place] = [parameter for option in options for parameter in _parameters(option)]
+        self._shared = []
+        return super().get_params(ctx)
+
+
+def _parameters(option: Option) -> list[click.Option]:
+    flag = option.help.flag or f"--{option.name.replace('_', '-')}"
+    shown: dict[str, Any] = {"metavar": option.help.metavar or None, "help": option.description}
+    if option.name == "set":  # It passes on the steps of all three options, in the order given.
+        return [_StepOption([flag, "steps"], multiple=True, callback=_steps, **shown)]
+    if option.name == "where":  # Python has `map_batches` in place of --map.
+        mapping = {"metavar": "NAME", "help": "Apply a batch function. Steps run in the order given."}
+        return [
+            _StepOption([name], multiple=True, expose_value=False, **texts)
+            for name, texts in ((flag, shown), ("--map", mapping))
+        ]
+    return [click.Option([flag, option.name], **shown, **_parsing(option))]
+
+
+def _parsing(option: Option) -> dict[str, Any]:
+    """Tell click how to read an option's value."""
+    kind = option.kinds[0]
+    if get_origin(kind) is Literal:
+        return {"type": click.Choice(get_args(kind))}
+    if get_origin(kind) in (tuple, dict):
+        return {"multiple": True, "callback": _pairs if get_origin(kind) is dict else None}
+    if kind is bool:
+        return {"is_flag": True}
+    if option.kinds == (int, str):
+        return {"callback": _number_or_name}
+    return {"type": str if option.help.metavar == "SIZE" else kind}
 
 
 imports = click.option(
@@ -102,56 +146,4 @@ inputs = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 output = click.option("-o", "--output", metavar="OUT", required=True, help="The dataset's folder or URL.")
 workers = click.option(
     "--workers", type=click.IntRange(1), metavar="N", help="Processes to use.  [default: one per core]"
-)
-shard_size = click.option(
-    "--shard-size", metavar="SIZE", help="Most data in one part.  [default: up to 256MiB]"
-)
-
-read = together(
-    click.option(
-        "--reader", metavar="NAME", help="The files' format.  [default: from extension or signature]"
-    ),
-    click.option(
-        "--reader-option",
-        "reader_options",
-        metavar="NAME=VALUE",
-        multiple=True,
-        callback=_pairs,
-        help="An option of the reader.",
-    ),
-    _choice(
-        "--rows", "auto slices whole", "A row is a slice along axis 0, or a whole unit.  [default: auto]"
-    ),
-    click.option(
-        "--groups", metavar="PATTERN", help="Make each matching group or dataset a unit, not each file."
-    ),
-    _patterns("--include", "Keep only what matches."),
-    _patterns("--exclude", "Leave out what matches."),
-    _patterns("--constant", "Store what matches once for its unit, not as a column."),
-    _patterns("--attach", "Repeat matching constants onto every row."),
-    click.option("--nest", is_flag=True, help="Store obs/qpos as the field qpos of a struct obs."),
-    click.option("--raw", is_flag=True, help="Apply no convention: keep every dataset as stored."),
-    _step("--set", "steps", metavar="NAME=EXPR", help="Add or replace a column.", callback=_steps),
-    _step("--where", metavar="EXPR", help="Keep only the rows for which this is true."),
-    _step("--map", metavar="NAME", help="Apply a batch function. Steps run in the order given."),
-    imports,
-)
-
-write = together(
-    _choice("--format", "arrow parquet", "The format of the parts.  [default: arrow]"),
-    _choice(
-        "--compression", "none lz4 zstd snappy gzip brotli", "[default: none for Arrow, zstd for Parquet]"
-    ),
-    _choice("--tensors", "arrow lists", "Arrow's tensor type, or nested lists.  [default: arrow]"),
-    shard_size,
-    _choice(
-        "--mode",
-        "create append sync overwrite ignore",
-        "What to do if OUT holds a dataset.  [default: create]",
-    ),
-    _choice("--on-error", "fail skip", "Whether to commit without the files that fail.  [default: fail]"),
-    click.option(
-        "--time-limit", type=float, metavar="SECONDS", help="For one shard.  [default: 300, plus 1 per MB]"
-    ),
-    workers,
 )

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from shardmill.tasks.jobs.spec import JobSpec
 
 queue_options = options.together(
-    click.option("--queue", metavar="NAME", help="The queue whose workers are to run it."),
     click.option("--wait", "waits", is_flag=True, help="Follow a queued job to its end."),
     options.as_json,
     options.redis,

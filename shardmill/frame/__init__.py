@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from shardmill.arguments import Inputs, locate, parse_options
 from shardmill.frame.frame import Frame
 from shardmill.frame.record import Recording
+from shardmill.options import takes_options
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.options import RunOptions, WriteOptions
 from shardmill.tasks.jobs.query import Scan
@@ -15,13 +16,29 @@ from shardmill.tasks.jobs.steps import Step
 from shardmill.tasks.query.expression import Expr, as_expression, col
 from shardmill.tasks.query.functions import register
 
+if TYPE_CHECKING:
+    from shardmill.keywords import ReadKeywords
+
 __all__ = ["Expr", "Frame", "batch_function", "col", "constant", "read"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def read(inputs: Inputs, **options: Any) -> Frame:
-    """A frame over files or a dataset, with the read options of `convert`. Nothing is read yet."""
+@takes_options("read")
+def read(inputs: Inputs, **options: Unpack[ReadKeywords]) -> Frame:
+    """Start a lazy frame over files or a dataset. Nothing is read until it is converted or looked at.
+
+    Args:
+        inputs: A file, a folder, a glob, a URL or a dataset, or a list of them.
+
+    Raises:
+        UsageError: An option is wrong, or is one for `Frame.convert`.
+
+    Example:
+        df = sm.read("samples", exclude="image")
+        df["power"] = abs(df["x"]).mean()
+        ds = df[df["label"] > 0].convert("labelled")
+    """
     if late := options.keys() & {*WriteOptions.__struct_fields__, *RunOptions.__struct_fields__}:
         raise UsageError(f"{min(late)} is not a read option: give it to the frame's convert or submit")
     first: list[Step] = []
@@ -34,7 +51,7 @@ def read(inputs: Inputs, **options: Any) -> Frame:
 
 
 def constant(value: Any) -> Expr:
-    """The same value for every row, such as a table to index by a column: `constant(names)[df.label]`."""
+    """Wrap a value that is the same for every row, such as a table: `constant(names)[df.label]`."""
     return as_expression(value)
 
 
@@ -43,9 +60,20 @@ def batch_function(function: Function, /, *, name: str | None = None) -> Functio
 @overload
 def batch_function(name: str | None = None) -> Callable[[Function], Function]: ...
 def batch_function(function: Any = None, /, *, name: str | None = None) -> Any:
-    """Register a function for `Frame.map_batches`, under its own name or the one given.
+    """Register a function for `Frame.map_batches`. Use it as a decorator.
 
-    It takes a dict of NumPy columns, and returns a dict of those to add or replace, with as many rows.
+    Args:
+        function: Takes a dict of NumPy columns, and returns a dict of those to add or replace, with as many
+            rows. A row's result must not depend on the other rows.
+        name: What jobs call it. The default is the function's own name.
+
+    Raises:
+        UsageError: Another module has registered that name.
+
+    Example:
+        @sm.batch_function
+        def doubled(batch):
+            return {"twice": batch["label"] * 2}
     """
     if not callable(function):
         return lambda decorated: batch_function(decorated, name=function or name)

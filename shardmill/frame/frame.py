@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 import msgspec
 import pyarrow as pa
 
 from shardmill.arguments import Location, parse_options, spec_of
 from shardmill.frame.record import Combined, Recording
+from shardmill.options import takes_options
 from shardmill.storage.columns.decode import split_rows
 from shardmill.storage.columns.types import SOURCE_COLUMN, Schema, part_schema
 from shardmill.storage.errors import UsageError
@@ -26,13 +27,23 @@ if TYPE_CHECKING:
     from shardmill.batching.formats import Dtypes, FormatName
     from shardmill.dataset import Dataset
     from shardmill.job import Job
+    from shardmill.keywords import WriteKeywords
     from shardmill.tasks.planning.streaming import Stream
 
 _ROWS_AT_ONCE = 256
 
 
 class Frame:
-    """Make one with `shardmill.read`. Assignment and `del` change a frame; all else returns a new one."""
+    """A lazy table. What is done to it is recorded, and runs when it is converted or read.
+
+    Make one with `shardmill.read`. Assignment and `del` change a frame; every method returns a new one.
+    A step that cannot work raises `UsageError`, at the latest before the job converts anything.
+
+    Example:
+        df = sm.read("samples")
+        df["peak"] = abs(df["x"]).max()
+        print(df[["peak", "label"]].filter("label > 0").head())
+    """
 
     __slots__ = ("_recording",)
     _recording: Recording
@@ -88,10 +99,11 @@ class Frame:
         return "\n  ".join(["Frame", *self._recording.lines()])
 
     def copy(self) -> Frame:
+        """Return a frame that later assignments to this one do not change."""
         return Frame(self._recording)
 
     def row_index(self) -> Expr:
-        """Each row's index within its source, counted before any filter."""
+        """Return each row's index within its source, counted before any filter, as an expression."""
         return self._recording.row_index()
 
     def filter(self, condition: Expr | str) -> Frame:
@@ -102,20 +114,22 @@ class Frame:
         return Frame(self._recording.then(Where(self._recording.node(condition))))
 
     def select(self, columns: str | Iterable[str]) -> Frame:
+        """Keep only these columns, in this order."""
         return Frame(self._recording.then(Select(column_names(columns))))
 
     def assign(self, **columns: Any) -> Frame:
-        """A copy with these columns set in turn. As in pandas, a function is given the frame so far."""
+        """Return a copy with these columns set in turn. As in pandas, a function gets the frame so far."""
         frame = self.copy()
         for name, value in columns.items():
             frame[name] = value(frame) if callable(value) and not isinstance(value, Expr) else value
         return frame
 
     def drop(self, columns: str | Iterable[str]) -> Frame:
+        """Leave out these columns."""
         return Frame(self._recording.then(Drop(column_names(columns))))
 
     def rename(self, columns: Mapping[str, str]) -> Frame:
-        """From each old name to its new one."""
+        """Rename columns, given a dict from each old name to its new one."""
         if not isinstance(columns, Mapping):
             raise UsageError("rename takes a dict, as in df.rename({'old': 'new'})")
         names = dict(zip(column_names(columns), column_names(columns.values()), strict=True))
@@ -124,7 +138,19 @@ class Frame:
     def map_batches(
         self, function: BatchFunction | str, /, columns: str | Iterable[str] | None = None, **arguments: Any
     ) -> Frame:
-        """Apply a registered batch function to `columns`, or to all. It also gets `arguments`, as JSON."""
+        """Apply a batch function, which adds or replaces columns.
+
+        Args:
+            function: A function decorated with `shardmill.batch_function`, or its name.
+            columns: The columns that it is given. By default it gets all.
+            **arguments: More keywords for it. They are stored with the job, as JSON.
+
+        Raises:
+            UsageError: The function is not registered, or JSON cannot hold an argument.
+
+        Example:
+            df = sm.read("samples").map_batches(doubled, columns=["label"])
+        """
         try:
             stored = msgspec.json.decode(msgspec.json.encode(arguments))
             if repr(msgspec.msgpack.decode(msgspec.msgpack.encode(arguments))) != repr(stored):
@@ -137,7 +163,7 @@ class Frame:
         return Frame(self._recording.then(Map(name_of(function), "", names, stored)))
 
     def concat(self, *others: Frame | Iterable[Frame]) -> Frame:
-        """This frame's rows, then those of the others. A column that some lack is null there."""
+        """Put the rows of other frames after this one's. A column that some lack is null there."""
         frames = [
             self,
             *(frame for other in others for frame in (other if isinstance(other, list | tuple) else [other])),
@@ -149,12 +175,12 @@ class Frame:
         return Frame(Recording(Combined(Concat, tuple(sides))))
 
     def zip(self, other: Frame) -> Frame:
-        """Each row beside the same row of a frame of equal length. `_source` stays this frame's."""
+        """Put the columns of a frame of equal length beside this one's. `_source` stays this frame's."""
         return Frame(Recording(Combined(Zip, (self._recording, _recording_of(other)))))
 
     @property
     def schema(self) -> pa.Schema:
-        """From the files' metadata, and from the first rows where the steps need them."""
+        """The Arrow schema, found from the files' metadata and, if the steps need them, the first rows."""
         return part_schema(self._stream().schema, "arrow")
 
     @property
@@ -162,7 +188,7 @@ class Frame:
         return list(self._stream().schema.names)
 
     def head(self, count: int = 5, *, format: FormatName = "numpy") -> Any:
-        """The first rows, as one batch."""
+        """Return the first `count` rows as one batch, reading no more than they need."""
         from shardmill.batching.formats import BatchFormat
         from shardmill.frame import rows
 
@@ -190,28 +216,62 @@ class Frame:
         return rows.batches(stream, size, shuffle, seed, buffer_size, drop_last, form)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """Each row, as a dict."""
+        """Yield each row as a dict."""
         return (
             row
             for batch in self.batches(_ROWS_AT_ONCE)
             for row in split_rows(batch, len(batch[SOURCE_COLUMN]))
         )
 
+    @takes_options("write")
     def convert(
-        self, output: Location, *, progress: bool = True, redis: str | None = None, **options: Any
+        self,
+        output: Location,
+        *,
+        progress: bool = True,
+        redis: str | None = None,
+        **options: Unpack[WriteKeywords],
     ) -> Dataset:
-        """Run here, on every core, with the write options of `shardmill.convert`."""
+        """Run the frame here, on every core, and open the dataset that it makes.
+
+        Args:
+            output: The dataset's folder or URL.
+            progress: Whether to show the plan and the progress on standard error.
+            redis: The URL of the queue's Redis, if a `queue` is named.
+
+        Raises:
+            UsageError: A step or an option is wrong. Nothing was converted.
+            JobError: The work failed. Its `failures` name each file and the cause.
+
+        Example:
+            ds = sm.read("samples").drop("image").convert("signals", format="parquet")
+        """
         from shardmill.api import run_and_open
 
         return run_and_open(self._spec(output, options), progress=progress, redis=redis)
 
-    def submit(self, output: Location, *, redis: str | None = None, **options: Any) -> Job:
-        """Run on the queue, with the write options of `shardmill.submit`."""
+    @takes_options("write")
+    def submit(self, output: Location, *, redis: str | None = None, **options: Unpack[WriteKeywords]) -> Job:
+        """Queue the frame for the workers, and return its `Job` at once.
+
+        Workers must have imported the frame's batch functions, with `--import`.
+
+        Args:
+            output: The dataset's folder or URL.
+            redis: The URL of the queue's Redis. The default is $SHARDMILL_REDIS, or else this machine's.
+
+        Raises:
+            UsageError: An option is wrong.
+            ShardmillError: Redis does not answer.
+
+        Example:
+            job = sm.read("s3://lab/raw").filter("snr > 0").submit("s3://lab/out")
+        """
         from shardmill.job import submit_spec
 
         return submit_spec(self._spec(output, options), redis)
 
-    def _spec(self, output: Location, options: dict[str, Any]) -> JobSpec:
+    def _spec(self, output: Location, options: Mapping[str, Any]) -> JobSpec:
         if early := options.keys() & set(ReadOptions.__struct_fields__):
             raise UsageError(f"{min(early)} is a read option: give it to shardmill.read")
         _, steps, write, run = parse_options(options)
@@ -226,7 +286,7 @@ class Frame:
 
 
 def typed_batches(frame: Frame) -> Iterable[tuple[Schema, pa.RecordBatch]]:
-    """As they are read, each with its schema."""
+    """Yield a frame's batches as they are read, each with its schema."""
     return frame._stream()
 
 

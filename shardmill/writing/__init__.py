@@ -2,40 +2,51 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import shardmill
 from shardmill.arguments import Location, make_spec
+from shardmill.options import GROUPS, takes_options
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.tasks.sinks.streaming import write_batches
 from shardmill.writing.batches import batches_of
 
 if TYPE_CHECKING:
     from shardmill.dataset import Dataset
+    from shardmill.keywords import StoreKeywords
 
 
+@takes_options("store")
 def write(
     data: Any,
     output: Location,
     *,
     source: str | None = None,
     batched: bool = False,
-    mode: str = "create",
-    format: str | None = None,
-    compression: str | None = None,
-    tensors: str | None = None,
-    shard_size: int | str | None = None,
+    **options: Unpack[StoreKeywords],
 ) -> Dataset:
-    """Write `data` as a dataset, reading it once and a batch at a time.
+    """Write data from memory, or from a stream, as a dataset, and open it.
 
-    `data` is an array, a dict of columns, an iterable of rows, a pandas, Hugging Face or torch dataset, or
-    anything with `__arrow_c_stream__`. With `batched`, it is an iterable of those. `source` names the rows
-    in `_source`. Raises `UsageError`, naming the column, for values that Arrow cannot hold exactly.
+    The data is read once, a batch at a time.
+
+    Args:
+        data: An array, a dict of columns, an iterable of rows, a database cursor, a pandas, Hugging Face or
+            torch dataset, or anything with `__arrow_c_stream__`.
+        output: The dataset's folder or URL.
+        source: The name that these rows get in `_source`.
+        batched: Whether `data` is an iterable of such things, each a batch of rows.
+
+    Raises:
+        UsageError: Arrow cannot hold a column's values exactly, or the call is wrong. Nothing was written.
+
+    Example:
+        ds = sm.write({"x": np.zeros((100, 8)), "label": range(100)}, "written")
     """
-    if mode == "sync":
+    if unknown := options.keys() - {option.name for option in GROUPS["store"]}:
+        raise UsageError(f"write has no option {min(unknown)!r}: see help(shardmill.write)")
+    if options.get("mode") == "sync":
         raise UsageError("mode='sync' follows files, and data in memory has none: use append or overwrite")
-    encoding = {"format": format, "compression": compression, "tensors": tensors}
-    spec = make_spec("merge", output, output, mode=mode, shard_size=shard_size, **encoding)
+    spec = make_spec("merge", output, output, **options)
     try:
         write_batches(spec, batches_of(data, batched=batched), source)
     except InputError as error:

@@ -1,25 +1,53 @@
-"""The settings of a job."""
+"""The options of a job, each defined once: its type, its default and its help.
+
+The command line and `help()` show every field that has a `Help`.
+After a change, run `make keywords`, which rewrites the types that editors see.
+"""
 
 import sys
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
 from shardmill.storage.records import FORMAT_VERSION
 
 
+class Help(NamedTuple):
+    """How an option is shown to users."""
+
+    text: str
+    metavar: str = ""  # What stands for its value on the command line. A SIZE may be written as `64MB`.
+    default: str = ""  # What happens without it, if the field's own default does not say.
+    flag: str = ""  # On the command line, if that is not the field's name.
+
+
+POSITIVE = msgspec.Meta(gt=0)
+
+
 class ReadOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    reader: str | None = None  # None: chosen from the files' extensions and signatures.
-    rows: Literal["auto", "slices", "whole"] = "auto"
-    axis: int | str | None = None  # A number or a dimension's name. None: the first, or a convention's.
-    groups: str | None = None
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    constant: tuple[str, ...] = ()
-    attach: tuple[str, ...] = ()
-    nest: bool = False
-    raw: bool = False
-    reader_options: dict[str, str] = {}  # One reader's own, such as a CSV delimiter.
+    reader: Annotated[str | None, Help("The files' format.", "NAME", "from extension or signature")] = None
+    rows: Annotated[
+        Literal["auto", "slices", "whole"], Help("A row is a slice along axis 0, or a whole item.")
+    ] = "auto"
+    axis: Annotated[
+        int | str | None,
+        Help("Cut rows along this axis or named dimension.", "N|NAME", "the first, or a convention's"),
+    ] = None
+    groups: Annotated[
+        str | None, Help("Make each matching group or dataset an item, not each file.", "PATTERN")
+    ] = None
+    include: Annotated[tuple[str, ...], Help("Keep only what matches.", "GLOB")] = ()
+    exclude: Annotated[tuple[str, ...], Help("Leave out what matches.", "GLOB")] = ()
+    constant: Annotated[
+        tuple[str, ...], Help("Store what matches once for its item, not as a column.", "GLOB")
+    ] = ()
+    attach: Annotated[tuple[str, ...], Help("Repeat matching constants onto every row.", "GLOB")] = ()
+    nest: Annotated[bool, Help("Store obs/qpos as the field qpos of a struct obs.")] = False
+    raw: Annotated[bool, Help("Apply no convention: keep every dataset as stored.")] = False
+    reader_options: Annotated[
+        dict[str, str],
+        Help("The reader's own settings, such as a CSV delimiter.", "NAME=VALUE", flag="--reader-option"),
+    ] = {}
     # The stored format version whose rules read the files. A dataset keeps the one that it began with.
     revision: int = FORMAT_VERSION
 
@@ -29,19 +57,34 @@ class ReadOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
 
 
 class WriteOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """None stands for the default, or for the dataset's own setting when one is being extended."""
+    """How the parts are encoded. None stands for the default, or for an existing dataset's own."""
 
-    format: Literal["arrow", "parquet"] | None = None
-    compression: Literal["none", "lz4", "zstd", "snappy", "gzip", "brotli"] | None = None
-    tensors: Literal["arrow", "lists"] | None = None
+    format: Annotated[
+        Literal["arrow", "parquet"] | None, Help("The format of the parts.", default="arrow")
+    ] = None
+    compression: Annotated[
+        Literal["none", "lz4", "zstd", "snappy", "gzip", "brotli"] | None,
+        Help("The codec of the parts.", default="none for Arrow, zstd for Parquet"),
+    ] = None
+    tensors: Annotated[
+        Literal["arrow", "lists"] | None, Help("Arrow's tensor type, or nested lists.", default="arrow")
+    ] = None
 
 
 class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Settings that leave the rows as they are, and so are no part of a job's identity."""
 
-    mode: Literal["create", "append", "sync", "overwrite", "ignore"] = "create"
-    on_error: Literal["fail", "skip"] = "fail"
-    shard_size: Annotated[int, msgspec.Meta(gt=0)] | None = None
-    workers: Annotated[int, msgspec.Meta(gt=0)] | None = None  # How many processes to plan for.
-    queue: str | None = None
-    time_limit: Annotated[float, msgspec.Meta(gt=0)] | None = None  # Seconds for one probe or shard.
+    mode: Annotated[
+        Literal["create", "append", "sync", "overwrite", "ignore"],
+        Help("What to do if the output holds a dataset."),
+    ] = "create"
+    on_error: Annotated[Literal["fail", "skip"], Help("Whether to leave out files that fail.")] = "fail"
+    shard_size: Annotated[
+        Annotated[int, POSITIVE] | None, Help("Most data in one part.", "SIZE", "up to 256MiB")
+    ] = None
+    workers: Annotated[Annotated[int, POSITIVE] | None, Help("Processes to use.", "N", "one per core")] = None
+    queue: Annotated[str | None, Help("The queue whose workers are to run it.", "NAME")] = None
+    time_limit: Annotated[
+        Annotated[float, POSITIVE] | None,
+        Help("Seconds allowed for one probe or shard.", "SECONDS", "300, plus 1 per MB"),
+    ] = None
