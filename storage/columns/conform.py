@@ -86,7 +86,8 @@ def conform(array: pa.Array, target: Type, tensors: TensorEncoding = "arrow") ->
     if array.type == arrow and not has_enum(target):
         return array
     if pa.types.is_null(array.type) and not has_enum(target):
-        return pa.nulls(len(array), arrow)
+        # `pa.nulls` overlays its buffers, and so reports a sixtieth of the size that it takes once joined.
+        return pa.concat_arrays([pa.nulls(len(array), arrow)])
     if isinstance(target, Enum):
         return _as_enum(array, target)
     if pa.types.is_dictionary(array.type):
