@@ -33,7 +33,7 @@ def parse_typed(data: bytes, dialect: Dialect, quote: str, reading: Reading) -> 
     schema, spelling = reading.schema, dialect.spelling
     if not schema.fields or dialect.spaced or dialect.named < len(dialect.names) or not spelling.is_simple:
         return None
-    if _may_hold_codes(data, dialect):
+    if dialect.dates or _may_hold_codes(data, dialect):
         return None
     batch = _parse(data, dialect, quote, _options(tuple(dialect.names), schema, spelling))
     if not batch or any(map(has_huge_floats, columns := batch.columns)):

@@ -1,7 +1,9 @@
 """Give a column of CSV cells the first type that loses nothing of them."""
 
+import bisect
 import datetime
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from shardmill.storage.columns import arrays
 from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.types import NULL, TEXT, Scalar, Type, scalar
 from shardmill.storage.values import BOOL, CLOCKS, DATES, EXACT_IN_FLOAT, FLOAT, NUMBERS
+from shardmill.tasks.formats.text.dates import to_iso
 from shardmill.tasks.formats.text.spelling import Spelling
 
 ZONED_DATES = tuple(scalar(pa.timestamp(kind.arrow.unit, "UTC")) for kind in DATES[1:])
@@ -69,8 +72,21 @@ def _parse_column(cells: pa.Array, hint: Type, spelling: Spelling) -> pa.Array:
     return cells
 
 
+def parse_local_dates(cells: pa.Array, hint: Type, spelling: Spelling, pattern: str) -> pa.Array:
+    """The column as dates or timestamps if all of its days have this pattern, and otherwise as text."""
+    dates = None if hint == TEXT else to_iso(_cleaned(cells, spelling), pattern)
+    parsed = None if dates is None else _parse_column(dates, hint, spelling)
+    return cells if parsed is dates else parsed
+
+
+def first_misfit(cells: pa.Array, parse: Callable[[pa.Array], pa.Array]) -> str:
+    """Find the cell at which `parse` begins to leave a column as text."""
+    at = bisect.bisect(range(len(cells) - 1), False, key=lambda at: parse(cells[: at + 1]).type == cells.type)
+    return cells[at].as_py()
+
+
 def _iso_dates(cells: pa.Array, spelling: Spelling) -> pa.Array | None:
-    """Through Python, as Arrow's `strptime` takes 30 February for a day in March."""
+    """Respell dates of the user's pattern in Python, as Arrow's `strptime` accepts 30 February."""
     coded, pattern = _cleaned(cells, spelling).dictionary_encode(), spelling.date_format
     try:
         times = [datetime.datetime.strptime(text, pattern) for text in coded.dictionary.to_pylist()]

@@ -6,7 +6,7 @@ import csv
 import functools
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import msgspec
@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.encode import texts
-from shardmill.storage.columns.types import MAX_COLUMNS, NULL, Record
-from shardmill.storage.errors import InputError
+from shardmill.storage.columns.types import MAX_COLUMNS, NULL, TEXT, Record, Type
+from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.formats.lookalikes import HEAD_BYTES, refuse_lookalike
 from shardmill.tasks.formats.text.arrow_csv import parse_cells, parse_typed
@@ -31,12 +31,12 @@ from shardmill.tasks.formats.text.blocks import (
     TextReaderBase,
     sample_bytes,
 )
-from shardmill.tasks.formats.text.cells import parse_as, parse_columns
+from shardmill.tasks.formats.text.cells import first_misfit, parse_as, parse_columns, parse_local_dates
 from shardmill.tasks.formats.text.csv_settings import CsvSettings
 from shardmill.tasks.formats.text.dialect import Dialect, sniff, sniff_plain
 from shardmill.tasks.formats.text.quoting import CsvGrammar
 from shardmill.tasks.formats.text.spelling import why_text
-from shardmill.tasks.readers.base import Constant, Reading
+from shardmill.tasks.readers.base import Constant, Layout, Probed, Reading
 from shardmill.tasks.readers.format import COMPRESSED_SUFFIX
 from shardmill.tasks.readers.stream import Outline
 
@@ -72,7 +72,7 @@ class CsvReader(TextReaderBase):
                 batch = self._batch(file, Block(dialect.body, sample), lenient, Reading(b"", Record(())))
                 if is_whole and not len(batch):
                     return Outline(schema_of(batch), 0, 0, detail, tuple(notes))
-                self._guesses[key] = schema_of(batch), tuple(self._why_text(batch, dialect))
+                self._guesses[key] = schema_of(batch), tuple(self._why_text(file, batch, dialect))
         schema, reasons = self._guesses[key]
         return Outline(schema, nbytes, None, detail, (*notes, *reasons))
 
@@ -83,7 +83,11 @@ class CsvReader(TextReaderBase):
             text, name = head.decode("utf-8-sig"), COMPRESSED_SUFFIX.sub("", file.name.lower())
             if "\0" in text[:4]:
                 raise InputError("it holds NUL bytes: if it is text, give --reader-option encoding=utf-16-le")
-            if not (found := sniff(text, self.settings, _USUAL_DELIMITERS.get(name[-4:], ","))):
+            if not (
+                found := sniff(
+                    text, self.settings, _USUAL_DELIMITERS.get(name[-4:], ","), self.options.revision
+                )
+            ):
                 raise InputError("it has no header and no rows: check the file, and any skip_rows")
             dialect, notes = found
             dialect.body += len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
@@ -93,12 +97,20 @@ class CsvReader(TextReaderBase):
             raise InputError(f"it has no column {min(unknown)!r}, which the reader option types names")
         return dialect, notes
 
-    def _why_text(self, batch: pa.RecordBatch, dialect: Dialect) -> Iterator[str]:
+    def _why_text(self, file: InputFile, batch: pa.RecordBatch, dialect: Dialect) -> Iterator[str]:
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             if column.type == pa.large_string() and not self.settings.types.keys() & {name, "*"}:
                 cells = (cell.strip() for cell in column[:_HEAD_LINES].to_pylist())
                 values = [cell for cell in cells if cell and cell not in self.settings.nulls]
-                yield from why_text(name, values, dialect.spelling)
+                notes = list(why_text(name, values, dialect.spelling))
+                start = _parse(name, NULL, dialect, column[:_HEAD_LINES]).type
+                is_late = not notes and start not in (column.type, pa.null())
+                yield from [_late_cell(file, name, NULL, dialect, column)] if is_late else notes
+
+    def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
+        if self.options.revision > 1 and self.settings.header is None and not self.settings.names:
+            _check_headers(files)
+        return super().arrange(files, earlier)
 
     def _head(self, stream: BinaryIO, size: int) -> tuple[bytes, bool]:
         """Enough whole lines to judge by, and whether they are all that there is."""
@@ -121,9 +133,11 @@ class CsvReader(TextReaderBase):
         self, file: InputFile, detail: bytes, reading: Reading
     ) -> Iterator[pa.RecordBatch | Constant]:
         extent = msgspec.msgpack.decode(detail, type=Extent)
-        dialect = msgspec.msgpack.decode(extent.notes, type=Dialect)
+        dialect = _dialect_of(detail)
         if dialect.preamble and not extent.start:
             yield Constant(file.name, "@preamble", texts([dialect.preamble]))
+        for name, unit in dialect.units.items() if not extent.start else ():
+            yield Constant(file.name, f"{name}@units", texts([unit]))
         size = min(max(BLOCK_BYTES, len(dialect.names) * _BYTES_PER_COLUMN), 16 << 20)
         with self.open(file) as stream:
             blocks = functools.partial(self.blocks, stream, grammar=self._grammar(dialect), skip=dialect.body)
@@ -158,10 +172,13 @@ class CsvReader(TextReaderBase):
         }
         spelling, chosen = dialect.spelling, self.settings.chosen_types()
         inferred = [] if "*" in chosen else [name for name in columns if name not in chosen]
+        inferred = [name for name in inferred if name not in dialect.dates]
         parsed = parse_columns(
             [columns[n] for n in inferred], [hints.get(n, NULL) for n in inferred], spelling
         )
         typed = dict(zip(inferred, parsed, strict=True))
+        for name in columns.keys() & dialect.dates.keys():
+            typed[name] = _parse(name, hints.get(name, NULL), dialect, columns[name])
         for name in columns.keys() - typed.keys():
             try:
                 typed[name] = parse_as(columns[name], chosen.get(name) or chosen["*"], spelling)
@@ -173,7 +190,7 @@ class CsvReader(TextReaderBase):
         return not dialect.keeps_empty_rows and not self.settings.empty_rows
 
     def _without_empty_rows(self, file: InputFile, block: Block, cells: list[pa.Array]) -> list[pa.Array]:
-        """A spreadsheet saves a blank line as a row of delimiters, and so does pandas a row of nulls."""
+        """Drop rows of only delimiters, or ask: a spreadsheet saves a gap so, and pandas a row of nulls."""
         kept = np.zeros(len(cells[0]), bool)
         for column in cells:
             kept |= arrays.unwrap(_filled(column), bool)
@@ -196,7 +213,7 @@ class CsvReader(TextReaderBase):
         return self._grammar(dialect).is_regular(data) if block.is_regular is None else block.is_regular
 
     def _cut(self, file: InputFile, block: Block, dialect: Dialect) -> list[pa.Array]:
-        """The same through Python's parser, which copes with more and can tell where a fault is."""
+        """Cut records into cells with Python's parser, which copes with more and can say where a fault is."""
         width, settings = len(dialect.names), self.settings
         lines = io.StringIO(block.data.decode(), newline="")
         reader = settings.reader(lines, dialect.delimiter, spaced=dialect.spaced, strict=True)
@@ -224,6 +241,48 @@ class CsvReader(TextReaderBase):
         return [texts(column) for column in zip(*rows, strict=True)] or [texts([])] * width
 
 
+def _dialect_of(detail: bytes) -> Dialect:
+    return msgspec.msgpack.decode(msgspec.msgpack.decode(detail, type=Extent).notes, type=Dialect)
+
+
+def _parse(name: str, hint: Type, dialect: Dialect, cells: pa.Array) -> pa.Array:
+    if pattern := dialect.dates.get(name):
+        return parse_local_dates(cells, hint, dialect.spelling, pattern)
+    return parse_columns([cells], [hint], dialect.spelling)[0]
+
+
+def _late_cell(file: InputFile, name: str, hint: Type, dialect: Dialect, cells: pa.Array) -> str:
+    cell = first_misfit(cells, functools.partial(_parse, name, hint, dialect))
+    return (
+        f"The column {name!r} stays text: {file.name} holds {cell[:40]!r} in it. "
+        "The reader option nulls=A,B names the marks of missing values."
+    )
+
+
+def _check_headers(files: Sequence[Probed]) -> None:
+    """Ask whether files that share no column names have headers, unless numbers under the names show it."""
+    by_outline = {file.probes[0].detail: file.file.name for file in files}
+    schemas = {
+        msgspec.msgpack.decode(detail, type=Outline).schema: name for detail, name in by_outline.items()
+    }
+
+    def has_sure_header(schema: Record) -> bool:
+        return schema.names[:1] != ("column_1",) and any(
+            kind not in (TEXT, NULL) for _, kind in schema.fields
+        )
+
+    first, *others = sorted(schemas, key=schemas.__getitem__)
+    for other in others:
+        if set(first.names).isdisjoint(other.names) and not (
+            has_sure_header(first) and has_sure_header(other)
+        ):
+            raise UsageError(
+                f"{schemas[first]} and {schemas[other]} share no column names, so a first line may be a row "
+                "and no header: give --reader-option header=true or header=false if all files are alike, "
+                "or else convert them apart"
+            )
+
+
 def _misshapen(count: int, dialect: Dialect) -> str:
     cells = f"has {count} cell{'s' * (count > 1)} where the header has {dialect.named}"
     if count < dialect.named:
@@ -239,7 +298,7 @@ def _filled(column: pa.Array) -> pa.Array:
 
 
 def _without_padding(block: Block, dialect: Dialect) -> tuple[Block, int]:
-    """Less the rows of delimiters that a spreadsheet leaves below a table, and how many they were."""
+    """Remove the rows of delimiters that a spreadsheet leaves below a table, and count them."""
     end = len(block.data.rstrip(dialect.delimiter.encode() + b"\r\n"))
     lines = block.data[end:].splitlines(keepends=True)
     if end and lines:  # The first is the end of the last row.

@@ -21,6 +21,7 @@ class CsvSettings(TextSettings, frozen=True):
     escape: Character = ""
     comment: str = ""
     header: bool | None = None
+    units: bool | None = None
     skip_rows: Annotated[int, msgspec.Meta(ge=0)] | None = None
     names: tuple[str, ...] = ()
     types: dict[str, str] = msgspec.field(default_factory=dict)

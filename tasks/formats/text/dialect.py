@@ -11,13 +11,16 @@ import msgspec
 
 from shardmill.storage.errors import InputError
 from shardmill.tasks.formats.text.csv_settings import NAMED_DELIMITERS, CsvSettings
+from shardmill.tasks.formats.text.dates import find_pattern, is_local_date, may_hold_local_dates
 from shardmill.tasks.formats.text.spelling import NUMBER, Spelling, number_marks
+from shardmill.tasks.formats.text.units import DIMENSIONLESS, is_row_of_units
 
 _SAMPLE_RECORDS = 64
 _FEWEST_ON_AN_AXIS = 8  # Fewer fractions than this are in order by chance, not as wavelengths are.
 _EARLIEST_YEAR = 1000
 _DELIMITERS = "\t;,|"  # Of those that fit equally, the first is least likely to be part of a value.
 _TYPED = re.compile(rf"{NUMBER.pattern}|\d+[-/.:]\d+[-/.:]\d+.*|true|false", re.IGNORECASE)
+_FORMATTED_NUMBER = re.compile(r"[+-]?(\d[\d.,' \xa0\u202f]*|nan|inf)|\d\d?:\d\d", re.IGNORECASE)
 _NO_NAME = re.compile(r"|[+-]?(nan?|inf|infinity)|null|[?.-]", re.IGNORECASE)
 _PLAIN_NAME = re.compile(r"\w([\w .()/%-]*[\w.)%])?")
 _ALL_NUMBERS = re.compile(r'(?:[\d\s.,|"+e]|(?<!\d)-|nan?|inf|null)*+', re.IGNORECASE)
@@ -29,7 +32,9 @@ _SPACED_NUMBER = re.compile(rb"\.(?<=[ '\xa0\xaf]\d{3}\.)")
 _NO_SETTINGS = CsvSettings()
 
 
-class Dialect(msgspec.Struct, array_like=True):
+class Dialect(msgspec.Struct, array_like=True, omit_defaults=True):
+    """How one file is written."""
+
     delimiter: str
     spaced: bool  # A space follows each delimiter, and is no part of the value.
     spelling: Spelling
@@ -38,6 +43,8 @@ class Dialect(msgspec.Struct, array_like=True):
     preamble: str  # The lines above the header.
     body: int  # The length in bytes of all that is above the first row.
     keeps_empty_rows: bool
+    units: dict[str, str] = {}  # By column, from a row under the header.
+    dates: dict[str, str] = {}  # The pattern of each column whose dates are not in ISO's spelling.
 
 
 class _Record(NamedTuple):
@@ -55,7 +62,7 @@ class _Record(NamedTuple):
 
 
 def sniff_plain(head: bytes, settings: CsvSettings) -> Dialect | None:
-    """What `sniff` would find, far sooner, for a file that begins with names and has no odd numbers."""
+    """Find what `sniff` would, far sooner, if the file has plain names above plain values. Otherwise None."""
     header, _, rest = head.partition(b"\n")
     found = _plain_header(header)
     if not found or settings != _NO_SETTINGS:
@@ -66,6 +73,12 @@ def sniff_plain(head: bytes, settings: CsvSettings) -> Dialect | None:
         return None
     suspect = _QUOTED_NUMBER if delimiter == "," else _COMMA_NUMBER
     if suspect.search(rest) or _SPACED_NUMBER.search(rest):
+        return None
+    cells = [cell.strip(' \r"') for cell in first.decode(errors="replace").split(delimiter)]
+    # The first row must be plainly data, and not units or a sign that there is no header.
+    if not any(_TYPED.fullmatch(cell) and cell not in DIMENSIONLESS for cell in cells):
+        return None
+    if may_hold_local_dates(rest):
         return None
     spelling, keeps = Spelling(settings.nulls), _is_all_numbers(first.decode(errors="replace"))
     return Dialect(delimiter, False, spelling, names, len(names), "", len(header) + 1, keeps)
@@ -82,10 +95,12 @@ def _plain_header(line: bytes) -> tuple[str, list[str]] | None:
     return (marks[0], names) if is_plain and len(set(names)) == len(names) else None
 
 
-def sniff(text: str, settings: CsvSettings, usual: str) -> tuple[Dialect, list[str]] | None:
-    """The dialect, and notes for the user; None if these lines hold no table.
+def sniff(
+    text: str, settings: CsvSettings, usual: str, revision: int = 2
+) -> tuple[Dialect, list[str]] | None:
+    """Work out the dialect, and notes for the user. None if these lines hold no table.
 
-    `usual` is the delimiter that the file's extension suggests.
+    `usual` is the delimiter that the file's extension suggests. Revision 1 knows no units or local dates.
     """
     lines = io.StringIO(text, newline="").readlines()
     first = settings.skip_rows or 0
@@ -119,19 +134,38 @@ def sniff(text: str, settings: CsvSettings, usual: str) -> tuple[Dialect, list[s
         rows = records
         if settings.header is None and not settings.names:
             notes.append("The first line holds values, so columns are numbered; header=true says otherwise.")
+    units = None
+    if has_header and revision > 1:
+        if settings.header is None:
+            _doubt_header(top, rows)
+        if rows and (_is_units(rows, settings) if settings.units is None else settings.units):
+            units, *rows = rows
+            notes.append("The row under the header holds units, which are kept as the constants NAME@units.")
     names, named = _names(top.cells if has_header else [], rows, settings, notes)
     preamble = "".join(lines[: top.start])
     if preamble.strip():
         notes.append("The lines above the header are kept as the constant @preamble.")
-    spelling = _spelling(names, rows, delimiter, settings)
-    body = len("".join(lines[: top.stop if has_header else top.start]).encode())
+    columns = _inferred_columns(names, rows, settings)
+    spelling = _spelling(columns, delimiter, settings)
+    body = len("".join(lines[: (units or top).stop if has_header else top.start]).encode())
     is_numeric = bool(rows) and _is_all_numbers(" ".join(rows[0].cells))
     keeps = settings.empty_rows == "keep" if settings.empty_rows else is_numeric or len(names) == 1
-    return Dialect(delimiter, spaced, spelling, names, named, preamble.strip(), body, keeps), notes
+    dialect = Dialect(delimiter, spaced, spelling, names, named, preamble.strip(), body, keeps)
+    if units:
+        dialect.units = {
+            name: cell.strip() for name, cell in zip(names, units.cells, strict=False) if cell.strip()
+        }
+    if revision > 1 and not settings.date_format:
+        dialect.dates = {name: found for name, values in columns.items() if (found := find_pattern(values))}
+        notes += (
+            f"The column {name!r} holds dates: they are read as {pattern}, unless date_format=X is given."
+            for name, pattern in dialect.dates.items()
+        )
+    return dialect, notes
 
 
 def _is_all_numbers(row: str) -> bool:
-    """Among numbers a row of empty cells is a missing observation. Elsewhere it may be only a gap."""
+    """Whether a row is all numbers. In such a table, a row of empty cells is an observation and not a gap."""
     return _ALL_NUMBERS.fullmatch(row) is not None
 
 
@@ -166,7 +200,7 @@ def _fit(records: list[_Record]) -> int:
 
 
 def _are_numbers_apart(records: list[_Record]) -> bool:
-    """Spaces are taken for delimiters only between numbers, as `numpy.savetxt` writes them."""
+    """Whether the records are numbers with spaces between them, as `numpy.savetxt` writes them."""
     is_table = len({record.filled for record in records}) == 1
     return is_table and sum(bool(NUMBER.fullmatch(cell)) for cell in records[-1].cells) > 1
 
@@ -223,7 +257,7 @@ def _groups_columns(records: list[_Record]) -> bool:
 
 
 def _is_title(record: _Record, width: int) -> bool:
-    """A spreadsheet pads a title with delimiters to the table's width."""
+    """Whether a record is too short for the table, or is one word that a spreadsheet padded to its width."""
     is_alone = width > 1 and record.filled == 1 and record.cells[0].strip() != "" and not record.has_values
     return is_alone or len(record.cells) < width
 
@@ -257,6 +291,45 @@ def _is_header(top: _Record, rows: list[_Record], settings: CsvSettings) -> bool
     )
 
 
+def _is_value(cell: str) -> bool:
+    return bool(_TYPED.fullmatch(cell) or _FORMATTED_NUMBER.fullmatch(cell)) or is_local_date(cell)
+
+
+def _columns(rows: list[_Record], width: int) -> list[list[str]]:
+    """The cells of each column that are not empty."""
+    return [
+        [cell for row in rows if (cell := "".join(row.cells[at : at + 1]).strip())] for at in range(width)
+    ]
+
+
+def _doubt_header(top: _Record, rows: list[_Record]) -> None:
+    """Ask about a header whose words recur in their columns, unless one of them is above numbers or dates."""
+    names = [cell.strip() for cell in top.cells]
+    # Files that were joined repeat their whole header.
+    others = [row for row in rows if row.cells != top.cells or len(names) == 1]
+    pairs = [pair for pair in zip(names, _columns(others, len(names)), strict=True) if pair[0] and pair[1]]
+    if any(2 * sum(map(_is_value, values)) > len(values) and name not in values for name, values in pairs):
+        return
+    # One letter above nothing but itself is too little to go on.
+    recurring = (
+        name for name, values in pairs if name in values and (len(name) > 1 or set(values) != {name})
+    )
+    if repeated := next(recurring, None):
+        raise InputError(
+            f"line {top.start + 1} could be a header or a row, as {repeated[:40]!r} is also a value in its "
+            "column: give --reader-option header=true or header=false"
+        )
+
+
+def _is_units(rows: list[_Record], settings: CsvSettings) -> bool:
+    cells = ["" if cell in settings.nulls else cell for cell in map(str.strip, rows[0].cells)]
+    below = (
+        [cell for cell in column if cell not in settings.nulls] for column in _columns(rows[1:], len(cells))
+    )
+    holds_values = [bool(column) and all(map(_is_value, column)) for column in below]
+    return is_row_of_units(cells, holds_values, list(map(_is_value, cells)))
+
+
 def _names(
     header: list[str], rows: list[_Record], settings: CsvSettings, notes: list[str]
 ) -> tuple[list[str], int]:
@@ -282,15 +355,19 @@ def _names(
     return list(names), len(given)
 
 
-def _spelling(names: list[str], rows: list[_Record], delimiter: str, settings: CsvSettings) -> Spelling:
+def _inferred_columns(names: list[str], rows: list[_Record], settings: CsvSettings) -> dict[str, list[str]]:
+    """The values, less missing ones, of each column whose type the user has not chosen."""
+    cells = zip(*(row.cells for row in rows if len(row.cells) == len(names)), strict=True)
+    return {
+        name: [value for cell in column if (value := cell.strip()) and value not in settings.nulls]
+        for name, column in zip(names, cells, strict=False)
+        if name not in settings.types and "*" not in settings.types
+    }
+
+
+def _spelling(columns: dict[str, list[str]], delimiter: str, settings: CsvSettings) -> Spelling:
     thousands = settings.thousands
     decimal: str = settings.decimal or ("," if thousands == "." else ".")
     if not settings.decimal and not thousands:
-        cells = zip(*(row.cells for row in rows if len(row.cells) == len(names)), strict=True)
-        columns = {
-            name: [value for cell in column if (value := cell.strip()) and value not in settings.nulls]
-            for name, column in zip(names, cells, strict=False)
-            if name not in settings.types and "*" not in settings.types
-        }
         decimal, thousands = number_marks(columns, delimiter)
     return Spelling(settings.nulls, decimal, thousands, settings.date_format)

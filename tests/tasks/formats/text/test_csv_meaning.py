@@ -1,0 +1,84 @@
+"""Headers, rows of units and local dates, and what appends and late cells do to a column's type."""
+
+import datetime as dt
+import random
+
+import pytest
+
+from shardmill.storage.errors import UsageError
+from support import convert, verify
+from support.texts import columns_of, failure_of
+
+
+@pytest.mark.parametrize(
+    ("text", "units"),
+    [
+        ("t,depth,v\nUTC,m,degree_C\n2024-01-31,5,1.5\n", {"t": "UTC", "depth": "m", "v": "degree_C"}),
+        ("t;v\n[s];[m/s²]\n1;1,5\n", {"t": "[s]", "v": "[m/s²]"}),
+        ("site,v,salt\n,µmol kg-1,PSS-78\nA,1.5,35\n", {"v": "µmol kg-1", "salt": "PSS-78"}),
+        ("Run 7\n\nt,v,n\ns,kPa,1\n0,1.5,3\n", {"t": "s", "v": "kPa", "n": "1"}),
+        ("site,v\n,-\nA,1.5\n", {"v": "-"}),
+        ("v\nm\n1.5\n", {"v": "m"}),
+    ],
+)
+def test_a_row_of_units_becomes_constants(tmp_path, out, text, units):
+    (tmp_path / "a.csv").write_text(text)
+    dataset = convert(tmp_path / "a.csv", out)
+    assert dataset["v"].tolist() == [1.5]
+    found = {name[:-6]: unit for name, unit in dataset.constants("a.csv").items() if name.endswith("@units")}
+    assert found == units
+    assert verify(out) == []
+
+
+@pytest.mark.parametrize("first", ["Bo,missing", "Bo,?", "Bo,M", "Bo,NA", "Bo,", "1,m", "Bo,(none)"])
+def test_a_first_row_with_a_gap_is_not_taken_for_units(tmp_path, first):
+    assert len(columns_of(tmp_path, "a.csv", f"name,v\n{first}\nLi,2\nAl,3\n")["v"]) == 3
+
+
+def test_the_units_option_settles_it(tmp_path):
+    assert columns_of(tmp_path, "a.csv", "v\nfurlongs\n2\n", reader_options={"units": "true"}) == {"v": [2]}
+    assert columns_of(tmp_path, "a.csv", "v\nkg\n2\n", reader_options={"units": "false"}) == {
+        "v": ["kg", "2"]
+    }
+
+
+@pytest.mark.parametrize("clock", ["", " %H:%M", " %H:%M:%S"])
+@pytest.mark.parametrize(
+    "pattern",
+    ["%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%B %d, %Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y"],
+)
+def test_dates_of_one_clear_spelling_are_dates(tmp_path, pattern, clock):
+    rng = random.Random(pattern)
+    times = [dt.datetime(1990, 1, 31) + dt.timedelta(minutes=rng.randrange(1 << 24)) for _ in range(200)]
+    text = "n,when\n0,NA\n" + "".join(f'1,"{time.strftime(pattern + clock)}"\n' for time in times)
+    found = columns_of(tmp_path, "a.csv", text, shard_size=2000)["when"]
+    assert found == [None, *(time if clock else time.date() for time in times)]
+
+
+@pytest.mark.parametrize("shard_size", [500, 1 << 20])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["01/02/2024", "03/04/2024"],
+        ["31/01/2024", "01/31/2024"],
+        ["31.01.2024"] * 99 + ["30.02.2024"],
+        ["31.01.2024"] * 99 + ["2024-02-01"] * 99,
+    ],
+)
+def test_ambiguous_mixed_or_impossible_dates_stay_text(tmp_path, cells, shard_size):
+    assert columns_of(tmp_path, "a.csv", "\n".join(["day", *cells]), shard_size=shard_size) == {"day": cells}
+
+
+def test_a_header_whose_words_recur_is_a_question(tmp_path):
+    text = "good film,liked\ndull plot,disliked\nloved it,liked\n"
+    failure_of(tmp_path, "a.csv", text, "'liked' is also a value.*header=")
+    assert len(columns_of(tmp_path, "a.csv", text, reader_options={"header": "false"})["column_1"]) == 3
+    assert columns_of(tmp_path, "a.csv", "kind,n\nkind,1\n") == {"kind": ["kind"], "n": [1]}
+
+
+@pytest.mark.parametrize("texts", [("a,b\nc,d\n", "e,f\ng,h\n"), ("a,b\n1,2\n", "7.5,4\n5,6\n")])
+def test_files_that_share_no_names_are_a_question(tmp_path, out, texts):
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.csv").write_text(text)
+    with pytest.raises(UsageError, match=r"0.csv and 1.csv share no column names.*header="):
+        convert(tmp_path / "*.csv", out)
