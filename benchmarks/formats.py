@@ -61,6 +61,19 @@ def _write_zarr(path: Path, nbytes: int, random: np.random.Generator) -> None:
         )
 
 
+def _write_netcdf3(path: Path, nbytes: int, random: np.random.Generator) -> None:
+    import netCDF4
+
+    arrays = _arrays(nbytes, random)
+    with netCDF4.Dataset(path, "w", format="NETCDF3_64BIT_OFFSET") as file:
+        for name, size in {"step": None, "row": 16, "column": 16}.items():
+            file.createDimension(name, size)
+        file.createVariable("x", "f4", ("step", "row", "column"))
+        file.createVariable("y", "i4", ("step",))
+        for name, values in arrays.items():
+            file[name][:] = values
+
+
 def _write_arrow(path: Path, nbytes: int, random: np.random.Generator) -> None:
     table = _table(nbytes, random)
     with pa.ipc.new_file(str(path), table.schema) as writer:
@@ -89,6 +102,7 @@ CASES = {
     "npy": Case(".npy", lambda path, *size: np.save(path, _arrays(*size)["x"]), _loop("npy"), 800),
     "npz": Case(".npz", lambda path, *size: np.savez_compressed(path, **_arrays(*size)), _loop("npz")),
     "zarr": Case(".zarr", _write_zarr, _loop("zarr"), small_kilobytes=1000),
+    "netcdf3": Case(".nc", _write_netcdf3, _loop("netcdf"), 800),
     "parquet": Case(
         ".parquet",
         lambda path, *size: pyarrow.parquet.write_table(_table(*size), path),

@@ -44,6 +44,14 @@ def read_zarr(path: Path) -> pa.Table:
     )
 
 
+def read_netcdf(path: Path) -> pa.Table:
+    import netCDF4
+
+    with netCDF4.Dataset(path) as file:
+        file.set_auto_mask(False)
+        return _table({name: column(variable[:]) for name, variable in file.variables.items()})
+
+
 def read_parquet(path: Path) -> pa.Table:
     import pyarrow.parquet
 

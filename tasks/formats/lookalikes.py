@@ -14,7 +14,7 @@ _LOOKALIKES = (
     (rb"(?i:\s*<(!doctype html|html))", "a web page", _FETCH_AGAIN),
     (rb"\s*<\?xml", "XML, perhaps a server's error message", _FETCH_AGAIN),
     (rb"\x0e\x03\x13\x01", "HDF4", "rewrite it with h4toh5"),
-    (rb".{128}DICM", "DICOM", "read it with pydicom, and store the arrays with sm.write"),
+    (rb".{128}DICM[\0\x02]", "DICOM", "read it with pydicom, and store the arrays with sm.write"),
     (
         rb"(\x01\r\r\n.{0,60}|[A-Z]{4}\d\d [A-Z]{4} .{0,20})?GRIB...[\x01\x02]",
         "GRIB",
@@ -29,7 +29,7 @@ _LOOKALIKES = (
     ),
     (rb"root\0", "ROOT", "read it with uproot, and store the arrays with sm.write"),
     (rb"\xcd\xf3\0\x01|\xcd\xf2\x60\x02", "NASA's CDF", "read it with cdflib, and store it with sm.write"),
-    (rb".{208}MAP [\x44\x11]", "MRC", "read it with mrcfile, and store the arrays with sm.write"),
+    (rb".{208}MAP ..\0\0", "MRC", "read it with mrcfile, and store the arrays with sm.write"),
     (rb"TDSm.{4}[\x68\x69]\x12", "TDMS", "read it with npTDMS, and store the arrays with sm.write"),
     (rb"\x80[\x02-\x05][\x95(\]}c]", "a pickle, which is never loaded", "save its arrays in another format"),
     (

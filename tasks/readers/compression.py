@@ -36,7 +36,7 @@ def first_bytes(blob: Blob, count: int) -> bytes:
 def unpack(file: InputFile, settings: Settings) -> Blob:
     """Decompress a file into a temporary one, for formats that must be read at any place."""
     with open_stream(file, settings) as stream:
-        return TemporaryBlob(stream)
+        return TemporaryBlob.of(stream)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """netCDF-3 files as trees. Rows are read by ranges of bytes, from a disk or an object store."""
 
 import functools
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ from numpy.typing import NDArray
 
 from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.stores import Blob
-from shardmill.tasks.formats.arrays.netcdf3_header import Attributes, read_header
+from shardmill.tasks.formats.arrays.netcdf3_header import Attribute, Attributes, read_header
 from shardmill.tasks.formats.arrays.slabs import describe, describe_attribute
 from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.formats.hdf5.direct.buffers import allocate, allocate_octets, read_extents
-from shardmill.tasks.readers.tree import Array, Group, Tree
+from shardmill.tasks.readers.tree import Array, Group, Tree, join
 
 _CHEAP_GAP_BYTES = 8 << 10  # Reading through this much of other variables costs less than another read.
 _SPAN_BYTES = 1 << 20
@@ -37,15 +38,10 @@ class Netcdf3Tree(Tree):
         return describe(path, variable.shape, variable.dtype)
 
     def _attributes(self, path: str) -> Attributes:
-        if not path:
-            return self._header.attributes
-        variable = self._header.variables[path]
-        if not variable.dimensions:
-            return variable.attributes
-        return variable.attributes | {"_ARRAY_DIMENSIONS": np.array(variable.dimensions)}
+        return self._header.variables[path].attributes if path else self._header.attributes
 
     def attributes(self, path: str) -> list[Array]:
-        return [describe_attribute(path, *named) for named in sorted(self._attributes(path).items())]
+        return [_describe(path, *named) for named in sorted(self._attributes(path).items())]
 
     def slices(self, array: Array, start: int, stop: int, step: int) -> Iterator[pa.Array]:
         return (
@@ -54,10 +50,15 @@ class Netcdf3Tree(Tree):
 
     def whole(self, array: Array) -> pa.Array:
         if array.attribute is not None:
-            return from_numpy(self._attributes(array.path)[array.attribute][None])
+            return _as_row(self._attributes(array.path)[array.attribute])
         if not array.shape:
             return from_numpy(self._rows(array.path, 0, 1))
         return from_numpy(self._rows(array.path, 0, array.shape[0])[None])
+
+    def cells(self, arrays: Sequence[Array]) -> pa.Array:
+        if any(array.attribute is None for array in arrays):
+            return super().cells(arrays)
+        return _as_cells(tuple(self._attributes(array.path)[array.attribute or ""] for array in arrays))
 
     def _rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
         """Read some rows of a variable. A scalar counts as one row."""
@@ -91,9 +92,7 @@ class Netcdf3Tree(Tree):
 
     @functools.cached_property
     def _library(self) -> Any:
-        with needs("checking netCDF-3 files", "netcdf"):
-            import netCDF4
-        dataset = netCDF4.Dataset(self._blob.path or "")
+        dataset = _import_netcdf4().Dataset(self._blob.path)
         dataset.set_auto_maskandscale(False)
         dataset.set_auto_chartostring(False)
         return dataset
@@ -102,3 +101,28 @@ class Netcdf3Tree(Tree):
         if library := self.__dict__.pop("_library", None):
             library.close()
         self._blob.close()
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe(path: str, name: str, attribute: Attribute) -> Array:
+    return describe_attribute(path, name, attribute.values)
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_row(attribute: Attribute) -> pa.Array:
+    return from_numpy(attribute.values[None])
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_cells(attributes: tuple[Attribute, ...]) -> pa.Array:
+    return join([from_numpy(attribute.values.reshape(-1)) for attribute in attributes])
+
+
+def _import_netcdf4() -> Any:
+    """Import netCDF4, and undo its setting of `HDF5_PLUGIN_PATH` to filters that break h5py's HDF5."""
+    was_set = "HDF5_PLUGIN_PATH" in os.environ
+    with needs("checking netCDF-3 files", "netcdf"):
+        import netCDF4
+    if not was_set:
+        os.environ.pop("HDF5_PLUGIN_PATH", None)
+    return netCDF4

@@ -12,14 +12,30 @@ from numpy.typing import NDArray
 from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.hdf5.errors import damaged, truncated
 
-Attributes: TypeAlias = dict[str, NDArray[Any]]
-
 _DIMENSIONS, _VARIABLES, _ATTRIBUTES = 10, 11, 12
 _TYPES = ("i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8")  # Numbered from 1.
 
 
+class Attribute(NamedTuple):
+    """An attribute's value. It is hashable, so that the many which repeat are converted only once."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    data: bytes
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> "Attribute":
+        return cls(values.dtype, values.shape, values.tobytes())
+
+    @property
+    def values(self) -> NDArray[Any]:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+Attributes: TypeAlias = dict[str, Attribute]
+
+
 class NetcdfVariable(NamedTuple):
-    dimensions: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     attributes: Attributes
@@ -31,7 +47,7 @@ class NetcdfVariable(NamedTuple):
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
-class Header(NamedTuple):
+class NetcdfHeader(NamedTuple):
     attributes: Attributes
     variables: dict[str, NetcdfVariable]
     record_bytes: int
@@ -41,14 +57,23 @@ class Header(NamedTuple):
         return self.record_bytes if variable.is_record else variable.row_bytes
 
 
-def read_header(blob: Blob) -> Header:
+# A file's size, its header's bytes and their meaning. The files of one product often share all three.
+_latest: tuple[int, bytes, NetcdfHeader] | None = None
+
+
+def read_header(blob: Blob) -> NetcdfHeader:
     """Parse the header, and check that the file holds all the data that it describes."""
+    global _latest
+    if _latest and _latest[0] == blob.size and blob.read(0, len(_latest[1])) == _latest[1]:
+        return _latest[2]
     with blob.stream() as stream:
         header = _Parser(stream, blob.size).header()
+        stored = blob.read(0, stream.tell())
     for name, variable in header.variables.items():
         rows = variable.shape[0] if variable.shape else 1
         if rows and variable.offset + (rows - 1) * header.stride(variable) + variable.row_bytes > blob.size:
             raise truncated(f"it ends before the last value of {name}")
+    _latest = blob.size, stored, header
     return header
 
 
@@ -58,7 +83,7 @@ class _Parser:
         version = self._bytes(4)[3]
         self._count_bytes, self._offset_bytes = 8 if version == 5 else 4, 4 if version == 1 else 8
 
-    def header(self) -> Header:
+    def header(self) -> NetcdfHeader:
         records = self._count()
         dimensions = [(self._name(), self._count()) for _ in self._list(_DIMENSIONS)]
         attributes = self._attributes()
@@ -70,7 +95,7 @@ class _Parser:
             records = (self._size - min(variable.offset for variable in in_records.values())) // record_bytes
         for name, variable in in_records.items():
             variables[name] = variable._replace(shape=(max(0, records), *variable.shape[1:]))
-        return Header(attributes, variables, record_bytes)
+        return NetcdfHeader(attributes, variables, record_bytes)
 
     def _variable(self, dimensions: list[tuple[str, int]]) -> NetcdfVariable:
         numbers = [self._count() for _ in range(self._count())]
@@ -83,15 +108,18 @@ class _Parser:
         attributes, dtype = self._attributes(), self._dtype()
         self._count()  # Its size, which overflows for large variables.
         offset = int.from_bytes(self._bytes(self._offset_bytes))
-        return NetcdfVariable(names, shape, dtype, attributes, offset, shape[:1] == (0,))
+        if names:
+            attributes["_ARRAY_DIMENSIONS"] = Attribute.of(np.array(names))
+        return NetcdfVariable(shape, dtype, attributes, offset, shape[:1] == (0,))
 
     def _attributes(self) -> Attributes:
         return {self._name(): self._attribute_value() for _ in self._list(_ATTRIBUTES)}
 
-    def _attribute_value(self) -> NDArray[Any]:
+    def _attribute_value(self) -> Attribute:
         dtype = self._dtype()
-        data = self._bytes(self._count() * dtype.itemsize)
-        return np.array(data) if dtype.kind == "S" else np.frombuffer(data, dtype)
+        count = self._count()
+        data = self._bytes(count * dtype.itemsize)
+        return Attribute.of(np.array(data)) if dtype.kind == "S" else Attribute(dtype, (count,), data)
 
     def _list(self, tag: int) -> range:
         found, length = int.from_bytes(self._bytes(4)), self._count()

@@ -16,14 +16,16 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 class NotHdf5(InputError):
     """A file has no HDF5 signature. The message says what it is instead, and `head` is its first bytes."""
 
-    def __init__(self, head: bytes) -> None:
-        self.head = head
-        if not head:
-            super().__init__("the file is empty (0 bytes); copy it again or leave it out")
-        elif found := lookalike(head):
-            super().__init__(f"not an HDF5 file but {found}")
-        else:
-            super().__init__("not an HDF5 file (it has no HDF5 signature); leave it out or choose a --reader")
+    @property
+    def head(self) -> bytes:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        if not self.head:
+            return "the file is empty (0 bytes); copy it again or leave it out"
+        if found := lookalike(self.head):
+            return f"not an HDF5 file but {found}"
+        return "not an HDF5 file (it has no HDF5 signature); leave it out or choose a --reader"
 
 
 def find_superblock(blob: Blob) -> tuple[int, bytes]:

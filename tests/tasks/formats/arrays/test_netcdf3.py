@@ -4,6 +4,7 @@ import gzip
 import lzma
 import os
 
+import hdf5plugin  # noqa: F401  # Before netCDF4, whose own filters would otherwise take the place of these.
 import netCDF4
 import numpy as np
 import pytest
