@@ -23,8 +23,8 @@ from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import Due, Outcome
 from shardmill.tasks.schedule import advance, perform
 
-STEPS = ("list", "probe", "plan", "convert", "merge")
-_SINGLE_STEPS = ("list", "plan", "merge")
+STEPS = ("list", "probe", "plan", "convert", "commit")
+_SINGLE_STEPS = ("list", "plan", "commit")
 _ROW_BYTES = 64
 
 

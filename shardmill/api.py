@@ -14,12 +14,11 @@ from shardmill.options import takes_options
 from shardmill.outcomes import raise_if_failed
 from shardmill.report.progress import follow
 from shardmill.storage.errors import StorageError
-from shardmill.storage.stores import absolute
 from shardmill.tasks.jobs.processes import has_batch_functions
 from shardmill.tasks.jobs.query import Scan, calls_functions
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.units import Outcome, PlanSummary
-from shardmill.tasks.jobs.verdict import Verdict, VerifyRequest
+from shardmill.verification import Verdict, verification_spec
 from shardmill.worker.helper import in_fork, in_helper
 from shardmill.worker.status import Status
 
@@ -97,18 +96,29 @@ def inspect(inputs: Inputs, **options: Unpack[InspectKeywords]) -> PlanSummary:
         print(sm.inspect("samples").sentence)
     """
     with tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
-        outcome = _run(make_spec("inspect", inputs, scratch, **options), progress=False)
+        outcome = raise_if_failed(_run(make_spec("inspect", inputs, scratch, **options), progress=False))
     assert outcome.plan
     return outcome.plan
 
 
-def verify(dataset: Location, *, sources: bool = False, workers: int | None = None) -> Verdict:
+def verify(
+    dataset: Location,
+    *,
+    sources: bool = False,
+    workers: int | None = None,
+    queue: str | None = None,
+    redis: str | None = None,
+    progress: bool = True,
+) -> Verdict:
     """Check a dataset's checksums, row counts and schema, and return the counts of what was checked.
 
     Args:
         dataset: A dataset or its location.
         sources: Whether also to read every input again, and compare each value with the stored one.
         workers: Processes to use. The default is one for each core.
+        queue: The queue whose workers are to do the checks, in place of this machine.
+        redis: The queue's Redis URL.
+        progress: Whether to show the progress on standard error.
 
     Raises:
         StorageError: Something is wrong. The message lists every problem.
@@ -116,12 +126,16 @@ def verify(dataset: Location, *, sources: bool = False, workers: int | None = No
     Example:
         print(sm.verify("out", sources=True).rows)
     """
-    request = VerifyRequest(absolute(dataset), sources, workers)
-    helper = in_fork if sources and has_batch_functions() else in_helper
-    with helper("shardmill.worker.verify:verify_locally", request, Verdict) as verdicts:
-        *_, verdict = verdicts
+    with verification_spec(dataset, sources, workers=workers, queue=queue) as spec:
+        if queue:
+            from shardmill.job import submit_spec
+
+            outcome = follow(submit_spec(spec, redis).statuses(), visible=progress)
+        else:
+            outcome = _run(spec, progress=progress)
+    verdict = Verdict.of(outcome)
     if verdict.problems:
-        raise StorageError("\n  ".join([f"{request.dataset} failed verification:", *verdict.problems]))
+        raise StorageError("\n  ".join([outcome.message, *verdict.problems]))
     return verdict
 
 
@@ -131,7 +145,7 @@ def run_and_open(spec: JobSpec, *, progress: bool, redis: str | None = None) -> 
         from shardmill.job import submit_spec
 
         return submit_spec(spec, redis).wait(progress=progress)
-    _run(spec, progress=progress, then_import="shardmill.dataset")
+    raise_if_failed(_run(spec, progress=progress, then_import="shardmill.dataset"))
     return shardmill.open(spec.output)
 
 
@@ -139,12 +153,14 @@ def _run(spec: JobSpec, *, progress: bool, then_import: str = __name__) -> Outco
     helper = in_fork if _must_fork(spec) or _is_quicker_forked(spec) else in_helper
     with helper("shardmill.worker.local:run_locally", spec, Status) as statuses:
         importlib.import_module(then_import)  # While the helper starts, this process would only wait.
-        return raise_if_failed(follow(statuses, visible=progress))
+        return follow(statuses, visible=progress)
 
 
 def _must_fork(spec: JobSpec) -> bool:
     """Whether the job may call batch functions of this process, which no fresh one could import."""
-    inherits_steps = spec.options.mode in ("append", "sync") and isinstance(spec.query, Scan)
+    inherits_steps = spec.compares_inputs or (
+        spec.options.mode in ("append", "sync") and isinstance(spec.query, Scan)
+    )
     return has_batch_functions() and (inherits_steps or calls_functions(spec.query))
 
 

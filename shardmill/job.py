@@ -94,7 +94,7 @@ class Job:
         self._server = _connect(redis)
         self._monitor = Monitor(self._server)
         self._known = job if isinstance(job, Submission) else self._find(os.fspath(job))
-        self.id, self.output = self._known.id, self._known.output
+        self.id, self.action, self.output = self._known.id, self._known.action, self._known.output
 
     def _find(self, name: str) -> Submission:
         if not re.fullmatch("[0-9a-f]{12}", name) or os.path.exists(name):
@@ -132,7 +132,7 @@ class Job:
             TimeoutError: The time is up. The job goes on.
         """
         raise_if_failed(follow(self.statuses(timeout), visible=progress))
-        return shardmill.open(self.output)
+        return shardmill.open(self._stored().spec.inputs[0] if self.action == "verify" else self.output)
 
     def cancel(self) -> JobStatus:
         """Stop the job and keep its finished work. A commit that has begun is completed."""
@@ -152,11 +152,10 @@ class Job:
     def _finish_commit(self) -> Outcome | None:
         """Complete a commit that has begun, since it cannot be undone and its process may be dead."""
         with contextlib.suppress(OSError, ShardmillError):  # The output is gone, or is not mounted here.
-            if not self.outcome() and (run := self._stored()).is_decided():
-                from shardmill.tasks.jobs.faults import Watcher
-                from shardmill.tasks.schedule import COMMIT, perform
+            if not self.outcome() and (run := self._stored()).generation:
+                from shardmill.tasks.schedule import finish_commit
 
-                return perform(run, COMMIT, Watcher())
+                return finish_commit(run)
         return None
 
     def resume(self, **changes: Any) -> Job:
@@ -173,10 +172,13 @@ class Job:
 
     def next_run(self, **changes: Any) -> JobSpec | None:
         """Return the spec that `resume` would start, or None if the present run will do or is done."""
-        outcome, spec = self.outcome(), self._stored().spec
+        outcome, run = self.outcome(), self._stored()
+        spec = run.spec
         changes = {name: value for name, value in changes.items() if value is not None}
         if unknown := changes.keys() - {"on_error", "queue", "time_limit"}:
             raise UsageError(f"resume can change on_error, queue and time_limit, but not {min(unknown)}")
+        if outcome:
+            changes.setdefault("on_error", "fail")  # Leave to skip files holds for one run.
         if outcome and not outcome.exit_status:
             if not outcome.failures or spec.action != "convert":
                 return None
@@ -184,7 +186,9 @@ class Job:
         options = parse_options(msgspec.structs.asdict(spec.options) | changes)[-1]
         if not outcome and options == spec.options and options.queue:
             return None
-        return replace(spec, run=new_run(), options=options)
+        from shardmill.tasks.planning.resuming import expected_generation  # It loads Arrow.
+
+        return replace(spec, run=new_run(), options=options, expects=expected_generation(run))
 
     def statuses(self, timeout: float | None = None) -> Iterator[Status]:
         """Yield the status until it has the outcome, through any outage or loss of Redis."""

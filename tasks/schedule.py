@@ -9,20 +9,17 @@ import contextlib
 import logging
 
 from shardmill.storage import records
-from shardmill.storage.dataset.manifest import newest_generation
 from shardmill.storage.errors import ShardmillError, TransientError
 from shardmill.storage.inputs import Failure
-from shardmill.tasks import stages
 from shardmill.tasks.jobs.faults import Watcher, is_transient
 from shardmill.tasks.jobs.state import Round, RunState
 from shardmill.tasks.jobs.units import Due, Outcome, Unit
-from shardmill.tasks.planning.probe import probe_files
-from shardmill.tasks.sinks.convert import convert_shard
-from shardmill.tasks.sinks.publish import after_commit
+from shardmill.tasks.sinks.registry import open_sink
+from shardmill.tasks.stages import FIRST_STAGES, PARALLEL_STAGES, SERIAL_STAGES
 
 log = logging.getLogger(__name__)
 
-COMMIT = Unit("merge", "commit")  # Finishes a commit that has been decided.
+COMMIT = Unit("commit", "commit")  # Finishes a commit that has been decided.
 
 
 def advance(job: RunState) -> Due | Outcome:
@@ -36,7 +33,7 @@ def advance(job: RunState) -> Due | Outcome:
 def _standing(job: RunState) -> tuple[bool, Round | None]:
     if not job.generation:
         return False, None
-    is_decided, last = job.store.together(job.is_decided, job.last_round)
+    is_decided, last = job.store.together(open_sink(job).is_decided, job.last_round)
     return is_decided, last
 
 
@@ -46,7 +43,7 @@ def _due(job: RunState) -> Due:
         return Due([COMMIT])
     if last is None:
         return Due([Unit("list", "0")])
-    folders = [job.staged("probes")] if last.then == "plan" else [job.staged("receipts"), job.own("failures")]
+    folders = PARALLEL_STAGES[last.units[0].kind].results(job) if last.units else []
     ended = {
         name.removesuffix(".json") for names in job.store.for_each(job.store.names, folders) for name in names
     }
@@ -62,25 +59,29 @@ def perform(job: RunState, unit: Unit, watcher: Watcher, *, is_retry: bool = Fal
     try:
         if outcome := job.outcome():  # Another process may have cancelled the run.
             return outcome
-        if unit.kind in ("probe", "convert"):
-            run = probe_files if unit.kind == "probe" else convert_shard
-            run(job, unit, _Trail(job, unit, watcher) if is_retry else watcher)
+        if unit.is_parallel:
+            PARALLEL_STAGES[unit.kind].run(job, unit, _Trail(job, unit, watcher) if is_retry else watcher)
             return None
-        outcome = _step(job, unit)
+        outcome = _perform_serial(job, unit)
         return outcome and job.conclude(outcome)
     except Exception as error:
         return _fail(job, error)
 
 
-def _step(job: RunState, unit: Unit) -> Outcome | None:
+def finish_commit(job: RunState) -> Outcome | None:
+    """Complete the run's commit and end the run, if that commit has been decided."""
+    return perform(job, COMMIT, Watcher()) if open_sink(job).is_decided() else None
+
+
+def _perform_serial(job: RunState, unit: Unit) -> Outcome | None:
     is_decided, last = _standing(job)
     if is_decided:
-        return after_commit(job)
+        return open_sink(job).finish()
     if last is None:
-        return stages.list_inputs(job)
-    if unit.id != str(last.number):  # A repeat of a step that is over.
+        return FIRST_STAGES[job.spec.action](job)
+    if unit.id != str(last.number):  # A repeat of a stage that is over.
         return None
-    return stages.plan(job, last) if last.then == "plan" else stages.merge(job, last)
+    return SERIAL_STAGES[last.then](job, last)
 
 
 class _Trail(Watcher):
@@ -100,9 +101,9 @@ class _Trail(Watcher):
 def give_up(job: RunState, unit: Unit, cause: str) -> Outcome | None:
     """Fail the file that the unit's last retry was reading, or the run if no file is to blame."""
     try:
-        file = records.find(job.store, job.own(f"trails/{unit.id}"), str) if unit.table else None
+        file = records.find(job.store, job.own(f"trails/{unit.id}"), str) if unit.is_parallel else None
         if file is None:
-            raise ShardmillError(f"the {unit.kind} step failed: {cause}")
+            raise ShardmillError(f"the {unit.kind} stage failed: {cause}")
         job.record_failures(unit.id, [Failure(file, cause)])
         job.store.delete([job.own(f"trails/{unit.id}")])
     except Exception as error:
@@ -123,7 +124,7 @@ def _fail(job: RunState, error: Exception) -> Outcome:
         outcome = Outcome("failed", f"unexpected {type(error).__name__}: {error}", 1)
     with contextlib.suppress(OSError, ShardmillError):  # The output may be the very thing that failed.
         # Another writer's commit clears the staging from under this run.
-        if job.generation and newest_generation(job.store) >= job.generation:
-            outcome = after_commit(job)
+        if job.generation and (sink := open_sink(job)).is_published():
+            outcome = sink.finish()
         return job.conclude(outcome)
     return outcome

@@ -17,7 +17,7 @@ from celery.app.trace import setup_worker_optimizations
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
-from shardmill.tasks.jobs.units import UnitKind
+from shardmill.tasks.jobs.units import StageName
 from shardmill.worker.queue.ledger.server import PREFIX, TIMEOUTS, Server
 
 
@@ -62,7 +62,7 @@ def make_app(server: Server, run: Callable[[str, str], None]) -> Celery:
     def run_unit(job: str, unit: str) -> None:
         run(job, unit)
 
-    for name in ("advance", *typing.get_args(UnitKind)):
+    for name in ("advance", *typing.get_args(StageName)):
         app.task(run_unit, name=f"shardmill.{name}", shared=False)
     return app
 

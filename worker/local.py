@@ -73,7 +73,7 @@ def _run_units(
 
 
 def _replacement_notice(attempt: Attempt, failure: AttemptFailure) -> str:
-    subject = attempt.unit.label or f"the {attempt.unit.kind} step"
+    subject = attempt.unit.label or f"the {attempt.unit.kind} stage"
     return f"Replaced the process that had {subject}, on try {attempt.failed + 1}: {failure.cause}."
 
 

@@ -11,7 +11,7 @@ ADVANCE = Unit("list", "advance")  # Asks storage what is due.
 _TRIES = {"transient": 6, "io": 6, "crash": 3, "hang": 3, "death": 10}
 BACKOFF_SECONDS = 0.25
 _BASE_SECONDS = 300
-_STEP_SECONDS = 3600
+_SERIAL_SECONDS = 3600
 _SLOWEST_BYTES_PER_SECOND = 1e6
 
 
@@ -65,9 +65,9 @@ class Attempt(NamedTuple):
     def time_limit(self, chosen: float | None) -> float:
         """Seconds until the attempt counts as hung. The `chosen` limit applies to units that read files."""
         allowance = round(self.unit.nbytes / _SLOWEST_BYTES_PER_SECOND)
-        if self.unit.kind in ("probe", "convert"):
+        if self.unit.is_parallel:
             return chosen or _BASE_SECONDS + allowance
-        return _STEP_SECONDS + allowance
+        return _SERIAL_SECONDS + allowance
 
 
 def retry_delay(failure: AttemptFailure, attempts: int) -> float | None:

@@ -2,13 +2,13 @@
 
 import msgspec
 
-from shardmill.tasks.jobs.units import Outcome, PlanSummary, UnitKind
+from shardmill.tasks.jobs.units import Outcome, PlanSummary, StageName
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     output: str
-    stage: UnitKind = "list"
+    stage: StageName = "list"
     units_done: int = 0  # The counts are those of the current stage.
     units: int = 0
     rows: int = 0

@@ -67,24 +67,14 @@ def merge(
 @click.command(short_help="Check a dataset's checksums, or every value against its input.")
 @click.argument("dataset", metavar="OUT")
 @click.option("--sources", is_flag=True, help="Also read the inputs again, with no fast path, and compare.")
-@options.together(options.imports, options.workers, options.as_json, options.ignored_redis)
-def verify(dataset: str, sources: bool, workers: int | None, as_json: bool) -> int:
-    """Check the checksums, row counts and schema of the dataset OUT."""
-    from shardmill.cli.output import print_json, print_lines
-    from shardmill.report.outcomes import count
-    from shardmill.report.progress import say
-    from shardmill.storage.stores import absolute
-    from shardmill.tasks.jobs.verdict import VerifyRequest
-    from shardmill.worker.verify import verify_locally
+@options.together(options.imports, options.workers, queue_options)
+def verify(
+    dataset: str, sources: bool, waits: bool, as_json: bool, redis: str | None, **keywords: Any
+) -> int:
+    """Check the checksums, row counts and schema of the dataset OUT: here, or on a --queue."""
+    from shardmill.verification import verification_spec
 
-    *_, verdict = verify_locally(VerifyRequest(absolute(dataset), sources, workers))
-    if as_json:
-        print_json(verdict)
-    if verdict.problems:
-        say(f"Error: {dataset} failed verification:", *(f"  {problem}" for problem in verdict.problems))
-    elif not as_json:
-        compared = f", and every value matches its input in {count(verdict.files, 'file')}" if sources else ""
-        print_lines(
-            [f"OK: {count(verdict.rows, 'row')} in {count(verdict.parts, 'part')} are whole{compared}."]
-        )
-    return int(bool(verdict.problems))
+    with verification_spec(dataset, sources, **keywords) as spec:
+        if keywords["queue"] is None:
+            return run_here(spec, dataset, as_json=as_json)
+        return enqueue(spec, redis, waits=waits, as_json=as_json)

@@ -28,7 +28,7 @@ def run_here(spec: JobSpec, output: str, *, as_json: bool) -> int:
 
     gc.freeze()  # Or each forked child would copy every page that its collector visits.
     gc.enable()
-    return print_outcome(spec.id, output, follow(run_locally(spec)), as_json=as_json)
+    return print_outcome(spec.id, spec.action, output, follow(run_locally(spec)), as_json=as_json)
 
 
 def enqueue(spec: JobSpec, redis: str | None, *, waits: bool, as_json: bool) -> int:
@@ -62,7 +62,7 @@ def wait_for(job: Job, timeout: float | None, *, as_json: bool) -> int:
     from shardmill.report.progress import follow, say
 
     try:
-        return print_outcome(job.id, job.output, follow(job.statuses(timeout)), as_json=as_json)
+        return print_outcome(job.id, job.action, job.output, follow(job.statuses(timeout)), as_json=as_json)
     except KeyboardInterrupt:
         say(f"The job goes on. To stop it, run `shardmill cancel {job.id}`.")
         return INTERRUPTED

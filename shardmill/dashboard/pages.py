@@ -86,7 +86,7 @@ def share(job: JobStatus) -> float:
     """How much of the conversion is done, from 0 to 1."""
     if job.state in ("committed", "unchanged"):
         return 1
-    return job.nbytes / job.total_bytes if job.total_bytes and job.stage in ("convert", "merge") else 0
+    return job.nbytes / job.total_bytes if job.total_bytes and job.stage in ("convert", "commit") else 0
 
 
 def elapsed(job: JobStatus) -> str:

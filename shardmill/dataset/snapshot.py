@@ -13,6 +13,7 @@ import pyarrow as pa
 from shardmill.dataset.offsets import check_offsets, has_offsets
 from shardmill.storage import records
 from shardmill.storage.columns.types import SOURCE_COLUMN, Type, part_schema
+from shardmill.storage.dataset.commit import finish_commits
 from shardmill.storage.dataset.constants import read_constants
 from shardmill.storage.dataset.manifest import (
     Catalog,
@@ -34,6 +35,9 @@ class Snapshot:
 
     def __init__(self, location: str) -> None:
         self.location = location
+        # A killed writer's commit may be decided but unfinished. The next writer will count its rows in.
+        with contextlib.suppress(OSError, StorageError):  # This reader may not be allowed to write.
+            finish_commits(self.store)
         manifest = load_manifest(self.store)
         self.schema, self.encoding = manifest.schema, manifest.encoding
         self.rows, self.nbytes, self.part_count = manifest.rows, manifest.nbytes, len(manifest.parts)

@@ -45,8 +45,13 @@ def by_cause(failures: Iterable[Failure]) -> dict[str, list[str]]:
     return dict(sorted(files.items(), key=lambda entry: -len(entry[1])))
 
 
+def blamed(files: str, cause: str) -> str:
+    """Put the files before their cause, unless it begins with them."""
+    return cause if cause.startswith(f"{files} ") else f"{files}: {cause}"
+
+
 def failure_lines(failures: Iterable[Failure]) -> list[str]:
-    lines = [f"  {some_of(files, _MOST_NAMES)}: {cause}" for cause, files in by_cause(failures).items()]
+    lines = [f"  {blamed(some_of(files, _MOST_NAMES), cause)}" for cause, files in by_cause(failures).items()]
     if len(lines) > _MOST_CAUSES:
         lines[_MOST_CAUSES:] = [
             f"  and {count(len(lines) - _MOST_CAUSES, 'more cause')}; --json lists them all"
@@ -117,6 +122,10 @@ def _totals(plan: PlanSummary) -> str:
 
 
 def success_line(outcome: Outcome, output: str) -> str:
+    if outcome.state == "verified":
+        compared = f", and every value matches its input in {count(outcome.compared, 'file')}"
+        whole = f"{count(outcome.rows, 'row')} in {count(outcome.parts, 'part')} are whole"
+        return f"OK: {whole}{compared if outcome.compared else ''}."
     contents = f"{count(outcome.rows, 'row')} in {count(outcome.parts, 'part')} ({size(outcome.nbytes)})"
     return f"{'Nothing to do' if outcome.state == 'unchanged' else 'Done'}: {output} holds {contents}."
 

@@ -15,7 +15,9 @@ _STAGES = {
     "probe": "Probing",
     "plan": "Planning",
     "convert": "Converting",
-    "merge": "Committing",
+    "commit": "Committing",
+    "check": "Verifying",
+    "report": "Reporting",
 }
 _BAR_AFTER_SECONDS = 0.3  # A quicker job is over before the bar's library would have loaded.
 _LINE_EVERY_SECONDS = 5
@@ -77,9 +79,11 @@ def describe(status: Status, bytes_per_second: float) -> str:
     text = _STAGES[status.stage]
     if status.stage == "probe":
         return f"{text}: {status.units_done:,} of {status.units:,} batches of files"
-    if status.stage != "convert":
+    if status.stage not in ("convert", "check"):
         return text
-    text += f": {status.units_done:,}/{count(status.units, 'shard')}, "
+    text += (
+        f": {status.units_done:,}/{count(status.units, 'shard' if status.stage == 'convert' else 'check')}, "
+    )
     text += f"{count(status.rows, 'row')}, {size(status.nbytes)}"
     if bytes_per_second <= 0:
         return text

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Unpack
 
 import shardmill
-from shardmill.arguments import Location, make_spec
+from shardmill.arguments import Location, parse_options, spec_of
 from shardmill.options import GROUPS, takes_options
 from shardmill.storage.errors import InputError, UsageError
+from shardmill.tasks.jobs.query import Scan
 from shardmill.tasks.sinks.streaming import write_batches
 from shardmill.writing.batches import batches_of
 
@@ -44,11 +45,10 @@ def write(
     """
     if unknown := options.keys() - {option.name for option in GROUPS["store"]}:
         raise UsageError(f"write has no option {min(unknown)!r}: see help(shardmill.write)")
-    if options.get("mode") == "sync":
-        raise UsageError("mode='sync' follows files, and data in memory has none: use append or overwrite")
-    spec = make_spec("merge", output, output, **options)
+    *_, write, run = parse_options(dict(options))
+    spec = spec_of("write", Scan((source,) if source else ()), output, write, run)
     try:
-        write_batches(spec, batches_of(data, batched=batched), source)
+        write_batches(spec, batches_of(data, batched=batched))
     except InputError as error:
         raise UsageError(f"nothing was written: {error}") from None
     return shardmill.open(spec.output)

@@ -45,12 +45,16 @@ def commit(store: Store, intent: Intent) -> None:
 
 def recover(store: Store) -> Manifest | None:
     """Finish any interrupted commit, and return the dataset's manifest."""
+    finish_commits(store)
+    return find_manifest(store)
+
+
+def finish_commits(store: Store) -> None:
     for generation in generations(store, INTENTS):
         key = generation_key(INTENTS, generation)
         if intent := records.find(store, key, Intent):
             _roll_forward(store, intent)
             store.delete([key])
-    return find_manifest(store)
 
 
 def _roll_forward(store: Store, intent: Intent) -> None:

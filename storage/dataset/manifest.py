@@ -64,6 +64,10 @@ class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     bounds: dict[str, Bounds] = {}
 
     @property
+    def files(self) -> list[PartFile]:
+        return [self.file, self.constants] if self.constants else [self.file]
+
+    @property
     def is_reordered(self) -> bool:
         """Whether it may hold rows of any input, as after a shuffle. Its spans then count no rows."""
         return self.is_interleaved and not any(span.rows for span in self.spans)

@@ -130,6 +130,14 @@ def describe(store: Store, path: str) -> tuple[pa.Schema, list[int]]:
         return reader.schema, [len(narrow.get_batch(number)) for number in range(reader.num_record_batches)]
 
 
+def misplaced(store: Store, folders: Sequence[str], files: Iterable[PartFile]) -> list[str]:
+    """Return the paths of the files, all within these folders, that are missing or have the wrong size."""
+    listed = {entry.key: entry.size for folder in folders for entry in store.walk(folder)}
+    # On NFS a listing may lack a fresh file that can be opened by name.
+    doubtful = ((file, store.stat(file.path)) for file in files if listed.get(file.path) != file.nbytes)
+    return [file.path for file, entry in doubtful if entry is None or entry.size != file.nbytes]
+
+
 def checked_blocks(store: Store, file: PartFile) -> Iterator[bytes | memoryview]:
     """The file's bytes. Raises `StorageError` by the end if they are not those that were written."""
     digest = xxhash.xxh3_128()

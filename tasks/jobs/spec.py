@@ -12,7 +12,7 @@ from shardmill.storage.records import FORMAT_VERSION
 from shardmill.tasks.jobs.options import RunOptions, WriteOptions
 from shardmill.tasks.jobs.query import Query, from_format_1, inputs_of
 
-Action: TypeAlias = Literal["convert", "inspect", "merge"]
+Action: TypeAlias = Literal["convert", "inspect", "merge", "verify", "write"]
 
 
 class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,9 +21,11 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     run: str  # New at each start, and sorts by time. A new run lists the inputs again and retries failures.
     action: Action
     query: Query
-    output: str
+    output: str  # Where the job keeps its state, and any dataset that it writes.
     write: WriteOptions
     options: RunOptions
+    compares_inputs: bool = False  # For verify: also read the inputs again.
+    expects: int | None = None  # For a resumed job: the generation that the output must still be at.
 
     @property
     def inputs(self) -> tuple[str, ...]:

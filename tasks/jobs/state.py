@@ -1,6 +1,6 @@
 """One run of a job, and where its records are kept. Storage is the truth; a runner holds nothing else.
 
-A run is a series of rounds. A round's units run in parallel, and then one step decides the next round.
+A run is a series of rounds. A round's units run in parallel, and then a serial stage decides the next.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -19,20 +19,20 @@ from shardmill.storage.inputs import Failure
 from shardmill.storage.records import BOOKKEEPING, staging_folder
 from shardmill.storage.stores import Store, open_store
 from shardmill.tasks.jobs.spec import JobSpec
-from shardmill.tasks.jobs.units import Outcome, PlanSummary, Unit
+from shardmill.tasks.jobs.units import Outcome, PlanSummary, StageName, Unit
 
 JOBS = f"{BOOKKEEPING}/jobs"
 RUNS_KEPT = 20
 _RECORD = re.compile(r"[0-9a-f]+-[0-9a-f]+\.(spec|aim|outcome)\.json")
 
-T = TypeVar("T")
-
 
 class Round(msgspec.Struct, frozen=True):
     number: int
     units: list[Unit]
-    then: Literal["plan", "merge"]
-    table: str  # Holds each unit's instructions. Beside it, `.shared` is for all and `.then` for the step.
+    then: StageName
+    table: (
+        str  # Holds each unit's instructions. Beside it, `.shared` is for all and `.then` for the next stage.
+    )
     plan: PlanSummary | None = None
 
 
@@ -44,10 +44,11 @@ class CommitGoal(msgspec.Struct, frozen=True):
 
 
 class RunState:
-    def __init__(self, spec: JobSpec) -> None:
+    def __init__(self, spec: JobSpec, goal: CommitGoal | None = None) -> None:
+        """With a `goal`, the run need not `begin`, and so stores nothing to resume it from."""
         self.spec = spec
         self._record = f"{JOBS}/{spec.run}-{spec.id}"
-        self._goal: CommitGoal | None = None
+        self._goal = goal
         self._shared: tuple[str, Any] = ("", None)
         self._found_folder = os.path.isdir(spec.output)
 
@@ -84,7 +85,7 @@ class RunState:
         return outcome
 
     def _forget_old_runs(self) -> None:
-        """Or a job that runs every hour would fill its output. A run that may yet go on is kept."""
+        """Delete the records of all but the latest runs and any that may yet go on."""
         names = {name for name in self.store.names(JOBS) if _RECORD.fullmatch(name)}
         ended_jobs: set[str] = set()
         for age, record in enumerate(sorted({name.partition(".")[0] for name in names}, reverse=True)):
@@ -113,16 +114,6 @@ class RunState:
         """The generation of the dataset that this run is to commit, or 0 before it has begun."""
         return self.goal.generation
 
-    def is_decided(self) -> bool:
-        """Whether some writer has won this run's generation, so that only its commit is left to finish."""
-        if not self.generation:
-            return False
-        from shardmill.storage.dataset.commit import (
-            is_decided,  # It loads Arrow, which `submit` does without.
-        )
-
-        return is_decided(self.store, self.generation)
-
     def begin(self, goal: CommitGoal) -> None:
         self.store.check_write_new()
         self.save()
@@ -133,12 +124,13 @@ class RunState:
         """Remove the traces of a run that was refused, and the output folder if it was made for them."""
         self._forget()
         staging = os.path.dirname(staging_folder(0))
-        keys = (entry.key for entry in self.store.walk(BOOKKEEPING))
+        keys = [entry.key for entry in self.store.walk(BOOKKEEPING)]
         if all(key.startswith(staging) and "/runs/" not in key for key in keys):
-            self.store.delete_folder(BOOKKEEPING)
-            if not self._found_folder:
+            self.store.delete(keys)  # By name, for another writer may be starting just now.
+            empty = [folder for folder, _, _ in os.walk(f"{self.spec.output}/{BOOKKEEPING}", topdown=False)]
+            for folder in empty + [self.spec.output] * (not self._found_folder):
                 with contextlib.suppress(OSError):  # It holds something else, or is a URL.
-                    os.rmdir(self.spec.output)
+                    os.rmdir(folder)
 
     def staged(self, key: str) -> str:
         """A key shared by all runs towards this generation, so that each reuses the others' work."""
@@ -156,9 +148,9 @@ class RunState:
         number: int,
         work: Sequence[tuple[Unit, Any]],
         shared: Any,
-        then: Literal["plan", "merge"],
+        then: StageName,
         plan: PlanSummary | None = None,
-        for_step: Any = None,
+        for_next: Any = None,
     ) -> None:
         """Store units with their instructions, so that each can fetch its own with one ranged read."""
         table = self.own(f"tables/{os.urandom(6).hex()}")
@@ -171,11 +163,11 @@ class RunState:
         self.store.together(
             lambda: self.store.write(table, b"".join(encoded)),
             lambda: records.save(self.store, f"{table}.shared", shared),
-            lambda: for_step and records.save(self.store, f"{table}.then", for_step),
+            lambda: for_next and records.save(self.store, f"{table}.then", for_next),
         )
         records.save(self.store, self.own(f"rounds/{number:06}"), Round(number, units, then, table, plan))
 
-    def instructions(self, unit: Unit, kind: type[T]) -> T:
+    def instructions(self, unit: Unit, kind: Any) -> Any:
         with self.store.open(unit.table) as blob:
             return msgspec.msgpack.decode(blob.read(unit.offset, unit.size), type=kind)
 

@@ -6,13 +6,13 @@ import msgspec
 
 from shardmill.storage.inputs import Failure
 
-UnitKind: TypeAlias = Literal["list", "probe", "plan", "convert", "merge"]
+StageName: TypeAlias = Literal["list", "probe", "plan", "convert", "commit", "check", "report"]
 
 
 class Unit(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One piece of work. Running it twice, even at once, does no harm."""
 
-    kind: UnitKind
+    kind: StageName
     id: str
     label: str = ""  # Its first file, how many more there are, and its number among units with the same.
     nbytes: int = 0  # An estimate of the data that it covers.
@@ -20,6 +20,11 @@ class Unit(msgspec.Struct, frozen=True, array_like=True, gc=False):
     table: str = ""  # Where its instructions are stored.
     offset: int = 0
     size: int = 0
+
+    @property
+    def is_parallel(self) -> bool:
+        """Whether it is one of a round's units, and not the serial stage between two rounds."""
+        return bool(self.table)
 
 
 class Role(msgspec.Struct, frozen=True):
@@ -52,11 +57,12 @@ class Due(msgspec.Struct, frozen=True):
 
 
 class Outcome(msgspec.Struct, frozen=True):
-    state: Literal["committed", "unchanged", "inspected", "failed", "cancelled"]
+    state: Literal["committed", "unchanged", "inspected", "verified", "failed", "cancelled"]
     message: str = ""
     exit_status: int = 0
     failures: list[Failure] = []  # If the job has not failed, these files were skipped.
     rows: int = 0
     parts: int = 0
     nbytes: int = 0
+    compared: int = 0  # The inputs that a verification read again.
     plan: PlanSummary | None = None

@@ -1,14 +1,18 @@
 """What a run is to do: the files to read, and the stored rows to keep."""
 
+from typing import Any
+
 import msgspec
 
+from shardmill.storage import records
 from shardmill.storage.dataset.manifest import (
     DATA,
+    Catalog,
     Encoding,
     Manifest,
-    load_catalog,
     newest_generation,
 )
+from shardmill.storage.dataset.parts import misplaced
 from shardmill.storage.errors import StorageError, TransientError, UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.storage.stores import open_store
@@ -31,24 +35,54 @@ class Listing(msgspec.Struct, frozen=True):
     carried: list[StoredDataset] = []
     passed_over: list[str] = []
     shard_size: int | None = None  # The user's, from this run or the one that made the dataset.
+    repacks: bool = False  # All the carried rows are packed into shards anew, as a merge does.
 
 
-def next_generation(manifest: Manifest | None) -> int:
-    return manifest.generation + 1 if manifest else 1
+def new_listing(
+    spec: JobSpec,
+    manifest: Manifest | None,
+    kept: StoredDataset | None,
+    change: str,
+    query: Query,
+    encoding: Encoding | None = None,
+    **more: Any,
+) -> Listing:
+    """Make the listing of a commit after `manifest`. It takes the settings of a dataset that is `kept`."""
+    encoding = encoding or choose_encoding(spec.write, kept.manifest.encoding if kept else None)
+    refuse_changes(spec, changed_fields(kept.manifest.encoding, encoding) if kept else [])
+    settings: dict[str, Any] = {
+        "encoding": encoding,
+        "carried": [kept] if kept else [],
+        "shard_size": spec.options.shard_size or (kept and kept.catalog.shard_size),
+    }
+    return Listing(manifest.generation + 1 if manifest else 1, change, query, **settings | more)
+
+
+def kept_by_mode(spec: JobSpec, manifest: Manifest | None) -> StoredDataset | None:
+    """Return the dataset that new rows are added to, for a job that has no files to compare with it."""
+    mode = spec.options.mode
+    if mode == "sync":
+        raise UsageError(f"{spec.action} cannot sync, which follows files: use the mode append or overwrite")
+    if manifest and mode == "create":
+        raise UsageError(
+            f"{spec.output} already holds a dataset: use --mode append to add to it, "
+            "or --mode overwrite to replace it"
+        )
+    return carry_dataset(spec.output, manifest) if manifest and mode == "append" else None
 
 
 def carry_dataset(location: str, manifest: Manifest) -> StoredDataset:
     store = open_store(location)
-    present = {f"{DATA}/{name}" for name in store.names(DATA)}
-    if missing := [
-        file.path for file in manifest.parts if file.path not in present and not store.stat(file.path)
-    ]:
+    missing = misplaced(store, [DATA], manifest.parts)
+    catalog = records.find(store, manifest.catalog, Catalog)
+    if missing or not catalog:
         if newest_generation(store) > manifest.generation:
             raise TransientError(f"another job committed to {location} while it was being read")
         raise StorageError(
-            f"{location} has lost {some_of(missing)}: restore that, or convert again with --mode overwrite"
+            f"{location} has lost {some_of(missing or [manifest.catalog])}: "
+            "restore that, or convert again with --mode overwrite"
         )
-    return StoredDataset(location, manifest, load_catalog(store, manifest))
+    return StoredDataset(location, manifest, catalog)
 
 
 def choose_encoding(write: WriteOptions, inherited: Encoding | None = None) -> Encoding:

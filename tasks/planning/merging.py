@@ -18,10 +18,9 @@ from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.planning.listing import (
     Listing,
     carry_dataset,
-    changed_fields,
     choose_encoding,
-    next_generation,
-    refuse_changes,
+    kept_by_mode,
+    new_listing,
 )
 from shardmill.tasks.readers.stored import StoredDataset, rename_span
 
@@ -29,38 +28,30 @@ from shardmill.tasks.readers.stored import StoredDataset, rename_span
 def list_datasets(spec: JobSpec, manifest: Manifest | None) -> Listing | Manifest:
     """What to do, or the output's manifest if it is to stay as it is."""
     mode = spec.options.mode
-    if mode == "sync":
-        raise UsageError("merge cannot sync: use --mode append to add datasets, or --mode overwrite")
     carried = [carry_dataset(location, load_manifest(open_store(location))) for location in spec.inputs]
-    if manifest and mode == "append":
-        existing = msgspec.structs.replace(carry_dataset(spec.output, manifest), stays=True)
-        refuse_changes(
-            spec, changed_fields(manifest.encoding, choose_encoding(spec.write, manifest.encoding))
-        )
-        held = _sources(existing).items()
-        carried = [existing, *(dataset for dataset in carried if not _sources(dataset).items() <= held)]
-        if len(carried) == 1:
-            return manifest
-    encoding, size = choose_encoding(spec.write, carried[0].manifest.encoding), spec.options.shard_size
+    first = manifest if manifest and mode == "append" else carried[0].manifest
+    encoding, size = choose_encoding(spec.write, first.encoding), spec.options.shard_size
     # A catalog's key names one commit of one dataset, wherever that has been moved.
-    keys = [dataset.manifest.catalog for dataset in carried]
-    own = manifest.catalog if manifest else None
+    keys, own = [dataset.manifest.catalog for dataset in carried], manifest and manifest.catalog
     change = digest(["" if key == own else key for key in keys], encoding, size)
-    if manifest and manifest.change == change and (mode == "create" or own in keys):
+    if manifest and manifest.change == change and (mode == "create" or (mode == "overwrite" and own in keys)):
         return carry_dataset(spec.output, manifest).manifest
-    if manifest and mode == "create":
-        raise UsageError(
-            f"{spec.output} already holds a dataset: use --mode append to add to it, "
-            "or --mode overwrite to replace it"
+    if not (kept := kept_by_mode(spec, manifest)):
+        return new_listing(
+            spec,
+            manifest,
+            None,
+            change,
+            Scan(),
+            encoding=encoding,
+            carried=_tell_apart(carried),
+            repacks=True,
         )
-    return Listing(
-        next_generation(manifest),
-        change,
-        Scan(),
-        encoding,
-        carried=_tell_apart(carried),
-        shard_size=size or (carried[0].catalog.shard_size if carried[0].stays else None),
-    )
+    held = _sources(kept).items()
+    added = [dataset for dataset in carried if not _sources(dataset).items() <= held]
+    carried = _tell_apart([msgspec.structs.replace(kept, stays=True), *added])
+    listing = new_listing(spec, manifest, kept, digest(change, own), Scan(), carried=carried, repacks=True)
+    return listing if added else kept.manifest
 
 
 def _sources(dataset: StoredDataset) -> dict[str, tuple[tuple[int, str], int]]:

@@ -29,10 +29,12 @@ from shardmill.tasks.planning.listing import (
     carry_dataset,
     changed_fields,
     choose_encoding,
-    next_generation,
+    new_listing,
     refuse_changes,
 )
+from shardmill.tasks.planning.memory import list_memory
 from shardmill.tasks.planning.merging import list_datasets
+from shardmill.tasks.planning.resuming import check_not_overtaken
 from shardmill.tasks.query.opening import find_query_inputs
 from shardmill.tasks.readers.stored import StoredDataset
 
@@ -42,10 +44,13 @@ def make_listing(spec: JobSpec, store: Store) -> Listing | Manifest:
     mode = spec.options.mode
     was_committing = mode == "overwrite" and bool(generations(store, INTENTS))
     manifest = current_manifest(store)
+    check_not_overtaken(spec, manifest)
     if manifest and mode == "ignore":
         return manifest
     if spec.action == "merge":
         return list_datasets(spec, manifest)
+    if spec.action == "write":
+        return list_memory(spec, manifest)
     if manifest and mode != "overwrite":
         return _list_changes(spec, carry_dataset(spec.output, manifest))
     choice = find_query_inputs(spec.query, spec.output)
@@ -55,15 +60,8 @@ def make_listing(spec: JobSpec, store: Store) -> Listing | Manifest:
         catalog = carry_dataset(spec.output, manifest).catalog
         if not catalog.skipped and catalog.shard_size == spec.options.shard_size:
             return manifest  # This very overwrite was killed in its commit, which is now complete.
-    return Listing(
-        next_generation(manifest),
-        change,
-        query,
-        encoding,
-        choice.files,
-        passed_over=[file.name for file in choice.passed_over],
-        shard_size=spec.options.shard_size,
-    )
+    passed_over = [file.name for file in choice.passed_over]
+    return new_listing(spec, manifest, None, change, query, fresh=choice.files, passed_over=passed_over)
 
 
 def current_manifest(store: Store) -> Manifest | None:
@@ -109,17 +107,17 @@ def _list_changes(spec: JobSpec, existing: StoredDataset) -> Listing | Manifest:
         names = some_of([file.name for file in changed])
         raise UsageError(f"files in the dataset have changed ({names}): use --mode sync to redo them")
     is_redone = catalog.is_reordered and mode == "sync"  # No part of it holds the rows of one input alone.
-    return Listing(
-        next_generation(existing.manifest),
+    return new_listing(
+        spec,
+        existing.manifest,
+        existing,
         digest(fresh, gone, moved),
         query,
-        existing.manifest.encoding,
-        choice.files if is_redone else fresh,
-        gone,
-        moved,
+        fresh=choice.files if is_redone else fresh,
+        gone=gone,
+        moved=moved,
         carried=[] if is_redone else [existing],
         passed_over=[file.name for file in choice.passed_over],
-        shard_size=spec.options.shard_size or catalog.shard_size,
     )
 
 

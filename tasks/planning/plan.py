@@ -12,21 +12,21 @@ from typing import NamedTuple
 import msgspec
 
 from shardmill.storage import records
-from shardmill.storage.columns.types import Record, arrow_schema
+from shardmill.storage.columns.types import Record
 from shardmill.storage.dataset.manifest import Origin, Part
 from shardmill.storage.dataset.receipts import Receipt
-from shardmill.storage.errors import InputError
+from shardmill.storage.errors import TransientError
 from shardmill.storage.inputs import Failure, some_of
 from shardmill.tasks.jobs.query import Scan, reader_name, stored_query
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import PlanSummary, Role, Unit
 from shardmill.tasks.planning import kept_rows
+from shardmill.tasks.planning.cutting import Cuts, cut_inputs
 from shardmill.tasks.planning.limits import check_free_space, check_shard_count
 from shardmill.tasks.planning.listing import Listing
-from shardmill.tasks.planning.schema import FilesBySchema, agree, check_columns
+from shardmill.tasks.planning.schema import FilesBySchema, agree
 from shardmill.tasks.planning.shards import (
     LARGEST_SHARD,
-    InputSplit,
     ReceiptIndex,
     ShardPlan,
     ShardSplit,
@@ -36,7 +36,7 @@ from shardmill.tasks.planning.shards import (
     weight,
 )
 from shardmill.tasks.query.opening import open_query
-from shardmill.tasks.readers.base import Layout, Probed, Reader
+from shardmill.tasks.readers.base import Layout, Probed
 from shardmill.tasks.readers.stored import StoredForm, select
 
 _USUAL_WORKERS = 8
@@ -54,11 +54,6 @@ class Plan(NamedTuple):
     order: list[Part | str]  # The dataset's parts: those that stay, and the ids of the shards.
     work: list[tuple[Unit, list[ShardSplit]]]
     summary: PlanSummary
-
-
-class _Cuts(NamedTuple):
-    ranges: dict[str, list[InputSplit]]
-    claims: FilesBySchema
 
 
 def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
@@ -84,7 +79,9 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
         layout = reader.arrange(probed, layout)
         origin = Origin(_plain(listing.query), _plain(layout))
     layout = layout or Layout("Rows are copied as they are." if origins else "No file could be read.")
-    cuts = _cut_files(job, reader, probed, layout, size, bool(fixed)) if reader else _Cuts({}, {})
+    cuts = cut_inputs(reader, probed, layout.decision, size, bool(fixed)) if reader else Cuts({}, {}, [])
+    if cuts.failures:
+        job.record_failures("plan", cuts.failures)
     while True:
         provisional, conflicts = agree(fixed, cuts.claims, settle)
         if not conflicts:
@@ -96,16 +93,22 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
         if not conflicts:
             break
         job.record_failures("plan", conflicts)
-        cuts = _without(cuts, {failure.file for failure in conflicts})
+        cuts = cuts.without({failure.file for failure in conflicts})
 
-    if listing.encoding.format == "parquet":
-        from shardmill.storage.dataset.parquet import check_types
-
-        check_types(arrow_schema(schema))
-    shard_plan = ShardPlan(basis, listing.query, layout.decision, schema, listing.encoding, forms)
+    failures = job.failures()
+    # A stale listing of a shared disk may hide a failure, and its file must not pass for converted.
+    if unexplained := {file.name for file in listing.fresh} - cuts.splits.keys() - failures.keys():
+        raise TransientError(f"the record of why {min(unexplained)} failed is not in sight yet")
+    shard_plan = ShardPlan(
+        basis, listing.query, layout.decision, schema, listing.encoding, forms, listing.repacks
+    )
     order, work = _assign(shards, shard_plan, job.spec.output, done)
     return Plan(
-        shard_plan, origin, order, work, _summarise(job, listing, layout, schema, [unit for unit, _ in work])
+        shard_plan,
+        origin,
+        order,
+        work,
+        _summarise(listing, failures, layout, schema, [unit for unit, _ in work]),
     )
 
 
@@ -128,7 +131,7 @@ def _shard_size(job: RunState, listing: Listing, probed: list[Probed]) -> int:
         return listing.shard_size
     total = sum(weight(probe.nbytes) for file in probed for probe in file.probes)
     workers = job.spec.options.workers or _USUAL_WORKERS
-    if job.spec.action == "merge":
+    if listing.repacks:
         return LARGEST_SHARD
     size = max(even_shard_size(total, workers), kept_rows.room_to_rewrite(listing))
     key = job.staged(f"shard-sizes/{job.spec.id}")
@@ -139,7 +142,7 @@ def _check_limits(
     job: RunState, listing: Listing, probed: list[Probed], size: int, receipts: list[Receipt]
 ) -> None:
     nbytes = sum(probe.nbytes for file in probed for probe in file.probes)
-    if job.spec.action == "merge":
+    if listing.repacks:
         nbytes = sum(dataset.manifest.nbytes for dataset in listing.carried)
     # Compression, or a step that filters, leaves the output's size unknown.
     is_known = listing.encoding.compression == "none" and isinstance(listing.query, Scan)
@@ -148,43 +151,14 @@ def _check_limits(
     check_shard_count(nbytes, size)
 
 
-def _cut_files(
-    job: RunState, reader: Reader, probed: list[Probed], layout: Layout, size: int, has_schema: bool
-) -> _Cuts:
-    cuts, failures = _Cuts({}, {}), []
-    empty: FilesBySchema = {}
-    for file in probed:
-        try:
-            schema, splits = reader.cut(file, layout.decision, size)
-            if schema not in cuts.claims:
-                check_columns(schema)
-        except InputError as error:
-            failures.append(Failure(file.file.name, str(error)))
-            continue
-        cuts.ranges[file.file.name] = [InputSplit(file.file, split) for split in splits]
-        has_say = any(split.rows != 0 for split in splits)
-        (cuts.claims if has_say else empty).setdefault(schema, []).append(file.file.name)
-    if failures:
-        job.record_failures("plan", failures)
-    # With no rows anywhere, the fullest of the empty files still gives the dataset its columns.
-    fullest = sorted(empty.items(), key=lambda claim: (-len(claim[0].fields), min(claim[1])))[:1]
-    return cuts if cuts.claims or has_schema else cuts._replace(claims=dict(fullest))
-
-
-def _without(cuts: _Cuts, files: set[str]) -> _Cuts:
-    claims = {schema: [name for name in names if name not in files] for schema, names in cuts.claims.items()}
-    ranges = {name: ranges for name, ranges in cuts.ranges.items() if name not in files}
-    return _Cuts(ranges, {schema: names for schema, names in claims.items() if names})
-
-
 def _load_receipts(job: RunState) -> list[Receipt]:
     folder = job.staged("receipts")
     return records.load_all(job.store, [f"{folder}/{name}" for name in job.store.names(folder)], Receipt)
 
 
-def _slots(job: RunState, listing: Listing, cuts: _Cuts) -> Iterator[kept_rows.Slot]:
-    if job.spec.action != "merge":
-        return kept_rows.extend(listing, cuts.ranges)
+def _slots(job: RunState, listing: Listing, cuts: Cuts) -> Iterator[kept_rows.Slot]:
+    if not listing.repacks:
+        return kept_rows.extend(listing, cuts.splits)
     return itertools.chain(
         *(kept_rows.repack(dataset, job.spec.options.shard_size) for dataset in listing.carried)
     )
@@ -255,7 +229,7 @@ def _told_apart(work: list[tuple[Unit, list[ShardSplit]]]) -> Iterator[tuple[Uni
 
 
 def _summarise(
-    job: RunState, listing: Listing, layout: Layout, schema: Record, units: list[Unit]
+    listing: Listing, failures: dict[str, str], layout: Layout, schema: Record, units: list[Unit]
 ) -> PlanSummary:
     noted = {role.name: role.note for role in layout.roles if role.role == "column"}
     roles = [Role(name, "column", str(kind), noted.get(name, "")) for name, kind in schema.fields]
@@ -273,5 +247,5 @@ def _summarise(
         rows=None if None in counts else sum(filter(None, counts)),
         nbytes=sum(unit.nbytes for unit in units),
         shards=len(units),
-        failures=[Failure(*failure) for failure in job.failures().items()],
+        failures=[Failure(*failure) for failure in failures.items()],
     )

@@ -44,6 +44,7 @@ class ShardPlan(msgspec.Struct, frozen=True):
     schema: Record
     encoding: Encoding
     forms: dict[str, StoredForm]  # Of each dataset that rows are carried from.
+    repacks: bool = False  # As in the listing.
 
     def unchanged(self, splits: Sequence[ShardSplit]) -> StoredSplit | None:
         """The shard's only split, if that is a whole stored part that will do as it is."""

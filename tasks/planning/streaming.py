@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import msgspec
 import pyarrow as pa
 
 from shardmill.storage.columns.batches import batch_of
@@ -14,13 +15,14 @@ from shardmill.tasks.jobs.query import (
     Query,
     with_reader,
 )
-from shardmill.tasks.planning.schema import FilesBySchema, agree, check_columns
+from shardmill.tasks.planning.cutting import cut_inputs, probe_whole
+from shardmill.tasks.planning.schema import agree
 from shardmill.tasks.planning.shards import LARGEST_SHARD
 from shardmill.tasks.query.lazy_columns import source_column
 from shardmill.tasks.query.opening import find_query_inputs, open_query
 from shardmill.tasks.query.operands import null_column
-from shardmill.tasks.query.reader import has_rows, raising_faults_of
-from shardmill.tasks.readers.base import Cut, Probed, Reading, Rows
+from shardmill.tasks.query.reader import raising_faults_of
+from shardmill.tasks.readers.base import Probed, Reading, Rows
 
 
 class Stream:
@@ -31,24 +33,15 @@ class Stream:
         self._reader = open_query(with_reader(query, choice.reader))
         files = [self._probe(file) for file in choice.files]
         self._decision = self._reader.arrange(files, None).decision
-        self._cuts = [(probed.file, self._cut(probed)) for probed in files]
-        claims: FilesBySchema = {}
-        for file, cut in [entry for entry in self._cuts if has_rows(entry[1])] or self._cuts:
-            claims.setdefault(cut.schema, []).append(file.name)
-        self.schema, conflicts = agree({}, claims, self._reader.settle)
-        if conflicts:
-            raise InputError(f"{conflicts[0].file}: {conflicts[0].cause}")
+        cuts = cut_inputs(self._reader, files, self._decision, LARGEST_SHARD)
+        self._splits = [split for splits in cuts.splits.values() for split in splits]
+        self.schema, conflicts = agree({}, cuts.claims, self._reader.settle)
+        if failures := cuts.failures or conflicts:
+            raise InputError(f"{failures[0].file}: {failures[0].cause}")
 
     def _probe(self, file: InputFile) -> Probed:
         with raising_faults_of(file, named=True):
-            first = self._reader.probe(file)
-            return Probed(file, [first, *(self._reader.probe(file, section) for section in first.sections)])
-
-    def _cut(self, probed: Probed) -> Cut:
-        with raising_faults_of(probed.file, named=True):
-            cut = self._reader.cut(probed, self._decision, LARGEST_SHARD)
-            check_columns(cut.schema)
-            return cut
+            return probe_whole(self._reader, file)
 
     def no_rows(self) -> pa.RecordBatch:
         columns = {name: null_column(kind, 0) for name, kind in self.schema.fields}
@@ -57,14 +50,13 @@ class Stream:
     def __iter__(self) -> Iterator[tuple[Schema, pa.RecordBatch]]:
         """Batches with `_source` last, each with its schema, which widens if a later row needs that."""
         schema = self.schema
-        for file, cut in self._cuts:
+        for file, split in map(msgspec.structs.astuple, self._splits):
             with raising_faults_of(file, named=True):
-                for split in cut.splits:
-                    for item in self._reader.read(file, split, Reading(self._decision, schema)):
-                        if isinstance(item, Rows) and len(item.batch):
-                            schema = self._schema_for(schema_of(item.batch), schema)
-                            batch = conform_batch(item.batch, schema)
-                            yield schema, batch.append_column(SOURCE_COLUMN, source_column(item.runs))
+                for item in self._reader.read(file, split, Reading(self._decision, schema)):
+                    if isinstance(item, Rows) and len(item.batch):
+                        schema = self._schema_for(schema_of(item.batch), schema)
+                        batch = conform_batch(item.batch, schema)
+                        yield schema, batch.append_column(SOURCE_COLUMN, source_column(item.runs))
 
     def _schema_for(self, found: Schema, before: Schema) -> Schema:
         """Numbers cannot be turned into text later, so where a column holds both, batches keep their own."""

@@ -1,10 +1,10 @@
 """Commit a stream of batches that can be read only once, and so has no plan and no shards to redo."""
 
-import itertools
+import contextlib
 from collections.abc import Iterator
 
-import msgspec
 import pyarrow as pa
+from msgspec.structs import replace
 
 from shardmill.storage.columns.conform import conform_batch, schema_of
 from shardmill.storage.columns.types import (
@@ -15,54 +15,29 @@ from shardmill.storage.columns.types import (
     Scalar,
     Schema,
     Type,
-    arrow_schema,
     scalar,
 )
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
-from shardmill.storage.dataset.commit import is_decided
 from shardmill.storage.dataset.manifest import Part
-from shardmill.storage.dataset.parquet import check_types
-from shardmill.storage.errors import InputError, ShardmillError, UsageError
+from shardmill.storage.errors import InputError, ShardmillError, TransientError
 from shardmill.storage.inputs import InputFile
-from shardmill.storage.stores import open_store
 from shardmill.storage.values import NUMBERS, settle_inferred
 from shardmill.tasks.jobs.faults import Watcher
-from shardmill.tasks.jobs.query import (
-    Scan,
-)
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.state import CommitGoal, RunState
+from shardmill.tasks.jobs.units import Outcome
 from shardmill.tasks.planning.listing import (
     Listing,
-    carry_dataset,
-    changed_fields,
-    choose_encoding,
-    next_generation,
-    refuse_changes,
 )
-from shardmill.tasks.planning.modes import current_manifest
 from shardmill.tasks.planning.schema import check_columns
-from shardmill.tasks.planning.shards import LARGEST_SHARD, InputSplit, ShardPlan, ShardSplit
+from shardmill.tasks.planning.shards import LARGEST_SHARD, InputSplit, ShardPlan
 from shardmill.tasks.readers.base import Rows, Split
 from shardmill.tasks.readers.stored import StoredForm, select
-from shardmill.tasks.sinks.convert import ShardRows, write_part
-from shardmill.tasks.sinks.publish import after_commit, commit_parts
+from shardmill.tasks.sinks.base import Commit, Sink
+from shardmill.tasks.sinks.registry import open_sink
+from shardmill.tasks.sinks.shard_rows import ShardRows
 
-_USUAL_SOURCE = "memory"
-
-
-class _Writing(RunState):
-    """It stores no spec, for there is nothing to resume it from."""
-
-    def __init__(self, spec: JobSpec, listing: Listing) -> None:
-        super().__init__(spec)
-        self._goal = CommitGoal(listing.generation, listing.change)
-        self._numbers = itertools.count()
-
-    def write(self, splits: list[ShardSplit], reader: ShardRows, shard_plan: ShardPlan) -> Part:
-        number = next(self._numbers)
-        keys = self.own(f"parts/{number}"), self.own(f"constants/{number}")
-        return write_part(self.store, keys, splits, reader, shard_plan, Watcher())
+_MOST_LOOKS = 20
 
 
 class _Stream:
@@ -92,8 +67,8 @@ class _Stream:
 class _StreamRows(ShardRows):
     """Gives one part's rows: until it is full, or until a batch needs a wider schema."""
 
-    def __init__(self, shard_plan: ShardPlan, stream: _Stream, size: int) -> None:
-        super().__init__(shard_plan, stream.schema, Watcher())
+    def __init__(self, shard_plan: ShardPlan, file: InputFile, stream: _Stream, size: int) -> None:
+        super().__init__(shard_plan, [InputSplit(file, Split([file.name], 0))], stream.schema, Watcher())
         self._stream, self._room = stream, size
 
     def _read_file(self, split: InputSplit) -> Iterator[Rows]:
@@ -104,71 +79,63 @@ class _StreamRows(ShardRows):
             stream.advance()
 
 
-def write_batches(spec: JobSpec, batches: Iterator[pa.RecordBatch], source: str | None) -> None:
-    if (listing := _listing(spec, source)) is None:
+def write_batches(spec: JobSpec, batches: Iterator[pa.RecordBatch]) -> None:
+    """Commit the batches. If this raises a `ShardmillError`, the output holds none of them."""
+    listing = _compared(spec)
+    if isinstance(listing, Outcome):
         return
-    job = _Writing(spec, listing)
-    job.store.check_write_new()
+    job = RunState(spec, CommitGoal(listing.generation, listing.change))
+    sink, written = open_sink(job), list[Part]()
     try:
-        _write(job, listing, batches)
-    except BaseException:
-        if not is_decided(job.store, job.generation):
+        job.store.write(job.own("writing"), b"")  # Or another writer that gives up would clear the staging.
+        outcome = sink.commit(_write(sink, listing, batches, written))
+    except BaseException as error:
+        if not sink.is_decided():
+            for part in written:
+                sink.discard(part)
             job.discard()
-        raise
-    if (outcome := after_commit(job)).state == "failed":
+            raise
+        # A rival's commit clears the staging from under this one, and anyone may finish ours.
+        outcome = sink.finish()
+        if not isinstance(error, OSError | ShardmillError):
+            raise
+    if outcome.exit_status:
         raise ShardmillError(outcome.message)
 
 
-def _listing(spec: JobSpec, source: str | None) -> Listing | None:
-    store, mode = open_store(spec.output), spec.options.mode
-    manifest = current_manifest(store)
-    if manifest and mode == "ignore":
-        return None
-    if manifest and mode == "create":
-        raise UsageError(f"{spec.output} already holds a dataset: give mode='append' or mode='overwrite'")
-    carried = [carry_dataset(spec.output, manifest)] if manifest and mode == "append" else []
-    encoding = choose_encoding(spec.write, carried[0].manifest.encoding if carried else None)
-    refuse_changes(spec, changed_fields(carried[0].manifest.encoding, encoding) if carried else [])
-    taken = {file.name for kept in carried for file in kept.catalog.files}
-    if source in taken:
-        raise UsageError(f"{spec.output} already holds the source {source!r}: choose another name")
-    usual = itertools.chain([_USUAL_SOURCE], (f"{_USUAL_SOURCE}-{number}" for number in itertools.count(2)))
-    # A root of its own tells these rows from those of any other call, when datasets are merged.
-    file = InputFile(
-        f"/{_USUAL_SOURCE}/{spec.run}", source or next(n for n in usual if n not in taken), 0, spec.run
-    )
-    size = spec.options.shard_size or (carried[0].catalog.shard_size if carried else None)
-    return Listing(
-        next_generation(manifest), spec.run, Scan(), encoding, [file], carried=carried, shard_size=size
-    )
+def _compared(spec: JobSpec) -> Listing | Outcome:
+    """Look at the output again if another writer commits meanwhile. No batch has been taken yet."""
+    for _ in range(_MOST_LOOKS):
+        with contextlib.suppress(TransientError):
+            return open_sink(RunState(spec)).compare()
+    return open_sink(RunState(spec)).compare()
 
 
-def _write(job: _Writing, listing: Listing, batches: Iterator[pa.RecordBatch]) -> None:
+def _write(sink: Sink, listing: Listing, batches: Iterator[pa.RecordBatch], written: list[Part]) -> Commit:
+    """Write all the parts in the final schema, and add each file that is staged to `written`."""
+
+    def write(shard: ShardRows) -> Part:
+        written.append(sink.write(f"{listing.change}-{len(written)}", shard))
+        return written[-1]
+
+    def widened(part: Part, schema: Schema) -> Part:
+        output = sink.job.spec.output
+        final = replace(
+            shard_plan, schema=stream.schema, forms={output: StoredForm(schema, listing.encoding)}
+        )
+        return write(ShardRows(final, [select(output, part, 0, part.spans)], stream.schema, Watcher()))
+
     parts = [(part, kept.manifest.schema) for kept in listing.carried for part in kept.catalog.parts]
     stream = _Stream(batches, next((schema for part, schema in parts if part.file.rows), None))
     shard_plan = ShardPlan("", listing.query, b"", stream.schema, listing.encoding, {})
-    (file,) = listing.fresh
     while True:
-        if listing.encoding.format == "parquet":
-            check_types(arrow_schema(stream.schema))
-        reader = _StreamRows(shard_plan, stream, listing.shard_size or LARGEST_SHARD)
-        parts.append(
-            (job.write([InputSplit(file, Split([file.name], 0))], reader, shard_plan), reader.schema)
-        )
+        sink.check(listing, stream.schema)
+        shard = _StreamRows(shard_plan, listing.fresh[0], stream, listing.shard_size or LARGEST_SHARD)
+        parts.append((write(shard), shard.schema))
         if stream.next is None:
             break
-    shard_plan = msgspec.structs.replace(shard_plan, schema=stream.schema)
-    commit_parts(job, listing, shard_plan, None, [_widened(job, *written, shard_plan) for written in parts])
-
-
-def _widened(job: _Writing, part: Part, schema: Schema, shard_plan: ShardPlan) -> Part:
-    if schema == shard_plan.schema:
-        return part
-    shard_plan = msgspec.structs.replace(
-        shard_plan, forms={job.spec.output: StoredForm(schema, shard_plan.encoding)}
-    )
-    whole = select(job.spec.output, part, 0, part.spans)
-    return job.write([whole], ShardRows(shard_plan, shard_plan.schema, Watcher()), shard_plan)
+    final_parts = [part if schema == stream.schema else widened(part, schema) for part, schema in parts]
+    return Commit(listing, stream.schema, None, final_parts, {})
 
 
 def _refuse_stray_lists(known: Schema, found: Schema) -> None:

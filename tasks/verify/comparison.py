@@ -15,10 +15,11 @@ from shardmill.storage.dataset.manifest import Origin
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import Failure, InputFile, some_of
 from shardmill.storage.stores import open_store
-from shardmill.tasks.jobs.faults import blame
+from shardmill.tasks.jobs.faults import Watcher, blame
 from shardmill.tasks.jobs.query import stored_query
+from shardmill.tasks.planning.cutting import probe_whole
 from shardmill.tasks.query.opening import open_query
-from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Layout, Probed, Reader, Reading, Split
+from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Layout, Reader, Reading, Split
 from shardmill.tasks.readers.batches import RunQueue, joined_runs
 from shardmill.tasks.readers.stored import StoredRows, StoredSplit, stored_runs
 
@@ -26,9 +27,9 @@ _SPLIT_BYTES, _COLUMN_SPLIT_BYTES = 64 << 20, 128 << 10
 _COLUMN_BATCH_BYTES, _WIDEST_BATCH_BYTES = 32 << 10, 24 << 20
 
 
-class Comparison(NamedTuple):
-    origin: Origin
-    schema: Schema
+class Comparison(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """The check of some inputs against the stored splits that hold their rows."""
+
     files: list[tuple[InputFile, list[StoredSplit]]]
     share: int  # Of each file's splits, which are dealt into `shares` runs.
     shares: int
@@ -37,30 +38,33 @@ class Comparison(NamedTuple):
     def label(self) -> str:
         return some_of([file.name for file, _ in self.files], 1)
 
-    def run(self) -> list[str]:
-        reader = open_query(stored_query(self.origin.options), reference=True)
+    @property
+    def nbytes(self) -> int:
+        return sum(stored.nbytes for _, held in self.files for stored in held) // self.shares
+
+    def run(self, origin: Origin, schema: Schema, watcher: Watcher) -> list[Failure]:
+        reader = open_query(stored_query(origin.options), reference=True)
         # Each split opens every column and each batch compares every one, so both grow with their number.
-        columns = len(self.schema.fields)
+        columns = len(schema.fields)
         split_bytes = max(_SPLIT_BYTES, columns * _COLUMN_SPLIT_BYTES)
         batch_bytes = min(max(BATCH_BYTES, columns * _COLUMN_BATCH_BYTES), _WIDEST_BATCH_BYTES)
-        decision = msgspec.convert(self.origin.layout, Layout).decision
-        reading = Reading(decision, self.schema, batch_bytes=batch_bytes)
-        stored, constants = StoredRows(self.schema), self._constants()
+        decision = msgspec.convert(origin.layout, Layout).decision
+        reading = Reading(decision, schema, batch_bytes=batch_bytes)
+        stored, constants = StoredRows(schema), self._constants()
         failures: list[Failure] = []
         for file, ranges in self.files:
+            watcher.reading(file.name)
             if file.has_changed():
                 failures.append(
                     Failure(file.name, f"{file.location} has changed or gone since it was converted")
                 )
                 continue
             with blame(file, failures):
-                first = reader.probe(file)
-                probes = [first, *(reader.probe(file, section) for section in first.sections)]
-                splits = reader.cut(Probed(file, probes), reading.decision, split_bytes).splits
+                splits = reader.cut(probe_whole(reader, file), reading.decision, split_bytes).splits
                 _FileComparison(reader, reading, stored, constants, ranges).run(
                     file, splits, self.share, self.shares
                 )
-        return [f"{failure.file}: {failure.cause}" for failure in failures]
+        return failures
 
     def _constants(self) -> dict[tuple[str, str], pa.Array]:
         ranges = [stored for _, held in self.files for stored in held]

@@ -171,7 +171,7 @@ def test_every_message_delivered_twice_runs_once(shared, inputs, out):
 
 
 def test_a_lost_message_of_each_kind_is_sent_again(shared, inputs, out):
-    to_lose = {"advance", "list", "probe", "plan", "convert", "merge"}
+    to_lose = {"advance", "list", "probe", "plan", "convert", "commit"}
 
     def deliver(message):
         kinds = {kind for kind in to_lose if f'"shardmill.{kind}"'.encode() in message}

@@ -53,7 +53,7 @@ def serve(request: Request, report: Report) -> Result:
     if result:
         return result
     try:
-        failures = job.failures_of(unit.id) if unit.table else []
+        failures = job.failures_of(unit.id) if unit.is_parallel else []
     except OSError as error:
         raise TransientError(str(error)) from error
     return Finished(reporter.rows if unit.rows is None else unit.rows, failures)

@@ -84,7 +84,7 @@ class Slot:
         deaths = lease.ticket.deaths
         if retry_delay(DEATH, deaths) is None:
             if not attempt.unit.table:
-                return Outcome("failed", f"the {lease.ticket.task} step failed: {DEATH.cause}", 1)
+                return Outcome("failed", f"the {lease.ticket.task} stage failed: {DEATH.cause}", 1)
             attempt = attempt._replace(lost_to=DEATH.cause)
         # Deaths use up no tries, but from the second on the unit records each file, as any retry does.
         request = Request(lease.job, attempt._replace(failed=attempt.failed or int(deaths > 1)), lease.slots)

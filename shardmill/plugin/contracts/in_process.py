@@ -9,9 +9,8 @@ from shardmill.outcomes import raise_if_failed
 from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import Due
-from shardmill.tasks.jobs.verdict import VerifyRequest
 from shardmill.tasks.schedule import advance, perform
-from shardmill.tasks.verify.checks import plan_checks
+from shardmill.verification import Verdict, verification_spec
 
 
 def run(spec, performed=None):
@@ -43,5 +42,5 @@ def inspect(inputs, **options):
 
 def verify(dataset, sources=True):
     """Return the problems that verification finds."""
-    verdict, checks = plan_checks(VerifyRequest(str(dataset), sources, None), workers=2)
-    return [*verdict.problems, *(problem for check in checks for problem in check.run())]
+    with verification_spec(dataset, sources, workers=2) as spec:
+        return Verdict.of(run(spec)).problems

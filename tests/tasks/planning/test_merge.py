@@ -44,7 +44,7 @@ def test_a_merged_dataset_can_still_follow_its_files(three, folder, out):
 
 
 def test_parts_that_need_no_change_are_copied_and_checked(three, out, tmp_path, monkeypatch):
-    monkeypatch.delattr("shardmill.tasks.sinks.convert.write_part")
+    monkeypatch.delattr("shardmill.tasks.sinks.dataset.write_part")
     merge(three, out, shard_size=30_000)
     originals = [next((dataset / "data").iterdir()) for dataset in three]
     copies = [out / "data" / name for name in part_names(out)]

@@ -180,7 +180,7 @@ def test_a_mount_with_no_hard_links_still_commits(folder, out, monkeypatch):
     assert [open_store(str(out)).write_new("key", data) for data in (b"1", b"2")] == [True, False]
 
 
-@pytest.mark.parametrize("kind", ["probe", "plan", "convert", "merge"])
+@pytest.mark.parametrize("kind", ["probe", "plan", "convert", "commit"])
 def test_a_writer_that_is_overtaken_is_told(folder, out, kind):
     slow = RunState(make_spec("convert", folder, out))
     unit = advance_to(slow, kind)
@@ -194,7 +194,7 @@ def test_a_writer_that_is_overtaken_is_told(folder, out, kind):
 
 def test_twin_runs_share_their_work_and_both_succeed(folder, out):
     slow = RunState(make_spec("convert", folder, out))
-    unit = advance_to(slow, "merge")
+    unit = advance_to(slow, "commit")
     convert(folder, out, performed := [])
     assert converted(performed) == []
     assert perform(slow, unit, Watcher()).state == "committed"
@@ -216,7 +216,7 @@ def test_of_writers_that_commit_at_once_exactly_one_wins(folder, place):
         jobs = [
             RunState(make_spec("convert", folder / name, out, mode="append")) for name in ("b.h5", "c.h5")
         ]
-        units = [advance_to(job, "merge") for job in jobs]
+        units = [advance_to(job, "commit") for job in jobs]
         with ThreadPoolExecutor() as pool:
             outcomes = list(pool.map(perform_patiently, jobs, units))
         winner = [outcome.state for outcome in outcomes].index("committed")

@@ -78,7 +78,7 @@ class Lease:
         """Start a stage: queue the units that an `advance` has found due."""
         stage, every = due.units[0].kind, [*due.finished, *due.units]
         counts, entries = None, [(-1, due.units[0])]
-        if stage in ("probe", "convert"):
+        if due.units[0].is_parallel:
             entries = list(enumerate(due.units, len(due.finished)))
             counts = {
                 "units": len(every),

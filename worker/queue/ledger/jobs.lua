@@ -146,7 +146,7 @@ function operations.cancel(given)
   local job = find_job(given.job)
   if job and not job.ended then
     local _, _, running = progress(job, tickets_of(job))
-    if job.stage == 'merge' and running > 0 then
+    if job.stage == 'commit' and running > 0 then
       return false
     end
     conclude(job, given)

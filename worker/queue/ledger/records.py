@@ -6,14 +6,14 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.jobs.units import Unit, UnitKind
+from shardmill.tasks.jobs.units import StageName, Unit
 from shardmill.worker.retry import ADVANCE
 
 DEFAULT_QUEUE = "default"
 
 # "interrupted" is an unfinished job that is in storage and not in Redis.
 State: TypeAlias = Literal[
-    "queued", "running", "interrupted", "committed", "unchanged", "failed", "cancelled"
+    "queued", "running", "interrupted", "committed", "unchanged", "verified", "failed", "cancelled"
 ]
 
 
@@ -38,7 +38,7 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class JobStatus(Submission, frozen=True, kw_only=True, omit_defaults=False):
     state: State
-    stage: UnitKind = "list"
+    stage: StageName = "list"
     # The counts are those of the latest parallel stage: batches of files while probing, and then shards.
     units: int = 0
     units_done: int = 0
@@ -58,7 +58,7 @@ class JobStatus(Submission, frozen=True, kw_only=True, omit_defaults=False):
 
     @property
     def seconds_left(self) -> float | None:
-        is_known = self.is_active and self.stage == "convert" and self.rate >= 1
+        is_known = self.is_active and self.stage in ("convert", "check") and self.rate >= 1
         return (self.total_bytes - self.nbytes) / self.rate if is_known else None
 
     @property

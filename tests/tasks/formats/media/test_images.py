@@ -8,7 +8,7 @@ import tifffile
 from numpy.testing import assert_array_equal
 from PIL import Image, ImageFile, ImageOps
 
-from shardmill.tasks.sinks.convert import ShardRows
+from shardmill.tasks.sinks.shard_rows import ShardRows
 from support import convert, verify
 from support.contract import ReaderContract
 from support.media import check_cuts_fail, failure_of, notes_of

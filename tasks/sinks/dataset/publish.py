@@ -7,12 +7,13 @@ import msgspec
 
 from shardmill.storage import records
 from shardmill.storage.columns.types import Schema, part_schema
-from shardmill.storage.dataset.commit import Intent, clear_staging, commit, recover
+from shardmill.storage.dataset.commit import Intent, commit
 from shardmill.storage.dataset.manifest import (
     CATALOGS,
     CONSTANTS,
     DATA,
     Catalog,
+    Encoding,
     Manifest,
     Origin,
     Part,
@@ -23,27 +24,26 @@ from shardmill.storage.dataset.manifest import (
 from shardmill.storage.dataset.part_names import name_parts
 from shardmill.storage.dataset.parts import PartWriter
 from shardmill.storage.errors import StorageError
-from shardmill.storage.inputs import Failure
 from shardmill.storage.stores import Store
 from shardmill.tasks.jobs.state import RunState
-from shardmill.tasks.jobs.units import Outcome, PlanSummary
 from shardmill.tasks.planning.kept_rows import catalog_files
 from shardmill.tasks.planning.listing import Listing
-from shardmill.tasks.planning.shards import ShardPlan
 from shardmill.tasks.readers.base import Layout
+from shardmill.tasks.sinks.base import Commit
 
 _CHANGES_KEPT = 250  # By these, a writer that was held up learns whether its commit was the one that won.
 
 
-def commit_parts(
-    job: RunState, listing: Listing, shard_plan: ShardPlan, origin: Origin | None, parts: Sequence[Part]
-) -> None:
-    """`parts` are in row order: staged ones, and those of the dataset that stay."""
+def commit_parts(job: RunState, change: Commit) -> None:
+    """Give the staged parts their final names, and commit them with a new catalog and manifest."""
+    listing, schema, origin, parts, skipped = change
     store, token = job.store, os.urandom(6).hex()
     # Parts with no rows stay in the catalog for their sources' sake, but are not published.
-    files = [part.file for part in parts if part.file.rows] or [_schema_part(job, shard_plan, token)]
+    files = [part.file for part in parts if part.file.rows] or [
+        _schema_part(job, schema, listing.encoding, token)
+    ]
     paths = name_parts(
-        [file.path if _is_published(file) else None for file in files], shard_plan.encoding.format
+        [file.path if _is_published(file) else None for file in files], listing.encoding.format
     )
     moves = {file.path: path for file, path in zip(files, paths, strict=True) if file.path != path}
     for file in filter(None, (part.constants for part in parts)):
@@ -61,17 +61,17 @@ def commit_parts(
         )
         for part in parts
     ]
-    catalog = Catalog(origin, *catalog_files(listing, job.failures()), published, listing.shard_size)
+    catalog = Catalog(origin, *catalog_files(listing, skipped), published, listing.shard_size)
     previous = find_manifest(store)
     manifest = Manifest(
         generation=job.generation,
         job=job.spec.id,
         change=job.goal.change,
-        schema=shard_plan.schema,
-        encoding=shard_plan.encoding,
+        schema=schema,
+        encoding=listing.encoding,
         parts=list(map(moved, files)),
         catalog=f"{CATALOGS}/{job.generation:08}-{token}.json",
-        fills=_fills(listing, origin, shard_plan.schema),
+        fills=_fills(listing, origin, schema),
         run=job.spec.run,
         earlier_changes=[previous.change, *previous.earlier_changes][:_CHANGES_KEPT] if previous else [],
     )
@@ -102,9 +102,11 @@ def _is_published(file: PartFile) -> bool:
     return file.path.startswith((f"{DATA}/", f"{CONSTANTS}/"))
 
 
-def _schema_part(job: RunState, shard_plan: ShardPlan, token: str) -> PartFile:
-    schema = part_schema(shard_plan.schema, shard_plan.encoding.tensors)
-    with PartWriter(job.store, job.staged(f"parts/{token}"), schema, shard_plan.encoding) as writer:
+def _schema_part(job: RunState, schema: Schema, encoding: Encoding, token: str) -> PartFile:
+    """Write the part with no rows that an empty dataset keeps its schema in."""
+    with PartWriter(
+        job.store, job.staged(f"parts/{token}"), part_schema(schema, encoding.tensors), encoding
+    ) as writer:
         pass
     return writer.file
 
@@ -119,17 +121,3 @@ def _stored_keys(store: Store, manifest: Manifest) -> set[str]:
 def _keys(manifest: Manifest, parts: Sequence[Part]) -> set[str]:
     constants = (part.constants.path for part in parts if part.constants)
     return {manifest.catalog, *(file.path for file in manifest.parts), *constants}
-
-
-def unchanged(manifest: Manifest) -> Outcome:
-    return Outcome("unchanged", rows=manifest.rows, parts=len(manifest.parts), nbytes=manifest.nbytes)
-
-
-def after_commit(job: RunState, summary: PlanSummary | None = None) -> Outcome:
-    """How the run ends, now that some writer has won its generation."""
-    manifest = recover(job.store)
-    clear_staging(job.store, job.generation)
-    if manifest is None or manifest.change != job.goal.change:
-        return Outcome("failed", f"another job committed to {job.spec.output} first: run this one again", 1)
-    skipped = [Failure(entry.file.name, entry.cause) for entry in load_catalog(job.store, manifest).skipped]
-    return msgspec.structs.replace(unchanged(manifest), state="committed", failures=skipped, plan=summary)

@@ -1,0 +1,111 @@
+"""Read the splits of one shard as one stream of rows, a few megabytes at a time."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import pyarrow as pa
+
+from shardmill.storage.columns.arrays import Integers
+from shardmill.storage.columns.conform import conform_batch, has_enum, schema_of
+from shardmill.storage.columns.types import Schema, arrow_schema
+from shardmill.storage.columns.unify import Settle, unify_schemas
+from shardmill.storage.errors import InputError, StorageError
+from shardmill.storage.inputs import Failure, InputFile
+from shardmill.tasks.inputs.prefetch import fetching_ahead
+from shardmill.tasks.jobs.faults import Watcher, blame
+from shardmill.tasks.planning.schema import check_columns
+from shardmill.tasks.planning.shards import InputSplit, ShardPlan, ShardSplit
+from shardmill.tasks.query.opening import open_query
+from shardmill.tasks.readers.base import Constant, Reader, Reading, Rows
+from shardmill.tasks.readers.stored import StoredSplit, read_stored
+
+
+class Abandoned(Exception):
+    """A file has failed or the schema has widened, so what was written is of no use."""
+
+
+def _need(split: ShardSplit) -> tuple[InputFile, int] | None:
+    return (split.file, split.nbytes) if isinstance(split, InputSplit) else None
+
+
+class ShardRows:
+    """One pass over a shard's rows in a given schema.
+
+    After the first misfit or failure it yields nothing more, but reads on to find the rest of them.
+    """
+
+    def __init__(
+        self, shard_plan: ShardPlan, splits: list[ShardSplit], schema: Schema, watcher: Watcher
+    ) -> None:
+        self.shard_plan, self.splits, self.watcher = shard_plan, splits, watcher
+        self._given = self.schema = schema
+        self._arrow = None if has_enum(schema) else arrow_schema(schema)
+        self.widened_by: str | None = None
+        self.failures: list[Failure] = []
+        self.counts: Counter[str] = Counter()
+        self.gaps: list[Integers] = []
+        self._rows = 0
+
+    @functools.cached_property
+    def _reader(self) -> Reader:
+        return open_query(self.shard_plan.query)
+
+    def rows(self, on_constant: Callable[[Constant], None]) -> Iterator[Rows]:
+        """Yield the rows, and note their `counts` by source and their `gaps`. May end with `Abandoned`."""
+        for split in fetching_ahead(self.splits, _need):
+            for item in (
+                self._read_stored(split) if isinstance(split, StoredSplit) else self._read_file(split)
+            ):
+                if self.widened_by or self.failures:
+                    continue
+                if isinstance(item, Constant):
+                    on_constant(item)
+                    continue
+                if len(item.gaps):
+                    self.gaps.append(item.gaps + self._rows)
+                if len(item.batch):
+                    self._rows += len(item.batch)
+                    for source, count in item.runs:
+                        self.counts[source] += count
+                    yield item
+        if self.widened_by or self.failures:
+            raise Abandoned
+
+    def _read_stored(self, stored: StoredSplit) -> Iterator[Rows | Constant]:
+        try:
+            for item in read_stored(stored, self.shard_plan.forms[stored.dataset].schema):
+                yield (
+                    item
+                    if isinstance(item, Constant) or not len(item.batch)
+                    else item._replace(batch=conform_batch(item.batch, self._given))
+                )
+        except (InputError, pa.ArrowInvalid, FileNotFoundError) as error:
+            raise StorageError(
+                f"the rows of {stored.dataset}/{stored.part.file.path} cannot be carried over: {error}"
+            ) from None
+
+    def _read_file(self, split: InputSplit) -> Iterator[Rows | Constant]:
+        self.watcher.reading(split.file.name)
+        reader = self._reader
+        with blame(split.file, self.failures):
+            count = 0
+            for item in reader.read(split.file, split.split, Reading(self.shard_plan.decision, self._given)):
+                if isinstance(item, Constant) or not len(item.batch):
+                    yield item
+                else:
+                    count += len(item.batch)
+                    yield item._replace(batch=self._fit(item.batch, split.file.name, reader.settle))
+            if split.rows not in (None, count):
+                raise InputError(
+                    f"it gave {count:,} rows where its metadata has {split.rows:,}: check that it is whole"
+                )
+
+    def _fit(self, batch: pa.RecordBatch, file: str, settle: Settle) -> pa.RecordBatch:
+        if self._arrow is not None and batch.schema.equals(self._arrow):
+            return batch
+        found = schema_of(batch)
+        if (wider := unify_schemas([self.schema, found], settle)) != self.schema:
+            check_columns(found)
+            self.schema, self.widened_by = wider, file
+        return batch if self.widened_by else conform_batch(batch, self.schema)
