@@ -64,10 +64,14 @@ def merge(
     return enqueue(spec, redis, waits=waits, as_json=as_json)
 
 
-@click.command(short_help="Check a dataset's checksums, or every value against its input.")
+@click.command(
+    cls=options.JobCommand,
+    shared="workers queue",
+    short_help="Check a dataset's checksums, or every value against its input.",
+)
 @click.argument("dataset", metavar="OUT")
 @click.option("--sources", is_flag=True, help="Also read the inputs again, with no fast path, and compare.")
-@options.together(options.imports, options.workers, queue_options)
+@options.together(options.imports, queue_options)
 def verify(
     dataset: str, sources: bool, waits: bool, as_json: bool, redis: str | None, **keywords: Any
 ) -> int:
