@@ -1,5 +1,6 @@
 """The base of formats whose files are simply streams of record batches."""
 
+import contextlib
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -12,6 +13,7 @@ from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.types import Record
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
+from shardmill.tasks.jobs.faults import is_transient
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.readers.base import (
     Constant,
@@ -25,6 +27,7 @@ from shardmill.tasks.readers.base import (
     Rows,
     Split,
 )
+from shardmill.tasks.readers.lookalikes import HEAD_BYTES, refuse_lookalike
 
 _TREE_OPTIONS = ("rows", "axis", "groups", "constant", "attach", "nest")
 
@@ -83,7 +86,14 @@ class StreamReader(Reader):
                 )
         if not file.size and not self.allows_no_bytes:
             raise InputError("the file is empty (0 bytes): copy it again or leave it out")
-        outline = self.outline(file)
+        try:
+            outline = self.outline(file)
+        except Exception as error:
+            # A file that seems damaged may be a sound one of another format.
+            if not isinstance(error, UsageError) and not is_transient(error) and _is_plain_file(file):
+                with contextlib.suppress(OSError), file.open() as blob:
+                    refuse_lookalike(blob.read(0, min(blob.size, HEAD_BYTES)), self.options.reader or "")
+            raise
         return Probe(outline.nbytes, msgspec.msgpack.encode(outline))
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
@@ -121,6 +131,10 @@ class StreamReader(Reader):
             if self.options.include or self.options.exclude:
                 batch = batch.select([at for at, name in enumerate(batch.schema.names) if self.keeps(name)])
             yield Rows(batch, [(file.name, len(batch))])
+
+
+def _is_plain_file(file: InputFile) -> bool:
+    return bool(file.size) and not file.marker
 
 
 def _matches(column: str, globs: Sequence[str]) -> bool:

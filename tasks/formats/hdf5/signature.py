@@ -4,8 +4,8 @@ import re
 
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
-from shardmill.tasks.formats.lookalikes import HEAD_BYTES, lookalike
 from shardmill.tasks.readers.format import CODECS
+from shardmill.tasks.readers.lookalikes import HEAD_BYTES, lookalike
 
 NETCDF_3 = re.compile(rb"CDF[\x01\x02\x05]")
 MAT_5 = re.compile(rb"MATLAB.{118}(\0\x01IM|\x01\0MI)", re.DOTALL)

@@ -20,7 +20,6 @@ from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.types import MAX_COLUMNS, NULL, TEXT, Record, Type
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.formats.lookalikes import HEAD_BYTES, refuse_lookalike
 from shardmill.tasks.formats.text.arrow_csv import parse_cells, parse_typed
 from shardmill.tasks.formats.text.blocks import (
     BLOCK_BYTES,
@@ -38,6 +37,7 @@ from shardmill.tasks.formats.text.quoting import CsvGrammar
 from shardmill.tasks.formats.text.spelling import why_text
 from shardmill.tasks.readers.base import Constant, Layout, Probed, Reading
 from shardmill.tasks.readers.format import COMPRESSED_SUFFIX
+from shardmill.tasks.readers.lookalikes import HEAD_BYTES, refuse_lookalike
 from shardmill.tasks.readers.stream import Outline
 
 csv.field_size_limit(2 * CsvGrammar.longest_record)
@@ -78,7 +78,7 @@ class CsvReader(TextReaderBase):
 
     def _sniff(self, file: InputFile, head: bytes) -> tuple[Dialect, list[str]]:
         notes: list[str] = []
-        refuse_lookalike(head[:HEAD_BYTES], "CSV")
+        refuse_lookalike(head[:HEAD_BYTES], "csv")
         if not (dialect := sniff_plain(head, self.settings)):
             text, name = head.decode("utf-8-sig"), COMPRESSED_SUFFIX.sub("", file.name.lower())
             if "\0" in text[:4]:

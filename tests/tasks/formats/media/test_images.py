@@ -8,6 +8,7 @@ import tifffile
 from numpy.testing import assert_array_equal
 from PIL import Image, ImageFile, ImageOps
 
+import shardmill as sm
 from shardmill.tasks.sinks.shard_rows import ShardRows
 from support import convert, verify
 from support.contract import ReaderContract
@@ -300,3 +301,9 @@ def test_a_headless_stack_among_other_pages_is_not_read_in_part(tmp_path, out):
 def test_a_series_of_netpbm_pictures_is_not_read_in_part(tmp_path, out, picture):
     (path := tmp_path / "a.pgm").write_bytes(picture * 2)
     assert "pamsplit" in failure_of(path, out)
+
+
+def test_a_dicom_file_that_begins_as_a_tiff_is_not_called_damaged(tmp_path, out):
+    (tmp_path / "a.dcm").write_bytes(b"II*\0\xff\xff\0\0".ljust(128, b"\0") + b"DICM\x02" + bytes(400))
+    with pytest.raises(sm.JobError, match="no image file but DICOM"):
+        convert(tmp_path / "a.dcm", out)

@@ -56,6 +56,6 @@ def lookalike(head: bytes) -> str | None:
 
 
 def refuse_lookalike(head: bytes, expected: str) -> None:
-    """Raise an `InputError` if a file that should be `expected`, such as "CSV", is plainly something else."""
+    """Raise an `InputError` if a file given to the reader named `expected` is plainly something else."""
     if found := lookalike(head):
-        raise InputError(f"it is not {expected} but {found}")
+        raise InputError(f"it is no {expected} file but {found}")
