@@ -93,6 +93,21 @@ def test_submitting_a_running_job_again_takes_it_over(shared, inputs, out):
     assert len(inputs.readers("f1.h5")) == 1
 
 
+def test_verify_runs_on_a_named_queue_and_leaves_no_work_behind(shared, inputs, out):
+    convert(inputs, out, shard_size="32KiB")
+    verdict = sm.verify(out, sources=True, queue="default", redis=shared.url, progress=False)
+    assert (verdict.rows, verdict.files, verdict.problems) == (30, 6, [])
+    assert not list(out.glob("__shardmill__/verify/**/tables/*"))
+    part = sorted((out / "data").iterdir())[2]
+    part.write_bytes(part.read_bytes()[:-1])
+    result = cli("verify", out, "--queue=default", "--wait", "--json", "--redis", shared.url)
+    (problem,) = json.loads(result.stdout)["problems"]
+    assert (result.returncode, problem.split()[:2]) == (1, [f"data/{part.name}", "has"])
+    with pytest.raises(sm.UsageError, match="no dataset"):
+        sm.verify(out / "elsewhere", queue="default", redis=shared.url)
+    assert not (out / "elsewhere").exists()
+
+
 def test_merge_runs_on_a_named_queue(shared, inputs, tmp_path, out):
     convert(inputs, tmp_path / "first")
     result = cli("merge", tmp_path / "first", "-o", out, "--queue=default", "--json", "--redis", shared.url)
