@@ -16,11 +16,12 @@ from shardmill.storage.columns.decode import split_rows
 from shardmill.storage.columns.types import SOURCE_COLUMN, Schema, part_schema
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.jobs.query import Concat, Zip
+from shardmill.tasks.jobs.query import Concat, Join, JoinKind, Zip
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.steps import Drop, Map, Rename, Select, Set, Where
-from shardmill.tasks.query.expression import Expr
+from shardmill.tasks.query.expression import Expr, file_name, group_name
 from shardmill.tasks.query.functions import BatchFunction, name_of
+from shardmill.tasks.query.join_options import checked_suffix, join_options
 from shardmill.tasks.query.parse import parse
 
 if TYPE_CHECKING:
@@ -106,6 +107,14 @@ class Frame:
         """Return each row's index within its source, counted before any filter, as an expression."""
         return self._recording.row_index()
 
+    def file_name(self, *, extension: bool = True) -> Expr:
+        """Return the name of each row's file as an expression: without folders, or even its extension."""
+        return file_name(extension=extension)
+
+    def group_name(self) -> Expr:
+        """Return the last name of each row's group as an expression. It is null if the source is a file."""
+        return group_name()
+
     def filter(self, condition: Expr | str) -> Frame:
         """Keep the rows where the condition is true. Text is read as for `--where`."""
         if not isinstance(condition, Expr | str):
@@ -174,9 +183,42 @@ class Frame:
             sides += origin.sides if is_plain_concat else [Recording(origin, steps)]  # type: ignore[union-attr]
         return Frame(Recording(Combined(Concat, tuple(sides))))
 
-    def zip(self, other: Frame) -> Frame:
-        """Put the columns of a frame of equal length beside this one's. `_source` stays this frame's."""
-        return Frame(Recording(Combined(Zip, (self._recording, _recording_of(other)))))
+    def zip(self, other: Frame, *, suffix: str = "") -> Frame:
+        """Put each row beside the same row of a frame of equal length. `_source` stays this frame's.
+
+        A column that both have must be equal and is kept once, unless a `suffix` renames the other's.
+        """
+        sides = self._recording, _recording_of(other)
+        return Frame(Recording(Combined(Zip, sides, {"suffix": checked_suffix(suffix)})))
+
+    def join(
+        self,
+        other: Frame,
+        on: str | Iterable[str] | Mapping[str, str],
+        how: JoinKind = "left",
+        *,
+        many: bool = False,
+        suffix: str = "",
+    ) -> Frame:
+        """Give each row the columns of the row of `other` that has its key, keeping this frame's order.
+
+        Args:
+            other: The right side. It is read once, so make it the smaller frame.
+            on: The key's column, several columns, or `{"ours": "theirs"}`. A null matches nothing.
+            how: For a row with no match, `left` fills in nulls and `inner` drops it. `semi` keeps the rows
+                that have a match and `anti` those that have none, and neither adds columns.
+            many: Let a key repeat in `other`, and give a row for each match.
+            suffix: Rename the columns of `other` that this frame has too. Otherwise they must be equal.
+
+        Raises:
+            UsageError: When the frame runs, if a key repeats, no row matches or a shared column differs.
+
+        Example:
+            names = sm.read("samples").filter("row_index() == 0")[["label", "snr"]]
+            df = sm.read("samples").join(names, on="label", many=True, suffix="_first")
+        """
+        options = join_options(on, how, many, suffix)
+        return Frame(Recording(Combined(Join, (self._recording, _recording_of(other)), options)))
 
     @property
     def schema(self) -> pa.Schema:

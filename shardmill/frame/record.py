@@ -19,6 +19,7 @@ from shardmill.tasks.query.nodes import as_stored
 class Combined(NamedTuple):
     kind: type[Combination]
     sides: tuple[Recording, ...]
+    options: dict[str, Any] = {}  # noqa: RUF012 (never changed)
 
 
 class Recording(NamedTuple):
@@ -58,9 +59,9 @@ class Recording(NamedTuple):
             for step in self.steps
         ]
         origin = self.origin
-        base = (
-            origin if isinstance(origin, Scan) else origin.kind(tuple(side.query() for side in origin.sides))
-        )
+        if isinstance(origin, Scan):
+            return with_steps(origin, as_stored(steps))
+        base = origin.kind(tuple(side.query() for side in origin.sides), **origin.options)
         return with_steps(base, as_stored(steps))
 
     def lines(self) -> list[str]:
@@ -68,7 +69,8 @@ class Recording(NamedTuple):
             options = (f"{name}={value!r}" for name, value in msgspec.to_builtins(self.origin.read).items())
             first = [", ".join([f"read {some_of(self.origin.inputs)}", *options])]
         else:
-            first = [self.origin.kind.__name__.lower()]
+            options = (f"{name}={value!r}" for name, value in self.origin.options.items() if value)
+            first = [" ".join([self.origin.kind.__name__.lower(), *options])]
             for side in self.origin.sides:
                 first += [f"  {'  ' if number else '- '}{line}" for number, line in enumerate(side.lines())]
         return [*first, *map(describe_step, self.steps)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
@@ -41,9 +41,35 @@ class Zip(_Query, frozen=True):
     """Each row of one query beside the same row of another."""
 
     sides: tuple[Query, ...]
+    suffix: str = ""  # For the second side's columns that the first has too. With none, they must be equal.
 
 
-Combination: TypeAlias = Concat | Zip
+JoinKind: TypeAlias = Literal["left", "inner", "semi", "anti"]
+
+
+class Join(_Query, frozen=True):
+    """Each row of one query beside the rows of another that have its key."""
+
+    sides: tuple[Query, ...]
+    on: tuple[tuple[str, str], ...]  # Each key's column on the left and on the right.
+    how: JoinKind
+    many: bool = False  # A key may repeat on the right.
+    suffix: str = ""
+
+    @property
+    def left_keys(self) -> list[str]:
+        return [ours for ours, _ in self.on]
+
+    @property
+    def right_keys(self) -> list[str]:
+        return [theirs for _, theirs in self.on]
+
+    @property
+    def adds_columns(self) -> bool:
+        return self.how in ("left", "inner")
+
+
+Combination: TypeAlias = Concat | Zip | Join
 Query: TypeAlias = Scan | Steps | Combination
 
 

@@ -3,12 +3,14 @@
 A plain scan needs none of the modules that run steps, so they are imported only for a query that does.
 """
 
+import functools
 from collections.abc import Iterable
 
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.formats import open_reader
 from shardmill.tasks.inputs.finding import Choice, find_inputs
-from shardmill.tasks.jobs.query import Concat, Query, Scan, Steps, Zip, base_of, reader_name
+from shardmill.tasks.jobs.query import Concat, Join, Query, Scan, Steps, Zip, base_of, reader_name
+from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Reader
 
 
@@ -17,30 +19,37 @@ def find_query_inputs(query: Query, output: str, known: Iterable[InputFile] = ()
     base = base_of(query)
     if isinstance(base, Scan):
         return find_inputs(base.inputs, output, base.read, known)
-    from shardmill.tasks.query.sides import join_choices
+    from shardmill.tasks.query.sides import check_right_side, combined_choice
 
     held = [file.via for file in known if file.via]
     choices = [
         find_query_inputs(side, output, [via.file for via in held if via.side == number])
         for number, side in enumerate(base.sides)
     ]
-    return join_choices(reader_name(base), choices)
+    if isinstance(base, Join) and held:
+        check_right_side([via.file for via in held if via.side], choices[1].files)
+    return combined_choice(reader_name(base), choices, keeps_names=isinstance(base, Join))
 
 
-def open_query(query: Query, *, reference: bool = False) -> Reader:
+def open_query(query: Query, *, reference: bool = False, workspace: Workspace | None = None) -> Reader:
     """Return the query's reader. With `reference`, it reads through each format's own library alone."""
+    open_inner = functools.partial(open_query, workspace=workspace)
     match query:
         case Scan():
             return open_reader(query.read, reference=reference)
         case Steps():
             from shardmill.tasks.query.reader import FrameReader
 
-            return FrameReader(open_query(query.query, reference=reference), query.steps)
+            return FrameReader(open_inner(query.query, reference=reference), query.steps)
         case Concat():
             from shardmill.tasks.query.concat import ConcatReader
 
-            return ConcatReader(query.sides, open_query, reference=reference)
+            return ConcatReader(query.sides, open_inner, reference=reference)
         case Zip():
             from shardmill.tasks.query.zip import ZipReader
 
-            return ZipReader(query.sides, open_query, reference=reference)
+            return ZipReader(query, open_inner, reference=reference)
+        case Join():
+            from shardmill.tasks.query.join import JoinReader
+
+            return JoinReader(query, open_inner, workspace or Workspace(), reference=reference)

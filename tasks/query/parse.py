@@ -5,14 +5,24 @@ import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.steps import Map, Node, Set, Step, Where
-from shardmill.tasks.query.expression import Expr, as_expression, call, col, node_of, row_index, unbound
+from shardmill.tasks.query.expression import (
+    Expr,
+    as_expression,
+    call,
+    col,
+    file_name,
+    group_name,
+    node_of,
+    row_index,
+    unbound,
+)
 from shardmill.tasks.query.nodes import MAX_DEPTH, as_stored
 
 MAX_CHARACTERS = 100_000
@@ -48,6 +58,11 @@ _COMPARISONS: dict[type[ast.AST], Any] = {
     ast.NotIn: lambda left, right: ~call("isin", left, right),
 }
 _MODULES = {f"{top}{sub}" for top in ("np", "numpy") for sub in ("", ".fft", ".linalg", ".strings")} | {"sm"}
+_ORIGINS: dict[str, Callable[..., Expr]] = {
+    "row_index": lambda: row_index(),
+    "file_name": file_name,
+    "group_name": group_name,
+}
 _CONSTANTS = {"pi": np.pi, "e": np.e, "inf": np.inf, "nan": np.nan, "newaxis": None}
 
 
@@ -164,8 +179,8 @@ def _all(function: str, operands: Iterable[Any]) -> Any:
 def _call(name: str, arguments: list[Any], options: dict[str, Any]) -> Any:
     if name == "col":
         return col(*arguments, **options)
-    if name == "row_index" and not arguments and not options:
-        return row_index()
+    if name in _ORIGINS and not arguments:
+        return _ORIGINS[name](**options)
     if name == "len":
         return call("size", *arguments, axis=0)
     if name == "array":

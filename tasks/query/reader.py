@@ -229,6 +229,12 @@ def subset(schema: Schema, names: Container[str]) -> Schema:
     return Record(tuple(fields or sorted(schema.fields, key=lambda field: row_bytes(field[1]))[:1]))
 
 
+def probe_whole(reader: Reader, file: InputFile) -> Probed:
+    """Probe a file and all of its sections, in this process."""
+    first = reader.probe(file)
+    return Probed(file, [first, *(reader.probe(file, section) for section in first.sections)])
+
+
 def has_rows(cut: Cut) -> bool:
     return any(split.rows != 0 for split in cut.splits)
 

@@ -1,21 +1,27 @@
-"""What `concat` and `zip` share: several inputs in one job, each read in its own way."""
+"""What `concat`, `zip` and `join` share: several inputs in one job, each read in its own way."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from shardmill.storage.columns.types import Type
-from shardmill.storage.inputs import InputFile, SideInput
+from shardmill.storage.columns.types import Record, Schema, Type
+from shardmill.storage.errors import UsageError
+from shardmill.storage.inputs import InputFile, SideInput, some_of
 from shardmill.tasks.formats.dataset import load_dataset
 from shardmill.tasks.inputs.finding import Choice, common_root
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import Query, with_reader
-from shardmill.tasks.readers.base import Constant, Layout, Probe, Probed, Reader, Rows
+from shardmill.tasks.readers.base import Constant, Layout, Probe, Probed, Reader, Reading, Rows
 
 
-def join_choices(name: str, choices: Sequence[Choice]) -> Choice:
-    """Name all sides' files from the folder above them. A name that is taken gets a mark, as in `a.h5#2`."""
-    root = common_root(list({file.root for choice in choices for file in choice.files}))
+def combined_choice(name: str, choices: Sequence[Choice], *, keeps_names: bool) -> Choice:
+    """List the files of all sides, named from the folder above them unless they are to keep their names.
+
+    A name that is taken gets a mark, as in `a.h5#2`.
+    """
+    root = (
+        None if keeps_names else common_root(list({file.root for choice in choices for file in choice.files}))
+    )
     files: list[InputFile] = []
     taken: set[str] = set()
     for number, (reader, found, _) in enumerate(choices):
@@ -38,6 +44,25 @@ def _names(file: InputFile) -> set[str]:
     own = file.via.file
     inner = load_dataset(own).catalog.sources if file.via.reader == "dataset" else _names(own)
     return {file.name, *(outer_name(file, name) for name in inner)}
+
+
+def check_right_side(held: Sequence[InputFile], found: Sequence[InputFile]) -> None:
+    """Refuse to extend a joined dataset if its right side has gained or lost a file."""
+    if others := {file.name for file in held} ^ {file.name for file in found}:
+        raise right_side_changed(sorted(others))
+
+
+def right_side_changed(names: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"the right side of the join has changed ({some_of(names)}), and any row's match may have too: "
+        "use --mode overwrite"
+    )
+
+
+def in_types_of(reading: Reading, schema: Schema) -> Schema:
+    """Return one side's columns with the types that the whole job gives them."""
+    kinds = dict(reading.schema.fields)
+    return Record(tuple((name, kinds.get(name, kind)) for name, kind in schema.fields))
 
 
 def via(file: InputFile) -> SideInput:

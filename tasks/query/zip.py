@@ -7,7 +7,7 @@ constants; the decision lists their splits, so that any split of the first can f
 import bisect
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -18,11 +18,21 @@ from shardmill.storage.columns.types import Record, Schema
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
 from shardmill.storage.dataset.gaps import gaps_within
 from shardmill.storage.errors import InputError, UsageError
-from shardmill.storage.inputs import InputFile, some_of
+from shardmill.storage.inputs import InputFile
+from shardmill.tasks.jobs.query import Zip
 from shardmill.tasks.query.analysis import row_bytes
+from shardmill.tasks.query.overlap import Overlap, columns_of
 from shardmill.tasks.query.reader import raising_faults_of, subset
-from shardmill.tasks.query.sides import CombinedReader, inner, joined_layout, outer_name, renamed, via
-from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading, Rows, Split
+from shardmill.tasks.query.sides import (
+    CombinedReader,
+    in_types_of,
+    inner,
+    joined_layout,
+    outer_name,
+    renamed,
+    via,
+)
+from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import RunQueue
 
 _SPLIT_BYTES = 4 << 20  # Finding a row means reading its split from the start.
@@ -42,6 +52,7 @@ class _Pairs(msgspec.Struct, array_like=True):
     partners: list[_Partner]
     partner_edges: list[int]
     is_declared: bool  # Metadata counted every row, and so has listed every column.
+    overlap: Overlap = Overlap()
 
 
 class _Detail(msgspec.Struct, array_like=True):
@@ -67,7 +78,10 @@ def _edges(counts: Iterable[int], start: int = 0) -> list[int]:
 
 
 class ZipReader(CombinedReader):
-    _kept: tuple[tuple[int, Reading], list[pa.RecordBatch]] | None = None
+    def __init__(self, query: Zip, open_side: Callable[..., Reader], *, reference: bool) -> None:
+        super().__init__(query.sides, open_side, reference=reference)
+        self._suffix = query.suffix
+        self._kept: tuple[tuple[int, Reading], list[pa.RecordBatch]] | None = None
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         if earlier:
@@ -79,9 +93,10 @@ class ZipReader(CombinedReader):
         decisions = [layout.decision for layout in layouts]
         ours, theirs = ([self._counted(probed, decisions) for probed in side] for side in sides)
         starts = _edges(sum(counted.counts) for counted in ours)
+        schema, overlap = self._check(ours, theirs)
         pairs = _Pairs(
             decisions,
-            self._check(ours, theirs),
+            schema,
             {
                 file.name: _edges(counts, start)
                 for (file, _, counts), start in zip(ours, starts, strict=False)
@@ -89,11 +104,24 @@ class ZipReader(CombinedReader):
             [_Partner(file, split) for file, cut, _ in theirs for split in cut.splits],
             _edges(count for counted in theirs for count in counted.counts),
             all(split.rows is not None for counted in ours + theirs for split in counted.cut.splits),
+            overlap,
         )
-        return joined_layout(_SENTENCE, msgspec.msgpack.encode(pairs), layouts)
+        decision = msgspec.msgpack.encode(pairs)
+        if overlap.shared:
+            self._try_first_rows(sides[0], decision)
+        return joined_layout(_SENTENCE, decision, layouts)
+
+    def _try_first_rows(self, files: Sequence[Probed], decision: bytes) -> None:
+        """Compare the shared columns of the first batch, so that most wrong zips fail before any work."""
+        for probed in files:
+            with raising_faults_of(probed.file, named=True):
+                schema, splits = self.cut(probed, decision, _SPLIT_BYTES)
+                reading = Reading(decision, schema, frozenset())
+                if any(any(_batches(self.read(probed.file, split, reading))) for split in splits):
+                    return
 
     def _counted(self, probed: Probed, decisions: list[bytes]) -> _Counted:
-        """Rows that the metadata does not count are read."""
+        """Count the rows of each split, by reading them if the metadata does not tell."""
         reader, decision = self.reader_of(probed.file), decisions[via(probed.file).side]
 
         def count(split: Split) -> int:
@@ -105,8 +133,8 @@ class ZipReader(CombinedReader):
             counts = [count(split) if split.rows is None else split.rows for split in cut.splits]
         return _Counted(probed.file, cut, counts)
 
-    def _check(self, *sides: list[_Counted]) -> Schema:
-        """The schema of the second side."""
+    def _check(self, *sides: list[_Counted]) -> tuple[Schema, Overlap]:
+        """Check the lengths, and return the second side's schema and the columns that both sides have."""
         ours, theirs = (sum(sum(counted.counts) for counted in side) for side in sides)
         if ours != theirs:
             raise UsageError(
@@ -117,9 +145,8 @@ class ZipReader(CombinedReader):
             schema = unify_schemas(schemas[1], self.reader_of(sides[1][0].file).settle)
         except TypeConflict as conflict:
             raise UsageError(f"in the second frame of the zip, {conflict}: convert it with astype") from None
-        if both := {name for schema in set(schemas[0]) for name in schema.names}.intersection(schema.names):
-            raise UsageError(f"both frames of the zip have {some_of(sorted(both))}: rename or delete one")
-        return schema
+        names = {name for own in set(schemas[0]) for name in own.names}
+        return schema, Overlap.between(names, schema.names, self._suffix)
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         if not decision:
@@ -135,7 +162,10 @@ class ZipReader(CombinedReader):
         if via(file).side:
             smallest = subset(schema, ())  # Constants come with rows, so one column is read for them.
             share = row_bytes(smallest) / max(1, row_bytes(schema))
-            return Cut(pairs.schema, [outer(_Detail(s, smallest), s.nbytes * share, 0) for s in splits])
+            return Cut(
+                pairs.overlap.added(pairs.schema),
+                [outer(_Detail(s, smallest), s.nbytes * share, 0) for s in splits],
+            )
         edges, partner_bytes = pairs.own_edges[file.name], row_bytes(pairs.schema)
         if all(split.rows is not None for split in splits):  # Then it can be cut anywhere.
             splits = cut_at(max(1, size // (1 + partner_bytes // max(1, row_bytes(schema))))).splits
@@ -147,21 +177,29 @@ class ZipReader(CombinedReader):
             paired.append(
                 outer(_Detail(split, schema, start, stop), split.nbytes + partner_bytes * rows, known)
             )
-        return Cut(Record(schema.fields + pairs.schema.fields), paired)
+        return Cut(Record(schema.fields + pairs.overlap.added(pairs.schema).fields), paired)
 
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
         pairs, detail = _decode(reading.decision), msgspec.msgpack.decode(split.detail, type=_Detail)
         side, wanted = via(file).side, reading.columns
+        names = None if wanted is None else wanted.union(pairs.overlap.shared)
         own = _reading_for(
-            pairs.decisions[side], _in_types_of(reading, detail.schema), frozenset() if side else wanted
+            pairs.decisions[side], in_types_of(reading, detail.schema), frozenset() if side else names
         )
         items = renamed(file, self.reader_of(file).read(via(file).file, detail.inner, own))
         if side:
             return (item for item in items if isinstance(item, Constant))
-        if wanted is not None and wanted.isdisjoint(pairs.schema.names):
+        names = None if wanted is None else frozenset(pairs.overlap.needed(pairs.schema, wanted))
+        if names == frozenset():
             return items
-        theirs = _reading_for(pairs.decisions[1], _in_types_of(reading, pairs.schema), wanted)
-        return _beside(items, self._partners(pairs, theirs, detail.start, detail.stop))
+        kinds = dict(in_types_of(reading, pairs.overlap.added(pairs.schema)).fields)
+        fields = (
+            (old, kinds.get(pairs.overlap.renamed.get(old, old), kind)) for old, kind in pairs.schema.fields
+        )
+        theirs = _reading_for(pairs.decisions[1], Record(tuple(fields)), names)
+        return _beside(
+            items, self._partners(pairs, theirs, detail.start, detail.stop), pairs.overlap, file.name
+        )
 
     def _partners(self, pairs: _Pairs, reading: Reading, start: int, stop: int) -> Iterator[pa.RecordBatch]:
         edges = pairs.partner_edges
@@ -194,11 +232,6 @@ def _batches(items: Iterable[Rows | Constant]) -> Iterator[pa.RecordBatch]:
     return (item.batch for item in items if isinstance(item, Rows) and len(item.batch))
 
 
-def _in_types_of(reading: Reading, schema: Schema) -> Schema:
-    kinds = dict(reading.schema.fields)
-    return Record(tuple((name, kinds.get(name, kind)) for name, kind in schema.fields))
-
-
 def _reading_for(decision: bytes, schema: Schema, columns: frozenset[str] | None) -> Reading:
     if columns is None:
         return Reading(decision, schema)
@@ -207,7 +240,7 @@ def _reading_for(decision: bytes, schema: Schema, columns: frozenset[str] | None
 
 
 def _beside(
-    items: Iterable[Rows | Constant], partners: Iterator[pa.RecordBatch]
+    items: Iterable[Rows | Constant], partners: Iterator[pa.RecordBatch], overlap: Overlap, file: str
 ) -> Iterator[Rows | Constant]:
     theirs = None
     for item in items:
@@ -219,10 +252,9 @@ def _beside(
             if (theirs := theirs or next(partners, None)) is None:
                 raise InputError("it has more rows than were counted: run again")
             count = min(len(ours), len(theirs))
-            names = [*ours.schema.names, *theirs.schema.names]
-            columns = dict(zip(names, [*ours[:count].columns, *theirs[:count].columns], strict=True))
-            if len(columns) < len(names):
-                raise InputError("it has a column that the other frame of the zip has too: rename one")
+            left, right = columns_of(ours[:count]), columns_of(theirs[:count])
+            overlap.check(left, right, file)
+            columns = overlap.combine(left, right)
             row = len(item.batch) - len(ours)
             yield Rows(batch_of(columns, count), runs.take(count), gaps_within(item.gaps, row, row + count))
             ours, theirs = ours[count:], theirs[count:]

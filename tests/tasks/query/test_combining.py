@@ -112,12 +112,23 @@ def test_zip_keeps_a_column_that_first_appears_late_in_a_file(tmp_path, out):
     assert convert_frame(frame, out)["late"].tolist() == [None, 7]
 
 
-def test_zip_refuses_unequal_lengths_and_shared_names(tmp_path, out):
+def test_zip_refuses_unequal_lengths(tmp_path, out):
     first, second = two_frames(tmp_path, [3, 2], [4])
     with pytest.raises(sm.UsageError, match="the first has 5 rows and the second 4"):
         convert_frame(first.zip(second), out)
-    with pytest.raises(sm.UsageError, match="both frames of the zip have n, x"):
-        convert_frame(first.zip(first), out)
+
+
+def test_zip_keeps_a_shared_column_once_if_it_is_equal_and_twice_with_a_suffix(tmp_path, out):
+    first = sm.read(write_numbered(tmp_path / "in", [2, 1]))
+    (tmp_path / "same.csv").write_text("n,label\n0.0,a\n1,b\n2,c\n")
+    (tmp_path / "other.csv").write_text("n,label\n0,a\n1,b\n7,c\n")
+    same, other = sm.read(tmp_path / "same.csv"), sm.read(tmp_path / "other.csv")
+    assert convert_frame(first.zip(same), out).columns == ["n", "x", "label", "_source"]
+    assert verify(out) == []
+    assert first.zip(first).columns == ["n", "x"]
+    with pytest.raises(sm.UsageError, match=r"'n', and a row of in/f1.h5 has 2 where its partner has 7"):
+        convert_frame(first.zip(other)[["label"]], tmp_path / "wrong")
+    assert rows_of(first.zip(other, suffix="_csv")[["n_csv"]], "n_csv") == [0, 1, 7]
 
 
 def test_zip_never_skips_a_file_and_resumes_once_it_is_mended(tmp_path, out):

@@ -1,0 +1,231 @@
+"""Give each row of a frame the columns of the rows that have its key in another.
+
+The left side streams through in its own order, and keeps its sources. The right side is read into a
+`Lookup` while the job is planned. Its files add no rows of their own, only their constants.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from shardmill.storage.columns.types import Record, Schema, Type
+from shardmill.storage.errors import InputError, UsageError
+from shardmill.storage.inputs import InputFile, some_of
+from shardmill.tasks.jobs.query import Join
+from shardmill.tasks.query.analysis import row_bytes
+from shardmill.tasks.query.keys import Keys, shown
+from shardmill.tasks.query.matching import Matcher
+from shardmill.tasks.query.overlap import Overlap
+from shardmill.tasks.query.reader import has_rows, raising_faults_of, subset
+from shardmill.tasks.query.right_side import SPLIT_BYTES, RightSide, check_keys, open_right_side
+from shardmill.tasks.query.sides import (
+    CombinedReader,
+    in_types_of,
+    inner,
+    outer_name,
+    renamed,
+    right_side_changed,
+    via,
+)
+from shardmill.tasks.query.workspace import Workspace
+from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
+
+_NOTE = "Join: "
+
+
+class _Decision(msgspec.Struct, array_like=True, frozen=True):
+    left: bytes
+    right: bytes
+    files: list[InputFile]  # Of the right side.
+    overlap: Overlap = Overlap()
+
+
+class _Detail(msgspec.Struct, array_like=True):
+    inner: Split
+    schema: Record
+
+
+@functools.lru_cache(maxsize=4)
+def _decode(decision: bytes) -> _Decision:
+    return msgspec.msgpack.decode(decision, type=_Decision)
+
+
+class JoinReader(CombinedReader):
+    def __init__(
+        self, join: Join, open_side: Callable[..., Reader], workspace: Workspace, *, reference: bool
+    ) -> None:
+        super().__init__(join.sides, open_side, reference=reference)
+        self._join, self._workspace = join, workspace
+        self._opened: RightSide | None = None
+
+    def settle(self, types: frozenset[Type]) -> Type | None:
+        """Ask the left side alone, since the right one's types are settled before any row is joined."""
+        return self._readers[0].settle(types) if 0 in self._readers else None
+
+    def _right_side(self, decision: _Decision) -> RightSide:
+        if not self._opened:
+            reader, folder = self.reader_of(decision.files[0]), self._workspace.folder
+            self._opened = open_right_side(self._join, reader, decision.files, decision.right, folder)
+        return self._opened
+
+    def _matcher(self, decision: _Decision) -> Matcher:
+        lookup, summary = self._right_side(decision)
+        return Matcher(self._join, lookup, summary.schema, decision.overlap)
+
+    def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
+        left, right = self.by_side(files)
+        if earlier:
+            if right:
+                raise right_side_changed([probed.file.name for probed in right])
+            decision = _decode(earlier.decision)
+            notes = tuple(note for note in earlier.notes if note.startswith(_NOTE))
+            others = tuple(note for note in earlier.notes if note not in notes)
+            layout = self.arrange_side(left, replace(earlier, decision=decision.left, notes=others))
+            decision = replace(decision, left=layout.decision)
+            return replace(layout, decision=msgspec.msgpack.encode(decision), notes=layout.notes + notes)
+        if not left or not right or len(right) < via(right[0].file).peers:
+            return Layout("No row can be joined.")  # A file has failed, and rows would lose their matches.
+        layout, theirs = self.arrange_side(left, None), self.arrange_side(right, None)
+        decision = self._checked(
+            _Decision(layout.decision, theirs.decision, [each.file for each in right]), left
+        )
+        keys = ", ".join(ours if ours == other else f"{ours} = {other}" for ours, other in self._join.on)
+        told = (f"{self._join.how} join with {_label(decision)} on {keys}.", *theirs.notes)
+        fills = {decision.overlap.renamed.get(name, name): fill for name, fill in theirs.fills.items()}
+        return Layout(
+            layout.sentence,
+            msgspec.msgpack.encode(decision),
+            (*layout.roles, *(role for role in theirs.roles if role.role != "column")),
+            (*layout.notes, *(_NOTE + note for note in told)),
+            (fills if self._join.adds_columns else {}) | layout.fills,
+        )
+
+    def _checked(self, decision: _Decision, left: Sequence[Probed]) -> _Decision:
+        """Check the keys of both sides, and return the decision with the columns that they share."""
+        theirs, cuts = self._matcher(decision).payload, []
+        for probed in left:
+            try:
+                cuts.append(
+                    (probed.file, self.reader_of(probed.file).cut(inner(probed), decision.left, SPLIT_BYTES))
+                )
+            except InputError:
+                continue  # The plan reports it.
+        filled = [(file, cut) for file, cut in cuts if has_rows(cut)]
+        schemas = list(dict.fromkeys(cut.schema for _, cut in filled or cuts))
+        if filled:
+            check_keys(self._join.left_keys, schemas, "left")
+        ours = {name for schema in schemas for name in schema.names}
+        decision = replace(decision, overlap=Overlap.between(ours, theirs.names, self._join.suffix))
+        self._try_rows(decision, filled)
+        return decision
+
+    def _try_rows(self, decision: _Decision, cuts: Sequence[tuple[InputFile, Cut]]) -> None:
+        """Read the left side's keys up to their first match, which is usually in the first batch."""
+        matcher = self._matcher(decision)
+        example, has_rows, is_complete = "no key at all", False, True
+        for file, (schema, splits) in cuts:
+            reading = self._left_reading(decision, schema, frozenset())
+            items = (
+                item for split in splits for item in self.reader_of(file).read(via(file).file, split, reading)
+            )
+            try:
+                with raising_faults_of(file):
+                    for item in (item for item in items if isinstance(item, Rows) and len(item.batch)):
+                        keys, matches = matcher.find(item.batch)
+                        if matches.counts.any() or not self._join.adds_columns:
+                            next(matcher.joined(item, matches, frozenset(), file.name), None)
+                            return
+                        if not (absent := Keys.of(keys).absent).all() and not has_rows:
+                            example = shown(keys, int(absent.argmin()))
+                        has_rows = True
+            except InputError:
+                is_complete = False  # The job reports it.
+        if has_rows and is_complete:
+            raise UsageError(
+                f"no row has a match in {_label(decision)}: for {' and '.join(self._join.left_keys)}, "
+                f"the left side has {example} and the right {matcher.lookup.some_key()}; "
+                "make them agree, with astype, strip or extract, say"
+            )
+
+    def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
+        if not decision:
+            raise InputError("its rows cannot be joined while another file of the join fails")
+        decided, file, join = _decode(decision), probed.file, self._join
+        if via(file).side:
+            return self._cut_right(probed, decided)
+        added = self._matcher(decided).added
+        cut_at = functools.partial(self.reader_of(file).cut, inner(probed), decided.left)
+        schema, splits = cut_at(size)
+        growth = 1 + row_bytes(added) // max(1, row_bytes(schema))
+        if growth > 1:
+            splits = cut_at(max(1, size // growth)).splits
+        if late := set(schema.names).intersection(added.names):
+            raise InputError(f"it has a column {min(late)!r}, as the right side has: use --mode overwrite")
+        keeps_rows = join.how == "left" and not join.many
+        joined = [
+            Split(
+                [outer_name(file, source) for source in split.sources],
+                split.nbytes * growth,
+                split.rows if keeps_rows or split.rows == 0 else None,
+                split.start if keeps_rows else None,
+                msgspec.msgpack.encode(_Detail(split, schema)),
+            )
+            for split in splits
+        ]
+        return Cut(Record(schema.fields + added.fields), joined)
+
+    def _cut_right(self, probed: Probed, decision: _Decision) -> Cut:
+        """Cut a file of the right side into splits of no rows, which give its constants."""
+        file = probed.file
+        schema, splits = self.reader_of(file).cut(inner(probed), decision.right, SPLIT_BYTES)
+        smallest = subset(schema, ())  # Constants come with rows, so one column is read for them.
+        is_read = file.name in self._right_side(decision).summary.has_constants
+        return Cut(
+            Record(()),
+            [
+                Split(
+                    [outer_name(file, source) for source in split.sources],
+                    is_read * split.nbytes * row_bytes(smallest) // max(1, row_bytes(schema)),
+                    rows=0,
+                    detail=msgspec.msgpack.encode(_Detail(split, smallest)) if is_read else b"",
+                )
+                for split in splits
+            ],
+        )
+
+    def _left_reading(self, decision: _Decision, schema: Schema, wanted: frozenset[str] | None) -> Reading:
+        if wanted is None:
+            return Reading(decision.left, schema)
+        added = self._matcher(decision).added.names
+        names = wanted.difference(added).union(self._join.left_keys, decision.overlap.shared)
+        schema = subset(schema, names)
+        return Reading(decision.left, schema, names.union(schema.names))
+
+    def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
+        if not split.detail:
+            return
+        decision, detail = _decode(reading.decision), msgspec.msgpack.decode(split.detail, type=_Detail)
+        if via(file).side:
+            own = Reading(decision.right, detail.schema, frozenset(detail.schema.names))
+        else:
+            own = self._left_reading(decision, in_types_of(reading, detail.schema), reading.columns)
+        for item in renamed(file, self.reader_of(file).read(via(file).file, detail.inner, own)):
+            if isinstance(item, Constant):
+                yield item
+            elif via(file).side:
+                continue
+            elif not len(item.batch):
+                yield item
+            else:
+                matcher = self._matcher(decision)
+                _, matches = matcher.find(item.batch)
+                unmatched = len(item.batch) - int(np.count_nonzero(matches.counts))
+                self._workspace.tally[f"found no match in {_label(decision)}"] += unmatched
+                yield from matcher.joined(item, matches, reading.columns, file.name)
+
+
+def _label(decision: _Decision) -> str:
+    return some_of([file.name for file in decision.files], 1)

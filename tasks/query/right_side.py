@@ -1,0 +1,144 @@
+"""Read the right side of a join into a `Lookup`, once for a job, and open that in any of its processes."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage import records
+from shardmill.storage.columns.conform import conform_batch, schema_of
+from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Schema, arrow_schema
+from shardmill.storage.columns.unify import TypeConflict, unify_schemas
+from shardmill.storage.errors import UsageError
+from shardmill.storage.inputs import InputFile, some_of
+from shardmill.storage.stores import Store, open_store
+from shardmill.tasks.jobs.query import Join
+from shardmill.tasks.query.expression import suggest
+from shardmill.tasks.query.keys import family
+from shardmill.tasks.query.lookup import Lookup, RepeatedKey, store_index, store_rows
+from shardmill.tasks.query.reader import has_rows, probe_whole, raising_faults_of
+from shardmill.tasks.query.sides import via
+from shardmill.tasks.readers.base import Constant, Cut, Reader, Reading
+
+SPLIT_BYTES = 64 << 20
+_MOST_OPEN = 16
+
+_open: dict[tuple[str | None, str], "RightSide"] = {}
+
+
+class Summary(msgspec.Struct, frozen=True):
+    """What reading showed. It is stored last, and so tells that the lookup is complete."""
+
+    schema: Record
+    seed: int
+    has_constants: list[str]  # Names of files.
+
+
+class RightSide(NamedTuple):
+    lookup: Lookup
+    summary: Summary
+
+
+class _Widened(Exception):
+    """Some rows need a wider schema, so those stored so far are of no use."""
+
+
+def open_right_side(
+    join: Join, reader: Reader, files: Sequence[InputFile], decision: bytes, folder: str | None
+) -> RightSide:
+    """Open the lookup in a job's `folder`, making it if need be. With no folder, it is this process's own."""
+    name = records.digest(join, files, decision, reader.reference)
+    if (folder, name) not in _open:
+        if len(_open) == _MOST_OPEN:
+            del _open[next(iter(_open))]
+        with tempfile.TemporaryDirectory(prefix="shardmill-") as private:  # A mapping outlives its file.
+            store = open_store(os.path.join(folder or private, name))
+            if not (summary := records.find(store, "summary", Summary)):
+                summary = _Builder(join, reader, files, decision).store(store)
+                records.save(store, "summary", summary)
+            _open[folder, name] = RightSide(Lookup(store, join.right_keys, summary.seed), summary)
+    return _open[folder, name]
+
+
+def check_keys(names: Sequence[str], schemas: Sequence[Schema], side: str) -> None:
+    """Raise `UsageError` unless each name is a column of single values in some of these schemas."""
+    known = {name: kind for schema in schemas for name, kind in schema.fields}
+    for name in names:
+        if name not in known:
+            hint = "make it one, as in df['key'] = df.file_name() or df.group_name(), or use --attach"
+            raise UsageError(
+                f"the {side} side of the join has no column {name!r}: "
+                f"{(name != SOURCE_COLUMN and suggest(name, known)) or hint} "
+                f"(its columns are {some_of(known, 20)})"
+            )
+        if not family(known[name]):
+            raise UsageError(
+                f"the key {name!r} on the {side} side of the join is {known[name]}, not a single value: "
+                "index it, or take one of its fields"
+            )
+
+
+class _Builder:
+    def __init__(self, join: Join, reader: Reader, files: Sequence[InputFile], decision: bytes) -> None:
+        self._join, self._reader, self._decision = join, reader, decision
+        self._files = files
+        self._has_constants: dict[str, None] = {}
+
+    @functools.cached_property
+    def _cuts(self) -> list[tuple[InputFile, Cut]]:
+        cuts = []
+        for file in self._files:
+            with raising_faults_of(file, named=True):
+                probed = probe_whole(self._reader, via(file).file)
+                cuts.append((file, self._reader.cut(probed, self._decision, SPLIT_BYTES)))
+        return cuts
+
+    def store(self, store: Store) -> Summary:
+        keys, cuts = self._join.right_keys, [cut for _, cut in self._cuts]
+        schema = self._unified([cut.schema for cut in [*filter(has_rows, cuts)] or cuts])
+        check_keys(keys, [schema], "right")
+        if not self._join.adds_columns:
+            schema = Record(tuple(field for field in schema.fields if field[0] in keys))
+        while True:
+            try:
+                store_rows(store, arrow_schema(schema), self._batches(schema))
+                break
+            except _Widened as widened:
+                (schema,) = widened.args
+        check_keys(keys, [schema], "right")
+        try:
+            seed = store_index(store, keys, is_unique=self._join.adds_columns and not self._join.many)
+        except RepeatedKey as key:
+            raise UsageError(
+                f"{' and '.join(keys)} {key} is in several rows of {some_of([f.name for f in self._files])}: "
+                "pass many=True to get a row for each, or join on more columns"
+            ) from None
+        return Summary(schema, seed, list(self._has_constants))
+
+    def _unified(self, schemas: list[Schema]) -> Schema:
+        try:
+            return unify_schemas(schemas, self._reader.settle)
+        except TypeConflict as conflict:
+            raise UsageError(f"on the right side of the join, {conflict}: convert it with astype") from None
+
+    def _batches(self, schema: Schema) -> Iterator[pa.RecordBatch]:
+        """Yield every row in this schema. After a misfit, read on to find all that must widen."""
+        columns = None if self._join.adds_columns else frozenset(schema.names)
+        reading, wider = Reading(self._decision, schema, columns), schema
+        for file, cut in self._cuts:
+            with raising_faults_of(file, named=True):
+                for split in cut.splits:
+                    for item in self._reader.read(via(file).file, split, reading):
+                        if isinstance(item, Constant):
+                            self._has_constants[file.name] = None
+                        elif len(batch := item.batch):
+                            if columns:
+                                batch = batch.select([name for name in batch.schema.names if name in columns])
+                            if (wider := self._unified([wider, schema_of(batch)])) == schema:
+                                yield conform_batch(batch, schema)
+        if wider != schema:
+            raise _Widened(wider)

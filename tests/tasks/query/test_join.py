@@ -1,0 +1,180 @@
+"""`join`: against DuckDB, with every kind of key, and through appends and mistakes."""
+
+import datetime
+import os
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shardmill as sm
+from shardmill.tasks.query import keys, lookup
+from support import verify, write_h5, write_numbered
+from support.frames import as_lists, convert_frame, rows_of, stored_rows
+
+
+def write_table(folder, table, files=1):
+    folder.mkdir()
+    edges = np.linspace(0, len(table), files + 1).astype(int)
+    for number in range(files):
+        part = table[edges[number] : edges[number + 1]]
+        pq.write_table(part, folder / f"{number}.parquet", row_group_size=7)
+    return sm.read(folder)
+
+
+def table_frame(tmp_path, name, **columns):
+    return write_table(tmp_path / name, pa.table(columns))
+
+
+def random_keys(random, count):
+    return {
+        "k": pa.array(random.integers(-3, 4, count), mask=random.random(count) < 0.1),
+        "t": pa.array(random.choice(["", "a", "é", "a\0b"], count).tolist(), mask=random.random(count) < 0.1),
+    }
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_join_equals_duckdbs(tmp_path, out, monkeypatch, seed):
+    random, how = np.random.default_rng(seed), ["left", "inner", "semi", "anti"][seed % 4]
+    for name, value in {"_BLOCK_BYTES": 1, "_PARTITION_ROWS": 9, "_RESIDENT_BYTES": 0}.items():
+        monkeypatch.setattr(lookup, name, value if seed % 3 else getattr(lookup, name))
+    monkeypatch.setattr("shardmill.tasks.query.matching.FRAME_BATCH_BYTES", int(random.choice([900, 10**6])))
+    left = pa.table({"n": np.arange(60), **random_keys(random, 60)})
+    ragged = [None if size == 3 else [size] * size for size in random.integers(4, size=30).tolist()]
+    right = pa.table({"m": np.arange(30), **random_keys(random, 30), "ragged": ragged})
+    on = [["k"], ["t"], ["k", "t"]][seed // 4]
+    frame = write_table(tmp_path / "left", left, 3).join(
+        write_table(tmp_path / "right", right, 2), on, how, many=True, suffix="_r"
+    )
+    dataset = convert_frame(frame, out, shard_size=int(random.integers(400, 4000)))
+    names = ["n", "m", "ragged"] if how in ("left", "inner") else ["n"]
+    query = f"from l {how} join r using ({', '.join(on)}) select {', '.join(names)} order by all"
+    expected = duckdb.connect().register("l", left).register("r", right).sql(query).fetchall()
+    assert list(zip(*(as_lists(stored_rows(dataset, name)) for name in names), strict=True)) == expected
+    assert dataset["_source"].tolist() == [f"{row[0] // 20}.parquet" for row in expected]
+    assert rows_of(frame[["n"]], "n") == [row[0] for row in expected]
+    assert verify(out) == []
+
+
+NOON = datetime.datetime(2020, 1, 1, 12)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [
+        (pa.array([3, 2**53 + 1, 0, -2]), pa.array([2.0**53, 3.0, -0.0, -2.0, 0.5]), [1, None, 2, 3]),
+        (pa.array([-1, 5], pa.int8()), pa.array([2**64 - 1, 5], pa.uint64()), [None, 1]),
+        (pa.array([0.1, 0.5, np.nan], pa.float32()), pa.array([0.1, 0.5, np.nan]), [None, 1, 2]),
+        (pa.array(["b", None, "B"]).dictionary_encode(), pa.array([None, b"b"]), [1, None, None]),
+        (
+            pa.array([NOON, NOON.replace(microsecond=1)], pa.timestamp("ns")),
+            pa.array([NOON], pa.timestamp("ms")),
+            [0, None],
+        ),
+        (pa.array([NOON, NOON.replace(hour=0)]), pa.array([NOON.date()]), [None, 0]),
+    ],
+)
+def test_keys_compare_exactly_whatever_their_types(tmp_path, ours, theirs, expected):
+    right = table_frame(tmp_path, "right", other=theirs, m=np.arange(len(theirs)))
+    frame = table_frame(tmp_path, "left", key=ours).join(right, {"key": "other"})
+    assert frame.columns == ["key", "m"]
+    assert as_lists(rows_of(frame, "m")) == expected
+
+
+def test_keys_with_one_hash_are_told_apart(tmp_path, monkeypatch):
+    real = keys.Keys.hashes
+    monkeypatch.setattr(
+        keys.Keys, "hashes", lambda self, seed: self.words[0] % 8 if seed else real(self, 0) * 0
+    )
+    right = table_frame(tmp_path, "right", k=[1, 2], m=[10, 20])
+    assert as_lists(rows_of(table_frame(tmp_path, "left", k=[2, 9, 1]).join(right, "k"), "m")) == [
+        20,
+        None,
+        10,
+    ]
+
+
+def test_arrays_and_constants_of_the_right_side_are_kept(tmp_path, out):
+    waves = (np.arange(12) * 1j).reshape(3, 2, 2)
+    right = sm.read(write_h5(tmp_path / "f0.h5", {"n": [2, 0, 9], "wave": waves, "rate": 5}))
+    dataset = convert_frame(sm.read(write_numbered(tmp_path / "in", [2, 1])).join(right, "n"), out)
+    assert as_lists(stored_rows(dataset, "wave")) == [waves[1].tolist(), None, waves[0].tolist()]
+    assert dataset["_source"].tolist() == ["f0.h5", "f0.h5", "f1.h5"]
+    assert (dataset.constants("f1.h5"), dataset.constants("f0.h5#2")) == ({"@index": 1}, {"rate": 5})
+    assert verify(out) == []
+
+
+def test_a_right_side_whose_types_widen_late_is_read_again(tmp_path):
+    lines = [f"{n},{n}" for n in range(300_000)]
+    (tmp_path / "labels.csv").write_text("\n".join(["n,label", *lines[:200_000], "-1,x", *lines[200_000:]]))
+    frame = table_frame(tmp_path, "left", n=[7, -1]).join(sm.read(tmp_path / "labels.csv"), "n")
+    assert rows_of(frame, "label") == ["7", "x"]
+
+
+def test_the_names_of_files_and_groups_are_keys(tmp_path):
+    (tmp_path / "in/sub").mkdir(parents=True)
+    write_h5(tmp_path / "in/sub/a.b.h5", {"data/one": [1, 2], "data/two.x": [3, 4]})
+    frame = sm.read(
+        tmp_path / "in", groups="data/*", rows="whole", set={"stem": "file_name(extension=False)"}
+    )
+    (row, other) = frame.assign(file=frame.file_name(), group=frame.group_name())
+    assert [row["file"], row["stem"], row["group"], other["group"]] == ["a.b.h5", "a.b", "one", "two.x"]
+    plain = table_frame(tmp_path, "plain", n=[1])
+    assert rows_of(plain.assign(group=plain.group_name()), "group") == [None]
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"n": [0, 1, 1]}, {}, r"n 1 is in several rows of 0.parquet: pass many=True"),
+        ({"n": [8, 9]}, {}, r"no row has a match in 0.parquet: for n, the left side has 0 and the right 8"),
+        ({"n": ["0"]}, {}, r"'n' is int64 on the left side of the join, as in 0, and string on the right"),
+        ({"number": [0]}, {"on": {"n": "numbr"}}, r"right side .* no column 'numbr': did you mean 'number'"),
+        ({"trace": [0]}, {"on": "trace"}, r"left side .* no column 'trace': .*group_name"),
+        ({"x": [0]}, {"on": "x"}, r"'x' on the left side of the join is float32\[8\], not a single value"),
+        ({"n": [0], "x": [5]}, {}, r"both frames have the column 'x'.*suffix="),
+        ({"n": [0], "x": [5], "x2": [5]}, {"suffix": "2"}, r"already is a column 'x2'"),
+        ({"n": [0]}, {"how": "outer"}, r"no 'outer' join"),
+        ({"n": [0]}, {"on": sm.col("n")}, r"does not name columns"),
+    ],
+)
+def test_a_mistake_is_named_before_any_shard_runs(tmp_path, out, columns, options, message):
+    left, performed = sm.read(write_numbered(tmp_path / "in", [2, 2])), []
+    with pytest.raises(sm.UsageError, match=message):
+        convert_frame(
+            left.join(table_frame(tmp_path, "right", **columns), **{"on": "n"} | options), out, performed
+        )
+    assert "convert" not in [unit.kind for unit in performed]
+
+
+def test_the_left_side_may_grow_and_shrink_but_the_right_may_not_change(tmp_path, out):
+    inputs = write_numbered(tmp_path / "in", [2, 2, 2])
+    right = write_table(tmp_path / "right", pa.table({"n": [7, 1, 4, 2], "m": [70, 10, 40, 20]}), 2)
+    frame = sm.read(inputs).join(right, "n", "inner")
+    assert convert_frame(frame, out)["m"].tolist() == [10, 20, 40]
+    write_h5(inputs / "f3.h5", {"n": [7, 8], "x": np.ones((2, 8), "f4")})
+    assert convert_frame(frame, out, mode="append")["m"].tolist() == [10, 20, 40, 70]
+    (inputs / "f1.h5").unlink()
+    assert convert_frame(frame, out, mode="sync")["m"].tolist() == [10, 40, 70]
+    assert verify(out) == []
+
+    pq.write_table(pa.table({"n": [0], "m": [0]}), tmp_path / "right/1.parquet")
+    assert any("1.parquet" in problem for problem in verify(out))
+    for change in (lambda _: None, os.unlink):
+        change(tmp_path / "right/1.parquet")
+        with pytest.raises(sm.UsageError, match=r"right side of the join has changed \(1.parquet\)"):
+            convert_frame(frame, out, mode="sync")
+
+
+def test_a_bad_file_may_be_skipped_on_the_left_but_not_on_the_right(tmp_path, out):
+    inputs = write_numbered(tmp_path / "in", [2, 2])
+    frame = sm.read(inputs).join(
+        write_table(tmp_path / "right", pa.table({"n": [0, 3], "m": [5, 6]}), 2), "n"
+    )
+    (inputs / "f0.h5").write_bytes(b"damaged")
+    assert as_lists(stored_rows(convert_frame(frame, out, on_error="skip"), "m")) == [None, 6]
+    (tmp_path / "right/0.parquet").write_bytes(b"damaged")
+    with pytest.raises(sm.JobError, match="cannot be joined"):
+        convert_frame(frame, tmp_path / "other", on_error="skip")
