@@ -63,6 +63,10 @@ class RangeIgnoredError(TransientError):
     """The server answered a request for a range with other bytes."""
 
 
+class DroppedError(TransientError):
+    """The server closed the connection under a request that obstore does not repeat by itself."""
+
+
 class UnexplainedError(StorageError):
     """The server refused a request and gave no reason, as it does for any HEAD request."""
 
@@ -206,7 +210,8 @@ def _explain(url: str, kind: str, text: str, is_creating: bool) -> Exception:
     if re.search(r"non-partial response|Requested \d+\.\.\d+, got", text):
         return RangeIgnoredError(f"{bucket} ignored a request for a range of {url}: try again")
     if not answer:
-        return TransientError(f"the connection to {bucket} failed: check the network and the endpoint")
+        failure = DroppedError if "kind: Interrupted" in text else TransientError
+        return failure(f"the connection to {bucket} failed: check the network and the endpoint")
     if _BUSY.search(code) or status in (None, 408, 409, 429) or (status and status >= 500 and status != 501):
         return TransientError(f"{bucket} is failing or busy ({answer}): try again later")
     refusal = StorageError if code else UnexplainedError

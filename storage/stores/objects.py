@@ -4,25 +4,25 @@ import contextlib
 import errno
 import functools
 import os
-import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardmill.storage.errors import ShardmillError, StorageError, TransientError, UsageError
 from shardmill.storage.stores.base import Blob, Entry, R, Store, T, Writable
 from shardmill.storage.stores.clients import (
+    DroppedError,
     RangeIgnoredError,
     UnexplainedError,
     connect,
     explained,
     open_writer,
 )
-from shardmill.storage.stores.ranges import BLOCK_BYTES, RemoteBlob, concurrently
+from shardmill.storage.stores.ranges import BLOCK_BYTES, RemoteBlob, concurrently, spooled
 
 _UPLOAD_BYTES = 8 << 20  # An object may have 10,000 of these.
 _UPLOADS_AT_ONCE = 4
 _LARGEST_COPY = 5 << 30  # S3 copies no more than this in one request.
+_RESENDS = 4
 
 
 class _Head(NamedTuple):
@@ -62,6 +62,18 @@ class ObjectStore(Store):
         with explained(f"{self._bucket}/{path}", is_creating=is_creating):
             yield client, path
 
+    def _send(self, key: str, request: Callable[[Any, str], object], *, is_creating: bool = False) -> None:
+        """Make a request that is safe to repeat, and repeat it if its connection is dropped.
+
+        MinIO drops a connection once it has refused a conditional write, which the next request finds out.
+        """
+        for _ in range(_RESENDS):
+            with contextlib.suppress(DroppedError), self._request(key, is_creating=is_creating) as target:
+                request(*target)
+                return
+        with self._request(key, is_creating=is_creating) as target:
+            request(*target)
+
     @contextlib.contextmanager
     def _reading(self, key: str) -> Iterator[tuple[Any, str]]:
         """As `_request`, but a denial counts as absence where a listing shows that there is no such file.
@@ -100,26 +112,8 @@ class ObjectStore(Store):
         except EOFError:  # An empty object has no range.
             found, head = {"size": 0, "e_tag": None}, memoryview(b"")
         except RangeIgnoredError:
-            return self._download(key)
+            return spooled(self._stream(key))
         return RemoteBlob(found["size"], head, functools.partial(self._fetch, key, found["e_tag"]))
-
-    def _download(self, key: str) -> Blob:
-        """Copy an object to a nameless temporary file, for a server that will only send the whole of it."""
-        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-
-        def fetch(start: int, stop: int) -> memoryview:
-            return memoryview(os.pread(file.fileno(), stop - start, start))
-
-        weakref.finalize(fetch, file.close)
-        for block in self._stream(key):
-            try:
-                while block:
-                    block = block[file.write(block) :]
-            except OSError as error:  # No fault of the object.
-                raise StorageError(
-                    f"cannot copy {key} to {tempfile.gettempdir()} ({error}): set TMPDIR"
-                ) from None
-        return RemoteBlob(file.tell(), memoryview(b""), fetch)
 
     def _stream(self, key: str) -> Iterator[memoryview]:
         with self._reading(key) as (client, path):
@@ -223,8 +217,11 @@ class ObjectStore(Store):
 
     def _put_if_absent(self, key: str, data: bytes) -> bool:
         try:
-            with self._request(key, is_creating=True) as (client, path):
-                client.put(path, data, mode="create", use_multipart=False)
+            self._send(
+                key,
+                lambda client, path: client.put(path, data, mode="create", use_multipart=False),
+                is_creating=True,
+            )
         except FileExistsError:
             return False
         except NotImplementedError:
@@ -272,8 +269,7 @@ class ObjectStore(Store):
     def delete(self, keys: Iterable[str]) -> None:
         if paths := [self._prefix + key for key in keys]:
             try:
-                with self._request("") as (client, _):
-                    client.delete(paths)
+                self._send("", lambda client, _: client.delete(paths))
             except FileNotFoundError:  # Google and Azure stop at a missing key, which S3 passes over.
                 concurrently(self._delete_one, [path.removeprefix(self._prefix) for path in paths])
             except PermissionError as error:

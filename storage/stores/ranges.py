@@ -5,11 +5,15 @@ from __future__ import annotations
 import bisect
 import io
 import itertools
+import os
+import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
+from shardmill.storage.errors import StorageError
 from shardmill.storage.stores.base import Blob, R, T
 
 if TYPE_CHECKING:
@@ -187,6 +191,23 @@ class RemoteBlob(Blob):
 
     def close(self) -> None:
         self._cache = _BlockCache()
+
+
+def spooled(blocks: Iterable[memoryview]) -> Blob:
+    """Copy a download to a nameless temporary file, for a server that will only send the whole of it."""
+    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+
+    def fetch(start: int, stop: int) -> memoryview:
+        return memoryview(os.pread(file.fileno(), stop - start, start))
+
+    weakref.finalize(fetch, file.close)
+    for block in blocks:
+        try:
+            while block:
+                block = block[file.write(block) :]
+        except OSError as error:  # No fault of the file that is being read.
+            raise StorageError(f"cannot download to {tempfile.gettempdir()} ({error}): set TMPDIR") from None
+    return RemoteBlob(file.tell(), memoryview(b""), fetch)
 
 
 class _Stream(io.BufferedIOBase):
