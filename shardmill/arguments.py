@@ -10,7 +10,9 @@ import msgspec
 from shardmill.options import OPTIONS, STEPS
 from shardmill.storage.errors import UsageError
 from shardmill.storage.records import digest
+from shardmill.storage.secrets import is_secret
 from shardmill.storage.stores import absolute
+from shardmill.tasks.inputs.addresses import input_location
 from shardmill.tasks.jobs.options import ReadOptions, RunOptions, WriteOptions
 from shardmill.tasks.jobs.query import Query, Scan, with_steps
 from shardmill.tasks.jobs.spec import Action, JobSpec, check_name, new_run
@@ -57,7 +59,7 @@ def _location(given: Any) -> str:
             "an input is a path, a URL or a dataset, not rows: "
             "store arrays with shardmill.write, and run a frame with its own convert"
         )
-    check_name(location := absolute(given))
+    check_name(location := input_location(given))
     return location
 
 
@@ -95,6 +97,8 @@ def _as_stored(name: str, value: Any) -> Any:
     if isinstance(value, str) and option.help.metavar == "SIZE":
         return parse_size(value)
     if isinstance(value, dict) and container is dict:
+        if secret := next(filter(is_secret, map(str, value)), None):
+            raise UsageError(f"{name} are stored, so {secret} cannot be one of them: use the environment")
         return {key: _as_text(item) for key, item in value.items()}
     return [value] if isinstance(value, str) and container is tuple else value
 

@@ -44,6 +44,8 @@ class WriteKeywords(TypedDict, total=False):
     """Arrow's tensor type, or nested lists.  [default: arrow]"""
     mode: Literal["create", "append", "sync", "overwrite", "ignore"] | None
     """What to do if the output holds a dataset.  [default: create]"""
+    delete: bool | None
+    """Let sync drop rows even where that looks like an absent disk."""
     on_error: Literal["fail", "skip"] | None
     """Whether to leave out files that fail.  [default: fail]"""
     shard_size: int | str | None

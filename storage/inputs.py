@@ -1,33 +1,56 @@
-"""An input file, as jobs and datasets record it."""
+"""An input, as jobs and datasets record it."""
 
 import itertools
 import re
 from collections.abc import Collection
 
 import msgspec
+from msgspec.structs import replace
 
 from shardmill.storage.records import digest
 from shardmill.storage.stores import Blob, Entry, open_store
 
 
 class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
-    root: str  # The folder or URL that the input named. Links may be followed only below it.
-    name: str  # Relative to `root`, and unique in a dataset.
+    """One version of one input: a file, a folder such as a Zarr store, or a piece of a table or stream."""
+
+    root: str  # The folder or URL that the user named. Links may be followed only below it.
+    name: str  # Unique in a dataset. It is the path from `root`, unless `path` is set.
     size: int
-    stamp: str
+    stamp: str  # Changes when the contents do.
     marker: str = ""  # Set for a folder that is one input, such as a Zarr store: the file that marks it.
     via: "SideInput | None" = None
+    address: str = ""  # Set for an input that its reader lists: the folder or URL of its table or stream.
+    pin: bytes = b""  # That reader's own note of what to read, and at which version.
+
+    # Datasets of format 1 have none of the rest.
+    path: str = ""  # From `root`, for a file that has moved or whose own name was taken.
+    inode: str = ""  # On a file system, its number and ctime. If they differ, the contents decide.
+    checksum: str = ""  # Of all of a small file, and of samples of a large one.
+    needs: "tuple[Dependency, ...]" = ()
 
     @classmethod
     def of_folder(cls, root: str, name: str, marker: Entry, entries: Collection[Entry]) -> "InputFile":
-        """Its fingerprint covers every file in it."""
+        """Describe a folder that is one input. Its fingerprint covers every file in it."""
         contents = digest(sorted((entry.key[len(name) :].lstrip("/"), *entry[1:]) for entry in entries))
         size = sum(entry.size for entry in entries)
         return cls(root, name, size, f"{marker.stamp}/{contents}", marker.key.rpartition("/")[2])
 
     @property
     def location(self) -> str:
-        return f"{self.root.rstrip('/')}/{self.name}"
+        return f"{self.root.rstrip('/')}/{self.path or self.name}"
+
+    @property
+    def folder(self) -> str:
+        return self.location.rpartition("/")[0] or "/"
+
+    @property
+    def own(self) -> "InputFile":
+        """The input as its own side of a combined job knows it."""
+        return self.via.file.own if self.via else self
+
+    def with_own(self, own: "InputFile") -> "InputFile":
+        return replace(self, via=replace(self.via, file=self.via.file.with_own(own))) if self.via else own
 
     @property
     def fingerprint(self) -> tuple[int, str]:
@@ -35,22 +58,48 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def under(self, root: str) -> "InputFile":
         """The same file, named from another folder above it."""
-        return msgspec.structs.replace(self, root=root, name=self.location[len(root) :].lstrip("/"))
+        between = f"{self.root.rstrip('/')}/"[len(root) :].lstrip("/")
+        return replace(self, root=root, name=between + self.name, path=self.path and between + self.path)
+
+    def named(self, name: str) -> "InputFile":
+        """The same file, as the source of another name."""
+        path = self.path or self.name
+        return replace(self, name=name, path="" if path == name else path)
+
+    def needed_files(self) -> "list[InputFile]":
+        """The files that it depends on, as they were recorded, but counted from where it now is."""
+        return [need.file if need.file.root else replace(need.file, root=self.folder) for need in self.needs]
 
     def open(self) -> Blob:
-        return open_store(self.root).open(self.name)
+        return open_store(self.root).open(self.path or self.name)
 
     def has_changed(self) -> bool:
+        """Whether the file, or one that it needs, has come, gone, or taken another size or stamp."""
         if self.via:
             return self.via.file.has_changed()
+        if self.address:  # Only its reader can tell, and checks as it reads.
+            return False
+        if any(need.has_changed() if need.stamp else need.exists() for need in self.needed_files()):
+            return True
         try:
             if self.marker:  # This is asked for every shard, and a folder may hold millions of chunks.
                 entry = open_store(self.location).stat(self.marker)
                 return entry is None or entry.stamp != self.stamp.rpartition("/")[0]
-            entry = open_store(self.root).stat(self.name)
+            entry = open_store(self.root).stat(self.path or self.name)
         except PermissionError:  # Reading it fails too, and says why.
             return False
         return entry is None or (entry.size, entry.stamp) != self.fingerprint
+
+    def exists(self) -> bool:
+        return open_store(self.root).stat(self.path or self.name) is not None
+
+
+class Dependency(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Another file that an input's rows are read from, such as the target of a link."""
+
+    # With no `root`, its name counts from the input's own folder. With no `stamp`, it was missing.
+    file: InputFile
+    is_absorbed: bool = False  # The input gives this file's rows, so it must not be an input itself.
 
 
 class SideInput(msgspec.Struct, frozen=True):
@@ -76,5 +125,6 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
 
 
 def some_of(names: Collection[str], most: int = 3) -> str:
+    """The first few names, and a count of the rest, for a message."""
     shown = ", ".join(itertools.islice(names, most))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

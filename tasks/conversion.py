@@ -15,8 +15,9 @@ from shardmill.storage.inputs import Failure, natural_order
 from shardmill.tasks.jobs.state import CommitGoal, Round, RunState
 from shardmill.tasks.jobs.units import Outcome, PlanSummary
 from shardmill.tasks.planning import probe
+from shardmill.tasks.planning.dependencies import changed_since_probed
 from shardmill.tasks.planning.listing import Listing
-from shardmill.tasks.planning.plan import make_plan
+from shardmill.tasks.planning.plan import settle_and_plan
 from shardmill.tasks.planning.shards import ShardPlan
 from shardmill.tasks.readers.base import Probed
 from shardmill.tasks.sinks.base import Commit
@@ -29,6 +30,7 @@ class CommitPlan(msgspec.Struct, frozen=True):
     origin: Origin | None
     order: list[Part | str]
     failures: list[Failure]
+    listing: Listing  # As the probes completed it.
 
 
 @contextlib.contextmanager
@@ -53,7 +55,9 @@ def list_inputs(job: RunState) -> Outcome | None:
     if job.generation == listing.generation:
         if not records.save(job.store, job.own("listing"), listing):
             listing = _listing(job)
-        job.add_round(1, probe.first_probes(job, listing.fresh, listing.query), listing.query, "plan")
+        work = probe.first_probes(job, listing.fresh, listing.query)
+        probe.forget_stale_probes(job, work)
+        job.add_round(1, work, listing.query, "plan")
     return None
 
 
@@ -72,14 +76,14 @@ def plan(job: RunState, last: Round) -> Outcome | None:
         job.add_round(2, sections, listing.query, "plan")
         return None
     probe.collect(job, sections, found)
-    made = make_plan(job, listing, list(found.values()))
+    listing, made = settle_and_plan(job, listing, list(found.values()))
     open_sink(job).check(listing, made.shard_plan.schema)
     summary = made.summary
     if job.spec.action == "inspect":
         return Outcome(
             "inspected", exit_status=int(bool(summary.failures)), failures=summary.failures, plan=summary
         )
-    commit_plan = CommitPlan(made.origin, made.order, summary.failures)
+    commit_plan = CommitPlan(made.origin, made.order, summary.failures, listing)
     job.add_round(last.number + 1, made.work, made.shard_plan, "commit", summary, commit_plan)
     return None
 
@@ -106,7 +110,10 @@ def commit(job: RunState, last: Round) -> Outcome | None:
             return replace(sink.finish(), plan=last.plan)
         job.store.delete(keys[shard] for shard, receipt in receipts.items() if receipt.part.file in lost)
         return plan(job, last)
-    listing = _listing(job)
+    listing = planned.listing
+    if changed := changed_since_probed(listing.fresh, failed):
+        job.record_failures("plan", changed)
+        return plan(job, last)
     failures = [Failure(file, failed[file]) for file in sorted(failed, key=natural_order)]
     is_all_lost = not listing.carried and not planned.order
     if failures and (job.spec.options.on_error == "fail" or is_all_lost):

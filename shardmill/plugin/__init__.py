@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from shardmill.storage.errors import TransientError as TransientError
     from shardmill.storage.errors import UsageError as UsageError
     from shardmill.storage.inputs import InputFile as InputFile
+    from shardmill.storage.secrets import secret_variable as secret_variable
+    from shardmill.storage.secrets import secrets_of as secrets_of
     from shardmill.storage.stores import Blob as Blob
     from shardmill.storage.stores import Entry as Entry
     from shardmill.storage.stores import Store as Store
@@ -45,6 +47,10 @@ if TYPE_CHECKING:
     from shardmill.tasks.readers.base import Split as Split
     from shardmill.tasks.readers.compression import open_stream as open_stream
     from shardmill.tasks.readers.format import Format as Format
+    from shardmill.tasks.readers.listing import ListedInput as ListedInput
+    from shardmill.tasks.readers.listing import ListingReader as ListingReader
+    from shardmill.tasks.readers.listing import ListingRequest as ListingRequest
+    from shardmill.tasks.readers.listing import SnapshotLost as SnapshotLost
     from shardmill.tasks.readers.settings import Settings as Settings
     from shardmill.tasks.readers.stream import Outline as Outline
     from shardmill.tasks.readers.stream import StreamReader as StreamReader
@@ -64,6 +70,7 @@ __getattr__, __dir__ = export_lazily(
         "storage.columns.types": "Schema Type",
         "storage.errors": "InputError StorageError TransientError UsageError",
         "storage.inputs": "InputFile",
+        "storage.secrets": "secret_variable secrets_of",
         "storage.stores": "Blob Entry Store Writable open_store",
         "storage.values": "from_records from_values",
         "tasks.jobs.isolation": "isolated",
@@ -72,6 +79,7 @@ __getattr__, __dir__ = export_lazily(
         "tasks.readers.base": "BATCH_BYTES Constant Cut Layout Probe Probed Reader Reading Role Rows Split",
         "tasks.readers.compression": "open_stream",
         "tasks.readers.format": "Format",
+        "tasks.readers.listing": "ListedInput ListingReader ListingRequest SnapshotLost",
         "tasks.readers.settings": "Settings",
         "tasks.readers.stream": "Outline StreamReader",
         "tasks.readers.tree": "Array Group Link Tree",

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from shardmill.storage.inputs import Failure, some_of
-from shardmill.tasks.jobs.units import Outcome, PlanSummary, Role
+from shardmill.tasks.jobs.units import Changes, Outcome, PlanSummary, Role
 
 _MOST_CAUSES = 20
 _MOST_NAMES = 6
@@ -127,7 +127,21 @@ def success_line(outcome: Outcome, output: str) -> str:
         whole = f"{count(outcome.rows, 'row')} in {count(outcome.parts, 'part')} are whole"
         return f"OK: {whole}{compared if outcome.compared else ''}."
     contents = f"{count(outcome.rows, 'row')} in {count(outcome.parts, 'part')} ({size(outcome.nbytes)})"
-    return f"{'Nothing to do' if outcome.state == 'unchanged' else 'Done'}: {output} holds {contents}."
+    result = f"{'Nothing to do' if outcome.state == 'unchanged' else 'Done'}: {output} holds {contents}."
+    return "\n".join([result, *(_change_lines(outcome.changes) if outcome.changes else ())])
+
+
+def _change_lines(changes: Changes) -> list[str]:
+    kinds = (
+        ("Added", changes.added, ""),
+        ("Redid", changes.redone, f" in place of {changes.replaced_rows:,}"),
+        ("Dropped", changes.dropped, ""),
+    )
+    return [
+        f"  {verb} {count(len(files), 'file')}, {count(tally.rows, 'row')}{more}: {some_of(files)}"
+        for verb, tally, more in kinds
+        if (files := tally.files)
+    ]
 
 
 def skipped_lines(failures: Sequence[Failure]) -> list[str]:

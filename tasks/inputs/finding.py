@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -11,11 +11,14 @@ import msgspec
 
 from shardmill.storage.dataset.manifest import DATA, MANIFESTS, generation_key, newest_generation
 from shardmill.storage.errors import UsageError
-from shardmill.storage.inputs import InputFile, natural_order
-from shardmill.storage.records import BOOKKEEPING
+from shardmill.storage.evidence import inode_of
+from shardmill.storage.inputs import InputFile, natural_order, some_of
+from shardmill.storage.records import BOOKKEEPING, digest
 from shardmill.storage.stores import Entry, is_url, open_store
 from shardmill.tasks.formats import FORMATS
+from shardmill.tasks.inputs.duplicates import LINKS, find_unwanted, is_backup_name, refuse_compressed_twins
 from shardmill.tasks.inputs.recognition import Recogniser, choose_reader, files_of_format
+from shardmill.tasks.inputs.tables import list_table, refuse_table_files, table_reader
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.spec import check_name
 
@@ -24,9 +27,12 @@ _MARKERS = [marker for known in FORMATS.values() for marker in known.markers]
 
 
 class Choice(NamedTuple):
+    """The inputs of a job, and their reader."""
+
     reader: str
     files: list[InputFile]
     passed_over: list[InputFile]
+    reasons: Mapping[str, str] = {}  # By location, for each file passed over for more than its format.
 
 
 class _Match(NamedTuple):
@@ -37,12 +43,33 @@ class _Match(NamedTuple):
 
 
 def find_inputs(
-    inputs: Sequence[str], output: str, options: ReadOptions, known: Iterable[InputFile] = ()
+    inputs: Sequence[str],
+    output: str,
+    options: ReadOptions,
+    known: Iterable[InputFile] = (),
+    mode: str = "create",
 ) -> Choice:
-    """The files in input order. `known` are a dataset's own, whose roots go on naming what is under them.
+    """List a job's inputs in order, and choose their reader.
 
-    Files named outright are always inputs, so that a damaged one fails by name.
+    `known` are the inputs of the dataset that the job extends in the save `mode`.
     """
+    readers = {location: table_reader(location, options.reader) for location in inputs}
+    if len(set(readers.values())) > 1:
+        kinds = some_of([f"{location}: {reader or 'files'}" for location, reader in readers.items()])
+        raise UsageError(f"the inputs need different readers ({kinds}): convert them apart, or concat frames")
+    held = list(known)
+    if not (reader := readers[inputs[0]]):
+        return _find_files(inputs, output, options, held, mode)
+    options = msgspec.structs.replace(options, reader=reader)
+    listed = [file for address in readers for file in list_table(address, options, mode, held)]
+    _refuse_collisions(listed)
+    return Choice(reader, listed, [])
+
+
+def _find_files(
+    inputs: Sequence[str], output: str, options: ReadOptions, known: list[InputFile], mode: str
+) -> Choice:
+    """Expand files, folders and globs. Files named outright are inputs, so a damaged one fails by name."""
     matches = [_expand(location, output, options.reader) for location in inputs]
     namer = _Namer(known, [match.files[0].root for match in matches if match.is_named])
     matches = [
@@ -50,25 +77,60 @@ def find_inputs(
         for match in matches
     ]
     found = {file.location: file for match in matches for file in match.files}
-    formats = Recogniser(found.values())
+    # A dataset that holds such files already keeps them, until a sync.
+    held = {file.location for file in known if mode != "sync"}
+    asked_for = {
+        file.location
+        for match in matches
+        if match.is_named or is_backup_name(match.input)
+        for file in match.files
+    }
+    reasons = find_unwanted(list(found.values()), asked_for, held)
+    usable = [file for location, file in found.items() if location not in reasons]
+    formats = Recogniser(usable)
     named = {match.files[0].name for match in matches if match.is_named}
-    reader = options.reader or choose_reader(list(found.values()), named, formats)
+    # One file that the user singles out is read as what it is.
+    if options.reader in (None, "parquet") and not (len(inputs) == 1 and named):
+        refuse_table_files([file for file in usable if formats.of(file) == "parquet"])
+    reader = options.reader or choose_reader(usable, named, formats)
     chosen: set[str] = set()
     for match in matches:
-        files = match.files
+        files = [file for file in match.files if file.location not in reasons]
+        if (
+            not files
+            and usable
+            and (match.is_named or any(reasons[file.location] == LINKS for file in match.files))
+        ):
+            continue  # A shell's `*` names such things too.
         if not match.is_named:
             files = files_of_format(files, reader, formats, is_forced=bool(options.reader))
         if not files:
-            is_known = options.reader or any(formats.of(file) == reader for file in found.values())
+            is_known = options.reader or any(formats.of(file) == reader for file in usable)
             raise UsageError(
                 f"{match.input} holds no {reader if is_known else 'data'} file, only others such as "
                 f"{match.files[0].name}: check the path, or name the format with --reader"
             )
         chosen.update(file.location for file in files)
-    files = [file for location, file in found.items() if location in chosen]
-    _refuse_collisions(files)
+    files = [_with_inode(file) for location, file in found.items() if location in chosen]
+    if not files:
+        raise UsageError(f"{some_of(inputs)} holds no {reader} file but links and backups: check the path")
+    refuse_compressed_twins(files, {file.location for file in known})
+    if not known:  # A file that joins a dataset is given a name of its own.
+        _refuse_collisions(files)
     others = [file for location, file in found.items() if location not in chosen]
-    return Choice(reader, files, [*others, *(file for match in matches for file in match.hidden)])
+    return Choice(reader, files, [*others, *(file for match in matches for file in match.hidden)], reasons)
+
+
+def _with_inode(file: InputFile) -> InputFile:
+    return file if file.marker else msgspec.structs.replace(file, inode=inode_of(file.location))
+
+
+def has_changed_within(file: InputFile) -> bool:
+    """Like `has_changed`, but it looks at every file of a Zarr store, and not only at the marker."""
+    own = file.own
+    if own.marker not in _MARKERS:
+        return own.has_changed()
+    return [each.fingerprint for each in _walk(own.location, [], "")] != [own.fingerprint]
 
 
 def _expand(location: str, output: str, reader: str | None) -> _Match:
@@ -101,7 +163,7 @@ def _expand(location: str, output: str, reader: str | None) -> _Match:
 
 
 def _dataset(root: str, name: str) -> InputFile | None:
-    """A dataset as one input. Each commit removes the manifest before it, so that marks its state."""
+    """Describe a dataset as one input. Its newest manifest is its marker, since each commit replaces that."""
     store = open_store(f"{root.rstrip('/')}/{name}")
     generation = newest_generation(store)
     manifest = store.stat(generation_key(MANIFESTS, generation)) if generation else None
@@ -109,8 +171,8 @@ def _dataset(root: str, name: str) -> InputFile | None:
 
 
 def _walk(root: str, pattern: list[str], output: str) -> list[InputFile]:
-    """Leave out hidden folders, and the datasets that this or an earlier job wrote among the inputs."""
-    datasets = {os.path.relpath(os.path.realpath(output), os.path.realpath(root))}
+    """List the files under a folder, but for hidden folders and the parts of any dataset there."""
+    datasets = {os.path.relpath(os.path.realpath(output), os.path.realpath(root))} if output else set()
 
     def enter(folder: str) -> bool:
         if os.path.basename(folder) == BOOKKEEPING:
@@ -140,7 +202,12 @@ def _gather(root: str, pattern: list[str], entries: list[Entry]) -> list[InputFi
             files.append(InputFile(root, *entry))
         else:
             contents.setdefault(owner, []).append(entry)
-    return files + [InputFile.of_folder(root, name, marked[name], held) for name, held in contents.items()]
+    return files + [_folder_input(root, name, marked[name], held) for name, held in contents.items()]
+
+
+def _folder_input(root: str, name: str, marker: Entry, entries: list[Entry]) -> InputFile:
+    inode = "" if is_url(root) else digest(sorted(inode_of(f"{root}/{entry.key}") for entry in entries))
+    return msgspec.structs.replace(InputFile.of_folder(root, name, marker, entries), inode=inode)
 
 
 def _matches(pattern: list[str], path: list[str], *, partly: bool = False) -> bool:
@@ -159,6 +226,8 @@ def _matches(pattern: list[str], path: list[str], *, partly: bool = False) -> bo
 
 
 class _Namer:
+    """Names files from the roots that a dataset knows, so that a name does not depend on the command."""
+
     def __init__(self, known: Iterable[InputFile], named_folders: list[str]) -> None:
         self._known = {file.location: file.root for file in known}
         self._roots = sorted(set(self._known.values()), key=len, reverse=True)
@@ -186,11 +255,7 @@ def _refuse_collisions(files: Iterable[InputFile]) -> None:
     seen: dict[str, InputFile] = {}
     for file in files:
         if (other := seen.setdefault(file.name, file)) is not file:
-            raise name_collision(other, file)
-
-
-def name_collision(first: InputFile, second: InputFile) -> UsageError:
-    return UsageError(
-        f"{first.location} and {second.location} would both be the source {first.name!r}: "
-        "give a folder above both as the input, or a glob that starts there"
-    )
+            raise UsageError(
+                f"{other.location} and {file.location} would both be the source {file.name!r}: "
+                "give a folder above both as the input, or a glob that starts there"
+            )

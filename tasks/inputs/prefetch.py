@@ -19,9 +19,10 @@ def fetching_ahead(items: Sequence[T], need: Callable[[T], tuple[InputFile, int]
         group = items[start : start + _FILES_AT_ONCE]
         heads: dict[str, dict[str, int]] = {}
         for file, nbytes in filter(None, map(need, group)):
-            if is_url(file.root) and not file.marker and not file.via and file.size <= _SMALL_BYTES:
+            is_plain_file = not (file.marker or file.via or file.address)
+            if is_url(file.root) and is_plain_file and file.size <= _SMALL_BYTES:
                 is_mostly_needed = nbytes >= file.size * 5 // 6
-                heads.setdefault(file.root, {})[file.name] = file.size if is_mostly_needed else 0
+                heads.setdefault(file.root, {})[file.path or file.name] = file.size if is_mostly_needed else 0
         with contextlib.ExitStack() as stack:
             for root, sizes in heads.items():
                 stack.enter_context(open_store(root).opened_ahead(sizes))

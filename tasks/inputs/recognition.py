@@ -26,7 +26,6 @@ _MOST_LOOKS = 16  # At files of one unknown extension. A million annotations nee
 
 def choose_reader(files: Sequence[InputFile], named: set[str], formats: "Recogniser") -> str:
     """The one data format among the files. `named` are those given outright, which always count."""
-    _refuse_delta_tables(files)
     held: dict[str, list[str]] = {}
     sizes = Counter[str]()
     for file in files:
@@ -50,21 +49,11 @@ def files_of_format(
 ) -> list[InputFile]:
     """Which of the files in a folder to convert. With `is_forced`, the user has named the reader."""
     chosen = format_named(reader)
-    if reader == "parquet":
-        _refuse_delta_tables(files)
     candidates = [file for file in files if not _is_paperwork(file)]
     found = [file for file in candidates if formats.is_of(file, reader, chosen)]
     if found or not is_forced or chosen.markers or (chosen.signature and not chosen.compressed):
         return found
     return [file for file in candidates if not file.marker]  # Nothing tells such a format but the user.
-
-
-def _refuse_delta_tables(files: Sequence[InputFile]) -> None:
-    if log := next((file for file in files if "_delta_log/" in file.name), None):
-        raise UsageError(
-            f"{log.location.partition('_delta_log/')[0]} is a Delta table, whose Parquet files may hold "
-            "deleted rows: convert it in Python, with sm.write(DeltaTable(path).scan(), output)"
-        )
 
 
 class Recogniser:

@@ -25,6 +25,7 @@ _CHANGED = "it changed or vanished while it was being read: run again once it is
 
 
 def is_transient(error: BaseException) -> bool:
+    """Whether trying again may help."""
     return isinstance(error, TransientError | MemoryError) or getattr(error, "errno", None) in _PASSING
 
 
@@ -52,7 +53,7 @@ def blame(file: InputFile, failures: list[Failure]) -> Iterator[None]:
 
 
 def _check_mounted(folder: str) -> None:
-    """A folder that is gone or bare is no fault of its files, so none of them may be skipped for it."""
+    """Stop the job if an input folder is gone or empty, so that none of its files is skipped for that."""
     if not is_url(folder) and _is_bare(folder):
         raise TransientError(f"{os.uname().nodename} cannot see the input folder {folder}: is it mounted?")
 

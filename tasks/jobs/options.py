@@ -78,6 +78,7 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         Literal["create", "append", "sync", "overwrite", "ignore"],
         Help("What to do if the output holds a dataset."),
     ] = "create"
+    delete: Annotated[bool, Help("Let sync drop rows even where that looks like an absent disk.")] = False
     on_error: Annotated[Literal["fail", "skip"], Help("Whether to leave out files that fail.")] = "fail"
     shard_size: Annotated[
         Annotated[int, POSITIVE] | None, Help("Most data in one part.", "SIZE", "up to 256MiB")

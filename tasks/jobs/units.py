@@ -56,6 +56,20 @@ class Due(msgspec.Struct, frozen=True):
     plan: PlanSummary | None = None
 
 
+class Tally(msgspec.Struct, frozen=True):
+    files: list[str]
+    rows: int
+
+
+class Changes(msgspec.Struct, frozen=True):
+    """What an `append` or a `sync` did to a dataset."""
+
+    added: Tally
+    redone: Tally
+    dropped: Tally
+    replaced_rows: int  # Those that the redone files had before.
+
+
 class Outcome(msgspec.Struct, frozen=True):
     state: Literal["committed", "unchanged", "inspected", "verified", "failed", "cancelled"]
     message: str = ""
@@ -66,3 +80,4 @@ class Outcome(msgspec.Struct, frozen=True):
     nbytes: int = 0
     compared: int = 0  # The inputs that a verification read again.
     plan: PlanSummary | None = None
+    changes: Changes | None = None

@@ -14,6 +14,7 @@ from shardmill.tasks.layout.cutting import Cutter, TreeSplit
 from shardmill.tasks.layout.decision import decode_decision
 from shardmill.tasks.layout.patterns import Pattern
 from shardmill.tasks.layout.reading import TreeSplitRows
+from shardmill.tasks.layout.remarks import complete_remarks
 from shardmill.tasks.layout.selection import Selection
 from shardmill.tasks.layout.siblings import Finding, find_items, may_be_in_item
 from shardmill.tasks.layout.survey import gather, regroup, surveyed
@@ -48,11 +49,12 @@ class TreeReader(Reader):
             variables, sections = Walk(tree, self._selection).run(part.paths if part else [""], may_stop)
             if not self.options.raw:
                 variables = conventions.apply(tree, variables)
+            remarks = complete_remarks(tree.remarks(), variables, self._selection)
         variables = with_distinct_names(variables)
         items, declined = self._guess_items(variables, part)
         survey = gather(variables, items, self._selection)
         survey.declined = declined
-        return Probe(survey.nbytes, encode(survey), [encode(each) for each in sections])
+        return Probe(survey.nbytes, encode(survey), [encode(each) for each in sections], remarks)
 
     def _guess_items(self, variables: list[Variable], section: Section | None) -> Finding:
         if self.options.groups or self.options.rows != "auto":

@@ -30,12 +30,17 @@ class Listing(msgspec.Struct, frozen=True):
     query: Query  # As the dataset stores it: with its reader named and, if linear, without its inputs.
     encoding: Encoding
     fresh: list[InputFile] = []  # To be read. Each replaces any carried file of its name.
-    gone: list[str] = []  # StoredDataset files whose rows are dropped.
-    moved: list[InputFile] = []  # StoredDataset files that are now under another root.
+    gone: list[str] = []  # The names of the carried files whose rows are dropped.
+    moved: list[InputFile] = []  # New records of carried files whose rows stay.
     carried: list[StoredDataset] = []
-    passed_over: list[str] = []
+    notes: list[str] = []  # For the plan.
     shard_size: int | None = None  # The user's, from this run or the one that made the dataset.
     repacks: bool = False  # All the carried rows are packed into shards anew, as a merge does.
+    renamed: dict[str, str] = {}  # For each file that is gone only to be read again: its new name.
+
+
+def passed_over_note(reason: str, names: list[str]) -> list[str]:
+    return [f"Passed over, as {reason}: {some_of(names)}."] if names else []
 
 
 def new_listing(
@@ -72,6 +77,7 @@ def kept_by_mode(spec: JobSpec, manifest: Manifest | None) -> StoredDataset | No
 
 
 def carry_dataset(location: str, manifest: Manifest) -> StoredDataset:
+    """Load a dataset whose rows are to be kept, and check that its parts are there."""
     store = open_store(location)
     missing = misplaced(store, [DATA], manifest.parts)
     catalog = records.find(store, manifest.catalog, Catalog)
@@ -110,5 +116,5 @@ def refuse_changes(spec: JobSpec, changes: list[str]) -> None:
     if changes:
         raise UsageError(
             f"{spec.output} already holds a dataset with other settings ({'; '.join(changes)}): "
-            "use --mode overwrite to replace it"
+            "use --mode overwrite to replace all of its rows"
         )

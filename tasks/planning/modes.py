@@ -1,14 +1,12 @@
 """The first step of a run: compare the inputs with the dataset, and decide by the save mode what to do."""
 
-from os.path import realpath
-
 from shardmill.storage.dataset.commit import INTENTS, recover
-from shardmill.storage.dataset.manifest import DATA, Manifest, generations
+from shardmill.storage.dataset.manifest import DATA, Catalog, Manifest, generations
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.storage.records import digest
 from shardmill.storage.stores import Store
-from shardmill.tasks.inputs.finding import name_collision
+from shardmill.tasks.inputs.finding import Choice
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import (
     Query,
@@ -24,23 +22,28 @@ from shardmill.tasks.jobs.query import (
     with_reader,
 )
 from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.planning.dependencies import ABSORBED
+from shardmill.tasks.planning.differences import Differences, find_differences, named_apart
 from shardmill.tasks.planning.listing import (
     Listing,
     carry_dataset,
     changed_fields,
     choose_encoding,
     new_listing,
+    passed_over_note,
     refuse_changes,
 )
+from shardmill.tasks.planning.losses import refuse_large_loss, rows_of
 from shardmill.tasks.planning.memory import list_memory
 from shardmill.tasks.planning.merging import list_datasets
 from shardmill.tasks.planning.resuming import check_not_overtaken
 from shardmill.tasks.query.opening import find_query_inputs
+from shardmill.tasks.readers.format import COMPRESSED_SUFFIX
 from shardmill.tasks.readers.stored import StoredDataset
 
 
 def make_listing(spec: JobSpec, store: Store) -> Listing | Manifest:
-    """What to do, or the dataset's manifest if it is to stay as it is."""
+    """Return what to do, or the dataset's manifest if it is to stay as it is."""
     mode = spec.options.mode
     was_committing = mode == "overwrite" and bool(generations(store, INTENTS))
     manifest = current_manifest(store)
@@ -53,19 +56,18 @@ def make_listing(spec: JobSpec, store: Store) -> Listing | Manifest:
         return list_memory(spec, manifest)
     if manifest and mode != "overwrite":
         return _list_changes(spec, carry_dataset(spec.output, manifest))
-    choice = find_query_inputs(spec.query, spec.output)
+    choice = find_query_inputs(spec.query, spec.output, mode=mode)
     query, encoding = with_inputs(with_reader(spec.query, choice.reader), ()), choose_encoding(spec.write)
     change = digest(query, encoding, choice.files)
     if was_committing and manifest and manifest.change == change:
         catalog = carry_dataset(spec.output, manifest).catalog
         if not catalog.skipped and catalog.shard_size == spec.options.shard_size:
             return manifest  # This very overwrite was killed in its commit, which is now complete.
-    passed_over = [file.name for file in choice.passed_over]
-    return new_listing(spec, manifest, None, change, query, fresh=choice.files, passed_over=passed_over)
+    return new_listing(spec, manifest, None, change, query, fresh=choice.files, notes=_passed_over(choice))
 
 
 def current_manifest(store: Store) -> Manifest | None:
-    """The dataset that a writer finds. Other readers take all of `data/` for rows, so none means empty."""
+    """Return the output's dataset. With none, `data/` must be empty, as other readers take it for rows."""
     if manifest := recover(store):
         return manifest
     visible = (entry for entry in store.walk(DATA) if "/." not in entry.key)
@@ -76,56 +78,108 @@ def current_manifest(store: Store) -> Manifest | None:
     return manifest
 
 
+def _passed_over(choice: Choice) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for file in choice.passed_over:
+        reason = choice.reasons.get(file.location, f"they are not {choice.reader} files")
+        names.setdefault(reason, []).append(file.name)
+    return [note for reason, files in names.items() for note in passed_over_note(reason, files)]
+
+
 def _list_changes(spec: JobSpec, existing: StoredDataset) -> Listing | Manifest:
     catalog, mode = existing.catalog, spec.options.mode
     query = _same_settings(spec, existing)
-    held = {file.name: file for file in catalog.files}
+    known = [*catalog.files, *(entry.file for entry in catalog.skipped)]
+    choice = find_query_inputs(with_inputs(query, spec.inputs), spec.output, known, mode)
+    differences = find_differences(existing, choice.files, mode)
+    notes = _passed_over(choice) + passed_over_note(ABSORBED, [file.name for file in differences.absorbed])
+    gone = []
     if mode == "create":
-        held |= {skipped.file.name: skipped.file for skipped in catalog.skipped}
-    choice = find_query_inputs(with_inputs(query, spec.inputs), spec.output, held.values())
-    fresh = [file for file in choice.files if file.name not in held or not _is_same(held[file.name], file)]
-    changed = [file for file in fresh if file.name in held]
-    skipped, stale = {entry.file.name for entry in catalog.skipped}, {file.name for file in fresh}
-    if mode == "sync":  # A skipped file may be back as it was when its rows were stored.
-        fresh = [file for file in choice.files if file.name in stale or file.name in skipped]
-    gone = [] if mode == "append" else sorted({*held, *skipped} - {file.name for file in choice.files})
-    moved = [file for file in choice.files if file.name not in stale and file != held[file.name]]
-    if not fresh and not gone and not (moved and mode == "sync"):
+        _refuse_differences(spec, catalog, differences)
+    elif mode == "append":
+        _refuse_rewrites(catalog, differences, choice.files)
+    elif gone := [file.name for file in differences.gone]:
+        if not spec.options.delete:
+            refuse_large_loss(catalog, differences.gone)
+        notes.append(f"Dropping {rows_of(differences.gone, catalog)}: {some_of(gone)}.")
+    gone += differences.renamed
+    if (
+        not differences.fresh
+        and not gone
+        and not (mode == "sync" and _have_moved(catalog, differences.moved))
+    ):
         return existing.manifest
-    if mode == "create":
-        new = [file.name for file in fresh if file.name not in held]
-        kinds = {"new": new, "changed": [file.name for file in changed], "gone": gone}
-        found = "; ".join(f"{kind}: {some_of(names)}" for kind, names in kinds.items() if names)
-        modes = "sync to follow them" if changed or gone else "append to add them"
-        raise UsageError(
-            f"{spec.output} already holds a dataset, and the inputs differ ({found}): "
-            f"use --mode {modes}, or --mode overwrite to start again"
-        )
-    if mode == "append" and changed:
-        if not held[changed[0].name].has_changed():
-            raise name_collision(held[changed[0].name], changed[0])
-        names = some_of([file.name for file in changed])
-        raise UsageError(f"files in the dataset have changed ({names}): use --mode sync to redo them")
     is_redone = catalog.is_reordered and mode == "sync"  # No part of it holds the rows of one input alone.
     return new_listing(
         spec,
         existing.manifest,
         existing,
-        digest(fresh, gone, moved),
+        digest(differences.fresh, gone, differences.moved),
         query,
-        fresh=choice.files if is_redone else fresh,
-        gone=gone,
-        moved=moved,
+        fresh=named_apart(choice.files) if is_redone else differences.fresh,
+        gone=[] if is_redone else gone,
+        moved=[] if is_redone else differences.moved,
         carried=[] if is_redone else [existing],
-        passed_over=[file.name for file in choice.passed_over],
+        notes=notes,
+        renamed=differences.renamed,
     )
 
 
-def _is_same(held: InputFile, found: InputFile) -> bool:
-    """A file that has moved, or is reached through a link, is the same. A look-alike elsewhere is not."""
-    if held.fingerprint != found.fingerprint:
-        return False
-    return held.root == found.root or held.has_changed() or realpath(held.root) == realpath(found.root)
+def _have_moved(catalog: Catalog, files: list[InputFile]) -> bool:
+    """Whether `verify` needs the files' new records, which a new inode alone does not make it."""
+
+    def outline(file: InputFile) -> object:
+        return (
+            file.name,
+            file.own.pin,
+            [(at.location, at.stamp) for at in (file.own, *file.own.needed_files())],
+        )
+
+    held = {file.name: file for file in catalog.files}
+    return any(outline(file) != outline(held[file.name]) for file in files)
+
+
+def _sync_advice(catalog: Catalog, changed: list[InputFile], gone: list[InputFile]) -> str:
+    effects = [
+        f"{verb} {rows_of(files, catalog)}"
+        for verb, files in (("replaces", changed), ("drops", gone))
+        if files
+    ]
+    return f"use --mode sync, which {' and '.join(effects)}"
+
+
+def _refuse_differences(spec: JobSpec, catalog: Catalog, differences: Differences) -> None:
+    kinds = {"new": differences.new, "changed": differences.changed, "gone": differences.gone}
+    if not any(kinds.values()):
+        return
+    found = "; ".join(
+        f"{kind}: {some_of([file.name for file in files])}" for kind, files in kinds.items() if files
+    )
+    remedies = (
+        ["use --mode append to add the new files"] if differences.new and not differences.changed else []
+    )
+    if differences.changed or differences.gone:
+        remedies.append(_sync_advice(catalog, differences.changed, differences.gone))
+    raise UsageError(
+        f"{spec.output} already holds a dataset, and the inputs differ ({found}): "
+        f"{'; or '.join(remedies)}; or --mode overwrite to replace all of its rows"
+    )
+
+
+def _refuse_rewrites(catalog: Catalog, differences: Differences, found: list[InputFile]) -> None:
+    """Refuse an append that would keep stale rows, or add rows again from a new version of their file."""
+    addresses = {file.own.address for file in found} - {""}
+    unpacked = {COMPRESSED_SUFFIX.sub("", file.location) for file in differences.new}
+    changed, gone = differences.changed, differences.gone
+    if changed:
+        problem = f"files in the dataset have changed ({some_of([file.name for file in changed])})"
+    elif lost := [file.name for file in gone if file.own.address in addresses]:
+        problem = f"the table no longer has {some_of(lost)}, whose rows may now be in other files"
+    elif lost := [file.name for file in gone if COMPRESSED_SUFFIX.sub("", file.location) in unpacked]:
+        problem = f"{some_of(lost)} seems to have been compressed or unpacked, so its rows would repeat"
+    else:
+        return
+    raise UsageError(f"{problem}: {_sync_advice(catalog, changed, gone)}")
 
 
 def _same_settings(spec: JobSpec, existing: StoredDataset) -> Query:

@@ -22,6 +22,7 @@ from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import PlanSummary, Role, Unit
 from shardmill.tasks.planning import kept_rows
 from shardmill.tasks.planning.cutting import Cuts, cut_inputs
+from shardmill.tasks.planning.dependencies import missing_columns, settle_inputs, unwritten_note
 from shardmill.tasks.planning.limits import check_free_space, check_shard_count
 from shardmill.tasks.planning.listing import Listing
 from shardmill.tasks.planning.schema import FilesBySchema, agree
@@ -56,6 +57,19 @@ class Plan(NamedTuple):
     summary: PlanSummary
 
 
+def settle_and_plan(job: RunState, listing: Listing, probed: list[Probed]) -> tuple[Listing, Plan]:
+    """Complete the listing with what the probes found, and make its plan."""
+    while True:
+        failed = job.failures()
+        settled = settle_inputs(listing, probed, failed, job.spec.options.mode)
+        if refused := [failure for failure in settled.failures if failure.file not in failed]:
+            job.record_failures("plan", refused)
+        made = make_plan(job, settled.listing, settled.probed)
+        # Stored rows must not give way to those of a file that has just failed.
+        if settled.listing.gone == listing.gone or len(made.summary.failures) == len(failed):
+            return settled.listing, made
+
+
 def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
     """Files that turn out not to fit are recorded as failures of the run, and have no say."""
     reader = open_query(listing.query) if listing.fresh else None
@@ -79,6 +93,10 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
         layout = reader.arrange(probed, layout)
         origin = Origin(_plain(listing.query), _plain(layout))
     layout = layout or Layout("Rows are copied as they are." if origins else "No file could be read.")
+    if lacking := missing_columns(probed, layout):
+        job.record_failures("plan", lacking)
+        return make_plan(job, listing, probed)
+    listing = msgspec.structs.replace(listing, notes=[*listing.notes, *unwritten_note(probed)])
     cuts = cut_inputs(reader, probed, layout.decision, size, bool(fixed)) if reader else Cuts({}, {}, [])
     if cuts.failures:
         job.record_failures("plan", cuts.failures)
@@ -234,15 +252,12 @@ def _summarise(
     noted = {role.name: role.note for role in layout.roles if role.role == "column"}
     roles = [Role(name, "column", str(kind), noted.get(name, "")) for name, kind in schema.fields]
     roles = roles or [role for role in layout.roles if role.role == "column"]  # Every file has failed.
-    reader, notes = reader_name(listing.query), list(layout.notes)
-    if listing.passed_over:
-        notes.append(f"Passed over, as they are not {reader} files: {some_of(listing.passed_over)}.")
     counts = [unit.rows for unit in units]
     return PlanSummary(
-        reader=reader,
+        reader=reader_name(listing.query),
         sentence=layout.sentence,
         roles=roles + [role for role in layout.roles if role.role != "column"],
-        notes=notes,
+        notes=[*layout.notes, *listing.notes],
         files=len(listing.fresh),
         rows=None if None in counts else sum(filter(None, counts)),
         nbytes=sum(unit.nbytes for unit in units),

@@ -12,6 +12,7 @@ from shardmill.tasks.jobs.faults import Watcher, blame
 from shardmill.tasks.jobs.query import Query
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import Unit
+from shardmill.tasks.planning.dependencies import has_stale_needs, with_checksums
 from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.readers.base import Probe, Probed
 
@@ -61,10 +62,23 @@ def probe_files(job: RunState, unit: Unit, watcher: Watcher) -> None:
         if target.file.name not in given_up:
             watcher.reading(target.file.name)
             with blame(target.file, failures):
-                probes[target.file.name] = reader.probe(target.file, target.section)
+                probe = reader.probe(target.file, target.section)
+                probes[target.file.name] = probe if target.section else with_checksums(target.file, probe)
     if failures:
         job.record_failures(unit.id, failures)
     records.save(job.store, job.staged(f"probes/{unit.id}"), probes)
+
+
+def forget_stale_probes(job: RunState, work: Work) -> None:
+    """Delete the probes that an earlier run left, if a file that they needed has changed since."""
+    done = set(job.store.names(job.staged("probes")))
+    for unit, batch in (entry for entry in work if entry[0].id in done):
+        probes = records.find(job.store, key := job.staged(f"probes/{unit.id}"), dict[str, Probe]) or {}
+        found = (
+            Probed(target.file, [probes[target.file.name]]) for target in batch if target.file.name in probes
+        )
+        if any(has_stale_needs(each) for each in found):
+            job.store.delete([key])
 
 
 def collect(job: RunState, work: Work, found: dict[str, Probed]) -> None:

@@ -14,16 +14,18 @@ from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Reader
 
 
-def find_query_inputs(query: Query, output: str, known: Iterable[InputFile] = ()) -> Choice:
-    """List the query's inputs in order. `known` are those of the dataset that it is to extend."""
+def find_query_inputs(
+    query: Query, output: str, known: Iterable[InputFile] = (), mode: str = "create"
+) -> Choice:
+    """List the query's inputs in order. `known` are those of the dataset that it extends in `mode`."""
     base = base_of(query)
     if isinstance(base, Scan):
-        return find_inputs(base.inputs, output, base.read, known)
+        return find_inputs(base.inputs, output, base.read, known, mode)
     from shardmill.tasks.query.sides import check_right_side, combined_choice
 
     held = [file.via for file in known if file.via]
     choices = [
-        find_query_inputs(side, output, [via.file for via in held if via.side == number])
+        find_query_inputs(side, output, [via.file for via in held if via.side == number], mode)
         for number, side in enumerate(base.sides)
     ]
     if isinstance(base, Join) and held:

@@ -24,7 +24,7 @@ def combined_choice(name: str, choices: Sequence[Choice], *, keeps_names: bool) 
     )
     files: list[InputFile] = []
     taken: set[str] = set()
-    for number, (reader, found, _) in enumerate(choices):
+    for number, (reader, found, *_) in enumerate(choices):
         for own in found:
             file = replace(own.under(root) if root else own, via=SideInput(number, reader, own, len(found)))
             mark = f"#{number + 1}"
@@ -34,7 +34,8 @@ def combined_choice(name: str, choices: Sequence[Choice], *, keeps_names: bool) 
             taken.update(_names(file))
     listed = {file.location for choice in choices for file in choice.files}
     others = [file for choice in choices for file in choice.passed_over if file.location not in listed]
-    return Choice(name, files, others)
+    reasons = {location: reason for choice in choices for location, reason in choice.reasons.items()}
+    return Choice(name, files, others, reasons)
 
 
 def _names(file: InputFile) -> set[str]:

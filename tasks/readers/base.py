@@ -17,6 +17,7 @@ from shardmill.storage.dataset.gaps import NO_GAPS
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.units import Role as Role
+from shardmill.tasks.readers.remarks import NO_REMARKS, Remarks
 from shardmill.tasks.readers.settings import Settings, parse_settings
 
 BATCH_BYTES = 2 << 20  # Small enough to stay in the processor's cache between reading and writing.
@@ -28,6 +29,8 @@ class Probe(msgspec.Struct, array_like=True):
     nbytes: int  # An estimate of the decoded size.
     detail: bytes = b""
     sections: list[bytes] = []  # More of the file to probe, in parallel. Only a first probe may ask.
+    remarks: Remarks = NO_REMARKS
+    checksum: str = ""  # The job fills it in.
 
 
 class Probed(NamedTuple):

@@ -20,3 +20,6 @@ class Format(NamedTuple):
     signature: bytes | str = b""
     compressed: bool = False  # Whether a suffix such as `.gz` may follow the extension.
     markers: tuple[str, ...] = ()  # A folder that holds one of these files is itself one input.
+    # The next two are for a `ListingReader`, whose inputs need not be files.
+    schemes: tuple[str, ...] = ()  # Of the URLs that it reads, such as "postgresql".
+    table_marks: tuple[str, ...] = ()  # Globs such as "_delta_log/*.json". A folder with a match is a table.

@@ -18,6 +18,7 @@ from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.types import LONG_DOUBLE, Record, Tensor, Type, is_number
 from shardmill.storage.columns.unify import unify
 from shardmill.storage.inputs import InputFile
+from shardmill.tasks.readers.remarks import NO_REMARKS, Remarks
 
 _SCAN_BYTES = 4 << 20
 
@@ -112,6 +113,10 @@ class Tree(ABC):
     def disguises(self, array: Array) -> Disguises:
         """The fields that read as integers but are stored as something else."""
         return {}
+
+    def remarks(self) -> Remarks:
+        """What the nodes that were asked for have shown: other files that they need, and unwritten chunks."""
+        return NO_REMARKS
 
     @classmethod
     def narrow(cls, array: Array, start: int, stop: int) -> Array:

@@ -23,9 +23,9 @@ from shardmill.storage.stores import open_store
 from shardmill.tasks.jobs.faults import Watcher, is_transient
 from shardmill.tasks.jobs.state import CommitGoal, Round, RunState
 from shardmill.tasks.jobs.units import Outcome, Unit
+from shardmill.tasks.planning.comparison import Comparison, splits_of_files
 from shardmill.tasks.planning.shards import even_shard_size, weight
-from shardmill.tasks.readers.stored import StoredForm, StoredSplit, splits_by_file
-from shardmill.tasks.verify.comparison import Comparison
+from shardmill.tasks.readers.stored import StoredForm
 from shardmill.tasks.verify.parts import PartCheck
 
 Check: TypeAlias = PartCheck | Comparison
@@ -105,10 +105,7 @@ def _comparisons(dataset: str, catalog: Catalog, workers: int) -> Iterator[Compa
         raise UsageError(
             f"the rows of {dataset} were not all read from files in one way: leave out --sources"
         )
-    ranges: dict[str, list[StoredSplit]] = {}
-    for part in catalog.parts:
-        for stored in splits_by_file(dataset, part) if part.spans else ():
-            ranges.setdefault(stored.part.spans[0].file, []).append(stored)
+    ranges = splits_of_files(dataset, catalog)
     files = {file.name: file for file in catalog.files}
     weights = {name: weight(sum(stored.nbytes for stored in held)) for name, held in ranges.items()}
     size = even_shard_size(sum(weights.values()), workers)

@@ -1,15 +1,21 @@
 """What a file holds: parsed directly where that is possible, and through h5py elsewhere."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
+from msgspec.structs import replace
+
 from shardmill.storage.stores import Blob
+from shardmill.tasks.formats.hdf5.direct.index import count_written
 from shardmill.tasks.formats.hdf5.entries import Attributes, ObjectEntry
 from shardmill.tasks.formats.hdf5.errors import Explained, damaged
 from shardmill.tasks.formats.hdf5.limits import RepeatGuard, check_depth
 from shardmill.tasks.formats.hdf5.parser.metadata import Metadata
 from shardmill.tasks.formats.hdf5.parser.objects import DECLINED, Parser
 from shardmill.tasks.formats.hdf5.parser.superblock import Superblock
+from shardmill.tasks.formats.hdf5.places import Chunked, Indirect, Place
+from shardmill.tasks.readers.remarks import NO_REMARKS, Remarks
 from shardmill.tasks.readers.tree import Group, Link
 
 if TYPE_CHECKING:
@@ -22,6 +28,7 @@ class FileContents:
     def __init__(self, blob: Blob, folder: str, superblock: Superblock, *, reference: bool) -> None:
         self._blob, self._folder, self._reference = blob, folder, reference
         self._guard = RepeatGuard()
+        self._chunked: dict[str, ObjectEntry] = {}  # By path: the datasets that may have chunks.
         self._parser: Parser | None = None
         self._library: Library | None = None
         if superblock.root is not None and not reference:
@@ -46,7 +53,28 @@ class FileContents:
 
     def node(self, path: str) -> Group | Link | ObjectEntry:
         check_depth(path)
-        return self._ask(lambda reader: reader.node(path))
+        found = self._ask(lambda reader: reader.node(path))
+        if isinstance(found, ObjectEntry) and found.shape and isinstance(found.place, Chunked | Indirect):
+            self._chunked[path] = found
+        return found
+
+    def remarks(self) -> Remarks:
+        """The other files that the nodes so far have needed, and their chunks that were never written."""
+        unwritten = {}
+        for path, entry in self._chunked.items():
+            chunk, written = self._written_chunks(path, entry.place)
+            if written is not None:
+                total = math.prod(
+                    -(-length // step) for length, step in zip(entry.shape or (), chunk, strict=True)
+                )
+                if written < total < 1 << 63:
+                    unwritten[path] = total - written, total
+        return replace(self._library.remarks() if self._library else NO_REMARKS, unwritten=unwritten)
+
+    def _written_chunks(self, path: str, place: Place | None) -> tuple[tuple[int, ...], int | None]:
+        if isinstance(place, Chunked):
+            return place.chunk, count_written(self._blob, place)
+        return self._library.written_chunks.get(path, ((), None)) if self._library else ((), None)
 
     def attributes(self, path: str) -> Attributes:
         return self._ask(lambda reader: reader.attributes(path))

@@ -21,6 +21,7 @@ from shardmill.tasks.formats.hdf5.direct.reading import read_cells, row_reader
 from shardmill.tasks.formats.hdf5.direct.sampling import affordable, guess_pointed_bytes, sample_pointed_bytes
 from shardmill.tasks.formats.hdf5.entries import ObjectEntry
 from shardmill.tasks.formats.hdf5.errors import Explained, Unexpected
+from shardmill.tasks.formats.hdf5.library.locking import refuse_if_being_written
 from shardmill.tasks.formats.hdf5.limits import chunk_problem
 from shardmill.tasks.formats.hdf5.names import to_text
 from shardmill.tasks.formats.hdf5.parser.datatypes import is_enum_table
@@ -36,6 +37,7 @@ from shardmill.tasks.formats.hdf5.places import (
     encode_place,
 )
 from shardmill.tasks.formats.hdf5.read_ahead import Budget, Demand, ReadRows, blocks, demand_of
+from shardmill.tasks.readers.remarks import Remarks
 from shardmill.tasks.readers.tree import Array, Disguises, Group, Link, Tree, join
 
 
@@ -49,6 +51,7 @@ class Hdf5Tree(Tree):
         """Open `file`, or read it from `blob`, which the caller closes only if this fails."""
         self._blob = blob or file.open()
         try:
+            refuse_if_being_written(self._blob)
             superblock = read_superblock(self._blob)
         except BaseException:
             if not blob:
@@ -170,6 +173,9 @@ class Hdf5Tree(Tree):
             return {}
         with Explained(_label(array)):
             return self._catalog.library.disguises(array.path, array.attribute)
+
+    def remarks(self) -> Remarks:
+        return self._catalog.remarks()
 
     @classmethod
     def narrow(cls, array: Array, start: int, stop: int) -> Array:

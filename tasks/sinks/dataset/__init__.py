@@ -13,6 +13,7 @@ from shardmill.storage.inputs import Failure, some_of
 from shardmill.tasks.jobs.units import Outcome
 from shardmill.tasks.planning.kept_rows import catalog_files
 from shardmill.tasks.planning.listing import Listing
+from shardmill.tasks.planning.losses import count_changes
 from shardmill.tasks.planning.modes import make_listing
 from shardmill.tasks.readers.stored import StoredSplit, check_parts
 from shardmill.tasks.sinks.base import Commit, Sink
@@ -63,7 +64,10 @@ class DatasetSink(Sink):
                 "restore that, or convert again with --mode overwrite"
             )
         commit_parts(self.job, commit)
-        return self.finish()
+        outcome = self.finish()
+        if outcome.state == "committed" and listing.carried and self.job.spec.action == "convert":
+            return replace(outcome, changes=count_changes(listing, commit.parts, commit.skipped))
+        return outcome
 
     def is_decided(self) -> bool:
         return is_decided(self.job.store, self.job.generation)

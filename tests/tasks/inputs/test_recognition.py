@@ -17,7 +17,7 @@ def choose(folder, names, reader=None):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("a,b\n1,2\n")
     choice = find_inputs([str(folder)], str(folder / "out"), ReadOptions(reader=reader))
-    return choice.reader, *(" ".join(file.name for file in files) for files in choice[1:])
+    return choice.reader, *(" ".join(file.name for file in files) for files in choice[1:3])
 
 
 @pytest.mark.parametrize(

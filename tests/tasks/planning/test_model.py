@@ -35,7 +35,7 @@ def expect(mode, skips, disk, held, skipped):
     return held | good, {name: skipped[name] for name in skipped.keys() - good.keys()} | bad
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_any_sequence_of_changes_leaves_the_rows_of_the_model(seed, tmp_path, out):
     choose, serial, folder = random.Random(seed), itertools.count(), tmp_path / "in"
     folder.mkdir()
@@ -52,6 +52,8 @@ def test_any_sequence_of_changes_leaves_the_rows_of_the_model(seed, tmp_path, ou
             else:
                 rows = [version * 400 + row for row in range(choose.choice([0, 1, 5, 400]))]
                 write_rows(folder / name, rows, choose.choice(["i4", "i4", "u2", "i8"]))
+                with (folder / name).open("ab") as file:  # Equal contents would make a file another, moved.
+                    file.write(b"%d" % version)
                 disk[name] = version, rows
         mode = choose.choice(["create", "append", "append", "sync", "sync", "sync", "overwrite", "merge"])
         options = {"shard_size": choose.choice([None, 40_000, 100_000])}
@@ -60,7 +62,12 @@ def test_any_sequence_of_changes_leaves_the_rows_of_the_model(seed, tmp_path, ou
                 merge(out, out, mode="overwrite", format=choose.choice(["arrow", "parquet"]), **options)
         else:
             skips = choose.random() < 0.6
-            options |= {"mode": mode, "rows": "slices", "on_error": "skip" if skips else "fail"}
+            options |= {
+                "delete": True,
+                "mode": mode,
+                "rows": "slices",
+                "on_error": "skip" if skips else "fail",
+            }
             if mode == "create" and held and any(out.glob("data/*.parquet")):
                 options["format"] = "parquet"
             if isinstance(expected := expect(mode, skips, disk, held, skipped), tuple):

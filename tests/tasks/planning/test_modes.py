@@ -102,11 +102,12 @@ def test_an_input_that_matches_nothing_costs_no_rows(folder, out, tmp_path, mode
     assert_tidy(out, range(9))
 
 
-def test_append_refuses_another_file_of_the_same_name(folder, out, tmp_path):
+def test_append_gives_another_file_of_the_same_name_its_own(folder, out, tmp_path):
     convert(folder, out)
     write_rows(tmp_path / "other" / "a.h5", [50])
-    with pytest.raises(UsageError, match=r"would both be the source 'a\.h5'"):
-        convert(tmp_path / "other", out, mode="append")
+    assert convert(tmp_path / "other", out, mode="append").sources[-1] == "other/a.h5"
+    assert run(make_spec("convert", [folder, tmp_path / "other"], out, mode="sync")).state == "unchanged"
+    assert verify(out) == []
 
 
 @pytest.mark.parametrize("format", ["arrow", "parquet"])

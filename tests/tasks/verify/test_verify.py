@@ -61,7 +61,7 @@ def test_a_vanished_input_is_reported(inputs, out):
 
 
 def test_every_share_of_a_large_file_is_compared(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("shardmill.tasks.verify.comparison._SPLIT_BYTES", 1 << 20)
+    monkeypatch.setattr("shardmill.tasks.planning.comparison._SPLIT_BYTES", 1 << 20)
     path = write_h5(tmp_path / "big.h5", {"x": np.zeros((1200, 1024))})
     convert(path, out)
     assert verify(out) == []

@@ -8,6 +8,7 @@ import bisect
 import functools
 import itertools
 import struct
+import sys
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -15,6 +16,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.hdf5.direct.buffers import Prefetched
 from shardmill.tasks.formats.hdf5.errors import Unexpected
 from shardmill.tasks.formats.hdf5.places import Chunked
@@ -25,6 +27,7 @@ Keys: TypeAlias = NDArray[np.void]
 NODE = struct.Struct("<4sBBH16x")  # Signature, kind, height and number of children.
 _CHILDREN = 64
 _MANY_LEAVES = 6
+_TALLEST_COUNTED = 2  # An index of this height holds up to 262,144 chunks.
 _PREFETCH_BYTES = 32 << 20
 
 
@@ -100,6 +103,18 @@ class ChunkIndex:
         expected = len(leaves) * (leaf_bytes + int(sample["size"].sum()))
         if stop - start <= min(1.125 * expected, _PREFETCH_BYTES):
             self._blob.hold(start, stop)
+
+
+def count_written(blob: Blob, place: Chunked) -> int | None:
+    """How many chunks were written, or None if the index is damaged or too costly to read for that."""
+    if not place.height:
+        return len(place.keys) // _key(len(place.chunk), listed=place.height is None).itemsize
+    if blob.path is None or place.height > _TALLEST_COUNTED:
+        return None
+    try:
+        return len(ChunkIndex(Prefetched(blob), place).covering(0, sys.maxsize))
+    except (Unexpected, EOFError):
+        return None
 
 
 def narrow(place: Chunked, start: int, stop: int) -> Chunked:

@@ -36,6 +36,7 @@ from shardmill.tasks.formats.hdf5.places import (
     Text,
     stored_dtype,
 )
+from shardmill.tasks.readers.remarks import Remarks
 from shardmill.tasks.readers.tree import Disguises, Group, Link
 
 _MOST_LISTED_CHUNKS = 250_000
@@ -48,6 +49,10 @@ class Library:
         self._reference = reference
         self._files = Files(blob, folder)
         self._checker = Checker(self._files)
+        self.written_chunks: dict[str, tuple[tuple[int, ...], int]] = {}  # By path: their shape and number.
+
+    def remarks(self) -> Remarks:
+        return self._files.remarks()
 
     def _open(self, path: str) -> Any:
         """None for a link that is not followed, which has neither members nor attributes."""
@@ -88,6 +93,8 @@ class Library:
         if shape is not None and datatype.stored and not self._reference and self._is_direct(found):
             with contextlib.suppress(Unexpected):
                 place = _place(found, creation, shape, datatype)
+        if isinstance(place, Indirect) and found.file.path and creation.get_layout() == h5d.CHUNKED:
+            self.written_chunks[path] = creation.get_chunk(), found.id.get_num_chunks()
         return ObjectEntry(shape, datatype, place)
 
     def _is_direct(self, found: Found) -> bool:

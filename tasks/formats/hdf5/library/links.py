@@ -3,17 +3,23 @@
 import contextlib
 import functools
 import os
+import posixpath
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 from h5py import h5f, h5fd, h5g, h5i, h5l, h5o, h5p
 
 from shardmill.storage.errors import InputError
+from shardmill.storage.evidence import current_state
+from shardmill.storage.inputs import Dependency, InputFile
 from shardmill.storage.stores import Blob, open_store
 from shardmill.tasks.formats.hdf5.errors import Explained, NoSuchPath
 from shardmill.tasks.formats.hdf5.library.checked_stream import CheckedStream
+from shardmill.tasks.formats.hdf5.library.locking import refuse_if_being_written
 from shardmill.tasks.formats.hdf5.names import to_bytes, to_text
 from shardmill.tasks.formats.hdf5.parser.superblock import read_superblock
+from shardmill.tasks.readers.remarks import Remarks
 
 _MOST_HOPS = 16  # HDF5's own limit.
 _OPEN_GROUPS = 64
@@ -39,6 +45,7 @@ class Found(NamedTuple):
 class File:
     def __init__(self, blob: Blob) -> None:
         self.path = blob.path
+        refuse_if_being_written(blob)
         self.superblock = read_superblock(blob)
         self._stream, self._named = CheckedStream(blob), None
         access = _access()
@@ -107,6 +114,9 @@ class Files:
         self.main = File(blob)
         self._folder = folder
         self._others: dict[str, File] = {}
+        self._needs: dict[str, InputFile] = {}  # By path, each as it was before it was first opened.
+        self._peers: set[str | None] = set()
+        self._followed: list[str] = []
         self._lineage = functools.lru_cache(_OPEN_GROUPS)(self._descend)
 
     def find(self, path: str) -> Found:
@@ -120,7 +130,16 @@ class Files:
         found = self._step(above[-1], _stored_name(above[-1], name), [])
         if any(found[1:] == ancestor[1:] for ancestor in above):
             raise Unreachable(_CYCLE)
+        if found.file is not above[-1].file:
+            self._followed.append(path)
+            if _is_peer(above[-1], found):
+                self._peers.add(found.file.path)
         return (*above, found)
+
+    def remarks(self) -> Remarks:
+        """The other files that have been looked for, and the links that led to them."""
+        needs = (Dependency(file, path not in self._peers) for path, file in self._needs.items())
+        return Remarks(tuple(needs), followed_links={path: [] for path in self._followed})
 
     def target(self, path: str) -> str:
         """Where a link that cannot be followed points."""
@@ -171,6 +190,10 @@ class Files:
         folder = os.path.realpath(self._folder)
         if os.path.commonpath([os.path.realpath(path), folder]) != folder:
             raise Unreachable("it leads outside the input's folder")
+        if path not in self._needs and path != (main := _placed(self.main.path or "")):
+            beside = os.path.dirname(main)
+            state = current_state(InputFile(beside, os.path.relpath(path, beside), 0, ""))
+            self._needs[path] = msgspec.structs.replace(state, root="")
         if not os.path.isfile(path):
             raise Missing("the file is missing")
         return path
@@ -203,6 +226,17 @@ class Files:
         self._lineage.cache_clear()
         for file in (self.main, *self._others.values()):
             file.close()
+
+
+def _is_peer(group: Found, target: Found) -> bool:
+    """Whether a link leads to a file that is laid out like its own, with data of its own beside the target.
+
+    So one run borrows the geometry of another. Any other file that is linked to is a part of the linking one.
+    """
+    theirs = h5g.open(target.file.id, posixpath.dirname(h5i.get_name(target.id)))
+    if len(theirs) != len(group.id) or set(theirs) != set(group.id):
+        return False
+    return any(group.id.links.get_info(name).type == h5l.TYPE_HARD for name in group.id)
 
 
 def _placed(path: str) -> str:

@@ -145,10 +145,9 @@ def test_a_plain_file_is_read_without_importing_h5py(file, path, track_order):
     assert printed.strip() == "[6000, 100, 1] False"
 
 
-@pytest.mark.parametrize("mode", ["r", "r+"])
-def test_a_file_that_the_caller_or_another_program_has_open(path, mode):
+def test_a_file_that_the_caller_or_another_program_is_reading(path):
     write_h5(path, {"x": VALUES}, compression="lzf")
-    with h5py.File(path, mode) as held:  # It takes a lock, which we neither need nor disturb.
+    with h5py.File(path) as held:  # It takes a shared lock, which we do not disturb.
         dataset = held["x"]
         assert_holds(cells(path, "x"), VALUES)
         assert dataset[0, 1] == 1

@@ -11,7 +11,7 @@ from shardmill.storage.columns.conform import conform_batch, schema_of, type_of
 from shardmill.storage.columns.types import Schema
 from shardmill.storage.columns.unify import unify_schemas
 from shardmill.storage.dataset.constants import read_constants
-from shardmill.storage.dataset.manifest import Origin
+from shardmill.storage.dataset.manifest import Catalog, Origin
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import Failure, InputFile, some_of
 from shardmill.storage.stores import open_store
@@ -21,10 +21,19 @@ from shardmill.tasks.planning.cutting import probe_whole
 from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Layout, Reader, Reading, Split
 from shardmill.tasks.readers.batches import RunQueue, joined_runs
-from shardmill.tasks.readers.stored import StoredRows, StoredSplit, stored_runs
+from shardmill.tasks.readers.stored import StoredRows, StoredSplit, splits_by_file, stored_runs
 
 _SPLIT_BYTES, _COLUMN_SPLIT_BYTES = 64 << 20, 128 << 10
 _COLUMN_BATCH_BYTES, _WIDEST_BATCH_BYTES = 32 << 10, 24 << 20
+
+
+def splits_of_files(dataset: str, catalog: Catalog) -> dict[str, list[StoredSplit]]:
+    """The stored splits that hold each input's rows, by its name."""
+    ranges: dict[str, list[StoredSplit]] = {}
+    for part in catalog.parts:
+        for stored in splits_by_file(dataset, part) if part.spans else ():
+            ranges.setdefault(stored.part.spans[0].file, []).append(stored)
+    return ranges
 
 
 class Comparison(msgspec.Struct, frozen=True, tag=True, array_like=True):

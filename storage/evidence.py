@@ -1,0 +1,39 @@
+"""Gather the evidence by which a later run tells whether a file is still the one that was read."""
+
+import os
+
+import xxhash
+from msgspec.structs import replace
+
+from shardmill.storage.inputs import InputFile
+from shardmill.storage.stores import is_url, open_store
+
+_SAMPLES, _SAMPLE_BYTES = 8, 8 << 10
+WHOLE_CHECKSUM_BYTES = _SAMPLES * _SAMPLE_BYTES  # A file up to this size is checksummed whole.
+
+
+def inode_of(location: str) -> str:
+    """A local file's inode number and ctime, which a program cannot set back as it can the mtime."""
+    try:
+        status = None if is_url(location) else os.stat(location)
+    except OSError:
+        return ""
+    return f"{status.st_ino}:{status.st_ctime_ns}" if status else ""
+
+
+def current_state(file: InputFile) -> InputFile:
+    """A plain file with the size, stamp and inode that it has now. A missing one has no stamp."""
+    entry = open_store(file.root).stat(file.path or file.name)
+    size, stamp = (entry.size, entry.stamp) if entry else (0, "")
+    return replace(file, size=size, stamp=stamp, inode=inode_of(file.location), checksum="")
+
+
+def checksum_of(file: InputFile) -> str:
+    """A checksum of a small file, or of evenly spaced samples of a large one, which costs no second pass."""
+    with file.open() as blob:
+        if blob.size <= WHOLE_CHECKSUM_BYTES:
+            pieces = blob.blocks()
+        else:
+            offsets = [(blob.size - _SAMPLE_BYTES) * number // (_SAMPLES - 1) for number in range(_SAMPLES)]
+            pieces = blob.read_ranges(offsets, [_SAMPLE_BYTES] * _SAMPLES)
+        return xxhash.xxh3_64_hexdigest(b"".join(pieces))

@@ -1,0 +1,83 @@
+"""Recognise tables and services, whose readers list their inputs, and keep other readers off their files."""
+
+import contextlib
+import functools
+import itertools
+import posixpath
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from shardmill.storage.errors import UsageError
+from shardmill.storage.inputs import InputFile
+from shardmill.storage.stores import is_url, open_store
+from shardmill.tasks.formats import FORMATS, format_named, open_reader
+from shardmill.tasks.inputs.addresses import reader_of_url
+from shardmill.tasks.jobs.options import ReadOptions
+
+# Tables whose Parquet files also hold rows that were deleted, replaced or never committed.
+PARQUET_TABLE_MARKS = {
+    "delta": ("_delta_log/*.json",),
+    "iceberg": ("metadata/[v0-9]*.metadata.json*",),
+    "hudi": (".hoodie/hoodie.properties",),
+}
+
+
+def table_reader(location: str, chosen: str | None) -> str | None:
+    """The reader that lists this location's inputs, or None for plain files.
+
+    `chosen` is the reader that the user named, if any.
+    """
+    if reader := reader_of_url(location):
+        if chosen not in (None, reader):
+            raise UsageError(f"{location} is read by the {reader} reader, not {chosen}: leave out --reader")
+        return reader
+    formats = {chosen: format_named(chosen)} if chosen else FORMATS
+    return _marked(location, {name: known.table_marks for name, known in formats.items()})
+
+
+def list_table(address: str, options: ReadOptions, mode: str, known: Sequence[InputFile]) -> list[InputFile]:
+    """Ask the `ListingReader` that the options name for the inputs at an address."""
+    from shardmill.tasks.readers.listing import ListingReader  # It loads Arrow.
+
+    reader = open_reader(options)
+    if not isinstance(reader, ListingReader):
+        raise UsageError(f"the {options.reader} reader claims {address} but is no ListingReader: repair it")
+    return reader.find(address, mode, known)
+
+
+def refuse_table_files(files: Sequence[InputFile]) -> None:
+    """Refuse Parquet files that lie anywhere under the folder of a Delta, Iceberg or Hudi table."""
+    parents = {file.location.rpartition("/")[0] for file in files}
+    above = {
+        folder for parent in parents for folder in itertools.accumulate(parent.split("/"), "{}/{}".format)
+    }
+    # A partition's folder is no table's own, and there may be thousands to ask a store about.
+    folders = sorted(
+        folder
+        for folder in above
+        if (folder.startswith("/") or is_url(folder)) and "=" not in posixpath.basename(folder)
+    )
+    if not folders:
+        return
+    kinds = open_store(folders[-1]).for_each(functools.partial(_marked, marks=PARQUET_TABLE_MARKS), folders)
+    for folder, kind in zip(folders, kinds, strict=True):
+        if kind:
+            remedy = (
+                f"give that folder itself as the input, with --reader {kind}"
+                if kind in FORMATS
+                else "read it with its own library, and give the Arrow batches to sm.write"
+            )
+            raise UsageError(
+                f"{folder} is {'an' if kind == 'iceberg' else 'a'} {kind.title()} table, "
+                f"whose Parquet files may hold deleted rows: {remedy}"
+            )
+
+
+def _marked(folder: str, marks: Mapping[str, Sequence[str]]) -> str | None:
+    """The first kind of table whose marks the folder holds."""
+    for kind, globs in marks.items():
+        for below, glob in map(posixpath.split, globs):
+            with contextlib.suppress(OSError):  # A folder above the input may be closed to us.
+                if any(fnmatchcase(name, glob) for name in open_store(folder).names(below)):
+                    return kind
+    return None

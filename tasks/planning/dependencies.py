@@ -1,0 +1,184 @@
+"""Act on what the probes have learnt about the other files that each input draws on."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from msgspec.structs import replace
+
+from shardmill.storage import records
+from shardmill.storage.evidence import checksum_of, current_state
+from shardmill.storage.inputs import Failure, InputFile, some_of
+from shardmill.storage.stores import is_url
+from shardmill.tasks.inputs.finding import has_changed_within
+from shardmill.tasks.planning.listing import Listing, passed_over_note
+from shardmill.tasks.readers.base import Layout, Probe, Probed
+
+ABSORBED = "other inputs draw on them, and give their rows"
+
+# A file's side in a combined job, and its real path.
+Place: TypeAlias = tuple[int, str]
+
+
+class Settled(NamedTuple):
+    listing: Listing
+    probed: list[Probed]
+    failures: list[Failure]
+
+
+def real_place(file: InputFile, need: InputFile | None = None) -> Place:
+    """Where a file, or one that it needs, really is."""
+    location = (need or file.own).location
+    return file.via.side if file.via else 0, location if is_url(location) else os.path.realpath(location)
+
+
+def absorbed_by(files: Iterable[InputFile]) -> dict[Place, tuple[InputFile, InputFile]]:
+    """For each file whose rows one of these gives: that one, and its record of the file."""
+    return {
+        real_place(file, needed): (file, needed)
+        for file in files
+        if file.own.needs
+        for need, needed in zip(file.own.needs, file.own.needed_files(), strict=True)
+        if need.is_absorbed and needed.stamp
+    }
+
+
+def with_checksums(file: InputFile, probe: Probe) -> Probe:
+    """Add to a first probe the checksums by which its file, and each that it needs, will be known again."""
+
+    def checksum(file: InputFile) -> str:
+        return checksum_of(file) if file.inode and not file.marker else ""  # A store's ETag does as well.
+
+    if needs := probe.remarks.needs:
+        needed = replace(file.own, needs=needs).needed_files()
+        needs = tuple(
+            replace(need, file=replace(need.file, checksum=checksum(each)))
+            for need, each in zip(needs, needed, strict=True)
+        )
+        probe = replace(probe, remarks=replace(probe.remarks, needs=needs))
+    return replace(probe, checksum=checksum(file.own))
+
+
+def has_stale_needs(probed: Probed) -> bool:
+    needed = with_findings(probed).own.needed_files()
+    return any(current_state(need) != replace(need, checksum="") for need in needed)
+
+
+def with_findings(probed: Probed) -> InputFile:
+    """The record of a file, completed by its probes."""
+    needs = {
+        (need.file.root, need.file.name): need for probe in probed.probes for need in probe.remarks.needs
+    }
+    own = replace(probed.file.own, checksum=probed.probes[0].checksum, needs=tuple(needs.values()))
+    return probed.file.with_own(own)
+
+
+def settle_inputs(listing: Listing, probed: Sequence[Probed], failed: Collection[str], mode: str) -> Settled:
+    """Complete the records of the fresh files, and leave out each file whose rows another gives.
+
+    If the dataset already holds such a file, `sync` drops it, and in any other mode the newcomer fails.
+    """
+    completed = {each.file.name: with_findings(each) for each in probed}
+    fresh = [completed.get(file.name, file) for file in listing.fresh]
+    if not any(file.own.needs for file in fresh):
+        return Settled(replace(listing, fresh=fresh), list(probed), [])
+    held = {file.name: file for dataset in listing.carried for file in dataset.catalog.files}
+    held |= {file.name: file for file in listing.moved}
+    held = {name: file for name, file in held.items() if name not in listing.gone}
+    by_name = held | {file.name: file for file in fresh}
+    owners = dict(_owners(list(by_name.values()), absorbed_by(fresh)))
+    stored = {name: owner for name, owner in owners.items() if name in held and owner not in failed}
+    failures = []
+    if mode != "sync":
+        cause = "it draws on {}, whose rows the dataset holds: use --mode sync, which replaces them"
+        failures, stored = [Failure(owner, cause.format(name)) for name, owner in stored.items()], {}
+    listing = replace(
+        listing,
+        fresh=[file for file in fresh if file.name not in owners],
+        gone=[*listing.gone, *stored, *(name for name in owners if name not in held and mode == "sync")],
+        notes=[*listing.notes, *passed_over_note(ABSORBED, list(owners))],
+    )
+    kept = [
+        _tied_to_needs(each, completed[each.file.name]) for each in probed if each.file.name not in owners
+    ]
+    return Settled(listing, kept, failures)
+
+
+def _owners(
+    files: list[InputFile], absorbed: dict[Place, tuple[InputFile, InputFile]]
+) -> Iterator[tuple[str, str]]:
+    """The name of each absorbed file and of its owner. Of files that draw on each other, both stay."""
+    for file in files:
+        owner, _ = absorbed.get(real_place(file), (None, None))
+        if owner and real_place(owner) not in absorbed_by([file]):
+            yield file.name, owner.name
+
+
+def _tied_to_needs(probed: Probed, completed: InputFile) -> Probed:
+    """Put a digest of a file's needs in its record, so that work done with other versions is not reused."""
+    if not completed.own.needs:
+        return probed
+    own = replace(probed.file.own, checksum=records.digest(completed.own.needs))
+    return probed._replace(file=probed.file.with_own(own))
+
+
+def changed_since_probed(files: Iterable[InputFile], failed: Collection[str]) -> list[Failure]:
+    """Fail the inputs whose chunks or needed files have changed, which is too costly to ask per split."""
+    compound = (file for file in files if (file.own.needs or file.own.marker) and file.name not in failed)
+    cause = "a file that it is read from changed meanwhile: run again once that is complete"
+    return [Failure(file.name, cause) for file in compound if has_changed_within(file)]
+
+
+def missing_columns(probed: Sequence[Probed], layout: Layout) -> list[Failure]:
+    """Fail each file with a link that cannot be followed, where the other files have a column."""
+    broken = {
+        each.file.name: links
+        for each in probed
+        if (
+            links := {
+                path: note for probe in each.probes for path, note in probe.remarks.broken_links.items()
+            }
+        )
+    }
+    if not broken:
+        return []
+    columns = {role.name for role in layout.roles if role.role == "column"}
+    groups = {name[:at] for name in columns for at, character in enumerate(name) if character == "/"}
+    last_names = {name.rpartition("/")[2] for name in columns}
+    followed = {
+        path
+        for each in probed
+        for probe in each.probes
+        for path, datasets in probe.remarks.followed_links.items()
+        if not last_names.isdisjoint(datasets)
+    }
+
+    def is_needed(path: str) -> bool:
+        # A column's name leaves out the path of its item. A link that no file can follow is no such path.
+        names = path.split("/")
+        is_universal = len(broken) == len(probed) and all(path in links for links in broken.values())
+        tails = ["/".join(names[depth:]) for depth in range(1 if is_universal else len(names))]
+        return path in followed or any(tail in columns or tail in groups for tail in tails)
+
+    needed = set(filter(is_needed, {path for links in broken.values() for path in links}))
+    return [
+        Failure(
+            name, f"{path} is {links[path]}, though other files have its values: restore it, or --exclude it"
+        )
+        for name, links in broken.items()
+        if (path := min(needed & links.keys(), default=None))
+    ]
+
+
+def unwritten_note(probed: Sequence[Probed]) -> list[str]:
+    """The plan's note of the chunks that were never written, if there are any."""
+    counts = {
+        f"{each.file.name}::{path}": count
+        for each in probed
+        for probe in each.probes
+        for path, count in probe.remarks.unwritten.items()
+    }
+    if not counts:
+        return []
+    unwritten, total = map(sum, zip(*counts.values(), strict=True))
+    return [f"{unwritten:,} of {total:,} chunks were never written, and read as fill: {some_of(counts)}."]

@@ -1,0 +1,141 @@
+"""Work out how a run's inputs differ from those of the dataset that it extends."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from shardmill.storage import records
+from shardmill.storage.errors import ShardmillError
+from shardmill.storage.inputs import InputFile
+from shardmill.storage.stores import open_store
+from shardmill.tasks.planning.dependencies import absorbed_by, real_place
+from shardmill.tasks.planning.identity import Match, match_files
+from shardmill.tasks.planning.same_rows import row_comparer
+from shardmill.tasks.readers.stored import StoredDataset
+
+
+class Differences(NamedTuple):
+    fresh: list[InputFile]  # All that is to be read, in order, under the names that they are to have.
+    new: list[InputFile]
+    changed: list[InputFile]  # These three are the dataset's own records.
+    gone: list[InputFile]
+    renamed: dict[str, str]  # The new name of each file that `sync` reads again for its name's sake.
+    moved: list[InputFile]  # New records of files whose rows stay, but whose place, time or inode differs.
+    absorbed: list[InputFile]  # Passed over, since a held file has given their rows.
+
+
+def find_differences(dataset: StoredDataset, found: Sequence[InputFile], mode: str) -> Differences:
+    """Compare the found files with the dataset's, as the save mode sees them."""
+    stored = {file.name: file for file in dataset.catalog.files}
+    skipped = {entry.file.name: entry.file for entry in dataset.catalog.skipped}
+    seen = stored | {file.name: file for file in _load_sightings(dataset)}
+    # A changed file that failed is both stored and skipped. Only `create` takes its failure as settled.
+    held = seen | skipped if mode == "create" else skipped | seen
+
+    same_rows = row_comparer(dataset)
+
+    def is_same(file: InputFile) -> bool:
+        record = held[file.name]
+        return record.fingerprint == file.fingerprint if record is skipped.get(file.name) else same_rows(file)
+
+    matches = match_files(list(held.values()), found, is_same)
+    paired = {match.held.name for match in matches}
+    gone = [file for name, file in held.items() if name not in paired]
+    staying, again, changed, renamed = [], {}, [], {}
+    for match in matches:
+        name = match.held.name
+        if not match.is_same and (name in stored or mode == "create"):
+            changed.append(match.held)
+        if mode == "sync" and _is_misnamed(match):
+            renamed[id(match.found)] = name
+        elif match.is_same and (name not in skipped or mode == "create"):
+            staying.append(match)
+        else:
+            again[id(match.found)] = match.found.named(name)
+
+    updated = [match.updated for match in staying]
+    drawn_on = absorbed_by([*updated, *(gone if mode == "append" else ())])
+    taken = held.keys() - {*renamed.values(), *(file.name for file in gone if mode == "sync")}
+    differences = Differences([], [], _in_order(changed, held), gone, {}, [], [])
+    kept = {id(match.found) for match in staying}
+    for file in (file for file in found if id(file) not in kept):
+        if id(file) in again:
+            differences.fresh.append(again[id(file)])
+        elif id(file) not in renamed and drawn_on and _is_drawn_on(file, drawn_on):
+            differences.absorbed.append(file)
+        else:
+            differences.fresh.append(named := _take_name(file, taken))
+            if id(file) in renamed:
+                differences.renamed[renamed[id(file)]] = named.name
+            else:
+                differences.new.append(named)
+
+    updated = [file for file in updated if file.name not in skipped]
+    if not differences.fresh and any(
+        _is_news(seen[file.name], file) and not file.own.address for file in updated
+    ):
+        _save_sightings(
+            dataset, [*(file for file in seen.values() if file is not stored[file.name]), *updated]
+        )
+    latest = seen | {file.name: file for file in updated}
+    differences.moved.extend(file for name, file in latest.items() if _is_news(stored[name], file))
+    return differences
+
+
+def _in_order(files: list[InputFile], order: dict[str, InputFile]) -> list[InputFile]:
+    names = {file.name for file in files}
+    return [file for name, file in order.items() if name in names]
+
+
+def _is_drawn_on(file: InputFile, drawn_on: dict[tuple[int, str], tuple[InputFile, InputFile]]) -> bool:
+    _, need = drawn_on.get(real_place(file), (None, None))
+    return need is not None and need.fingerprint == file.own.fingerprint
+
+
+def _is_misnamed(match: Match) -> bool:
+    """Whether a file now has another name. A name can be data, such as a label, so `sync` follows it."""
+    held, name = match.held, match.found.name
+    return held.name != name and not (held.path == name and held.name.endswith(f"/{name}"))
+
+
+def _is_news(record: InputFile, file: InputFile) -> bool:
+    """Whether a record is out of date. One of format 1 is not so merely for lacking an inode."""
+    return file != record and (bool(record.own.inode) or file.with_own(replace(file.own, inode="")) != record)
+
+
+def named_apart(files: Sequence[InputFile]) -> list[InputFile]:
+    """The files, each with a name that no earlier one has."""
+    taken: set[str] = set()
+    return [_take_name(file, taken) for file in files]
+
+
+def _take_name(file: InputFile, taken: set[str]) -> InputFile:
+    taken.add(name := next(name for name in _names_for(file) if name not in taken))
+    return file.named(name)
+
+
+def _names_for(file: InputFile) -> Iterator[str]:
+    """A file's own name, then that with ever more of the folders above it, and then with a number."""
+    yield (name := file.name)
+    for folder in reversed(file.root.rpartition("://")[2].strip("/").split("/")):
+        yield (name := f"{folder}/{name}")
+    yield from (f"{number}/{file.name}" for number in itertools.count(2))
+
+
+def _sightings_key(dataset: StoredDataset) -> str:
+    """Where a run that commits nothing notes the files that have moved. The next commit takes them over."""
+    token = records.digest(dataset.manifest.catalog)
+    return f"{records.staging_folder(dataset.manifest.generation + 1)}/sightings-{token}"
+
+
+def _load_sightings(dataset: StoredDataset) -> list[InputFile]:
+    return records.find(open_store(dataset.location), _sightings_key(dataset), list[InputFile]) or []
+
+
+def _save_sightings(dataset: StoredDataset, files: list[InputFile]) -> None:
+    key = _sightings_key(dataset)
+    with contextlib.suppress(OSError, ShardmillError):  # A finished output may be read-only.
+        open_store(dataset.location).write(key, records.encode(key, files))

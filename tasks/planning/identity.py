@@ -1,0 +1,177 @@
+"""Tell which of the files that a run has found are those that the dataset already holds."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from os.path import realpath
+from typing import NamedTuple, TypeAlias
+
+from msgspec.structs import replace
+
+from shardmill.storage.evidence import WHOLE_CHECKSUM_BYTES, checksum_of, current_state
+from shardmill.storage.inputs import InputFile
+from shardmill.storage.stores import is_url
+
+# Whether a file gives the very rows that the dataset holds under its name. This reads all of it.
+SameRows: TypeAlias = Callable[[InputFile], bool]
+
+# What a moved file may share with its record besides its size and checksum. The surest is tried on all files
+# first, so that identical files keep their own names.
+_CLUES: tuple[Callable[[InputFile], object], ...] = (
+    lambda file: (_path(file), file.stamp),
+    lambda file: _path(file),
+    lambda file: file.stamp,
+    lambda file: _path(file).rpartition("/")[2],
+    lambda _: None,
+)
+_MOST_TRIES = 8  # For each clue, as a try may read the whole file.
+
+
+class Match(NamedTuple):
+    """A held file, and what has become of it."""
+
+    held: InputFile
+    found: InputFile  # As the listing names it.
+    is_same: bool
+
+    @property
+    def updated(self) -> InputFile:
+        """The record of the found file, under the held one's name."""
+        return _as_held(self.held, self.found) if self.is_same else self.found.named(self.held.name)
+
+
+def match_files(held: Sequence[InputFile], found: Sequence[InputFile], same_rows: SameRows) -> list[Match]:
+    """Pair held files with found ones. A found file with no pair is new, and a held one with none is gone.
+
+    Equal contents in the same place come first, then equal contents that have moved. Only then is another
+    file in the same place taken for a change, so a file that was moved aside for a new one is followed.
+    """
+    matcher = _Matcher(held, found, same_rows)
+    matcher.pair_in_place(is_same=True)
+    if matcher.held and matcher.found:
+        matcher.pair_moved()
+        matcher.pair_in_place(is_same=False)
+        matcher.pair_in_moved_folders()
+    return matcher.matches
+
+
+def place_of(file: InputFile) -> str:
+    """What a file is known by from run to run. The pieces of tables and of combined frames go by name."""
+    return file.name if file.via or file.address else file.location
+
+
+class _Matcher:
+    def __init__(self, held: Sequence[InputFile], found: Sequence[InputFile], same_rows: SameRows) -> None:
+        # Those with no pair yet. Two held files may have had one place in turn.
+        self.held = {file.name: file for file in held}
+        self.found = {place_of(file): file for file in found}
+        self.matches: list[Match] = []
+        self._places = frozenset(self.found)
+        self._same_rows = same_rows
+        self._checksum = functools.cache(_checksum)
+
+    def _pair(self, held: InputFile, found: InputFile, *, is_same: bool) -> None:
+        self.matches.append(Match(self.held.pop(held.name), self.found.pop(place_of(found)), is_same))
+
+    def pair_in_place(self, *, is_same: bool) -> None:
+        for held in reversed(list(self.held.values())):
+            found = self.found.get(place_of(held))
+            if found and held.address == found.address and (not is_same or self._is_same(held, found)):
+                self._pair(held, found, is_same=is_same)
+
+    def pair_moved(self) -> None:
+        sizes = {file.size for file in self.found.values()}
+        candidates = [
+            file for file in self.held.values() if file.size in sizes and not file.via and not file.address
+        ]
+        sizes = {file.size for file in candidates if file.checksum}
+        checksums = {place: self._checksum(file) for place, file in self.found.items() if file.size in sizes}
+        for clue in _CLUES:
+            index: dict[object, dict[str, InputFile]] = {}
+            for held in candidates:
+                if held.name in self.held:
+                    index.setdefault((held.size, held.checksum, clue(held)), {})[held.name] = held
+            for place, found in list(self.found.items()):
+                alike = index.get((found.size, checksums.get(place), clue(found)))
+                if not alike and clue is not _CLUES[-1]:  # A size alone is no reason to compare rows.
+                    alike = index.get((found.size, "", clue(found)))
+                if alike:
+                    self._pair_first(found, alike)
+
+    def _pair_first(self, found: InputFile, candidates: dict[str, InputFile]) -> None:
+        movable = (held for held in candidates.values() if self._may_have_moved(held, found))
+        for held in itertools.islice(movable, _MOST_TRIES):
+            if self._is_same(held, found):
+                self._pair(candidates.pop(held.name), found, is_same=True)
+                return
+
+    def _may_have_moved(self, held: InputFile, found: InputFile) -> bool:
+        """A copy under another name is another file for as long as its original stays."""
+        if _path(held) == _path(found) or held.location in self._places or held.has_changed():
+            return True
+        return realpath(held.location) == realpath(found.location)
+
+    def pair_in_moved_folders(self) -> None:
+        """Pair the files of one name in two folders that are the same folder, by a link or by a move."""
+        moved = {
+            (held.root, found.root)
+            for held, found, _ in self.matches
+            if held.inode and held.inode == found.inode and _path(held) == _path(found)
+        }
+        real = functools.cache(realpath)
+        by_path: dict[str, list[InputFile]] = {}
+        for file in self.found.values():
+            by_path.setdefault(_path(file), []).append(file)
+        for held in list(self.held.values()):
+            for found in by_path.get(_path(held), ()):
+                is_same_folder = (held.root, found.root) in moved or real(held.root) == real(found.root)
+                if is_same_folder and place_of(found) in self.found:
+                    self._pair(held, found, is_same=False)
+                    break
+
+    def _is_same(self, held: InputFile, found: InputFile) -> bool:
+        verdict = self._has_same_bytes(held.own, found.own)
+        if verdict is not False and held.own.needs:
+            needs = replace(found.own, needs=held.own.needs).needed_files()
+            verdicts = {verdict, *(self._has_same_bytes(need, current_state(need)) for need in needs)}
+            verdict = False if False in verdicts else None if None in verdicts else True
+        return self._same_rows(_as_held(held, found)) if verdict is None else verdict
+
+    def _has_same_bytes(self, held: InputFile, found: InputFile) -> bool | None:
+        """None means that only the rows can tell."""
+        if held.size != found.size or bool(held.stamp) != bool(found.stamp):
+            return False
+        # An ETag vouches for the contents. Without an inode, a time does so only where the file was.
+        is_vouched = (
+            held.inode == found.inode if held.inode else is_url(held.root) or held.location == found.location
+        )
+        if held.stamp == found.stamp and (is_vouched or held.address):
+            return True
+        if not held.checksum:
+            return False if held.address else None
+        if held.checksum != self._checksum(found):
+            return False
+        return True if held.size <= WHOLE_CHECKSUM_BYTES else None
+
+
+def _checksum(file: InputFile) -> str:
+    try:
+        return "" if file.marker or file.via or not file.stamp else checksum_of(file)
+    except (PermissionError, FileNotFoundError, EOFError):  # Reading it fails too, and says why.
+        return ""
+
+
+def _path(file: InputFile) -> str:
+    return file.path or file.name
+
+
+def _as_held(held: InputFile, found: InputFile) -> InputFile:
+    """A found file with the name of the held one that it equals, and with what its probe had learnt."""
+    if not held.own.needs and not held.own.checksum:
+        return found.named(held.name)
+    own = replace(found.own, checksum=held.own.checksum, needs=held.own.needs)
+    needs = tuple(
+        replace(need, file=replace(current_state(file), root=need.file.root, checksum=file.checksum))
+        for need, file in zip(own.needs, own.needed_files(), strict=True)
+    )
+    return found.with_own(replace(own, needs=needs)).named(held.name)
