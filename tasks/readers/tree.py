@@ -22,8 +22,9 @@ from shardmill.tasks.readers.remarks import NO_REMARKS, Remarks
 
 _SCAN_BYTES = 4 << 20
 
-# By the names that lead to a field of nested compounds. With none, it is the cell itself.
-Disguises: TypeAlias = dict[tuple[str, ...], Literal["bitfield", "time"]]
+# The HDF5 class of each field that reads as an integer but is none. A key is the field's path through
+# nested compounds, and () is the cell itself.
+StoredClasses: TypeAlias = dict[tuple[str, ...], Literal["bitfield", "time"]]
 
 
 class Array(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -68,18 +69,18 @@ class Tree(ABC):
 
     @abstractmethod
     def members(self, group: str) -> list[str]:
-        """The names in a group, cheaply, even if there are a million."""
+        """List the names in a group. This must be cheap, even if there are a million."""
 
     @abstractmethod
     def node(self, path: str) -> Group | Array | Link:
-        """What is at a path. Links are followed, so an object appears at each of its places."""
+        """Describe what is at a path. Links are followed, so an object appears at each of its places."""
 
     @abstractmethod
     def attributes(self, path: str) -> list[Array]: ...
 
     @abstractmethod
     def slices(self, array: Array, start: int, stop: int, step: int) -> Iterator[pa.Array]:
-        """Rows `start` to `stop` along axis 0, exactly `step` at a time but for the last.
+        """Read rows `start` to `stop` along axis 0, exactly `step` at a time but for the last.
 
         Values may prove a wider type than was described: bytes where text is not UTF-8.
         Ask for every column before reading any, so that they can share the memory for decoded chunks.
@@ -88,7 +89,7 @@ class Tree(ABC):
 
     @abstractmethod
     def whole(self, array: Array) -> pa.Array:
-        """All of a dataset or attribute as one row, which is null if it has no value."""
+        """Read all of a dataset or attribute as one row, which is null if it has no value."""
 
     def cells_along(self, array: Array, axis: int, start: int, stop: int) -> pa.Array:
         """Read the cells from `start` to `stop` along an axis, in C order once that axis is moved first.
@@ -104,14 +105,14 @@ class Tree(ABC):
         return _pick(kept, lambda flat: np.moveaxis(flat.reshape(shape), axis, 0))
 
     def cells(self, arrays: Sequence[Array]) -> pa.Array:
-        """Every cell of arrays that have values and one element type, back to back in C order.
+        """Read every cell of arrays that have values and one element type, back to back in C order.
 
         A tree may read many small arrays far faster this way than one by one.
         """
         return join([flatten(self.whole(array), array.element, array.shape or ()) for array in arrays])
 
-    def disguises(self, array: Array) -> Disguises:
-        """The fields that read as integers but are stored as something else."""
+    def stored_classes(self, array: Array) -> StoredClasses:
+        """Tell which fields of an array read as integers but are stored as bit fields or times."""
         return {}
 
     def remarks(self) -> Remarks:
@@ -120,12 +121,12 @@ class Tree(ABC):
 
     @classmethod
     def narrow(cls, array: Array, start: int, stop: int) -> Array:
-        """The array with only as much of `place` as reading these rows needs."""
+        """Return the array with only as much of `place` as reading these rows needs."""
         return array
 
     @classmethod
     def transposed(cls, array: Array) -> Array:
-        """A dataset with its axes reversed, to be read like any other."""
+        """Return a dataset with its axes reversed, to be read like any other."""
         return msgspec.structs.replace(
             array, problem="only HDF5 can be read with its axes reversed; use --raw"
         )

@@ -38,7 +38,7 @@ from shardmill.tasks.formats.hdf5.places import (
 )
 from shardmill.tasks.formats.hdf5.read_ahead import Budget, Demand, ReadRows, blocks, demand_of
 from shardmill.tasks.readers.remarks import Remarks
-from shardmill.tasks.readers.tree import Array, Disguises, Group, Link, Tree, join
+from shardmill.tasks.readers.tree import Array, Group, Link, StoredClasses, Tree, join
 
 
 class _Reader(NamedTuple):
@@ -146,6 +146,14 @@ class Hdf5Tree(Tree):
         finally:
             self._budget.release(demand)
 
+    def cells_along(self, array: Array, axis: int, start: int, stop: int) -> pa.Array:
+        is_transposed = _indirect(self._place(array)).is_transposed
+        with Explained(_label(array)):
+            reader = self._catalog.library.reader(array.path, None, is_transposed=is_transposed)
+            if (values := reader.read_along(axis, start, stop)) is not None:
+                return to_column(values.reshape(-1, *values.shape[len(array.shape or ()) :]), reader.follow)
+        return super().cells_along(array, axis, start, stop)
+
     def whole(self, array: Array) -> pa.Array:
         if array.shape is None:
             return pa.nulls(1)
@@ -168,11 +176,11 @@ class Hdf5Tree(Tree):
                 return to_column(values, self._heap.follow)
         return join([self._cells(array) for array in arrays])
 
-    def disguises(self, array: Array) -> Disguises:
+    def stored_classes(self, array: Array) -> StoredClasses:
         if is_enum_table(array.attribute):
             return {}
         with Explained(_label(array)):
-            return self._catalog.library.disguises(array.path, array.attribute)
+            return self._catalog.library.stored_classes(array.path, array.attribute)
 
     def remarks(self) -> Remarks:
         return self._catalog.remarks()

@@ -24,7 +24,7 @@ _MARKS = re.compile(
 )
 _BOOL, _UINT8, _UINT32 = scalar(pa.bool_()), scalar(pa.uint8()), scalar(pa.uint32())
 _INT32, _INT64 = scalar(pa.int32()), scalar(pa.int64())
-_DISGUISED: dict[Type, tuple[str, Type]] = {
+_STORED_AS: dict[Type, tuple[str, Type]] = {
     _UINT8: ("bitfield", _BOOL),
     _INT32: ("time", scalar(pa.timestamp("s"))),
     _INT64: ("time", scalar(pa.timestamp("us"))),
@@ -121,14 +121,14 @@ def _decode_dataset(inventory: Inventory, dataset: Variable) -> None:
 
 def meant_type(inventory: Inventory, dataset: Variable) -> Type:
     """The type of a dataset's cells, given how PyTables stores bools and times."""
-    disguises = functools.cache(lambda: inventory.tree.disguises(dataset.stored[0]))
+    stored_classes = functools.cache(lambda: inventory.tree.stored_classes(dataset.stored[0]))
 
     def meant(kind: Type, names: tuple[str, ...]) -> Type:
         if isinstance(kind, Record):
             return Record.of({name: meant(field, (*names, name)) for name, field in kind.fields})
         if isinstance(kind, Tensor):
             return Tensor(meant(kind.element, names), kind.shape)
-        disguise, plain = _DISGUISED.get(kind, ("", kind))
-        return plain if disguise and disguises().get(names) == disguise else kind
+        stored_class, plain = _STORED_AS.get(kind, ("", kind))
+        return plain if stored_class and stored_classes().get(names) == stored_class else kind
 
     return meant(dataset.element, ())

@@ -1,5 +1,6 @@
 """Rows along an axis other than the first."""
 
+import h5py
 import netCDF4
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.tasks.layout import axes
-from support import convert, inspect, verify, write_h5
+from support import cli, convert, inspect, verify, write_h5
 
 
 def ramp(*shape, dtype="f4"):
@@ -130,3 +131,22 @@ def test_a_shared_last_axis_is_no_question_where_the_first_is_likelier(tmp_path,
         inspect(write_h5(tmp_path / "a.h5", {name: ramp(*shape) for name, shape in shapes.items()})).rows
         == 20
     )
+
+
+def test_hdf5_that_is_stored_reversed_or_in_another_file(tmp_path):
+    values = ramp(3, 4, 5)
+    with h5py.File(tmp_path / "a.mat", "w") as file:
+        file.create_dataset("x", data=values.T).attrs["MATLAB_class"] = np.bytes_("single")
+    values.tofile(tmp_path / "x.bin")
+    with h5py.File(tmp_path / "b.h5", "w") as file:
+        file.create_dataset("x", values.shape, "f4", external="x.bin")
+    for name in ("a.mat", "b.h5"):
+        ds = convert(tmp_path / name, tmp_path / f"out_{name}", axis=1, shard_size=100)
+        assert_array_equal(ds["x"], np.moveaxis(values, 1, 0))
+
+
+def test_convert_takes_the_axis_and_prints_the_other_likely_reading(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"cat/x": ramp(9, 90), "dog/x": ramp(9, 2)})
+    said = cli("convert", path, "-o", tmp_path / "rows", "--axis", "-1").stderr
+    assert "along axis -1 of cat/x" in said
+    assert "Several groups hold 'x': --groups '*'" in said

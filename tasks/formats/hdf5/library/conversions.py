@@ -17,7 +17,7 @@ from shardmill.tasks.formats.hdf5.limits import DEEPEST_TYPE
 from shardmill.tasks.formats.hdf5.names import to_text
 from shardmill.tasks.formats.hdf5.parser.datatypes import describe, plain_datatype
 from shardmill.tasks.formats.hdf5.parser.type_parser import parse_datatype
-from shardmill.tasks.readers.tree import Disguises
+from shardmill.tasks.readers.tree import StoredClasses
 
 
 class Conversion(NamedTuple):
@@ -90,13 +90,13 @@ def _memory_type(kind: Any, dtype: np.dtype[Any]) -> Any:
     return h5t.py_create(dtype)
 
 
-def disguised_fields(kind: Any, names: tuple[str, ...] = ()) -> Disguises:
+def fields_read_as_integers(kind: Any, names: tuple[str, ...] = ()) -> StoredClasses:
     if kind.get_class() == h5t.ARRAY:
-        return disguised_fields(kind.get_super(), names)
+        return fields_read_as_integers(kind.get_super(), names)
     if kind.get_class() == h5t.COMPOUND:
-        found: Disguises = {}
+        found: StoredClasses = {}
         for member, part in enumerate(_parts(kind)):
-            found |= disguised_fields(part, (*names, to_text(kind.get_member_name(member))))
+            found |= fields_read_as_integers(part, (*names, to_text(kind.get_member_name(member))))
         return found
     if kind.get_class() == h5t.BITFIELD:
         return {names: "bitfield"}

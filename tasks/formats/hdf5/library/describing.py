@@ -15,7 +15,11 @@ from shardmill.tasks.formats.hdf5.direct.filters import can_undo
 from shardmill.tasks.formats.hdf5.direct.index import pack_keys
 from shardmill.tasks.formats.hdf5.entries import Attributes, Datatype, GroupListing, ObjectEntry
 from shardmill.tasks.formats.hdf5.errors import NoSuchPath, Unexpected
-from shardmill.tasks.formats.hdf5.library.conversions import conversion_of, datatype_of, disguised_fields
+from shardmill.tasks.formats.hdf5.library.conversions import (
+    conversion_of,
+    datatype_of,
+    fields_read_as_integers,
+)
 from shardmill.tasks.formats.hdf5.library.external import segments
 from shardmill.tasks.formats.hdf5.library.links import Files, Found, Unreachable
 from shardmill.tasks.formats.hdf5.library.needs import Checker, prepare
@@ -37,7 +41,7 @@ from shardmill.tasks.formats.hdf5.places import (
     stored_dtype,
 )
 from shardmill.tasks.readers.remarks import Remarks
-from shardmill.tasks.readers.tree import Disguises, Group, Link
+from shardmill.tasks.readers.tree import Group, Link, StoredClasses
 
 _MOST_LISTED_CHUNKS = 250_000
 
@@ -135,8 +139,8 @@ class Library:
         name = to_bytes(attribute, functools.partial(h5a.exists, found.id))
         return found._replace(id=h5a.open(found.id, name))
 
-    def disguises(self, path: str, attribute: str | None) -> Disguises:
-        return disguised_fields(self._item(path, attribute).id.get_type())
+    def stored_classes(self, path: str, attribute: str | None) -> StoredClasses:
+        return fields_read_as_integers(self._item(path, attribute).id.get_type())
 
     def reader(self, path: str, attribute: str | None, *, is_transposed: bool) -> ValueFetcher:
         found = self._item(path, attribute)

@@ -27,6 +27,12 @@ class ValueFetcher:
             return np.empty(shape, self._dtype)
         return self._read(start, shape)
 
+    def read_along(self, axis: int, start: int, stop: int) -> NDArray[Any] | None:
+        """Read a range of a later axis, and move that axis first. None if HDF5 cannot select the range."""
+        corner, shape = [0] * len(self._shape), list(self._shape)
+        corner[axis], shape[axis] = start, stop - start
+        return np.moveaxis(self._hyperslab(tuple(corner), tuple(shape)), axis, 0)
+
     def follow(self, values: NDArray[Any]) -> pa.Array:
         return follow_objects(self._file, values)
 
@@ -47,8 +53,8 @@ class TransposedReader(ValueFetcher):
         super().__init__(file, item)
         self._shape = self._shape[::-1]
 
-    def _read(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
-        values = self._hyperslab((0,) * (len(shape) - 1) + (start,), shape[::-1])
+    def _hyperslab(self, corner: tuple[int, ...], shape: tuple[int, ...]) -> NDArray[Any]:
+        values = super()._hyperslab(corner[::-1], shape[::-1])
         return values.transpose(*reversed(range(len(shape))), *range(len(shape), values.ndim))
 
 
@@ -65,6 +71,9 @@ class ExternalReader(ValueFetcher):
     def __init__(self, file: File, item: Any, segments: list[Segment]) -> None:
         super().__init__(file, item)
         self._segments = segments
+
+    def read_along(self, axis: int, start: int, stop: int) -> None:
+        return None
 
     def _read(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
         kind, count = self._item.get_type(), math.prod(shape)

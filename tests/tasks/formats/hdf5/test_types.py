@@ -183,8 +183,8 @@ def test_the_bitfields_that_pytables_uses_for_bools(file, path, bits):
     assert cells(path, "x").to_pylist() == [{"n": 7, "on": 1, "pair": [0, 1]}]
     assert cells(path, "@a").to_pylist() == [1]
     with open_tree(path) as tree:
-        assert tree.disguises(find(tree, "x")) == {("on",): "bitfield", ("pair",): "bitfield"}
-        assert tree.disguises(find(tree, "@a")) == {(): "bitfield"}
+        assert tree.stored_classes(find(tree, "x")) == {("on",): "bitfield", ("pair",): "bitfield"}
+        assert tree.stored_classes(find(tree, "@a")) == {(): "bitfield"}
 
 
 def test_numpy_times_stored_as_opaque_values(file, path):
