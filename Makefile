@@ -46,8 +46,8 @@ $(BIN)/uv:
 	$(INSTALL) --reinstall-package shardmill --editable .
 	touch $@
 
-# torch comes through pip, whose settings may choose a CPU build.
+# torch comes first and through pip, whose settings may choose a CPU build.
 .venv/.test: .venv/.core
-	$(INSTALL) --editable '.[all]' --group test --group lint
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt torch
+	$(INSTALL) --editable '.[all]' --group test --group lint
 	touch $@

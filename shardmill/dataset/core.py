@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardmill.arguments import parse_size
+from shardmill.batching.epoch import check_at_least
 from shardmill.batching.formats import BatchFormat, Dtypes, FormatName, check_names
 from shardmill.dataset import groups
+from shardmill.dataset.cache import Cache
 from shardmill.dataset.display import brief, html_table
-from shardmill.dataset.epoch import pick
 from shardmill.dataset.fetching import RowFetcher
 from shardmill.dataset.snapshot import Snapshot
 from shardmill.dataset.summary import Summary, summarise
-from shardmill.dataset.table import Table
+from shardmill.dataset.table import Table, pick
 from shardmill.dataset.view import View
 from shardmill.dataset.windows import Windows
 from shardmill.report.outcomes import count, printable, table_lines
@@ -24,8 +26,9 @@ from shardmill.storage.columns.decode import split_rows, to_numpy
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import some_of
-from shardmill.storage.stores import absolute
+from shardmill.storage.stores import absolute, is_url
 
+_CACHE_SIZE = "10GB"
 _SHOWN_ROWS = 5
 _SHOWN_COLUMNS = 50
 
@@ -149,8 +152,48 @@ class Dataset(View):
         )
 
 
-def open(location: str | os.PathLike[str], *, format: FormatName = "numpy", dtype: Dtypes = None) -> Dataset:
-    """Open the dataset in a folder or at a URL. This reads only its manifest."""
-    table = Table([Snapshot(absolute(location))])
+def open(
+    location: str | os.PathLike[str],
+    *,
+    format: FormatName = "numpy",
+    dtype: Dtypes = None,
+    cache: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Dataset:
+    """Open the dataset in a folder or at a URL. This reads only its manifest.
+
+    Args:
+        location: A folder, or an `s3://`, `gs://` or `az://` URL.
+        format, dtype: As for `Dataset.with_format`.
+        cache: A local folder that keeps what is fetched from a URL. Processes and datasets may share it.
+        cache_size: The most that the cache holds, in bytes or as text. The default is "10GB".
+
+    Raises:
+        UsageError: If there is no dataset there, or the cache's folder cannot be made.
+        StorageError: If its manifest is damaged.
+
+    Example:
+        ds = sm.open("s3://lab/out", cache="/scratch/cache", cache_size="100GB")
+    """
+    if cache is None and cache_size is not None:
+        raise UsageError("cache_size needs a cache: give cache=FOLDER too")
+    location = absolute(location)
+    kept = _cache_in(cache, cache_size) if cache is not None and is_url(location) else None
+    table = Table([Snapshot(location, kept)])
     dataset = Dataset(RowFetcher(table), range(table.rows), tuple(table.kinds), BatchFormat())
     return dataset.with_format(format, dtype=dtype)
+
+
+def _cache_in(folder: str | os.PathLike[str], size: int | str | None) -> Cache:
+    size = _CACHE_SIZE if size is None else size
+    check_at_least(1, cache_size=(nbytes := parse_size(size) if isinstance(size, str) else int(size)))
+    if is_url(folder := absolute(folder)):
+        raise UsageError("cache must be a local folder, not a URL")
+    own = f"{folder}/shardmill-{os.getuid()}"  # Other users may have no right to the rows.
+    try:
+        os.makedirs(own, 0o700, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"no cache can be kept in {folder} ({error.strerror}): choose another") from None
+    if os.lstat(own).st_uid != os.getuid():
+        raise UsageError(f"{own} belongs to another user: choose another folder for the cache")
+    return Cache(own, nbytes)

@@ -4,25 +4,34 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from shardmill.batching.streams import map_ahead
+from shardmill.dataset.cache import Cache
+from shardmill.dataset.extents import Runs
 from shardmill.dataset.gather import Gatherer
 from shardmill.dataset.maps import Maps
-from shardmill.dataset.streams import PIECE_BYTES, map_ahead
-from shardmill.dataset.table import Columns, Rows, Table, cut, locate
+from shardmill.dataset.paging import DiskWatch
+from shardmill.dataset.remote import RemotePart
+from shardmill.dataset.table import Columns, Rows, Table, as_array, cut, locate
 from shardmill.storage.columns.arrays import Integers, wrap
-from shardmill.storage.columns.batches import join, join_small
+from shardmill.storage.columns.batches import join
 from shardmill.storage.columns.decode import Values, to_numpy
 from shardmill.storage.columns.types import NULL, SOURCE_COLUMN, Enum, Record, Scalar, Tensor, Type
-from shardmill.storage.dataset.parts import ROW_GROUP_BYTES, read_batches
+from shardmill.storage.dataset.parts import ROW_GROUP_BYTES, decode_batches, read_batches
+from shardmill.storage.stores import is_url
 from shardmill.tasks.readers.base import BATCH_BYTES
 
 THREADS = min(8, os.cpu_count() or 1)
-_REMOTE_THREADS = 8  # They mostly wait.
+_REMOTE_BYTES = 64 << 20  # Asked of an object store at once, as each request mostly waits.
+_LEAST_REMOTE_THREADS = 8
+_MOST_REMOTE_PARTS = 1024  # Whose footers are kept.
+_SHORT_BYTES = 4 << 20  # The system's own read-ahead serves a longer range well.
+_MOST_RUNS = 1 << 14  # To ask for more, one by one, takes longer than to read what lies between them.
 _MOST_MAPS = 4096  # Kept between reads.
 _MOST_MAPS_AT_ONCE = 16_384  # For one read. Linux allows a process 65,530.
 _ONE_PASS_BYTES = 32 << 20
@@ -31,15 +40,20 @@ _SLICES_PER_TAKE = 8  # What one call of Arrow's `take` costs, in slices of one 
 
 
 class RowFetcher:
-    """Keeps what it has mapped or decoded, within bounds. It has no lock, so a fork cannot leave one held."""
+    """Reads any rows of a table. It keeps what it has mapped or decoded, within bounds."""
 
-    def __init__(self, table: Table, is_one_pass: bool = False) -> None:
-        """A reader for one pass lets go of each part soon after reading it."""
-        self.table, self._is_one_pass = table, is_one_pass
-        self._threads = _REMOTE_THREADS if table.is_remote else THREADS
+    def __init__(self, table: Table, is_one_pass: bool = False, shared: Cache | None = None) -> None:
+        """One for a single pass lets go of each part soon. Processes decode a block once if they share."""
+        self.table, self._is_one_pass, self._shared = table, is_one_pass, shared
         self._maps: Maps | None = None
         self._gatherer = functools.lru_cache(maxsize=16)(functools.partial(Gatherer, table))
+        self._remote = functools.lru_cache(_MOST_REMOTE_PARTS)(functools.partial(RemotePart, table))
         self._decoded = _Recent(0 if is_one_pass else _CACHE_BYTES)
+        self._disk, self._next_row = DiskWatch(), -1
+        is_parquet = any(snapshot.encoding.format == "parquet" for snapshot in table.snapshots)
+        self._block_bytes = ROW_GROUP_BYTES if is_parquet else BATCH_BYTES
+        remote_threads = max(_LEAST_REMOTE_THREADS, _REMOTE_BYTES // self._block_bytes)
+        self._threads = remote_threads if table.is_remote else THREADS
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowFetcher, (self.table, self._is_one_pass)
@@ -56,8 +70,27 @@ class RowFetcher:
             return True
         return len(cut(rows, self.table.part_edges)) <= _MOST_MAPS_AT_ONCE
 
+    def read_ahead(self, rows: Rows, columns: Columns, *, whole_blocks: bool = False) -> None:
+        """If mapped rows are about to come from the disk, ask for all of their bytes at once.
+
+        With `whole_blocks`, that is all from the first row to the last in each block.
+        """
+        if not (self.table.is_mapped and len(rows) and self._disk.is_cold()) or not self._can_map(rows):
+            return
+        if isinstance(rows, range):
+            follows, self._next_row = rows.start == self._next_row, rows.stop
+            if follows or self._is_one_pass or len(rows) > self.rows_in(_SHORT_BYTES, columns):
+                return
+        runs = Runs.of(as_array(rows), self.table.blocks.edges, whole_blocks)
+        if len(runs.blocks) > _MOST_RUNS:
+            runs = Runs.of(as_array(rows), self.table.blocks.edges, bridges_gaps=True)
+        maps = self._current_maps()
+        served = self._gatherer(columns).will_read(maps, runs)
+        if rest := tuple(name for name in columns if name not in served and name != SOURCE_COLUMN):
+            maps.will_read(runs, rest)
+
     def numpy(self, rows: Rows, columns: Columns) -> dict[str, Values]:
-        """A range may come as read-only views. Other rows are always a copy."""
+        """Read rows as NumPy arrays. A range may come as read-only views. Other rows are always a copy."""
         found: dict[str, Values] = {}
         if self.table.is_mapped and len(rows) and self._can_map(rows):
             found = self._gatherer(columns).read(self._current_maps(), rows)
@@ -69,6 +102,7 @@ class RowFetcher:
         return {name: found[name] for name in columns}
 
     def arrow(self, rows: Rows, columns: Columns) -> pa.RecordBatch:
+        """Read rows as one record batch, in the table's types."""
         if not len(rows):
             schema = self.table.arrow_schema(columns)
             return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
@@ -88,7 +122,9 @@ class RowFetcher:
         """The rows in order, a block or so at a time."""
         if not isinstance(rows, range):
             step = self.rows_in(ROW_GROUP_BYTES if self.table.is_mapped else _CACHE_BYTES, columns)
-            yield from (self.arrow(rows[at : at + step], columns) for at in range(0, len(rows), step))
+            for at in range(0, len(rows), step):
+                self.read_ahead(rows[at : at + step], columns)
+                yield self.arrow(rows[at : at + step], columns)
             return
         overlaps, row = list(self.table.blocks.overlaps(rows)), rows.start
         may_be_renamed = SOURCE_COLUMN in columns and len(self.table.snapshots) > 1
@@ -100,19 +136,26 @@ class RowFetcher:
                 batch = batch.set_column(columns.index(SOURCE_COLUMN), SOURCE_COLUMN, origin)
             yield batch
 
-    def hold(self, rows: Integers, columns: Columns) -> list[pa.RecordBatch]:
-        """Ascending rows in pieces of a few megabytes. To join them all would need twice the memory."""
+    def hold(self, rows: Rows, columns: Columns) -> list[pa.RecordBatch]:
+        """Read ascending rows, a piece for each block. The pieces are not to be changed."""
+
+        def read(piece: Rows) -> pa.RecordBatch:
+            if piece[-1] - piece[0] >= len(piece):
+                return self.arrow(piece, columns)
+            return next(self.scan(range(piece[0], piece[-1] + 1), columns))
+
         pieces = cut(rows, self.table.blocks.edges)
-        read = map_ahead(functools.partial(self.arrow, columns=columns), pieces, self._threads, self._threads)
-        return list(join_small(read, PIECE_BYTES))
+        # Processes that began with the same block would only wait for each other.
+        order = np.random.default_rng().permutation(len(pieces)) if self._shared else np.arange(len(pieces))
+        batches = list(map_ahead(read, [pieces[at] for at in order], len(pieces), self._threads))
+        return [batches[at] for at in order.argsort()]
 
     def row_bytes(self, columns: Columns) -> float:
         """About what a row decodes to. Where rows vary in size, each block counts as full."""
         width = sum(_width(self.table.kinds[name]) for name in columns)
         if math.isfinite(width):
             return width
-        is_parquet = any(snapshot.encoding.format == "parquet" for snapshot in self.table.snapshots)
-        full = len(self.table.blocks.parts) * (ROW_GROUP_BYTES if is_parquet else BATCH_BYTES)
+        full = len(self.table.blocks.parts) * self._block_bytes
         return max(full, sum(snapshot.nbytes for snapshot in self.table.snapshots)) / max(1, self.table.rows)
 
     def rows_in(self, nbytes: int, columns: Columns) -> int:
@@ -150,30 +193,40 @@ class RowFetcher:
                 return views
             return (view.copy_to(pa.default_cpu_memory_manager()) for view in views)
         known = {block: self._decoded.get((block, columns)) for block in blocks}
-        stretches = list(self._stretches(block for block in blocks if known[block] is None))
-        depth = self._threads if len(stretches) > 1 else 0
-        decoded = map_ahead(functools.partial(self._decode, columns), stretches, depth, self._threads)
-        fresh = itertools.chain.from_iterable(decoded)
+        missing = [block for block in blocks if known[block] is None]
+        depth = self._threads if len(missing) > 1 else 0
+        fresh = map_ahead(functools.partial(self._load, columns), missing, depth, self._threads)
         return (next(fresh) if known[block] is None else known[block] for block in blocks)
 
-    def _stretches(self, blocks: Iterable[int]) -> Iterator[list[int]]:
-        """Blocks to read with one opening of their part."""
-        for part, group in itertools.groupby(blocks, self.table.blocks.parts.item):
-            is_parquet = self.table.parts[part][0].encoding.format == "parquet"
-            wanted, step = list(group), 1 if is_parquet else ROW_GROUP_BYTES // BATCH_BYTES
-            yield from (wanted[start : start + step] for start in range(0, len(wanted), step))
+    def _load(self, columns: Columns, block: int) -> pa.RecordBatch:
+        if self._shared:
+            stream = self._shared.get((block, columns), lambda: _serialised(self._decode(columns, block)))
+            batch = pa.ipc.open_stream(stream).read_next_batch()
+        else:
+            batch = self._decode(columns, block)
+        self._decoded.put((block, columns), batch)
+        return batch
 
-    def _decode(self, columns: Columns, stretch: list[int]) -> list[pa.RecordBatch]:
-        snapshot, part = self.table.parts[self.table.blocks.parts[stretch[0]]]
-        numbers = self.table.blocks.numbers[stretch].tolist()
-        with snapshot.reading(part.file.path):
-            read = read_batches(snapshot.store, part.file.path, numbers, snapshot.held(columns))
-            batches = list(map(self.table.checked, read, stretch))
-            for batch in batches:
-                snapshot.check_offsets(batch)
-        for block, batch in zip(stretch, batches, strict=True):
-            self._decoded.put((block, columns), batch)
-        return batches
+    def _decode(self, columns: Columns, block: int) -> pa.RecordBatch:
+        part, numbers = self.table.blocks.parts.item(block), [self.table.blocks.numbers.item(block)]
+        snapshot, path = self.table.parts[part][0], self.table.parts[part][1].file.path
+        with snapshot.reading(path):
+            if is_url(snapshot.location):
+                is_parquet = snapshot.encoding.format == "parquet"
+                (batch,) = decode_batches(
+                    self._remote(part).open(), is_parquet, numbers, snapshot.held(columns)
+                )
+            else:
+                (batch,) = read_batches(snapshot.store, path, numbers, snapshot.held(columns))
+            snapshot.check_offsets(self.table.checked(batch, block))
+        return batch
+
+
+def _serialised(batch: pa.RecordBatch) -> pa.Buffer:
+    target = pa.BufferOutputStream()
+    with pa.ipc.new_stream(target, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
+        writer.write_batch(batch)
+    return target.getvalue()
 
 
 class _Recent:

@@ -17,7 +17,9 @@ import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from shardmill.dataset.extents import Runs
 from shardmill.dataset.maps import Maps
+from shardmill.dataset.paging import will_need
 from shardmill.dataset.table import Columns, Rows, Table, locate
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.decode import Values, allocate, join_complex, object_array, set_real, to_numpy
@@ -29,6 +31,7 @@ _LONG_ITEM = 2048
 _JOINED_BYTES = 1 << 20
 _FEW_ROWS = 4096  # Up to here, a call for each column costs more than its copy, so columns share calls.
 _FEW_BITS = 8  # Up to here, a row's bits are quickest to fetch one by one.
+_MOST_LAYOUTS = 256
 _FLOATS = (np.dtype("f4"), np.dtype("f8"))
 
 
@@ -39,6 +42,11 @@ class _Leaf(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]  # Of a row.
     cells: int
+
+    @property
+    def bits(self) -> int:
+        """Of each cell."""
+        return 1 if self.dtype.kind == "b" else self.dtype.itemsize * 8
 
 
 class _Scattered(NamedTuple):
@@ -144,6 +152,7 @@ class Gatherer:
         self._table = table
         self._leaves: list[_Leaf] = []
         self._builds: dict[str, _Build] = {}
+        self._has_enums = False
         self._alike: dict[np.dtype[Any], dict[str, int]] = {}  # The leaves of plain columns, by name.
         for name in columns:
             if name != SOURCE_COLUMN and _is_fixed(table.kinds[name]):
@@ -155,6 +164,9 @@ class Gatherer:
         self._direct = np.zeros((blocks, len(self._builds)), bool)
         self._wholly_direct: set[int] = set()  # Once it holds every block, reads skip their checks.
         self._offsets = np.zeros((len(self._leaves), blocks), np.int64)  # From the start of the part.
+        # By snapshot, row count and header: the leaves' offsets from the header, and how far they reach.
+        self._layouts: dict[tuple[str, int, bytes], tuple[arrays.Integers, int]] = {}
+        self._bits = np.array([leaf.cells * leaf.bits for leaf in self._leaves], np.int64)
 
     def _plan(self, kind: Type, shape: tuple[int, ...]) -> _Build:
         if isinstance(kind, Tensor):
@@ -171,12 +183,30 @@ class Gatherer:
         leaf = _Leaf(len(self._leaves), dtype, shape, math.prod(shape))
         self._leaves.append(leaf)
         if isinstance(kind, Enum):
+            self._has_enums = True
             names = object_array(arrays.labels(kind.names).to_pylist())
             return lambda fetch: names[fetch(leaf)]
         return lambda fetch: fetch(leaf)
 
+    def will_read(self, maps: Maps, runs: Runs) -> list[str]:
+        """Start reading some rows from the disk, and name the columns that this covers."""
+        if not self._builds:
+            return []
+        if new := set(runs.blocks[~self._seen[runs.blocks]].tolist()):
+            if self._has_enums:
+                maps.will_check(new, tuple(self._builds))
+            else:
+                maps.will_parse(new)
+            for block in new:
+                self._survey(maps, block)
+        leaves = self._offsets.take(runs.blocks, 1) + maps.addresses(self._table.blocks.parts[runs.blocks])
+        bits = self._bits[:, None]
+        will_need(leaves + bits * runs.starts // 8, leaves - (-bits * runs.stops // 8))
+        direct = self._direct[runs.blocks]
+        return [name for place, name in enumerate(self._builds) if direct[:, place].all()]
+
     def read(self, maps: Maps, rows: Rows) -> dict[str, Values]:
-        """`rows` is not empty, and every one of them exists."""
+        """Read the columns that it can serve. `rows` is not empty, and every one of them exists."""
         if not self._builds:
             return {}
         blocks = self._table.blocks
@@ -208,7 +238,31 @@ class Gatherer:
         return found | {name: build(fetch) for name, build in builds if name not in found}
 
     def _survey(self, maps: Maps, block: int) -> None:
-        """Find a block's buffers. Only one that lies within its part, with a byte to spare, is ever read."""
+        """Find a block's buffers. Most blocks have the same header as another, and so need no parsing."""
+        blocks, header = self._table.blocks, maps.header(block)
+        memory, rows = (
+            maps.memory(blocks.parts.item(block)),
+            blocks.edges.item(block + 1) - blocks.edges.item(block),
+        )
+        start = header.address - memory.address
+        key = self._table.snapshot_of(block).identity, rows, header.to_pybytes()
+        offsets, reach = self._layouts.get(key, (None, 0))
+        if offsets is not None and not start % 8 and start + reach < memory.size - 1:
+            self._offsets[:, block], self._direct[block] = start + offsets, True
+            maps.count_as_read(block)
+        else:
+            self._parse(maps, block)
+            # An enum's values have to be checked in each block.
+            if self._direct[block].all() and not (self._has_enums or start % 8):
+                offsets = self._offsets[:, block] - start
+                if len(self._layouts) < _MOST_LAYOUTS and offsets.min() > 0:
+                    self._layouts[key] = offsets, (offsets - (-rows * self._bits // 8)).max()
+        self._seen[block] = True
+        if self._direct[block].all():
+            self._wholly_direct.add(block)
+
+    def _parse(self, maps: Maps, block: int) -> None:
+        """Only a buffer that lies within its part, with a byte to spare, is ever read by address."""
         table, leaves = self._table, iter(self._leaves)
         memory, stored = maps.memory(table.blocks.parts.item(block)), table.snapshot_of(block).kinds
         batch = maps.batch(block, tuple(self._builds))
@@ -219,14 +273,10 @@ class Gatherer:
                 if values is None or values.offset:
                     direct = False
                     continue
-                bits = 1 if leaf.dtype.kind == "b" else leaf.dtype.itemsize * 8
                 offset = self._offsets[leaf.number, block] = values.buffers()[1].address - memory.address
-                direct &= 0 <= offset < memory.size - 1 - len(batch) * leaf.cells * bits / 8
+                direct &= 0 <= offset < memory.size - 1 - len(batch) * leaf.cells * leaf.bits / 8
                 direct &= not offset % leaf.dtype.itemsize
             self._direct[block, place] = direct
-        self._seen[block] = True
-        if self._direct[block].all():
-            self._wholly_direct.add(block)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,10 +1,16 @@
 """Memory maps of uncompressed Arrow parts. They hold no file open."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from shardmill.dataset import extents
+from shardmill.dataset.extents import Extent, Runs
+from shardmill.dataset.paging import will_need
 from shardmill.dataset.table import Columns, Table
 from shardmill.storage.columns.arrays import Integers
 
@@ -13,14 +19,19 @@ _MOST_ARRAYS = 1 << 16  # Parsed and kept. They copy no data, but describing eac
 
 
 class Maps:
-    """It unmaps nothing, so an address from it is good while it lives, whatever other threads do."""
+    """Maps a table's parts as they are needed, and parses their blocks.
+
+    It unmaps nothing, so an address from it is good while it lives, whatever other threads do.
+    """
 
     def __init__(self, table: Table, most_parts: int, most_bytes: float = math.inf) -> None:
         self._table, self._most_parts = table, most_parts
         self._bytes_left = most_bytes  # Pages that were read count as the process's memory until unmapped.
         self._memory: dict[int, pa.Buffer] = {}
+        self._messages: dict[int, NDArray[Any]] = {}
         self._readers: dict[int, pa.RecordBatchFileReader] = {}
         self._batches: dict[tuple[int, Columns | None], pa.RecordBatch] = {}
+        self._extents: dict[tuple[int, Columns], list[Extent]] = {}
         self._arrays = 0
         self._addresses = np.zeros(len(table.parts), np.int64)
 
@@ -46,34 +57,98 @@ class Maps:
             self._addresses[part] = self.memory(part).address
         return self._addresses[parts]
 
-    def batch(self, block: int, columns: Columns | None = None) -> pa.RecordBatch:
-        """A block as stored: those of the columns that it has, or all with their offsets unchecked."""
-        if (found := self._batches.get((block, columns))) is not None:
-            return found
-        if columns is None:
-            found = self._parse(block)
-        else:
+    def batch(self, block: int, columns: Columns) -> pa.RecordBatch:
+        """A block as stored, with those of the columns that it has. They have been checked for damage."""
+        if (found := self._batches.get((block, columns))) is None:
             snapshot, part = self._table.parts[self._table.blocks.parts.item(block)]
-            found = self.batch(block).select(snapshot.held(columns))
+            found = self._unchecked(block, columns)
             with snapshot.reading(part.file.path):
-                snapshot.check_offsets(found)
-        if self._arrays > _MOST_ARRAYS:
-            self._batches, self._arrays = {}, 0
-        self._batches[block, columns] = found
-        self._arrays += found.num_columns
+                snapshot.check_offsets(self._table.checked(found, block))
+            self._keep(block, columns, found)
         return found
 
-    def _parse(self, block: int) -> pa.RecordBatch:
+    def header(self, block: int) -> pa.Buffer:
+        """The bytes that say where a block's buffers lie, counting from the end of these bytes."""
         part = self._table.blocks.parts.item(block)
-        memory, (snapshot, stored) = self.memory(part), self._table.parts[part]
-        with snapshot.reading(stored.file.path):
-            # Taken out while in use, as a reader serves one thread at a time.
-            if (reader := self._readers.pop(part, None)) is None:
-                reader = pa.ipc.open_file(memory, options=_READ_OPTIONS)
-                if reader.schema != snapshot.arrow_schema:
-                    raise ValueError("it does not have the dataset's schema")
-            batch = reader.get_batch(self._table.blocks.numbers.item(block))
-            self._bytes_left -= stored.file.nbytes / len(stored.batch_rows)
+        start, length, *_ = self._messages_of(part).item(self._table.blocks.numbers.item(block))
+        return self.memory(part)[start : start + length]
+
+    def will_parse(self, blocks: Iterable[int]) -> None:
+        """Start reading the headers of these blocks from the disk."""
+        blocks = list(blocks)
+        parts = set(self._table.blocks.parts[blocks].tolist()) - self._messages.keys()
+        new = list(map(self.memory, parts))
+        _will_need(memory[-extents.TRAILER_BYTES :] for memory in new)
+        _will_need(memory[extents.footer_start(memory) :] for memory in new)
+        _will_need(map(self.header, blocks))
+
+    def will_check(self, blocks: Iterable[int], columns: Columns) -> None:
+        """Start reading what `batch` looks at: the headers, and then the columns' offsets."""
+        self.will_parse(blocks := [block for block in blocks if (block, columns) not in self._extents])
+        found = (extent for block in blocks for extent in self._extents_of(block, columns))
+        _will_need(extent.buffer for extent in found if extent.is_index)
+
+    def will_read(self, runs: Runs, columns: Columns) -> None:
+        """Start reading some rows of any columns from the disk."""
+        blocks = runs.blocks.tolist()
+        self.will_check(set(blocks), columns)
+        ranges = [(0, 0)]
+        for block, start, stop in zip(blocks, runs.starts.tolist(), runs.stops.tolist(), strict=True):
+            self.batch(block, columns)  # Offsets are followed only once they have been checked.
+            ranges += [extent.of_rows(start, stop) for extent in self._extents_of(block, columns)]
+        will_need(*zip(*ranges, strict=True))
+
+    def _extents_of(self, block: int, columns: Columns) -> list[Extent]:
+        if (found := self._extents.get((block, columns))) is None:
+            found = self._extents[block, columns] = extents.extents(self._unchecked(block, columns))
+        return found
+
+    def _keep(self, block: int, columns: Columns | None, batch: pa.RecordBatch) -> None:
+        if self._arrays > _MOST_ARRAYS:
+            self._batches, self._extents, self._arrays = {}, {}, 0
+        self._batches[block, columns] = batch
+        self._arrays += batch.num_columns
+
+    def _unchecked(self, block: int, columns: Columns) -> pa.RecordBatch:
+        part = self._table.blocks.parts.item(block)
+        snapshot, stored = self._table.parts[part]
+        if (whole := self._batches.get((block, None))) is None:
+            with snapshot.reading(stored.file.path):
+                # Taken out while in use, as a reader serves one thread at a time.
+                reader = self._readers.pop(part, None) or self._open(part)
+                whole = reader.get_batch(self._table.blocks.numbers.item(block))
             if len(stored.batch_rows) > 1:
                 self._readers[part] = reader
-            return self._table.checked(batch, block)
+            self.count_as_read(block)
+            self._keep(block, None, whole)
+        return whole.select(snapshot.held(columns))
+
+    def count_as_read(self, block: int) -> None:
+        """Count a block's bytes towards `most_bytes`."""
+        stored = self._table.parts[self._table.blocks.parts.item(block)][1]
+        self._bytes_left -= stored.file.nbytes / len(stored.batch_rows)
+
+    def _open(self, part: int) -> pa.RecordBatchFileReader:
+        reader = pa.ipc.open_file(self.memory(part), options=_READ_OPTIONS)
+        if reader.schema != self._table.parts[part][0].arrow_schema:
+            raise ValueError("it does not have the dataset's schema")
+        return reader
+
+    def _messages_of(self, part: int) -> NDArray[Any]:
+        if part not in self._messages:
+            memory, (snapshot, stored) = self.memory(part), self._table.parts[part]
+            with snapshot.reading(stored.file.path):
+                self._readers[part] = self._open(part)
+                dictionaries, batches = extents.messages(memory)
+                if len(batches) < len(stored.batch_rows):
+                    raise ValueError(f"it has {len(batches):,} batches instead of {len(stored.batch_rows):,}")
+            _will_need(
+                memory[start : start + header + body] for start, header, _, body in dictionaries.tolist()
+            )
+            self._messages[part] = batches
+        return self._messages[part]
+
+
+def _will_need(buffers: Iterable[pa.Buffer]) -> None:
+    if ranges := [(buffer.address, buffer.address + buffer.size) for buffer in buffers]:
+        will_need(*zip(*ranges, strict=True))

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from shardmill.dataset.cache import Cache
 from shardmill.dataset.offsets import check_offsets, has_offsets
 from shardmill.storage import records
 from shardmill.storage.columns.types import SOURCE_COLUMN, Type, part_schema
@@ -28,13 +29,14 @@ from shardmill.storage.stores import Store, open_store
 
 
 class Snapshot:
-    """It keeps its rows through a later append. After any other commit, it has them or says that it has not.
+    """One commit of a dataset: its schema, its parts and its constants.
 
+    It keeps its rows through a later append. After any other commit, it has them or says that it has not.
     A part's name is never used twice, so a part that can still be opened holds the rows that it held.
     """
 
-    def __init__(self, location: str) -> None:
-        self.location = location
+    def __init__(self, location: str, cache: Cache | None = None) -> None:
+        self.location, self.cache = location, cache
         # A killed writer's commit may be decided but unfinished. The next writer will count its rows in.
         with contextlib.suppress(OSError, StorageError):  # This reader may not be allowed to write.
             finish_commits(self.store)
@@ -63,11 +65,11 @@ class Snapshot:
         return part_schema(self.schema, self.encoding.tensors)
 
     @functools.cached_property
-    def _with_offsets(self) -> set[str]:
+    def with_offsets(self) -> set[str]:
         return {field.name for field in self.arrow_schema if has_offsets(field.type)}
 
     def check_offsets(self, batch: pa.RecordBatch) -> None:
-        for name in self._with_offsets.intersection(batch.schema.names):
+        for name in self.with_offsets.intersection(batch.schema.names):
             check_offsets(batch[name])
 
     def held(self, columns: Iterable[str]) -> list[str]:
@@ -76,6 +78,13 @@ class Snapshot:
 
     @functools.cached_property
     def catalog(self) -> Catalog:
+        if self.cache is None:
+            return self._load_catalog()
+        key = self.identity, self._catalog_key
+        stored = self.cache.get(key, lambda: msgspec.json.encode(self._load_catalog()))
+        return msgspec.json.decode(memoryview(stored), type=Catalog)
+
+    def _load_catalog(self) -> Catalog:
         with self.reading(self._catalog_key):
             if catalog := records.find(self.store, self._catalog_key, Catalog):
                 return catalog

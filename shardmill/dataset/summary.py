@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.batching.streams import map_ahead
 from shardmill.dataset.display import brief, html_table
 from shardmill.dataset.fetching import THREADS, RowFetcher
 from shardmill.dataset.statistics import Statistics, leaves
-from shardmill.dataset.streams import map_ahead
 from shardmill.dataset.table import Columns, Rows, Table, cut
 from shardmill.report.outcomes import printable, table_lines
 from shardmill.storage.columns.batches import join_small

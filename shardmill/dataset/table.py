@@ -28,6 +28,13 @@ def as_array(rows: Rows) -> Integers:
     return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
 
 
+def pick(rows: Rows, places: Rows) -> Rows:
+    """The rows at some places among others."""
+    if isinstance(places, range):
+        return rows[places.start : places.stop]
+    return places + rows.start if isinstance(rows, range) else rows[places]
+
+
 def locate(edges: Integers, rows: Any) -> Any:
     """Which of the intervals between `edges` holds each row."""
     return edges.searchsorted(rows, "right") - 1

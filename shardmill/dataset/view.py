@@ -1,54 +1,37 @@
-"""What datasets and their windows share: indexing, batches and formats."""
+"""What datasets and their windows share: indexing, batches and formats.
+
+A view is a sequence of *items*, each named by one row of a table. A subclass says which rows of which
+columns an item has (`_lookups`), and how those are shaped once they are read (`_prepare`).
+"""
 
 import copy
-import functools
-import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arguments import parse_size
+from shardmill.batching.epoch import Epoch, Seed
 from shardmill.batching.formats import BatchFormat, Dtypes, FormatName, check_names
-from shardmill.dataset.epoch import Epoch, pick
+from shardmill.batching.options import Batched, FormatOptions
+from shardmill.batching.streams import map_ahead, prefetched
 from shardmill.dataset.fetching import THREADS, RowFetcher
-from shardmill.dataset.streams import PIECE_BYTES, map_ahead, prefetched
-from shardmill.dataset.table import Columns, Rows, as_array
-from shardmill.storage.columns.arrays import Integers, offsets_of
-from shardmill.storage.columns.batches import rebatch, take
+from shardmill.dataset.lookups import Lookup
+from shardmill.dataset.schedule import Schedule
+from shardmill.dataset.table import Columns, Rows, pick
 from shardmill.storage.columns.decode import Values, split_rows, to_numpy
 from shardmill.storage.columns.types import Type
 from shardmill.storage.dataset.parts import ROW_GROUP_BYTES
 from shardmill.storage.errors import UsageError
 
-if TYPE_CHECKING:
-    from shardmill.dataset.loader import TorchBatches
-
-_THREADED_BYTES = 1 << 20  # A smaller batch is copied in less time than threads take to swap.
+_THREADED_BYTES = 1 << 20  # A smaller batch is read in less time than threads take to swap.
 
 
-class BatchOptions(TypedDict, total=False):
-    shuffle: bool
-    seed: int | None
-    epoch: int
-    drop_last: bool
-    rank: int
-    world_size: int
-    start: int
-    prefetch: int
-    buffer_size: int | str
-    columns: Sequence[str] | None
-    format: FormatName | None
-    dtype: Dtypes
-    pad: bool | float
-
-
-class View:
+class View(Batched):
     """Some rows and columns of a table. Methods that change it return another view, and copy no data."""
 
-    _length = 1  # The consecutive rows in each item. `_rows` has the first of each.
+    _fresh_rows = 1  # About how many rows an item has that the one before it has not.
 
     def __init__(self, reader: RowFetcher, rows: Rows, columns: Columns, format: BatchFormat) -> None:
         self._reader, self._rows, self._columns, self._format = reader, rows, columns, format
@@ -71,7 +54,14 @@ class View:
         return {name: self._reader.table.kinds[name] for name in self._columns}
 
     def select(self, columns: str | Sequence[str]) -> Self:
-        """Only these columns, in this order. The others are never read."""
+        """Keep only these columns, in this order. The others are never read.
+
+        Raises:
+            UsageError: If a column does not exist, or none is given.
+
+        Example:
+            labelled = ds.select(["x", "label"])
+        """
         names = (columns,) if isinstance(columns, str) else tuple(dict.fromkeys(columns))
         check_names(names, dict.fromkeys(self._columns))
         if not names:
@@ -79,13 +69,32 @@ class View:
         return self._changed(_columns=names)
 
     def subset(self, index: Any) -> Self:
-        """Only the rows that a slice, a list of numbers or a mask picks."""
+        """Keep only the rows that a slice, a list of numbers or a mask picks.
+
+        Raises:
+            IndexError: If a number is out of range, or a mask has the wrong length.
+
+        Example:
+            loud = ds.subset(ds["snr"] > 10)
+        """
         return self._changed(_rows=self._pick(index))
 
     def with_format(
         self, format: FormatName | None = None, *, dtype: Dtypes = None, pad: bool | float | None = None
     ) -> Self:
-        """Change how rows are handed over. What is left out stays as it is, if the new format has it."""
+        """Change how rows are handed over. What is left out stays as it is, if the new format has it.
+
+        Args:
+            format: "numpy", "torch", "arrow" or "pandas".
+            dtype: One dtype for all numbers, or a dict with one for each of some columns.
+            pad: Pad ragged rows to the largest in the batch: with zeros if True, or else with this value.
+
+        Raises:
+            UsageError: If the format is unknown, or cannot be cast or padded.
+
+        Example:
+            batch = ds.with_format("torch", dtype={"image": "float32"}, pad=True)[:8]
+        """
         if isinstance(dtype, Mapping):
             check_names(dtype, self._reader.table.kinds)
         name, old = format or self._format.name, self._format
@@ -121,83 +130,32 @@ class View:
         for start in range(0, len(self), step or 1):
             yield from self._items(reader, self._rows[start : start + step])
 
-    def batches(self, size: int, **options: Unpack[BatchOptions]) -> Iterator[Any]:
-        """One pass over the rows, `size` at a time.
+    def _batch_source(self, columns: Sequence[str] | None, formats: FormatOptions) -> Self:
+        return (self if columns is None else self.select(columns)).with_format(**formats)
 
-        `shuffle`, `seed`, `epoch`: the order follows from the seed and the epoch, or is new each time.
-        `drop_last`: leave out a last batch that is short.
-        `rank`, `world_size`: this process's share. Each gets `len(self) // world_size` rows.
-        `start`: the number of this rank's batches that are done already.
-        `prefetch`: how many batches to read ahead in the background.
-        `buffer_size`: the bytes to shuffle among, where random access is costly.
-        `columns`, `format`, `dtype`, `pad`: as for `select` and `with_format`.
-        """
-        view, epoch = self._plan(size, dict(options))
-        return view._batches(epoch)
+    def _count(self) -> int:
+        return len(self)
 
-    def to_torch(self, size: int, **options: Unpack[BatchOptions]) -> "TorchBatches":
-        """`batches` as an `IterableDataset`, for a `DataLoader` with `batch_size=None` and any workers."""
-        from shardmill.dataset.loader import TorchBatches, distributed_ranks
-
-        view, epoch = self._plan(size, {"format": "torch", **distributed_ranks(), **options})
-        return TorchBatches(view._batches, epoch, len(view))
-
-    def _plan(self, size: int, options: dict[str, Any]) -> tuple[Self, Epoch]:
-        if unknown := options.keys() - (known := BatchOptions.__annotations__):
-            raise UsageError(f"there is no option {min(unknown)!r}: the options are {', '.join(known)}")
-        if isinstance(options.get("buffer_size"), str):
-            options["buffer_size"] = parse_size(options["buffer_size"])
-        columns = options.pop("columns", None)
-        view = self if columns is None else self.select(columns)
-        formats = {name: options.pop(name, None) for name in ("format", "dtype", "pad")}
-        return view.with_format(**formats), Epoch(size, **options)
-
-    def _batches(self, epoch: Epoch, worker: int = 0, workers: int = 1) -> Iterator[Any]:
+    def _batches(self, epoch: Epoch, shared_folder: str | None = None) -> Iterator[Any]:
         if not len(self):
             return
-        table = self._reader.table
-        is_one_pass = not table.is_mapped or (not epoch.shuffle and isinstance(self._rows, range))
-        reader = RowFetcher(table, is_one_pass=True) if is_one_pass else self._reader
-        if table.is_mapped:
-            threads = min(THREADS, epoch.prefetch) if epoch.size > self._items_in(_THREADED_BYTES) else 1
-            read = functools.partial(self._read, reader)
-            yield from map_ahead(read, epoch.batches(self._rows, worker, workers), epoch.prefetch, threads)
+        schedule = Schedule(self._reader, self._rows, self._lookups(), self._fresh_rows, epoch)
+        seeds = map(epoch.batch_seed, epoch.steps(len(self)))
+        if not self._reader.table.is_mapped:
+            fetched = zip(schedule.buffered(shared_folder), seeds, strict=True)
+            yield from prefetched((self._present(*each, seed) for each, seed in fetched), epoch.prefetch)
             return
-        most = reader.rows_in(epoch.buffer_size, self._columns)
-        most = most if epoch.shuffle else min(most, self._items_in(ROW_GROUP_BYTES * THREADS))
-        buffers = epoch.buffers(self._rows, table.blocks.edges, most, worker, workers)
-        loaded = map_ahead(functools.partial(self._load, reader, epoch.size), buffers, min(1, epoch.prefetch))
-        stream = rebatch(itertools.chain.from_iterable(loaded), epoch.size * self._length)
-        yield from prefetched(map(self._present, stream), epoch.prefetch)
+        reader, batches = schedule.mapped()
 
-    def _load(self, reader: RowFetcher, size: int, firsts: Rows) -> Iterator[pa.RecordBatch]:
-        """Read all that some items need now, each row once, and hand them out later."""
-        if isinstance(firsts, range) and self._length == 1:
-            return iter([reader.arrow(firsts, self._columns)])
-        rows = self._covered(np.sort(as_array(firsts)))
-        held = reader.hold(rows, self._columns)
-        places = rows.searchsorted(as_array(firsts))
-        step = size * max(1, self._items_in(PIECE_BYTES) // size)
-        return (
-            take(held, as_array(self._spread(places[at : at + step]))) for at in range(0, len(places), step)
-        )
+        def read(batch: tuple[Rows, Seed]) -> Any:
+            return self._read(reader, *batch, is_read_ahead=epoch.shuffle == "blocks")
 
-    def _covered(self, firsts: Integers) -> Integers:
-        """The rows that sorted items cover, once each."""
-        counts = np.diff(firsts, append=firsts[-1] + self._length).clip(max=self._length)
-        offsets = offsets_of(counts)
-        return np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
-
-    def _spread(self, firsts: Rows) -> Rows:
-        """Every row of some items, given the first row of each."""
-        if self._length == 1:
-            return firsts
-        if len(firsts) == 1 and isinstance(firsts, range):
-            return range(firsts.start, firsts.start + self._length)
-        return (as_array(firsts)[:, None] + np.arange(self._length)).ravel()
+        threads = min(THREADS, epoch.prefetch) if epoch.size > self._items_in(_THREADED_BYTES) else 1
+        yield from map_ahead(read, zip(batches, seeds, strict=True), epoch.prefetch, threads)
 
     def _items_in(self, nbytes: int) -> int:
-        return max(1, self._reader.rows_in(nbytes, self._columns) // self._length)
+        each = sum((self._reader.row_bytes(lookup.columns) + 8) * lookup.length for lookup in self._lookups())
+        return max(1, int(nbytes / each))
 
     def _pick(self, index: Any) -> Rows:
         if isinstance(index, slice):
@@ -221,27 +179,61 @@ class View:
                 raise IndexError(f"there is no row {number:,} among {len(self):,}")
         return pick(self._rows, numbers.astype(np.int64) % max(1, len(self)))
 
-    def _read(self, reader: RowFetcher, firsts: Rows) -> Any:
-        if self._format.is_tabular:
-            return self._present(reader.arrow(self._spread(firsts), self._columns))
-        return self._format.finish(self._prepare(reader.numpy(self._spread(firsts), self._columns)))
+    def _lookups(self) -> list[Lookup]:
+        """Which rows each item has, for each group of columns."""
+        return [Lookup(self._columns)]
 
-    def _present(self, batch: pa.RecordBatch) -> Any:
-        kinds = self._reader.table.kinds
-        if self._format.is_tabular:
-            return self._format.from_arrow(batch, kinds)
-        columns = {name: to_numpy(batch[name], kinds[name]) for name in self._columns}
-        return self._format.finish(self._prepare(columns))
+    def _prepare(self, items: Rows, columns: dict[str, Values], seed: Seed | None) -> dict[str, Values]:
+        """Turn the rows that were looked up into a batch of NumPy arrays, with one entry for each item.
 
-    def _prepare(self, columns: dict[str, Values]) -> dict[str, Values]:
+        In an epoch, `seed` follows from its seed, its number and the batch. Otherwise it is None.
+        """
         return self._format.prepare(columns, self._reader.table.kinds)
 
-    def _items(self, reader: RowFetcher, firsts: Rows) -> list[Any]:
+    def _look_up(self, reader: RowFetcher, items: Rows, is_read_ahead: bool) -> list[tuple[Rows, Columns]]:
+        requests = [(lookup.rows(items), lookup.columns) for lookup in self._lookups()]
+        for rows, columns in () if is_read_ahead else requests:
+            reader.read_ahead(rows, columns)
+        return requests
+
+    def _numpy(
+        self, reader: RowFetcher, items: Rows, seed: Seed | None = None, is_read_ahead: bool = False
+    ) -> dict[str, Values]:
+        columns: dict[str, Values] = {}
+        for request in self._look_up(reader, items, is_read_ahead):
+            columns |= reader.numpy(*request)
+        return self._prepare(items, columns, seed)
+
+    def _read(
+        self, reader: RowFetcher, items: Rows, seed: Seed | None = None, is_read_ahead: bool = False
+    ) -> Any:
+        """Read some items as one batch."""
+        if not self._format.is_tabular:
+            return self._format.finish(self._numpy(reader, items, seed, is_read_ahead))
+        requests = self._look_up(reader, items, is_read_ahead)
+        return self._present(items, [reader.arrow(*request) for request in requests], seed)
+
+    def _present(self, items: Rows, batches: list[pa.RecordBatch], seed: Seed | None = None) -> Any:
+        """Make one batch in this view's format from the rows of each lookup."""
+        kinds = self._reader.table.kinds
         if self._format.is_tabular:
-            batch, length = reader.arrow(self._spread(firsts), self._columns), self._length
-            return [self._present(batch.slice(at, length)) for at in range(0, len(batch), length)]
-        columns = self._prepare(reader.numpy(self._spread(firsts), self._columns))
-        return list(map(self._format.finish, split_rows(columns, len(firsts))))
+            (batch,) = batches
+            return self._format.from_arrow(batch, kinds)
+        columns = {
+            name: to_numpy(batch[name], kinds[name]) for batch in batches for name in batch.schema.names
+        }
+        return self._format.finish(self._prepare(items, columns, seed))
+
+    def _items(self, reader: RowFetcher, items: Rows) -> list[Any]:
+        """Read some items at once, and hand each over by itself."""
+        if not self._format.is_tabular:
+            return list(map(self._format.finish, split_rows(self._numpy(reader, items), len(items))))
+        batches = [reader.arrow(*request) for request in self._look_up(reader, items, False)]
+        lengths = [(batch, lookup.length) for batch, lookup in zip(batches, self._lookups(), strict=True)]
+        return [
+            self._present(items[at : at + 1], [batch.slice(at * length, length) for batch, length in lengths])
+            for at in range(len(items))
+        ]
 
 
 def _without_nulls(index: Any) -> Any:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from shardmill.dataset.epoch import check_at_least
-from shardmill.dataset.table import as_array, locate
+from shardmill.batching.epoch import Seed, check_at_least
+from shardmill.dataset.lookups import Lookup
+from shardmill.dataset.table import Rows, as_array, locate
 from shardmill.dataset.view import View
 from shardmill.report.outcomes import count
 from shardmill.storage.columns.arrays import offsets_of
@@ -24,15 +25,19 @@ class Windows(View):
         offsets = offsets_of(counts)
         places = np.repeat(edges[:-1] - offsets[:-1] * stride, counts) + np.arange(offsets[-1]) * stride
         super().__init__(view._reader, rows[places], view._columns, view._format)
-        self._length = length
+        self._length, self._fresh_rows = length, min(length, stride)
 
     def __repr__(self) -> str:
         return f"<{count(len(self), 'window')} of {count(self._length, 'row')}: {', '.join(self._columns)}>"
 
-    def _prepare(self, columns: dict[str, Values]) -> dict[str, Values]:
+    def _lookups(self) -> list[Lookup]:
+        return [Lookup(self._columns, self._length)]
+
+    def _prepare(self, items: Rows, columns: dict[str, Values], seed: Seed | None) -> dict[str, Values]:
         length = self._length
         windows = map_values(
-            super()._prepare(columns), lambda rows: rows.reshape(len(rows) // length, length, *rows.shape[1:])
+            super()._prepare(items, columns, seed),
+            lambda rows: rows.reshape(len(rows) // length, length, *rows.shape[1:]),
         )
         if SOURCE_COLUMN in windows:
             windows[SOURCE_COLUMN] = windows[SOURCE_COLUMN][:, 0]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
 import msgspec
 import pyarrow as pa
 
 from shardmill.arguments import Location, parse_options, spec_of
+from shardmill.batching.options import Batched, BatchSource, FormatOptions
 from shardmill.frame.record import Combined, Recording
 from shardmill.options import takes_options
 from shardmill.storage.columns.decode import split_rows
@@ -25,7 +26,7 @@ from shardmill.tasks.query.join_options import checked_suffix, join_options
 from shardmill.tasks.query.parse import parse
 
 if TYPE_CHECKING:
-    from shardmill.batching.formats import Dtypes, FormatName
+    from shardmill.batching.formats import FormatName
     from shardmill.dataset import Dataset
     from shardmill.job import Job
     from shardmill.keywords import WriteKeywords
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 _ROWS_AT_ONCE = 256
 
 
-class Frame:
+class Frame(Batched):
     """A lazy table. What is done to it is recorded, and runs when it is converted or read.
 
     Make one with `shardmill.read`. Assignment and `del` change a frame; every method returns a new one.
@@ -236,26 +237,10 @@ class Frame:
 
         return rows.head(self._stream(), count, BatchFormat(format))
 
-    def batches(
-        self,
-        size: int,
-        *,
-        shuffle: bool = False,
-        seed: int | None = None,
-        buffer_size: int | str | None = None,
-        drop_last: bool = False,
-        columns: Iterable[str] | None = None,
-        format: FormatName = "numpy",
-        dtype: Dtypes = None,
-        pad: bool | float = False,
-    ) -> Iterator[Any]:
-        """One pass over the inputs, in this process. `shuffle` mixes rows within `buffer_size` bytes."""
-        from shardmill.batching.formats import BatchFormat
-        from shardmill.frame import rows
+    def _batch_source(self, columns: Sequence[str] | None, formats: FormatOptions) -> BatchSource:
+        from shardmill.frame.rows import FrameBatches
 
-        stream = (self if columns is None else self.select(columns))._stream()
-        form = BatchFormat(format, dtype, pad)
-        return rows.batches(stream, size, shuffle, seed, buffer_size, drop_last, form)
+        return FrameBatches((self.copy() if columns is None else self.select(columns))._stream, formats)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Yield each row as a dict."""

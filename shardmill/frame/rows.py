@@ -2,15 +2,17 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from shardmill.arguments import parse_size
+from shardmill.batching.epoch import Epoch
 from shardmill.batching.formats import BatchFormat, check_names
-from shardmill.dataset.streams import SHUFFLE_BYTES, prefetched, shuffled
+from shardmill.batching.options import FormatOptions
+from shardmill.batching.streams import prefetched, shuffled
 from shardmill.storage.columns.batches import rebatch
 from shardmill.storage.columns.conform import conform_batch
 from shardmill.storage.columns.types import SOURCE_COLUMN
@@ -23,34 +25,50 @@ def head(stream: Stream, count: int, form: BatchFormat) -> Any:
     return form.from_arrow(_copied(first or stream.no_rows()))
 
 
-def batches(
-    stream: Stream,
-    size: int,
-    shuffle: bool,
-    seed: int | None,
-    buffer_size: int | str | None,
-    drop_last: bool,
-    form: BatchFormat,
-) -> Iterator[Any]:
-    if size < 1:
-        raise UsageError(f"a batch needs at least one row, not {size}")
-    if isinstance(form.dtype, Mapping):
-        check_names(form.dtype, dict(stream.schema.fields))
-    buffer = parse_size(buffer_size) if isinstance(buffer_size, str) else buffer_size or SHUFFLE_BYTES
-    mix = functools.partial(shuffled, seed=seed, buffer_size=max(1, buffer)) if shuffle else iter
-    whole = (batch for batch in _regrouped(stream, size, mix) if len(batch) == size or not drop_last)
-    return map(form.from_arrow, prefetched(map(_copied, whole), 2))
+class FrameBatches:
+    """A frame as a source of batches. Each rank and worker reads all of its rows, and keeps its own."""
+
+    def __init__(self, open_stream: Callable[[], Stream], formats: FormatOptions) -> None:
+        self._open_stream = open_stream
+        self._format = BatchFormat(
+            formats.get("format") or "numpy", formats.get("dtype"), formats.get("pad", False)
+        )
+        self._stream: Stream | None = open_stream()
+        if isinstance(self._format.dtype, Mapping):
+            check_names(self._format.dtype, dict(self._stream.schema.fields))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stream": None}
+
+    def _count(self) -> None:
+        return None
+
+    def _batches(self, epoch: Epoch, shared_folder: str | None = None) -> Iterator[Any]:
+        done, odd = divmod(epoch.position_of(epoch.start), epoch.step_size)
+        if odd:
+            raise UsageError("a frame resumes only at a whole step: keep size * world_size as it was")
+        steps = _steps(self._stream or self._open_stream(), epoch)
+        own = itertools.islice(steps, done + epoch.worker, None, epoch.workers)
+        shares = filter(len, (step[epoch.share(len(step))] for step in own))
+        return map(self._format.from_arrow, prefetched(map(_copied, shares), epoch.prefetch))
+
+
+def _steps(stream: Stream, epoch: Epoch) -> Iterator[pa.RecordBatch]:
+    """The rows that all ranks together take in each step."""
+    mix = functools.partial(shuffled, seed=epoch.seed_for("order"), buffer_size=epoch.buffer_size)
+    for rows in _regrouped(stream, math.lcm(epoch.step_size, epoch.granule), mix if epoch.shuffle else iter):
+        yield from rebatch([rows.slice(0, len(rows) - len(rows) % epoch.granule)], epoch.step_size)
 
 
 def _copied(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Users change batches in place, and a column may share memory with another, or with a later pass."""
+    """Copy a batch, as users may change it, and its columns may share memory with others."""
     return pa.concat_batches([batch])
 
 
 def _regrouped(
     stream: Stream, size: int, mix: Callable[..., Iterator[pa.RecordBatch]]
 ) -> Iterator[pa.RecordBatch]:
-    """Where the schema widens exactly, the rows left over from before join those after."""
+    """Cut a stream into batches of `size` rows. A change of type that is not exact ends a batch."""
     left: list[pa.RecordBatch] = []
     before = stream.schema
     for schema, group in itertools.groupby(stream, operator.itemgetter(0)):

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
-import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
-from shardmill.storage.columns.arrays import Integers, offsets_of, wrap
+from shardmill.storage.columns.arrays import Integers, wrap
 from shardmill.storage.columns.sizes import decoding_bytes
 
 T = TypeVar("T")
@@ -86,20 +85,6 @@ def rebatch(stream: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBa
             lacking -= len(batch)
     if held:
         yield join(held)
-
-
-def take(batches: list[pa.RecordBatch], places: Integers) -> pa.RecordBatch:
-    """Take rows from batches that lie end to end. Arrow's own `take` would first join them all."""
-    if len(batches) == 1:
-        return batches[0].take(wrap(places))
-    edges = offsets_of(np.array(list(map(len, batches))))
-    held = edges.searchsorted(places, "right") - 1
-    held = held.astype(np.min_scalar_type(len(batches)))  # Small integers sort faster.
-    order, sizes = held.argsort(kind="stable"), np.bincount(held, minlength=len(batches))
-    groups = zip(batches, np.split((places - edges[held])[order], sizes.cumsum()[:-1]), strict=True)
-    back = np.empty_like(order)
-    back[order] = np.arange(len(order))
-    return join([batch.take(wrap(within)) for batch, within in groups if len(within)]).take(wrap(back))
 
 
 def take_column(column: pa.Array, rows: Integers) -> pa.Array:

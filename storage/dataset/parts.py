@@ -95,21 +95,28 @@ def read_batches(
 ) -> Iterator[pa.RecordBatch]:
     """Record batches or row groups by number. Parquet alters a few types, which `conform` restores."""
     with store.open(path) as blob, blob.arrow_file() as file:
-        if _is_parquet(blob):
-            from shardmill.storage.dataset.parquet import read_row_groups
+        yield from decode_batches(file, _is_parquet(blob), numbers, columns)
 
-            yield from read_row_groups(file, numbers, columns)
-        else:
-            names = pa.ipc.open_file(file).schema.names if columns else []
-            wanted = set(columns or ())
-            # With no fields named, all are read. That is quicker than leaving out `_source` alone.
-            fields = [n for n, name in enumerate(names) if name in wanted] * (
-                wanted | {SOURCE_COLUMN} != set(names)
-            )
-            options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-            reader = pa.ipc.open_file(file, options=options)
-            for batch in map(reader.get_batch, numbers):
-                yield batch if columns is None else batch.select(columns)
+
+def decode_batches(
+    file: pa.NativeFile, is_parquet: bool, numbers: Iterable[int], columns: Sequence[str] | None
+) -> Iterator[pa.RecordBatch]:
+    """As `read_batches`, from a part that is open already."""
+    if is_parquet:
+        from shardmill.storage.dataset.parquet import read_row_groups
+
+        yield from read_row_groups(file, numbers, columns)
+    else:
+        names = pa.ipc.open_file(file).schema.names if columns else []
+        wanted = set(columns or ())
+        # With no fields named, all are read. That is quicker than leaving out `_source` alone.
+        fields = [n for n, name in enumerate(names) if name in wanted] * (
+            wanted | {SOURCE_COLUMN} != set(names)
+        )
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+        reader = pa.ipc.open_file(file, options=options)
+        for batch in map(reader.get_batch, numbers):
+            yield batch if columns is None else batch.select(columns)
 
 
 def read_sources(store: Store, path: str, numbers: Iterable[int]) -> Iterator[pa.DictionaryArray]:

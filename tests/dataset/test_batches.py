@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardmill as sm
-from shardmill.dataset.streams import map_ahead, prefetched, shuffled
-from shardmill.storage.columns.batches import rebatch, take
+from shardmill.batching.streams import map_ahead, prefetched, shuffled
+from shardmill.storage.columns.batches import rebatch
 from support.servers import until
 from support.stored import ROWS, assert_same, indexed, store_columns
 
@@ -116,20 +116,12 @@ def test_any_stream_can_be_shuffled_and_rebatched(sizes, size, buffer_size):
     assert sorted(n for batch in batches for n in batch["n"].to_pylist()) == list(range(sum(sizes)))
 
 
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=5), st.data())
-def test_rows_are_taken_across_batches(sizes, data):
-    batches = [pa.record_batch({"n": n}) for n in np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])]
-    places = data.draw(st.lists(st.integers(0, sum(sizes) - 1), min_size=1))
-    assert take(batches, np.array(places))["n"].to_pylist() == places
-
-
 def test_a_buffer_in_many_pieces_gives_the_same_batches(stored, monkeypatch):
     def read():
         views = (stored["parquet"], stored["lz4"].select(["n", "name", "_source"]).windows(3))
         return [batch for each in views for batch in each.batches(7, shuffle=True, seed=0)]
 
     whole = read()
-    for module in ("reader", "view"):
-        monkeypatch.setattr(f"shardmill.dataset.{module}.PIECE_BYTES", 1)
+    monkeypatch.setattr("shardmill.dataset.lookups._WIDE_BYTES", 0)
     for found, expected in zip(read(), whole, strict=True):
         assert_same(found, expected)

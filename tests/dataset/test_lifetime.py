@@ -107,7 +107,7 @@ def test_s3_gives_the_same_rows_and_opens_with_the_manifest_alone(out, bucket, s
     s3_server.control()
     ds = sm.open(bucket)
     assert (len(ds), ds.schema.names) == (ROWS, list(expected))
-    assert s3_server.control()["requests"] == 2  # A listing, and the manifest.
+    assert s3_server.control()["requests"] == 3  # Listings of commits and of manifests, and the manifest.
     for index in (17, slice(3, 30), [39, 0, 16]):
         assert_same(sent(ds)[index], indexed(expected, index))
     batches = list(ds.batches(16, shuffle=True))

@@ -1,5 +1,6 @@
 """Traps for someone who trains on a dataset."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -22,7 +23,8 @@ def dataset(tmp_path, out):
 def test_unshuffled_batches_keep_the_stored_order_whatever_the_workers(dataset, start, buffer_size):
     """Or predictions would not line up with `ds["label"]`."""
     view, epoch = dataset._plan(4, {"columns": ["n"], "start": start, "buffer_size": buffer_size})
-    turns = itertools.zip_longest(*(view._batches(epoch, worker, 3) for worker in range(3)))
+    workers = (dataclasses.replace(epoch, worker=worker, workers=3).seeded() for worker in range(3))
+    turns = itertools.zip_longest(*map(view._batches, workers))
     rows = [row for turn in turns for batch in turn if batch for row in batch["n"]]
     assert rows == ROWS[4 * start :].tolist()
 

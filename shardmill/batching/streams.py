@@ -4,7 +4,7 @@ import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,16 +12,11 @@ import pyarrow as pa
 from shardmill.storage.columns.arrays import wrap
 from shardmill.storage.columns.batches import join
 
-SHUFFLE_BYTES = 128 << 20
-PIECE_BYTES = 4 << 20  # A shuffle's buffer is filled and emptied by about this much at a time.
-
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-def shuffled(
-    stream: Iterable[pa.RecordBatch], seed: int | None, buffer_size: int = SHUFFLE_BYTES
-) -> Iterator[pa.RecordBatch]:
+def shuffled(stream: Iterable[pa.RecordBatch], seed: Any, buffer_size: int) -> Iterator[pa.RecordBatch]:
     """The same rows, mixed within each run of about `buffer_size` bytes."""
     random, batches = np.random.default_rng(seed), iter(stream)
     while True:

@@ -1,0 +1,86 @@
+"""Count a loader's passes, so that each is the next epoch.
+
+A `DataLoader` iterates over copies of its dataset in worker processes, and never over the original. The
+copies therefore keep the count in a small file, in a temporary folder that goes with the original.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import secrets
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+
+import msgspec
+from torch.utils.data import get_worker_info
+
+from shardmill.batching.locks import locked
+
+
+class Place(msgspec.Struct, frozen=True):
+    """Where a pass begins, or how far it has come."""
+
+    seed: int | None
+    epoch: int
+    position: int = 0
+    step: int = 0  # Steps after `position`, whose size is not known until the ranks are.
+
+
+class Count(msgspec.Struct):
+    upcoming: Place
+    is_pinned: bool = False  # The user sets the epochs.
+    latest: Place | None = None  # Where the workers' latest pass began, unless anything has happened since.
+    token: int = 0  # Tells that pass from others.
+    joined: set[int] = set()  # The workers that have begun it.
+
+    def advance(self, place: Place) -> None:
+        """Note that a pass has begun at a place."""
+        epoch = place.epoch if self.is_pinned else place.epoch + 1
+        self.upcoming = Place(place.seed, epoch)
+
+
+class Passes:
+    def __init__(self, first: Place) -> None:
+        self.folder = os.path.join(tempfile.gettempdir(), f"shardmill-{secrets.token_hex(8)}")
+        self._count = Count(first)
+        weakref.finalize(self, _remove, self.folder, os.getpid())
+
+    @contextlib.contextmanager
+    def count(self) -> Iterator[Count]:
+        """The count, to read or change. Ranks that were started from one process each have their own."""
+        parent = multiprocessing.parent_process() if get_worker_info() else None
+        os.makedirs(self.folder, 0o700, exist_ok=True)
+        with locked(f"{self.folder}/passes-{parent.pid if parent else os.getpid()}") as file:
+            if stored := file.read():
+                self._count = msgspec.json.decode(stored, type=Count)
+            yield self._count
+            file.seek(0)
+            file.write(msgspec.json.encode(self._count))
+            file.truncate()
+
+    def begin(self, least_epoch: int) -> Place:
+        """Start a pass, or join the one that another worker has started."""
+        worker = get_worker_info()
+        with self.count() as count:
+            # A loader draws one seed for its workers, and adds each one's id to it.
+            token = worker.seed - worker.id if worker else 0
+            if not (worker and count.latest and count.token == token and worker.id not in count.joined):
+                place = count.upcoming
+                place = (
+                    place if count.is_pinned or place.epoch >= least_epoch else Place(place.seed, least_epoch)
+                )
+                count.advance(place)
+                if not worker:
+                    count.latest = None
+                    return place
+                count.latest, count.token, count.joined = place, token, set()
+            count.joined.add(worker.id)
+            assert count.latest
+            return count.latest
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

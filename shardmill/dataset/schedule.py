@@ -1,0 +1,119 @@
+"""Which items one worker reads in an epoch, and when their bytes are fetched."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.batching import orders
+from shardmill.batching.epoch import Epoch
+from shardmill.batching.streams import map_ahead
+from shardmill.dataset.cache import Cache
+from shardmill.dataset.fetching import THREADS, RowFetcher
+from shardmill.dataset.lookups import Buffer, Lookup
+from shardmill.dataset.table import Rows, as_array, pick
+from shardmill.storage.columns.batches import join
+from shardmill.storage.dataset.parts import ROW_GROUP_BYTES
+
+_SHARED_BUFFERS = 3  # Workers are at most a buffer or two apart.
+
+T = TypeVar("T")
+Fetched: TypeAlias = tuple[Rows, list[pa.RecordBatch]]  # Items, and their rows for each lookup.
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Items come in *runs*, which are fetched together and then cut into batches."""
+
+    reader: RowFetcher
+    items: Rows
+    lookups: list[Lookup]
+    fresh_rows: int
+    epoch: Epoch
+
+    def mapped(self) -> tuple[RowFetcher, Iterator[Rows]]:
+        """For memory-mapped data: the items of each batch, and the fetcher to read them with."""
+        epoch, items = self.epoch, self.items
+        if not epoch.shuffle:
+            reader = (
+                RowFetcher(self.reader.table, is_one_pass=True) if isinstance(items, range) else self.reader
+            )
+            return reader, (pick(items, share) for share in epoch.shares(len(items)))
+        if epoch.shuffle == "blocks":
+            runs = map_ahead(self._read_ahead, self._by_blocks(), min(1, epoch.prefetch))
+        else:
+            runs = (pick(items, places) for places in orders.permuted(epoch, len(items)))
+        return self.reader, map(_joined, _regrouped(((run, _same) for run in runs), epoch.size))
+
+    def buffered(self, shared_folder: str | None) -> Iterator[Fetched]:
+        """For data that is read a block at a time: each batch's items and rows."""
+        epoch = self.epoch
+        most_shared = _SHARED_BUFFERS * max(epoch.buffer_size, ROW_GROUP_BYTES * THREADS)
+        shared = Cache(shared_folder, most_shared) if shared_folder else None
+        reader = RowFetcher(self.reader.table, is_one_pass=True, shared=shared)
+
+        def load(run: Rows) -> tuple[Rows, Callable[[Rows], Fetched]]:
+            held = [(each, Buffer(reader, each.covered(run), each.columns)) for each in self.lookups]
+            return run, lambda items: (items, [buffer.take(each.rows(items)) for each, buffer in held])
+
+        runs = self._by_blocks() if epoch.shuffle else self._in_order()
+        for pieces in _regrouped(map_ahead(load, runs, min(1, epoch.prefetch)), epoch.size):
+            items, batches = zip(*pieces, strict=True)
+            yield _joined(list(items)), [join(list(each)) for each in zip(*batches, strict=True)]
+
+    def _read_ahead(self, run: Rows) -> Rows:
+        for lookup in self.lookups:
+            self.reader.read_ahead(lookup.covered(run), lookup.columns, whole_blocks=True)
+        return run
+
+    def _items_in(self, nbytes: int) -> int:
+        """All columns count, so that the order does not depend on which are read."""
+        return max(1, self.reader.rows_in(nbytes, tuple(self.reader.table.kinds)) // self.fresh_rows)
+
+    def _in_order(self) -> Iterator[Rows]:
+        epoch, total = self.epoch, len(self.items)
+        span, end = self._items_in(min(epoch.buffer_size, ROW_GROUP_BYTES * THREADS)), epoch.end(total)
+        for first in range(epoch.position_of(epoch.start), end, span):
+            within = range(first, min(end, first + span))
+            own = within if epoch.world_size == epoch.workers == 1 else epoch.positions(total, within)
+            if len(own):
+                yield pick(self.items, own)
+
+    def _by_blocks(self) -> Iterator[Rows]:
+        epoch, items, edges = self.epoch, self.items, self.reader.table.blocks.edges
+        if isinstance(items, range):
+            edges = (edges - items.start).clip(0, len(items))
+        else:
+            order = items.argsort(kind="stable")
+            items = items[order]
+            edges = items.searchsorted(edges)
+            if epoch.weights is not None:
+                epoch = dataclasses.replace(epoch, weights=epoch.weights[order])
+        for places in orders.by_blocks(epoch, edges, self._items_in(epoch.buffer_size)):
+            yield pick(items, places)
+
+
+def _regrouped(runs: Iterable[tuple[Rows, Callable[[Rows], T]]], size: int) -> Iterator[list[T]]:
+    """Cut runs into batches of `size` items. Each run's own function reads its piece of a batch."""
+    pieces: list[T] = []
+    lacking = size
+    for run, read in runs:
+        while len(run):
+            piece, run = run[:lacking], run[lacking:]
+            pieces.append(read(piece))
+            if not (lacking := lacking - len(piece)):
+                yield pieces
+                pieces, lacking = [], size
+        del read  # Its buffer can go before the next but one is fetched.
+    if pieces:
+        yield pieces
+
+
+def _same(items: Rows) -> Rows:
+    return items
+
+
+def _joined(pieces: list[Rows]) -> Rows:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(list(map(as_array, pieces)))
