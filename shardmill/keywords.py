@@ -23,6 +23,8 @@ class ReadKeywords(TypedDict, total=False):
     """Store what matches once for its item, not as a column."""
     attach: str | Sequence[str] | None
     """Repeat matching constants onto every row."""
+    align: Literal["outer", "inner", "none"] | None
+    """If files label an axis differently: all the labels, the shared ones, or by position."""
     nest: bool | None
     """Store obs/qpos as the field qpos of a struct obs."""
     raw: bool | None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias, cast
 
 import msgspec
 import numpy as np
@@ -52,14 +52,22 @@ class Preprocessor(msgspec.Struct, tag=True, forbid_unknown_fields=True):
         Path(path).write_bytes(msgspec.json.encode(self))
 
 
-class _OnColumns(Preprocessor):
+class _Fitted(Preprocessor, kw_only=True):
+    fills: dict[str, int] = {}  # The fill values that `fit` passed over, which `transform` treats as missing.
+
+
+class _OnColumns(_Fitted):
     columns: str | list[str]
+    _missing: ClassVar[Any] = None  # What a fill value becomes.
 
     def _gather(
         self, data: Data, axis: int | tuple[int, ...] | None, most_values: int
     ) -> dict[str, Statistics]:
-        found = {name: Statistics(axis, most_values) for name in column_names(self.columns)}
-        for schema, batch in typed_batches(_frame(data)[list(found)]):
+        names = column_names(self.columns)
+        stream = typed_batches(_frame(data)[list(names)])
+        self.fills = {name: stream.fills[name] for name in names if name in stream.fills}
+        found = {name: Statistics(axis, most_values, self.fills.get(name)) for name in names}
+        for schema, batch in stream:
             for name, kind in schema.fields:
                 if isinstance(cell := innermost(kind), Record):
                     raise UsageError(
@@ -72,12 +80,18 @@ class _OnColumns(Preprocessor):
         frame = _frame(data).copy()
         for name in column_names(self.columns):
             try:
-                frame[name] = self._apply(name, frame[name])
+                frame[name] = self._apply(name, self._without_fills(name, frame[name]))
             except KeyError:
                 raise UsageError(
                     f"this {type(self).__name__} has not seen {name!r}: call fit first"
                 ) from None
         return frame
+
+    def _without_fills(self, name: str, column: Expr) -> Expr:
+        if name not in self.fills:
+            return column
+        cells: Any = column  # NumPy's functions record themselves on an expression.
+        return cast(Expr, np.where(cells == self.fills[name], self._missing, cells))
 
     def _apply(self, name: str, column: Expr) -> Expr:
         raise NotImplementedError
@@ -88,6 +102,7 @@ class _Scaler(_OnColumns, kw_only=True):
 
     axis: int | tuple[int, ...] | None = None
     dtype: str = "float32"  # Of the result.
+    _missing: ClassVar[Any] = np.nan
 
     def __post_init__(self) -> None:
         self.dtype = np.dtype(self.dtype).name

@@ -43,6 +43,7 @@ class Snapshot:
         manifest = load_manifest(self.store)
         self.schema, self.encoding = manifest.schema, manifest.encoding
         self.rows, self.nbytes, self.part_count = manifest.rows, manifest.nbytes, len(manifest.parts)
+        self.fills = manifest.fills
         self._catalog_key = manifest.catalog
         self.identity = self._identify(manifest)
 

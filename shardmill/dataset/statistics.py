@@ -20,7 +20,10 @@ _CELLS_AT_ONCE = 1 << 16  # Their float64 copy stays in the processor's cache.
 
 
 class Moments(NamedTuple):
-    """Of finite numbers. Each field has one entry for each channel, or no axis if there are no channels."""
+    """The counts, extremes, mean and spread of numbers. All but the counts leave out NaN and infinities.
+
+    Each field has one entry for each channel, or no axis if there are no channels.
+    """
 
     finite: NDArray[np.int64]
     nans: NDArray[np.int64]
@@ -33,13 +36,13 @@ class Moments(NamedTuple):
 
     @property
     def std(self) -> NDArray[np.float64]:
-        """Of the population, as `numpy.std` gives."""
+        """The population's standard deviation, as `numpy.std` gives it."""
         return np.sqrt(self.squares / np.maximum(self.finite, 1))
 
     @classmethod
     @np.errstate(all="ignore")
     def of(cls, cells: NDArray[Any]) -> Moments:
-        """Reduce the last axis, leaving out masked cells."""
+        """Measure cells along their last axis, leaving out those that are masked."""
         values, shape = np.asarray(cells), cells.shape[:-1]
         present: Any = True if type(cells) is np.ndarray else ~np.ma.getmaskarray(cells)
         nans = infinities = np.zeros(shape, np.int64)
@@ -66,7 +69,7 @@ class Moments(NamedTuple):
 
     @np.errstate(all="ignore")
     def merge(self, other: Moments | None) -> Moments:
-        """By Chan's update, which stays accurate when the mean dwarfs the spread."""
+        """Combine with the moments of other cells, by Chan's update, which is accurate for a large mean."""
         if other is None:
             return self
         if self.mean.shape != other.mean.shape:
@@ -99,7 +102,7 @@ def _limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
 
 
 def leaves(name: str, column: pa.Array, kind: Type) -> Iterator[tuple[str, pa.Array, Type]]:
-    """The column itself or, if it holds records, each of their fields, named as in `event.energy`."""
+    """Yield the column itself or, if it holds records, each of their fields, named as `event.energy`."""
     inner = innermost(kind)
     if not isinstance(inner, Record) or inner.is_complex or inner == LONG_DOUBLE:
         yield name, column, kind
@@ -111,15 +114,19 @@ def leaves(name: str, column: pa.Array, kind: Type) -> Iterator[tuple[str, pa.Ar
 
 
 class Statistics:
-    """Of one of the `leaves` of a column. Arrays count element by element, complex numbers by magnitude.
+    """The running statistics of a column, or of one of its `leaves`.
 
+    Arrays count element by element, and complex numbers by their magnitude.
     `axis` names the axes of a row that are channels, each of which gets its own `moments`. Values are
-    counted exactly until more than `most_values` differ, and then not at all.
+    counted exactly until more than `most_values` differ, and then not at all. Elements equal to `fill`
+    count as nulls.
     """
 
-    def __init__(self, axis: int | tuple[int, ...] | None = None, most_values: float = 10_000) -> None:
+    def __init__(
+        self, axis: int | tuple[int, ...] | None = None, most_values: float = 10_000, fill: int | None = None
+    ) -> None:
         self._axes = (axis,) if isinstance(axis, int) else axis or ()
-        self._most_values = most_values
+        self._most_values, self._fill = most_values, fill
         self.rows = 0
         self.nulls = 0  # Null rows, and null elements within rows.
         self.count = 0  # Elements that are not null.
@@ -157,7 +164,7 @@ class Statistics:
         self._tally(other.tally)
 
     def _cells(self, column: pa.Array, kind: Type, is_row: bool = False) -> NDArray[Any]:
-        """The elements in one flat array. Notes the nulls and shapes that it passes on the way down."""
+        """Flatten a column to its elements, counting the nulls and noting the shapes on the way."""
         if isinstance(kind, Record) and kind.is_complex:
             (real, imag), part = column.flatten(), kind.fields[0][1]
             ours, theirs = self._cells(real, part, is_row), Statistics()._cells(imag, part)
@@ -178,7 +185,12 @@ class Statistics:
             return np.empty(0)
         cells = to_numpy(column, kind)
         assert not isinstance(cells, dict)
-        return cells
+        if self._fill is None or cells.dtype.kind not in "iuf":
+            return cells
+        is_fill = np.ma.filled(cells == self._fill, False)
+        fills = int(np.count_nonzero(is_fill))
+        self.nulls, self.count = self.nulls + fills, self.count - fills
+        return cells[~is_fill] if fills else cells
 
     def _add_cells(self, cells: NDArray[Any]) -> None:
         if type(cells) is not np.ndarray:
@@ -192,7 +204,7 @@ class Statistics:
             self._tally(Tally.of(cells))
 
     def _add_histogram(self, cells: NDArray[Any]) -> None:
-        """Pixels have few distinct values, so one pass to count them gives every figure."""
+        """Add small integers, such as pixels, by counting each value once and working from those counts."""
         size, starts = int(cells.max()) + 1, range(0, len(cells), _CELLS_AT_ONCE)
         bins = np.asarray(sum(np.bincount(cells[at : at + _CELLS_AT_ONCE], minlength=size) for at in starts))
         values = np.flatnonzero(bins).astype(cells.dtype)
@@ -213,6 +225,8 @@ class Statistics:
             if not all(-rank <= axis < rank for axis in self._axes):
                 raise UsageError(f"a row of shape {stack.shape[1:]} lacks one of the axes {self._axes}")
             stack = abs(stack) if stack.dtype.kind == "c" else stack
+            if self._fill is not None:
+                stack = np.ma.masked_where(np.asarray(stack) == self._fill, stack)
             order = [axis % rank + 1 for axis in self._axes]
             moved = stack.transpose(*order, *(axis for axis in range(rank + 1) if axis not in order))
             cells = moved.reshape(*moved.shape[: len(order)], math.prod(moved.shape[len(order) :]))

@@ -1,6 +1,5 @@
 """A dataset's statistics, in plain values that JSON can hold."""
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from shardmill.dataset.table import Columns, Rows, Table, cut
 from shardmill.report.outcomes import printable, table_lines
 from shardmill.storage.columns.batches import join_small
 from shardmill.storage.errors import UsageError
+from shardmill.tasks.readers.fills import common_fills
 
 _TOP_VALUES = 5
 _COLUMNS_AT_ONCE = 128  # Each holds a tally of its values until it is described.
@@ -41,6 +41,7 @@ class Summary(dict[str, dict[str, Any]]):
 
 
 def summarise(table: Table, rows: Rows, columns: Columns, axis: int | tuple[int, ...] | None) -> Summary:
+    """Measure these rows and columns in one pass. `axis` names the axes of a row that are channels."""
     groups = (columns[start : start + _COLUMNS_AT_ONCE] for start in range(0, len(columns), _COLUMNS_AT_ONCE))
     found = (_measure(table, rows, group, axis).items() for group in groups)
     return Summary({name: _describe(statistics) for items in found for name, statistics in items})
@@ -49,15 +50,18 @@ def summarise(table: Table, rows: Rows, columns: Columns, axis: int | tuple[int,
 def _measure(
     table: Table, rows: Rows, columns: Columns, axis: int | tuple[int, ...] | None
 ) -> dict[str, Statistics]:
-    """Parts are measured in parallel and merged in order, so the result never depends on timing."""
+    """Measure the parts in parallel, and merge them in order, so that the result never depends on timing."""
+    fills = common_fills(snapshot.fills for snapshot in table.snapshots)
 
     def measure(piece: Rows) -> dict[str, Statistics]:
         reader = RowFetcher(table, is_one_pass=True)
-        found: dict[str, Statistics] = defaultdict(lambda: Statistics(axis))
+        found: dict[str, Statistics] = {}
         blocks = reader.scan(piece, columns) if len(piece) else [reader.arrow(piece, columns)]
         for batch in join_small(blocks, _COLUMN_BYTES * len(columns)):
             for column in columns:
                 for name, values, kind in leaves(column, batch[column], table.kinds[column]):
+                    if name not in found:
+                        found[name] = Statistics(axis, fill=fills.get(name))
                     try:
                         found[name].add(values, kind)
                     except UsageError as error:

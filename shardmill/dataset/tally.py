@@ -10,17 +10,20 @@ from shardmill.storage.columns.arrays import Integers
 
 
 class Tally:
-    """Numbers and times stay in arrays: a Python object for each would swamp a table of many columns."""
+    """The count of each distinct value.
+
+    Numbers and times stay in arrays, as a Python object for each would swamp a table of many columns.
+    """
 
     def __init__(self, values: NDArray[Any] | None = None, repeats: Integers | None = None) -> None:
-        """`values` are distinct and in order."""
+        """Start from `values`, which are distinct and sorted, and how often each `repeats`."""
         self._objects: Counter[Any] = Counter()
         self._values = np.empty(0) if values is None else values
         self._repeats = np.empty(0, np.int64) if repeats is None else repeats
 
     @classmethod
     def of(cls, cells: NDArray[Any]) -> Self:
-        """None, NaN and NaT are left out."""
+        """Count the values in a flat array, leaving out None, NaN and NaT."""
         if cells.dtype != object:
             return cls(*np.unique(cells[cells == cells], return_counts=True))
         tally = cls()

@@ -14,7 +14,7 @@ from shardmill.batching.options import Batched, BatchSource, FormatOptions
 from shardmill.frame.record import Combined, Recording
 from shardmill.options import takes_options
 from shardmill.storage.columns.decode import split_rows
-from shardmill.storage.columns.types import SOURCE_COLUMN, Schema, part_schema
+from shardmill.storage.columns.types import SOURCE_COLUMN, part_schema
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import Concat, Join, JoinKind, Zip
@@ -312,7 +312,7 @@ class Frame(Batched):
         return Stream(self._recording.query())
 
 
-def typed_batches(frame: Frame) -> Iterable[tuple[Schema, pa.RecordBatch]]:
+def typed_batches(frame: Frame) -> Stream:
     """Yield a frame's batches as they are read, each with its schema."""
     return frame._stream()
 

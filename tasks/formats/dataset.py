@@ -13,6 +13,7 @@ from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading, Rows, Split
+from shardmill.tasks.readers.fills import common_fills
 from shardmill.tasks.readers.stored import StoredDataset, StoredSplit, cut_part, read_stored
 from shardmill.tasks.readers.stream import Outline, StreamReader
 
@@ -51,7 +52,9 @@ class DatasetReader(StreamReader):
                 "combine them with sm.read(a).concat(sm.read(b)), which tells them apart"
             )
         names = "\0".join(sorted(probed.file.name for probed in files))
-        return earlier or msgspec.structs.replace(super().arrange(files, None), decision=names.encode())
+        layout = earlier or msgspec.structs.replace(super().arrange(files, None), decision=names.encode())
+        fills = common_fills(load_dataset(probed.file).manifest.fills for probed in files)
+        return msgspec.structs.replace(layout, fills=fills)
 
     def batches(self, file: InputFile, detail: bytes, reading: Reading) -> NoReturn:
         raise NotImplementedError("a dataset's batches belong to many sources, so `read` yields them itself")

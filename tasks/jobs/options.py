@@ -42,6 +42,10 @@ class ReadOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
         tuple[str, ...], Help("Store what matches once for its item, not as a column.", "GLOB")
     ] = ()
     attach: Annotated[tuple[str, ...], Help("Repeat matching constants onto every row.", "GLOB")] = ()
+    align: Annotated[
+        Literal["outer", "inner", "none"] | None,
+        Help("If files label an axis differently: all the labels, the shared ones, or by position."),
+    ] = None
     nest: Annotated[bool, Help("Store obs/qpos as the field qpos of a struct obs.")] = False
     raw: Annotated[bool, Help("Apply no convention: keep every dataset as stored.")] = False
     reader_options: Annotated[

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.layout import axes, describe, proposals, rules
+from shardmill.tasks.layout.alignment.agreement import Agreement
 from shardmill.tasks.layout.blocks import decode_form, encode
 from shardmill.tasks.layout.decision import Decision, decode_decision
 from shardmill.tasks.layout.forms import CountedForm, count_forms
@@ -32,7 +33,10 @@ class Grouping(NamedTuple):
 class Arranger:
     """Makes the layout of one job from its surveyed files."""
 
-    def __init__(self, files: Sequence[SurveyedFile], options: ReadOptions, selection: Selection) -> None:
+    def __init__(
+        self, files: Sequence[SurveyedFile], options: ReadOptions, selection: Selection, agreement: Agreement
+    ) -> None:
+        self._agreement = agreement
         self._files = sorted(files, key=lambda file: file.name)
         self._options, self._selection = options, selection
 
@@ -48,12 +52,15 @@ class Arranger:
         grouping = self._along_rows(grouping, decision.columns)
         decision = _with_meanings_and_axes(grouping.items, decision, dict.fromkeys(undecoded, STORED))
         self._check_columns(grouping, decision)
+        surveys = dict(zip((file.name for file in self._files), grouping.surveys, strict=True))
+        decision = self._agreement.settle(decision, grouping.items)
+        decision = self._agreement.allow_missing_words(decision, grouping.items, surveys)
         hints = describe.other_readings(decision, grouping.items, options)
         return Layout(
             describe.sentence(decision, grouping.items, options.axis),
             encode(decision),
             tuple(describe.roles(decision, grouping.items, grouping.outside)),
-            (*hints, *describe.notes([*grouping.items, *grouping.outside])),
+            (*hints, *describe.notes([*grouping.items, *grouping.outside]), *self._agreement.notes),
         )
 
     def _check_columns(self, grouping: Grouping, decision: Decision) -> None:
@@ -109,10 +116,13 @@ class Arranger:
             names = {form.example for form in forms}
             forms = [form for form in moved.items if form.example in names]
         decision = _with_meanings_and_axes(forms, decision, meanings, named)
+        decision = self._agreement.settle(decision, forms, named)
         fresh = [
             role for role in describe.roles(decision, forms, grouping.outside) if not is_settled(role.name)
         ]
-        notes = dict.fromkeys([*earlier.notes, *describe.notes([*forms, *grouping.outside])])
+        notes = dict.fromkeys(
+            [*earlier.notes, *describe.notes([*forms, *grouping.outside]), *self._agreement.notes]
+        )
         return Layout(earlier.sentence, encode(decision), (*earlier.roles, *fresh), tuple(notes))
 
     def _group(self, pattern: Pattern, undecoded: Collection[str] = ()) -> Grouping:

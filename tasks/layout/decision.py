@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from shardmill.tasks.layout.blocks import Form, Member
+from shardmill.tasks.layout.declarations import NO_STANDARD, Standard
 from shardmill.tasks.layout.patterns import Pattern
 from shardmill.tasks.layout.variables import STORED
 
@@ -26,6 +27,7 @@ class Decision(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True)
     demoted: frozenset[str] = frozenset()  # Attributes that would be columns if one type held them.
     meanings: tuple[tuple[str, str], ...] = ()  # By column, unless its values are plain.
     axes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # By column: its dimensions in most items.
+    standard: Standard = NO_STANDARD  # The units, labels and fill values that every file is held to.
 
     @property
     def undecoded(self) -> frozenset[str]:

@@ -10,6 +10,7 @@ from shardmill.storage.columns.arrays import Mask
 from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.encode import ragged_rows, shape_rows, with_nulls
 from shardmill.storage.columns.types import Enum, Record, Scalar, Type, nullable
+from shardmill.tasks.layout.declarations import NO_STANDARD, Standard
 from shardmill.tasks.layout.variables import Variable
 from shardmill.tasks.readers.tree import Array, Tree, flatten, join
 
@@ -28,15 +29,15 @@ class _SharedStream:
 
 
 class Values:
-    """Holds on to the last batch of each array that it decoded, so use one for one piece of work."""
+    """Reads variables' values. It keeps the last batch of each array, so use one for one piece of work."""
 
-    def __init__(self, tree: Tree, *, reference: bool = False) -> None:
-        self.tree = tree
+    def __init__(self, tree: Tree, standard: Standard = NO_STANDARD, *, reference: bool = False) -> None:
+        self.tree, self.standard = tree, standard
         self.reference = reference
         self._streams: dict[tuple[str, str | None, range], _SharedStream] = {}
 
     def stored_rows(self, array: Array, rows: range) -> Iterator[pa.Array]:
-        """The columns of a table are views of one array, which is read once for all of them."""
+        """Read rows of a stored array, only once for all the columns that are views of it."""
         key = array.path, array.attribute, rows
         if key not in self._streams:
             self._streams[key] = _SharedStream(self.tree.slices(array, rows.start, rows.stop, rows.step))
@@ -66,7 +67,7 @@ class Values:
         return shape_rows(self.cells([variable]), 1, variable.shape)
 
     def cells(self, variables: Sequence[Variable]) -> pa.Array:
-        """Every cell of variables that have values and one element type."""
+        """Read every cell of variables that have values and one element type."""
         if all(variable.decoder is None for variable in variables):
             return self.tree.cells([variable.stored[0] for variable in variables])
         return join([self._own_cells(variable) for variable in variables])
@@ -80,7 +81,7 @@ class Values:
         return next(variable.decoder.cells(self, variable, range(0, shape[0], shape[0])))
 
     def whole_column(self, variables: Sequence[Variable | None]) -> pa.Array:
-        """One row for each variable, which is null where there is none."""
+        """Read each variable as one row, which is null for None."""
         present = [variable for variable in variables if variable and variable.shape is not None]
         if not present:
             return pa.nulls(len(variables))
@@ -102,7 +103,7 @@ class Values:
         return join([self.whole(variable) for variable in variables])
 
     def sliced_column(self, variables: Sequence[Variable | None], lengths: Sequence[int]) -> pa.Array:
-        """All the slices of each variable in turn, with nulls for as long as there is none."""
+        """Read the rows of each variable in turn. None gives as many nulls as its place in `lengths` says."""
         present = [variable for variable in variables if variable]
         if not present:
             return pa.nulls(sum(lengths))

@@ -8,6 +8,8 @@ import msgspec
 
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.layout import axes, conventions
+from shardmill.tasks.layout.alignment.agreement import Agreement, column_fills
+from shardmill.tasks.layout.alignment.conforming import Conformer
 from shardmill.tasks.layout.arrange import Arranger
 from shardmill.tasks.layout.blocks import encode
 from shardmill.tasks.layout.cutting import Cutter, TreeSplit
@@ -47,13 +49,12 @@ class TreeReader(Reader):
                 return part is None and (self.options.raw or conventions.may_divide(tree, group))
 
             variables, sections = Walk(tree, self._selection).run(part.paths if part else [""], may_stop)
-            if not self.options.raw:
-                variables = conventions.apply(tree, variables)
+            variables, declarations = conventions.apply(tree, variables, self.options)
             remarks = complete_remarks(tree.remarks(), variables, self._selection)
         variables = with_distinct_names(variables)
         items, declined = self._guess_items(variables, part)
         survey = gather(variables, items, self._selection)
-        survey.declined = declined
+        survey.declined, survey.declarations = declined, declarations
         return Probe(survey.nbytes, encode(survey), [encode(each) for each in sections], remarks)
 
     def _guess_items(self, variables: list[Variable], section: Section | None) -> Finding:
@@ -65,15 +66,22 @@ class TreeReader(Reader):
         return find_items(datasets, section.paths[0].count("/") + 1 if section and section.is_wide else 0)
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
-        arranger = Arranger([surveyed(probed) for probed in files], self.options, self._selection)
+        inputs, surveys = {each.file.name: each.file for each in files}, list(map(surveyed, files))
+        agreement = Agreement(surveys, self.options, lambda name: self.open_tree(inputs[name]))
+        arranger = Arranger(surveys, self.options, self._selection, agreement)
         if earlier and any(role.role == "column" for role in earlier.roles):
-            return arranger.extend(earlier)
-        return arranger.afresh()
+            layout = arranger.extend(earlier)
+        else:
+            layout = arranger.afresh()
+        fills = column_fills(decode_decision(layout.decision), nested=self.options.nest)
+        return msgspec.structs.replace(layout, fills=fills)
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         decided = decode_decision(decision)
-        survey = regroup(surveyed(probed), decided.items, decided.undecoded, self._selection)
+        file = surveyed(probed)
+        survey = regroup(file, decided.items, decided.undecoded, self._selection)
         survey = axes.move_axes(survey, self.options.axis, decided.columns, self._selection)
+        survey = Conformer(decided, file.declarations, self.options).conform(survey, self._selection)
         cutter = Cutter(probed.file.name, decided, size, self._selection, self.tree)
         return cutter.cut(survey, nested=self.options.nest)
 

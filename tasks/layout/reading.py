@@ -92,7 +92,7 @@ class TreeSplitRows:
                 yield self._gather(filled)
 
     def _values(self) -> Values:
-        return Values(self._tree, reference=self._reference)
+        return Values(self._tree, self._decision.standard, reference=self._reference)
 
     def _is_wanted(self, name: str) -> bool:
         wanted = self._wanted

@@ -9,6 +9,7 @@ import msgspec
 
 from shardmill.storage.inputs import natural_order
 from shardmill.tasks.layout.blocks import Block, Contents, decode_form, pack, unpack
+from shardmill.tasks.layout.declarations import Declarations
 from shardmill.tasks.layout.patterns import Pattern
 from shardmill.tasks.layout.selection import Selection
 from shardmill.tasks.layout.variables import STORED, Variable, name_of
@@ -29,6 +30,7 @@ class Survey(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     blocks: list[Block] = []
     pattern: Pattern = Pattern()
     declined: Pattern = Pattern()
+    declarations: Declarations | None = None  # Only in a probe's own survey.
 
     @property
     def inside_bytes(self) -> int:
@@ -42,6 +44,10 @@ class Survey(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 class SurveyedFile(NamedTuple):
     name: str
     surveys: list[Survey]
+
+    @property
+    def declarations(self) -> Declarations:
+        return Declarations.of_sections([each.declarations for each in self.surveys if each.declarations])
 
 
 _natural_order = functools.lru_cache(maxsize=1024)(natural_order)

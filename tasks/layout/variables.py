@@ -43,7 +43,7 @@ class Marks(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, ca
 
     @property
     def axis(self) -> str:
-        """The name of the first."""
+        """The name of the first axis, if it has one."""
         return self.axes[0] if self.axes else ""
 
 
@@ -58,20 +58,19 @@ class Decoder(msgspec.Struct, frozen=True, array_like=True, tag=True):
         return bool(variable.shape) and (variable.shape or ())[:1] == (variable.stored[0].shape or ())[:1]
 
     def cells(self, values: Values, variable: Variable, rows: range) -> Iterator[pa.Array]:
-        """The cells of `rows.step` rows at a time, flat. A scalar counts as one row."""
+        """Read the flat cells of `rows.step` rows at a time. A scalar counts as one row."""
         if self.keeps_rows(variable):
             batches = values.stored_cells(variable.stored[0], rows)
             return (self.convert(cells, variable, check=values.reference) for cells in batches)
         cells = self.convert(values.tree.cells(variable.stored[:1]), variable, check=values.reference)
-        width = math.prod((variable.shape or ())[1:])
-        return (cells[start * width : min(rows.stop, start + rows.step) * width] for start in rows)
+        return in_steps(cells, variable, rows)
 
     def convert(self, cells: pa.Array, variable: Variable, *, check: bool) -> pa.Array:
-        """With `check`, fail unless the result recovers the stored cells."""
+        """Decode a batch of stored cells. With `check`, fail unless the result recovers them."""
         return cells
 
     def undone(self, variable: Variable) -> Variable:
-        """The variable in the form that every file can give."""
+        """Return the variable as stored, for a column that some other file's values cannot be decoded for."""
         array = variable.stored[0]
         stored = variable.but(
             shape=array.shape, element=array.element, nbytes=array.nbytes, decoder=Decoder()
@@ -80,6 +79,8 @@ class Decoder(msgspec.Struct, frozen=True, array_like=True, tag=True):
 
 
 class Variable(msgspec.Struct, frozen=True, gc=False):
+    """A dataset or attribute, with the shape and type that it has once decoded."""
+
     path: str
     attribute: str | None
     shape: tuple[int, ...] | None
@@ -95,7 +96,7 @@ class Variable(msgspec.Struct, frozen=True, gc=False):
 
     @classmethod
     def mention(cls, path: str, attribute: str | None = None, marks: Marks = UNMARKED) -> Variable:
-        """Something that gets a role but is never read."""
+        """Make a variable that the plan lists but that is never read, such as a link."""
         return cls(path, attribute, None, NULL, 0, marks=marks)
 
     @property
@@ -113,13 +114,19 @@ class Variable(msgspec.Struct, frozen=True, gc=False):
         return self.but(marks=msgspec.structs.replace(self.marks, **changes))
 
 
+def in_steps(cells: pa.Array, variable: Variable, rows: range) -> Iterator[pa.Array]:
+    """Cut all of a variable's flat cells into those of `rows.step` rows at a time."""
+    width = math.prod((variable.shape or ())[1:])
+    return (cells[start * width : min(rows.stop, start + rows.step) * width] for start in rows)
+
+
 def name_of(path: str, attribute: str | None) -> str:
-    """The empty path is the item itself, so an item that is a dataset needs a name."""
+    """Name a dataset, or an attribute as `path@attribute`. An item that is itself a dataset is `data`."""
     return path or "data" if attribute is None else f"{path}@{attribute}"
 
 
 def with_distinct_names(variables: list[Variable]) -> list[Variable]:
-    """Where a dataset is named like an attribute, as `a@b` is, the attribute becomes `a@@b`."""
+    """Rename each attribute whose name a dataset has: beside the dataset `a@b`, it becomes `a@@b`."""
     if not any("@" in each.path for each in variables):
         return variables
 

@@ -1,5 +1,6 @@
 """The first step of a merge: find the datasets, and tell their sources apart."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 
@@ -15,6 +16,7 @@ from shardmill.tasks.jobs.query import (
     Scan,
 )
 from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.layout.alignment.comparing import differences, standard_in
 from shardmill.tasks.planning.listing import (
     Listing,
     carry_dataset,
@@ -22,6 +24,7 @@ from shardmill.tasks.planning.listing import (
     kept_by_mode,
     new_listing,
 )
+from shardmill.tasks.readers.base import Layout
 from shardmill.tasks.readers.stored import StoredDataset, rename_span
 
 
@@ -36,7 +39,9 @@ def list_datasets(spec: JobSpec, manifest: Manifest | None) -> Listing | Manifes
     change = digest(["" if key == own else key for key in keys], encoding, size)
     if manifest and manifest.change == change and (mode == "create" or (mode == "overwrite" and own in keys)):
         return carry_dataset(spec.output, manifest).manifest
-    if not (kept := kept_by_mode(spec, manifest)):
+    kept = kept_by_mode(spec, manifest)
+    _check_meanings([kept, *carried] if kept else carried)
+    if not kept:
         return new_listing(
             spec,
             manifest,
@@ -52,6 +57,21 @@ def list_datasets(spec: JobSpec, manifest: Manifest | None) -> Listing | Manifes
     carried = _tell_apart([msgspec.structs.replace(kept, stays=True), *added])
     listing = new_listing(spec, manifest, kept, digest(change, own), Scan(), carried=carried, repacks=True)
     return listing if added else kept.manifest
+
+
+def _check_meanings(datasets: list[StoredDataset]) -> None:
+    """Refuse datasets whose columns have other units or labels, since a merge copies rows as they are."""
+    standards = {
+        standard_in(msgspec.convert(origin.layout, Layout).decision): dataset.location
+        for dataset in datasets
+        if (origin := dataset.catalog.origin)
+    }
+    for first, second in itertools.combinations(standards, 2):
+        if difference := next(differences(first, second), ""):
+            raise UsageError(
+                f"the columns of {standards[first]} and {standards[second]} do not mean the same, as "
+                f"{difference}: convert their files together"
+            )
 
 
 def _sources(dataset: StoredDataset) -> dict[str, tuple[tuple[int, str], int]]:

@@ -32,7 +32,8 @@ class Stream:
         choice = find_query_inputs(query, "")
         self._reader = open_query(with_reader(query, choice.reader))
         files = [self._probe(file) for file in choice.files]
-        self._decision = self._reader.arrange(files, None).decision
+        layout = self._reader.arrange(files, None)
+        self._decision, self.fills = layout.decision, layout.fills
         cuts = cut_inputs(self._reader, files, self._decision, LARGEST_SHARD)
         self._splits = [split for splits in cuts.splits.values() for split in splits]
         self.schema, conflicts = agree({}, cuts.claims, self._reader.settle)

@@ -31,7 +31,9 @@ class ConcatReader(CombinedReader):
             for side, layout in zip(self.by_side(files), before, strict=True)
         ]
         # Parts are redone when the decision changes, so it leaves out the words, which count files.
-        decision = msgspec.msgpack.encode([layout and Layout("", layout.decision) for layout in layouts])
+        decision = msgspec.msgpack.encode(
+            [layout and Layout("", layout.decision, fills=layout.fills) for layout in layouts]
+        )
         return joined_layout(f"The rows of {len(layouts)} frames follow one another.", decision, layouts)
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:

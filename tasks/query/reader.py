@@ -19,6 +19,7 @@ from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES, Analysis, Needs, N
 from shardmill.tasks.query.describe import describe_step
 from shardmill.tasks.query.drift import DriftCheck
 from shardmill.tasks.query.evaluate import NeedsRows
+from shardmill.tasks.query.fills import fills_after
 from shardmill.tasks.query.nodes import StepError, calls_in, input_columns
 from shardmill.tasks.query.replay import Program, Replay
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probe, Probed, Reader, Reading, Rows, Split
@@ -75,7 +76,12 @@ class FrameReader(Reader):
             files = sorted(files, key=lambda probed: probed.file.name)
             decision = _Decision(layout.decision, self._find_named(files, layout.decision))
             self._check(files, decision)
-        return replace(layout, decision=msgspec.msgpack.encode(decision), notes=(*layout.notes, note))
+        return replace(
+            layout,
+            decision=msgspec.msgpack.encode(decision),
+            notes=(*layout.notes, note),
+            fills=fills_after(self._steps, layout.fills),
+        )
 
     def _cuts(self, files: Sequence[Probed], decision: bytes) -> Iterator[tuple[InputFile, Cut]]:
         """Of the files that have rows or, if none has, of the others. The plan reports any that fail."""

@@ -12,6 +12,7 @@ from shardmill.tasks.inputs.finding import Choice, common_root
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import Query, with_reader
 from shardmill.tasks.readers.base import Constant, Layout, Probe, Probed, Reader, Reading, Rows
+from shardmill.tasks.readers.fills import common_fills
 
 
 def combined_choice(name: str, choices: Sequence[Choice], *, keeps_names: bool) -> Choice:
@@ -130,4 +131,5 @@ def joined_layout(sentence: str, decision: bytes, layouts: Sequence[Layout | Non
         f"Frame {number}: {text}" for number, layout in present for text in (layout.sentence, *layout.notes)
     ]
     roles = {(role.name, role.role): role for _, layout in present for role in layout.roles}
-    return Layout(sentence, decision, tuple(roles.values()), tuple(notes))
+    fills = common_fills(layout.fills for _, layout in present)
+    return Layout(sentence, decision, tuple(roles.values()), tuple(notes), fills)

@@ -63,6 +63,8 @@ class StepTooLong(Exception):
 class Tree(ABC):
     """One open file. An `Array` described by another process can be read without a new walk."""
 
+    is_netcdf = False  # The format is netCDF, though no attribute says so.
+
     @abstractmethod
     def __init__(self, file: InputFile, *, reference: bool = False) -> None:
         """With `reference`, read through the format's own library and no fast path."""

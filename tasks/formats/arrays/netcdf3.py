@@ -24,6 +24,8 @@ _SPAN_BYTES = 1 << 20
 class Netcdf3Tree(Tree):
     """A variable's dimensions are given as `_ARRAY_DIMENSIONS`, the attribute that Zarr has for them."""
 
+    is_netcdf = True
+
     def __init__(self, blob: Blob, *, reference: bool = False) -> None:
         self._blob, self._header = blob, read_header(blob)
         self._uses_library = reference and blob.path is not None

@@ -2,7 +2,9 @@
 
 import importlib
 
+from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.layout.conventions.inventory import Inventory
+from shardmill.tasks.layout.declarations import Declarations
 from shardmill.tasks.layout.variables import Decoder, Variable
 from shardmill.tasks.readers.tree import Tree
 
@@ -29,18 +31,38 @@ _SIGNS = {
     "fast5": {"read_number"},
     "keras": {"weight_names", "0"},
 }
-_ALL_SIGNS = frozenset().union(*_SIGNS.values())
+# These come last, and only since revision 2: a dataset that release 0.1 began is read without them.
+_DIMENSIONS = {"DIMENSION_LIST", "_ARRAY_DIMENSIONS", "CLASS"}
+CHANNEL_LISTS = {
+    *("channels", "ch_names", "columns"),
+    *(
+        f"{kind}_{word}"
+        for kind in ("band", "channel", "column", "feature", "gene")
+        for word in ("names", "labels")
+    ),
+}
+_LATER_SIGNS = {
+    "odim": {"gain", "quantity"},
+    "missing": {"_FillValue", "missing_value", "_NCProperties", *_DIMENSIONS},
+    "units": {"units", "Units", "unit", "Unit"},
+    "coordinates": _DIMENSIONS,
+    "features": {"encoding-type", "obs", "barcodes", "nnz", "Gene", "Accession", "ensembl_id", "var_names"},
+    "channels": CHANNEL_LISTS,
+}
 
 
-def apply(tree: Tree, variables: list[Variable]) -> list[Variable]:
-    found = _ALL_SIGNS.intersection([each.attribute or each.path.rpartition("/")[2] for each in variables])
-    if not found:
-        return variables
-    inventory = Inventory(tree, variables)
-    for name, signs in _SIGNS.items():
-        if found & signs:
-            importlib.import_module(f"{__name__}.{name}").apply(inventory)
-    return inventory.variables()
+def apply(
+    tree: Tree, variables: list[Variable], options: ReadOptions
+) -> tuple[list[Variable], Declarations | None]:
+    """Apply every convention whose signs a file shows. Return its variables, and what it declares of them."""
+    names = {each.attribute or each.path.rpartition("/")[2] for each in variables}
+    known = _SIGNS | _LATER_SIGNS if options.revision > 1 else _SIGNS
+    if options.raw or not (found := [module for module, signs in known.items() if names & signs]):
+        return variables, None
+    inventory = Inventory(tree, variables, options.revision)
+    for module in found:
+        importlib.import_module(f"{__name__}.{module}").apply(inventory)
+    return inventory.variables(), inventory.declarations
 
 
 def may_divide(tree: Tree, group: str) -> bool:
@@ -50,6 +72,7 @@ def may_divide(tree: Tree, group: str) -> bool:
 
 
 def load_decoder(stored: bytes) -> Decoder:
+    """Read back a decoder that a probe stored. A job with none never loads the conventions."""
     from shardmill.tasks.layout.conventions import decoders
 
     return decoders.load(stored)

@@ -35,7 +35,7 @@ def apply(inventory: Inventory) -> None:
 
 
 def _is_unmarked_root(inventory: Inventory) -> bool:
-    """Early versions leave the root bare, and the earliest keep `obs` and `var` as compounds."""
+    """Whether the file is of an early version, with no mark on its root and maybe compounds as tables."""
     return all(
         inventory.text(name, "encoding-type") == "dataframe"
         or (name in inventory.datasets and "index" in getattr(inventory.datasets[name].element, "names", ()))
@@ -44,7 +44,7 @@ def _is_unmarked_root(inventory: Inventory) -> bool:
 
 
 def _decode(inventory: Inventory, path: str, kind: str) -> bool:
-    """Whether the element at `path` is now as it was meant, as plain arrays and groups are already."""
+    """Decode the element at `path`, and return whether that worked. Plain arrays need no decoding."""
     if kind.startswith(("csr", "csc")):
         shape = inventory.values(path, "shape") or inventory.values(path, "h5sparse_shape")
         marks = Marks(NAME, sparse.NOTE)

@@ -1,5 +1,6 @@
 """CF and netCDF-4, wherever their attributes appear: dimensions, and which encoding each variable has."""
 
+import codecs
 import functools
 import math
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from shardmill.storage.columns.types import List, scalar
 from shardmill.storage.errors import InputError
+from shardmill.tasks.layout.conventions.cf_fills import fills_of
 from shardmill.tasks.layout.conventions.cf_times import UNITS, Undecodable, plan_times
 from shardmill.tasks.layout.conventions.cf_values import (
     Characters,
@@ -20,13 +22,16 @@ from shardmill.tasks.layout.conventions.cf_values import (
     holds_characters,
 )
 from shardmill.tasks.layout.conventions.inventory import Inventory, is_readable, number_dtype, numbers
+from shardmill.tasks.layout.conventions.wrappers import Transcoded
+from shardmill.tasks.layout.declarations import Clock
 from shardmill.tasks.layout.fetching import Values
-from shardmill.tasks.layout.variables import Decoder, Use, Variable, join_path
+from shardmill.tasks.layout.variables import Decoder, Use, Variable, is_text, join_path
 from shardmill.tasks.readers.base import BATCH_BYTES
 
 NAME = "CF/netCDF"
 _BOOKKEEPING = ("REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_nc3_strict")
 _PACKING = ("scale_factor", "add_offset")
+_HDF4_CALIBRATION = ("calibrated_nt", "scale_factor_err", "add_offset_err")
 
 _PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
 _CLASH_PREFIX = "_nc4_non_coord_"  # For a variable that has a dimension's name but is not its coordinate.
@@ -36,6 +41,7 @@ _HORIZONTAL = ("latitude", "longitude", "x_coordinate", "y_coordinate")
 
 def apply(inventory: Inventory) -> None:
     file = _File(inventory)
+    inventory.dimensions = file.dimensions
     for path in file.placeholders:
         inventory.discard([inventory.datasets[path]], NAME, "a dimension with no values")
         inventory.discard(inventory.under(path), NAME)
@@ -45,6 +51,7 @@ def apply(inventory: Inventory) -> None:
     inventory.discard_attributes(["CLASS"], file.scales, NAME)
     inventory.discard_attributes(["NAME"], named, NAME)
     marked = {*file.dimensions, *file.time_units}.union(*map(inventory.having, (*_PACKING, "_Unsigned")))
+    marked.update(file.encodings)
     marked.update(path for path in inventory.datasets if _CLASH_PREFIX in path)
     for variable in inventory.unclaimed(
         inventory.datasets[path] for path in marked & inventory.datasets.keys()
@@ -59,6 +66,8 @@ def apply(inventory: Inventory) -> None:
 
 
 class _File:
+    """The dimensions and encodings that one file declares."""
+
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
         self.scales = [
@@ -73,9 +82,25 @@ class _File:
         self.time_units = {
             path: path for path, units in inventory.texts("units").items() if UNITS.fullmatch(units)
         }
-        for path in list(self.time_units):  # Bounds take the units of the times that they bound.
-            if bounds := inventory.text(path, "bounds"):
-                self.time_units.setdefault(join_path(path.rpartition("/")[0], bounds), path)
+        bounded = self._bounded("bounds")
+        self._calendars = inventory.texts("calendar")
+        self.encodings: dict[str, str] = {}
+        self._calibrated: set[str] = set()  # The datasets that are scaled in HDF4's way.
+        if inventory.revision > 1:
+            bounded |= self._bounded("climatology")
+            inherited = {bounds: self._calendars.get(time, "") for bounds, time in bounded.items()}
+            self._calendars = inherited | self._calendars
+            self.encodings = inventory.texts("_Encoding")
+            self._calibrated = self._calibrated.union(*map(inventory.having, _HDF4_CALIBRATION))
+        self.time_units = bounded | self.time_units
+
+    def _bounded(self, attribute: str) -> dict[str, str]:
+        """The path of the times that each array of bounds belongs to, and takes its units from."""
+        return {
+            join_path(path.rpartition("/")[0], bounds): path
+            for path in reversed(self.time_units)
+            if (bounds := self._inventory.text(path, attribute))
+        }
 
     def _dimensions(self) -> dict[str, list[str]]:
         """The path of the scale of each axis of each dataset, or "" where it has none."""
@@ -93,6 +118,7 @@ class _File:
         return {path: axes for path, axes in found.items() if axes and path not in self.placeholders}
 
     def use(self, path: str) -> Use:
+        """Tell from a dataset's first dimension whether it is a coordinate, a series or a map."""
         inventory, axes = self._inventory, self.dimensions[path]
         first = axes[0]
         if first == path:
@@ -114,6 +140,8 @@ class _File:
         elif holds_characters(variable) and self._spells_along_last_axis(variable):
             variable = variable.but(shape=(variable.shape or ())[:-1], decoder=Characters())
             variable = variable.marked(convention=NAME, note="characters joined into text")
+        if is_text(variable.element) and (encoding := self.encodings.get(variable.path)):
+            variable = _transcoded(variable, encoding)
         if _CLASH_PREFIX in variable.path:
             path = variable.path.replace(_CLASH_PREFIX, "")
             variable = variable.but(path=path, decoder=variable.decoder or Decoder())
@@ -122,13 +150,15 @@ class _File:
 
     def _spells_along_last_axis(self, variable: Variable) -> bool:
         axes = self.dimensions.get(variable.path, [])
+        if variable.path in self.encodings:
+            return True
         if len(axes) < len(variable.shape or ()):
             return bool(axes)  # A coordinate does not list its other dimensions.
         return axes[-1] not in self._counting_dimensions
 
     @functools.cached_property
     def _counting_dimensions(self) -> set[str]:
-        """Those that have a coordinate, or are used for anything but the characters of text."""
+        """The dimensions that have a coordinate, or are used for anything but the characters of text."""
         datasets = self._inventory.datasets
         return {
             axis
@@ -143,12 +173,17 @@ class _File:
         kind = {("i", "true"): "u", ("u", "false"): "i"}.get((dtype.kind, "".join(flags)), dtype.kind)
         meant = np.dtype(f"{kind}{dtype.itemsize}")
         scale, offset = self._factor(path, "scale_factor", 1), self._factor(path, "add_offset", 0)
-        packed = Packed(meant.name, "float64", scale, offset, self._fills(path, meant))
+        if path in self._calibrated:
+            offset *= -scale  # HDF4 subtracts the offset, and then scales.
+        packed = Packed(meant.name, "float64", scale, offset, fills_of(inventory, path, meant))
         if owner := self.time_units.get(path):
             if meant == np.int64:  # xarray writes NaT as it is, with no fill value to say so.
                 packed = replace(packed, fills=(*packed.fills, -(2**63)))
-            units, calendar = inventory.text(owner, "units"), inventory.text(owner, "calendar")
-            times, unit = plan_times(units, calendar.strip(), packed, self._batches(variable))
+            units = inventory.text(owner, "units")
+            calendar = self._calendars.get(owner, "").strip()
+            # For the case that the times stay numbers, because of this file or another.
+            inventory.declare(variable, clock=Clock(units, calendar, scale, offset), fills=packed.fills)
+            times, unit = plan_times(units, calendar, packed, self._batches(variable))
             return _decoded(variable, times, pa.timestamp(unit), "decoded as times", meaning="time")
         factors = [
             inventory.attributes(path)[name] for name in _PACKING if name in inventory.attributes(path)
@@ -171,21 +206,8 @@ class _File:
                 return float(factor)
         raise Undecodable(f"its {name} is not one usable number")
 
-    def _fills(self, path: str, dtype: np.dtype[Any]) -> tuple[int | float, ...]:
-        stated = [*self._inventory.values(path, "_FillValue"), *self._inventory.values(path, "missing_value")]
-        fills = {fill for fill in stated if isinstance(fill, int | float) and not math.isnan(fill)}
-        if dtype.kind == "f":
-            return tuple(sorted(map(float, fills)))
-        span, low = 2 ** (8 * dtype.itemsize), np.iinfo(dtype).min
-        is_flipped = "_Unsigned" in self._inventory.attributes(path)
-        whole = (int(fill) for fill in fills if math.isfinite(fill) and fill == int(fill))
-        moved = (
-            (fill - low) % span + low if is_flipped and -span // 2 <= fill < span else fill for fill in whole
-        )
-        return tuple(sorted({fill for fill in moved if low <= fill < low + span}))
-
     def _unpacked_dtype(self, variable: Variable, packed: Packed, factor_types: set[str]) -> str:
-        """That of the scale and offset, as CF says, unless it is too narrow to recover what is stored."""
+        """Choose the type of the scale and offset, as CF says, or a wider one if that would lose values."""
         dtype = np.dtype(packed.stored)
         if dtype.kind == "f":
             return "float64"
@@ -209,6 +231,16 @@ class _File:
             yield from Values(self._inventory.tree).stored_cells(variable.stored[0], rows)
         except InputError as error:  # Reading will report it, unless the variable is excluded.
             raise Undecodable(str(error)) from None
+
+
+def _transcoded(variable: Variable, encoding: str) -> Variable:
+    try:
+        "".encode(encoding)  # Codecs that are not for text, such as zlib, fail here too.
+    except (LookupError, ValueError):
+        raise Undecodable(f"its _Encoding, {encoding!r}, is not one that Python knows") from None
+    if codecs.lookup(encoding).name in ("utf-8", "ascii"):
+        return variable
+    return Transcoded.around(variable, encoding).marked(convention=NAME, note="decoded from its _Encoding")
 
 
 def _decoded(

@@ -15,7 +15,7 @@ from shardmill.tasks.layout.conventions.cf_values import Packed
 from shardmill.tasks.layout.conventions.inventory import numbers
 from shardmill.tasks.layout.variables import Decoder, Variable
 
-_SECOND, _DAY = 10**9, 86_400 * 10**9
+_SECOND, DAY = 10**9, 86_400 * 10**9
 _NANOSECONDS = {
     name: size
     for size, names in {
@@ -25,8 +25,8 @@ _NANOSECONDS = {
         _SECOND: "second sec s",
         60 * _SECOND: "minute min",
         3600 * _SECOND: "hour hr h",
-        _DAY: "day d",
-        7 * _DAY: "week",
+        DAY: "day d",
+        7 * DAY: "week",
     }.items()
     for name in names.split()
 }
@@ -45,6 +45,8 @@ class Undecodable(Exception):
 
 
 class Times(Decoder, frozen=True):
+    """Timestamps from counts of a unit since an epoch."""
+
     packed: Packed  # Gives NaN for a fill value. Integers that are not scaled never pass through it.
     is_scaled: bool
     step: int  # In ticks of the column's type, as is `epoch`.
@@ -55,7 +57,7 @@ class Times(Decoder, frozen=True):
         return with_nulls(self._offsets(counts) + np.int64(self.epoch), variable.arrow, absent)
 
     def counts(self, cells: pa.Array) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """The numbers of units, and which are missing. Those count as zero."""
+        """Return the counts of units, with zero for those that are missing, and which those are."""
         stored = numbers(cells).view(self.packed.stored)
         unpacked = self.packed.unpack(stored)
         absent = np.isnan(unpacked)
@@ -75,7 +77,7 @@ class Times(Decoder, frozen=True):
 
 
 def plan_times(units: str, calendar: str, packed: Packed, batches: Iterable[pa.Array]) -> tuple[Times, str]:
-    """A decoder and its unit: microseconds, unless these values need nanoseconds and fit in them."""
+    """Choose a decoder and its unit: microseconds, unless the values need nanoseconds and fit in them."""
     step, epoch, earliest = _parse(units, calendar.lower() or "standard")
     is_scaled = (packed.scale, packed.offset) != (1, 0)
     micro, nano = (Times(packed, is_scaled, step // size, _wrapped(epoch // size)) for size in (1000, 1))
@@ -103,29 +105,35 @@ def _wrapped(ticks: int) -> int:
 
 
 def _parse(units: str, calendar: str) -> tuple[int, int, float]:
-    """In nanoseconds: the unit, the reference time, and the earliest time that Arrow's calendar shares."""
+    """Return the unit, the epoch, and the earliest time that Arrow's calendar shares, in nanoseconds."""
     if calendar not in ("standard", "gregorian", "proleptic_gregorian"):
         raise Undecodable(f"Arrow has no {calendar} calendar")
+    unit, date, time = split_units(units)
+    is_mixed = calendar != "proleptic_gregorian"
+    epoch = days_since_1970(*date, is_mixed=is_mixed) * DAY + time
+    return nanoseconds_in(unit), epoch, _FIRST_GREGORIAN_DAY * DAY if is_mixed else -math.inf
+
+
+def nanoseconds_in(unit: str) -> int:
+    if step := _NANOSECONDS.get(unit.lower()) or _NANOSECONDS.get(unit.lower().removesuffix("s")):
+        return step
+    raise Undecodable(f"{unit!r} is no fixed length of time")
+
+
+def split_units(units: str) -> tuple[str, tuple[int, int, int], int]:
+    """Split `hours since 1900-01-01 06:00` into its unit, its date, and nanoseconds since midnight in UTC."""
     unit, reference = match.groups() if (match := UNITS.fullmatch(units)) else ("", "")
-    step = _NANOSECONDS.get(unit.lower()) or _NANOSECONDS.get(unit.lower().removesuffix("s"))
-    if not step:
-        raise Undecodable(f"{unit!r} is no fixed length of time")
     if not (parts := _REFERENCE.fullmatch(reference)):
         raise Undecodable(f"{reference!r} is not a date")
-    is_mixed = calendar != "proleptic_gregorian"
-    days = _days(*(int(parts[name] or 1) for name in ("year", "month", "day")), is_mixed=is_mixed)
+    year, month, day = (int(parts[name] or 1) for name in ("year", "month", "day"))
     hour, minute, hours, minutes = (int(parts[name] or 0) for name in ("hour", "minute", "hours", "minutes"))
     zone = (hours * 60 + minutes) * (-1 if parts["sign"] == "-" else 1)
     seconds = (hour * 60 + minute - zone) * 60 + Fraction(parts["second"] or 0)
-    return (
-        step,
-        days * _DAY + round(seconds * _SECOND),
-        _FIRST_GREGORIAN_DAY * _DAY if is_mixed else -math.inf,
-    )
+    return unit, (year, month, day), round(seconds * _SECOND)
 
 
-def _days(year: int, month: int, day: int, *, is_mixed: bool) -> int:
-    """Since 1970. CF's standard calendar is the Julian one until October 1582."""
+def days_since_1970(year: int, month: int, day: int, *, is_mixed: bool) -> int:
+    """Count the days to a date. With `is_mixed`, dates before October 1582 are Julian ones."""
     try:
         days = int(np.datetime64(f"{year:04}-{month:02}-{day:02}", "D").astype(np.int64))
     except ValueError:

@@ -77,6 +77,6 @@ class Characters(Decoder, frozen=True):
 
 
 def holds_characters(variable: Variable) -> bool:
-    """Variable-length text takes more than a byte a cell."""
+    """Whether a variable is an array of single characters, which unlike strings take one byte each."""
     shape = variable.shape or (0,)
     return shape[-1] > 0 and str(variable.element) == "text" and 0 < variable.nbytes == math.prod(shape)

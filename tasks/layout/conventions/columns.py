@@ -26,7 +26,7 @@ _NOT_A_TIME = np.iinfo(np.int64).min
 
 
 class Column(Decoder, frozen=True, omit_defaults=True):
-    """The variable's own type says whether numbers stand for bools or times."""
+    """Reads one column. Stored integers become bools or times if that is the variable's type."""
 
     field: str | None = None  # Of a compound.
     place: int = 0  # Among the `width` columns of a block.
@@ -100,7 +100,7 @@ def read_field(tree: Tree, array: Array, field: str | None) -> pa.Array:
 
 
 def category_type(tree: Tree, categories: Array, field: str | None, stored: Type) -> Type:
-    """Names make an enum, and any other categories keep their own type."""
+    """Return a categorical's type: an enum if its categories are distinct names, or else their own type."""
     if stored != TEXT or (categories.shape or (0,))[0] > _MOST_NAMES:
         return stored
     names = read_field(tree, categories, field).to_pylist()

@@ -2,25 +2,36 @@
 
 import msgspec
 
+from shardmill.tasks.layout.alignment.decoders import Aligned, MissingWord, Restated
 from shardmill.tasks.layout.conventions.cf_times import Times
 from shardmill.tasks.layout.conventions.cf_values import Characters, Packed, Reinterpreted
 from shardmill.tasks.layout.conventions.columns import Column
 from shardmill.tasks.layout.conventions.matlab_arrays import Cells, Matrix, Text
+from shardmill.tasks.layout.conventions.pandas_values import Periods, PickledColumn
 from shardmill.tasks.layout.conventions.pytables import Atoms, Strings
 from shardmill.tasks.layout.conventions.sparse import SparseRows
+from shardmill.tasks.layout.conventions.wrappers import Padded, Recoded, Transcoded
 from shardmill.tasks.layout.variables import Decoder
 
 load = msgspec.msgpack.Decoder(
     Decoder
+    | Aligned
     | Atoms
     | Cells
     | Characters
     | Column
     | Matrix
+    | MissingWord
     | Packed
+    | Padded
+    | Periods
+    | PickledColumn
+    | Recoded
     | Reinterpreted
+    | Restated
     | SparseRows
     | Strings
     | Text
     | Times
+    | Transcoded
 ).decode

@@ -7,20 +7,31 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from shardmill.storage.columns.arrays import unwrap
 from shardmill.storage.columns.types import TEXT, Scalar, Type, is_number
+from shardmill.tasks.layout.declarations import Declarations, Declared
+from shardmill.tasks.layout.labels import describe_labels
 from shardmill.tasks.layout.variables import STORED, Marks, Variable
 from shardmill.tasks.readers.tree import Tree
 
 Key = tuple[str, str | None]
 
+_NOTHING = Declared()
+
 
 class Inventory:
-    """Lookups give variables as they are stored, whatever has replaced them."""
+    """A file's variables while conventions are applied to them.
 
-    def __init__(self, tree: Tree, variables: list[Variable]) -> None:
-        self.tree = tree
+    Lookups give variables as they are stored. `current` and `decoded` give what has replaced them.
+    `revision` is that of `ReadOptions`: a dataset that release 0.1 began is still read by its rules.
+    """
+
+    def __init__(self, tree: Tree, variables: list[Variable], revision: int) -> None:
+        self.tree, self.revision = tree, revision
+        self.declarations = Declarations()
+        self.dimensions: dict[str, list[str]] = {}  # For each dataset, the paths of its named dimensions.
         self._variables = variables
         self._replaced: dict[Key, list[Variable]] = {}
         self.datasets = {each.path: each for each in variables if each.attribute is None and each.stored}
@@ -40,7 +51,7 @@ class Inventory:
         return self._by_path.get(path, {})
 
     def having(self, attribute: str) -> dict[str, Variable]:
-        """That attribute of every path that has it."""
+        """Every attribute with this name, by the path that it is on."""
         return self._by_name.get(attribute, {})
 
     @functools.cached_property
@@ -61,7 +72,7 @@ class Inventory:
         return [each for each in self.under(path) if each.attribute is None and each.stored]
 
     def read(self, variable: Variable | None) -> list[Any]:
-        """Its cells as Python values. There are none if it is missing or cannot be read."""
+        """Read a variable's cells as Python values. There are none if it is missing or cannot be read."""
         if variable is None or not is_readable(variable) or not math.prod(variable.shape or ()):
             return []
         return self.tree.cells(variable.stored).to_pylist()
@@ -70,7 +81,7 @@ class Inventory:
         return self.read(self.attributes(path).get(attribute))
 
     def texts(self, attribute: str) -> dict[str, str]:
-        """The value of that attribute wherever it is one text. They are all read at once."""
+        """Read every attribute with this name that is one text, by the path that it is on."""
         if attribute not in self._texts:
             found = {
                 path: each.stored[0]
@@ -89,6 +100,30 @@ class Inventory:
 
     def current(self, old: Variable) -> list[Variable]:
         return self._replaced.get((old.path, old.attribute), [old])
+
+    def decoded(self, path: str) -> Variable | None:
+        """The dataset at a path as it is now, unless it cannot be read, or was discarded or divided."""
+        found = self.current(self.datasets[path]) if path in self.datasets else []
+        return found[0] if len(found) == 1 and is_readable(found[0]) else None
+
+    def declared(self, variable: Variable) -> Declared:
+        return self.declarations.variables.get(variable.name, _NOTHING)
+
+    def declare(self, variable: Variable, **facts: Any) -> None:
+        """Record fields of `Declared` for a variable, under the name that it has now."""
+        self.declarations.variables[variable.name] = replace(self.declared(variable), **facts)
+
+    def label_axis(
+        self, path: str, name: str, labels: Variable, along: Iterable[Variable], *, are_names: bool = False
+    ) -> None:
+        """Declare that `labels` label the axis `name` in the `Marks.axes` of the variables `along` it.
+
+        Axes with the same `path` are aligned between files.
+        """
+        if is_readable(labels) and (found := describe_labels(self.tree, labels, are_names=are_names)):
+            self.declarations.axes[path] = found
+            for variable in along:
+                self.declare(variable, axes=self.declared(variable).axes | {name: path})
 
     def is_claimed(self, variable: Variable) -> bool:
         return (variable.path, variable.attribute) in self._replaced

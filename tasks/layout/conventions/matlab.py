@@ -48,7 +48,7 @@ def apply(inventory: Inventory) -> None:
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[tuple[int, ...], str]:
-    """MATLAB has only matrices, of which some are meant as scalars or vectors. Also returns which."""
+    """Return the shape that a matrix is meant to have, and a word for a scalar or a vector."""
     if len(shape) != 2 or 1 not in shape:
         return shape, ""
     return ((), "scalar") if shape == (1, 1) else ((math.prod(shape),), "vector")
@@ -62,7 +62,7 @@ class _File:
         self._count = 0
 
     def decode(self, variable: Variable, path: str, cells: tuple[str, ...]) -> list[Variable]:
-        """What a stored variable gives at `path`, which is within each of these `cells`."""
+        """Decode a stored variable into variables at `path`. `cells` are the cell arrays around it."""
         self._count += 1
         if self._count > len(self._inventory.under("")) + _MOST_COPIES:
             raise InputError(
@@ -105,7 +105,7 @@ class _File:
         return ""
 
     def _array(self, variable: Variable) -> Variable | None:
-        """Numbers, text, or an empty array of any class."""
+        """Decode numbers, text, or an empty array of any class."""
         kind = self.classes.get(variable.path, "")
         if not is_readable(variable) or not kind or self._obstacle(variable):
             return None
@@ -136,7 +136,7 @@ class _File:
         return Variable(variable.path, None, shape, element, variable.nbytes, (array,), Matrix(sizes), marks)
 
     def _cell(self, variable: Variable, path: str, cells: tuple[str, ...]) -> list[Variable]:
-        """One array if one type holds all the items, and otherwise each item under its subscripts."""
+        """Decode a cell array as one array if one type holds all its items, or else item by item."""
         stored_order = [str(target).lstrip("/") for target in self._inventory.read(variable)]
         if not stored_order or not all(map(self._inventory.under, stored_order)):
             return []
@@ -157,7 +157,7 @@ class _File:
         return found
 
     def _items(self, targets: list[str]) -> list[Item] | None:
-        """None unless they are all arrays."""
+        """Describe the items of a cell array, or return None unless they are all arrays."""
         found = []
         for target in targets:
             dataset = self._inventory.datasets.get(target)

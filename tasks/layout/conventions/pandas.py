@@ -13,6 +13,7 @@ from shardmill.storage.columns.types import NULL, TEXT, Record, Type, arrow_type
 from shardmill.storage.inputs import some_of
 from shardmill.tasks.layout.conventions.columns import Column, category_type, cell_type
 from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, is_readable
+from shardmill.tasks.layout.conventions.pandas_values import as_periods, pickled_columns
 from shardmill.tasks.layout.conventions.pickles import Call, looks_pickled, read_plain
 from shardmill.tasks.layout.conventions.pytables import PICKLE_NOTE, as_pickle, meant_type
 from shardmill.tasks.layout.variables import Decoder, Marks, Variable, join_path
@@ -51,7 +52,7 @@ def apply(inventory: Inventory) -> None:
 
 
 def _name(label: Any) -> str:
-    """The levels of a MultiIndex are joined as a path is."""
+    """Spell a label as a column's name. The levels of a MultiIndex are joined as a path is."""
     levels = label if type(label) is tuple else (label,)
     if not all(isinstance(level, str | int | float | bytes) for level in levels):
         raise _Unknown("its column names are pickled objects")
@@ -63,7 +64,7 @@ def _name(label: Any) -> str:
 
 
 def _element(stored: Type, dtype: str, zone: Any) -> Type:
-    """Times are stored in UTC, so they stay in UTC if their zone has no plain name."""
+    """Return the type that a pandas dtype names. Times stay in UTC if their zone has no plain name."""
     if dtype == "bool" and is_integer(stored):
         return scalar(pa.bool_())
     if not (time := _TIME.fullmatch(dtype)) or str(stored) != "int64":
@@ -78,7 +79,7 @@ def _element(stored: Type, dtype: str, zone: Any) -> Type:
 
 
 class _Frame:
-    """Changes nothing until all of it has been understood."""
+    """One stored frame or series. `decode` reads its description, and only `commit` changes the inventory."""
 
     def __init__(self, inventory: Inventory, group: str) -> None:
         self._inventory, self._group = inventory, group
@@ -115,7 +116,7 @@ class _Frame:
             marks = {"convention": NAME, "note": f"{PICKLE_NOTE}; it holds {holding}", "use": "aside"}
             inventory.replace(block, as_pickle(block).marked(**marks))
         columns = [
-            each.but(path=join_path(group, name), marks=Marks(NAME, use="rows", label=name))
+            each.but(path=join_path(group, name), marks=Marks(NAME, each.marks.note, "rows", label=name))
             for name, each in self._columns
         ]
         used, paths = list(inventory.unclaimed(self._used.values())), {each.path for each in columns}
@@ -151,7 +152,7 @@ class _Frame:
         return self._inventory.text(dataset.path, "PSEUDOATOM") == "object"
 
     def _is_empty(self, dataset: Variable) -> bool:
-        """An empty array is stored as one cell of no meaning, with its shape as an attribute."""
+        """Whether a dataset stands for an empty array: one cell of no meaning, with a shape attribute."""
         return looks_pickled(self._inventory.text(dataset.path, "shape"))
 
     def _meant(self, dataset: Variable) -> Type:
@@ -196,15 +197,28 @@ class _Frame:
             elif codes and not self._is_empty(codes):
                 stored, decoder = (*codes.stored, *values.stored), Column(is_coded=True)
                 coded = codes.but(element=self._meant(values), stored=stored, decoder=decoder)
-                self._index.append((name, coded))
+                self._index.append((name, self._with_periods(coded, self._frequency(values))))
             else:
-                self._index.append((name, self._split(codes or values, 1)[0]))
+                (counts,) = self._split(codes or values, 1)
+                self._index.append((name, self._with_periods(counts, self._frequency(values))))
+
+    def _frequency(self, index: Variable) -> object:
+        is_periods = self._inventory.text(index.path, "index_class") == "period"
+        return self._plain(index.path, "freq") if is_periods else None
+
+    def _with_periods(self, counts: Variable, frequency: object) -> Variable:
+        return as_periods(counts, frequency) if self._inventory.revision > 1 else counts
 
     def _block(self, key: str, names: list[str]) -> None:
         block = self._dataset(key)
         if self._is_pickled(block):
-            remedy = 'text is a column if the frame is saved with format="table"'
-            self._pickles.append((block, f"the columns {some_of(names, 8)} ({remedy})"))
+            found = pickled_columns(self._inventory.tree, block) if self._inventory.revision > 1 else []
+            columns = (
+                dict(zip(names, found, strict=True)) if len(found) == len(set(names)) == len(names) else {}
+            )
+            self._columns += ((name, column) for name, column in columns.items() if column)
+            if left := [name for name in names if not columns.get(name)]:
+                self._pickles.append((block, f"the columns {some_of(left, 8)}"))
         elif self._is_empty(block) or math.prod((block.shape or ())[1:]) == len(names):
             self._columns += zip(names, self._split(block, len(names)), strict=True)
         else:
@@ -229,7 +243,9 @@ class _Frame:
             about = info.get(field, {})
             columns = self._field(table, field, about.get("tz"))
             if field == index:
-                self._index += zip([_name(about.get("index_name") or "index")], columns, strict=True)
+                (counts,) = columns  # Only periods are integers that have a frequency.
+                name = _name(about.get("index_name") or "index")
+                self._index.append((name, self._with_periods(counts, about.get("freq"))))
             else:
                 self._columns += zip(
                     map(_name, self._plain(table.path, f"{field}_kind")), columns, strict=True

@@ -1,5 +1,6 @@
 """Read the plain lists, dicts and names in a pickle from its opcodes. Nothing in it is imported or called."""
 
+import functools
 import re
 from typing import Any, NamedTuple
 
@@ -12,11 +13,18 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 class Call(NamedTuple):
     """Stands for whatever a pickle would have built by running code."""
 
-    arguments: object = ()
+    arguments: object = ()  # Or the state that the object would then have been given.
+    function: object = None
+
+
+class Global(NamedTuple):
+    """Stands for a class, function or constant that a pickle would have imported."""
+
+    name: str  # Without its module.
 
 
 def looks_pickled(text: str) -> bool:
-    """PyTables pickles any attribute that is not a number or text, and marks it in no way."""
+    """Whether an attribute is a pickle. PyTables pickles all but numbers and text, and leaves no mark."""
     return text.endswith(".") and (text == "N." or "\n" in text or text[0] == "\udc80") and _parse(text)[0]
 
 
@@ -26,23 +34,34 @@ def read_plain(text: str) -> Any:
 
 
 def _parse(text: str) -> tuple[bool, Any]:
-    import pickletools
-
     data = text.encode(errors="surrogateescape")
     if data.isascii():  # pickletools refuses Python 2's strings of other bytes, so those stay escaped.
         data = _ESCAPE.sub(lambda escape: escape[0] if escape[1] is None else b"\\" + escape[0], data)
+    return parse(data) if len(data) <= _LONGEST else (False, None)
+
+
+def parse(data: bytes, *, with_bytes: bool = False) -> tuple[bool, Any]:
+    """Return whether the data is exactly one pickle, and what that holds.
+
+    Python 2's strings are read as Latin-1 or, `with_bytes`, left as the bytes that they are.
+    """
+    import pickletools
+
     machine = _Machine()
     try:
-        for opcode, argument, place in pickletools.genops(data[:_LONGEST]):
+        for opcode, argument, place in pickletools.genops(data):
             if opcode.name == "STOP":
                 return place == len(data) - 1, machine.stack.pop()
-            machine.step(opcode, argument)
+            is_bytes = with_bytes and opcode.name.endswith("STRING")
+            machine.step(opcode, str(argument).encode("latin-1") if is_bytes else argument)
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
     return False, None
 
 
 class _Machine:
+    """Follows the opcodes that build plain values, and puts a stand-in for the result of any other."""
+
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self._marks: list[int] = []
@@ -50,7 +69,9 @@ class _Machine:
 
     def step(self, opcode: Any, argument: Any) -> None:
         name, stack = opcode.name, self.stack
-        if name == "MARK":
+        if _is_literal(name):
+            stack.append(argument)
+        elif name == "MARK":
             self._marks.append(len(stack))
         elif name.endswith("PUT") or name == "MEMOIZE":
             self._memo[len(self._memo) if argument is None else argument] = stack[-1]
@@ -58,8 +79,8 @@ class _Machine:
             stack.append(self._memo[argument])
         elif name in _CONSTANTS:
             stack.append(_CONSTANTS[name])
-        elif any(word in name for word in _LITERALS):
-            stack.append(argument)
+        elif name == "GLOBAL":
+            stack.append(Global(argument.rpartition(" ")[2]))
         else:
             operands = self._pop([each.name for each in opcode.stack_before])
             stack += [_build(name, operands)] * len(opcode.stack_after)
@@ -75,7 +96,14 @@ class _Machine:
         return operands
 
 
+@functools.cache
+def _is_literal(name: str) -> bool:
+    return any(word in name for word in _LITERALS) and not name.endswith(("PUT", "GET"))
+
+
 def _build(name: str, operands: list[Any]) -> Any:
+    if name == "STACK_GLOBAL" and isinstance(operands[1], str):
+        return Global(operands[1])
     if "TUPLE" in name:
         return tuple(operands)
     if name.endswith("LIST"):
@@ -87,11 +115,11 @@ def _build(name: str, operands: list[Any]) -> Any:
     elif name.startswith("SETITEM") and isinstance(operands[0], dict):
         operands[0] |= _entries(operands[1:])
     else:
-        return Call(operands[-1] if operands else ())
+        return Call(operands[-1], operands[0]) if operands else Call()
     return operands[0]
 
 
 def _entries(operands: list[Any]) -> dict[str | int, Any]:
-    """Hashing a nested key could take without end, and no name is one."""
+    """Pair keys with values, keeping only plain keys: hashing a nested one could take without end."""
     pairs = zip(operands[::2], operands[1::2], strict=True)
     return {key: value for key, value in pairs if isinstance(key, str | int)}

@@ -29,6 +29,8 @@ _WINDOW_CELLS = 1 << 20
 
 
 class SparseRows(Decoder, frozen=True):
+    """The rows of a CSR or CSC matrix, each as a record of its indices and its data."""
+
     is_by_column: bool
 
     def keeps_rows(self, variable: Variable) -> bool:
@@ -85,7 +87,7 @@ def _damaged(variable: Variable) -> InputError:
 
 
 def _transposed(tree: Tree, variable: Variable, rows: range) -> tuple[arrays.Integers, pa.Array, pa.Array]:
-    """One pass over a matrix that is stored by column, keeping only the entries in these rows."""
+    """Collect these rows' offsets, indices and data in one pass over a matrix that is stored by column."""
     pointers, indices, data = variable.stored
     edges = _edges(tree, variable, 0, (pointers.shape or (1,))[0] - 1)
     owners, columns, cells = [np.empty(0, np.int64)], [np.empty(0, np.int64)], [_read(tree, data, 0, 0)]
@@ -106,6 +108,27 @@ def _transposed(tree: Tree, variable: Variable, rows: range) -> tuple[arrays.Int
     lists = dict(variable.element.fields)["indices"]
     assert isinstance(lists, List)
     return offsets, conform(places, lists.element), join(cells).take(arrays.wrap(order))
+
+
+def take_columns(rows: pa.Array, places: arrays.Integers, width: int, variable: Variable) -> pa.Array:
+    """Rearrange sparse rows of this `width`, so that column `i` is what was at `places[i]`, if not -1."""
+    assert isinstance(variable.element, Record)
+    (_, index_type), (_, data_type) = variable.element.fields
+    assert isinstance(index_type, List)
+    assert isinstance(data_type, List)
+    indices, offsets, *_ = arrays.take_apart(rows.field("indices"), index_type)
+    old = numbers(indices)
+    if len(old) and not 0 <= old.min() <= old.max() < width:
+        raise _damaged(variable)
+    moves = np.full(width, -1)
+    moves[places[places >= 0]] = np.flatnonzero(places >= 0)
+    new, owners = moves[old], np.repeat(np.arange(len(rows)), np.diff(offsets))
+    kept = np.flatnonzero(new >= 0)
+    kept = kept[np.argsort(owners[kept] * len(places) + new[kept], kind="stable")]
+    offsets = arrays.offsets_of(np.bincount(owners[kept], minlength=len(rows)))
+    data = arrays.take_apart(rows.field("data"), data_type).values.take(arrays.wrap(kept))
+    parts = {"indices": conform(arrays.wrap(new[kept]), index_type.element), "data": data}
+    return arrays.record({name: arrays.list_rows(part, offsets) for name, part in parts.items()}, len(rows))
 
 
 def decode(
@@ -154,7 +177,7 @@ def apply(inventory: Inventory) -> None:
 def _apply_to(
     inventory: Inventory, group: str, shape: list[object], form: Variable | None, barcodes: Variable | None
 ) -> None:
-    """10x Genomics keeps a column for each barcode, which is the row that its users want."""
+    """Decode SciPy's or 10x Genomics' matrix. The latter's columns are barcodes, and become our rows."""
     order = "csr" if barcodes else "".join(map(str, inventory.read(form)))
     marks = Marks(NAME, NOTE, "rows", ("barcode",) if barcodes else ())
     others = inventory.datasets_under(group)

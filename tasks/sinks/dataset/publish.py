@@ -87,7 +87,7 @@ def _fills(listing: Listing, origin: Origin | None, schema: Schema) -> dict[str,
         return {
             name: fill
             for name, fill in msgspec.convert(origin.layout, Layout).fills.items()
-            if name in schema.names
+            if name in schema.names or name.partition(".")[0] in schema.names  # Or a field of a record.
         }
     manifests = [dataset.manifest for dataset in listing.carried]
     fills = {name: fill for manifest in manifests for name, fill in manifest.fills.items()}

@@ -1,7 +1,6 @@
 """CF and netCDF-4 files decode as xarray decodes them."""
 
 import h5py
-import netCDF4
 import numpy as np
 import pytest
 import xarray
@@ -10,23 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from shardmill.storage.errors import ShardmillError
 from shardmill.tasks.layout.conventions import cf
 from support import convert, inspect, verify
-
-
-def write_nc(path, variables):
-    """Each variable is its dimensions, its stored values and its attributes."""
-    path.parent.mkdir(exist_ok=True)
-    with netCDF4.Dataset(path, "w") as file:
-        for name, (dimensions, values, attributes) in variables.items():
-            values, attributes = np.asarray(values), dict(attributes)
-            for dimension, size in zip(dimensions.split(), values.shape, strict=True):
-                if dimension not in file.dimensions:
-                    file.createDimension(dimension, size)
-            fill = attributes.pop("_FillValue", None)
-            variable = file.createVariable(name, values.dtype, dimensions.split(), fill_value=fill)
-            variable.set_auto_maskandscale(False)
-            variable.setncatts(attributes)
-            variable[...] = values
-    return path
+from support.netcdf import write_nc
 
 
 def oracle(path, name, unit="ns"):
@@ -96,7 +79,7 @@ def test_packed_values_equal_those_of_xarray(tmp_path, out, dtype, attributes):
 
 
 def test_unpacked_values_are_wide_enough_to_recover_the_integers(tmp_path, out):
-    stored, scale, offset = np.arange(-(2**15), 2**15).astype("i2"), np.float32(1e-3), np.float32(1e5)
+    stored, scale, offset = np.arange(-32766, 2**15).astype("i2"), np.float32(1e-3), np.float32(1e5)
     path = write_nc(tmp_path / "a.nc", {"v": ("n", stored, {"scale_factor": scale, "add_offset": offset})})
     assert_array_equal(np.rint((convert(path, out)["v"] - float(offset)) / float(scale)), stored)
 

@@ -10,7 +10,7 @@ import tables
 from numpy.testing import assert_array_equal
 
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.layout.conventions.pickles import Call, read_plain
+from shardmill.tasks.layout.conventions.pickles import Call, Global, read_plain
 from support import convert, inspect
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Pp]ickle", "ignore::pandas.errors.PerformanceWarning")
@@ -136,7 +136,11 @@ def test_plain_pickles_are_read_in_every_protocol(protocol):
     names = ["a", ("b", 2), None, True, 2.5]
     pickled = pickletools.pickle.dumps({"names": names, "again": names, "other": range(3)}, protocol)
     found = read_plain(pickled.decode(errors="surrogateescape"))
-    assert found == {"names": names, "again": names, "other": Call((0, 3, 1))}
+    assert found == {
+        "names": names,
+        "again": names,
+        "other": Call((0, 3, 1), Global("range" if protocol > 2 else "xrange")),
+    }
 
 
 def test_a_python_2_pickle_with_bytes_beyond_ascii_is_read():
@@ -173,3 +177,29 @@ def test_pytables_times_and_nested_bools_are_as_pytables_reads_them(tmp_path, ou
     assert_array_equal(found["inner"]["on"], expected["inner"]["on"], strict=True)
     microseconds = np.round(expected["inner"]["span"] * 1e6).astype("i8")
     assert_array_equal(found["inner"]["span"], microseconds.astype("M8[us]"), strict=True)
+
+
+@pytest.mark.parametrize("form", ["fixed", "table"])
+@pytest.mark.parametrize(
+    "frequency", ["Y", "Y-JUN", "Q", "Q-FEB", "M", "W", "W-SAT", "W-MON", "2D", "h", "min", "ns"]
+)
+def test_periods_are_the_times_at_which_they_start(tmp_path, out, form, frequency):
+    index = pd.period_range("1969-12-29", periods=4, freq=frequency)
+    pd.DataFrame({"x": np.arange(4.0)}, index).to_hdf(tmp_path / "a.h5", key="df", format=form)
+    assert_array_equal(convert(tmp_path / "a.h5", out)["index"], index.start_time)
+
+
+def test_plain_columns_are_read_from_the_fixed_formats_pickle(tmp_path, out):
+    texts = {
+        "a": ["é", None, np.nan, "é"] * 90,
+        "b": ["", pd.NA, *map(str, range(358))],
+        "c": [True, None] * 180,
+    }
+    data = pd.DataFrame({"x": np.arange(360.0), **texts, "thing": [range(2)] * 360})
+    data.to_hdf(tmp_path / "a.h5", key="df")
+    data["a"].to_hdf(tmp_path / "b.h5", key="series")
+    ds = convert(tmp_path / "a.h5", out, shard_size=9000)
+    assert ds.schema.names == ["index", "x", "a", "b", "c", "_source"]
+    for name in texts:
+        assert ds[name].tolist() == [None if pd.isna(cell) else cell for cell in data[name]]
+    assert convert(tmp_path / "b.h5", tmp_path / "series")["a"].tolist() == ds["a"].tolist()
