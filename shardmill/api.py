@@ -153,7 +153,7 @@ def _run(spec: JobSpec, *, progress: bool, then_import: str = __name__) -> Outco
     helper = in_fork if _must_fork(spec) or _is_quicker_forked(spec) else in_helper
     with helper("shardmill.worker.local:run_locally", spec, Status) as statuses:
         importlib.import_module(then_import)  # While the helper starts, this process would only wait.
-        return follow(statuses, visible=progress)
+        return follow(statuses, visible=progress, with_changes=True)
 
 
 def _must_fork(spec: JobSpec) -> bool:

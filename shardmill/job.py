@@ -131,7 +131,7 @@ class Job:
             UsageError: A worker found the call wrong or ambiguous.
             TimeoutError: The time is up. The job goes on.
         """
-        raise_if_failed(follow(self.statuses(timeout), visible=progress))
+        raise_if_failed(follow(self.statuses(timeout), visible=progress, with_changes=True))
         return shardmill.open(self._stored().spec.inputs[0] if self.action == "verify" else self.output)
 
     def cancel(self) -> JobStatus:

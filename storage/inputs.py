@@ -49,7 +49,13 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
         """The input as its own side of a combined job knows it."""
         return self.via.file.own if self.via else self
 
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """The side that it is on in each combination of frames, from the outermost in."""
+        return (self.via.side, *self.via.file.sides) if self.via else ()
+
     def with_own(self, own: "InputFile") -> "InputFile":
+        """The same input of a combined job, with another record on its own side."""
         return replace(self, via=replace(self.via, file=self.via.file.with_own(own))) if self.via else own
 
     @property
@@ -65,6 +71,13 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
         """The same file, as the source of another name."""
         path = self.path or self.name
         return replace(self, name=name, path="" if path == name else path)
+
+    def named_like(self, other: "InputFile") -> "InputFile":
+        """The same file with another's name, on each side that it came through too."""
+        if self.via and other.via:
+            via = replace(self.via, file=self.via.file.named_like(other.via.file))
+            return replace(self.named(other.name), via=via)
+        return self.named(other.name)
 
     def needed_files(self) -> "list[InputFile]":
         """The files that it depends on, as they were recorded, but counted from where it now is."""

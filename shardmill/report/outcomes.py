@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from shardmill.storage.inputs import Failure, some_of
-from shardmill.tasks.jobs.units import Changes, Outcome, PlanSummary, Role
+from shardmill.tasks.jobs.units import Outcome, PlanSummary, Role
 
 _MOST_CAUSES = 20
 _MOST_NAMES = 6
@@ -128,10 +128,13 @@ def success_line(outcome: Outcome, output: str) -> str:
         return f"OK: {whole}{compared if outcome.compared else ''}."
     contents = f"{count(outcome.rows, 'row')} in {count(outcome.parts, 'part')} ({size(outcome.nbytes)})"
     result = f"{'Nothing to do' if outcome.state == 'unchanged' else 'Done'}: {output} holds {contents}."
-    return "\n".join([result, *(_change_lines(outcome.changes) if outcome.changes else ())])
+    return "\n".join([result, *change_lines(outcome)])
 
 
-def _change_lines(changes: Changes) -> list[str]:
+def change_lines(outcome: Outcome) -> list[str]:
+    """The files and rows that an append or a sync added, redid and dropped."""
+    if not (changes := outcome.changes):
+        return []
     kinds = (
         ("Added", changes.added, ""),
         ("Redid", changes.redone, f" in place of {changes.replaced_rows:,}"),

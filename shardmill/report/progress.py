@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from shardmill.report.outcomes import count, printable, short_plan, size, skipped_lines
+from shardmill.report.outcomes import change_lines, count, printable, short_plan, size, skipped_lines
 from shardmill.tasks.jobs.units import Outcome
 from shardmill.worker.status import Status
 
@@ -27,13 +27,17 @@ def say(*lines: str) -> None:
     print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
 
-def follow(statuses: Iterable[Status], *, visible: bool = True, with_plan: bool = True) -> Outcome:
+def follow(
+    statuses: Iterable[Status], *, visible: bool = True, with_plan: bool = True, with_changes: bool = False
+) -> Outcome:
     """Consume a job's statuses up to its outcome."""
     with _Display(with_plan) as display:
         for status in statuses:
             if visible:
                 display.show(status)
             if status.outcome:
+                if visible and with_changes and (lines := change_lines(status.outcome)):
+                    say(*lines)
                 return status.outcome
     raise AssertionError("a job's last status has its outcome")
 

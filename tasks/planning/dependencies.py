@@ -1,8 +1,9 @@
 """Act on what the probes have learnt about the other files that each input draws on."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,13 +12,18 @@ from shardmill.storage.evidence import checksum_of, current_state
 from shardmill.storage.inputs import Failure, InputFile, some_of
 from shardmill.storage.stores import is_url
 from shardmill.tasks.inputs.finding import has_changed_within
+from shardmill.tasks.planning.identity import Place
 from shardmill.tasks.planning.listing import Listing, passed_over_note
 from shardmill.tasks.readers.base import Layout, Probe, Probed
 
 ABSORBED = "other inputs draw on them, and give their rows"
 
-# A file's side in a combined job, and its real path.
-Place: TypeAlias = tuple[int, str]
+
+class Absorbed(NamedTuple):
+    """A file whose rows another input gives."""
+
+    owner: InputFile
+    record: InputFile  # The owner's, of this file.
 
 
 class Settled(NamedTuple):
@@ -29,13 +35,13 @@ class Settled(NamedTuple):
 def real_place(file: InputFile, need: InputFile | None = None) -> Place:
     """Where a file, or one that it needs, really is."""
     location = (need or file.own).location
-    return file.via.side if file.via else 0, location if is_url(location) else os.path.realpath(location)
+    return file.sides, location if is_url(location) else os.path.realpath(location)
 
 
-def absorbed_by(files: Iterable[InputFile]) -> dict[Place, tuple[InputFile, InputFile]]:
-    """For each file whose rows one of these gives: that one, and its record of the file."""
+def absorbed_by(files: Iterable[InputFile]) -> dict[Place, Absorbed]:
+    """Each file whose rows one of these gives, by its real place."""
     return {
-        real_place(file, needed): (file, needed)
+        real_place(file, needed): Absorbed(file, needed)
         for file in files
         if file.own.needs
         for need, needed in zip(file.own.needs, file.own.needed_files(), strict=True)
@@ -60,6 +66,7 @@ def with_checksums(file: InputFile, probe: Probe) -> Probe:
 
 
 def has_stale_needs(probed: Probed) -> bool:
+    """Whether a file that a probe needed is no longer as the probe found it."""
     needed = with_findings(probed).own.needed_files()
     return any(current_state(need) != replace(need, checksum="") for need in needed)
 
@@ -98,20 +105,37 @@ def settle_inputs(listing: Listing, probed: Sequence[Probed], failed: Collection
         gone=[*listing.gone, *stored, *(name for name in owners if name not in held and mode == "sync")],
         notes=[*listing.notes, *passed_over_note(ABSORBED, list(owners))],
     )
-    kept = [
-        _tied_to_needs(each, completed[each.file.name]) for each in probed if each.file.name not in owners
-    ]
+    kept = [_tied_to_needs(each, completed[each.file.name]) for each in _without(probed, fresh, owners)]
     return Settled(listing, kept, failures)
 
 
-def _owners(
-    files: list[InputFile], absorbed: dict[Place, tuple[InputFile, InputFile]]
-) -> Iterator[tuple[str, str]]:
+def without_absorbed(probed: Sequence[Probed]) -> list[Probed]:
+    """Leave out each file whose rows another of them gives."""
+    files = [with_findings(each) for each in probed]
+    return _without(probed, files, dict(_owners(files, absorbed_by(files))))
+
+
+def _owners(files: Sequence[InputFile], absorbed: Mapping[Place, Absorbed]) -> Iterator[tuple[str, str]]:
     """The name of each absorbed file and of its owner. Of files that draw on each other, both stay."""
-    for file in files:
-        owner, _ = absorbed.get(real_place(file), (None, None))
-        if owner and real_place(owner) not in absorbed_by([file]):
-            yield file.name, owner.name
+    for file in files if absorbed else ():
+        found = absorbed.get(real_place(file))
+        if found and real_place(found.owner) not in absorbed_by([file]):
+            yield file.name, found.owner.name
+
+
+def _without(probed: Sequence[Probed], files: Iterable[InputFile], names: Collection[str]) -> list[Probed]:
+    """Leave out the named ones of `files`. A side that loses some must not seem to have had failures."""
+    lost = Counter(
+        file.sides[:depth] for file in files if file.name in names for depth in range(len(file.sides) + 1)
+    )
+
+    def recounted(file: InputFile, above: tuple[int, ...] = ()) -> InputFile:
+        if not (via := file.via):
+            return file
+        side = (*above, via.side)
+        return replace(file, via=replace(via, file=recounted(via.file, side), peers=via.peers - lost[side]))
+
+    return [each._replace(file=recounted(each.file)) for each in probed if each.file.name not in names]
 
 
 def _tied_to_needs(probed: Probed, completed: InputFile) -> Probed:

@@ -2,22 +2,22 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from shardmill.storage import records
 from shardmill.storage.errors import ShardmillError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
-from shardmill.tasks.planning.dependencies import absorbed_by, real_place
-from shardmill.tasks.planning.identity import Match, match_files
+from shardmill.tasks.planning.dependencies import Absorbed, absorbed_by, real_place
+from shardmill.tasks.planning.identity import Match, Place, match_files, place_of, updated_record
 from shardmill.tasks.planning.same_rows import row_comparer
 from shardmill.tasks.readers.stored import StoredDataset
 
 
 class Differences(NamedTuple):
+    """What has become of a dataset's files, and which others there are."""
+
     fresh: list[InputFile]  # All that is to be read, in order, under the names that they are to have.
     new: list[InputFile]
     changed: list[InputFile]  # These three are the dataset's own records.
@@ -34,65 +34,54 @@ def find_differences(dataset: StoredDataset, found: Sequence[InputFile], mode: s
     seen = stored | {file.name: file for file in _load_sightings(dataset)}
     # A changed file that failed is both stored and skipped. Only `create` takes its failure as settled.
     held = seen | skipped if mode == "create" else skipped | seen
-
     same_rows = row_comparer(dataset)
 
     def is_same(file: InputFile) -> bool:
         record = held[file.name]
         return record.fingerprint == file.fingerprint if record is skipped.get(file.name) else same_rows(file)
 
-    matches = match_files(list(held.values()), found, is_same)
-    paired = {match.held.name for match in matches}
-    gone = [file for name, file in held.items() if name not in paired]
-    staying, again, changed, renamed = [], {}, [], {}
-    for match in matches:
-        name = match.held.name
-        if not match.is_same and (name in stored or mode == "create"):
-            changed.append(match.held)
-        if mode == "sync" and _is_misnamed(match):
-            renamed[id(match.found)] = name
-        elif match.is_same and (name not in skipped or mode == "create"):
-            staying.append(match)
-        else:
-            again[id(match.found)] = match.found.named(name)
-
-    updated = [match.updated for match in staying]
-    drawn_on = absorbed_by([*updated, *(gone if mode == "append" else ())])
-    taken = held.keys() - {*renamed.values(), *(file.name for file in gone if mode == "sync")}
-    differences = Differences([], [], _in_order(changed, held), gone, {}, [], [])
-    kept = {id(match.found) for match in staying}
-    for file in (file for file in found if id(file) not in kept):
-        if id(file) in again:
-            differences.fresh.append(again[id(file)])
-        elif id(file) not in renamed and drawn_on and _is_drawn_on(file, drawn_on):
-            differences.absorbed.append(file)
-        else:
-            differences.fresh.append(named := _take_name(file, taken))
-            if id(file) in renamed:
-                differences.renamed[renamed[id(file)]] = named.name
+    matches = {match.held.name: match for match in match_files(list(held.values()), found, is_same)}
+    gone = [file for name, file in held.items() if name not in matches]
+    changed = [
+        file
+        for name, file in held.items()
+        if name in matches and not matches[name].is_same and (name in stored or mode == "create")
+    ]
+    misnamed = {name for name, match in matches.items() if mode == "sync" and _is_misnamed(match)}
+    staying = {
+        name: updated_record(match.held, match.found)
+        for name, match in matches.items()
+        if match.is_same and name not in misnamed and (name not in skipped or mode == "create")
+    }
+    differences = Differences([], [], changed, gone, {}, [], [])
+    drawn_on = absorbed_by([*staying.values(), *(gone if mode == "append" else ())])
+    taken = held.keys() - misnamed - {file.name for file in gone if mode == "sync"}
+    held_at = {place_of(match.found): match.held for match in matches.values()}
+    for file in found:
+        if (record := held_at.get(place_of(file))) is None:
+            if drawn_on and _is_drawn_on(file, drawn_on):
+                differences.absorbed.append(file)
             else:
+                differences.fresh.append(named := _take_name(file, taken))
                 differences.new.append(named)
+        elif record.name in misnamed:
+            differences.fresh.append(named := _take_name(file, taken))
+            differences.renamed[record.name] = named.name
+        elif record.name not in staying:
+            differences.fresh.append(file.named_like(record))
 
-    updated = [file for file in updated if file.name not in skipped]
-    if not differences.fresh and any(
-        _is_news(seen[file.name], file) and not file.own.address for file in updated
-    ):
-        _save_sightings(
-            dataset, [*(file for file in seen.values() if file is not stored[file.name]), *updated]
-        )
-    latest = seen | {file.name: file for file in updated}
+    latest = seen | {name: file for name, file in staying.items() if name not in skipped}
     differences.moved.extend(file for name, file in latest.items() if _is_news(stored[name], file))
+    if not differences.fresh and any(
+        _is_news(seen[name], file) and not file.pin for name, file in latest.items()
+    ):
+        _save_sightings(dataset, differences.moved)
     return differences
 
 
-def _in_order(files: list[InputFile], order: dict[str, InputFile]) -> list[InputFile]:
-    names = {file.name for file in files}
-    return [file for name, file in order.items() if name in names]
-
-
-def _is_drawn_on(file: InputFile, drawn_on: dict[tuple[int, str], tuple[InputFile, InputFile]]) -> bool:
-    _, need = drawn_on.get(real_place(file), (None, None))
-    return need is not None and need.fingerprint == file.own.fingerprint
+def _is_drawn_on(file: InputFile, drawn_on: Mapping[Place, Absorbed]) -> bool:
+    absorbed = drawn_on.get(real_place(file))
+    return absorbed is not None and absorbed.record.fingerprint == file.own.fingerprint
 
 
 def _is_misnamed(match: Match) -> bool:
@@ -103,7 +92,13 @@ def _is_misnamed(match: Match) -> bool:
 
 def _is_news(record: InputFile, file: InputFile) -> bool:
     """Whether a record is out of date. One of format 1 is not so merely for lacking an inode."""
-    return file != record and (bool(record.own.inode) or file.with_own(replace(file.own, inode="")) != record)
+    if file == record or record.own.inode:
+        return file != record
+    return (file.own.location, file.own.stamp, file.own.pin) != (
+        record.own.location,
+        record.own.stamp,
+        record.own.pin,
+    )
 
 
 def named_apart(files: Sequence[InputFile]) -> list[InputFile]:

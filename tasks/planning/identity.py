@@ -11,16 +11,19 @@ from msgspec.structs import replace
 from shardmill.storage.evidence import WHOLE_CHECKSUM_BYTES, checksum_of, current_state
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import is_url
+from shardmill.tasks.inputs.addresses import reader_of_url
 
-# Whether a file gives the very rows that the dataset holds under its name. This reads all of it.
+# Whether a file gives the very rows that the dataset holds under its name. This may read all of it.
 SameRows: TypeAlias = Callable[[InputFile], bool]
+# An input's sides in a combined job, and its location.
+Place: TypeAlias = tuple[tuple[int, ...], str]
 
 # What a moved file may share with its record besides its size and checksum. The surest is tried on all files
 # first, so that identical files keep their own names.
 _CLUES: tuple[Callable[[InputFile], object], ...] = (
-    lambda file: (_path(file), file.stamp),
+    lambda file: (_path(file), file.own.stamp),
     lambda file: _path(file),
-    lambda file: file.stamp,
+    lambda file: file.own.stamp,
     lambda file: _path(file).rpartition("/")[2],
     lambda _: None,
 )
@@ -28,16 +31,11 @@ _MOST_TRIES = 8  # For each clue, as a try may read the whole file.
 
 
 class Match(NamedTuple):
-    """A held file, and what has become of it."""
+    """A held file, and the found one that is the same file or its new version."""
 
     held: InputFile
     found: InputFile  # As the listing names it.
     is_same: bool
-
-    @property
-    def updated(self) -> InputFile:
-        """The record of the found file, under the held one's name."""
-        return _as_held(self.held, self.found) if self.is_same else self.found.named(self.held.name)
 
 
 def match_files(held: Sequence[InputFile], found: Sequence[InputFile], same_rows: SameRows) -> list[Match]:
@@ -55,46 +53,65 @@ def match_files(held: Sequence[InputFile], found: Sequence[InputFile], same_rows
     return matcher.matches
 
 
-def place_of(file: InputFile) -> str:
-    """What a file is known by from run to run. The pieces of tables and of combined frames go by name."""
-    return file.name if file.via or file.address else file.location
+def place_of(file: InputFile) -> Place:
+    return file.sides, file.own.location
+
+
+def updated_record(held: InputFile, found: InputFile) -> InputFile:
+    """The record of a held file that is found unchanged: its present place, with all else that was known."""
+    own = replace(found.own, checksum=held.own.checksum, needs=held.own.needs)
+    if own.needs:
+        needs = tuple(
+            replace(need, file=replace(current_state(file), root=need.file.root, checksum=file.checksum))
+            for need, file in zip(own.needs, own.needed_files(), strict=True)
+        )
+        own = replace(own, needs=needs)
+    return found.with_own(own).named_like(held)
 
 
 class _Matcher:
     def __init__(self, held: Sequence[InputFile], found: Sequence[InputFile], same_rows: SameRows) -> None:
-        # Those with no pair yet. Two held files may have had one place in turn.
+        # Those with no pair yet. Held files go by name, since two may have had one place in turn.
         self.held = {file.name: file for file in held}
         self.found = {place_of(file): file for file in found}
         self.matches: list[Match] = []
         self._places = frozenset(self.found)
-        self._same_rows = same_rows
+        self._same_rows = functools.cache(same_rows)
         self._checksum = functools.cache(_checksum)
 
     def _pair(self, held: InputFile, found: InputFile, *, is_same: bool) -> None:
         self.matches.append(Match(self.held.pop(held.name), self.found.pop(place_of(found)), is_same))
 
     def pair_in_place(self, *, is_same: bool) -> None:
-        for held in reversed(list(self.held.values())):
+        for held in reversed(list(self.held.values())):  # A place belongs to the latest file that had it.
             found = self.found.get(place_of(held))
-            if found and held.address == found.address and (not is_same or self._is_same(held, found)):
+            if found and (not is_same or self._is_same(held, found)):
                 self._pair(held, found, is_same=is_same)
 
     def pair_moved(self) -> None:
-        sizes = {file.size for file in self.found.values()}
+        """Pair files of equal contents in different places. What a server lists does not move."""
+        sizes = {file.own.size for file in self.found.values()}
         candidates = [
-            file for file in self.held.values() if file.size in sizes and not file.via and not file.address
+            file
+            for file in self.held.values()
+            if file.own.size in sizes and not reader_of_url(file.own.address)
         ]
-        sizes = {file.size for file in candidates if file.checksum}
-        checksums = {place: self._checksum(file) for place, file in self.found.items() if file.size in sizes}
+        sizes = {file.own.size for file in candidates if file.own.checksum}
+        checksums = {
+            at: self._checksum(file.own) for at, file in self.found.items() if file.own.size in sizes
+        }
         for clue in _CLUES:
             index: dict[object, dict[str, InputFile]] = {}
             for held in candidates:
-                if held.name in self.held:
-                    index.setdefault((held.size, held.checksum, clue(held)), {})[held.name] = held
+                if held.name in self.held and (clue is _CLUES[0] or not held.own.address):
+                    index.setdefault((held.sides, held.own.size, clue(held), held.own.checksum), {})[
+                        held.name
+                    ] = held
             for place, found in list(self.found.items()):
-                alike = index.get((found.size, checksums.get(place), clue(found)))
+                key = found.sides, found.own.size, clue(found)
+                alike = index.get((*key, checksums.get(place) or None))
                 if not alike and clue is not _CLUES[-1]:  # A size alone is no reason to compare rows.
-                    alike = index.get((found.size, "", clue(found)))
+                    alike = index.get((*key, ""))
                 if alike:
                     self._pair_first(found, alike)
 
@@ -107,25 +124,27 @@ class _Matcher:
 
     def _may_have_moved(self, held: InputFile, found: InputFile) -> bool:
         """A copy under another name is another file for as long as its original stays."""
-        if _path(held) == _path(found) or held.location in self._places or held.has_changed():
+        if _path(held) == _path(found) or place_of(held) in self._places or held.has_changed():
             return True
-        return realpath(held.location) == realpath(found.location)
+        return realpath(held.own.location) == realpath(found.own.location)
 
     def pair_in_moved_folders(self) -> None:
         """Pair the files of one name in two folders that are the same folder, by a link or by a move."""
         moved = {
-            (held.root, found.root)
+            (held.own.root, found.own.root)
             for held, found, _ in self.matches
-            if held.inode and held.inode == found.inode and _path(held) == _path(found)
+            if (held.own.address or held.own.inode)
+            and held.own.inode == found.own.inode
+            and _path(held) == _path(found)
         }
         real = functools.cache(realpath)
-        by_path: dict[str, list[InputFile]] = {}
+        namesakes: dict[Place, list[InputFile]] = {}
         for file in self.found.values():
-            by_path.setdefault(_path(file), []).append(file)
+            namesakes.setdefault((file.sides, _path(file)), []).append(file)
         for held in list(self.held.values()):
-            for found in by_path.get(_path(held), ()):
-                is_same_folder = (held.root, found.root) in moved or real(held.root) == real(found.root)
-                if is_same_folder and place_of(found) in self.found:
+            for found in namesakes.get((held.sides, _path(held)), ()):
+                old, new = held.own.root, found.own.root
+                if ((old, new) in moved or real(old) == real(new)) and place_of(found) in self.found:
                     self._pair(held, found, is_same=False)
                     break
 
@@ -135,43 +154,31 @@ class _Matcher:
             needs = replace(found.own, needs=held.own.needs).needed_files()
             verdicts = {verdict, *(self._has_same_bytes(need, current_state(need)) for need in needs)}
             verdict = False if False in verdicts else None if None in verdicts else True
-        return self._same_rows(_as_held(held, found)) if verdict is None else verdict
+        return self._same_rows(updated_record(held, found)) if verdict is None else verdict
 
     def _has_same_bytes(self, held: InputFile, found: InputFile) -> bool | None:
-        """None means that only the rows can tell."""
+        """Whether two records are of equal contents, or None if only the rows can tell."""
         if held.size != found.size or bool(held.stamp) != bool(found.stamp):
             return False
-        # An ETag vouches for the contents. Without an inode, a time does so only where the file was.
+        if held.address:
+            return held.stamp == found.stamp
+        # An ETag vouches for the contents. A time does so with its inode or, lacking one, in its old place.
         is_vouched = (
             held.inode == found.inode if held.inode else is_url(held.root) or held.location == found.location
         )
-        if held.stamp == found.stamp and (is_vouched or held.address):
+        if held.stamp == found.stamp and is_vouched:
             return True
-        if not held.checksum:
-            return False if held.address else None
-        if held.checksum != self._checksum(found):
+        if held.checksum and held.checksum != self._checksum(found):
             return False
-        return True if held.size <= WHOLE_CHECKSUM_BYTES else None
+        return True if held.checksum and held.size <= WHOLE_CHECKSUM_BYTES else None
 
 
 def _checksum(file: InputFile) -> str:
     try:
-        return "" if file.marker or file.via or not file.stamp else checksum_of(file)
+        return "" if file.marker or file.address or not file.stamp else checksum_of(file)
     except (PermissionError, FileNotFoundError, EOFError):  # Reading it fails too, and says why.
         return ""
 
 
 def _path(file: InputFile) -> str:
-    return file.path or file.name
-
-
-def _as_held(held: InputFile, found: InputFile) -> InputFile:
-    """A found file with the name of the held one that it equals, and with what its probe had learnt."""
-    if not held.own.needs and not held.own.checksum:
-        return found.named(held.name)
-    own = replace(found.own, checksum=held.own.checksum, needs=held.own.needs)
-    needs = tuple(
-        replace(need, file=replace(current_state(file), root=need.file.root, checksum=file.checksum))
-        for need, file in zip(own.needs, own.needed_files(), strict=True)
-    )
-    return found.with_own(replace(own, needs=needs)).named(held.name)
+    return file.own.path or file.own.name

@@ -86,7 +86,7 @@ def carry_dataset(location: str, manifest: Manifest) -> StoredDataset:
             raise TransientError(f"another job committed to {location} while it was being read")
         raise StorageError(
             f"{location} has lost {some_of(missing or [manifest.catalog])}: "
-            "restore that, or convert again with --mode overwrite"
+            "restore that, or replace all its rows with --mode overwrite"
         )
     return StoredDataset(location, manifest, catalog)
 

@@ -168,7 +168,9 @@ def _refuse_differences(spec: JobSpec, catalog: Catalog, differences: Difference
 
 def _refuse_rewrites(catalog: Catalog, differences: Differences, found: list[InputFile]) -> None:
     """Refuse an append that would keep stale rows, or add rows again from a new version of their file."""
-    addresses = {file.own.address for file in found} - {""}
+    addresses = {file.own.address for file in found}
+    moved = {file.name for file in differences.moved if file.own.address in addresses}
+    addresses = (addresses | {file.own.address for file in catalog.files if file.name in moved}) - {""}
     unpacked = {COMPRESSED_SUFFIX.sub("", file.location) for file in differences.new}
     changed, gone = differences.changed, differences.gone
     if changed:
@@ -187,7 +189,7 @@ def _same_settings(spec: JobSpec, existing: StoredDataset) -> Query:
     if existing.catalog.origin is None:
         raise UsageError(
             f"{spec.output} holds rows that were not all read in one way, so files cannot join it: "
-            "convert them to another output and merge the two, or use --mode overwrite"
+            "convert them to another output and merge the two, or replace all its rows with --mode overwrite"
         )
     stored, inherits = stored_query(existing.catalog.origin.options), spec.options.mode != "create"
     first = scans_in(stored)[0].read

@@ -16,6 +16,7 @@ from shardmill.tasks.jobs.query import (
     with_reader,
 )
 from shardmill.tasks.planning.cutting import cut_inputs, probe_whole
+from shardmill.tasks.planning.dependencies import missing_columns, without_absorbed
 from shardmill.tasks.planning.schema import agree
 from shardmill.tasks.planning.shards import LARGEST_SHARD
 from shardmill.tasks.query.lazy_columns import source_column
@@ -31,13 +32,13 @@ class Stream:
     def __init__(self, query: Query) -> None:
         choice = find_query_inputs(query, "")
         self._reader = open_query(with_reader(query, choice.reader))
-        files = [self._probe(file) for file in choice.files]
+        files = without_absorbed([self._probe(file) for file in choice.files])
         layout = self._reader.arrange(files, None)
         self._decision, self.fills = layout.decision, layout.fills
         cuts = cut_inputs(self._reader, files, self._decision, LARGEST_SHARD)
         self._splits = [split for splits in cuts.splits.values() for split in splits]
         self.schema, conflicts = agree({}, cuts.claims, self._reader.settle)
-        if failures := cuts.failures or conflicts:
+        if failures := missing_columns(files, layout) or cuts.failures or conflicts:
             raise InputError(f"{failures[0].file}: {failures[0].cause}")
 
     def _probe(self, file: InputFile) -> Probed:

@@ -163,7 +163,10 @@ class JoinReader(CombinedReader):
         if growth > 1:
             splits = cut_at(max(1, size // growth)).splits
         if late := set(schema.names).intersection(added.names):
-            raise InputError(f"it has a column {min(late)!r}, as the right side has: use --mode overwrite")
+            raise InputError(
+                f"it has a column {min(late)!r}, as the right side has: "
+                "use --mode overwrite to replace all rows"
+            )
         keeps_rows = join.how == "left" and not join.many
         joined = [
             Split(

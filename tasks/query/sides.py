@@ -57,7 +57,7 @@ def check_right_side(held: Sequence[InputFile], found: Sequence[InputFile]) -> N
 def right_side_changed(names: Sequence[str]) -> UsageError:
     return UsageError(
         f"the right side of the join has changed ({some_of(names)}), and any row's match may have too: "
-        "use --mode overwrite"
+        "use --mode overwrite to replace all rows"
     )
 
 

@@ -85,7 +85,10 @@ class ZipReader(CombinedReader):
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         if earlier:
-            raise UsageError("a zip pairs rows by position, so its files cannot change: use --mode overwrite")
+            raise UsageError(
+                "a zip pairs rows by position, so its files cannot change: "
+                "use --mode overwrite to replace all rows"
+            )
         sides = self.by_side(files)
         if any(not side or len(side) < via(side[0].file).peers for side in sides):
             return Layout(_SENTENCE)  # A file has failed. Without it, the rows after it would be mispaired.

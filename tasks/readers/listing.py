@@ -16,7 +16,7 @@ from shardmill.tasks.readers.stream import StreamReader
 class ListedInput(NamedTuple):
     """One piece of a table or stream that can be read alone: a data file, a fragment, a range of keys."""
 
-    name: str  # The `_source` of its rows. Begin it with the table's name, as it must be unique in a dataset.
+    name: str  # The `_source` of its rows, unless the dataset has one of that name. Begin with the table's.
     stamp: str  # Changes when its rows do, so it covers all that they depend on, such as deletion files.
     pin: bytes = b""  # What to read, and at which version. It is stored, so it may hold no secret.
     size: int = 0  # Stored bytes, if known. Another size counts as a change.
@@ -57,7 +57,7 @@ class ListingReader(StreamReader):
     def find(self, address: str, mode: str, known: Sequence[InputFile]) -> list[InputFile]:
         """The inputs at an address, as jobs record them. `known` are a dataset's own."""
         own = [file for file in known if file.address == address]
-        held = [ListedInput(file.name, file.stamp, file.pin, file.size) for file in own]
+        held = [ListedInput(file.path or file.name, file.stamp, file.pin, file.size) for file in own]
         with _client_errors(address):
             listed = self.list_inputs(ListingRequest(address, mode, held))
         if not listed:

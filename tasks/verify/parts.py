@@ -34,7 +34,9 @@ class PartCheck(msgspec.Struct, frozen=True, tag=True, array_like=True):
         except StorageError as error:
             fault = str(error).removeprefix(f"{store.location}/")
             return [
-                Failure(file.path, f"{fault}: restore it from a copy, or convert again with --mode overwrite")
+                Failure(
+                    file.path, f"{fault}: restore it from a copy, or replace all rows with --mode overwrite"
+                )
             ]
         fault = self._misfit(store, form) if self.part.file.path else ""
         return [Failure(self.label, f"{self.label} {fault}")] if fault else []
@@ -52,5 +54,5 @@ class PartCheck(msgspec.Struct, frozen=True, tag=True, array_like=True):
             columns = parts.read_sources(store, part.file.path, range(len(batch_rows)))
             found = joined_runs(run for column in columns for run in runs_in(column))
             if [*found] != [*joined_runs((span.source, span.rows) for span in part.spans)]:
-                return "has other sources than the catalog says: convert again with --mode overwrite"
+                return "has other sources than the catalog says: replace all rows with --mode overwrite"
         return ""

@@ -61,7 +61,7 @@ class DatasetSink(Sink):
         if gone := staying and misplaced(self.job.store, [DATA], staying):
             raise StorageError(
                 f"{self.job.spec.output} has lost all or some of {some_of(gone)}: "
-                "restore that, or convert again with --mode overwrite"
+                "restore that, or replace all its rows with --mode overwrite"
             )
         commit_parts(self.job, commit)
         outcome = self.finish()

@@ -48,6 +48,16 @@ def test_a_table_goes_through_every_mode(table, out, spelling):
     assert verify(out) == []
 
 
+def test_a_table_that_has_moved_is_the_same_table(table, tmp_path, out):
+    convert(table, out)
+    commit(moved := table.rename(tmp_path / "moved"), {"a": [0, 1], "compacted": [2]})
+    with pytest.raises(sm.UsageError, match="no longer has b"):
+        convert(moved, out, mode="append")
+    commit(moved, {"a": [0, 1], "b": [2], "c": [3]})
+    assert convert(moved, out, mode="append")["n"].tolist() == [0, 1, 2, 3]
+    assert verify(out) == []
+
+
 def test_a_frame_reads_a_table(table, out):
     assert convert(table, out, where="n > 0")["n"].tolist() == [1, 2]
     both = sm.read(table).concat(sm.read(f"paged://host{table}"))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import zarr
 
+import shardmill as sm
 from shardmill import JobError
 from shardmill.arguments import make_spec
 from shardmill.storage.errors import UsageError
@@ -145,3 +146,11 @@ def test_the_plan_counts_the_chunks_that_were_never_written(tmp_path, libver, ch
         file.create_dataset("whole", data=np.ones(chunks), chunks=(2,))
     (note,) = inspect(tmp_path / "a.h5", exclude="left_out").notes
     assert note == f"2 of {chunks} chunks were never written, and read as fill: a.h5::x."
+
+
+def test_frames_give_a_masters_rows_once(tmp_path, out):
+    write_source(tmp_path / "in/a.h5", [0, 1])
+    virtual(tmp_path / "in/m.h5", "a.h5")
+    write_h5(tmp_path / "labels.h5", {"label": [5, 6]})
+    pairs = sm.read(tmp_path / "in").zip(sm.read(tmp_path / "labels.h5"))
+    assert pairs.head(9)["n"].tolist() == pairs.convert(out, progress=False)["n"].tolist() == [0, 1]

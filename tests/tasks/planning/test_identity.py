@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 import pytest
 
+import shardmill as sm
 from shardmill.arguments import make_spec
 from shardmill.report.outcomes import success_line
 from shardmill.storage.errors import UsageError
@@ -129,3 +130,16 @@ def test_sync_drops_a_folder_or_most_of_an_input_only_when_told(tmp_path, out, l
         convert(folder, out, mode="sync")
     assert len(numbers(out)) == 47
     assert len(convert(folder, out, mode="sync", delete=True).sources) == len(list(folder.rglob("*.h5")))
+
+
+def test_the_files_of_combined_frames_are_known_in_the_same_way(folder, tmp_path, out, capfd):
+    def extend(other):
+        return sm.read(folder).concat(sm.read(other)).convert(out, mode="append")
+
+    other = write_rows(tmp_path / "other/a.h5", [9]).parent
+    extend(other)
+    os.renames(other / "a.h5", other / "done/a.h5")
+    write_rows(other / "a.h5", [10])
+    assert extend(other)["n"].tolist() == list(range(11))
+    assert "Added 1 file, 1 row" in capfd.readouterr().err
+    assert verify(out) == []
