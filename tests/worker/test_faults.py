@@ -11,6 +11,7 @@ import pytest
 
 import shardmill as sm
 from support import cli
+from support.datasets import catalog
 from support.servers import PATIENCE, SHORT_LEASE, is_alive, shards_done, until
 from support.traps import hold, kill_slot
 
@@ -215,7 +216,7 @@ def test_a_commit_that_is_cut_short_by_a_kill_is_completed(fleet, inputs, out):
     until(lambda: inputs.readers("commit"))
     doomed.kill()
     with pytest.raises(sm.ShardmillError):
-        sm.open(out)
+        catalog(out)  # `sm.open` would complete the commit itself.
     inputs.release("commit", "publish")
     fleet.start_worker(slots=1)
     finish(job, inputs, out)
