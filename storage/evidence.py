@@ -6,7 +6,7 @@ import xxhash
 from msgspec.structs import replace
 
 from shardmill.storage.inputs import InputFile
-from shardmill.storage.stores import is_url, open_store
+from shardmill.storage.stores import is_url
 
 _SAMPLES, _SAMPLE_BYTES = 8, 8 << 10
 WHOLE_CHECKSUM_BYTES = _SAMPLES * _SAMPLE_BYTES  # A file up to this size is checksummed whole.
@@ -23,7 +23,7 @@ def inode_of(location: str) -> str:
 
 def current_state(file: InputFile) -> InputFile:
     """A plain file with the size, stamp and inode that it has now. A missing one has no stamp."""
-    entry = open_store(file.root).stat(file.path or file.name)
+    entry = file.stat()
     size, stamp = (entry.size, entry.stamp) if entry else (0, "")
     return replace(file, size=size, stamp=stamp, inode=inode_of(file.location), checksum="")
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardmill.storage.records import digest
-from shardmill.storage.stores import Blob, Entry, open_store
+from shardmill.storage.stores import Blob, Entry, Store, open_store
 
 
 class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -28,6 +28,7 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
     inode: str = ""  # On a file system, its number and ctime. If they differ, the contents decide.
     checksum: str = ""  # Of all of a small file, and of samples of a large one.
     needs: "tuple[Dependency, ...]" = ()
+    member: str = ""  # Inside a zip archive, the end of `location` that follows the archive's: "/day/a.h5".
 
     @classmethod
     def of_folder(cls, root: str, name: str, marker: Entry, entries: Collection[Entry]) -> "InputFile":
@@ -43,6 +44,11 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def folder(self) -> str:
         return self.location.rpartition("/")[0] or "/"
+
+    @property
+    def archive(self) -> str:
+        """The location of the zip archive that holds a `member`."""
+        return self.location.removesuffix(self.member)
 
     @property
     def own(self) -> "InputFile":
@@ -84,7 +90,25 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
         return [need.file if need.file.root else replace(need.file, root=self.folder) for need in self.needs]
 
     def open(self) -> Blob:
+        if self.member:
+            return _open_zip(self.archive).open(self.member[1:])
         return open_store(self.root).open(self.path or self.name)
+
+    def open_folder(self) -> Store:
+        """The files of an input that is a folder."""
+        return _open_zip(self.archive, self.member[1:]) if self.member else open_store(self.location)
+
+    def stat(self) -> Entry | None:
+        """The size and stamp that the file has now, if it exists."""
+        if self.member[1:]:
+            return _open_zip(self.archive).stat(self.member[1:])
+        return open_store(self.root).stat(self.path or self.name)
+
+    def beside(self, name: str) -> "InputFile":
+        """Name another file in the same folder. It has no size or stamp yet."""
+        return InputFile(
+            self.folder, name, 0, "", member=self.member and f"{self.member.rpartition('/')[0]}/{name}"
+        )
 
     def has_changed(self) -> bool:
         """Whether the file, or one that it needs, has come, gone, or taken another size or stamp."""
@@ -96,15 +120,21 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
             return True
         try:
             if self.marker:  # This is asked for every shard, and a folder may hold millions of chunks.
-                entry = open_store(self.location).stat(self.marker)
+                entry = self.open_folder().stat(self.marker)
                 return entry is None or entry.stamp != self.stamp.rpartition("/")[0]
-            entry = open_store(self.root).stat(self.path or self.name)
+            entry = self.stat()
         except PermissionError:  # Reading it fails too, and says why.
             return False
         return entry is None or (entry.size, entry.stamp) != self.fingerprint
 
     def exists(self) -> bool:
-        return open_store(self.root).stat(self.path or self.name) is not None
+        return self.stat() is not None
+
+
+def _open_zip(location: str, folder: str = "") -> Store:
+    from shardmill.storage.stores.archives import ZipStore  # zipfile is slow to import.
+
+    return ZipStore(location, folder)
 
 
 class Dependency(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -57,6 +57,7 @@ FORMATS = {
         ".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .wmv .flv .ogv .mts .3gp .y4m",
         rb"RIFF....AVI |\x1aE\xdf\xa3",
     ),
+    "sigmf": _format("media.sigmf:SigmfReader", ".sigmf-meta .sigmf-data .sigmf", compressed=True),
     "tfrecord": _format(
         "records.tfrecord:TfRecordReader",
         ".tfrecord .tfrecords .tfrec",

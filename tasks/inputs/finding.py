@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from shardmill.storage.dataset.manifest import DATA, MANIFESTS, generation_key, newest_generation
 from shardmill.storage.errors import UsageError
@@ -16,8 +16,9 @@ from shardmill.storage.inputs import InputFile, natural_order, some_of
 from shardmill.storage.records import BOOKKEEPING, digest
 from shardmill.storage.stores import Entry, is_url, open_store
 from shardmill.tasks.formats import FORMATS
+from shardmill.tasks.inputs.archives import check_expansion, find_unpacked, is_unlisted, open_archives
 from shardmill.tasks.inputs.duplicates import LINKS, find_unwanted, is_backup_name, refuse_compressed_twins
-from shardmill.tasks.inputs.recognition import Recogniser, choose_reader, files_of_format
+from shardmill.tasks.inputs.recognition import Recogniser, choose_reader, describe_other, files_of_format
 from shardmill.tasks.inputs.tables import list_table, refuse_table_files, table_reader
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.spec import check_name
@@ -60,7 +61,7 @@ def find_inputs(
     held = list(known)
     if not (reader := readers[inputs[0]]):
         return _find_files(inputs, output, options, held, mode)
-    options = msgspec.structs.replace(options, reader=reader)
+    options = replace(options, reader=reader)
     listed = [file for address in readers for file in list_table(address, options, mode, held)]
     _refuse_collisions(listed)
     return Choice(reader, listed, [])
@@ -87,12 +88,18 @@ def _find_files(
     }
     reasons = find_unwanted(list(found.values()), asked_for, held)
     usable = [file for location, file in found.items() if location not in reasons]
-    formats = Recogniser(usable)
     named = {match.files[0].name for match in matches if match.is_named}
+    members, voters = open_archives(usable, named, options, _members)
+    if members:
+        matches = [_with_members(match, members) for match in matches]
+        found = {file.location: file for match in matches for file in match.files}
+        reasons |= find_unpacked([file for file in found.values() if file.location not in reasons], held)
+        usable = [file for location, file in found.items() if location not in reasons]
+    formats = Recogniser(usable)
     # One file that the user singles out is read as what it is.
     if options.reader in (None, "parquet") and not (len(inputs) == 1 and named):
         refuse_table_files([file for file in usable if formats.of(file) == "parquet"])
-    reader = options.reader or choose_reader(usable, named, formats)
+    reader = options.reader or choose_reader(voters, named, formats)
     chosen: set[str] = set()
     for match in matches:
         files = [file for file in match.files if file.location not in reasons]
@@ -104,16 +111,18 @@ def _find_files(
             continue  # A shell's `*` names such things too.
         if not match.is_named:
             files = files_of_format(files, reader, formats, is_forced=bool(options.reader))
+            files += filter(is_unlisted, match.files)
         if not files:
             is_known = options.reader or any(formats.of(file) == reader for file in usable)
             raise UsageError(
                 f"{match.input} holds no {reader if is_known else 'data'} file, only others such as "
-                f"{match.files[0].name}: check the path, or name the format with --reader"
+                f"{describe_other(match.files)}"
             )
         chosen.update(file.location for file in files)
     files = [_with_inode(file) for location, file in found.items() if location in chosen]
     if not files:
         raise UsageError(f"{some_of(inputs)} holds no {reader} file but links and backups: check the path")
+    check_expansion(files, options)
     refuse_compressed_twins(files, {file.location for file in known})
     if not known:  # A file that joins a dataset is given a name of its own.
         _refuse_collisions(files)
@@ -121,8 +130,29 @@ def _find_files(
     return Choice(reader, files, [*others, *(file for match in matches for file in match.hidden)], reasons)
 
 
+def _members(archive: InputFile) -> list[InputFile]:
+    """List what a zip archive holds as a folder would be listed, in names that begin with the archive's."""
+    entries = replace(archive, member="/").open_folder().walk("", lambda folder: folder != "__MACOSX")
+    visible = (file for file in _gather("", [], list(entries)) if _matches([], file.name.split("/")))
+    members = [
+        replace(
+            file, root=archive.root, name=f"{archive.name}/{file.name}".rstrip("/"), member=f"/{file.name}"
+        )
+        for file in sorted(visible, key=lambda file: natural_order(file.name))
+    ]
+    for member in members:
+        check_name(member.location)
+    return members
+
+
+def _with_members(match: _Match, members: Mapping[str, list[InputFile]]) -> _Match:
+    """Put each opened archive's members in its place. An archive that was named is then like a folder."""
+    files = [each for file in match.files for each in members.get(file.location) or [file]]
+    return match._replace(files=files, is_named=match.is_named and files == match.files)
+
+
 def _with_inode(file: InputFile) -> InputFile:
-    return file if file.marker else msgspec.structs.replace(file, inode=inode_of(file.location))
+    return file if file.marker else replace(file, inode=inode_of(file.location))
 
 
 def has_changed_within(file: InputFile) -> bool:
@@ -130,6 +160,9 @@ def has_changed_within(file: InputFile) -> bool:
     own = file.own
     if own.marker not in _MARKERS:
         return own.has_changed()
+    if own.member:
+        entries = list(own.open_folder().walk()) if not own.has_changed() else []
+        return [each.fingerprint for each in _gather("", [], entries)] != [own.fingerprint]
     return [each.fingerprint for each in _walk(own.location, [], "")] != [own.fingerprint]
 
 
@@ -149,7 +182,7 @@ def _expand(location: str, output: str, reader: str | None) -> _Match:
     files, hidden = [], []
     for file in _walk(root, pattern, output):
         if not file.name:
-            return _Match(location, [msgspec.structs.replace(file, root=place[0], name=place[1])], True)
+            return _Match(location, [replace(file, root=place[0], name=place[1])], True)
         path = file.name.split("/")
         if _matches(pattern, path):
             files.append(file)
@@ -206,8 +239,12 @@ def _gather(root: str, pattern: list[str], entries: list[Entry]) -> list[InputFi
 
 
 def _folder_input(root: str, name: str, marker: Entry, entries: list[Entry]) -> InputFile:
-    inode = "" if is_url(root) else digest(sorted(inode_of(f"{root}/{entry.key}") for entry in entries))
-    return msgspec.structs.replace(InputFile.of_folder(root, name, marker, entries), inode=inode)
+    inode = (
+        ""
+        if is_url(root) or not root
+        else digest(sorted(inode_of(f"{root}/{entry.key}") for entry in entries))
+    )
+    return replace(InputFile.of_folder(root, name, marker, entries), inode=inode)
 
 
 def _matches(pattern: list[str], path: list[str], *, partly: bool = False) -> bool:

@@ -19,7 +19,7 @@ def fetching_ahead(items: Sequence[T], need: Callable[[T], tuple[InputFile, int]
         group = items[start : start + _FILES_AT_ONCE]
         heads: dict[str, dict[str, int]] = {}
         for file, nbytes in filter(None, map(need, group)):
-            is_plain_file = not (file.marker or file.via or file.address)
+            is_plain_file = not (file.marker or file.via or file.address or file.member)
             if is_url(file.root) and is_plain_file and file.size <= _SMALL_BYTES:
                 is_mostly_needed = nbytes >= file.size * 5 // 6
                 heads.setdefault(file.root, {})[file.path or file.name] = file.size if is_mostly_needed else 0

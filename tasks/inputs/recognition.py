@@ -6,10 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from shardmill.storage.errors import UsageError
+from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.tasks.formats import FORMATS, all_formats, format_named
 from shardmill.tasks.readers.format import COMPRESSED_SUFFIX, Format
+from shardmill.tasks.readers.lookalikes import lookalike
 
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
 _PAPERWORK = re.compile(
@@ -19,6 +20,10 @@ _PAPERWORK = re.compile(
     r"|dataset_(infos?|dict)\.json",  # Left by Hugging Face and TensorFlow.
     re.IGNORECASE,
 )
+_ARCHIVE = "zip archive"  # In the place of a reader's name.
+_DOCUMENT = re.compile(
+    rb"\[Content_Types|_rels/|xl/|docProps/|mimetype"
+)  # The first member of an office file.
 _HEAD_BYTES = 512
 _SHORT_NOTE_BYTES = 4 << 10
 _MOST_LOOKS = 16  # At files of one unknown extension. A million annotations need not all be opened.
@@ -64,7 +69,15 @@ class Recogniser:
         self._signed: dict[str, str] | None = None
 
     def of(self, file: InputFile) -> str | None:
-        return _by_name(file, FORMATS) or _by_name(file, all_formats()) or self._by_content(file)
+        found = _by_name(file, FORMATS) or _by_name(file, all_formats()) or self._by_content(file)
+        return None if found == _ARCHIVE else found
+
+    def is_archive(self, file: InputFile) -> bool:
+        """Whether a file is a zip archive, and not a format or a document that is stored as one."""
+        if _by_name(file, FORMATS) or _is_paperwork(file):
+            return False
+        is_zip = _base_name(file.name).endswith(".zip") or self._by_content(file) == _ARCHIVE
+        return is_zip and not _by_name(file, all_formats())
 
     def is_of(self, file: InputFile, reader: str, chosen: Format) -> bool:
         if _by_name(file, {reader: chosen}):
@@ -112,8 +125,11 @@ def _by_name(file: InputFile, formats: Mapping[str, Format]) -> str | None:
 
 def _by_signature(file: InputFile) -> str | None:
     # One that cannot be opened is passed over, or fails by name later.
-    with contextlib.suppress(OSError), file.open() as blob:
+    with contextlib.suppress(OSError, InputError), file.open() as blob:
         head = blob.read(0, min(_HEAD_BYTES, blob.size)) if blob.size else b""
+        if head.startswith(b"PK\x03\x04"):
+            first = head[30 : 30 + int.from_bytes(head[26:28], "little")]  # The name of its first member.
+            return None if _DOCUMENT.match(first) else "numpy" if first.endswith(b".npy") else _ARCHIVE
         for reader, known in all_formats().items():
             if isinstance(known.signature, str):
                 if pkgutil.resolve_name(known.signature)(blob):
@@ -121,3 +137,14 @@ def _by_signature(file: InputFile) -> str | None:
             elif known.signature and re.match(known.signature, head, re.DOTALL):
                 return reader
     return None
+
+
+def describe_other(files: Sequence[InputFile]) -> str:
+    """Name one of some files that no reader takes, and say what it is and what to do if that is known."""
+    from shardmill.tasks.readers.compression import first_bytes  # It loads Arrow.
+
+    for file in [file for file in files if not _is_paperwork(file) and file.size][:_MOST_LOOKS]:
+        with contextlib.suppress(OSError, InputError), file.open() as blob:
+            if found := lookalike(first_bytes(blob, _HEAD_BYTES)):
+                return f"{file.name}, which is {found}"
+    return f"{files[0].name}: check the path, or name the format with --reader"

@@ -16,7 +16,7 @@ from shardmill.storage.columns.encode import from_numpy, shape_rows
 from shardmill.storage.columns.types import BYTES, NULL
 from shardmill.storage.errors import InputError, MissingExtraError
 from shardmill.storage.inputs import InputFile, natural_order
-from shardmill.storage.stores import Store, open_store
+from shardmill.storage.stores import Store
 from shardmill.storage.values import from_values
 from shardmill.tasks.formats.arrays.slabs import SLAB_BYTES, ArrayReader, describe, in_steps, unreadable
 from shardmill.tasks.readers.base import BATCH_BYTES
@@ -74,8 +74,9 @@ class _Chunks(zarr_store.Store):
 class ZarrTree(Tree):
     def __init__(self, file: InputFile, *, reference: bool = False) -> None:
         if not file.marker:
-            raise InputError("it is a file, and a Zarr store is a folder: name that folder, unpacked")
-        self._store = open_store(file.location)
+            file.open().close()  # A damaged archive says so.
+            raise InputError("it is a file, and a Zarr store is a folder or a zip archive: name that")
+        self._store = file.open_folder()
         self._chunks = _Chunks(self._store)
         self._markers = ("zarr.json",) if file.marker == "zarr.json" else (".zarray", ".zgroup")
         self._opened: dict[str, Any] = {}

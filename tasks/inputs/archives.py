@@ -1,0 +1,98 @@
+"""Decide which zip archives among a job's files to open, and which of their members are inputs."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from shardmill.storage.errors import InputError, UsageError
+from shardmill.storage.inputs import InputFile
+from shardmill.storage.stores import open_store
+from shardmill.tasks.inputs.recognition import Recogniser
+from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.readers.settings import Settings, parse_settings
+
+UNPACKED = "they are both in an archive and unpacked beside it"
+
+
+class Archives(NamedTuple):
+    members: dict[str, list[InputFile]]  # By the archive's location.
+    voters: list[InputFile]  # The files and members that have a say in the choice of a reader.
+
+
+def open_archives(
+    files: Sequence[InputFile],
+    named: Collection[str],
+    options: ReadOptions,
+    list_members: Callable[[InputFile], list[InputFile]],
+) -> Archives:
+    """List the members of the archives among `files`. `named` are the names that the user gave outright.
+
+    Archives that are outweighed by the loose data beside them may be code or a saved model. They have no
+    say in the reader, and are opened only if their names end in `.zip`.
+    """
+    formats = Recogniser(files)
+    zips = [file for file in files if formats.is_archive(file)]
+    if not zips or options.revision < 2 or options.reader == "binary":
+        return Archives({}, list(files))
+    are_main = sum(file.size for file in zips) > sum(file.size for file in files if formats.of(file))
+    members: dict[str, list[InputFile]] = {}
+    voters: list[InputFile] = []
+    for archive in zips:
+        has_say = are_main or archive.name in named
+        if has_say or archive.name.lower().endswith(".zip"):
+            try:
+                members[archive.location] = list_members(archive)
+            except InputError:  # Opening this stand-in raises the same error, so the archive fails by name.
+                members[archive.location] = [replace(archive, member="/")]
+            voters += members[archive.location] * has_say
+    return Archives(members, [file for file in files if file.location not in members] + voters)
+
+
+def is_unlisted(file: InputFile) -> bool:
+    """Whether this stands for an archive whose members cannot be listed, and so may be of any format."""
+    return file.member == "/" and not file.marker
+
+
+def find_unpacked(files: Sequence[InputFile], held: Collection[str]) -> dict[str, str]:
+    """The reason to pass over one of each member and its unpacked copy, by location.
+
+    The member goes, unless a dataset has it among the locations that are `held`.
+    """
+    loose = {file.location: file for file in files if not file.member}
+    reasons = {}
+    for member in (file for file in files if file.member and not is_unlisted(file)):
+        folder, stem = member.archive.rpartition("/")[0], member.archive.rpartition(".")[0]
+        for place in (folder, stem):
+            copy = loose.get(f"{place}{member.member}".rstrip("/"))
+            if copy and copy.size == member.size and (member.marker or _stamp_of(copy) == member.stamp):
+                reasons[copy.location if member.location in held else member.location] = UNPACKED
+    return reasons
+
+
+def _stamp_of(file: InputFile) -> str:
+    from shardmill.storage.stores.archives import crc_stamp  # Most jobs need not load zipfile.
+
+    crc = 0
+    with file.open() as blob:
+        for block in blob.blocks():
+            crc = zlib.crc32(block, crc)
+    return crc_stamp(crc)
+
+
+def check_expansion(files: Iterable[InputFile], options: ReadOptions) -> None:
+    """Refuse an archive whose chosen members declare too many bytes. No member is read past its own."""
+    declared = Counter[str]()
+    for file in files:
+        if file.member:
+            declared[file.archive] += file.size
+    given = {name: text for name, text in options.reader_options.items() if name.endswith("expansion")}
+    for location, size in declared.items():
+        folder, _, name = location.rpartition("/")
+        if entry := open_store(folder or "/").stat(name):
+            try:
+                parse_settings(Settings, given, options.reader).check_expansion(size, entry.size, location)
+            except InputError as error:
+                raise UsageError(str(error)) from None
