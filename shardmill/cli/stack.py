@@ -55,7 +55,7 @@ def run_stack(worker_arguments: Sequence[str], port: int, *, as_json: bool) -> i
 
 
 def _address_of(dashboard: subprocess.Popen[bytes]) -> str | None:
-    """None if it could not start. It has then said why, and jobs can run without it."""
+    """Return the dashboard's address, or None if it did not start. Jobs can run without it."""
     assert dashboard.stdout
     return json.loads(dashboard.stdout.readline() or "{}").get("url")
 
@@ -86,7 +86,7 @@ def _watch(processes: dict[str, subprocess.Popen[bytes]], redis_log: Path) -> No
 
 @contextlib.contextmanager
 def _running(command: list[str], url: str, stdout: int | None = None) -> Iterator[subprocess.Popen[bytes]]:
-    """In a session of its own, so that Ctrl-C reaches only us and Redis can be stopped last."""
+    """Run a program in a session of its own, so that Ctrl-C reaches only us and Redis can be stopped last."""
     process = subprocess.Popen(
         command,
         env=os.environ | {"SHARDMILL_REDIS": url},

@@ -13,7 +13,7 @@ from shardmill.storage.columns import arrays
 from shardmill.storage.columns.batches import empty_batch, in_slices
 from shardmill.storage.columns.foreign import adopt
 from shardmill.storage.errors import InputError
-from shardmill.storage.values import from_column, from_records, is_arrow, is_from
+from shardmill.storage.values import from_column, from_records, in_chunks, is_arrow, is_from
 from shardmill.tasks.readers.base import BATCH_BYTES
 
 _MOST_ROWS = 1 << 16
@@ -44,14 +44,17 @@ def _is_transformed(dataset: Any) -> bool:
     return getattr(dataset, "format", {}).get("type") == "custom"
 
 
-def _in_steps(take: Callable[[int], pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Yield batches from `take`, sizing each by the one before, until it gives fewer rows than asked."""
+def _in_steps(take: Callable[[int], Iterable[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
+    """Yield what `take` gives, sizing each request by the one before, until it gives fewer rows than asked."""
     count = 1
     while True:
-        yield (batch := take(count))
-        if len(batch) < count:
+        rows = nbytes = 0
+        for batch in take(count):
+            yield batch
+            rows, nbytes = rows + len(batch), nbytes + batch.nbytes
+        if rows < count:
             return
-        count = max(1, min(count * 64, _MOST_ROWS, count * BATCH_BYTES // max(1, batch.nbytes)))
+        count = max(1, min(count * 64, _MOST_ROWS, count * BATCH_BYTES // max(1, nbytes)))
 
 
 def _arrow(data: Any) -> Iterator[pa.RecordBatch]:
@@ -106,10 +109,10 @@ def _columns(columns: Mapping[Any, Any]) -> Iterator[pa.RecordBatch]:
         )
     start, total = 0, max(lengths.values(), default=0)
 
-    def take(count: int) -> pa.RecordBatch:
+    def take(count: int) -> list[pa.RecordBatch]:
         nonlocal start
         rows, start = slice(start, min(total, start + count)), min(total, start + count)
-        return adopt(pa.RecordBatch.from_struct_array(_column(columns, rows, "")))
+        return [adopt(pa.RecordBatch.from_struct_array(_column(columns, rows, "")))]
 
     return _in_steps(take)
 
@@ -158,7 +161,7 @@ def _rows(data: Any) -> Iterator[pa.RecordBatch]:
         return batches_of(items, batched=True)
     names = [column[0] for column in getattr(data, "description", None) or () if isinstance(column, tuple)]
     rows = (_row(item, names) for item in (items if isinstance(data, Sequence) else map(_snapshot, items)))
-    return _in_steps(lambda count: from_records(list(itertools.islice(rows, count))))
+    return _in_steps(lambda count: map(from_records, in_chunks(list(itertools.islice(rows, count)))))
 
 
 def _row(item: Any, names: Sequence[str]) -> Mapping[Any, Any]:

@@ -29,7 +29,7 @@ def wrap(values: NDArray[Any], arrow: pa.DataType | None = None) -> pa.Array:
 
 
 def unwrap(array: pa.Array, dtype: np.dtype[Any] | type | str) -> NDArray[Any]:
-    """The values of a flat array of fixed width, without a copy but for bools. Nulls hold anything."""
+    """View a flat array of fixed width as NumPy values. Only bools are copied, and nulls hold anything."""
     if not len(array):
         return np.empty(0, dtype)
     if pa.types.is_boolean(array.type):
@@ -76,7 +76,7 @@ def record(fields: dict[str, pa.Array], length: int, absent: Mask | None = None)
 
 
 def fixed_rows(values: pa.Array, shape: tuple[int, ...], tensors: TensorEncoding = "arrow") -> pa.Array:
-    """Flat values as rows of one shape, which has no zero in it."""
+    """Group flat values into rows of one shape, which has no zero in it."""
     if tensors == "arrow" and len(shape) > 1 and is_number(values.type):
         storage = pa.FixedSizeListArray.from_arrays(values, math.prod(shape))
         return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(values.type, shape), storage)

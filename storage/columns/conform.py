@@ -25,7 +25,7 @@ from shardmill.storage.errors import InputError
 
 
 def type_of(array: pa.Array) -> Type:
-    """The Arrow type says most of it; the values add an enum's names and whether arrays are absent."""
+    """Tell a column's type. Its values count too: they give an enum's names, and show absent arrays."""
     arrow = array.type
     kind: Type
     if pa.types.is_dictionary(arrow):
@@ -59,7 +59,7 @@ def schema_of(batch: pa.RecordBatch) -> Schema:
 
 
 def conform_batch(batch: pa.RecordBatch, schema: Schema, tensors: TensorEncoding = "arrow") -> pa.RecordBatch:
-    """The batch with exactly the schema's columns. Those it lacks are null."""
+    """Convert a batch to exactly the schema's columns and types. Columns that it lacks are null."""
     columns = _conform_fields(
         dict(zip(batch.schema.names, batch.columns, strict=True)), len(batch), schema, tensors
     )

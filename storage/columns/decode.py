@@ -30,7 +30,7 @@ _POOLED_BYTES = 64 << 10
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray, kind: Type | None = None) -> Values:
-    """The rows along axis 0.
+    """Convert a column to NumPy, with its rows along axis 0.
 
     Records are dicts of their fields. Ragged rows, text, bytes and enums come as an object array with
     None for a null. Null numbers are masked, and null times are NaT.
@@ -153,7 +153,7 @@ def set_real(values: NDArray[Any], real: NDArray[Any]) -> None:
 
 
 def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Like `np.empty`. Arrow's pool reuses memory that `malloc` would hand back and then fault in again."""
+    """Make an empty array in Arrow's pool, which reuses memory that `malloc` would fault in again."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     return np.ndarray(shape, dtype, pa.allocate_buffer(nbytes) if nbytes > _POOLED_BYTES else None)
 

@@ -181,7 +181,7 @@ def _long_doubles(values: NDArray[Any]) -> pa.Array:
 
 
 def _hexadecimal(value: np.longdouble) -> str:
-    """As C's `strtold` reads it. The bytes themselves mean different things on different processors."""
+    """Spell a long double exactly, for C's `strtold`. Its bytes differ between processors."""
     if not np.isfinite(value):
         return str(value)
     numerator, denominator = abs(value).as_integer_ratio()
@@ -191,7 +191,7 @@ def _hexadecimal(value: np.longdouble) -> str:
 
 
 def _padded_bytes(values: NDArray[Any]) -> pa.Array:
-    """Drop only the trailing NULs, as NumPy does; Arrow's own conversion cuts at the first."""
+    """Convert `S` values, dropping only trailing NULs. Arrow's own conversion cuts at the first NUL."""
     width, sizes = values.dtype.itemsize, np.strings.str_len(values)
     if len(data := values.tobytes().translate(None, b"\0")) == sizes.sum():  # No NUL is within a value.
         return _binary(sizes, data)
@@ -219,7 +219,7 @@ def binaries(values: Sequence[bytes]) -> pa.Array:
 
 
 def texts(values: Sequence[str | bytes]) -> pa.Array:
-    """Text, or bytes if any value is not UTF-8. Escaped surrogates stand for the bytes they replaced."""
+    """Make a column of text, or of bytes if any value is not UTF-8. Escaped surrogates stand for bytes."""
     encoded = [text.encode(errors="surrogateescape") if isinstance(text, str) else text for text in values]
     return as_text(binaries(encoded))
 

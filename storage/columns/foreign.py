@@ -27,6 +27,7 @@ _VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary
 
 
 def adopt(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Convert foreign extension types, views, runs and large dictionaries to the types that we store."""
     if not _needs_work(batch.schema.serialize().to_pybytes()):
         return batch
     columns = map(_adopt, batch.schema, batch.columns)
@@ -36,7 +37,7 @@ def adopt(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 @functools.lru_cache(maxsize=16)
 def _needs_work(schema: bytes) -> bool:
-    """Asked by the schema's bytes, as schemas that differ only in their fields' metadata compare equal."""
+    """Tell whether `adopt` may change a batch. The key is bytes, since schema equality ignores metadata."""
     fields = [inner for field in _unpack(schema) for inner in _fields(field)]
     return any(_is_foreign(field) or arrays.fixed_shape(field.type) for field in fields)
 
@@ -144,14 +145,14 @@ def _lengths(lists: pa.Array) -> arrays.Integers:
 
 
 def _ray_shape(parameters: bytes) -> list[int | None]:
-    """Some versions of Ray pickled the shape. Listing a pickle's operations does not run it."""
+    """Read the shape of Ray's tensor type. Some versions pickled it, so its opcodes are listed, never run."""
     if parameters.startswith(b"\x80"):
         return [size for code, size, _ in pickletools.genops(parameters) if code.name.startswith("BININT")]
     return json.loads(parameters)
 
 
 def _tensors(array: pa.Array, shape: list[int | None], depth: int) -> pa.Array:
-    """Rows from lists nested `depth` deep. The first size is None if it varies."""
+    """Make array rows from lists nested `depth` deep. The first size is None if it varies."""
     if not shape:
         return array.flatten() if not array.null_count else _plain(array)
     absent, values = arrays.missing(array), array

@@ -174,7 +174,7 @@ def array_of(element: Type, shape: tuple[int, ...]) -> Type:
 
 
 def nullable(kind: Type) -> Type:
-    """The type to use when some rows have no value: Parquet readers fail on a null fixed-size list."""
+    """Widen a type so that rows may be null. Parquet readers fail on a null fixed-size list."""
     match kind:
         case Tensor(element, shape):
             return List(element) if len(shape) == 1 else Ragged(element)

@@ -45,12 +45,12 @@ class TypeConflict(InputError):
 
 
 def unify_schemas(schemas: Iterable[Schema], settle: Settle | None = None) -> Schema:
-    """Columns keep the order in which they first appear."""
+    """Find the schema that holds all of these exactly. Columns keep the order in which they first appear."""
     return _records(list(dict.fromkeys(schemas)), settle, "")
 
 
 def unify(types: Iterable[Type], settle: Settle | None = None, column: str = "") -> Type:
-    """`settle` may name a type where none is exact. Otherwise that raises `TypeConflict`."""
+    """Find the type that holds all of these exactly. With none, ask `settle` or raise `TypeConflict`."""
     distinct = list(dict.fromkeys(types))
     if len(distinct) == 1:
         return distinct[0]
@@ -82,7 +82,7 @@ def _records(records: list[Record], settle: Settle | None, prefix: str) -> Recor
 
 
 def _arrays(types: list[Type], settle: Settle | None, column: str) -> Type:
-    """A single value among arrays counts as an array of rank 0."""
+    """Unify types of which some are arrays. A single value counts as an array of rank 0."""
     elements = [kind.element if isinstance(kind, Tensor | List | Ragged) else kind for kind in types]
     try:
         element = unify(elements, settle, column)

@@ -8,7 +8,10 @@ import pyarrow as pa
 
 from shardmill.storage.columns.arrays import Integers, unwrap
 from shardmill.storage.columns.batches import group_small, join
-from shardmill.tasks.readers.base import Rows
+from shardmill.storage.columns.sizes import least_bytes, most_rows
+from shardmill.storage.columns.types import Schema
+from shardmill.storage.dataset.gaps import gaps_within
+from shardmill.tasks.readers.base import Constant, Rows
 
 
 class RunQueue:
@@ -45,6 +48,21 @@ def joined_runs(runs: Iterable[tuple[str, int]]) -> Iterator[tuple[str, int]]:
 def only_gaps(gaps: Integers) -> list[Rows]:
     """Return an empty batch that carries these gaps, or nothing if there are none."""
     return [Rows(pa.RecordBatch.from_arrays([], []), [], gaps)] if len(gaps) else []
+
+
+def cut_to_fit(items: Iterable[Rows | Constant], schema: Schema) -> Iterator[Rows | Constant]:
+    """Cut up each batch that would grow too large when the schema's other columns are filled in."""
+    row_bytes = least_bytes(schema)
+    step = most_rows(row_bytes)
+    for item in items:
+        count = 0 if isinstance(item, Constant) else len(item.batch)
+        if isinstance(item, Constant) or count <= step or count * row_bytes < 2 * item.batch.nbytes:
+            yield item
+            continue
+        runs = RunQueue(item.runs)
+        for start in range(0, count, step):
+            batch = item.batch.slice(start, step)
+            yield Rows(batch, runs.take(len(batch)), gaps_within(item.gaps, start, start + len(batch)))
 
 
 def coalesce(stream: Iterable[Rows], nbytes: int) -> Iterator[Rows]:
