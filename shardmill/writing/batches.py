@@ -45,7 +45,7 @@ def _is_transformed(dataset: Any) -> bool:
 
 
 def _in_steps(take: Callable[[int], Iterable[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
-    """Yield what `take` gives, sizing each request by the one before, until it gives fewer rows than asked."""
+    """Yield what `take` gives, sizing each request by the last, until it gives fewer rows than asked."""
     count = 1
     while True:
         rows = nbytes = 0

@@ -20,7 +20,7 @@ from shardmill.tasks.jobs.query import stored_query
 from shardmill.tasks.planning.cutting import probe_whole
 from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Layout, Reader, Reading, Split
-from shardmill.tasks.readers.batches import RunQueue, joined_runs
+from shardmill.tasks.readers.batches import RunQueue, cut_to_fit, joined_runs
 from shardmill.tasks.readers.stored import StoredRows, StoredSplit, splits_by_file, stored_runs
 
 _SPLIT_BYTES, _COLUMN_SPLIT_BYTES = 64 << 20, 128 << 10
@@ -101,7 +101,7 @@ class _FileComparison(NamedTuple):
         runs = RunQueue(run for stored in self.ranges for run in stored_runs(stored))
         runs.take(min(row, held))
         for split in splits[start:stop]:
-            for item in self.reader.read(file, split, self.reading):
+            for item in cut_to_fit(self.reader.read(file, split, self.reading), self.reading.schema):
                 if isinstance(item, Constant):
                     self._compare_constant(item)
                     continue

@@ -24,6 +24,7 @@ from shardmill.tasks.query.opening import find_query_inputs, open_query
 from shardmill.tasks.query.operands import null_column
 from shardmill.tasks.query.reader import raising_faults_of
 from shardmill.tasks.readers.base import Probed, Reading, Rows
+from shardmill.tasks.readers.batches import cut_to_fit
 
 
 class Stream:
@@ -54,7 +55,8 @@ class Stream:
         schema = self.schema
         for file, split in map(msgspec.structs.astuple, self._splits):
             with raising_faults_of(file, named=True):
-                for item in self._reader.read(file, split, Reading(self._decision, schema)):
+                items = self._reader.read(file, split, Reading(self._decision, schema))
+                for item in cut_to_fit(items, schema):
                     if isinstance(item, Rows) and len(item.batch):
                         schema = self._schema_for(schema_of(item.batch), schema)
                         batch = conform_batch(item.batch, schema)

@@ -18,6 +18,7 @@ from shardmill.tasks.planning.schema import check_columns
 from shardmill.tasks.planning.shards import InputSplit, ShardPlan, ShardSplit
 from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.readers.base import Constant, Reader, Reading, Rows
+from shardmill.tasks.readers.batches import cut_to_fit
 from shardmill.tasks.readers.stored import StoredSplit, read_stored
 
 
@@ -74,7 +75,8 @@ class ShardRows:
 
     def _read_stored(self, stored: StoredSplit) -> Iterator[Rows | Constant]:
         try:
-            for item in read_stored(stored, self.shard_plan.forms[stored.dataset].schema):
+            items = read_stored(stored, self.shard_plan.forms[stored.dataset].schema)
+            for item in cut_to_fit(items, self._given):
                 yield (
                     item
                     if isinstance(item, Constant) or not len(item.batch)
@@ -90,7 +92,8 @@ class ShardRows:
         reader = self._reader
         with blame(split.file, self.failures):
             count = 0
-            for item in reader.read(split.file, split.split, Reading(self.shard_plan.decision, self._given)):
+            items = reader.read(split.file, split.split, Reading(self.shard_plan.decision, self._given))
+            for item in cut_to_fit(items, self._given):
                 if isinstance(item, Constant) or not len(item.batch):
                     yield item
                 else:

@@ -7,6 +7,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from shardmill.storage.columns.conform import conform_batch, schema_of
+from shardmill.storage.columns.sizes import least_bytes, most_rows
 from shardmill.storage.columns.types import (
     NULL,
     SOURCE_COLUMN,
@@ -74,7 +75,9 @@ class _StreamRows(ShardRows):
     def _read_file(self, split: InputSplit) -> Iterator[Rows]:
         stream = self._stream
         while (batch := stream.next) is not None and stream.schema == self.schema and self._room > 0:
-            yield Rows(conform_batch(batch, self.schema), [(split.file.name, len(batch))])
+            step = most_rows(least_bytes(self.schema))
+            for piece in (batch.slice(start, step) for start in range(0, len(batch), step)):
+                yield Rows(conform_batch(piece, self.schema), [(split.file.name, len(piece))])
             self._room -= batch.nbytes
             stream.advance()
 
