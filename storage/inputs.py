@@ -7,6 +7,7 @@ from collections.abc import Collection
 import msgspec
 from msgspec.structs import replace
 
+from shardmill.storage.naming import path_between
 from shardmill.storage.records import digest
 from shardmill.storage.stores import Blob, Entry, Store, open_store
 
@@ -70,7 +71,7 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def under(self, root: str) -> "InputFile":
         """The same file, named from another folder above it."""
-        between = f"{self.root.rstrip('/')}/"[len(root) :].lstrip("/")
+        between = path_between(root, self.root)
         return replace(self, root=root, name=between + self.name, path=self.path and between + self.path)
 
     def named(self, name: str) -> "InputFile":

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,6 +17,7 @@ from shardmill.storage.columns.types import SOURCE_COLUMN, SOURCE_FIELD, Enum, R
 from shardmill.storage.columns.unify import unify_schemas
 from shardmill.storage.dataset.manifest import Part
 from shardmill.storage.dataset.parts import read_sources
+from shardmill.storage.naming import common_root, marks, path_between
 from shardmill.storage.stores import is_url
 
 Rows: TypeAlias = range | Integers  # Row numbers. A range has a step of 1.
@@ -132,15 +132,16 @@ class Table:
 
     @functools.cached_property
     def sources(self) -> Sources:
-        prefixes = _prefixes(self.snapshots)
+        names = _source_names(self.snapshots)
         origins = {}
         codes: dict[str, int] = {}
         runs = [(np.empty(0, np.int64), np.empty(0, np.int64))]  # Codes, and the number of rows of each.
         for snapshot in self.snapshots:
-            prefix, own = prefixes.get(snapshot.location, ""), {}
+            own = {}
             for source in snapshot.catalog.sources:
-                origins[prefix + source] = snapshot, source
-                own[source] = codes.setdefault(prefix + source, len(codes))
+                name = names[snapshot.location, source]
+                origins[name] = snapshot, source
+                own[source] = codes.setdefault(name, len(codes))
             runs.append(_source_runs(snapshot, own))
         run_codes, sizes = map(np.concatenate, zip(*runs, strict=True))
         return Sources(origins, object_array(codes), offsets_of(sizes), run_codes)
@@ -185,13 +186,19 @@ def _source_runs(snapshot: Snapshot, codes: dict[str, int]) -> tuple[Integers, I
     return every[starts], np.add.reduceat(np.concatenate(sizes), starts)
 
 
-def _prefixes(snapshots: list[Snapshot]) -> dict[str, str]:
-    """If datasets share a source name, what to put before the names of each to tell them apart."""
-    held: dict[str, set[str]] = {}
-    if len(snapshots) > 1:
-        for snapshot in snapshots:
-            held.setdefault(snapshot.location, set()).update(snapshot.catalog.sources)
-    if sum(map(len, held.values())) == len(set().union(*held.values())):
-        return {}
-    folders = {location: f"{os.path.basename(location)}/" for location in held}
-    return folders if len(set(folders.values())) == len(held) else {place: f"{place}/" for place in held}
+def _source_names(snapshots: list[Snapshot]) -> dict[tuple[str, str], str]:
+    """Name each source, given by its dataset's location and its name there, so that no two share a name."""
+    held = dict.fromkeys((each.location, source) for each in snapshots for source in each.catalog.sources)
+    if len({source for _, source in held}) == len(held):
+        return {key: key[1] for key in held}
+    numbers = {
+        location: n for n, location in enumerate(dict.fromkeys(each.location for each in snapshots), 1)
+    }
+    root, named = common_root(list(numbers)), {}
+    for location, source in held:
+        name = path_between(root, location) + source
+        named[next(name + mark for mark in marks(numbers[location]) if name + mark not in named)] = (
+            location,
+            source,
+        )
+    return {key: name for name, key in named.items()}

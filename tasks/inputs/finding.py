@@ -13,6 +13,7 @@ from shardmill.storage.dataset.manifest import DATA, MANIFESTS, generation_key, 
 from shardmill.storage.errors import UsageError
 from shardmill.storage.evidence import inode_of
 from shardmill.storage.inputs import InputFile, natural_order, some_of
+from shardmill.storage.naming import common_root
 from shardmill.storage.records import BOOKKEEPING, digest
 from shardmill.storage.stores import Entry, is_url, open_store
 from shardmill.tasks.formats import FORMATS
@@ -277,15 +278,6 @@ class _Namer:
         above = (root for root in self._roots if location.startswith(f"{root.rstrip('/')}/"))
         root = self._known.get(location) or next(above, None) or (self._named_root if is_named else None)
         return file.under(root) if root else file
-
-
-def common_root(folders: Sequence[str]) -> str | None:
-    """The deepest folder that holds all of these, if they are on one file system or in one bucket."""
-    levels = zip(*(folder.split("/") for folder in folders), strict=False)
-    shared = "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
-    if any(map(is_url, folders)):
-        return shared if is_url(shared) else None
-    return shared or "/"
 
 
 def _refuse_collisions(files: Iterable[InputFile]) -> None:

@@ -1,13 +1,13 @@
 """Work out how a run's inputs differ from those of the dataset that it extends."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardmill.storage import records
 from shardmill.storage.errors import ShardmillError
 from shardmill.storage.inputs import InputFile
+from shardmill.storage.naming import longer_names
 from shardmill.storage.stores import open_store
 from shardmill.tasks.planning.dependencies import Absorbed, absorbed_by, real_place
 from shardmill.tasks.planning.identity import Match, Place, match_files, place_of, updated_record
@@ -108,16 +108,8 @@ def named_apart(files: Sequence[InputFile]) -> list[InputFile]:
 
 
 def _take_name(file: InputFile, taken: set[str]) -> InputFile:
-    taken.add(name := next(name for name in _names_for(file) if name not in taken))
+    taken.add(name := next(name for name in longer_names(file.root, file.name) if name not in taken))
     return file.named(name)
-
-
-def _names_for(file: InputFile) -> Iterator[str]:
-    """A file's own name, then that with ever more of the folders above it, and then with a number."""
-    yield (name := file.name)
-    for folder in reversed(file.root.rpartition("://")[2].strip("/").split("/")):
-        yield (name := f"{folder}/{name}")
-    yield from (f"{number}/{file.name}" for number in itertools.count(2))
 
 
 def _sightings_key(dataset: StoredDataset) -> str:

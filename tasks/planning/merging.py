@@ -9,9 +9,9 @@ import msgspec
 from shardmill.storage.dataset.manifest import Manifest, Span, load_manifest
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import some_of
+from shardmill.storage.naming import common_root
 from shardmill.storage.records import digest
 from shardmill.storage.stores import open_store
-from shardmill.tasks.inputs.finding import common_root
 from shardmill.tasks.jobs.query import (
     Scan,
 )

@@ -12,18 +12,20 @@ from typing import NamedTuple
 import msgspec
 
 from shardmill.storage import records
+from shardmill.storage.columns.sizes import least_bytes
 from shardmill.storage.columns.types import Record
 from shardmill.storage.dataset.manifest import Origin, Part
 from shardmill.storage.dataset.receipts import Receipt
 from shardmill.storage.errors import TransientError
 from shardmill.storage.inputs import Failure, some_of
+from shardmill.storage.stores import is_url
 from shardmill.tasks.jobs.query import Scan, reader_name, stored_query
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import PlanSummary, Role, Unit
 from shardmill.tasks.planning import kept_rows
 from shardmill.tasks.planning.cutting import Cuts, cut_inputs
 from shardmill.tasks.planning.dependencies import missing_columns, settle_inputs, unwritten_note
-from shardmill.tasks.planning.limits import check_free_space, check_shard_count
+from shardmill.tasks.planning.limits import check_expansion, check_free_space, check_shard_count
 from shardmill.tasks.planning.listing import Listing
 from shardmill.tasks.planning.schema import FilesBySchema, agree
 from shardmill.tasks.planning.shards import (
@@ -40,6 +42,7 @@ from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.readers.base import Layout, Probed
 from shardmill.tasks.readers.stored import StoredForm, select
 
+_SOURCE_BYTES = 4  # Of one row's index in `_source`.
 _USUAL_WORKERS = 8
 
 
@@ -88,7 +91,7 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
     failed = job.failures()
     probed = [file for file in probed if file.file.name not in failed]
     receipts = _load_receipts(job)
-    _check_limits(job, listing, probed, size, receipts)
+    _check_size(job, listing, _declared_bytes(listing, probed), receipts, size)
     if reader and probed:
         layout = reader.arrange(probed, layout)
         origin = Origin(_plain(listing.query), _plain(layout))
@@ -113,6 +116,9 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
         job.record_failures("plan", conflicts)
         cuts = cuts.without({failure.file for failure in conflicts})
 
+    # Even a row of no width takes room for its source, and for the columns that other files have.
+    rows = sum(each.split.rows or 0 for splits in cuts.splits.values() for each in splits)
+    _check_size(job, listing, int(rows * (least_bytes(schema) + _SOURCE_BYTES)), receipts)
     failures = job.failures()
     # A stale listing of a shared disk may hide a failure, and its file must not pass for converted.
     if unexplained := {file.name for file in listing.fresh} - cuts.splits.keys() - failures.keys():
@@ -156,17 +162,23 @@ def _shard_size(job: RunState, listing: Listing, probed: list[Probed]) -> int:
     return size if not total or records.save(job.store, key, size) else records.load(job.store, key, int)
 
 
-def _check_limits(
-    job: RunState, listing: Listing, probed: list[Probed], size: int, receipts: list[Receipt]
-) -> None:
-    nbytes = sum(probe.nbytes for file in probed for probe in file.probes)
+def _declared_bytes(listing: Listing, probed: list[Probed]) -> int:
     if listing.repacks:
-        nbytes = sum(dataset.manifest.nbytes for dataset in listing.carried)
+        return sum(dataset.manifest.nbytes for dataset in listing.carried)
+    return sum(probe.nbytes for file in probed for probe in file.probes)
+
+
+def _check_size(job: RunState, listing: Listing, nbytes: int, receipts: list[Receipt], size: int = 0) -> None:
+    """Refuse a job that would write about `nbytes`, in shards of `size`, if that is past a limit."""
+    writes = job.spec.action != "inspect"
     # Compression, or a step that filters, leaves the output's size unknown.
     is_known = listing.encoding.compression == "none" and isinstance(listing.query, Scan)
-    if job.spec.action != "inspect" and is_known:
+    if writes and is_known:
         check_free_space(job.spec.output, nbytes - sum(receipt.part.file.nbytes for receipt in receipts))
-    check_shard_count(nbytes, size)
+    if size:
+        check_shard_count(nbytes, size)
+    if writes and listing.fresh and (not is_known or is_url(job.spec.output)):
+        check_expansion(listing.query, listing.fresh, nbytes)
 
 
 def _load_receipts(job: RunState) -> list[Receipt]:

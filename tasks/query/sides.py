@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from shardmill.storage.columns.types import Record, Schema, Type
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, SideInput, some_of
+from shardmill.storage.naming import common_root, marks
 from shardmill.tasks.formats.dataset import load_dataset
-from shardmill.tasks.inputs.finding import Choice, common_root
+from shardmill.tasks.inputs.finding import Choice
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import Query, with_reader
 from shardmill.tasks.readers.base import Constant, Layout, Probe, Probed, Reader, Reading, Rows
@@ -28,9 +29,8 @@ def combined_choice(name: str, choices: Sequence[Choice], *, keeps_names: bool) 
     for number, (reader, found, *_) in enumerate(choices):
         for own in found:
             file = replace(own.under(root) if root else own, via=SideInput(number, reader, own, len(found)))
-            mark = f"#{number + 1}"
-            while not taken.isdisjoint(_names(file)):
-                file = replace(file, name=file.name + mark)
+            marked = (replace(file, name=file.name + mark) for mark in marks(number + 1))
+            file = next(each for each in marked if taken.isdisjoint(_names(each)))
             files.append(file)
             taken.update(_names(file))
     listed = {file.location for choice in choices for file in choice.files}
