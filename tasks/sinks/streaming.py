@@ -88,6 +88,7 @@ def write_batches(spec: JobSpec, batches: Iterator[pa.RecordBatch]) -> None:
     if isinstance(listing, Outcome):
         return
     job = RunState(spec, CommitGoal(listing.generation, listing.change))
+    job.store.check_write_new()
     sink, written = open_sink(job), list[Part]()
     try:
         job.store.write(job.own("writing"), b"")  # Or another writer that gives up would clear the staging.
