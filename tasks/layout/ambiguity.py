@@ -98,15 +98,17 @@ def _shares_last_axis(form: CountedForm, main: str, name: str) -> bool:
     if beside:
         return False
     if len(ours) > 1 and ours[0] > 1:  # Features by samples beside targets by samples.
-        return ours[-1] > max(theirs[:-1]) or _is_named_label(form, name)
-    return _is_named_label(form, name)
+        return ours[-1] > max(theirs[:-1]) or _is_named_label(form, main, name)
+    return _is_named_label(form, main, name)
 
 
-def _is_named_label(form: CountedForm, name: str) -> bool:
-    """Whether an array is named as labels are. A series of floats named `y` is more likely a coordinate."""
+def _is_named_label(form: CountedForm, main: str, name: str) -> bool:
+    """Whether an array is named as labels are. Floats named `y` are a coordinate, except beside `X`."""
     found, member = words(name), form.arrays[name]
     is_coordinate = len(member.slots or ()) == 1 and str(member.element).startswith("float")
-    return not _LABELS.isdisjoint(found) or (found[-1:] == ["y"] and not is_coordinate)
+    return not _LABELS.isdisjoint(found) or (
+        found[-1:] == ["y"] and (words(main)[-1:] == ["x"] or not is_coordinate)
+    )
 
 
 def _is_off_by_one(form: CountedForm, main: str, name: str) -> bool:

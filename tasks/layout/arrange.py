@@ -134,7 +134,7 @@ class Arranger:
     def _along_rows(self, grouping: Grouping, columns: Collection[str] | None = None) -> Grouping:
         """Move the row axis to the front of these columns, or by default of all that might be columns."""
         axis = self._options.axis
-        if axis is None:
+        if axis is None and not any(axes.declares_axis(form.members) for form in grouping.items):
             return grouping
         surveys = [axes.move_axes(survey, axis, columns, self._selection) for survey in grouping.surveys]
         return self._counted(grouping.pattern, surveys)._replace(are_siblings=grouping.are_siblings)

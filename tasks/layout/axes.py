@@ -14,7 +14,7 @@ from shardmill.storage.columns.encode import shape_rows
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import some_of
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.layout.blocks import Block, Contents, pack, unpack
+from shardmill.tasks.layout.blocks import Block, Contents, Member, decode_form, pack, unpack
 from shardmill.tasks.layout.forms import CountedForm
 from shardmill.tasks.layout.selection import Selection
 from shardmill.tasks.layout.survey import Survey
@@ -31,7 +31,7 @@ _BAND_STEPS, _BAND_BYTES = 32, 64 << 20
 def row_axis(axis: Axis, rank: int, marks: Marks) -> int | None:
     """Return the index of an array's row axis, or None if the array has no such axis."""
     if axis is None:
-        return 0
+        return marks.row_axis
     if isinstance(axis, str):
         return marks.axes.index(axis) if axis in marks.axes[:rank] else None
     return axis % rank if -rank <= axis < rank else None
@@ -57,13 +57,17 @@ def move_axes(survey: Survey, axis: Axis, columns: Collection[str] | None, selec
     """Put the row axis first in these columns of every item, or with None, in all that might be columns."""
 
     def moved(block: Block) -> Block:
-        if axis is None:
+        if axis is None and not any(declares_axis(decode_form(form)) for form in block.forms):
             return block
         return pack([_moved_item(item, axis, columns) for item in unpack(block)], selection)
 
     if survey.pattern:
         return replace(survey, blocks=[moved(block) for block in survey.blocks])
     return replace(survey, outside=moved(survey.outside))
+
+
+def declares_axis(members: Sequence[Member]) -> bool:
+    return any(member.marks.row_axis for member in members)
 
 
 def _moved_item(item: Contents, axis: Axis, columns: Collection[str] | None) -> Contents:
@@ -111,7 +115,7 @@ def _moved(variable: Variable, axis: int) -> Variable:
         shape=_to_front(shape, axis), stored=stored, decoder=variable.decoder or Decoder()
     )
     names = names and _to_front(names + ("",) * (len(shape) - len(names)), axis)
-    return variable.marked(axes=names)
+    return variable.marked(axes=names, row_axis=0)
 
 
 def _refused(variable: Variable, problem: str) -> Variable:

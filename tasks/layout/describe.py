@@ -11,6 +11,7 @@ from shardmill.tasks.layout.blocks import Member
 from shardmill.tasks.layout.decision import Decision, RoleKind
 from shardmill.tasks.layout.forms import CountedForm
 from shardmill.tasks.layout.patterns import NUMBER, groups_holding, template
+from shardmill.tasks.layout.siblings import ROW_SHARE, SHORT_AXIS
 from shardmill.tasks.layout.variables import common_type
 from shardmill.tasks.readers.base import Role
 
@@ -53,7 +54,7 @@ def other_readings(decision: Decision, forms: Sequence[CountedForm], options: Re
             f"Several groups hold {main.rpartition('/')[2]!r}: --groups {shlex.quote(str(pattern))} "
             "stacks their rows, and with --rows whole each is one row."
         )
-    if decision.whole and decision.items and not decision.items.but and _could_be_cut(forms):
+    if decision.whole and decision.items and not decision.items.but and all(map(_has_steps, forms)):
         found.append(
             f"--groups {shlex.quote(str(decision.items))} gives a row for each slice of {main!r} instead."
         )
@@ -62,12 +63,31 @@ def other_readings(decision: Decision, forms: Sequence[CountedForm], options: Re
             f"The length of {some_of(names)} is taken to agree with the rows by chance: "
             "if it does not, use --rows slices."
         )
+    if options.axis is None and decision.columns == {main} and (name := _along_last_axis(forms, main)):
+        found.append(f"{name!r} is as long as the last axis of {main!r}: --axis -1 cuts both along it.")
     return found
 
 
-def _could_be_cut(forms: Sequence[CountedForm]) -> bool:
-    mains = [form.datasets[form.main] for form in forms if form.main]
-    return all(main.slots and main.marks.use != "whole" for main in mains)
+def _along_last_axis(forms: Sequence[CountedForm], main: str) -> str | None:
+    """Name a 1-D array that may label samples along the last axis of `main`, whose first is of one length."""
+    first, lengths = forms[0], {size for form in forms if main in form.arrays for size in form.lengths(main)}
+    member = first.arrays[main]
+    if len(lengths) > 1 or member.marks.axis or member.marks.use or first.shape(main)[-1] <= SHORT_AXIS:
+        return None
+    series = (name for name, each in first.arrays.items() if each.slots == (member.slots or ())[1:][-1:])
+    return next(series, None)
+
+
+def _has_steps(form: CountedForm) -> bool:
+    """Whether an item looks like a table or a batch: arrays of one length, or a bare one of many axes."""
+    main = form.arrays.get(form.main or "")
+    if not main or main.marks.use in ("whole", "image"):
+        return False
+    as_long = [name for name in form.arrays if form.slot(name) == form.slot(main.name)]
+    is_table = (
+        len(as_long) > 1 and sum(form.nbytes[name] for name in as_long) >= ROW_SHARE * form.data_bytes()
+    )
+    return is_table or (not main.path and len(main.slots or ()) > 2)
 
 
 def _as_long_by_chance(decision: Decision, forms: Sequence[CountedForm], main: str) -> list[str]:

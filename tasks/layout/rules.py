@@ -58,7 +58,7 @@ def _should_cut(lengths: Lengths, options: ReadOptions) -> bool:
     main = next(iter(lengths.leads.values()))
     led = [form for form, lead in lengths.leads.items() if lead == main]
     marks = led[0].arrays[main].marks
-    if marks.use == "whole":
+    if marks.use in ("whole", "image"):
         return False
     is_cut = marks.use == "rows" or _column_share(lengths) >= (_DECLARED_SHARE if marks.axis else ROW_SHARE)
     if not led[0].is_empty_along(main):
@@ -73,7 +73,7 @@ def _should_cut(lengths: Lengths, options: ReadOptions) -> bool:
 def declares_rows(forms: Sequence[CountedForm]) -> bool:
     """Whether a convention says of every form's main dataset that its first axis is rows."""
     mains = [form.datasets[form.main] for form in forms if form.main]
-    return bool(mains) and all(main.marks.use == "rows" for main in mains)
+    return bool(mains) and all(main.marks.use in ("rows", "bucket") for main in mains)
 
 
 def as_slices(forms: Sequence[CountedForm], decision: Decision, columns: frozenset[str]) -> Decision:
@@ -191,7 +191,7 @@ def _runs_along(form: CountedForm, name: str, lead: str) -> bool:
     ours, theirs = form.datasets[name].marks, form.datasets[lead].marks
     if len({ours.axis, theirs.axis} - {""}) > 1:
         return False
-    if ours.use == "whole" != theirs.use:
+    if ours.use in ("whole", "image") and theirs.use not in ("whole", "image"):
         return False
     return form.slot(name) == form.slot(lead)
 

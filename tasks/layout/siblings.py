@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shardmill.storage.columns.types import Record, Type
-from shardmill.tasks.layout.patterns import Pattern, has_number, segment_for, template
+from shardmill.tasks.layout.patterns import Pattern, generalise, has_number, literal, segment_for, template
 from shardmill.tasks.layout.variables import Variable, common_type, is_text
 
 ROW_SHARE = 0.9  # The share of the bytes that rows must hold.
@@ -58,6 +58,9 @@ def find_items(datasets: Sequence[Variable], wide_depth: int = 0) -> Finding:
     `wide_depth` is set when only a section of a very wide group is at hand. The members at that depth are
     then too many to be anything but items.
     """
+    if buckets := [each.path.split("/") for each in datasets if each.marks.use == "bucket"]:
+        patterns = {Pattern((*literal(path[:-1]), template(path[-1]))) for path in buckets}
+        return Finding(generalise([each for each in patterns if len(each.segments) == len(buckets[0])]))
     if (
         not wide_depth
         and len(datasets) < MANY_SIBLINGS

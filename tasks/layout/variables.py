@@ -23,7 +23,9 @@ ANY_MEANING = "anything"
 Use = Literal[
     "",
     "rows",  # Its first axis is the rows of a table or a series.
+    "bucket",  # It is one of several numbered arrays whose rows are stacked.
     "whole",  # It makes sense only in one piece, like a map.
+    "image",  # It is a picture or a map, and may be an item by itself.
     "coordinate",  # It labels an axis of other variables.
     "aside",  # It does not run along the rows, whatever its length.
     "bookkeeping",  # It is the format's own, and holds no data.
@@ -40,6 +42,7 @@ class Marks(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, ca
     axes: tuple[str, ...] = ()  # Their names, as far as they are known.
     label: str = ""  # Its name within its table, which ends its path.
     meaning: str = ""  # Values with different meanings never share a column.
+    row_axis: int = 0  # The axis that rows run along, unless `--axis` says otherwise.
 
     @property
     def axis(self) -> str:

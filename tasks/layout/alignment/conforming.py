@@ -13,6 +13,7 @@ from shardmill.tasks.layout.alignment.decoders import Aligned, MissingWord, Rest
 from shardmill.tasks.layout.alignment.units import same_units
 from shardmill.tasks.layout.blocks import Block, Contents, decode_form, pack, unpack
 from shardmill.tasks.layout.conventions.inventory import is_integer, is_readable, number_dtype
+from shardmill.tasks.layout.conventions.ragged import RaggedRows
 from shardmill.tasks.layout.conventions.wrappers import Recoded
 from shardmill.tasks.layout.decision import Decision
 from shardmill.tasks.layout.declarations import (
@@ -93,6 +94,8 @@ class Conformer:
             return variable.but(element=NULL, decoder=MissingWord())
         if not (declared := self._declared.get(variable.name)):
             return variable
+        if isinstance(variable.decoder, RaggedRows):
+            return variable.decoder.with_flat(variable, lambda flat: self._conform(flat, item))
         if variable.name in self._clocks and number_dtype(variable.element) is not None:
             variable = _recounted(variable, declared, *self._clocks[variable.name])
         elif variable.name in self._nulled and is_integer(variable.element):

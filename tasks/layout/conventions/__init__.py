@@ -1,9 +1,11 @@
 """Formats built on HDF5, each of which says what some of a file's arrays mean."""
 
 import importlib
+import string
 
+from shardmill.storage.columns.types import Record
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.layout.conventions.inventory import Inventory
+from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer
 from shardmill.tasks.layout.declarations import Declarations
 from shardmill.tasks.layout.variables import Decoder, Variable
 from shardmill.tasks.readers.tree import Tree
@@ -41,13 +43,27 @@ CHANNEL_LISTS = {
         for word in ("names", "labels")
     ),
 }
+_INTEGERS = "/integers"  # The sign of any dataset that may be a series of integers. No name has a slash.
 _LATER_SIGNS = {
     "odim": {"gain", "quantity"},
     "missing": {"_FillValue", "missing_value", "_NCProperties", *_DIMENSIONS},
     "units": {"units", "Units", "unit", "Unit"},
     "coordinates": _DIMENSIONS,
+    "loom": {"matrix"},
     "features": {"encoding-type", "obs", "barcodes", "nnz", "Gene", "Accession", "ensembl_id", "var_names"},
     "channels": CHANNEL_LISTS,
+    "nwb": {"colnames"},
+    "cf_ragged": {"sample_dimension"},
+    "buckets": {"bucket", "bucket_"},
+    "images": {
+        "DIMENSION_LABELS",
+        "DimensionNames",
+        "StructMetadata.",
+        "grid_mapping",
+        "interpretation",
+        *_DIMENSIONS,
+    },
+    "indexes": {_INTEGERS, "properties"},
 }
 
 
@@ -56,13 +72,24 @@ def apply(
 ) -> tuple[list[Variable], Declarations | None]:
     """Apply every convention whose signs a file shows. Return its variables, and what it declares of them."""
     names = {each.attribute or each.path.rpartition("/")[2] for each in variables}
-    known = _SIGNS | _LATER_SIGNS if options.revision > 1 else _SIGNS
+    known = _SIGNS
+    if options.revision > 1:
+        known = _SIGNS | _LATER_SIGNS
+        names |= {name.rstrip(string.digits) for name in names}
+        if any(_may_hold_integers(each) for each in variables if each.attribute is None):
+            names.add(_INTEGERS)
     if options.raw or not (found := [module for module, signs in known.items() if names & signs]):
         return variables, None
     inventory = Inventory(tree, variables, options.revision)
     for module in found:
         importlib.import_module(f"{__name__}.{module}").apply(inventory)
     return inventory.variables(), inventory.declarations
+
+
+def _may_hold_integers(dataset: Variable) -> bool:
+    return len(dataset.shape or ()) == 1 and (
+        is_integer(dataset.element) or isinstance(dataset.element, Record)
+    )
 
 
 def may_divide(tree: Tree, group: str) -> bool:

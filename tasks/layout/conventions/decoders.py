@@ -9,14 +9,17 @@ from shardmill.tasks.layout.conventions.columns import Column
 from shardmill.tasks.layout.conventions.matlab_arrays import Cells, Matrix, Text
 from shardmill.tasks.layout.conventions.pandas_values import Periods, PickledColumn
 from shardmill.tasks.layout.conventions.pytables import Atoms, Strings
+from shardmill.tasks.layout.conventions.ragged import RaggedRows, RowStarts
 from shardmill.tasks.layout.conventions.sparse import SparseRows
 from shardmill.tasks.layout.conventions.wrappers import Padded, Recoded, Transcoded
+from shardmill.tasks.layout.episodes import Boundaries
 from shardmill.tasks.layout.variables import Decoder
 
 load = msgspec.msgpack.Decoder(
     Decoder
     | Aligned
     | Atoms
+    | Boundaries
     | Cells
     | Characters
     | Column
@@ -27,7 +30,9 @@ load = msgspec.msgpack.Decoder(
     | Periods
     | PickledColumn
     | Recoded
+    | RaggedRows
     | Reinterpreted
+    | RowStarts
     | Restated
     | SparseRows
     | Strings

@@ -150,3 +150,25 @@ def test_convert_takes_the_axis_and_prints_the_other_likely_reading(tmp_path):
     said = cli("convert", path, "-o", tmp_path / "rows", "--axis", "-1").stderr
     assert "along axis -1 of cat/x" in said
     assert "Several groups hold 'x': --groups '*'" in said
+
+
+def test_a_loom_row_is_a_cell_unless_the_user_says_otherwise(tmp_path, out):
+    counts, path = ramp(6, 6), tmp_path / "a.loom"
+    with h5py.File(path, "w") as file:
+        file["matrix"], file["layers/spliced"] = counts, counts + 1
+        file["row_attrs/Gene"], file["col_attrs/umap"] = list("abcdef"), ramp(6, 2)
+    ds = convert(path, out)
+    assert_array_equal(ds["layers/spliced"], counts.T + 1)
+    assert_array_equal(ds["col_attrs/umap"], ramp(6, 2))
+    assert list(ds.constants("a.loom")) == ["row_attrs/Gene"]
+    genes = convert(path, tmp_path / "genes", axis="gene")
+    assert_array_equal(genes["matrix"], counts)
+    assert genes.columns == ["layers/spliced", "matrix", "row_attrs/Gene", "_source"]
+    assert_array_equal(convert(path, tmp_path / "whole", rows="whole")[0]["matrix"], counts)
+
+
+def test_loom_genes_in_another_order_are_aligned(tmp_path, out):
+    for name, genes in {"a": [1, 2, 3], "b": [3, 1, 2]}.items():
+        data = {"matrix": np.repeat(genes, 5).reshape(3, 5), "col_attrs/n": ramp(5)}
+        write_h5(tmp_path / f"in/{name}.loom", {**data, "row_attrs/Gene": [f"g{n}" for n in genes]})
+    assert convert(tmp_path / "in", out)["matrix"].tolist() == [[1, 2, 3]] * 10

@@ -49,3 +49,16 @@ def test_the_rows_are_those_that_the_owner_would_want(corpus, name, rows, column
     plan = inspect(corpus / "hdf5" / name)
     assert plan.rows == rows
     assert column in [role.name for role in plan.roles if role.role == "column"]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("loompy__test.loom", 200),
+        ("pynapple__A8604.nwb", 3),
+        ("scikit-hep__events.hdf5", 100),
+        ("wradlib__rain_map.hdf", 1),
+    ],
+)
+def test_cells_units_events_and_maps_are_rows(corpus, out, name, rows):
+    assert len(convert(corpus / "science" / name, out)) == rows

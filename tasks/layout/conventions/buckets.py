@@ -1,0 +1,15 @@
+"""Buckets of like samples, as SeisBench packs its traces: `bucket0`, `bucket1`… are stacked."""
+
+import re
+
+from shardmill.tasks.layout.conventions.inventory import Inventory
+
+NAME = "buckets"
+
+_BUCKET = re.compile(r"bucket_?\d+")
+
+
+def apply(inventory: Inventory) -> None:
+    for dataset in inventory.unclaimed(inventory.datasets.values()):
+        if len(dataset.shape or ()) > 1 and _BUCKET.fullmatch(dataset.path.rpartition("/")[2]):
+            inventory.remark(dataset, convention=NAME, use="bucket")

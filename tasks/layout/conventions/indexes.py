@@ -1,0 +1,191 @@
+"""Offsets, ends and counts that no format declares: suggested by their names, and proved by their values.
+
+An index of episodes makes each episode a source. Any other makes ragged columns of the arrays it indexes.
+"""
+
+import contextlib
+
+import numpy as np
+
+from shardmill.storage.errors import InputError
+from shardmill.tasks.layout import episodes
+from shardmill.tasks.layout.conventions.index_names import Candidate, candidates, nouns
+from shardmill.tasks.layout.conventions.inventory import Inventory
+from shardmill.tasks.layout.conventions.ragged import Index, RowStarts, install, integers, ragged
+from shardmill.tasks.layout.patterns import has_number
+from shardmill.tasks.layout.variables import ANY_MEANING, Variable
+
+NAME = "ragged array"
+
+_EPISODES = nouns("episode ep traj trajectory demo rollout")
+_ROWS = nouns(
+    "cell doc document entry event example graph item jet molecule profile read sample seq sequence"
+)
+_SECTIONS = nouns("batch bin chunk class classes file fold shard split")  # These hold rows, and are none.
+# These bound the search. With more variables in the group above, only an index's own group is searched, and
+# a group with more pairs of a candidate and a dataset is a wide table, which is not searched at all.
+_MOST_NEARBY, _MOST_PAIRS = 1024, 1_000_000
+_LARGEST_ROW_BYTES = 256 << 20  # An index of larger pieces marks sections of a table, whatever its name.
+
+
+def apply(inventory: Inventory) -> None:
+    groups: dict[str, list[Candidate]] = {}
+    for dataset in inventory.datasets.values():
+        for candidate in candidates(inventory, dataset):
+            groups.setdefault(_parent(dataset.path), []).append(candidate)
+    for group, found in groups.items():
+        if len(found) * len(inventory.datasets_under(group)) > _MOST_PAIRS:
+            continue
+        search = _Search(inventory, group, found)
+        # Counts go first, as the offsets beside them only say where each row starts.
+        for candidate in sorted(found, key=lambda each: each.holds not in ("counts", "lengths")):
+            with contextlib.suppress(InputError):  # Reading will report it, unless the dataset is excluded.
+                search.try_index(candidate)
+
+
+def _parent(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _length(variable: Variable) -> int:
+    return (variable.shape or (0,))[0]
+
+
+def _is_named(array: Variable, candidate: Candidate) -> bool:
+    """Whether an array's path, from the candidate's own group on, has the candidate's subject."""
+    own = array.path.removeprefix(f"{_parent(candidate.dataset.path)}/")
+    return not candidate.subject.isdisjoint(nouns(own))
+
+
+def _is_of_episodes(candidate: Candidate) -> bool:
+    is_dataset = candidate.series is candidate.dataset
+    return is_dataset and candidate.holds != "positions" and not candidate.subject.isdisjoint(_EPISODES)
+
+
+def _needs_name(candidate: Candidate) -> bool:
+    """Whether its name says too little, unless it also names the array that it indexes."""
+    if candidate.holds == "counts":
+        return bool(candidate.subject)
+    return candidate.holds == "positions" or not candidate.subject <= _ROWS
+
+
+class _Search:
+    """Tries the candidates of one group."""
+
+    def __init__(self, inventory: Inventory, group: str, siblings: list[Candidate]) -> None:
+        self._inventory, self._tree, self._siblings = inventory, inventory.tree, siblings
+        self._inside = [each for each in inventory.datasets_under(group) if each.shape]
+        # A numbered group is likely one of many items, whose arrays have nothing to do with each other.
+        above = inventory.under(group if has_number(group.rpartition("/")[2]) else _parent(group))
+        is_small = len(above) <= _MOST_NEARBY
+        self._nearby = (
+            [each for each in above if each.attribute is None and each.shape] if is_small else self._inside
+        )
+
+    def try_index(self, candidate: Candidate) -> None:
+        """Divide the arrays that a candidate indexes, in its own group or else in the one above."""
+        is_episodes = _is_of_episodes(candidate)
+        targets = [each for each in self._nearby if each is not candidate.dataset]
+        if _needs_name(candidate) and not is_episodes:
+            targets = [each for each in targets if _is_named(each, candidate)]
+        is_likely = targets and candidate.holds != "starts" and candidate.subject.isdisjoint(_SECTIONS)
+        if not is_likely or not self._is_free(candidate.dataset):
+            return
+        index, lengths = self._as_index(candidate), set(map(_length, targets))
+        if candidate.holds == "positions":  # A longer one more likely says which row each slice belongs to.
+            lengths = {length for length in lengths if length > index.rows or not length}
+        total = index.total(self._tree, max(lengths)) if lengths else None
+        if total is None or total not in lengths or not self._starts_agree(candidate, index):
+            return
+        inside = self._free(self._inside, candidate, total)
+        arrays = inside or self._free(self._nearby, candidate, total)
+        if is_episodes:
+            self._mark_episodes(index, arrays if total > index.rows else [])
+        elif not index.rows:
+            # An empty file cannot show which of its arrays are ragged, so it agrees with any other file.
+            for array in arrays:
+                self._inventory.remark(array, meaning=ANY_MEANING)
+            self._keep_offsets(index)
+        elif index.rows > 1:
+            self._divide(index, self._indexed(candidate, index, arrays, is_inside=bool(inside)))
+
+    def _is_free(self, dataset: Variable) -> bool:
+        """Whether nothing has yet said how a dataset relates to the rows."""
+        now = self._inventory.decoded(dataset.path)
+        if not now or now.path != dataset.path or _length(now) != _length(dataset):
+            return False
+        return not now.marks.use and now.marks.convention != NAME
+
+    def _free(self, arrays: list[Variable], candidate: Candidate, length: int) -> list[Variable]:
+        others = (each for each in arrays if each is not candidate.dataset and _length(each) == length)
+        return [each for each in others if self._is_free(each)]
+
+    def _as_index(self, candidate: Candidate) -> Index:
+        series, length = candidate.series, _length(candidate.series)
+        if candidate.holds in ("counts", "lengths"):
+            return Index(series, "counts")
+        # A first entry of 0 is where the first row starts, or else where an empty first row ends.
+        has_shorter = length - 1 in map(_length, self._inside)
+        may_be_offsets = candidate.holds == "offsets" or (candidate.holds == "positions" and has_shorter)
+        is_offsets = may_be_offsets and length and next(integers(self._tree, series))[0] == 0
+        return Index(series, "offsets" if is_offsets else "ends")
+
+    def _starts_agree(self, candidate: Candidate, index: Index) -> bool:
+        """Whether the rows lie back to back and in order, if the file also says where each starts."""
+        starts = [
+            each.series
+            for each in self._siblings
+            if each.holds in ("starts", "offsets")
+            and each is not candidate
+            and each.series.shape == (index.rows,)
+            and (each.subject == candidate.subject or not each.subject or not candidate.subject)
+        ]
+        return not starts or any(index.has_starts(self._tree, series) for series in starts)
+
+    def _indexed(
+        self, candidate: Candidate, index: Index, arrays: list[Variable], *, is_inside: bool
+    ) -> list[Variable]:
+        """Choose among the arrays of the right length. The weaker the name, the more else must agree."""
+        if not arrays or sum(each.nbytes for each in arrays) > index.rows * _LARGEST_ROW_BYTES:
+            return []
+        named = [each for each in arrays if _is_named(each, candidate)]
+        if _length(arrays[0]) == index.rows:  # The rows' other columns have that length too.
+            return named
+        # The jets of a file may number the same as its muons, which have an index of their own.
+        unnamed = [each for each in arrays if not any(_is_named(each, other) for other in self._siblings)]
+        if named:
+            return named + unnamed if is_inside else named
+        if _needs_name(candidate) or (index.kind == "counts" and (not is_inside or self._has_bins(index))):
+            return []
+        return unnamed
+
+    def _has_bins(self, counts: Index) -> bool:
+        """Whether counts lie beside their bins or classes, so that they only add up to the samples."""
+        beside = (each for each in self._inside if _length(each) - counts.rows in (0, 1))
+        return any(nouns(each.path) & (_SECTIONS | {"edge"}) for each in beside)
+
+    def _divide(self, index: Index, arrays: list[Variable]) -> None:
+        for array in arrays:
+            flat = self._inventory.current(array)[0]
+            meaning = f"ragged {flat.marks.meaning}"
+            column = ragged(flat, index, is_guess=True, convention=NAME, meaning=meaning, axes=())
+            install(self._inventory, array, column)
+        if arrays:
+            self._keep_offsets(index)
+
+    def _keep_offsets(self, index: Index) -> None:
+        """Make offsets as long as the rows, so that they are a column as ends and counts are."""
+        if index.kind == "offsets" and index.variable.decoder is None:
+            starts = index.variable.but(shape=(index.rows,), decoder=RowStarts())
+            meaning = "row starts" if index.rows else ANY_MEANING
+            note = "where each row starts in the flat array"
+            self._inventory.replace(
+                index.variable, starts.marked(convention=NAME, note=note, meaning=meaning)
+            )
+
+    def _mark_episodes(self, index: Index, steps: list[Variable]) -> None:
+        if steps and index.rows:
+            ends = np.concatenate(list(index.ends(self._tree)))
+            self._inventory.replace(index.variable, episodes.as_boundaries(index.variable, ends))
+            for array in steps:
+                self._inventory.remark(array, use="rows")
