@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shardmill.frame import Frame as Frame
     from shardmill.frame import batch_function as batch_function
     from shardmill.frame import col as col
+    from shardmill.frame import load as load
     from shardmill.frame import read as read
     from shardmill.job import Job as Job
     from shardmill.job import submit as submit
@@ -32,7 +33,7 @@ __getattr__, __dir__ = export_lazily(
     {
         "api": "convert inspect merge verify",
         "dataset": "Dataset concat open",
-        "frame": "Frame batch_function col read",
+        "frame": "Frame batch_function col load read",
         "job": "Job submit",
         "outcomes": "JobError",
         "storage.errors": "ShardmillError StorageError UsageError",

@@ -13,7 +13,7 @@ from shardmill.storage.records import digest
 from shardmill.storage.secrets import is_secret
 from shardmill.storage.stores import absolute
 from shardmill.tasks.inputs.addresses import input_location
-from shardmill.tasks.jobs.options import ReadOptions, RunOptions, WriteOptions
+from shardmill.tasks.jobs.options import ReadOptions, RunOptions, WriteOptions, as_setting
 from shardmill.tasks.jobs.query import Query, Scan, with_steps
 from shardmill.tasks.jobs.spec import Action, JobSpec, check_name, new_run
 from shardmill.tasks.jobs.steps import Step
@@ -99,12 +99,8 @@ def _as_stored(name: str, value: Any) -> Any:
     if isinstance(value, dict) and container is dict:
         if secret := next(filter(is_secret, map(str, value)), None):
             raise UsageError(f"{name} are stored, so {secret} cannot be one of them: use the environment")
-        return {key: _as_text(item) for key, item in value.items()}
+        return {key: as_setting(item) for key, item in value.items()}
     return [value] if isinstance(value, str) and container is tuple else value
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=str).decode()
 
 
 def parse_size(text: str) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from collections import Counter
 from collections.abc import Iterator
 
 import msgspec
@@ -120,10 +121,13 @@ def commit(job: RunState, last: Round) -> Outcome | None:
         return _failed(failures, len(listing.fresh), last.plan)
     parts = [entry if isinstance(entry, Part) else receipts[entry].part for entry in planned.order]
     outcome = sink.commit(Commit(listing, shard_plan.schema, planned.origin, parts, failed))
+    unmatched = Counter[str]()
+    for receipt in receipts.values():
+        unmatched.update(receipt.unmatched)
     return (
         replace(outcome, failures=failures)
         if outcome.state == "unchanged"
-        else replace(outcome, plan=last.plan)
+        else replace(outcome, plan=last.plan, unmatched=dict(unmatched))
     )
 
 

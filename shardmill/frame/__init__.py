@@ -15,11 +15,12 @@ from shardmill.tasks.jobs.query import Scan
 from shardmill.tasks.jobs.steps import Step
 from shardmill.tasks.query.expression import Expr, as_expression, col
 from shardmill.tasks.query.functions import register
+from shardmill.tasks.query.origins import load
 
 if TYPE_CHECKING:
     from shardmill.keywords import ReadKeywords
 
-__all__ = ["Expr", "Frame", "batch_function", "col", "constant", "read"]
+__all__ = ["Expr", "Frame", "batch_function", "col", "constant", "load", "read"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

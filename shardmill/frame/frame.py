@@ -20,9 +20,10 @@ from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import Concat, Join, JoinKind, Zip
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.steps import Drop, Map, Rename, Select, Set, Where
-from shardmill.tasks.query.expression import Expr, file_name, group_name
+from shardmill.tasks.query.expression import Expr
 from shardmill.tasks.query.functions import BatchFunction, name_of
 from shardmill.tasks.query.join_options import checked_suffix, join_options
+from shardmill.tasks.query.origins import file_name, group_name
 from shardmill.tasks.query.parse import parse
 
 if TYPE_CHECKING:

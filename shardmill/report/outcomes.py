@@ -1,6 +1,6 @@
 """Plans and outcomes in words."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from shardmill.storage.inputs import Failure, some_of
 from shardmill.tasks.jobs.units import Outcome, PlanSummary, Role
@@ -145,6 +145,10 @@ def change_lines(outcome: Outcome) -> list[str]:
         for verb, tally, more in kinds
         if (files := tally.files)
     ]
+
+
+def unmatched_lines(unmatched: Mapping[str, int]) -> list[str]:
+    return [f"{count(rows, 'row')} found no match in {table}." for table, rows in unmatched.items() if rows]
 
 
 def skipped_lines(failures: Sequence[Failure]) -> list[str]:

@@ -6,7 +6,15 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from shardmill.report.outcomes import change_lines, count, printable, short_plan, size, skipped_lines
+from shardmill.report.outcomes import (
+    change_lines,
+    count,
+    printable,
+    short_plan,
+    size,
+    skipped_lines,
+    unmatched_lines,
+)
 from shardmill.tasks.jobs.units import Outcome
 from shardmill.worker.status import Status
 
@@ -63,6 +71,7 @@ class _Display(contextlib.ExitStack):
             self._say([status.notice] if status.notice else [])
         if outcome:
             self._say(skipped_lines(outcome.failures) if outcome.state in ("committed", "unchanged") else [])
+            self._say(unmatched_lines(outcome.unmatched))
         elif now >= self._due and (self._is_terminal or status.units or not status.notice):
             text = describe(status, (status.nbytes - self._bytes_before) / max(now - self._began, 1e-3))
             if self._is_terminal:

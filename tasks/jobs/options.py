@@ -93,3 +93,8 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         Annotated[float, POSITIVE] | None,
         Help("Seconds allowed for one probe or shard.", "SECONDS", "300, plus 1 per MB"),
     ] = None
+
+
+def as_setting(value: object) -> str:
+    """Return the value of a reader's option as the text that the command line would give."""
+    return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=str).decode()

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from shardmill.storage.errors import StorageError
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.jobs.steps import Map, Step
+from shardmill.tasks.jobs.steps import Map, Step, calls
 
 
 class _Query(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, tag=str.lower):
@@ -104,6 +104,10 @@ def inputs_of(query: Query) -> tuple[str, ...]:
 
 def calls_functions(query: Query) -> bool:
     return any(isinstance(step, Map) for step in steps_in(query))
+
+
+def loads_files(query: Query) -> bool:
+    return calls("load", steps_in(query))
 
 
 def reader_name(query: Query) -> str:

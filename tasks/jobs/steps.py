@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import typing
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, TypeAlias
 
 import msgspec
@@ -73,3 +74,21 @@ class Map(_Step, frozen=True):
 
 
 Step: TypeAlias = Set | Where | Select | Drop | Rename | Map
+
+
+def calls_in(steps: Iterable[Step]) -> Iterator[Call]:
+    nodes = (node for step in steps if isinstance(step, Set | Where) for node in nodes_in(step))
+    return (node for node in nodes if isinstance(node, Call))
+
+
+def nodes_in(step: Set | Where) -> Iterator[Node]:
+    waiting = [step.value if isinstance(step, Set) else step.condition]
+    while waiting:
+        yield (node := waiting.pop())
+        if isinstance(node, Call):
+            waiting.extend(node.operands)
+
+
+def calls(function: str, steps: Iterable[Step]) -> bool:
+    """Whether an expression in the steps calls this function."""
+    return any(call.function == function for call in calls_in(steps))

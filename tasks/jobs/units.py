@@ -81,3 +81,4 @@ class Outcome(msgspec.Struct, frozen=True):
     compared: int = 0  # The inputs that a verification read again.
     plan: PlanSummary | None = None
     changes: Changes | None = None
+    unmatched: dict[str, int] = {}  # Of the rows read, those with no match in the right side of each join.

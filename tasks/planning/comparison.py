@@ -17,9 +17,8 @@ from shardmill.storage.inputs import Failure, InputFile, some_of
 from shardmill.storage.stores import open_store
 from shardmill.tasks.jobs.faults import Watcher, blame
 from shardmill.tasks.jobs.query import stored_query
-from shardmill.tasks.planning.cutting import probe_whole
 from shardmill.tasks.query.opening import open_query
-from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Layout, Reader, Reading, Split
+from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Layout, Reader, Reading, Split, probe_whole
 from shardmill.tasks.readers.batches import RunQueue, cut_to_fit, joined_runs
 from shardmill.tasks.readers.stored import StoredRows, StoredSplit, splits_by_file, stored_runs
 

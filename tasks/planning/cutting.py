@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from shardmill.storage.errors import InputError
-from shardmill.storage.inputs import Failure, InputFile
+from shardmill.storage.inputs import Failure
 from shardmill.tasks.planning.schema import FilesBySchema, check_columns
 from shardmill.tasks.planning.shards import InputSplit
 from shardmill.tasks.readers.base import Probed, Reader
@@ -21,12 +21,6 @@ class Cuts(NamedTuple):
         }
         splits = {name: own for name, own in self.splits.items() if name not in files}
         return Cuts(splits, {schema: names for schema, names in claims.items() if names}, self.failures)
-
-
-def probe_whole(reader: Reader, file: InputFile) -> Probed:
-    """Probe an input and each of its sections, in this process."""
-    first = reader.probe(file)
-    return Probed(file, [first, *(reader.probe(file, section) for section in first.sections)])
 
 
 def cut_inputs(

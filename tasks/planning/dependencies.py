@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shardmill.storage import records
 from shardmill.storage.evidence import checksum_of, current_state
-from shardmill.storage.inputs import Failure, InputFile, some_of
+from shardmill.storage.inputs import Dependency, Failure, InputFile, some_of
 from shardmill.storage.stores import is_url
 from shardmill.tasks.inputs.finding import has_changed_within
 from shardmill.tasks.planning.identity import Place
@@ -113,6 +113,17 @@ def without_absorbed(probed: Sequence[Probed]) -> list[Probed]:
     """Leave out each file whose rows another of them gives."""
     files = [with_findings(each) for each in probed]
     return _without(probed, files, dict(_owners(files, absorbed_by(files))))
+
+
+def with_loaded_files(listing: Listing, loaded: Mapping[str, Iterable[Dependency]]) -> Listing:
+    """Add to the needs of each table the files that its rows load, which are given by its location."""
+    fresh = [
+        file.with_own(replace(file.own, needs=(*file.own.needs, *loaded[file.own.location])))
+        if file.own.location in loaded
+        else file
+        for file in listing.fresh
+    ]
+    return replace(listing, fresh=fresh)
 
 
 def _owners(files: Sequence[InputFile], absorbed: Mapping[Place, Absorbed]) -> Iterator[tuple[str, str]]:

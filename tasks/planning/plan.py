@@ -19,12 +19,17 @@ from shardmill.storage.dataset.receipts import Receipt
 from shardmill.storage.errors import TransientError
 from shardmill.storage.inputs import Failure, some_of
 from shardmill.storage.stores import is_url
-from shardmill.tasks.jobs.query import Scan, reader_name, stored_query
+from shardmill.tasks.jobs.query import Scan, loads_files, reader_name, stored_query
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import PlanSummary, Role, Unit
 from shardmill.tasks.planning import kept_rows
 from shardmill.tasks.planning.cutting import Cuts, cut_inputs
-from shardmill.tasks.planning.dependencies import missing_columns, settle_inputs, unwritten_note
+from shardmill.tasks.planning.dependencies import (
+    missing_columns,
+    settle_inputs,
+    unwritten_note,
+    with_loaded_files,
+)
 from shardmill.tasks.planning.limits import check_expansion, check_free_space, check_shard_count
 from shardmill.tasks.planning.listing import Listing
 from shardmill.tasks.planning.schema import FilesBySchema, agree
@@ -39,6 +44,7 @@ from shardmill.tasks.planning.shards import (
     weight,
 )
 from shardmill.tasks.query.opening import open_query
+from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Layout, Probed
 from shardmill.tasks.readers.stored import StoredForm, select
 
@@ -58,6 +64,7 @@ class Plan(NamedTuple):
     order: list[Part | str]  # The dataset's parts: those that stay, and the ids of the shards.
     work: list[tuple[Unit, list[ShardSplit]]]
     summary: PlanSummary
+    workspace: Workspace
 
 
 def settle_and_plan(job: RunState, listing: Listing, probed: list[Probed]) -> tuple[Listing, Plan]:
@@ -70,12 +77,13 @@ def settle_and_plan(job: RunState, listing: Listing, probed: list[Probed]) -> tu
         made = make_plan(job, settled.listing, settled.probed)
         # Stored rows must not give way to those of a file that has just failed.
         if settled.listing.gone == listing.gone or len(made.summary.failures) == len(failed):
-            return settled.listing, made
+            return with_loaded_files(settled.listing, made.workspace.needs), made
 
 
 def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
     """Files that turn out not to fit are recorded as failures of the run, and have no say."""
-    reader = open_query(listing.query) if listing.fresh else None
+    workspace = Workspace(f"{job.store.location}/{job.staged('workspace')}")
+    reader = open_query(listing.query, workspace=workspace) if listing.fresh else None
     settle = reader.settle if reader else None
     origins = [dataset.catalog.origin for dataset in listing.carried]
     origin = origins[0] if origins and all(_same_origin(origins[0], other) for other in origins) else None
@@ -86,7 +94,9 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
     fixed = {
         kept.manifest.schema: [kept.location] for kept in listing.carried if kept.manifest.rows or not probed
     }
-    size = _shard_size(job, listing, probed)
+    loads = loads_files(listing.query)  # Then only cutting tells how much there is to read.
+    probed_sizes = [probe.nbytes for file in probed for probe in file.probes]
+    size = LARGEST_SHARD if loads else _shard_size(job, listing, probed_sizes)
 
     failed = job.failures()
     probed = [file for file in probed if file.file.name not in failed]
@@ -100,6 +110,9 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
         job.record_failures("plan", lacking)
         return make_plan(job, listing, probed)
     listing = msgspec.structs.replace(listing, notes=[*listing.notes, *unwritten_note(probed)])
+    if reader and loads:
+        found = cut_inputs(reader, probed, layout.decision, size).splits.values()
+        size = _shard_size(job, listing, [split.nbytes for splits in found for split in splits])
     cuts = cut_inputs(reader, probed, layout.decision, size, bool(fixed)) if reader else Cuts({}, {}, [])
     if cuts.failures:
         job.record_failures("plan", cuts.failures)
@@ -124,7 +137,14 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
     if unexplained := {file.name for file in listing.fresh} - cuts.splits.keys() - failures.keys():
         raise TransientError(f"the record of why {min(unexplained)} failed is not in sight yet")
     shard_plan = ShardPlan(
-        basis, listing.query, layout.decision, schema, listing.encoding, forms, listing.repacks
+        basis,
+        listing.query,
+        layout.decision,
+        schema,
+        listing.encoding,
+        forms,
+        listing.repacks,
+        workspace.folder,
     )
     order, work = _assign(shards, shard_plan, job.spec.output, done)
     return Plan(
@@ -133,6 +153,7 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
         order,
         work,
         _summarise(listing, failures, layout, schema, [unit for unit, _ in work]),
+        workspace,
     )
 
 
@@ -149,11 +170,11 @@ def _same_origin(first: Origin | None, other: Origin | None) -> bool:
     )
 
 
-def _shard_size(job: RunState, listing: Listing, probed: list[Probed]) -> int:
+def _shard_size(job: RunState, listing: Listing, sizes: list[int]) -> int:
     """The first run's choice stands, so that a resumed job cuts its files in the same places."""
     if listing.shard_size:
         return listing.shard_size
-    total = sum(weight(probe.nbytes) for file in probed for probe in file.probes)
+    total = sum(map(weight, sizes))
     workers = job.spec.options.workers or _USUAL_WORKERS
     if listing.repacks:
         return LARGEST_SHARD

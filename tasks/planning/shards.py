@@ -45,6 +45,7 @@ class ShardPlan(msgspec.Struct, frozen=True):
     encoding: Encoding
     forms: dict[str, StoredForm]  # Of each dataset that rows are carried from.
     repacks: bool = False  # As in the listing.
+    workspace: str | None = None  # The folder in which the planner left what all readers need.
 
     def unchanged(self, splits: Sequence[ShardSplit]) -> StoredSplit | None:
         """The shard's only split, if that is a whole stored part that will do as it is."""

@@ -11,9 +11,8 @@ import pyarrow as pa
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.types import TEXT, Scalar, Schema, innermost, is_number
 from shardmill.storage.errors import InputError
-from shardmill.tasks.jobs.steps import Step
+from shardmill.tasks.jobs.steps import Step, calls_in
 from shardmill.tasks.query.analysis import Needs
-from shardmill.tasks.query.nodes import calls_in
 
 _TELL_INTEGERS_FROM_FLOATS = ("floor_divide", "remainder")  # By what they give for a zero.
 

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.steps import Call, Column, Literal, Node
 from shardmill.tasks.query.describe import describe
@@ -171,17 +170,6 @@ def col(name: str) -> Expr:
 
 def row_index(lineage: tuple[Any, ...] = ()) -> Expr:
     return Expr(Call("row_index"), lineage=lineage)
-
-
-def file_name(*, extension: bool = True) -> Expr:
-    """Take the name of a row's file from its source, which is `folder/file` or `folder/file::group`."""
-    name = call("extract", col(SOURCE_COLUMN), r"(?s)([^/]*?)(?:::.*)?\Z")
-    return name if extension else call("extract", name, r"(?s)(.+?)(?:\.[^.]*)?\Z")
-
-
-def group_name() -> Expr:
-    """Take the last name in the path of a row's group from its source."""
-    return call("extract", col(SOURCE_COLUMN), r"(?s)::(?:.*/)?(.*)")
 
 
 def as_expression(value: Any) -> Expr:

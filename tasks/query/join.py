@@ -4,6 +4,7 @@ The left side streams through in its own order, and keeps its sources. The right
 `Lookup` while the job is planned. Its files add no rows of their own, only their constants.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,6 +12,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from shardmill.storage import records
 from shardmill.storage.columns.types import Record, Schema, Type
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile, some_of
@@ -40,6 +42,7 @@ class _Decision(msgspec.Struct, array_like=True, frozen=True):
     left: bytes
     right: bytes
     files: list[InputFile]  # Of the right side.
+    version: str  # Of all that the right side reads, such as the files that it loads.
     overlap: Overlap = Overlap()
 
 
@@ -68,7 +71,9 @@ class JoinReader(CombinedReader):
     def _right_side(self, decision: _Decision) -> RightSide:
         if not self._opened:
             reader, folder = self.reader_of(decision.files[0]), self._workspace.folder
-            self._opened = open_right_side(self._join, reader, decision.files, decision.right, folder)
+            self._opened = open_right_side(
+                self._join, reader, decision.files, decision.right, decision.version, folder
+            )
         return self._opened
 
     def _matcher(self, decision: _Decision) -> Matcher:
@@ -89,9 +94,9 @@ class JoinReader(CombinedReader):
         if not left or not right or len(right) < via(right[0].file).peers:
             return Layout("No row can be joined.")  # A file has failed, and rows would lose their matches.
         layout, theirs = self.arrange_side(left, None), self.arrange_side(right, None)
-        decision = self._checked(
-            _Decision(layout.decision, theirs.decision, [each.file for each in right]), left
-        )
+        version = records.digest([self._cut_alone(probed, theirs.decision) for probed in right])
+        decision = _Decision(layout.decision, theirs.decision, [each.file for each in right], version)
+        decision = self._checked(decision, left)
         keys = ", ".join(ours if ours == other else f"{ours} = {other}" for ours, other in self._join.on)
         told = (f"{self._join.how} join with {_label(decision)} on {keys}.", *theirs.notes)
         fills = {decision.overlap.renamed.get(name, name): fill for name, fill in theirs.fills.items()}
@@ -103,16 +108,18 @@ class JoinReader(CombinedReader):
             (fills if self._join.adds_columns else {}) | layout.fills,
         )
 
+    def _cut_alone(self, probed: Probed, decision: bytes) -> Cut:
+        """Cut a file as its own side would."""
+        with raising_faults_of(probed.file, named=True):
+            return self.reader_of(probed.file).cut(inner(probed), decision, SPLIT_BYTES)
+
     def _checked(self, decision: _Decision, left: Sequence[Probed]) -> _Decision:
         """Check the keys of both sides, and return the decision with the columns that they share."""
         theirs, cuts = self._matcher(decision).payload, []
         for probed in left:
-            try:
-                cuts.append(
-                    (probed.file, self.reader_of(probed.file).cut(inner(probed), decision.left, SPLIT_BYTES))
-                )
-            except InputError:
-                continue  # The plan reports it.
+            with contextlib.suppress(InputError):  # The plan reports it.
+                cut = self.reader_of(probed.file).cut(inner(probed), decision.left, SPLIT_BYTES)
+                cuts.append((probed.file, cut))
         filled = [(file, cut) for file, cut in cuts if has_rows(cut)]
         schemas = list(dict.fromkeys(cut.schema for _, cut in filled or cuts))
         if filled:
@@ -226,7 +233,7 @@ class JoinReader(CombinedReader):
                 matcher = self._matcher(decision)
                 _, matches = matcher.find(item.batch)
                 unmatched = len(item.batch) - int(np.count_nonzero(matches.counts))
-                self._workspace.tally[f"found no match in {_label(decision)}"] += unmatched
+                self._workspace.unmatched[_label(decision)] += unmatched
                 yield from matcher.joined(item, matches, reading.columns, file.name)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import InputError, UsageError
-from shardmill.tasks.jobs.steps import Call, Column, Literal, Node, Rename, Set, Step, Where
+from shardmill.tasks.jobs.steps import Column, Literal, Rename, Set, Step, Where, nodes_in
 
 MAX_DEPTH = 128
 MAX_NODES = 10_000
@@ -39,7 +39,7 @@ def columns_in(step: Step) -> Iterator[Column]:
     if not isinstance(step, Set | Where):
         yield from map(Column, step.names or ())
     else:
-        yield from (node for node in _nodes_in(step) if isinstance(node, Column))
+        yield from (node for node in nodes_in(step) if isinstance(node, Column))
 
 
 def input_columns(steps: Iterable[Step]) -> Iterator[str]:
@@ -53,19 +53,6 @@ def input_columns(steps: Iterable[Step]) -> Iterator[str]:
             made.add(step.name)
         elif isinstance(step, Rename):
             made.update(step.names.values())
-
-
-def calls_in(steps: Iterable[Step]) -> Iterator[Call]:
-    nodes = (node for step in steps if isinstance(step, Set | Where) for node in _nodes_in(step))
-    return (node for node in nodes if isinstance(node, Call))
-
-
-def _nodes_in(step: Set | Where) -> Iterator[Node]:
-    waiting = [step.value if isinstance(step, Set) else step.condition]
-    while waiting:
-        yield (node := waiting.pop())
-        if isinstance(node, Call):
-            waiting.extend(node.operands)
 
 
 def literal(value: Any) -> Literal:

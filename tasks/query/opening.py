@@ -10,6 +10,7 @@ from shardmill.storage.inputs import InputFile
 from shardmill.tasks.formats import open_reader
 from shardmill.tasks.inputs.finding import Choice, find_inputs
 from shardmill.tasks.jobs.query import Concat, Join, Query, Scan, Steps, Zip, base_of, reader_name
+from shardmill.tasks.jobs.steps import calls
 from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Reader
 
@@ -35,10 +36,15 @@ def find_query_inputs(
 
 def open_query(query: Query, *, reference: bool = False, workspace: Workspace | None = None) -> Reader:
     """Return the query's reader. With `reference`, it reads through each format's own library alone."""
+    workspace = workspace or Workspace()
     open_inner = functools.partial(open_query, workspace=workspace)
     match query:
         case Scan():
             return open_reader(query.read, reference=reference)
+        case Steps() if calls("load", query.steps):
+            from shardmill.tasks.query.catalogue import open_loading
+
+            return open_loading(open_inner(query.query, reference=reference), query.steps, workspace)
         case Steps():
             from shardmill.tasks.query.reader import FrameReader
 
@@ -54,4 +60,4 @@ def open_query(query: Query, *, reference: bool = False, workspace: Workspace | 
         case Join():
             from shardmill.tasks.query.join import JoinReader
 
-            return JoinReader(query, open_inner, workspace or Workspace(), reference=reference)
+            return JoinReader(query, open_inner, workspace, reference=reference)

@@ -17,13 +17,12 @@ from shardmill.tasks.query.expression import (
     as_expression,
     call,
     col,
-    file_name,
-    group_name,
     node_of,
     row_index,
     unbound,
 )
 from shardmill.tasks.query.nodes import MAX_DEPTH, as_stored
+from shardmill.tasks.query.origins import file_name, group_name, load
 
 MAX_CHARACTERS = 100_000
 
@@ -62,6 +61,7 @@ _ORIGINS: dict[str, Callable[..., Expr]] = {
     "row_index": lambda: row_index(),
     "file_name": file_name,
     "group_name": group_name,
+    "load": load,
 }
 _CONSTANTS = {"pi": np.pi, "e": np.e, "inf": np.inf, "nan": np.nan, "newaxis": None}
 
@@ -179,8 +179,8 @@ def _all(function: str, operands: Iterable[Any]) -> Any:
 def _call(name: str, arguments: list[Any], options: dict[str, Any]) -> Any:
     if name == "col":
         return col(*arguments, **options)
-    if name in _ORIGINS and not arguments:
-        return _ORIGINS[name](**options)
+    if name in _ORIGINS:
+        return _ORIGINS[name](*arguments, **options)
     if name == "len":
         return call("size", *arguments, axis=0)
     if name == "array":

@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Container, Iterator, Sequence
+import sys
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import TypeAlias
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 from msgspec.structs import replace
 
 from shardmill.storage.columns.types import Record, Schema, Type
@@ -13,17 +16,20 @@ from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import Failure, InputFile
 from shardmill.tasks.jobs.faults import blame
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.jobs.steps import Select, Step
+from shardmill.tasks.jobs.steps import Call, Select, Step, calls
 from shardmill.tasks.query import analysis
 from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES, Analysis, Needs, Numbered, row_bytes
 from shardmill.tasks.query.describe import describe_step
 from shardmill.tasks.query.drift import DriftCheck
 from shardmill.tasks.query.evaluate import NeedsRows
 from shardmill.tasks.query.fills import fills_after
-from shardmill.tasks.query.nodes import StepError, calls_in, input_columns
+from shardmill.tasks.query.nodes import StepError, input_columns
 from shardmill.tasks.query.replay import Program, Replay
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probe, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import only_gaps
+
+# Gives the column for a table's call of `sm.load`, from its operands and the numbers of their rows.
+Load: TypeAlias = Callable[[InputFile, Call, Sequence[pa.Array], Sequence[int]], pa.Array]
 
 WHOLE_FILE = 1 << 60  # As a split's size.
 _TRIAL_BYTES = 64 << 20
@@ -49,9 +55,10 @@ def _decode_decision(decision: bytes) -> _Decision:
 
 
 class FrameReader(Reader):
-    def __init__(self, inner: Reader, steps: tuple[Step, ...]) -> None:
+    def __init__(self, inner: Reader, steps: tuple[Step, ...], load: Load | None = None) -> None:
+        """With `load`, the steps may call `sm.load`, and `inner` sizes its splits and batches for that."""
         super().__init__(ReadOptions(), reference=inner.reference)
-        self._inner, self._steps = inner, steps
+        self._inner, self._steps, self._load = inner, steps, load
         self._filters = any(step.rows == "drops" for step in steps)
         self._analyses: dict[Schema, Analysis] = {}
         self._misfits: dict[Schema, StepError] = {}
@@ -133,7 +140,11 @@ class FrameReader(Reader):
 
     @functools.cached_property
     def _counts_rows(self) -> bool:
-        return any(call.function == "row_index" for call in calls_in(self._steps))
+        return calls("row_index", self._steps)
+
+    def _program(self, file: InputFile, decision: _Decision) -> Program:
+        load = functools.partial(self._load, file) if self._load else None
+        return Program(self._steps, decision.named, list(self._seen), load)
 
     def _analyse(self, file: InputFile, cut: Cut, decision: _Decision) -> Analysis | None:
         schema = cut.schema
@@ -141,7 +152,7 @@ class FrameReader(Reader):
             raise self._misfits[schema]
         if schema in self._analyses:
             return self._analyses[schema]
-        program = Program(self._steps, decision.named, list(self._seen))
+        program = self._program(file, decision)
         try:
             found = analysis.from_types(program, schema)
         except StepError as error:
@@ -173,7 +184,9 @@ class FrameReader(Reader):
             if has_rows(cut):
                 raise
             found = None
-        growth = max(1, round(row_bytes(found.schema) / max(1, row_bytes(cut.schema)))) if found else 1
+        growth = 1
+        if found and not self._load:
+            growth = max(1, round(row_bytes(found.schema) / max(1, row_bytes(cut.schema))))
         if growth > 1:
             cut = self._cut_inner(probed, decided.inner, max(1, size // growth))
         # A format whose metadata does not count the rows may not list all the columns either.
@@ -197,7 +210,7 @@ class FrameReader(Reader):
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
         decision = _decode_decision(reading.decision)
         detail = msgspec.msgpack.decode(split.detail, type=_Detail)
-        needs, program = detail.needs, Program(self._steps, decision.named)
+        needs, program = detail.needs, self._program(file, decision)
         items = self._inner.read(file, detail.inner, _inner_reading(decision, detail, reading))
         drift = None
         if needs and detail.inner.rows is None:  # Where metadata counts the rows, it fixes their types too.
@@ -212,7 +225,7 @@ class FrameReader(Reader):
                 drift.see(item.rows.batch)
             rest: Numbered | None = item
             while needs and rest:
-                first, rest = rest.split(needs.batch_rows)
+                first, rest = rest.split(sys.maxsize if self._load else needs.batch_rows)
                 replay = Replay(program, *first)
                 yield from [replay.rows(reading.columns)] if replay else only_gaps(replay.gaps())
 
@@ -233,12 +246,6 @@ def subset(schema: Schema, names: Container[str]) -> Schema:
     """Rows are counted by reading a column, so with none wanted this has the smallest."""
     fields = [field for field in schema.fields if field[0] in names]
     return Record(tuple(fields or sorted(schema.fields, key=lambda field: row_bytes(field[1]))[:1]))
-
-
-def probe_whole(reader: Reader, file: InputFile) -> Probed:
-    """Probe a file and all of its sections, in this process."""
-    first = reader.probe(file)
-    return Probed(file, [first, *(reader.probe(file, section) for section in first.sections)])
 
 
 def has_rows(cut: Cut) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -28,8 +28,14 @@ from shardmill.tasks.readers.base import Rows
 class Program:
     """Steps, and the types of the input columns that they name, which are null where a file lacks them."""
 
-    def __init__(self, steps: Sequence[Step], named: Record, others: Sequence[str] = ()) -> None:
-        self.steps, self.named = steps, named
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        named: Record,
+        others: Sequence[str] = (),
+        load: Callable[[Call, Sequence[pa.Array], Sequence[int]], pa.Array] | None = None,
+    ) -> None:
+        self.steps, self.named, self.load = steps, named, load
         self.others = others  # Names to suggest for an unknown column, from other files.
         self.looks_back = {column.after for step in steps for column in columns_in(step)}
 
@@ -110,6 +116,8 @@ class Replay:
             return self._lookup(node, step)
         if isinstance(node, Call) and node.function == "row_index":
             return Cells(self._kept_rows, self._kept_rows.row_indices)
+        if isinstance(node, Call) and node.function == "load":
+            return self._load(node, [self._cells(operand, step) for operand in node.operands])
         if (
             isinstance(node, Call)
             and node.function == "field"
@@ -122,6 +130,17 @@ class Replay:
 
             return Cells(self._kept_rows, make, [owner])
         return None
+
+    def _load(self, call: Call, operands: list[Cells]) -> Cells:
+        kept_rows, load = self._kept_rows, self._program.load
+
+        def make() -> pa.Array:
+            if not kept_rows.count:
+                raise NeedsRows
+            assert load
+            return load(call, [cells.arrow() for cells in operands], kept_rows.row_indices().data.tolist())
+
+        return Cells(kept_rows, make, operands)
 
     def _leaves(self, node: Node, step: Step) -> Iterator[tuple[Node, Cells]]:
         if cells := self._leaf(node, step):

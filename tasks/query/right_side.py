@@ -20,12 +20,12 @@ from shardmill.tasks.jobs.query import Join
 from shardmill.tasks.query.expression import suggest
 from shardmill.tasks.query.keys import family
 from shardmill.tasks.query.lookup import Lookup, RepeatedKey, store_index, store_rows
-from shardmill.tasks.query.reader import has_rows, probe_whole, raising_faults_of
+from shardmill.tasks.query.reader import has_rows, raising_faults_of
 from shardmill.tasks.query.sides import via
-from shardmill.tasks.readers.base import Constant, Cut, Reader, Reading
+from shardmill.tasks.readers.base import Constant, Cut, Reader, Reading, probe_whole
 
 SPLIT_BYTES = 64 << 20
-_MOST_OPEN = 16
+_MOST_OPEN = 8
 
 _open: dict[tuple[str | None, str], "RightSide"] = {}
 
@@ -48,10 +48,10 @@ class _Widened(Exception):
 
 
 def open_right_side(
-    join: Join, reader: Reader, files: Sequence[InputFile], decision: bytes, folder: str | None
+    join: Join, reader: Reader, files: Sequence[InputFile], decision: bytes, version: str, folder: str | None
 ) -> RightSide:
     """Open the lookup in a job's `folder`, making it if need be. With no folder, it is this process's own."""
-    name = records.digest(join, files, decision, reader.reference)
+    name = records.digest(join, files, decision, version, reader.reference)
     if (folder, name) not in _open:
         if len(_open) == _MOST_OPEN:
             del _open[next(iter(_open))]

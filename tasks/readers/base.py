@@ -131,3 +131,9 @@ class Reader(ABC):
         Formats whose types are inferred from text have one. For the rest, that is an error.
         """
         return None
+
+
+def probe_whole(reader: Reader, file: InputFile) -> Probed:
+    """Probe an input and each of its sections, in this process."""
+    first = reader.probe(file)
+    return Probed(file, [first, *(reader.probe(file, section) for section in first.sections)])

@@ -31,7 +31,8 @@ def convert_shard(job: RunState, unit: Unit, watcher: Watcher) -> None:
                 return job.record_failures(unit.id, shard.failures)
             schema, widened_by = shard.schema, shard.widened_by
     ids = [records.digest(split) for split in splits]
-    receipt = Receipt(unit.id, shard_plan.basis, ids, part, schema, widened_by, time.monotonic() - started)
+    seconds, unmatched = time.monotonic() - started, dict(shard.workspace.unmatched)
+    receipt = Receipt(unit.id, shard_plan.basis, ids, part, schema, widened_by, seconds, unmatched)
     if not records.save(job.store, receipt_key, receipt):
         sink.discard(part)
     return None

@@ -17,6 +17,7 @@ from shardmill.tasks.jobs.faults import Watcher, blame
 from shardmill.tasks.planning.schema import check_columns
 from shardmill.tasks.planning.shards import InputSplit, ShardPlan, ShardSplit
 from shardmill.tasks.query.opening import open_query
+from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Constant, Reader, Reading, Rows
 from shardmill.tasks.readers.batches import cut_to_fit
 from shardmill.tasks.readers.stored import StoredSplit, read_stored
@@ -42,6 +43,7 @@ class ShardRows:
         self.shard_plan, self.splits, self.watcher = shard_plan, splits, watcher
         self._given = self.schema = schema
         self._arrow = None if has_enum(schema) else arrow_schema(schema)
+        self.workspace = Workspace(shard_plan.workspace)
         self.widened_by: str | None = None
         self.failures: list[Failure] = []
         self.counts: Counter[str] = Counter()
@@ -50,7 +52,7 @@ class ShardRows:
 
     @functools.cached_property
     def _reader(self) -> Reader:
-        return open_query(self.shard_plan.query)
+        return open_query(self.shard_plan.query, workspace=self.workspace)
 
     def rows(self, on_constant: Callable[[Constant], None]) -> Iterator[Rows]:
         """Yield the rows, and note their `counts` by source and their `gaps`. May end with `Abandoned`."""
