@@ -17,6 +17,7 @@ from shardmill.storage.naming import common_root
 from shardmill.storage.records import BOOKKEEPING, digest
 from shardmill.storage.stores import Entry, is_url, open_store
 from shardmill.tasks.formats import FORMATS
+from shardmill.tasks.inputs.addresses import reader_of_url
 from shardmill.tasks.inputs.archives import check_expansion, find_unpacked, is_unlisted, open_archives
 from shardmill.tasks.inputs.duplicates import LINKS, find_unwanted, is_backup_name, refuse_compressed_twins
 from shardmill.tasks.inputs.recognition import Recogniser, choose_reader, describe_other, files_of_format
@@ -55,16 +56,20 @@ def find_inputs(
 
     `known` are the inputs of the dataset that the job extends in the save `mode`.
     """
-    readers = {location: table_reader(location, options.reader) for location in inputs}
-    if len(set(readers.values())) > 1:
-        kinds = some_of([f"{location}: {reader or 'files'}" for location, reader in readers.items()])
-        raise UsageError(f"the inputs need different readers ({kinds}): convert them apart, or concat frames")
+    reader = table_reader(inputs[0], options.reader)
+    # Asking a store about each of thousands of files would be slow. A table among files is refused later.
+    readers = {at: table_reader(at, options.reader) if reader else reader_of_url(at) for at in inputs}
+    if other := next((location for location in inputs if readers[location] != reader), None):
+        raise UsageError(
+            f"{inputs[0]} and {other} need different readers: convert them apart, or concat frames"
+        )
     held = list(known)
-    if not (reader := readers[inputs[0]]):
+    if not reader:
         return _find_files(inputs, output, options, held, mode)
     options = replace(options, reader=reader)
     listed = [file for address in readers for file in list_table(address, options, mode, held)]
-    _refuse_collisions(listed)
+    if not held:
+        _refuse_collisions(listed)
     return Choice(reader, listed, [])
 
 

@@ -25,6 +25,7 @@ class Differences(NamedTuple):
     renamed: dict[str, str]  # The new name of each file that `sync` reads again for its name's sake.
     moved: list[InputFile]  # New records of files whose rows stay, but whose place, time or inode differs.
     absorbed: list[InputFile]  # Passed over, since a held file has given their rows.
+    last_seen: list[InputFile]  # The stored files, where earlier runs last found them.
 
 
 def find_differences(dataset: StoredDataset, found: Sequence[InputFile], mode: str) -> Differences:
@@ -53,7 +54,7 @@ def find_differences(dataset: StoredDataset, found: Sequence[InputFile], mode: s
         for name, match in matches.items()
         if match.is_same and name not in misnamed and (name not in skipped or mode == "create")
     }
-    differences = Differences([], [], changed, gone, {}, [], [])
+    differences = Differences([], [], changed, gone, {}, [], [], list(seen.values()))
     drawn_on = absorbed_by([*staying.values(), *(gone if mode == "append" else ())])
     taken = held.keys() - misnamed - {file.name for file in gone if mode == "sync"}
     held_at = {place_of(match.found): match.held for match in matches.values()}

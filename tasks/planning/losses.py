@@ -8,12 +8,14 @@ from shardmill.storage.dataset.manifest import Catalog, Part
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.tasks.jobs.units import Changes, Tally
+from shardmill.tasks.planning.differences import Differences
 from shardmill.tasks.planning.listing import Listing
 
 _MOST_FILES, _MOST_ROWS = 1 / 2, 3 / 4  # The shares of an input that `sync` drops unasked.
 
 
 def rows_by_file(parts: Iterable[Part]) -> Counter[str]:
+    """The number of rows under each input's name."""
     rows = Counter[str]()
     for span in (span for part in parts for span in part.spans):
         rows[span.file] += span.rows
@@ -28,19 +30,21 @@ def rows_of(files: Collection[InputFile], catalog: Catalog) -> str:
     return f"the {counted} of {len(files):,} file{'s' * (len(files) != 1)}"
 
 
-def refuse_large_loss(catalog: Catalog, gone: Sequence[InputFile]) -> None:
+def refuse_large_loss(catalog: Catalog, differences: Differences) -> None:
     """Refuse to drop every file of a folder or most of an input, which is how an absent disk looks."""
-    names = {file.name for file in gone}
+    held, names = differences.last_seen, {file.name for file in differences.gone}
     # A table says itself which of its files count, and compaction replaces them all.
-    lost = [file for file in catalog.files if file.name in names and not file.own.address]
+    lost = [file for file in held if file.name in names and not file.own.address]
     if not lost:
         return
-    left = {file.own.folder for file in catalog.files if file.name not in names}
+    left = {
+        file.own.folder for file in held if file.name not in names and file.name not in differences.renamed
+    }
     emptied = {file.own.folder for file in lost} - {above for folder in left for above in _down_to(folder)}
     reasons = [f"every file of {some_of(sorted(emptied))}"] if emptied else []
     rows = rows_by_file(catalog.parts)
     for root in sorted({file.own.root for file in lost}):
-        had = [rows[file.name] for file in catalog.files if file.own.root == root]
+        had = [rows[file.name] for file in held if file.own.root == root]
         loses = [rows[file.name] for file in lost if file.own.root == root]
         if len(loses) > len(had) * _MOST_FILES or sum(loses) > sum(had) * _MOST_ROWS:
             reasons.append(f"most of {root}")

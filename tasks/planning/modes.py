@@ -100,7 +100,7 @@ def _list_changes(spec: JobSpec, existing: StoredDataset) -> Listing | Manifest:
         _refuse_rewrites(catalog, differences, choice.files)
     elif gone := [file.name for file in differences.gone]:
         if not spec.options.delete:
-            refuse_large_loss(catalog, differences.gone)
+            refuse_large_loss(catalog, differences)
         notes.append(f"Dropping {rows_of(differences.gone, catalog)}: {some_of(gone)}.")
     gone += differences.renamed
     if (

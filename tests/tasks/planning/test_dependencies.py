@@ -125,13 +125,15 @@ def test_a_missing_target_that_no_file_has_is_a_change_when_it_comes(tmp_path, o
         convert(tmp_path / "in", out)
 
 
-@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize(("libver", "is_swmr"), [("earliest", False), ("latest", False), ("latest", True)])
 @pytest.mark.parametrize("opened", ["m.h5", "d.h5"])
-def test_a_file_that_is_open_for_writing_fails_by_name(tmp_path, out, libver, opened):
+def test_a_file_that_is_open_for_writing_fails_by_name(tmp_path, out, libver, is_swmr, opened):
     write_rows(tmp_path / "in/d.h5", [0, 1])
     link(tmp_path / "in/m.h5", "d.h5")
     with h5py.File(tmp_path / "in" / opened, "w", libver=libver) as file:
         file.create_dataset("n", (8,), "i8", chunks=(1,))[:4] = 1
+        if is_swmr:
+            file.swmr_mode = True
         file.flush()
         with pytest.raises(JobError, match=f"{opened}: .*open for writing"):
             convert(tmp_path / "in/m.h5", out)

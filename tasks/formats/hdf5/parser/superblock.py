@@ -11,6 +11,7 @@ from shardmill.tasks.formats.hdf5.parser.headers import message_kinds
 from shardmill.tasks.formats.hdf5.parser.metadata import UNDEFINED, Metadata, has_checksum
 from shardmill.tasks.formats.hdf5.signature import find_superblock
 
+_BEING_WRITTEN = 0b101  # In the plain way, or for SWMR, whose writer holds no lock.
 _CACHE_IMAGE = 0x18  # The type of its message in the superblock's extension.
 
 
@@ -26,6 +27,8 @@ def read_superblock(blob: Blob) -> Superblock:
     if len(head) < 48:
         raise truncated("it ends inside its header")
     version = head[8]
+    if version >= 3 and head[11] & _BEING_WRITTEN:  # Earlier versions may keep these flags when closed.
+        raise InputError("a program has the file open for writing; if none has, run h5clear -s on it")
     width, lengths = head[13:15] if version < 2 else head[9:11]
     start = {0: 24, 1: 28}.get(version, 12)
     stated_base, extension, end, fourth, _, sixth = (
