@@ -16,10 +16,11 @@ from shardmill.storage.columns.encode import from_numpy, shape_rows
 from shardmill.storage.columns.types import BYTES, NULL
 from shardmill.storage.errors import InputError, MissingExtraError
 from shardmill.storage.inputs import InputFile, natural_order
-from shardmill.storage.stores import Store
+from shardmill.storage.stores import Store, is_url
 from shardmill.storage.values import from_values
 from shardmill.tasks.formats.arrays.slabs import SLAB_BYTES, ArrayReader, describe, in_steps, unreadable
 from shardmill.tasks.readers.base import BATCH_BYTES
+from shardmill.tasks.readers.remarks import Remarks
 from shardmill.tasks.readers.tree import Array, Group, Tree
 
 try:
@@ -183,6 +184,20 @@ class ZarrTree(Tree):
             return from_numpy(np.asarray(node[...], node.dtype)[None])
         cells, shape = _cells(array.attribute, self._attributes(array.path)[array.attribute])
         return shape_rows(cells, 1, shape)
+
+    def remarks(self) -> Remarks:
+        """Count the absent chunks, or shards, of each array. On an object store that would be too slow."""
+        unwritten = {}
+        for key, node in self._opened.items():
+            if isinstance(node, zarr.Array) and not is_url(self._store.location):
+                steps = zip(node.shape, node.shards or node.chunks, strict=True)
+                total = math.prod(-(-length // max(1, step)) for length, step in steps)
+                written = sum(
+                    entry.key[-1].isdigit() or entry.key.endswith("c") for entry in self._store.walk(key)
+                )
+                if written < total < 1 << 63:
+                    unwritten[key or "data"] = total - written, total
+        return Remarks(unwritten=unwritten)
 
     def close(self) -> None:
         self._opened.clear()

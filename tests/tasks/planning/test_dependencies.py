@@ -156,3 +156,13 @@ def test_frames_give_a_masters_rows_once(tmp_path, out):
     write_h5(tmp_path / "labels.h5", {"label": [5, 6]})
     pairs = sm.read(tmp_path / "in").zip(sm.read(tmp_path / "labels.h5"))
     assert pairs.head(9)["n"].tolist() == pairs.convert(out, progress=False)["n"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("layout", [{"zarr_format": 2}, {}, {"shards": (4,)}])
+def test_the_plan_counts_a_zarr_stores_absent_chunks(tmp_path, layout):
+    array = zarr.create_array(tmp_path / "a.zarr", shape=(8,), chunks=(2,), dtype="i4", **layout)
+    array[:4] = 1
+    counts = "1 of 2" if "shards" in layout else "2 of 4"
+    assert inspect(tmp_path / "a.zarr").notes[-1].startswith(f"{counts} chunks were never written")
+    array[4:] = 1
+    assert not any("never written" in note for note in inspect(tmp_path / "a.zarr").notes)
