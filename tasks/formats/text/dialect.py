@@ -78,7 +78,8 @@ def sniff_plain(head: bytes, settings: CsvSettings) -> Dialect | None:
     # The first row must be plainly data, and not units or a sign that there is no header.
     if not any(_TYPED.fullmatch(cell) and cell not in DIMENSIONLESS for cell in cells):
         return None
-    if may_hold_local_dates(rest):
+    has_gaps = not {"", *settings.nulls}.isdisjoint(cells)
+    if may_hold_local_dates(rest if has_gaps else first):
         return None
     spelling, keeps = Spelling(settings.nulls), _is_all_numbers(first.decode(errors="replace"))
     return Dialect(delimiter, False, spelling, names, len(names), "", len(header) + 1, keeps)

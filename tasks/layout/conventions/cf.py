@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from shardmill.storage.columns.types import List, scalar
+from shardmill.storage.columns.types import TEXT, List, scalar
 from shardmill.storage.errors import InputError
 from shardmill.tasks.layout.conventions.cf_fills import fills_of
 from shardmill.tasks.layout.conventions.cf_times import UNITS, Undecodable, plan_times
@@ -163,7 +163,8 @@ class _File:
         return {
             axis
             for path, axes in self.dimensions.items()
-            if path in datasets
+            # Text with no cells, such as an Argo file's empty history, says nothing about its last axis.
+            if path in datasets and not (self._inventory.revision > 1 and _is_empty_text(datasets[path]))
             for axis in (axes[:-1] if holds_characters(datasets[path]) and axes[0] != path else axes)
         }
 
@@ -241,6 +242,10 @@ def _transcoded(variable: Variable, encoding: str) -> Variable:
     if codecs.lookup(encoding).name in ("utf-8", "ascii"):
         return variable
     return Transcoded.around(variable, encoding).marked(convention=NAME, note="decoded from its _Encoding")
+
+
+def _is_empty_text(variable: Variable) -> bool:
+    return variable.element == TEXT and 0 in (variable.shape or ())
 
 
 def _decoded(

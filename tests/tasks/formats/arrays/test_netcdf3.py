@@ -79,6 +79,17 @@ def test_versions_3_and_4_mix_and_decode_as_xarray_does(tmp_path, out, seed):
     assert verify(out) == []
 
 
+def test_characters_are_text_even_beside_an_empty_variable_of_that_length(tmp_path, out):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w", format=VERSIONS[0]) as file:
+        for name, size in {"history": None, "profile": 2, "letters": 3}.items():
+            file.createDimension(name, size)
+        file.createVariable("step", "S1", ("history", "profile", "letters"))
+        file.createVariable("float", "S1", ("profile", "letters"))[:] = np.array(
+            [list("abc"), list("def")], "S1"
+        )
+    assert convert(tmp_path / "a.nc", out)["float"].tolist() == ["abc", "def"]
+
+
 def test_a_file_cut_anywhere_is_truncated_and_never_read_as_zeros(tmp_path):
     TestNetcdf3().write(path := tmp_path / "a.nc", [1, 2, 3])
     for size in range(path.stat().st_size - 1, 4, -17):
