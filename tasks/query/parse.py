@@ -158,6 +158,8 @@ def _build(node: ast.expr | None, depth: int) -> Any:
             if isinstance(function, ast.Name):
                 return _call(function.id, list(map(build, arguments)), options)
             if isinstance(function, ast.Attribute) and _dotted(function.value) in _MODULES:
+                if function.attr == "load" and _dotted(function.value) != "sm":
+                    raise UsageError("expressions have no function 'load' of NumPy's: write load(file)")
                 return _call(function.attr, list(map(build, arguments)), options)
             if isinstance(function, ast.Attribute):
                 return build(function)(*map(build, arguments), **options)
