@@ -167,8 +167,6 @@ def _must_fork(spec: JobSpec) -> bool:
 def _is_quicker_forked(spec: JobSpec) -> bool:
     """Whether to fork for a frame's job, which saves loading NumPy and Arrow again.
 
-    macOS's libraries do not survive a fork. Nor may a pool of threads that each start jobs: one would be
-    copied while another holds a lock.
+    macOS's libraries do not survive a fork, and another thread may hold a lock at the moment of one.
     """
-    is_main = threading.current_thread() is threading.main_thread()
-    return not isinstance(spec.query, Scan) and sys.platform == "linux" and is_main
+    return not isinstance(spec.query, Scan) and sys.platform == "linux" and threading.active_count() == 1

@@ -1,12 +1,14 @@
 """What a job tells its runner: the units that are due, the plan, and how it ended."""
 
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 import msgspec
 
 from shardmill.storage.inputs import Failure
 
-StageName: TypeAlias = Literal["list", "probe", "plan", "convert", "commit", "check", "report"]
+SerialStageName: TypeAlias = Literal["list", "plan", "commit", "report"]
+ParallelStageName: TypeAlias = Literal["probe", "convert", "check"]
+StageName: TypeAlias = Literal[SerialStageName, ParallelStageName]
 
 
 class Unit(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -24,7 +26,7 @@ class Unit(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def is_parallel(self) -> bool:
         """Whether it is one of a round's units, and not the serial stage between two rounds."""
-        return bool(self.table)
+        return self.kind in get_args(ParallelStageName)
 
 
 class Role(msgspec.Struct, frozen=True):

@@ -11,7 +11,7 @@ from deploy.files import PASSWORD, TOKEN, compose, kubernetes, systemd
 
 import shardmill as sm
 from shardmill.worker.queue.ledger.server import TIMEOUTS
-from shardmill.worker.queue.supervisor import _LAST_WORDS_SECONDS
+from shardmill.worker.queue.supervisor import _HAND_BACK_SECONDS
 from support import traps
 from support.servers import PATIENCE, until
 
@@ -68,7 +68,7 @@ def redis_url(services):
 def test_a_worker_has_time_to_hand_its_units_back(platform):
     worker = platform()["worker"]
     (grace,) = [int(word.removeprefix("--grace=")) for word in worker.command if word.startswith("--grace=")]
-    assert worker.stop_seconds > grace + _LAST_WORDS_SECONDS + TIMEOUTS["socket_timeout"]
+    assert worker.stop_seconds > grace + _HAND_BACK_SECONDS + TIMEOUTS["socket_timeout"]
 
 
 @in_containers

@@ -142,7 +142,7 @@ def test_events_name_each_task_for_flower(shared, inputs, out):
 
     def note(event):
         names.add(event["name"])
-        receiver.should_stop = event["name"] == "shardmill.merge"
+        receiver.should_stop = event["name"] == "shardmill.commit"
 
     with app.connection_for_read() as connection:
         receiver = app.events.Receiver(connection, handlers={"task-received": note})

@@ -1,6 +1,5 @@
 """Which process runs a job that a Python call starts. Nothing that the caller has loaded changes it."""
 
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,4 +44,4 @@ def test_a_frame_converts_while_another_thread_is_inside_h5py(helpers, folder, o
             assert len(sm.read(folder, where="n > 3").convert(out, time_limit=20)) == 5
         finally:
             done.set()
-    assert helpers == ["in_fork" if sys.platform == "linux" else "in_helper"]
+    assert helpers == ["in_helper"]
