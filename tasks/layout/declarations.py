@@ -100,6 +100,7 @@ class Standard(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True)
     clocks: tuple[StandardClock, ...] = ()
     axes: tuple[StandardAxis, ...] = ()
     numeric: tuple[str, ...] = ()  # Attributes that are numbers, or else a word such as "None".
+    floats: tuple[str, ...] = ()  # Floats in some files, so the fill values of others' integers become NaN.
 
     def axis(self, name: str) -> StandardAxis:
         return next(axis for axis in self.axes if axis.name == name)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import msgspec
+import numpy as np
 import xxhash
 
 from shardmill.storage.errors import InputError
@@ -22,7 +23,7 @@ def describe_labels(tree: Tree, variable: Variable, *, are_names: bool) -> Label
     if len(variable.shape or ()) != 1 or not 0 < (count := (variable.shape or ())[0]) <= MOST_LABELS:
         return None
     try:
-        values = read_labels(tree, variable)
+        values = read_labels(tree, variable, are_names=are_names)
     except InputError:  # Reading will report it, unless the variable is excluded.
         return None
     kinds = set(map(type, values))
@@ -44,9 +45,16 @@ def describe_labels(tree: Tree, variable: Variable, *, are_names: bool) -> Label
     )
 
 
-def read_labels(tree: Tree, variable: Variable) -> list[Label]:
+def read_labels(tree: Tree, variable: Variable, *, are_names: bool) -> list[Label]:
     """Read labels so that equal ones compare and encode alike, whichever types their files give them."""
-    return list(map(_plain, Values(tree).cells([variable]).to_pylist()))
+    labels = map(_plain, Values(tree).cells([variable]).to_pylist())
+    return list(map(_as_written, labels) if are_names else labels)
+
+
+def _as_written(label: Label) -> Label:
+    """Round a single-precision number to its shortest decimal, so that 0.1 is one level in any type."""
+    is_single = isinstance(label, float) and abs(label) < 2**63 and float(np.float32(label)) == label
+    return float(str(np.float32(label))) if is_single else label
 
 
 def _plain(label: Label | bytes) -> Label:

@@ -90,7 +90,12 @@ class JoinReader(CombinedReader):
             others = tuple(note for note in earlier.notes if note not in notes)
             layout = self.arrange_side(left, replace(earlier, decision=decision.left, notes=others))
             decision = replace(decision, left=layout.decision)
-            return replace(layout, decision=msgspec.msgpack.encode(decision), notes=layout.notes + notes)
+            return replace(
+                layout,
+                decision=msgspec.msgpack.encode(decision),
+                notes=layout.notes + notes,
+                fills=earlier.fills | layout.fills,
+            )
         if not left or not right or len(right) < via(right[0].file).peers:
             return Layout("No row can be joined.")  # A file has failed, and rows would lose their matches.
         layout, theirs = self.arrange_side(left, None), self.arrange_side(right, None)

@@ -17,7 +17,7 @@ from shardmill.tasks.layout.alignment.clocks import conversion
 from shardmill.tasks.layout.alignment.decoders import are_missing_words
 from shardmill.tasks.layout.alignment.units import same_units
 from shardmill.tasks.layout.blocks import Member, decode_form, unpack
-from shardmill.tasks.layout.conventions.inventory import is_integer, is_readable, number_dtype
+from shardmill.tasks.layout.conventions.inventory import is_readable, number_dtype
 from shardmill.tasks.layout.decision import Decision
 from shardmill.tasks.layout.declarations import Declared, Standard, StandardAxis, StandardClock, local_name
 from shardmill.tasks.layout.forms import CountedForm
@@ -63,12 +63,14 @@ class Agreement:
                     claims.setdefault(name, []).append(_Claim(file, declared))
         fresh = {name: claims[name] for name in sorted(claims) if name not in settled}
         earlier = decision.standard
+        floats = [name for name in fresh if _mixes_integers_and_floats(columns[name])]
         standard = Standard(
             (*earlier.units, *self._units(decision, fresh, columns)),
             (*earlier.fills, *self._fills(earlier, claims, fresh, columns)),
             (*earlier.clocks, *self._clocks(decision, fresh, columns)),
             (*earlier.axes, *self._axes(decision, claims, fresh, columns)),
             earlier.numeric,
+            (*earlier.floats, *floats),
         )
         return decision if standard == earlier else replace(decision, standard=standard)
 
@@ -98,7 +100,11 @@ class Agreement:
         """Keep a fill value only if every item has it, since in another it may be a true value."""
         for name in sorted(claims.keys() - dict(earlier.fills).keys()):
             fills = [declared.fills for _, declared in claims[name] if declared.fills and not declared.clock]
-            if not fills:
+            if (
+                not fills
+                or name in earlier.floats
+                or (name in fresh and _mixes_integers_and_floats(columns[name]))
+            ):
                 continue
             shared = [fill for fill in fills[0] if all(fill in others for others in fills)]
             is_common = shared and name in fresh and len(fills) >= columns[name].total()
@@ -125,8 +131,9 @@ class Agreement:
                 numbers += (*(change or ()), Fraction(clock.scale), Fraction(clock.offset))
             if any(clock.units != first.units for clock in clocks):
                 self.notes.append(f"{name}: counted in {first.units}, as in {clocks[first]}.")
-            has_floats = len({is_integer(member.element) for member in columns[name]}) > 1
-            is_float = has_floats or any(number.denominator > 1 for number in numbers)
+            is_float = _mixes_integers_and_floats(columns[name]) or any(
+                number.denominator > 1 for number in numbers
+            )
             yield StandardClock(name, first.units, first.calendar, is_float)
 
     def _axes(
@@ -190,6 +197,11 @@ def _columns(decision: Decision, forms: Sequence[CountedForm]) -> dict[str, Coun
             if role in ("column", "attached"):
                 found.setdefault(member.name, Counter())[member] += form.count
     return found
+
+
+def _mixes_integers_and_floats(members: Collection[Member]) -> bool:
+    kinds = {dtype.kind == "f" for each in members if (dtype := number_dtype(each.element)) is not None}
+    return len(kinds) > 1
 
 
 def _are_numbers(kinds: set[Type]) -> bool:

@@ -20,6 +20,7 @@ from shardmill.tasks.layout.declarations import (
     Declarations,
     Declared,
     Labels,
+    Standard,
     StandardAxis,
     StandardClock,
     local_name,
@@ -58,7 +59,9 @@ class Conformer:
                     self._clocks[path] = clock, *change
                 elif options.align != "none":
                     raise _other_units(name, own.units, clock.units)
-            elif name in fills and declared.fills not in ((), (fills[name],)):
+            elif declared.fills and (
+                name in standard.floats or (name in fills and declared.fills != (fills[name],))
+            ):
                 self._nulled.add(path)
 
     def conform(self, survey: Survey, selection: Selection) -> Survey:
@@ -99,8 +102,7 @@ class Conformer:
         if variable.name in self._clocks and number_dtype(variable.element) is not None:
             variable = _recounted(variable, declared, *self._clocks[variable.name])
         elif variable.name in self._nulled and is_integer(variable.element):
-            own = dict(self._decision.standard.fills)[name]
-            variable = Recoded.around(variable, tuple(fill for fill in declared.fills if fill != own))
+            variable = _without_fills(variable, name, declared, self._decision.standard)
         return self._aligned(variable, declared)
 
     def _aligned(self, variable: Variable, declared: Declared) -> Variable:
@@ -152,6 +154,14 @@ def _with_standard_labels(variable: Variable, axis: StandardAxis) -> Variable:
     element = TEXT if str in kinds else scalar(pa.int64() if is_whole else pa.float64())
     decoder = Restated([], axis.name)
     return variable.but(shape=(axis.count,), element=element, nbytes=len(axis.labels), decoder=decoder)
+
+
+def _without_fills(variable: Variable, name: str, declared: Declared, standard: Standard) -> Variable:
+    """Turn integers' fill values into NaN in a column of floats, or else all but the column's into null."""
+    if name in standard.floats and (bits := variable.arrow.bit_width) < 64:
+        return Recoded.widened(pa.float32() if bits < 32 else pa.float64(), variable, declared.fills)
+    own = dict(standard.fills).get(name)
+    return Recoded.around(variable, tuple(fill for fill in declared.fills if fill != own))
 
 
 def _recounted(

@@ -88,10 +88,8 @@ def _misfit(labels: Labels, problem: str) -> InputError:
 def load_labels(tree: Tree, labels: Labels) -> list[Label]:
     """Read the labels that a probe described."""
     decoder = load_decoder(labels.decoder) if labels.decoder else None
-    shape = (labels.count,)
-    return read_labels(
-        tree, Variable(labels.variable, None, shape, labels.element, 0, labels.stored, decoder)
-    )
+    variable = Variable(labels.variable, None, (labels.count,), labels.element, 0, labels.stored, decoder)
+    return read_labels(tree, variable, are_names=labels.are_names)
 
 
 @functools.lru_cache(maxsize=_MOST_RECENT)

@@ -99,7 +99,9 @@ class Recoded(Wrapper, frozen=True):
             return arrays.wrap(values)
         if values.dtype.kind != "f":
             return with_nulls(values, variable.arrow, absent)
-        return arrays.wrap(np.where(absent, np.nan, values))
+        values = values.copy() if values is stored else values
+        np.copyto(values, np.nan, where=absent)
+        return arrays.wrap(values)
 
 
 class Padded(Reshaping, frozen=True):

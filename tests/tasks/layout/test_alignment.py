@@ -256,3 +256,27 @@ def test_only_datasets_whose_columns_mean_the_same_are_merged(tmp_path, lat, att
     convert(write_map(tmp_path / "b.nc", "lat", lat, "i2", **attributes), tmp_path / "b")
     with pytest.raises(UsageError, match=cause) if cause else contextlib.nullcontext():
         assert len(merge([tmp_path / "a", tmp_path / "b"], tmp_path / "both")) == 4
+
+
+def test_levels_are_the_same_in_single_and_double_precision(tmp_path, out):
+    levels = np.float64([0.1, 0.9925]), np.float32([0.9925, 0.1])
+    ds = convert([write_map(tmp_path / f"{n}.nc", "lev", each) for n, each in enumerate(levels)], out)
+    assert_allclose(ds["t"], [[0.1, 0.9925]] * 4, rtol=1e-7)
+
+
+def test_rows_along_another_axis_are_masked_and_aligned(tmp_path, out):
+    for n, lat in enumerate([[1.0, 2, 3], [3.0, 2, 1]]):
+        values = "lat time", np.column_stack([lat, lat]), {"_FillValue": 3.0}
+        write_nc(tmp_path / f"in/{n}.nc", {"lat": ("lat", lat, {}), "t": values})
+    assert_array_equal(convert(tmp_path / "in", out, axis="time")["t"], [[1, 2, np.nan]] * 4)
+
+
+def test_biom_observations_are_aligned(tmp_path, out):
+    for name, taxa in (("a", "xyz"), ("b", "zwx")):
+        matrix = scipy.sparse.csr_matrix([list(map(ord, taxa))] * 2)
+        stored = {f"sample/matrix/{part}": getattr(matrix, part) for part in ("data", "indices", "indptr")}
+        stored |= {"sample/ids": ["1", "2"], "observation/ids": list(taxa)}
+        write_h5(tmp_path / f"in/{name}.biom", stored, {"nnz": 6, "shape": [3, 2]})
+    ds = convert(tmp_path / "in", out, align="inner")
+    assert dense(ds["sample/matrix"], 2).tolist() == [[120, 122]] * 4
+    assert ds.constants("b.biom")["@shape"].tolist() == [2, 2]

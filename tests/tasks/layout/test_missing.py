@@ -220,3 +220,9 @@ def test_a_dataset_that_release_0_1_began_keeps_its_way_of_reading(tmp_path, out
     run(msgspec.structs.replace(spec, query=with_options(spec.query, revision=1)))
     ds = convert(write("2015", [3.0, 2, 1]), out, mode="append")
     assert (ds["t"].tolist(), ds["time"].tolist()) == ([[1, 2, -9], [3, 2, -9]], [0, 0])
+
+
+def test_the_fill_value_of_integers_is_nan_in_a_column_that_other_files_make_floats(tmp_path, out):
+    write_nc(tmp_path / "in/a.nc", {"t": ("time", np.int16([1, -9]), {"_FillValue": -9})})
+    write_nc(tmp_path / "in/b.nc", {"t": ("time", np.float32([-9, 0.5]), {})})
+    assert_array_equal(convert(tmp_path / "in", out)["t"].tolist(), [1, np.nan, -9, 0.5])
