@@ -57,6 +57,7 @@ class _Display(contextlib.ExitStack):
         self._due = time.monotonic() + (_BAR_AFTER_SECONDS if self._is_terminal else _LINE_EVERY_SECONDS)
         self._draw: Callable[[str, float | None], None] | None = None
         self._owes_plan, self._notice = with_plan, ""
+        self._notes_said: set[str] | None = None
         self._stage, self._began, self._bytes_before = "", 0.0, 0
 
     def show(self, status: Status) -> None:
@@ -66,6 +67,9 @@ class _Display(contextlib.ExitStack):
         if status.plan and status.plan.shards and self._owes_plan:
             self._owes_plan = False
             self._say(short_plan(status.plan))
+            self._notes_said = set(status.plan.notes)
+        if outcome and outcome.plan and self._notes_said is not None:  # Some are only found while reading.
+            self._say([note for note in outcome.plan.notes if note not in self._notes_said])
         if status.notice != self._notice:
             self._notice = status.notice
             self._say([status.notice] if status.notice else [])

@@ -16,3 +16,4 @@ class Receipt(msgspec.Struct, frozen=True):
     widened_by: str | None  # The file whose values needed a wider schema than the shard was given.
     seconds: float
     unmatched: dict[str, int] = {}  # The rows that a join found no match for, by the name of its right side.
+    notes: list[str] = []  # For people: why the schema had to be wider.

@@ -132,6 +132,10 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
     # Even a row of no width takes room for its source, and for the columns that other files have.
     rows = sum(each.split.rows or 0 for splits in cuts.splits.values() for each in splits)
     _check_size(job, listing, int(rows * (least_bytes(schema) + _SOURCE_BYTES)), receipts)
+    if reader:
+        for stored in fixed:
+            reader.check_append(stored, schema)
+    listing = msgspec.structs.replace(listing, notes=[*listing.notes, *_notes_from_reading(shards)])
     failures = job.failures()
     # A stale listing of a shared disk may hide a failure, and its file must not pass for converted.
     if unexplained := {file.name for file in listing.fresh} - cuts.splits.keys() - failures.keys():
@@ -225,6 +229,15 @@ def _shards(slots: list[kept_rows.Slot], size: int, done: ReceiptIndex) -> Itera
         ids = [records.digest(split) for split in splits]
         for chosen, receipts in pack(splits, ids, size, done):
             yield Shard(splits[chosen], ids[chosen], receipts)
+
+
+def _notes_from_reading(shards: list[Part | Shard]) -> list[str]:
+    """The notes of the shards that are done. Of those that agree up to a colon, the first is kept."""
+    topics: dict[str, str] = {}
+    for receipt in (receipt for shard in shards if isinstance(shard, Shard) for receipt in shard.receipts):
+        for note in receipt.notes:
+            topics.setdefault(note.partition(": ")[0], note)
+    return list(topics.values())
 
 
 def _widenings(shards: list[Part | Shard]) -> FilesBySchema:

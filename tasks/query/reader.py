@@ -71,6 +71,9 @@ class FrameReader(Reader):
     def settle(self, types: frozenset[Type]) -> Type | None:
         return self._inner.settle(types)
 
+    def check_append(self, stored: Schema, wider: Schema) -> None:
+        self._inner.check_append(stored, wider)
+
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         note = f"Steps: {'; '.join(map(describe_step, self._steps))}."
         if earlier:

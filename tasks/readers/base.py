@@ -132,6 +132,13 @@ class Reader(ABC):
         """
         return None
 
+    def why_wider(self, file: InputFile, split: Split, batch: pa.RecordBatch, schema: Schema) -> list[str]:
+        """Explain, in notes for the user, why a batch that `read` gave does not fit the job's `schema`."""
+        return []
+
+    def check_append(self, stored: Schema, wider: Schema) -> None:  # noqa: B027
+        """Raise `UsageError` if rows already `stored` would differ from a fresh reading in a wider schema."""
+
 
 def probe_whole(reader: Reader, file: InputFile) -> Probed:
     """Probe an input and each of its sections, in this process."""

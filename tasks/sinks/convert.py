@@ -21,6 +21,7 @@ def convert_shard(job: RunState, unit: Unit, watcher: Watcher) -> None:
         return None
     shard_plan, splits = job.shared(unit.table, ShardPlan), job.instructions(unit, list[ShardSplit])
     sink, schema, widened_by = open_sink(job), shard_plan.schema, None
+    notes: list[str] = []
     while True:
         shard = ShardRows(shard_plan, splits, schema, watcher)
         try:
@@ -29,10 +30,10 @@ def convert_shard(job: RunState, unit: Unit, watcher: Watcher) -> None:
         except Abandoned:
             if shard.failures:
                 return job.record_failures(unit.id, shard.failures)
-            schema, widened_by = shard.schema, shard.widened_by
+            schema, widened_by, notes = shard.schema, shard.widened_by, notes + shard.notes
     ids = [records.digest(split) for split in splits]
     seconds, unmatched = time.monotonic() - started, dict(shard.workspace.unmatched)
-    receipt = Receipt(unit.id, shard_plan.basis, ids, part, schema, widened_by, seconds, unmatched)
+    receipt = Receipt(unit.id, shard_plan.basis, ids, part, schema, widened_by, seconds, unmatched, notes)
     if not records.save(job.store, receipt_key, receipt):
         sink.discard(part)
     return None

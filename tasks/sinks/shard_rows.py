@@ -9,7 +9,7 @@ import pyarrow as pa
 from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.conform import conform_batch, has_enum, schema_of
 from shardmill.storage.columns.types import Schema, arrow_schema
-from shardmill.storage.columns.unify import Settle, unify_schemas
+from shardmill.storage.columns.unify import unify_schemas
 from shardmill.storage.errors import InputError, StorageError
 from shardmill.storage.inputs import Failure, InputFile
 from shardmill.tasks.inputs.prefetch import fetching_ahead
@@ -45,6 +45,7 @@ class ShardRows:
         self._arrow = None if has_enum(schema) else arrow_schema(schema)
         self.workspace = Workspace(shard_plan.workspace)
         self.widened_by: str | None = None
+        self.notes: list[str] = []
         self.failures: list[Failure] = []
         self.counts: Counter[str] = Counter()
         self.gaps: list[Integers] = []
@@ -100,17 +101,18 @@ class ShardRows:
                     yield item
                 else:
                     count += len(item.batch)
-                    yield item._replace(batch=self._fit(item.batch, split.file.name, reader.settle))
+                    yield item._replace(batch=self._fit(item.batch, split))
             if split.rows not in (None, count):
                 raise InputError(
                     f"it gave {count:,} rows where its metadata has {split.rows:,}: check that it is whole"
                 )
 
-    def _fit(self, batch: pa.RecordBatch, file: str, settle: Settle) -> pa.RecordBatch:
+    def _fit(self, batch: pa.RecordBatch, split: InputSplit) -> pa.RecordBatch:
         if self._arrow is not None and batch.schema.equals(self._arrow):
             return batch
         found = schema_of(batch)
-        if (wider := unify_schemas([self.schema, found], settle)) != self.schema:
+        if (wider := unify_schemas([self.schema, found], self._reader.settle)) != self.schema:
             check_columns(found)
-            self.schema, self.widened_by = wider, file
+            self.notes += self._reader.why_wider(split.file, split.split, batch, self.schema)
+            self.schema, self.widened_by = wider, split.file.name
         return batch if self.widened_by else conform_batch(batch, self.schema)

@@ -35,7 +35,7 @@ from shardmill.tasks.formats.text.csv_settings import CsvSettings
 from shardmill.tasks.formats.text.dialect import Dialect, sniff, sniff_plain
 from shardmill.tasks.formats.text.quoting import CsvGrammar
 from shardmill.tasks.formats.text.spelling import why_text
-from shardmill.tasks.readers.base import Constant, Layout, Probed, Reading
+from shardmill.tasks.readers.base import Constant, Layout, Probed, Reading, Split
 from shardmill.tasks.readers.format import COMPRESSED_SUFFIX
 from shardmill.tasks.readers.lookalikes import HEAD_BYTES, refuse_lookalike
 from shardmill.tasks.readers.stream import Outline
@@ -106,6 +106,23 @@ class CsvReader(TextReaderBase):
                 start = _parse(name, NULL, dialect, column[:_HEAD_LINES]).type
                 is_late = not notes and start not in (column.type, pa.null())
                 yield from [_late_cell(file, name, NULL, dialect, column)] if is_late else notes
+
+    def why_wider(self, file: InputFile, split: Split, batch: pa.RecordBatch, schema: Record) -> list[str]:
+        dialect, hints = _dialect_of(split.detail), dict(schema.fields)
+        return [
+            _late_cell(file, name, hints[name], dialect, column)
+            for name, column in zip(batch.schema.names, batch.columns, strict=True)
+            if column.type == TEXT.arrow and hints.get(name, NULL) not in (NULL, TEXT)
+        ]
+
+    def check_append(self, stored: Record, wider: Record) -> None:
+        texts_now = {name for name, kind in wider.fields if kind == TEXT}
+        lost = [name for name, kind in stored.fields if kind == NULL and name in texts_now]
+        if lost and self.options.revision > 1:
+            raise UsageError(
+                f"the column {lost[0]!r} holds text in the new files, but its cells so far (empty, or marks "
+                "such as NA) were stored as nulls: convert all the files again with --mode overwrite"
+            )
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         if self.options.revision > 1 and self.settings.header is None and not self.settings.names:

@@ -5,8 +5,11 @@ import random
 
 import pytest
 
+from shardmill import JobError
+from shardmill.arguments import make_spec
+from shardmill.outcomes import raise_if_failed
 from shardmill.storage.errors import UsageError
-from support import convert, verify
+from support import convert, run, verify
 from support.texts import columns_of, failure_of
 
 
@@ -82,3 +85,21 @@ def test_files_that_share_no_names_are_a_question(tmp_path, out, texts):
         (tmp_path / f"{number}.csv").write_text(text)
     with pytest.raises(UsageError, match=r"0.csv and 1.csv share no column names.*header="):
         convert(tmp_path / "*.csv", out)
+
+
+def test_an_append_cannot_make_text_of_stored_nulls(tmp_path, out):
+    (tmp_path / "a.csv").write_text("id,country,size\n1,NA,NA\n")
+    convert(tmp_path / "*.csv", out)
+    (tmp_path / "b.csv").write_text("id,country,size\n2,NA,5\n")
+    assert convert(tmp_path / "*.csv", out, mode="append").to_arrow()["size"].to_pylist() == [None, 5]
+    (tmp_path / "c.csv").write_text("id,country,size\n3,DE,6\n")
+    with pytest.raises((UsageError, JobError), match=r"'country'.*--mode overwrite"):
+        convert(tmp_path / "*.csv", out, mode="append")
+    assert convert(tmp_path / "*.csv", out, mode="overwrite")["country"].tolist() == ["NA", "NA", "DE"]
+
+
+@pytest.mark.parametrize("rows", [100, 5000])
+def test_the_result_names_a_late_cell_that_made_a_column_text(tmp_path, out, rows):
+    (tmp_path / "a.csv").write_text("a,b\n" + "1,1.5\n" * rows + "2,NA\n3,oops\n4,more\n")
+    outcome = raise_if_failed(run(make_spec("convert", tmp_path / "a.csv", out, shard_size=8000)))
+    assert any("'b' stays text: a.csv holds 'oops'" in note for note in outcome.plan.notes)
