@@ -63,7 +63,7 @@ def _looks_unrelated(form: CountedForm, name: str, lead: str, things: set[str]) 
     ours, theirs = form.shape(name), form.shape(lead)
     if ours in ((3, 3), (4, 4)) and theirs[:2] != ours:
         return True
-    if len(things) > 1 and _things(name) and _things(name).isdisjoint(_things(lead)):
+    if (len(things) > 1 or ours[0] == 2) and _things(name) and _things(name).isdisjoint(_things(lead)):
         return True
     groups = [each.rpartition("/")[0] + "/" for each in (name, lead) if "/" in each]
     is_elsewhere = len(groups) == 2 and not max(groups).startswith(min(groups))

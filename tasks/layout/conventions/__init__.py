@@ -3,9 +3,9 @@
 import importlib
 import string
 
-from shardmill.storage.columns.types import Record
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer
+from shardmill.tasks.layout.conventions.index_names import has_index_name
+from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.declarations import Declarations
 from shardmill.tasks.layout.variables import Decoder, Variable
 from shardmill.tasks.readers.tree import Tree
@@ -43,7 +43,7 @@ CHANNEL_LISTS = {
         for word in ("names", "labels")
     ),
 }
-_INTEGERS = "/integers"  # The sign of any dataset that may be a series of integers. No name has a slash.
+_INDEX = "/index"  # The sign of any dataset that is named like an index. No name has a slash.
 _LATER_SIGNS = {
     "odim": {"gain", "quantity"},
     "missing": {"_FillValue", "missing_value", "_NCProperties", *_DIMENSIONS},
@@ -63,7 +63,7 @@ _LATER_SIGNS = {
         "interpretation",
         *_DIMENSIONS,
     },
-    "indexes": {_INTEGERS, "properties"},
+    "indexes": {_INDEX, "properties"},
 }
 
 
@@ -76,20 +76,14 @@ def apply(
     if options.revision > 1:
         known = _SIGNS | _LATER_SIGNS
         names |= {name.rstrip(string.digits) for name in names}
-        if any(_may_hold_integers(each) for each in variables if each.attribute is None):
-            names.add(_INTEGERS)
+        if any(has_index_name(each) for each in variables if each.attribute is None):
+            names.add(_INDEX)
     if options.raw or not (found := [module for module, signs in known.items() if names & signs]):
         return variables, None
     inventory = Inventory(tree, variables, options.revision)
     for module in found:
         importlib.import_module(f"{__name__}.{module}").apply(inventory)
     return inventory.variables(), inventory.declarations
-
-
-def _may_hold_integers(dataset: Variable) -> bool:
-    return len(dataset.shape or ()) == 1 and (
-        is_integer(dataset.element) or isinstance(dataset.element, Record)
-    )
 
 
 def may_divide(tree: Tree, group: str) -> bool:

@@ -43,12 +43,27 @@ def nouns(name: str) -> frozenset[str]:
     return frozenset(word.removesuffix("s") for word in found)
 
 
+def has_index_name(dataset: Variable) -> bool:
+    """Whether a 1-D dataset, or a field of it, is named like an index. This is the quick first test."""
+    if len(dataset.shape or ()) != 1:
+        return False
+    if isinstance(dataset.element, Record):
+        return any(nouns(name) & _KEYWORDS for name in dataset.element.names)
+    return not _KEYWORDS.isdisjoint(nouns(dataset.path.rpartition("/")[2]))
+
+
 def candidates(inventory: Inventory, dataset: Variable) -> Iterator[Candidate]:
-    """Yield the series in a dataset that are named like an index."""
+    """Yield the series of integers in a dataset that are named like an index."""
     for name, series in _series(inventory, dataset):
-        if (found := nouns(name)) & _KEYWORDS and is_readable(dataset):
-            holds = next(holds for holds, keywords in _HOLDS.items() if found.intersection(keywords))
-            yield Candidate(dataset, series, holds, found - _KEYWORDS - _FILLERS)
+        if (parsed := _parse(name)) and is_readable(dataset):
+            yield Candidate(dataset, series, *parsed)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(name: str) -> tuple[str, frozenset[str]] | None:
+    found = nouns(name)
+    holds = next((holds for holds, keywords in _HOLDS.items() if found.intersection(keywords)), None)
+    return (holds, found - _KEYWORDS - _FILLERS) if holds else None
 
 
 def _series(inventory: Inventory, dataset: Variable) -> Iterator[tuple[str, Variable]]:

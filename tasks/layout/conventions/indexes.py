@@ -30,10 +30,18 @@ _LARGEST_ROW_BYTES = 256 << 20  # An index of larger pieces marks sections of a 
 
 def apply(inventory: Inventory) -> None:
     groups: dict[str, list[Candidate]] = {}
-    for dataset in inventory.datasets.values():
-        for candidate in candidates(inventory, dataset):
-            groups.setdefault(_parent(dataset.path), []).append(candidate)
+    other_names: set[str] = set()
+    for path, dataset in inventory.datasets.items():
+        found = list(candidates(inventory, dataset))
+        if found:
+            groups.setdefault(_parent(path), []).extend(found)
+        if not found or found[0].series is not dataset:
+            other_names.update(path.split("/"))
+    subjects = _EPISODES.union(*map(nouns, other_names))
     for group, found in groups.items():
+        # Most columns such as `frame_index` name no array of the file, which spares searching their groups.
+        if all(_needs_name(each) and each.subject.isdisjoint(subjects) for each in found):
+            continue
         if len(found) * len(inventory.datasets_under(group)) > _MOST_PAIRS:
             continue
         search = _Search(inventory, group, found)

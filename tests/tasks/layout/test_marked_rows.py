@@ -80,7 +80,9 @@ def test_a_square_array_that_varies_with_the_steps_is_a_column(tmp_path):
     assert columns(inspect(tmp_path / "in")) == {"image", "xyz"}
 
 
-@pytest.mark.parametrize("names", [("channels", "regions"), ("acquisition/signal", "analysis/boxes")])
+@pytest.mark.parametrize(
+    "names", [("channels", "regions"), ("data", "roi"), ("acquisition/signal", "analysis/boxes")]
+)
 def test_two_of_one_thing_beside_two_of_another_share_no_rows(tmp_path, names):
     path = write_h5(tmp_path / "a.h5", {names[0]: np.ones((2, 500)), names[1]: np.ones((2, 4))})
     plan = inspect(path)
