@@ -218,7 +218,8 @@ class _Frame:
             )
             self._columns += ((name, column) for name, column in columns.items() if column)
             if left := [name for name in names if not columns.get(name)]:
-                self._pickles.append((block, f"the columns {some_of(left, 8)}"))
+                remedy = "" if found else ' (text is a column if the frame is saved with format="table")'
+                self._pickles.append((block, f"the columns {some_of(left, 8)}{remedy}"))
         elif self._is_empty(block) or math.prod((block.shape or ())[1:]) == len(names):
             self._columns += zip(names, self._split(block, len(names)), strict=True)
         else:

@@ -22,7 +22,7 @@ from shardmill.tasks.layout.fetching import Values, spread
 from shardmill.tasks.layout.variables import Decoder, Variable, in_steps
 from shardmill.tasks.readers.tree import Array, Tree
 
-LARGEST_PICKLE = 256 << 20
+_LARGEST_PICKLE = 64 << 20  # Parsing takes about ten times as much memory.
 
 _FIXED_UNITS = {
     "Day": "D",
@@ -111,7 +111,7 @@ def plain_columns(tree: Tree, block: Array) -> list[pa.Array | None]:
     if block.shape != (1,) or block.element != List(scalar(pa.uint8())):
         return []
     data = arrays.take_apart(tree.cells([block]), block.element).values
-    return _parsed_columns(numbers(data).tobytes()) if len(data) <= LARGEST_PICKLE else []
+    return _parsed_columns(numbers(data).tobytes()) if len(data) <= _LARGEST_PICKLE else []
 
 
 @functools.lru_cache(maxsize=1)  # Each of a block's columns asks for it, in each of its splits.

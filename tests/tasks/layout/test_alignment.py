@@ -280,3 +280,10 @@ def test_biom_observations_are_aligned(tmp_path, out):
     ds = convert(tmp_path / "in", out, align="inner")
     assert dense(ds["sample/matrix"], 2).tolist() == [[120, 122]] * 4
     assert ds.constants("b.biom")["@shape"].tolist() == [2, 2]
+
+
+def test_loom_genes_are_aligned(tmp_path, out):
+    for name, genes in (("a", "xyz"), ("b", "zxy")):
+        stored = {"matrix": [[ord(gene)] * 5 for gene in genes], "row_attrs/Gene": list(genes)}
+        write_h5(tmp_path / f"in/{name}.loom", stored | {"col_attrs/CellID": list("12345")})
+    assert convert(tmp_path / "in", out)["matrix"].tolist() == [[120, 121, 122]] * 10
