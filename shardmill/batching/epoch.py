@@ -21,7 +21,7 @@ SHUFFLE_BYTES = 128 << 20
 
 Shuffle: TypeAlias = bool | Literal["blocks"]
 Seed: TypeAlias = tuple[int, ...]  # For `np.random.default_rng`.
-Purpose: TypeAlias = Literal["order", "buffer", "weights", "batch"]
+Purpose: TypeAlias = Literal["order", "block", "weights", "batch"]
 
 
 def check_at_least(least: int, **numbers: int) -> None:

@@ -1,8 +1,9 @@
 """The shuffled orders of an epoch. They are computed a piece at a time, and never stored.
 
-Each function yields runs of row numbers which, end to end, are one worker's batches.
+Each order comes as runs of row numbers which, end to end, are one worker's batches.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -12,6 +13,8 @@ from shardmill.batching.epoch import Epoch, Seed, lanes
 from shardmill.storage.columns.arrays import Integers, offsets_of
 
 _RUN_ROWS = 1 << 14  # Enough to hide the cost of NumPy's calls.
+_BUFFER_RUN_ROWS = 1 << 18  # The same, where each of many blocks needs calls of its own.
+_MOST_LANES = 1 << 16
 _TABULATED_ROWS = 1 << 16  # A cipher on fewer bits than this mixes poorly.
 _ROUNDS = 6
 
@@ -79,12 +82,12 @@ def permuted(epoch: Epoch, total: int) -> Iterator[Integers]:
         yield draws.rows(order[epoch.positions(total, range(first, first + span))])
 
 
-def by_blocks(epoch: Epoch, edges: Integers, buffer_rows: int) -> Iterator[Integers]:
+def by_blocks(epoch: Epoch, edges: Integers, buffer_rows: int) -> Iterator[Iterator[Integers]]:
     """The blocks between `edges` in random order, mixed a buffer of about `buffer_rows` rows at a time.
 
     A buffer's rows, block after block, fill its positions in the order of their lanes. So every step
     draws evenly on all of the buffer's blocks, and yet each rank, which takes adjacent lanes, needs
-    only its own share of them.
+    only its own share of them. This yields the runs of each buffer in turn.
     """
     total, draws = edges.item(-1), _Draws(epoch)
     edges = _at_most(np.diff(edges).max(), np.unique(draws.firsts(edges)))
@@ -94,23 +97,37 @@ def by_blocks(epoch: Epoch, edges: Integers, buffer_rows: int) -> Iterator[Integ
     # Buffers are of one size, as a small last one would mix poorly.
     goals = np.linspace(0, total, min(len(blocks), -(-total // buffer_rows)) + 1)
     for start, stop in itertools.pairwise(np.unique(positions.searchsorted(goals)).tolist()):
-        buffer = range(positions[start], positions[stop])
-        if len(own := epoch.positions(total, buffer, by_lane=True)):
-            random = np.random.default_rng(epoch.seed_for("buffer", start))
-            mixed = [firsts[block] + random.permutation(sizes[block]) for block in range(start, stop)]
-            yield draws.rows(_laid_in_lanes(np.concatenate(mixed), buffer)[own - buffer.start])
+        if positions[stop] > epoch.position_of(epoch.start):
+            yield map(draws.rows, _mixed(epoch, total, firsts[start:stop], positions[start : stop + 1]))
+
+
+def _mixed(epoch: Epoch, total: int, firsts: Integers, edges: Integers) -> Iterator[Integers]:
+    """The runs of one buffer, whose blocks begin at the rows `firsts` and fill the positions `edges`."""
+    start, stop = edges.item(0), edges.item(-1)
+    lane_of = lanes(min(stop - start, _MOST_LANES))
+    lane_count = len(lane_of)
+    # Reversing bits twice changes nothing, so the table also gives each lane's first position.
+    lane_starts = start + offsets_of((stop - start - (lane_of - start) % lane_count - 1) // lane_count + 1)
+
+    @functools.cache
+    def order_of(block: int) -> Permutation:
+        return Permutation(
+            edges.item(block + 1) - edges.item(block), epoch.seed_for("block", edges.item(block))
+        )
+
+    span = _BUFFER_RUN_ROWS * epoch.world_size * epoch.workers
+    for first in range(start, stop, span):
+        if len(own := epoch.positions(total, range(first, min(stop, first + span)), by_lane=True)):
+            slots = lane_starts[lane_of[own % lane_count]] + (own - start) // lane_count
+            order = slots.argsort()
+            pieces = np.split(order, slots[order].searchsorted(edges[1:-1]))
+            for block, places in enumerate(pieces):
+                if len(places):
+                    own[places] = firsts[block] + order_of(block)[slots[places] - edges[block]]
+            yield own
 
 
 def _at_most(size: int, edges: Integers) -> Integers:
     """Divide the intervals that are longer than `size`, as weights make those of often drawn blocks."""
     long = np.flatnonzero(np.diff(edges) > size)
     return np.unique(np.concatenate([edges, *(np.arange(edges[at], edges[at + 1], size) for at in long)]))
-
-
-def _laid_in_lanes(values: Integers, positions: range) -> Integers:
-    """The value at each position, if the lowest lane takes the first value and the highest the last."""
-    table = lanes(len(positions))
-    places = (table - positions.start) & (len(table) - 1)
-    laid = np.empty_like(values)
-    laid[places[places < len(positions)]] = values
-    return laid

@@ -12,7 +12,9 @@ from numpy.typing import ArrayLike
 
 from shardmill.storage.columns.arrays import offsets_of
 
-_ADVICE_BYTES = 128 << 10  # Linux reads no more for one call than the device's read-ahead, by default this.
+# For one call, Linux reads no more than the device's limit, which may be as low as the first of these.
+# Calls are therefore that far apart, but each asks for more, as larger reads are quicker.
+_ADVICE_BYTES, _MOST_ADVICE_BYTES = 128 << 10, 4 << 20
 _QUIET_READS = 8
 
 _madvise = ctypes.CDLL(None).madvise
@@ -31,7 +33,7 @@ def will_need(starts: ArrayLike, stops: ArrayLike) -> None:
     calls = -((first - last) // _ADVICE_BYTES)
     edges = offsets_of(calls)
     addresses = np.repeat(first - edges[:-1] * _ADVICE_BYTES, calls) + np.arange(edges[-1]) * _ADVICE_BYTES
-    sizes = (np.repeat(last, calls) - addresses).clip(max=_ADVICE_BYTES)
+    sizes = (np.repeat(last, calls) - addresses).clip(max=_MOST_ADVICE_BYTES)
     for address, size in zip(addresses.tolist(), sizes.tolist(), strict=True):
         _madvise(address, size, mmap.MADV_WILLNEED)
 

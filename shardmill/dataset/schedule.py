@@ -1,6 +1,7 @@
 """Which items one worker reads in an epoch, and when their bytes are fetched."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias, TypeVar
 
@@ -42,7 +43,9 @@ class Schedule:
             )
             return reader, (pick(items, share) for share in epoch.shares(len(items)))
         if epoch.shuffle == "blocks":
-            runs = map_ahead(self._read_ahead, self._by_blocks(), min(1, epoch.prefetch))
+            runs = map_ahead(
+                self._read_ahead, itertools.chain.from_iterable(self._by_blocks()), min(1, epoch.prefetch)
+            )
         else:
             runs = (pick(items, places) for places in orders.permuted(epoch, len(items)))
         return self.reader, map(_joined, _regrouped(((run, _same) for run in runs), epoch.size))
@@ -58,7 +61,7 @@ class Schedule:
             held = [(each, Buffer(reader, each.covered(run), each.columns)) for each in self.lookups]
             return run, lambda items: (items, [buffer.take(each.rows(items)) for each, buffer in held])
 
-        runs = self._by_blocks() if epoch.shuffle else self._in_order()
+        runs = map(_joined, filter(None, map(list, self._by_blocks()))) if epoch.shuffle else self._in_order()
         for pieces in _regrouped(map_ahead(load, runs, min(1, epoch.prefetch)), epoch.size):
             items, batches = zip(*pieces, strict=True)
             yield _joined(list(items)), [join(list(each)) for each in zip(*batches, strict=True)]
@@ -81,7 +84,8 @@ class Schedule:
             if len(own):
                 yield pick(self.items, own)
 
-    def _by_blocks(self) -> Iterator[Rows]:
+    def _by_blocks(self) -> Iterator[Iterator[Rows]]:
+        """The runs of each buffer in turn."""
         epoch, items, edges = self.epoch, self.items, self.reader.table.blocks.edges
         if isinstance(items, range):
             edges = (edges - items.start).clip(0, len(items))
@@ -91,8 +95,8 @@ class Schedule:
             edges = items.searchsorted(edges)
             if epoch.weights is not None:
                 epoch = dataclasses.replace(epoch, weights=epoch.weights[order])
-        for places in orders.by_blocks(epoch, edges, self._items_in(epoch.buffer_size)):
-            yield pick(items, places)
+        for runs in orders.by_blocks(epoch, edges, self._items_in(epoch.buffer_size)):
+            yield (pick(items, places) for places in runs)
 
 
 def _regrouped(runs: Iterable[tuple[Rows, Callable[[Rows], T]]], size: int) -> Iterator[list[T]]:

@@ -142,9 +142,16 @@ def test_the_order_of_a_trillion_rows_needs_little_memory():
 def test_each_step_mixes_a_buffers_blocks_and_ranks_read_few_twice(world_size):
     edges = np.arange(0, 250 * 256 + 1, 250)
     options = {"shuffle": "blocks", "seed": 0, "world_size": world_size}
-    ranks = [list(by_blocks(Epoch(64, rank=rank, **options), edges, 16_000)) for rank in range(world_size)]
+    buffers = (by_blocks(Epoch(64, rank=rank, **options), edges, 16_000) for rank in range(world_size))
+    ranks = [list(itertools.chain(*each)) for each in buffers]
     assert len({row // 250 for runs in ranks for row in runs[0][:64]}) == 64
     assert sum(len(set(run // 250)) for runs in ranks for run in runs) < 1.2 * 256
+
+
+def test_a_buffer_of_more_rows_than_lanes_gives_each_once():
+    edges = np.array([0, 5, 70_001, 500_000, 700_003])
+    runs = itertools.chain(*by_blocks(Epoch(100, shuffle="blocks", seed=0), edges, 400_000))
+    assert (np.sort(np.concatenate(list(runs))) == np.arange(700_003)).all()
 
 
 def test_each_batch_has_a_seed_of_its_own_which_resuming_keeps():
