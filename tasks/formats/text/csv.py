@@ -20,6 +20,7 @@ from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.types import MAX_COLUMNS, NULL, TEXT, Record, Type
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
+from shardmill.tasks.formats.text.agreement import check_headers, with_units
 from shardmill.tasks.formats.text.arrow_csv import parse_cells, parse_typed
 from shardmill.tasks.formats.text.blocks import (
     BLOCK_BYTES,
@@ -32,7 +33,7 @@ from shardmill.tasks.formats.text.blocks import (
 )
 from shardmill.tasks.formats.text.cells import first_misfit, parse_as, parse_columns, parse_local_dates
 from shardmill.tasks.formats.text.csv_settings import CsvSettings
-from shardmill.tasks.formats.text.dialect import Dialect, sniff, sniff_plain
+from shardmill.tasks.formats.text.dialect import Dialect, dialect_of, sniff, sniff_plain
 from shardmill.tasks.formats.text.quoting import CsvGrammar
 from shardmill.tasks.formats.text.spelling import why_text
 from shardmill.tasks.readers.base import Constant, Layout, Probed, Reading, Split
@@ -108,7 +109,7 @@ class CsvReader(TextReaderBase):
                 yield from [_late_cell(file, name, NULL, dialect, column)] if is_late else notes
 
     def why_wider(self, file: InputFile, split: Split, batch: pa.RecordBatch, schema: Record) -> list[str]:
-        dialect, hints = _dialect_of(split.detail), dict(schema.fields)
+        dialect, hints = dialect_of(split.detail), dict(schema.fields)
         return [
             _late_cell(file, name, hints[name], dialect, column)
             for name, column in zip(batch.schema.names, batch.columns, strict=True)
@@ -126,8 +127,9 @@ class CsvReader(TextReaderBase):
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         if self.options.revision > 1 and self.settings.header is None and not self.settings.names:
-            _check_headers(files)
-        return super().arrange(files, earlier)
+            check_headers(files)
+        layout = super().arrange(files, earlier)
+        return layout if self.options.align == "none" else with_units(layout, files, self.keeps)
 
     def _head(self, stream: BinaryIO, size: int) -> tuple[bytes, bool]:
         """Enough whole lines to judge by, and whether they are all that there is."""
@@ -150,7 +152,7 @@ class CsvReader(TextReaderBase):
         self, file: InputFile, detail: bytes, reading: Reading
     ) -> Iterator[pa.RecordBatch | Constant]:
         extent = msgspec.msgpack.decode(detail, type=Extent)
-        dialect = _dialect_of(detail)
+        dialect = dialect_of(detail)
         if dialect.preamble and not extent.start:
             yield Constant(file.name, "@preamble", texts([dialect.preamble]))
         for name, unit in dialect.units.items() if not extent.start else ():
@@ -258,10 +260,6 @@ class CsvReader(TextReaderBase):
         return [texts(column) for column in zip(*rows, strict=True)] or [texts([])] * width
 
 
-def _dialect_of(detail: bytes) -> Dialect:
-    return msgspec.msgpack.decode(msgspec.msgpack.decode(detail, type=Extent).notes, type=Dialect)
-
-
 def _parse(name: str, hint: Type, dialect: Dialect, cells: pa.Array) -> pa.Array:
     if pattern := dialect.dates.get(name):
         return parse_local_dates(cells, hint, dialect.spelling, pattern)
@@ -274,30 +272,6 @@ def _late_cell(file: InputFile, name: str, hint: Type, dialect: Dialect, cells: 
         f"The column {name!r} stays text: {file.name} holds {cell[:40]!r} in it. "
         "The reader option nulls=A,B names the marks of missing values."
     )
-
-
-def _check_headers(files: Sequence[Probed]) -> None:
-    """Ask whether files that share no column names have headers, unless numbers under the names show it."""
-    by_outline = {file.probes[0].detail: file.file.name for file in files}
-    schemas = {
-        msgspec.msgpack.decode(detail, type=Outline).schema: name for detail, name in by_outline.items()
-    }
-
-    def has_sure_header(schema: Record) -> bool:
-        return schema.names[:1] != ("column_1",) and any(
-            kind not in (TEXT, NULL) for _, kind in schema.fields
-        )
-
-    first, *others = sorted(schemas, key=schemas.__getitem__)
-    for other in others:
-        if set(first.names).isdisjoint(other.names) and not (
-            has_sure_header(first) and has_sure_header(other)
-        ):
-            raise UsageError(
-                f"{schemas[first]} and {schemas[other]} share no column names, so a first line may be a row "
-                "and no header: give --reader-option header=true or header=false if all files are alike, "
-                "or else convert them apart"
-            )
 
 
 def _misshapen(count: int, dialect: Dialect) -> str:

@@ -1,5 +1,6 @@
 """MAT-files of version 5 give what SciPy wrote, and what the same variables give in version 7.3."""
 
+import struct
 from pathlib import Path
 
 import hdf5storage
@@ -85,3 +86,16 @@ def test_expansion_is_checked_before_loading(tmp_path, out, monkeypatch):
     scipy.io.savemat(tmp_path / "a.mat", {"x": np.zeros((1000, 1000))}, do_compression=True)
     with pytest.raises(JobError, match="max_expansion"):
         convert(tmp_path / "a.mat", out)
+
+
+def test_an_object_is_refused_by_its_name_and_can_be_excluded(tmp_path, out):
+    def element(kind, data):
+        return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
+
+    scipy.io.savemat(path := tmp_path / "a.mat", {"x": np.uint32([[1], [2]])})
+    matrix, names = path.read_bytes()[128:], (element(1, name) for name in (b"title", b"MCOS", b"string"))
+    with path.open("ab") as file:  # SciPy cannot write objects, whose class is 17.
+        file.write(element(14, element(6, struct.pack("<II", 17, 0)) + b"".join(names) + matrix))
+    with pytest.raises(JobError, match=r"title: it is a MATLAB object.*--exclude"):
+        convert(path, out)
+    assert convert(path, out, exclude="title")["x"].tolist() == [1, 2]
