@@ -5,6 +5,7 @@ from shardmill.options import GROUPS
 HEAD = '''"""The options' types, for editors. `make keywords` writes this from tasks/jobs/options.py."""
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from typing import Any, Literal, TypedDict
 
 from shardmill.tasks.query.expression import Expr'''

@@ -14,7 +14,7 @@ from shardmill.storage.secrets import is_secret
 from shardmill.storage.stores import absolute
 from shardmill.tasks.inputs.addresses import input_location
 from shardmill.tasks.jobs.options import ReadOptions, RunOptions, WriteOptions, as_setting
-from shardmill.tasks.jobs.query import Query, Scan, with_steps
+from shardmill.tasks.jobs.query import JoinStep, Query, Scan, with_steps
 from shardmill.tasks.jobs.spec import Action, JobSpec, check_name, new_run
 from shardmill.tasks.jobs.steps import Step
 
@@ -65,7 +65,7 @@ def _location(given: Any) -> str:
 
 def parse_options(
     keywords: Mapping[str, Any],
-) -> tuple[ReadOptions, tuple[Step, ...], WriteOptions, RunOptions]:
+) -> tuple[ReadOptions, tuple[Step | JoinStep, ...], WriteOptions, RunOptions]:
     """Check keywords, and sort them into read options, steps, write options and run options."""
     given = {name: _as_stored(name, value) for name, value in keywords.items() if value is not None}
     steps = given.pop("steps", ())  # The command line parses its own, to keep their order.

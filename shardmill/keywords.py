@@ -1,6 +1,7 @@
 """The options' types, for editors. `make keywords` writes this from tasks/jobs/options.py."""
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from typing import Any, Literal, TypedDict
 
 from shardmill.tasks.query.expression import Expr
@@ -35,6 +36,10 @@ class ReadKeywords(TypedDict, total=False):
     """Add or replace a column."""
     where: str | Expr | Sequence[str | Expr] | None
     """Keep only the rows for which this is true."""
+    join: str | PathLike[str] | None
+    """Add the columns of the row of this table that has the same key."""
+    on: str | Sequence[str] | Mapping[str, str] | None
+    """A key of the join: a column's name, or OURS=THEIRS."""
 
 
 class WriteKeywords(TypedDict, total=False):

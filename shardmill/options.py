@@ -68,6 +68,18 @@ STEPS = (
         None,
         Help("Keep only the rows for which this is true.", "EXPR"),
     ),
+    Option(
+        "join",
+        ("str | PathLike[str]",),
+        None,
+        Help("Add the columns of the row of this table that has the same key.", "TABLE"),
+    ),
+    Option(
+        "on",
+        ("str | Sequence[str] | Mapping[str, str]",),
+        None,
+        Help("A key of the join: a column's name, or OURS=THEIRS.", "KEY"),
+    ),
 )
 _READ = (*_options_of(ReadOptions), *STEPS)
 _ENCODING = tuple(_options_of(WriteOptions))

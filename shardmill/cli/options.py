@@ -102,7 +102,7 @@ class JobCommand(click.Command):
 def _parameters(option: Option) -> list[click.Option]:
     flag = option.help.flag or f"--{option.name.replace('_', '-')}"
     shown: dict[str, Any] = {"metavar": option.help.metavar or None, "help": option.description}
-    if option.name == "set":  # It passes on the steps of all three options, in the order given.
+    if option.name == "set":  # It passes on the steps of all such options, in the order given.
         return [_StepOption([flag, "steps"], multiple=True, callback=_steps, **shown)]
     if option.name == "where":  # Python has `map_batches` in place of --map.
         mapping = {"metavar": "NAME", "help": "Apply a batch function. Steps run in the order given."}
@@ -110,6 +110,8 @@ def _parameters(option: Option) -> list[click.Option]:
             _StepOption([name], multiple=True, expose_value=False, **texts)
             for name, texts in ((flag, shown), ("--map", mapping))
         ]
+    if option.name in ("join", "on"):
+        return [_StepOption([flag], multiple=True, expose_value=False, **shown)]
     return [click.Option([flag, option.name], **shown, **_parsing(option))]
 
 

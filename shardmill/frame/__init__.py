@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
@@ -48,7 +49,7 @@ def read(inputs: Inputs, **options: Unpack[ReadKeywords]) -> Frame:
 
         inputs, first = location_and_steps(inputs)  # type: ignore[arg-type]
     given, steps, *_ = parse_options(options)
-    return Frame(Recording(Scan(locate(inputs), given), (*first, *steps)))
+    return Frame(functools.reduce(Recording.then, (*first, *steps), Recording(Scan(locate(inputs), given))))
 
 
 def constant(value: Any) -> Expr:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Unpack
 
@@ -147,13 +148,21 @@ class Frame(Batched):
         return Frame(self._recording.then(Rename(names)))
 
     def map_batches(
-        self, function: BatchFunction | str, /, columns: str | Iterable[str] | None = None, **arguments: Any
+        self,
+        function: BatchFunction | str,
+        /,
+        columns: str | Iterable[str] | None = None,
+        *,
+        batch_size: int | None = None,
+        **arguments: Any,
     ) -> Frame:
         """Apply a batch function, which adds or replaces columns.
 
         Args:
             function: A function decorated with `shardmill.batch_function`, or its name.
             columns: The columns that it is given. By default it gets all.
+            batch_size: How many rows it is given at once, as a model needs. It gets fewer at the end of a
+                file or shard, and after a filter. By default it gets a few megabytes.
             **arguments: More keywords for it. They are stored with the job, as JSON.
 
         Raises:
@@ -170,8 +179,12 @@ class Frame(Batched):
             raise UsageError(
                 f"the arguments are stored as JSON ({error}): use finite numbers, text and lists"
             ) from None
+        if batch_size is not None and not (isinstance(batch_size, numbers.Integral) and batch_size > 0):
+            raise UsageError(f"batch_size is a number of rows, at least 1, not {batch_size!r}")
         names = None if columns is None else column_names(columns)
-        return Frame(self._recording.then(Map(name_of(function), "", names, stored)))
+        return Frame(
+            self._recording.then(Map(name_of(function), "", names, stored, batch_size and int(batch_size)))
+        )
 
     def concat(self, *others: Frame | Iterable[Frame]) -> Frame:
         """Put the rows of other frames after this one's. A column that some lack is null there."""

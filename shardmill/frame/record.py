@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardmill.storage.inputs import some_of
-from shardmill.tasks.jobs.query import Combination, Query, Scan, with_steps
+from shardmill.tasks.jobs.query import Combination, Join, JoinStep, Query, Scan, with_steps
 from shardmill.tasks.jobs.steps import Column, Drop, Map, Node, Rename, Select, Set, Step
 from shardmill.tasks.query.describe import describe_step
 from shardmill.tasks.query.expression import Expr, as_expression, check_lineage, node_of, row_index, unbound
@@ -26,7 +26,9 @@ class Recording(NamedTuple):
     origin: Scan | Combined
     steps: tuple[Step, ...] = ()
 
-    def then(self, step: Step) -> Recording:
+    def then(self, step: Step | JoinStep) -> Recording:
+        if isinstance(step, JoinStep):
+            return Recording(Combined(Join, (self, Recording(step.table)), {"on": step.on, "how": "left"}))
         return Recording(self.origin, (*self.steps, step))
 
     def column(self, name: str) -> Expr:

@@ -8,7 +8,7 @@ from typing import NoReturn
 import msgspec
 
 from shardmill.storage.columns.types import Record
-from shardmill.storage.dataset.manifest import load_catalog, load_manifest
+from shardmill.storage.dataset.manifest import Bounds, load_catalog, load_manifest
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
@@ -35,6 +35,7 @@ def load_dataset(file: InputFile) -> StoredDataset:
 
 class DatasetReader(StreamReader):
     sentence = "A row is one row of the dataset."
+    skips_rows = True
 
     def outline(self, file: InputFile) -> Outline:
         if not file.marker:
@@ -75,6 +76,10 @@ class DatasetReader(StreamReader):
                 counts.update({span.source: span.rows for span in spans})
         return Cut(schema, splits or [Split([], 0, 0)])
 
+    def bounds(self, file: InputFile, split: Split, column: str) -> list[tuple[int, Bounds | None]]:
+        stored = msgspec.msgpack.decode(split.detail, type=_Detail).stored
+        return [(stored.rows, stored.part.bounds.get(column))]
+
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
         if not split.detail:
             return
@@ -82,7 +87,7 @@ class DatasetReader(StreamReader):
         wanted = [
             field for field in detail.schema.fields if reading.columns is None or field[0] in reading.columns
         ]
-        for item in read_stored(detail.stored, Record(tuple(wanted))):
+        for item in read_stored(detail.stored, Record(tuple(wanted)), reading.needs):
             # A source that began in an earlier split gave its constants there.
             if isinstance(item, Rows) or not (split.start and item.source == split.sources[0]):
                 yield item

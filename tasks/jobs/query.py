@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -73,8 +73,21 @@ Combination: TypeAlias = Concat | Zip | Join
 Query: TypeAlias = Scan | Steps | Combination
 
 
-def with_steps(query: Query, steps: tuple[Step, ...]) -> Query:
-    return Steps(query, steps) if steps else query
+class JoinStep(msgspec.Struct, frozen=True):
+    """A left join with a table, as an option gives it among the steps."""
+
+    table: Scan
+    on: tuple[tuple[str, str], ...]
+
+
+def with_steps(query: Query, steps: Iterable[Step | JoinStep]) -> Query:
+    own: list[Step] = []
+    for step in steps:
+        if isinstance(step, JoinStep):
+            query, own = Join((with_steps(query, own), step.table), step.on, "left"), []
+        else:
+            own.append(step)
+    return Steps(query, tuple(own)) if own else query
 
 
 def base_of(query: Query) -> Scan | Combination:

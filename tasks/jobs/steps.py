@@ -71,6 +71,7 @@ class Map(_Step, frozen=True):
     fingerprint: str = ""
     names: tuple[str, ...] | None = None  # The columns that it is given, if not all.
     arguments: dict[str, Any] = {}
+    batch_size: int | None = None  # The most rows that it is given at once.
 
 
 Step: TypeAlias = Set | Where | Select | Drop | Rename | Map

@@ -32,6 +32,7 @@ class TreeReader(Reader):
     """A reader that gets its rows from a `Tree`. A format subclasses it and sets `tree`."""
 
     tree: ClassVar[type[Tree]]
+    skips_rows = True
 
     @functools.cached_property
     def _selection(self) -> Selection:

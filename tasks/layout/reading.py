@@ -1,6 +1,7 @@
 """Read a split as batches of rows and as constants."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from shardmill.tasks.layout.variables import Variable
 from shardmill.tasks.readers.base import Constant, Reading, Rows
 from shardmill.tasks.readers.tree import StepTooLong, Tree
 
+_LEAST_SKIPPED_BYTES = 64 << 10  # A shorter stretch is read sooner than passed over.
 _LEAST_COLUMN_BYTES, _WIDE_BATCH_BYTES = 32 << 10, 16 << 20
 
 
@@ -63,7 +65,8 @@ class TreeSplitRows:
 
     def __init__(self, tree: Tree, reading: Reading, *, nested: bool, reference: bool) -> None:
         self._tree, self._decision, self._wanted = tree, decode_decision(reading.decision), reading.columns
-        self._batch_bytes = reading.batch_bytes
+        self._batch_bytes, self._reading = reading.batch_bytes, reading
+        self._row = 0  # Of the split, at which the next item starts.
         self._nested, self._reference = nested, reference
         self._outside: dict[str, pa.Array] = {}  # What is attached from outside the items.
 
@@ -86,10 +89,40 @@ class TreeSplitRows:
                 yield from self._constants(run)
             filled = [item for item in run if item.rows]
             if len(filled) == 1 and not self._decision.whole:
-                batches = self._stream(filled[0], *(tree_split.rows or (0, filled[0].rows)))
+                batches = self._needed_ranges(filled[0], *(tree_split.rows or (0, filled[0].rows)))
                 yield from episodes.label(batches, tree_split.runs) if tree_split.runs else batches
             elif filled:
-                yield self._gather(filled)
+                yield from self._needed_items(filled)
+
+    def _needed_ranges(self, item: _Item, start: int, stop: int) -> Iterator[Rows]:
+        """Yield these rows of one item, with no columns for the chunks in which a filter keeps none."""
+        first, self._row = self._row, self._row + stop - start
+        ranges = [range(start, stop)]
+        if self._reading.rows is not None:
+            chunk = chunk_rows(self._chosen(item, item.assignment.columns).values())
+            least = _LEAST_SKIPPED_BYTES * item.rows // max(1, item.nbytes)
+            ranges = []
+            for rows in self._reading.rows:
+                low, high = rows.start - first + start, rows.stop - first + start
+                if low < stop and high > start:
+                    low, high = max(start, low - low % chunk), min(stop, high + -high % chunk)
+                    low = ranges.pop().start if ranges and low <= ranges[-1].stop + least else low
+                    ranges.append(range(low, high))
+        for rows in [*ranges, range(stop, stop)]:
+            if rows.start > start:
+                yield self._rows({}, [item], [rows.start - start])
+            if rows:
+                yield from self._stream(item, rows.start, rows.stop)
+            start = rows.stop
+
+    def _needed_items(self, items: list[_Item]) -> Iterator[Rows]:
+        """Yield the rows of small items, with no columns for those of which a filter keeps none."""
+        edges = list(itertools.accumulate((item.rows for item in items), initial=self._row))
+        self._row = edges[-1]
+        marked = zip(itertools.starmap(self._reading.needs, itertools.pairwise(edges)), items, strict=True)
+        for is_needed, group in itertools.groupby(marked, lambda pair: pair[0]):
+            run = [item for _, item in group]
+            yield self._gather(run) if is_needed else self._rows({}, run, [item.rows for item in run])
 
     def _values(self) -> Values:
         return Values(self._tree, self._decision.standard, reference=self._reference)

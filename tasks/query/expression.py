@@ -15,6 +15,7 @@ from shardmill.tasks.jobs.steps import Call, Column, Literal, Node
 from shardmill.tasks.query.describe import describe
 from shardmill.tasks.query.nodes import MAX_DEPTH, MAX_NODES, literal
 from shardmill.tasks.query.operations import OPERATIONS
+from shardmill.tasks.query.operations.times import PARTS
 from shardmill.tasks.query.spellings import ALIASES, CLIP_KEYWORDS, FRAME_REMEDIES, METHODS, REMEDIES
 
 _SPREAD = ("reshape", "transpose", "permute")  # As methods, these take a shape or its numbers.
@@ -138,6 +139,12 @@ class _Member(Expr):
     def __init__(self, owner: Expr, name: str) -> None:
         super().__init__(Call("field", (owner._node,), {"name": name}), [owner])
         self._owner, self._name = owner, name
+
+    def __getattr__(self, name: str) -> Any:
+        is_part = (
+            not name.startswith("_") and self._name == "dt" and name in PARTS
+        )  # As in pandas: `t.dt.hour`.
+        return call(name, self._owner) if is_part else super().__getattr__(name)
 
     def __call__(self, *arguments: Any, **options: Any) -> Expr:
         if method := METHODS.get(self._name):

@@ -21,6 +21,7 @@ from shardmill.tasks.jobs.faults import is_transient
 from shardmill.tasks.jobs.processes import declare_batch_function
 from shardmill.tasks.jobs.steps import Map
 from shardmill.tasks.query.nodes import StepError
+from shardmill.tasks.readers.tree import join
 
 if TYPE_CHECKING:
     from shardmill.tasks.query.fingerprint import Fingerprinter
@@ -99,7 +100,22 @@ def _use_one_thread(*_once_for: object) -> None:
 
 
 def apply_function(step: Map, columns: Mapping[str, pa.Array], count: int) -> dict[str, pa.Array]:
-    """The columns that the function adds or replaces."""
+    """Call a step's function, `batch_size` rows at a time, and return its new and changed columns."""
+    size = step.batch_size or count
+    if count <= size:
+        return _apply(step, columns, count)
+    results = []
+    for start in range(0, count, size):
+        rows = min(size, count - start)
+        given = {name: column.slice(start, rows) for name, column in columns.items()}
+        results.append((given, _apply(step, given, rows), rows))
+    return {
+        name: join([made.get(name, given.get(name, pa.nulls(rows))) for given, made, rows in results])
+        for name in dict.fromkeys(name for _, made, _ in results for name in made)
+    }
+
+
+def _apply(step: Map, columns: Mapping[str, pa.Array], count: int) -> dict[str, pa.Array]:
     if os.getpid() != _FIRST_PROCESS:
         _use_one_thread(os.getpid(), threading.current_thread())
     entry = _entry_for(step)

@@ -17,6 +17,7 @@ from shardmill.tasks.layout.fetching import spread
 from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES
 from shardmill.tasks.query.keys import Keys, are_comparable, shown
 from shardmill.tasks.query.lookup import Lookup, Matches
+from shardmill.tasks.query.operands import null_column
 from shardmill.tasks.query.overlap import Overlap, columns_of
 from shardmill.tasks.readers.base import Rows
 from shardmill.tasks.readers.batches import RunQueue, only_gaps
@@ -94,7 +95,10 @@ class Matcher(NamedTuple):
     ) -> dict[str, pa.Array]:
         """Add the columns of the rows at these entries of the index, with nulls where there is no match."""
         if not len(found := np.flatnonzero(is_matched)):
-            return self.overlap.combine(ours, dict.fromkeys(names, pa.nulls(len(entries))))
+            kinds = dict(self.schema.fields)
+            return self.overlap.combine(
+                ours, {name: null_column(kinds[name], len(entries)) for name in names}
+            )
         theirs = dict(
             zip(names, self.lookup.table.take(self.lookup.rows_at(entries[found]), names), strict=True)
         )

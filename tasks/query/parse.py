@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.storage.errors import UsageError
+from shardmill.tasks.jobs.query import JoinStep
 from shardmill.tasks.jobs.steps import Map, Node, Set, Step, Where
 from shardmill.tasks.query.expression import (
     Expr,
@@ -21,6 +22,7 @@ from shardmill.tasks.query.expression import (
     row_index,
     unbound,
 )
+from shardmill.tasks.query.join_options import parse_joins
 from shardmill.tasks.query.nodes import MAX_DEPTH, as_stored
 from shardmill.tasks.query.origins import file_name, group_name, load
 
@@ -66,9 +68,15 @@ _ORIGINS: dict[str, Callable[..., Expr]] = {
 _CONSTANTS = {"pi": np.pi, "e": np.e, "inf": np.inf, "nan": np.nan, "newaxis": None}
 
 
-def parse_steps(written: Iterable[tuple[str, Any]]) -> tuple[Step, ...]:
-    """From options by name, in order. Each has one item or a list of them, or for `set` a mapping."""
-    return as_stored([step for keyword, given in written for step in _steps(keyword, given)])
+def parse_steps(written: Iterable[tuple[str, Any]]) -> tuple[Step | JoinStep, ...]:
+    """Make steps from (option, value) pairs, in order. A value is one item, a list, or a mapping."""
+    written = list(written)
+    joins = iter(parse_joins(written))
+    steps: list[Step | JoinStep] = []
+    for keyword, given in written:
+        if keyword != "on":
+            steps += [next(joins)] if keyword == "join" else as_stored(_steps(keyword, given))
+    return tuple(steps)
 
 
 def _steps(keyword: str, given: Any) -> list[Step]:

@@ -16,7 +16,7 @@ from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import Failure, InputFile
 from shardmill.tasks.jobs.faults import blame
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.jobs.steps import Call, Select, Step, calls
+from shardmill.tasks.jobs.steps import Call, Map, Select, Step, calls
 from shardmill.tasks.query import analysis
 from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES, Analysis, Needs, Numbered, row_bytes
 from shardmill.tasks.query.describe import describe_step
@@ -24,7 +24,9 @@ from shardmill.tasks.query.drift import DriftCheck
 from shardmill.tasks.query.evaluate import NeedsRows
 from shardmill.tasks.query.fills import fills_after
 from shardmill.tasks.query.nodes import StepError, input_columns
+from shardmill.tasks.query.regrouping import in_multiples
 from shardmill.tasks.query.replay import Program, Replay
+from shardmill.tasks.query.skipping import with_needed_rows, without_dropped
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probe, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import only_gaps
 
@@ -214,11 +216,19 @@ class FrameReader(Reader):
         decision = _decode_decision(reading.decision)
         detail = msgspec.msgpack.decode(split.detail, type=_Detail)
         needs, program = detail.needs, self._program(file, decision)
-        items = self._inner.read(file, detail.inner, _inner_reading(decision, detail, reading))
+        inner = _inner_reading(decision, detail, reading)
+        if needs and not self._load:
+            inner = with_needed_rows(self._inner, file, detail.inner, inner, program, needs, detail.schema)
+        items = without_dropped(
+            analysis.number(self._inner.read(file, detail.inner, inner), detail.inner), inner
+        )
+        step = needs.batch_rows if needs and not self._load else sys.maxsize
+        if size := max((each.batch_size or 0 for each in self._steps if isinstance(each, Map)), default=0):
+            items, step = in_multiples(items, size), max(size, step - step % size)
         drift = None
         if needs and detail.inner.rows is None:  # Where metadata counts the rows, it fixes their types too.
             drift = DriftCheck(self._steps, needs, None if detail.is_whole else detail.schema)
-        for item in analysis.number(items, detail.inner):
+        for item in items:
             if not isinstance(item, Numbered):
                 yield item
                 continue
@@ -228,7 +238,7 @@ class FrameReader(Reader):
                 drift.see(item.rows.batch)
             rest: Numbered | None = item
             while needs and rest:
-                first, rest = rest.split(sys.maxsize if self._load else needs.batch_rows)
+                first, rest = rest.split(step)
                 replay = Replay(program, *first)
                 yield from [replay.rows(reading.columns)] if replay else only_gaps(replay.gaps())
 

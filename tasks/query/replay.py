@@ -198,6 +198,11 @@ class Replay:
         }
         return Rows(batch_of(columns, len(self)), self._kept_rows.runs(), self.gaps())
 
+    def kept(self) -> Integers | slice:
+        """Return an index of the given rows that the filters have kept."""
+        kept = self._kept_rows.since(0)
+        return slice(None) if kept is None else kept
+
     def gaps(self) -> Integers:
         kept = self._kept_rows.since(0)
         return self._gaps if kept is None else gaps_after_keeping(self._gaps, self._given_rows, kept)

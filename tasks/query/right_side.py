@@ -52,16 +52,17 @@ def open_right_side(
 ) -> RightSide:
     """Open the lookup in a job's `folder`, making it if need be. With no folder, it is this process's own."""
     name = records.digest(join, files, decision, version, reader.reference)
-    if (folder, name) not in _open:
-        if len(_open) == _MOST_OPEN:
-            del _open[next(iter(_open))]
+    if not (side := _open.pop((folder, name), None)):
         with tempfile.TemporaryDirectory(prefix="shardmill-") as private:  # A mapping outlives its file.
             store = open_store(os.path.join(folder or private, name))
             if not (summary := records.find(store, "summary", Summary)):
                 summary = _Builder(join, reader, files, decision).store(store)
                 records.save(store, "summary", summary)
-            _open[folder, name] = RightSide(Lookup(store, join.right_keys, summary.seed), summary)
-    return _open[folder, name]
+            side = RightSide(Lookup(store, join.right_keys, summary.seed), summary)
+    _open[folder, name] = side
+    if len(_open) > _MOST_OPEN:
+        del _open[next(iter(_open))]
+    return side
 
 
 def check_keys(names: Sequence[str], schemas: Sequence[Schema], side: str) -> None:

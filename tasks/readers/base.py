@@ -4,6 +4,7 @@ Each step may run in another process, so all that passes between them is a recor
 `bytes` belong to the reader, which alone encodes and decodes them.
 """
 
+import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, NamedTuple
@@ -14,6 +15,7 @@ import pyarrow as pa
 from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.types import Schema, Type
 from shardmill.storage.dataset.gaps import NO_GAPS
+from shardmill.storage.dataset.manifest import Bounds
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.units import Role as Role
@@ -91,6 +93,15 @@ class Reading(NamedTuple):
     schema: Schema  # Of the whole job. Rows are converted to it, or widen it, so they need not match.
     columns: frozenset[str] | None = None  # If set, other columns need not be read.
     batch_bytes: int = BATCH_BYTES  # Larger batches are welcome, up to this.
+    # If set, a filter will drop the split's other rows, which may then come in batches with no columns.
+    rows: Sequence[range] | None = None
+
+    def needs(self, start: int, stop: int) -> bool:
+        """Whether any of these rows of the split must be read."""
+        if self.rows is None:
+            return True
+        place = bisect.bisect_right(self.rows, start, key=lambda rows: rows.stop)
+        return place < len(self.rows) and self.rows[place].start < stop
 
 
 class Reader(ABC):
@@ -101,6 +112,7 @@ class Reader(ABC):
     """
 
     settings_type: ClassVar[type[Settings]] = Settings  # The reader's own options.
+    skips_rows: ClassVar[bool] = False  # Whether `read` saves work when it is given `Reading.rows`.
 
     def __init__(self, options: ReadOptions, *, reference: bool = False) -> None:
         self.options = options
@@ -124,6 +136,10 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]: ...
+
+    def bounds(self, file: InputFile, split: Split, column: str) -> list[tuple[int, Bounds | None]]:
+        """Return the number of rows in each block of a split, with the column's bounds if they are stored."""
+        return []
 
     def settle(self, types: frozenset[Type]) -> Type | None:
         """The type to read a column as when no type holds all of `types` exactly.

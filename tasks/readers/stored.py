@@ -3,11 +3,12 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 import pyarrow as pa
 
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.conform import conform_batch
 from shardmill.storage.columns.types import Record
 from shardmill.storage.dataset.constants import read_constants
@@ -132,8 +133,13 @@ def check_parts(ranges: Iterable[StoredSplit]) -> None:
             check(open_store(dataset), file)
 
 
-def read_stored(stored: StoredSplit, schema: Record) -> Iterator[Rows | Constant]:
-    """The range's constants, then its rows in `schema`: the part's own, or some of its columns."""
+def read_stored(
+    stored: StoredSplit, schema: Record, needs: Callable[[int, int], bool] = lambda *_: True
+) -> Iterator[Rows | Constant]:
+    """Yield a split's constants, then its rows in `schema`: the part's own, or some of its columns.
+
+    Rows that are not needed, by their numbers in the split, may come with no columns.
+    """
     store, part = open_store(stored.dataset), stored.part
     if part.constants:
         own = {span.source for span in part.spans[stored.continues :]}
@@ -145,11 +151,13 @@ def read_stored(stored: StoredSplit, schema: Record) -> Iterator[Rows | Constant
         yield from only_gaps(gaps_within(gaps, row, row))
         return
     overlaps = _overlaps(part, stored.first_row, stored.first_row + stored.rows)
-    batches = read_batches(store, part.file.path, [number for number, _ in overlaps], schema.names)
-    runs = RunQueue(stored_runs(stored))
-    for (_, rows), batch in zip(overlaps, batches, strict=True):
-        count = len(batch[rows])
-        yield Rows(conform_batch(batch[rows], schema), runs.take(count), gaps_within(gaps, row, row + count))
+    counts = [len(range(part.batch_rows[number])[rows]) for number, rows in overlaps]
+    marks = list(itertools.starmap(needs, itertools.pairwise(itertools.accumulate(counts, initial=0))))
+    numbers = [number for number, _ in itertools.compress(overlaps, marks)]
+    batches, runs = read_batches(store, part.file.path, numbers, schema.names), RunQueue(stored_runs(stored))
+    for (_, rows), count, is_needed in zip(overlaps, counts, marks, strict=True):
+        batch = conform_batch(next(batches)[rows], schema) if is_needed else batch_of({}, count)
+        yield Rows(batch, runs.take(count), gaps_within(gaps, row, row + count))
         row += count
 
 

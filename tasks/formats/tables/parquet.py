@@ -1,6 +1,7 @@
 """Parquet files, shared out by row group."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from urllib.parse import unquote
@@ -11,12 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.storage.columns import arrays
-from shardmill.storage.columns.batches import empty_batch
+from shardmill.storage.columns.batches import batch_of, empty_batch
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.foreign import adopt, known_schema
 from shardmill.storage.columns.sizes import children, most_rows, value_bytes
 from shardmill.storage.columns.types import TEXT, Record
+from shardmill.storage.dataset.manifest import Bounds
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.formats.tables.columnar import (
@@ -27,7 +29,8 @@ from shardmill.tasks.formats.tables.columnar import (
     arrow_source,
     totals,
 )
-from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Reading
+from shardmill.tasks.formats.tables.statistics import group_bounds
+from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Reading, Split
 from shardmill.tasks.readers.settings import Settings
 from shardmill.tasks.readers.stream import Outline
 
@@ -46,6 +49,7 @@ class ParquetSettings(Settings, frozen=True):
 class ParquetReader(ColumnarReader):
     settings_type = ParquetSettings
     settings: ParquetSettings
+    skips_rows = True
 
     def outline(self, file: InputFile) -> Outline:
         with _open(file, "us") as reader:
@@ -82,12 +86,26 @@ class ParquetReader(ColumnarReader):
             wanted, partitions = self.wanted(schema, reading), self._partitions(file, schema.names)
             columns = wanted and [schema.names[place] for place in wanted]
             step = min(max(1, BATCH_BYTES * rows // max(1, nbytes)), _MOST_ROWS)
-            groups = [block.place for block in share.blocks]
-            step = min(step, most_rows(_repeated_bytes(file, reader.metadata, groups, min(step, rows))))
-            for batch in map(adopt, reader.iter_batches(step, groups, columns, use_threads=False)):
-                for name, value in partitions.items():
-                    batch = batch.append_column(name, pa.repeat(value, len(batch)))
-                yield batch
+            edges = itertools.pairwise(itertools.accumulate((b.rows or 0 for b in share.blocks), initial=0))
+            marked = zip(itertools.starmap(reading.needs, edges), share.blocks, strict=True)
+            for is_needed, run in itertools.groupby(marked, lambda pair: pair[0]):
+                blocks = [block for _, block in run]
+                count, groups = totals(blocks)[1] or 0, [block.place for block in blocks]
+                if not is_needed:
+                    yield batch_of({}, count)
+                    continue
+                most = most_rows(_repeated_bytes(file, reader.metadata, groups, min(step, count)))
+                for batch in map(
+                    adopt, reader.iter_batches(min(step, most), groups, columns, use_threads=False)
+                ):
+                    for name, value in partitions.items():
+                        batch = batch.append_column(name, pa.repeat(value, len(batch)))
+                    yield batch
+
+    def bounds(self, file: InputFile, split: Split, column: str) -> list[tuple[int, Bounds | None]]:
+        share = self.blocks_of(split.detail)
+        with _open(file, share.notes) as reader:
+            return [(block.rows or 0, group_bounds(reader, block.place, column)) for block in share.blocks]
 
     def _partitions(self, file: InputFile, taken: Sequence[str]) -> dict[str, pa.Scalar]:
         found = _PARTITION.findall(file.name) if self.settings.partitions else ()

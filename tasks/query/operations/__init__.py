@@ -5,6 +5,7 @@ from shardmill.tasks.query.operations import (
     cells,  # noqa: F401 (they register)
     shapes,  # noqa: F401 (they register)
     text,  # noqa: F401 (they register)
+    times,  # noqa: F401 (they register)
 )
 from shardmill.tasks.query.operations.base import OPERATIONS as OPERATIONS
 from shardmill.tasks.query.operations.base import Value as Value

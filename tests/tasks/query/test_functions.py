@@ -267,3 +267,19 @@ def test_a_worker_runs_only_the_imported_functions_that_the_job_recorded(inputs,
             sm.read(inputs).map_batches(sm.batch_function(lambda batch: {})).submit(
                 tmp_path / "no", redis=redis.url
             ).wait()
+
+
+def sized(batch):
+    return {"size": np.full(len(batch["n"]), len(batch["n"])), "twice": batch["n"] * 2}
+
+
+@pytest.mark.parametrize("width", [8, 200_000])
+def test_a_function_gets_the_batch_size_that_it_asks_for_however_wide_the_rows(tmp_path, width):
+    sm.batch_function(sized)
+    frame = sm.read(write_numbered(tmp_path / "in", [23], width)).map_batches(sized, batch_size=10)
+    frame["row"] = frame.row_index()
+    batch = frame.drop("x").head(23)
+    assert batch["size"].tolist() == [10] * 20 + [3] * 3
+    assert batch["twice"].tolist() == (batch["row"] * 2).tolist() == list(range(0, 46, 2))
+    with pytest.raises(sm.UsageError, match="batch_size is a number of rows"):
+        frame.map_batches(sized, batch_size=0)

@@ -1,6 +1,7 @@
 """`join`: against DuckDB, with every kind of key, and through appends and mistakes."""
 
 import datetime
+import json
 import os
 
 import duckdb
@@ -10,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill as sm
-from shardmill.tasks.query import keys, lookup
-from support import verify, write_h5, write_numbered
+from shardmill.tasks.query import keys, lookup, right_side
+from support import cli, verify, write_h5, write_numbered
 from support.frames import as_lists, convert_frame, rows_of, stored_rows
 
 
@@ -178,3 +179,29 @@ def test_a_bad_file_may_be_skipped_on_the_left_but_not_on_the_right(tmp_path, ou
     (tmp_path / "right/0.parquet").write_bytes(b"damaged")
     with pytest.raises(sm.JobError, match="cannot be joined"):
         convert_frame(frame, tmp_path / "other", on_error="skip")
+
+
+def test_the_command_joins_among_its_steps_and_counts_the_rows_with_no_match(tmp_path, out):
+    inputs = write_numbered(tmp_path / "in", [2, 2, 3])
+    (tmp_path / "labels.csv").write_text("name,label\nf1,b\nf0,a\n")
+    steps = ["--set", "stem=file_name(extension=False)", "--join", tmp_path / "labels.csv"]
+    result = cli(
+        "convert", inputs, "-o", out, *steps, "--on", "stem=name", "--where", "label != 'a'", "--json"
+    )
+    assert sm.open(out)["n"].tolist() == [2, 3]
+    assert json.loads(result.stdout)["unmatched"] == {"labels.csv": 3}
+    assert "3 rows found no match in labels.csv" in result.stderr
+    with pytest.raises(sm.UsageError, match="--join and --on go together"):
+        sm.read(inputs, join=tmp_path / "labels.csv")
+
+
+def test_a_job_reads_the_right_side_once(tmp_path, out, monkeypatch):
+    right = table_frame(tmp_path, "right", n=np.arange(40), m=np.arange(40))
+    built, store_rows = [], right_side.store_rows
+    monkeypatch.setattr(right_side, "store_rows", lambda *given: built.append(store_rows(*given)))
+    monkeypatch.setattr(right_side, "_MOST_OPEN", 0)  # As if each shard ran in a new process.
+    dataset = convert_frame(
+        sm.read(write_numbered(tmp_path / "in", [20, 20])).join(right, "n"), out, shard_size=500
+    )
+    assert (dataset["m"].tolist(), len(built)) == (list(range(40)), 1)
+    assert not list(out.rglob("workspace"))
