@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import is_url
 
-_SAMPLES, _SAMPLE_BYTES = 8, 8 << 10
-WHOLE_CHECKSUM_BYTES = _SAMPLES * _SAMPLE_BYTES  # A file up to this size is checksummed whole.
+_SAMPLES, _SAMPLE_BYTES = 4, 4 << 10
+WHOLE_CHECKSUM_BYTES = 256 << 10  # A file up to this size is checksummed whole.
 
 
 def inode_of(location: str) -> str:

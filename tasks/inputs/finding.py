@@ -103,7 +103,7 @@ def _find_files(
         usable = [file for location, file in found.items() if location not in reasons]
     formats = Recogniser(usable)
     # One file that the user singles out is read as what it is.
-    if options.reader in (None, "parquet") and not (len(inputs) == 1 and named):
+    if options.reader in (None, "parquet") and not (len(inputs) == 1 and matches[0].is_named):
         refuse_table_files([file for file in usable if formats.of(file) == "parquet"])
     reader = options.reader or choose_reader(voters, named, formats)
     chosen: set[str] = set()

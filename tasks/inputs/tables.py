@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from shardmill.storage.errors import UsageError
@@ -47,30 +47,42 @@ def list_table(address: str, options: ReadOptions, mode: str, known: Sequence[In
 
 def refuse_table_files(files: Sequence[InputFile]) -> None:
     """Refuse Parquet files that lie anywhere under the folder of a Delta, Iceberg or Hudi table."""
-    parents = {file.location.rpartition("/")[0] for file in files}
+    for folder, kind in itertools.chain(_tables_above(files), _tables_in_archives(files)):
+        remedy = (
+            f"give that folder itself as the input, unpacked, with --reader {kind}"
+            if kind in FORMATS
+            else "read it with its own library, and give the Arrow batches to sm.write"
+        )
+        raise UsageError(
+            f"{folder} is {'an' if kind == 'iceberg' else 'a'} {kind.title()} table, "
+            f"whose Parquet files may hold deleted rows: {remedy}"
+        )
+
+
+def _tables_above(files: Sequence[InputFile]) -> Iterator[tuple[str, str]]:
+    """The folder and kind of each table that one of the files lies under."""
+    parents = {file.archive.rpartition("/")[0] for file in files}
     above = {
         folder for parent in parents for folder in itertools.accumulate(parent.split("/"), "{}/{}".format)
     }
     # A partition's folder is no table's own, and there may be thousands to ask a store about.
     folders = sorted(
-        folder
-        for folder in above
-        if (folder.startswith("/") or is_url(folder)) and "=" not in posixpath.basename(folder)
+        at for at in above if (at.startswith("/") or is_url(at)) and "=" not in posixpath.basename(at)
     )
-    if not folders:
-        return
-    kinds = open_store(folders[-1]).for_each(functools.partial(_marked, marks=PARQUET_TABLE_MARKS), folders)
-    for folder, kind in zip(folders, kinds, strict=True):
-        if kind:
-            remedy = (
-                f"give that folder itself as the input, with --reader {kind}"
-                if kind in FORMATS
-                else "read it with its own library, and give the Arrow batches to sm.write"
-            )
-            raise UsageError(
-                f"{folder} is {'an' if kind == 'iceberg' else 'a'} {kind.title()} table, "
-                f"whose Parquet files may hold deleted rows: {remedy}"
-            )
+    if folders:
+        kinds = open_store(folders[-1]).for_each(
+            functools.partial(_marked, marks=PARQUET_TABLE_MARKS), folders
+        )
+        yield from ((folder, kind) for folder, kind in zip(folders, kinds, strict=True) if kind)
+
+
+def _tables_in_archives(files: Sequence[InputFile]) -> Iterator[tuple[str, str]]:
+    """The location and kind of each table that is packed in an archive with one of the files."""
+    for archive in {file.archive for file in files if file.member}:
+        for entry in InputFile(*posixpath.split(archive), 0, "", member="/").open_folder().walk():
+            for kind, globs in PARQUET_TABLE_MARKS.items():
+                if any(fnmatchcase(f"/{entry.key}", f"*/{glob}") for glob in globs):
+                    yield f"{archive}/{entry.key}".rsplit("/", 2)[0], kind
 
 
 def _marked(folder: str, marks: Mapping[str, Sequence[str]]) -> str | None:

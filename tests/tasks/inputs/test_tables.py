@@ -1,6 +1,7 @@
 """Inputs that a reader lists, and the secrets in their URLs."""
 
 import os
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -141,7 +142,9 @@ def test_a_secret_that_cannot_be_set_aside_is_refused_unquoted(url, options, out
     assert "hunter" not in str(caught.value)
 
 
-@pytest.mark.parametrize("given", ["lake", "lake/t", "lake/t/data", "lake/t/data/day=1", "**/*.parquet"])
+@pytest.mark.parametrize(
+    "given", ["lake", "lake/t", "lake/t/data", "lake/t/data/day=1", "**/*.parquet", "lake.zip"]
+)
 @pytest.mark.parametrize(
     ("kind", "mark"),
     [
@@ -155,6 +158,7 @@ def test_a_tables_files_are_never_read_as_plain_parquet(tmp_path, out, given, ki
         (path := tmp_path / "lake/t" / name).parent.mkdir(parents=True)
         path.touch()
     pq.write_table(pa.table({"n": [1]}), path)
+    shutil.make_archive(tmp_path / "lake", "zip", tmp_path, "lake")
     with pytest.raises(sm.UsageError, match=f"lake/t is an? {kind} table"):
         convert(tmp_path / given, out, reader="parquet")
     assert len(convert(path, out)) == 1

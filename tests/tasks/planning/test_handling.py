@@ -46,7 +46,7 @@ class Disk:
 
     def write(self, name):
         self.files[name] = version = next(self.serial)
-        self.rows[version] = self.choose.choice([1, 1, 1, 9000])
+        self.rows[version] = self.choose.choice([1, 1, 1, 33_000])
         write_h5(self.path(name), {"n": np.full(self.rows[version], version)})
         os.utime(self.path(name), (0, self.choose.choice([0, version])))  # Some programs reset the time.
 
