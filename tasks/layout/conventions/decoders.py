@@ -9,7 +9,7 @@ from shardmill.tasks.layout.conventions.columns import Column
 from shardmill.tasks.layout.conventions.matlab_arrays import Cells, Matrix, Text
 from shardmill.tasks.layout.conventions.pandas_values import Periods, PickledColumn
 from shardmill.tasks.layout.conventions.pytables import Atoms, Strings
-from shardmill.tasks.layout.conventions.ragged import RaggedRows, RowStarts
+from shardmill.tasks.layout.conventions.ragged import RaggedRows, RowStarts, WithEnd
 from shardmill.tasks.layout.conventions.sparse import SparseRows
 from shardmill.tasks.layout.conventions.wrappers import Padded, Recoded, Transcoded
 from shardmill.tasks.layout.episodes import Boundaries
@@ -39,4 +39,5 @@ load = msgspec.msgpack.Decoder(
     | Text
     | Times
     | Transcoded
+    | WithEnd
 ).decode

@@ -11,7 +11,7 @@ from shardmill.storage.errors import InputError
 from shardmill.tasks.layout import episodes
 from shardmill.tasks.layout.conventions.index_names import Candidate, candidates, nouns
 from shardmill.tasks.layout.conventions.inventory import Inventory
-from shardmill.tasks.layout.conventions.ragged import Index, RowStarts, install, integers, ragged
+from shardmill.tasks.layout.conventions.ragged import Index, RowStarts, install, integers, ragged, with_end
 from shardmill.tasks.layout.patterns import has_number
 from shardmill.tasks.layout.variables import ANY_MEANING, Variable
 
@@ -25,6 +25,7 @@ _SECTIONS = nouns("batch bin chunk class classes file fold shard split")  # Thes
 # These bound the search. With more variables in the group above, only an index's own group is searched, and
 # a group with more pairs of a candidate and a dataset is a wide table, which is not searched at all.
 _MOST_NEARBY, _MOST_PAIRS = 1024, 1_000_000
+_LAST_ROW_FACTOR = 20  # Where only starts are given, the last row may be this many times as long as the mean.
 _LARGEST_ROW_BYTES = 256 << 20  # An index of larger pieces marks sections of a table, whatever its name.
 
 
@@ -40,7 +41,8 @@ def apply(inventory: Inventory) -> None:
     subjects = _EPISODES.union(*map(nouns, other_names))
     for group, found in groups.items():
         # Most columns such as `frame_index` name no array of the file, which spares searching their groups.
-        if all(_needs_name(each) and each.subject.isdisjoint(subjects) for each in found):
+        is_paired = len(found) > 1 and any(each.holds in ("starts", "offsets") for each in found)
+        if not is_paired and all(_needs_name(each) and each.subject.isdisjoint(subjects) for each in found):
             continue
         if len(found) * len(inventory.datasets_under(group)) > _MOST_PAIRS:
             continue
@@ -92,23 +94,18 @@ class _Search:
 
     def try_index(self, candidate: Candidate) -> None:
         """Divide the arrays that a candidate indexes, in its own group or else in the one above."""
-        is_episodes = _is_of_episodes(candidate)
-        targets = [each for each in self._nearby if each is not candidate.dataset]
-        if _needs_name(candidate) and not is_episodes:
-            targets = [each for each in targets if _is_named(each, candidate)]
-        is_likely = targets and candidate.holds != "starts" and candidate.subject.isdisjoint(_SECTIONS)
-        if not is_likely or not self._is_free(candidate.dataset):
+        if not candidate.subject.isdisjoint(_SECTIONS) or not self._is_free(candidate.dataset):
             return
-        index, lengths = self._as_index(candidate), set(map(_length, targets))
-        if candidate.holds == "positions":  # A longer one more likely says which row each slice belongs to.
-            lengths = {length for length in lengths if length > index.rows or not length}
-        total = index.total(self._tree, max(lengths)) if lengths else None
-        if total is None or total not in lengths or not self._starts_agree(candidate, index):
+        if not (proved := self._prove(candidate)):
+            if _is_of_episodes(candidate) and candidate.holds == "ends":
+                note = "not used, as its last entry is no array's length"
+                self._inventory.remark(candidate.dataset, convention=episodes.NAME, note=note)
             return
+        index, total = proved
         inside = self._free(self._inside, candidate, total)
         arrays = inside or self._free(self._nearby, candidate, total)
-        if is_episodes:
-            self._mark_episodes(index, arrays if total > index.rows else [])
+        if _is_of_episodes(candidate):
+            self._mark_episodes(candidate.dataset, index, arrays if total > index.rows else [])
         elif not index.rows:
             # An empty file cannot show which of its arrays are ragged, so it agrees with any other file.
             for array in arrays:
@@ -116,6 +113,45 @@ class _Search:
             self._keep_offsets(index)
         elif index.rows > 1:
             self._divide(index, self._indexed(candidate, index, arrays, is_inside=bool(inside)))
+
+    def _prove(self, candidate: Candidate) -> tuple[Index, int] | None:
+        """Return a candidate as an index, with its total, if its values exactly cover an array nearby."""
+        targets = [each for each in self._nearby if each is not candidate.dataset]
+        if _needs_name(candidate) and not (_is_of_episodes(candidate) or self._starts(candidate)):
+            targets = [each for each in targets if _is_named(each, candidate)]
+        lengths = set(map(_length, targets))
+        if candidate.holds == "positions":  # A longer one more likely says which row each slice belongs to.
+            lengths = {length for length in lengths if length > _length(candidate.series) or not length}
+        if not lengths:
+            return None
+        index = self._as_index(candidate)
+        if (total := index.total(self._tree, max(lengths))) is None:
+            return None
+        if total not in lengths or self._gives_only_starts(candidate, index, total):
+            return self._as_starts(candidate, index, total, lengths)
+        starts = self._starts(candidate)
+        is_in_order = not starts or any(index.has_starts(self._tree, series) for series in starts)
+        return (index, total) if is_in_order else None
+
+    def _gives_only_starts(self, candidate: Candidate, index: Index, total: int) -> bool:
+        """Whether offsets that reach an array's length are the starts of rows, of which the last is empty."""
+        indexes = [each.dataset.path for each in self._siblings]
+        others = {_length(each) for each in self._inside if each.path not in indexes} - {total}
+        has_columns = index.kind == "offsets" and index.rows + 1 in others and index.rows not in others
+        return has_columns or candidate.holds == "starts"
+
+    def _as_starts(
+        self, candidate: Candidate, index: Index, last: int, lengths: set[int]
+    ) -> tuple[Index, int] | None:
+        """Read offsets as the starts of rows, if just one length of array leaves a likely last row."""
+        is_counted = any(each.holds in ("counts", "lengths", "ends") for each in self._beside(candidate))
+        if index.kind != "offsets" or not last or candidate.series.decoder or is_counted:
+            return None
+        longest = last + _LAST_ROW_FACTOR * last / index.rows
+        match [length for length in lengths if last <= length <= longest and length > index.rows + 1]:
+            case [total]:
+                return Index(with_end(candidate.series, total), "offsets"), total
+        return None
 
     def _is_free(self, dataset: Variable) -> bool:
         """Whether nothing has yet said how a dataset relates to the rows."""
@@ -134,21 +170,26 @@ class _Search:
             return Index(series, "counts")
         # A first entry of 0 is where the first row starts, or else where an empty first row ends.
         has_shorter = length - 1 in map(_length, self._inside)
-        may_be_offsets = candidate.holds == "offsets" or (candidate.holds == "positions" and has_shorter)
+        may_be_offsets = candidate.holds in ("offsets", "starts") or (
+            candidate.holds == "positions" and has_shorter
+        )
         is_offsets = may_be_offsets and length and next(integers(self._tree, series))[0] == 0
         return Index(series, "offsets" if is_offsets else "ends")
 
-    def _starts_agree(self, candidate: Candidate, index: Index) -> bool:
-        """Whether the rows lie back to back and in order, if the file also says where each starts."""
-        starts = [
-            each.series
+    def _beside(self, candidate: Candidate) -> list[Candidate]:
+        """List the other candidates that have the same length, and may describe the same rows."""
+        return [
+            each
             for each in self._siblings
-            if each.holds in ("starts", "offsets")
-            and each is not candidate
-            and each.series.shape == (index.rows,)
+            if each is not candidate
+            and each.series.shape == candidate.series.shape
             and (each.subject == candidate.subject or not each.subject or not candidate.subject)
         ]
-        return not starts or any(index.has_starts(self._tree, series) for series in starts)
+
+    def _starts(self, candidate: Candidate) -> list[Variable]:
+        """List the series that may say where the rows of a candidate's counts or ends start."""
+        beside = [] if candidate.holds in ("starts", "offsets") else self._beside(candidate)
+        return [each.series for each in beside if each.holds in ("starts", "offsets")]
 
     def _indexed(
         self, candidate: Candidate, index: Index, arrays: list[Variable], *, is_inside: bool
@@ -158,14 +199,13 @@ class _Search:
             return []
         named = [each for each in arrays if _is_named(each, candidate)]
         if _length(arrays[0]) == index.rows:  # The rows' other columns have that length too.
-            return named
+            return arrays if len(arrays) == 1 and index.kind == "offsets" else named
         # The jets of a file may number the same as its muons, which have an index of their own.
         unnamed = [each for each in arrays if not any(_is_named(each, other) for other in self._siblings)]
         if named:
             return named + unnamed if is_inside else named
-        if _needs_name(candidate) or (index.kind == "counts" and (not is_inside or self._has_bins(index))):
-            return []
-        return unnamed
+        is_weak = index.kind == "counts" and (not is_inside or self._has_bins(index))
+        return unnamed if self._starts(candidate) or not (is_weak or _needs_name(candidate)) else []
 
     def _has_bins(self, counts: Index) -> bool:
         """Whether counts lie beside their bins or classes, so that they only add up to the samples."""
@@ -191,9 +231,9 @@ class _Search:
                 index.variable, starts.marked(convention=NAME, note=note, meaning=meaning)
             )
 
-    def _mark_episodes(self, index: Index, steps: list[Variable]) -> None:
+    def _mark_episodes(self, dataset: Variable, index: Index, steps: list[Variable]) -> None:
         if steps and index.rows:
             ends = np.concatenate(list(index.ends(self._tree)))
-            self._inventory.replace(index.variable, episodes.as_boundaries(index.variable, ends))
+            self._inventory.replace(dataset, episodes.as_boundaries(dataset, ends))
             for array in steps:
                 self._inventory.remark(array, use="rows")

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.conform import conform, type_of
-from shardmill.storage.columns.types import LONG_DOUBLE, Record, Type, array_of, nullable
+from shardmill.storage.columns.types import LONG_DOUBLE, Record, Type, array_of, nullable, scalar
 from shardmill.storage.errors import InputError
 from shardmill.tasks.layout.conventions import load_decoder
 from shardmill.tasks.layout.conventions.inventory import Inventory, numbers
@@ -229,3 +229,26 @@ class RowStarts(Decoder, frozen=True):
 
     def keeps_rows(self, variable: Variable) -> bool:
         return True
+
+
+class WithEnd(Decoder, frozen=True):
+    """The starts of rows and then the end of the last, which together are offsets."""
+
+    end: int
+
+    def cells(self, values: Values, variable: Variable, rows: range) -> Iterator[pa.Array]:
+        length = (variable.stored[0].shape or (0,))[0]
+        batches = values.stored_cells(
+            variable.stored[0], range(rows.start, min(rows.stop, length), rows.step)
+        )
+        for start in rows:
+            found = _as_integers(next(batches)) if start < length else np.empty(0, np.int64)
+            yield arrays.wrap(
+                np.append(found, self.end) if min(start + rows.step, rows.stop) > length else found
+            )
+
+
+def with_end(starts: Variable, end: int) -> Variable:
+    """Make offsets of a plain dataset that gives only where each row starts."""
+    length = (starts.shape or (0,))[0]
+    return starts.but(shape=(length + 1,), element=scalar(pa.int64()), decoder=WithEnd(end))

@@ -26,10 +26,12 @@ def rows(column):
 
 def indexed(name, counts):
     ends = np.cumsum(counts)
-    return {"offsets": np.append(0, ends), "hits_index": ends, "n_hits": counts}[name]
+    return {"offsets": np.append(0, ends), "hits_index": ends, "n_hits": counts, "hit_start": ends - counts}[
+        name
+    ]
 
 
-@pytest.mark.parametrize("name", ["offsets", "hits_index", "n_hits"])
+@pytest.mark.parametrize("name", ["offsets", "hits_index", "n_hits", "hit_start"])
 def test_rows_equal_numpy_s_split_whatever_the_shards(tmp_path, name):
     rng = np.random.default_rng(len(name))
     for case, (shape, dtype) in enumerate([((), "f4"), ((3,), "i2"), ((2, 2), "c8"), ((), "S3")]):
@@ -62,6 +64,8 @@ def table(**columns):
         ({"event/nparticles": COUNTS, "event/start": STARTS, "particle/p": FLAT}, "particle/p"),
         ({"events": table(first_hit=STARTS + 1, n_hits=COUNTS), "hits": FLAT}, "hits"),
         ({"e/flattened_data": FLAT, "e/cumulative_length": ENDS}, "e/flattened_data"),
+        ({"events/start": STARTS, "events/count": COUNTS, "particles/p": FLAT}, "particles/p"),
+        ({"values": FLAT, "offsets": STARTS}, "values"),
         ({"values": FLAT, "row_splits": np.append(0, ENDS)}, "values"),
     ],
 )
@@ -93,6 +97,7 @@ def test_a_flat_compound_becomes_a_struct_of_lists(tmp_path, out):
         {"counts": COUNTS, "start": STARTS[::-1]},
         {"x_index": np.arange(1, 12)},
         {"length": [11]},
+        {"start": [3, 5, 9]},
         {"subtask_ends": ENDS},
         {"episode_index": np.repeat([1, 2], [5, 6]), "success": [True, False]},
         {"event_index": np.repeat([1, 2], [5, 6]), "events": [0.5, 1.5]},
@@ -112,7 +117,7 @@ def test_two_collections_with_the_same_total_keep_their_own_indexes(tmp_path, ou
 
 
 def test_an_index_that_does_not_fit_one_file_is_given_up_in_all(tmp_path, out):
-    for name, last in (("a", 11), ("b", 10)):
+    for name, last in (("a", 11), ("b", 12)):
         write_h5(tmp_path / f"in/{name}.h5", {"x": FLAT, "offsets": [0, 4, last]})
     ds = convert(tmp_path / "in", out)
     assert (len(ds), ds.constants("a.h5")["offsets"].tolist()) == (22, [0, 4, 11])
@@ -159,7 +164,10 @@ def test_cf_profiles_are_rows_and_keep_their_decoding(tmp_path, out, kind):
 
 
 @pytest.mark.parametrize("shard_size", [200, 10_000])
-@pytest.mark.parametrize("index", [{"meta/episode_ends": ENDS}, {"ep_len": COUNTS, "ep_offset": STARTS}])
+@pytest.mark.parametrize(
+    "index",
+    [{"meta/episode_ends": ENDS}, {"episode_starts": STARTS}, {"ep_len": COUNTS, "ep_offset": STARTS}],
+)
 def test_each_episode_is_a_source(tmp_path, out, index, shard_size):
     path = write_h5(tmp_path / "a.h5", {"data/action": FLAT, **index}, {"robot": "arm"})
     ds = convert(path, out, shard_size=shard_size)
@@ -193,3 +201,13 @@ def test_ragged_profiles_are_aligned_between_files(tmp_path, out):
     ds = convert([tmp_path / "a.nc", tmp_path / "b.nc"], out)
     assert ds[0]["light"].tolist() == ds[5]["light"].tolist() == [[1, 2]] * 2
     assert (ds[5]["time"].tolist(), ds[5]["obs"].tolist()) == ([366, 366], [0, -1])
+
+
+def test_the_plan_says_when_episode_ends_do_not_fit(tmp_path):
+    plan = inspect(write_h5(tmp_path / "a.h5", {"x": FLAT, "episode_ends": [4, 10]}))
+    assert "episode_ends: not used, as its last entry is no array's length." in plan.notes
+
+
+def test_offsets_as_long_as_the_other_columns_may_end_in_an_empty_row(tmp_path, out):
+    ds = convert(write_h5(tmp_path / "a.h5", {"x": FLAT, "offsets": [0, 4, 11], "id": [7, 8, 9]}), out)
+    assert [len(row) for row in ds["x"]] == [4, 7, 0]
