@@ -31,6 +31,7 @@ from shardmill.tasks.readers.base import BATCH_BYTES
 NAME = "CF/netCDF"
 _BOOKKEEPING = ("REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates", "_NCProperties", "_nc3_strict")
 _PACKING = ("scale_factor", "add_offset")
+_RECODING = (*_PACKING, "_Unsigned")
 _HDF4_CALIBRATION = ("calibrated_nt", "scale_factor_err", "add_offset_err")
 
 _PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
@@ -50,7 +51,7 @@ def apply(inventory: Inventory) -> None:
     named = [path for path in file.scales if inventory.text(path, "NAME") == path.rpartition("/")[2]]
     inventory.discard_attributes(["CLASS"], file.scales, NAME)
     inventory.discard_attributes(["NAME"], named, NAME)
-    marked = {*file.dimensions, *file.time_units}.union(*map(inventory.having, (*_PACKING, "_Unsigned")))
+    marked = {*file.dimensions, *file.time_units}.union(*map(inventory.having, _RECODING))
     marked.update(file.encodings)
     marked.update(path for path in inventory.datasets if _CLASH_PREFIX in path)
     for variable in inventory.unclaimed(
@@ -170,6 +171,8 @@ class _File:
 
     def _decode_numbers(self, variable: Variable, dtype: np.dtype[Any]) -> Variable:
         inventory, path = self._inventory, variable.path
+        if path not in self.time_units and inventory.attributes(path).keys().isdisjoint(_RECODING):
+            return variable
         flags = [str(flag).lower() for flag in inventory.values(path, "_Unsigned")]
         kind = {("i", "true"): "u", ("u", "false"): "i"}.get((dtype.kind, "".join(flags)), dtype.kind)
         meant = np.dtype(f"{kind}{dtype.itemsize}")

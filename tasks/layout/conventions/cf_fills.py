@@ -1,6 +1,7 @@
 """Find the stored numbers that CF and netCDF set aside to mean that there is no value."""
 
 import base64
+import functools
 import math
 import struct
 from typing import Any
@@ -37,11 +38,23 @@ def fills_of(
     attributes = inventory.attributes(path)
     stated = [fill for name in ATTRIBUTES for fill in inventory.values(path, name)]
     is_flipped = "_Unsigned" in attributes
+    has_default = False
     if inventory.revision > 1:
         stated = [_parsed(fill) if isinstance(fill, str) else fill for fill in stated]
-        if with_default and not is_flipped and "_FillValue" not in attributes and is_netcdf(inventory):
-            stated.append(_DEFAULTS.get(dtype.name))
-    fills = [fill for fill in stated if isinstance(fill, int | float) and not math.isnan(fill)]
+        has_default = (
+            with_default and not is_flipped and "_FillValue" not in attributes and is_netcdf(inventory)
+        )
+    fills = tuple(fill for fill in stated if isinstance(fill, int | float) and not math.isnan(fill))
+    return _in_type(fills, dtype, is_flipped, has_default)
+
+
+@functools.lru_cache(maxsize=256)  # Most files of a job have the same ones.
+def _in_type(
+    fills: tuple[int | float, ...], dtype: np.dtype[Any], is_flipped: bool, has_default: bool
+) -> tuple[int | float, ...]:
+    """Keep the fill values that a type can hold. `is_flipped` says that they may have the other sign."""
+    if has_default and dtype.name in _DEFAULTS:
+        fills += (_DEFAULTS[dtype.name],)
     if dtype.kind == "f":
         largest = float(np.finfo(dtype).max) * (1 + 1e-8)  # Which allows for its usual rounded spellings.
         return tuple({float(fill): None for fill in fills if abs(fill) <= largest or math.isinf(fill)})

@@ -171,6 +171,7 @@ def is_readable(variable: Variable) -> bool:
     return variable.shape is not None and bool(variable.stored) and not variable.stored[0].problem
 
 
+@functools.lru_cache(maxsize=256)
 def number_dtype(element: Type) -> np.dtype[Any] | None:
     if isinstance(element, Scalar) and is_number(element.arrow):
         return np.dtype(element.arrow.to_pandas_dtype())

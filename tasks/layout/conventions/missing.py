@@ -1,7 +1,5 @@
 """Missing values in plain numbers, and netCDF variables that end before their unlimited dimension does."""
 
-from collections import Counter
-
 from shardmill.tasks.layout.conventions.cf import NAME
 from shardmill.tasks.layout.conventions.cf_fills import ATTRIBUTES, fills_of, is_netcdf
 from shardmill.tasks.layout.conventions.cf_values import Packed
@@ -12,8 +10,10 @@ from shardmill.tasks.layout.variables import STORED, Variable
 
 def apply(inventory: Inventory) -> None:
     declaring = {path for name in ATTRIBUTES for path in inventory.having(name)}
-    lengths = _dimension_lengths(inventory) if is_netcdf(inventory) else {}
-    for path in inventory.datasets if is_netcdf(inventory) else declaring:
+    paths, lengths = (
+        (inventory.datasets, _dimension_lengths(inventory)) if is_netcdf(inventory) else (declaring, {})
+    )
+    for path in paths:
         if not (variable := inventory.decoded(path)):
             continue
         own, axes = variable.shape or (), inventory.dimensions.get(path, [])
@@ -31,10 +31,12 @@ def apply(inventory: Inventory) -> None:
 
 def _dimension_lengths(inventory: Inventory) -> dict[str, int]:
     """Find each dimension's length in its longest variable, as one is only stored as far as it is written."""
-    lengths = Counter[str]()
+    lengths: dict[str, int] = {}
     for path, axes in inventory.dimensions.items():
         if variable := inventory.decoded(path):
-            lengths |= {axis: size for axis, size in zip(axes, variable.shape or (), strict=False) if axis}
+            for axis, size in zip(axes, variable.shape or (), strict=False):
+                if axis:
+                    lengths[axis] = max(size, lengths.get(axis, 0))
     return lengths
 
 
