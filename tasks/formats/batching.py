@@ -22,7 +22,7 @@ Positive: TypeAlias = Annotated[int, msgspec.Meta(gt=0)]
 Size: TypeAlias = tuple[Positive, Positive]  # Width, then height.
 
 
-class Block(NamedTuple):
+class RecordBlock(NamedTuple):
     """A place in a file of records where reading can begin, and what lies between it and the next."""
 
     offset: int
@@ -72,9 +72,9 @@ def numbers(values: Iterable[float], dtype: type = np.int64) -> pa.Array:
     return arrays.wrap(np.fromiter(values, dtype))
 
 
-def group_blocks(blocks: Iterable[Block], end: int, size: int) -> Iterator[tuple[Block, int]]:
+def group_blocks(blocks: Iterable[RecordBlock], end: int, size: int) -> Iterator[tuple[RecordBlock, int]]:
     """Join consecutive blocks up to about `size` decoded bytes, and give each group the offset of its end."""
     groups = list(in_batches(blocks, lambda block: block.nbytes, size * 4 // 5))
     stops = [*(group[0].offset for group in groups[1:]), end]
     for group, stop in zip(groups, stops, strict=False):
-        yield Block(group[0].offset, sum(b.nbytes for b in group), sum(b.rows for b in group)), stop
+        yield RecordBlock(group[0].offset, sum(b.nbytes for b in group), sum(b.rows for b in group)), stop

@@ -59,7 +59,7 @@ class Inline(_Place, frozen=True, tag=1):
     data: bytes
 
 
-class Text(_Place, frozen=True, tag=2):
+class InlineText(_Place, frozen=True, tag=2):
     """The place of one short variable-length string whose bytes the probe has kept."""
 
     data: bytes
@@ -83,7 +83,7 @@ class Indirect(_Place, frozen=True, tag=4):
 
 
 Direct: TypeAlias = Contiguous | Inline | Chunked
-Place: TypeAlias = Direct | Text | Indirect
+Place: TypeAlias = Direct | InlineText | Indirect
 
 encode_place = msgspec.msgpack.Encoder().encode
 _decoder = msgspec.msgpack.Decoder(Place)

@@ -30,8 +30,8 @@ from shardmill.tasks.formats.hdf5.places import (
     Chunked,
     Direct,
     Indirect,
+    InlineText,
     Place,
-    Text,
     decode_place,
     decoded_whole,
     encode_place,
@@ -161,13 +161,13 @@ class Hdf5Tree(Tree):
 
     def _cells(self, array: Array) -> pa.Array:
         place = self._place(array)
-        if isinstance(place, Text):
+        if isinstance(place, InlineText):
             return texts([place.data])
         return self._rows(array, place, 0, array.shape[0] if array.shape else 1, flat=True)
 
     def cells(self, arrays: Sequence[Array]) -> pa.Array:
         places: list[Any] = [self._place(array) for array in arrays]
-        if all(isinstance(place, Text) for place in places):
+        if all(isinstance(place, InlineText) for place in places):
             return texts([place.data for place in places])
         if all(isinstance(place, Direct) and place.stored == places[0].stored for place in places):
             # Read one by one, the array at fault is found and named.

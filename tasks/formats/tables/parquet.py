@@ -181,7 +181,7 @@ def _longest_entry(array: pa.Array) -> int:
 
 
 def _needs_nanoseconds(file: InputFile, coarse: pq.ParquetFile) -> bool:
-    """INT96 times have more range and precision than any Arrow unit, so the values must decide."""
+    """Whether any INT96 time has nanoseconds. No Arrow unit has both their range and their precision."""
     is_fine = is_far = False
     with _open(file, "ns") as fine:
         names = [

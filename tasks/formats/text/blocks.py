@@ -48,7 +48,7 @@ class Extent(msgspec.Struct, array_like=True):
     step: int = 0  # From one cut to the next. Where no boundary is found, the extent before reads on.
 
 
-class Block(NamedTuple):
+class TextBlock(NamedTuple):
     offset: int  # In the file's text, as UTF-8.
     data: bytes
     is_regular: bool | None = None  # As `Grammar.cut` found it, if it was asked.
@@ -115,7 +115,7 @@ class TextReaderBase(StreamReader):
 
     def blocks(
         self, stream: BinaryIO, extent: Extent, grammar: Grammar, size: int = BLOCK_BYTES, skip: int = 0
-    ) -> Iterator[Block]:
+    ) -> Iterator[TextBlock]:
         """Whole records, about `size` bytes at a time, less a byte-order mark or the first `skip` bytes."""
         offset, stop = 0, None
         if extent.step:
@@ -141,7 +141,7 @@ class TextReaderBase(StreamReader):
         while more := read(size if end else len(data)):
             end, is_regular = grammar.cut(data)
             if end:
-                yield Block(offset, data[:end], is_regular)
+                yield TextBlock(offset, data[:end], is_regular)
             elif len(data) > grammar.longest_record:
                 raise record_too_long(grammar)
             offset, data = offset + end, data[end:] + more
@@ -151,7 +151,7 @@ class TextReaderBase(StreamReader):
                 "mend the quote, or give --reader-option split=false"
             )
         if data:
-            yield Block(offset, data, None, stop is None)
+            yield TextBlock(offset, data, None, stop is None)
 
     def line_at(self, file: InputFile, offset: int) -> int:
         """The number of the line that holds a byte. It reads the file again, so it is only for errors."""

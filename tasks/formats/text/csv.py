@@ -25,9 +25,9 @@ from shardmill.tasks.formats.text.arrow_csv import parse_cells, parse_typed
 from shardmill.tasks.formats.text.blocks import (
     BLOCK_BYTES,
     SMALL_FILE_BYTES,
-    Block,
     Extent,
     Grammar,
+    TextBlock,
     TextReaderBase,
     sample_bytes,
 )
@@ -70,7 +70,7 @@ class CsvReader(TextReaderBase):
                 if not is_whole:
                     sample = sample[: self._grammar(dialect).cut(sample)[0]]
                 lenient = msgspec.structs.replace(dialect, keeps_empty_rows=True)
-                batch = self._batch(file, Block(dialect.body, sample), lenient, Reading(b"", Record(())))
+                batch = self._batch(file, TextBlock(dialect.body, sample), lenient, Reading(b"", Record(())))
                 if is_whole and not len(batch):
                     return Outline(schema_of(batch), 0, 0, detail, tuple(notes))
                 self._guesses[key] = schema_of(batch), tuple(self._why_text(file, batch, dialect))
@@ -172,7 +172,7 @@ class CsvReader(TextReaderBase):
                     collections.deque(blocks(Extent(stop=extent.start, step=extent.step)), 0)
                 raise
 
-    def _batch(self, file: InputFile, block: Block, dialect: Dialect, reading: Reading) -> pa.RecordBatch:
+    def _batch(self, file: InputFile, block: TextBlock, dialect: Dialect, reading: Reading) -> pa.RecordBatch:
         cells = None
         if not self.reference and self._suits_arrow(block, dialect):
             quote = self.settings.quote
@@ -208,7 +208,7 @@ class CsvReader(TextReaderBase):
     def _doubts_empty_rows(self, dialect: Dialect) -> bool:
         return not dialect.keeps_empty_rows and not self.settings.empty_rows
 
-    def _without_empty_rows(self, file: InputFile, block: Block, cells: list[pa.Array]) -> list[pa.Array]:
+    def _without_empty_rows(self, file: InputFile, block: TextBlock, cells: list[pa.Array]) -> list[pa.Array]:
         """Drop rows of only delimiters, or ask: a spreadsheet saves a gap so, and pandas a row of nulls."""
         kept = np.zeros(len(cells[0]), bool)
         for column in cells:
@@ -224,14 +224,14 @@ class CsvReader(TextReaderBase):
             )
         return [column.filter(arrays.wrap(kept)) for column in cells]
 
-    def _suits_arrow(self, block: Block, dialect: Dialect) -> bool:
+    def _suits_arrow(self, block: TextBlock, dialect: Dialect) -> bool:
         """Whether Arrow's parser reads these records just as Python's does."""
         data, comment = block.data, self.settings.comment.encode()
         if dialect.delimiter == " " or (comment and comment in data) or data.startswith(codecs.BOM_UTF8):
             return False
         return self._grammar(dialect).is_regular(data) if block.is_regular is None else block.is_regular
 
-    def _cut(self, file: InputFile, block: Block, dialect: Dialect) -> list[pa.Array]:
+    def _cut(self, file: InputFile, block: TextBlock, dialect: Dialect) -> list[pa.Array]:
         """Cut records into cells with Python's parser, which copes with more and can say where a fault is."""
         width, settings = len(dialect.names), self.settings
         lines = io.StringIO(block.data.decode(), newline="")
@@ -288,7 +288,7 @@ def _filled(column: pa.Array) -> pa.Array:
     return pc.binary_length(column).cast(pa.bool_())
 
 
-def _without_padding(block: Block, dialect: Dialect) -> tuple[Block, int]:
+def _without_padding(block: TextBlock, dialect: Dialect) -> tuple[TextBlock, int]:
     """Remove the rows of delimiters that a spreadsheet leaves below a table, and count them."""
     end = len(block.data.rstrip(dialect.delimiter.encode() + b"\r\n"))
     lines = block.data[end:].splitlines(keepends=True)

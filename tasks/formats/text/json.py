@@ -164,7 +164,7 @@ def _parse_options(schema: Record) -> pyarrow.json.ParseOptions:
 
 
 def _parsed_type(kind: Type) -> pa.DataType:
-    """Arrow's parser makes no large lists."""
+    """Return the type to ask of Arrow's JSON parser, which cannot make large lists."""
     if isinstance(kind, List):
         return pa.list_(_parsed_type(kind.element))
     if isinstance(kind, Record):

@@ -36,8 +36,8 @@ from shardmill.tasks.formats.hdf5.places import (
     Contiguous,
     Indirect,
     Inline,
+    InlineText,
     Place,
-    Text,
     stored_dtype,
 )
 from shardmill.tasks.readers.remarks import Remarks
@@ -125,7 +125,7 @@ class Library:
             dtype, memory = conversion_of(kind)
             item.read(values := np.empty((), dtype), memory)
             if len(text := _as_bytes(values.item())) <= INLINE_BYTES:
-                return ObjectEntry(shape, datatype, Text(text))
+                return ObjectEntry(shape, datatype, InlineText(text))
         return ObjectEntry(shape, datatype)
 
     def _item(self, path: str, attribute: str | None) -> Found:

@@ -20,7 +20,7 @@ from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.types import Record, arrow_type
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.formats.batching import Block, group_blocks, in_batches, needs
+from shardmill.tasks.formats.batching import RecordBlock, group_blocks, in_batches, needs
 from shardmill.tasks.formats.records.avro.schema import Translation, translate
 from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Reading, Split
 from shardmill.tasks.readers.stream import Outline, StreamReader
@@ -59,7 +59,7 @@ class AvroReader(StreamReader):
                 stream.seek(size, io.SEEK_CUR)
                 if stream.read(len(_SYNC)) != header.sync:
                     raise InputError(_DAMAGED)
-                blocks.append(Block(offset, size * growth, rows))
+                blocks.append(RecordBlock(offset, size * growth, rows))
         rows, nbytes = sum(block.rows for block in blocks), sum(block.nbytes for block in blocks)
         self.settings.check_expansion(rows * 64, file.size)  # Records of nothing take no room.
         coarse = [group for group, _ in group_blocks(blocks, file.size, nbytes // 1024)]
@@ -68,7 +68,9 @@ class AvroReader(StreamReader):
         return Outline(schema, nbytes, rows, msgspec.msgpack.encode(coarse))
 
     def divide(self, file: InputFile, outline: Outline, size: int) -> list[Split]:
-        blocks = msgspec.msgpack.decode(outline.detail, type=list[Block]) or [Block(file.size, 0, 0)]
+        blocks = msgspec.msgpack.decode(outline.detail, type=list[RecordBlock]) or [
+            RecordBlock(file.size, 0, 0)
+        ]
         return [
             Split.of(group.nbytes, group.rows, msgspec.msgpack.encode((group.offset, stop)))
             for group, stop in group_blocks(blocks, file.size, size)

@@ -20,7 +20,14 @@ from shardmill.storage.columns.types import BYTES, NULL, Enum, Record, Type, arr
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.values import from_values, settle_inferred
-from shardmill.tasks.formats.batching import Block, declared, group_blocks, in_batches, numbered, numbers
+from shardmill.tasks.formats.batching import (
+    RecordBlock,
+    declared,
+    group_blocks,
+    in_batches,
+    numbered,
+    numbers,
+)
 from shardmill.tasks.formats.records.mcap import ros2
 from shardmill.tasks.formats.records.mcap.records import (
     Channel,
@@ -89,7 +96,7 @@ class McapReader(StreamReader):
 
     def divide(self, file: InputFile, outline: Outline, size: int) -> list[Split]:
         channels, chunks, extras, _ = msgspec.msgpack.decode(outline.detail, type=McapIndex)
-        groups = list(group_blocks(chunks or [Block(0, outline.nbytes, 0)], file.size, size))
+        groups = list(group_blocks(chunks or [RecordBlock(0, outline.nbytes, 0)], file.size, size))
         rows = outline.rows if len(groups) == 1 or not outline.rows else None
         return [
             Split.of(

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 
 from shardmill.storage.errors import InputError
-from shardmill.tasks.formats.batching import Block, needs
+from shardmill.tasks.formats.batching import RecordBlock, needs
 from shardmill.tasks.readers.settings import Settings
 
 with needs("Reading MCAP files", "mcap"):
@@ -43,7 +43,7 @@ class Message(NamedTuple):
 
 class McapIndex(NamedTuple):
     channels: dict[int, Channel]
-    chunks: list[Block]
+    chunks: list[RecordBlock]
     extras: list[int]  # Where the attachments and metadata records are.
     messages: int
 
@@ -63,7 +63,9 @@ def read_contents(stream: BinaryIO, size: int, settings: Settings) -> McapIndex:
     found = len(summary.channels), len(summary.schemas), len(extras)
     if found != (stated.channel_count, stated.schema_count, stated.attachment_count + stated.metadata_count):
         return _scan(stream, size, settings)
-    chunks = sorted(Block(at.chunk_start_offset, at.uncompressed_size, 0) for at in summary.chunk_indexes)
+    chunks = sorted(
+        RecordBlock(at.chunk_start_offset, at.uncompressed_size, 0) for at in summary.chunk_indexes
+    )
     settings.check_expansion(sum(chunk.nbytes for chunk in chunks), size)
     return McapIndex(_channels(summary.channels, summary.schemas), chunks, extras, stated.message_count)
 
@@ -75,7 +77,7 @@ def _scan(stream: BinaryIO, size: int, settings: Settings) -> McapIndex:
         if opcode == Opcode.CHUNK:
             inflated = _inflate(body, settings)
             settings.check_expansion(total := total + len(inflated), size)
-            chunks.append(Block(offset, len(inflated), 0))
+            chunks.append(RecordBlock(offset, len(inflated), 0))
             inner = list(_chunk_records(inflated))
         elif opcode in (Opcode.ATTACHMENT, Opcode.METADATA):
             extras.append(offset)

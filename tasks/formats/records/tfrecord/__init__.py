@@ -15,7 +15,7 @@ from shardmill.storage.columns.encode import binaries
 from shardmill.storage.columns.types import NULL, List, Record, Scalar, Tensor
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.formats.batching import Block, group_blocks, in_batches, needs, outlines_of
+from shardmill.tasks.formats.batching import RecordBlock, group_blocks, in_batches, needs, outlines_of
 from shardmill.tasks.formats.records.tfrecord.examples import columns_of
 from shardmill.tasks.readers.base import BATCH_BYTES, Cut, Layout, Probed, Reading, Split
 from shardmill.tasks.readers.compression import open_stream
@@ -89,7 +89,7 @@ class TfRecordReader(StreamReader):
         return Cut(Record.of(fields), splits)
 
     def divide(self, file: InputFile, outline: Outline, size: int) -> list[Split]:
-        blocks = msgspec.msgpack.decode(outline.detail, type=list[Block])
+        blocks = msgspec.msgpack.decode(outline.detail, type=list[RecordBlock])
         return [
             Split.of(group.nbytes, group.rows, msgspec.msgpack.encode(_Range(group.offset, group.rows)))
             for group, _ in group_blocks(blocks, file.size, size)
@@ -140,7 +140,7 @@ def _records(stream: BinaryIO) -> Iterator[bytes]:
         yield data
 
 
-def _blocks(stream: BinaryIO, size: int) -> Iterator[Block]:
+def _blocks(stream: BinaryIO, size: int) -> Iterator[RecordBlock]:
     """Count the records by their lengths alone. A false length is caught when the records are read."""
     step = max(1024, min(size // 256, BATCH_BYTES))
     start = offset = rows = 0
@@ -153,5 +153,5 @@ def _blocks(stream: BinaryIO, size: int) -> Iterator[Block]:
             _length(header)
             raise InputError(_CUT_SHORT)
         if offset - start >= step or offset == size:
-            yield Block(start, offset - start, rows)
+            yield RecordBlock(start, offset - start, rows)
             start, rows = offset, 0
