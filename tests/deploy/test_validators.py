@@ -66,7 +66,7 @@ def test_the_build_context_holds_the_whole_package_and_nothing_else(tmp_path):
     assert spare == {".dockerignore", "LICENSE", "README.md", "pyproject.toml", "deploy/hatch_build.py"}
     assert {
         "cli/servers.py",
-        "storage/commit.py",
+        "storage/dataset/commit.py",
         "tasks/planning/plan.py",
         "worker/queue/ledger/jobs.lua",
     } <= packaged
