@@ -12,9 +12,10 @@ from shardmill.storage.evidence import checksum_of, current_state
 from shardmill.storage.inputs import Dependency, Failure, InputFile, some_of
 from shardmill.storage.stores import is_url
 from shardmill.tasks.inputs.finding import has_changed_within
+from shardmill.tasks.jobs.options import RunOptions
 from shardmill.tasks.planning.identity import Place
 from shardmill.tasks.planning.listing import Listing, passed_over_note
-from shardmill.tasks.readers.base import Layout, Probe, Probed
+from shardmill.tasks.readers.base import Probe, Probed
 
 ABSORBED = "other inputs draw on them, and give their rows"
 
@@ -80,7 +81,9 @@ def with_findings(probed: Probed) -> InputFile:
     return probed.file.with_own(own)
 
 
-def settle_inputs(listing: Listing, probed: Sequence[Probed], failed: Collection[str], mode: str) -> Settled:
+def settle_inputs(
+    listing: Listing, probed: Sequence[Probed], failed: Collection[str], options: RunOptions
+) -> Settled:
     """Complete the records of the fresh files, and leave out each file whose rows another gives.
 
     If the dataset already holds such a file, `sync` drops it, and in any other mode the newcomer fails.
@@ -95,18 +98,31 @@ def settle_inputs(listing: Listing, probed: Sequence[Probed], failed: Collection
     by_name = held | {file.name: file for file in fresh}
     owners = dict(_owners(list(by_name.values()), absorbed_by(fresh)))
     stored = {name: owner for name, owner in owners.items() if name in held and owner not in failed}
-    failures = []
-    if mode != "sync":
+    failures = [] if options.delete else list(_lost_needs(fresh, held))
+    if options.mode != "sync":
         cause = "it draws on {}, whose rows the dataset holds: use --mode sync, which replaces them"
-        failures, stored = [Failure(owner, cause.format(name)) for name, owner in stored.items()], {}
+        failures += [Failure(owner, cause.format(name)) for name, owner in stored.items()]
+        stored = {}
     listing = replace(
         listing,
         fresh=[file for file in fresh if file.name not in owners],
-        gone=[*listing.gone, *stored, *(name for name in owners if name not in held and mode == "sync")],
+        gone=[*listing.gone, *stored, *(name for name in owners if name not in held)],  # Some were skipped.
         notes=[*listing.notes, *passed_over_note(ABSORBED, list(owners))],
     )
     kept = [_tied_to_needs(each, completed[each.file.name]) for each in _without(probed, fresh, owners)]
     return Settled(listing, kept, failures)
+
+
+def _lost_needs(fresh: Sequence[InputFile], held: Mapping[str, InputFile]) -> Iterator[Failure]:
+    """Fail each changed file that lacks a file which its stored rows came from, as if on an absent disk."""
+    for file in (file for file in fresh if file.name in held):
+        had = {need.file.name for need in held[file.name].own.needs if need.file.stamp}
+        if lost := [
+            need.file.name for need in file.own.needs if not need.file.stamp and need.file.name in had
+        ]:
+            yield Failure(
+                file.name, f"{some_of(lost)} is gone: restore it, or add --delete to drop its values"
+            )
 
 
 def without_absorbed(probed: Sequence[Probed]) -> list[Probed]:
@@ -162,58 +178,3 @@ def changed_since_probed(files: Iterable[InputFile], failed: Collection[str]) ->
     compound = (file for file in files if (file.own.needs or file.own.marker) and file.name not in failed)
     cause = "a file that it is read from changed meanwhile: run again once that is complete"
     return [Failure(file.name, cause) for file in compound if has_changed_within(file)]
-
-
-def missing_columns(probed: Sequence[Probed], layout: Layout) -> list[Failure]:
-    """Fail each file with a link that cannot be followed, where the other files have a column."""
-    broken = {
-        each.file.name: links
-        for each in probed
-        if (
-            links := {
-                path: note for probe in each.probes for path, note in probe.remarks.broken_links.items()
-            }
-        )
-    }
-    if not broken:
-        return []
-    columns = {role.name for role in layout.roles if role.role == "column"}
-    groups = {name[:at] for name in columns for at, character in enumerate(name) if character == "/"}
-    last_names = {name.rpartition("/")[2] for name in columns}
-    followed = {
-        path
-        for each in probed
-        for probe in each.probes
-        for path, datasets in probe.remarks.followed_links.items()
-        if not last_names.isdisjoint(datasets)
-    }
-
-    def is_needed(path: str) -> bool:
-        # A column's name leaves out the path of its item. A link that no file can follow is no such path.
-        names = path.split("/")
-        is_universal = len(broken) == len(probed) and all(path in links for links in broken.values())
-        tails = ["/".join(names[depth:]) for depth in range(1 if is_universal else len(names))]
-        return path in followed or any(tail in columns or tail in groups for tail in tails)
-
-    needed = set(filter(is_needed, {path for links in broken.values() for path in links}))
-    return [
-        Failure(
-            name, f"{path} is {links[path]}, though other files have its values: restore it, or --exclude it"
-        )
-        for name, links in broken.items()
-        if (path := min(needed & links.keys(), default=None))
-    ]
-
-
-def unwritten_note(probed: Sequence[Probed]) -> list[str]:
-    """The plan's note of the chunks that were never written, if there are any."""
-    counts = {
-        f"{each.file.name}::{path}": count
-        for each in probed
-        for probe in each.probes
-        for path, count in probe.remarks.unwritten.items()
-    }
-    if not counts:
-        return []
-    unwritten, total = map(sum, zip(*counts.values(), strict=True))
-    return [f"{unwritten:,} of {total:,} chunks were never written, and read as fill: {some_of(counts)}."]

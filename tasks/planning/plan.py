@@ -23,11 +23,10 @@ from shardmill.tasks.jobs.query import Scan, loads_files, reader_name, stored_qu
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import PlanSummary, Role, Unit
 from shardmill.tasks.planning import kept_rows
+from shardmill.tasks.planning.absences import missing_columns, unwritten_note
 from shardmill.tasks.planning.cutting import Cuts, cut_inputs
 from shardmill.tasks.planning.dependencies import (
-    missing_columns,
     settle_inputs,
-    unwritten_note,
     with_loaded_files,
 )
 from shardmill.tasks.planning.limits import check_expansion, check_free_space, check_shard_count
@@ -71,7 +70,7 @@ def settle_and_plan(job: RunState, listing: Listing, probed: list[Probed]) -> tu
     """Complete the listing with what the probes found, and make its plan."""
     while True:
         failed = job.failures()
-        settled = settle_inputs(listing, probed, failed, job.spec.options.mode)
+        settled = settle_inputs(listing, probed, failed, job.spec.options)
         if refused := [failure for failure in settled.failures if failure.file not in failed]:
             job.record_failures("plan", refused)
         made = make_plan(job, settled.listing, settled.probed)

@@ -15,8 +15,9 @@ from shardmill.tasks.jobs.query import (
     Query,
     with_reader,
 )
+from shardmill.tasks.planning.absences import missing_columns
 from shardmill.tasks.planning.cutting import cut_inputs
-from shardmill.tasks.planning.dependencies import missing_columns, without_absorbed
+from shardmill.tasks.planning.dependencies import without_absorbed
 from shardmill.tasks.planning.schema import agree
 from shardmill.tasks.planning.shards import LARGEST_SHARD
 from shardmill.tasks.query.lazy_columns import source_column

@@ -117,6 +117,16 @@ def test_a_missing_target_fails_its_file_when_others_have_the_column(tmp_path, o
     assert convert(tmp_path / "in", out).sources == ["m0.h5", "m1.h5", "m2.h5"]
 
 
+def test_sync_does_not_take_a_target_on_an_absent_disk_for_a_deletion(tmp_path, out):
+    link(tmp_path / "in/m.h5", "disk/d.h5", "entry")
+    write_h5(tmp_path / "in/disk/d.h5", {"entry/n": [0, 1]})
+    convert(tmp_path / "in", out)
+    (tmp_path / "in/disk/d.h5").unlink()
+    with pytest.raises(JobError, match=r"m\.h5: disk/d\.h5 is gone.*--delete"):
+        convert(tmp_path / "in", out, mode="sync")
+    assert sm.open(out)["entry/n"].tolist() == [0, 1]
+
+
 def test_a_missing_target_that_no_file_has_is_a_change_when_it_comes(tmp_path, out):
     link(tmp_path / "in/m.h5", "d.h5", "more", n=[0, 1])
     assert convert(tmp_path / "in", out).schema.names == ["n", "_source"]

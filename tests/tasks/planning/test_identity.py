@@ -13,9 +13,11 @@ import shardmill as sm
 from shardmill.arguments import make_spec
 from shardmill.report.outcomes import success_line
 from shardmill.storage.errors import UsageError
+from shardmill.storage.stores import open_store
 from shardmill.tasks.planning import same_rows
 from support import convert, run, verify, write_h5
 from support.datasets import numbers, write_rows
+from support.s3 import upload
 
 SIZES = pytest.mark.parametrize("rows", [4, 40_000], ids=["checksummed whole", "sampled"])
 
@@ -73,6 +75,19 @@ def test_a_file_that_is_moved_aside_for_a_new_one_is_followed(folder, out):
     assert numbers(out) == list(range(10))
     assert verify(out) == []
     assert convert(folder, out, mode="sync").sources == ["b.h5", "c.h5", "in/a.h5", "done/a.h5"]
+
+
+def test_objects_are_known_by_their_contents_too(folder, bucket, out):
+    convert(folder, out)
+    store = open_store(upload(folder, f"{bucket}/day1"))
+    convert(store.location, out, mode="sync")
+    store.write("done/a.h5", store.read("a.h5"))
+    store.delete(["a.h5"])
+    assert state(store.location, out, mode="append") == "unchanged"
+    write_rows(folder / "a.h5", [9, 10, 11])
+    store.delete_folder("done")
+    convert(upload(folder, f"{bucket}/day2"), out, mode="append")
+    assert numbers(out) == list(range(12))
 
 
 def test_a_moved_file_that_is_then_edited_is_a_change(folder, out):
