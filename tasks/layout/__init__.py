@@ -6,7 +6,8 @@
    `siblings` guesses its items, and `survey` packs the result into `blocks`.
 2. Arrange all the files. `arrange` picks the items (`proposals`), counts them by structure (`forms`), applies
    the `rules` or asks the user (`ambiguity`), and gives one `decision`, which `describe` puts into words.
-3. Cut a file. `assignment` applies the decision to each form, and `cutting` makes the splits.
+3. Cut a file. `axes` puts each column's row axis first, `alignment` makes its values agree with other files,
+   `assignment` applies the decision to each form, and `cutting` makes the splits, minding `episodes`.
 4. Read a split. `reading` builds batches from the values that `fetching` gets out of the tree.
 
 These terms are used throughout:
