@@ -1,20 +1,24 @@
 """Which rows a view's items need, and the buffer that holds them where rows cannot be read singly."""
 
 import dataclasses
+from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.dataset.fetching import RowFetcher
 from shardmill.dataset.table import Columns, Rows, as_array, locate
-from shardmill.storage.columns.arrays import Integers, offsets_of, wrap
-from shardmill.storage.columns.batches import batch_of
+from shardmill.storage.columns.arrays import Integers, offsets_of
+from shardmill.storage.columns.batches import batch_of, take_column
 from shardmill.storage.columns.types import SOURCE_COLUMN
 
 _WIDE_BYTES = 1024  # Rows of this size are quicker to copy one by one than to join first.
 
+Fetched: TypeAlias = tuple[Rows, list[pa.RecordBatch]]  # Items, and their rows for each lookup.
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(slots=True)
 class Lookup:
     """Some columns, and the rows of them that each item has: `length` rows, from the item's own on."""
 
@@ -37,6 +41,19 @@ class Lookup:
         counts = np.diff(firsts, append=firsts[-1] + self.length).clip(max=self.length)
         offsets = offsets_of(counts)
         return np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
+
+
+def items_in(nbytes: int, reader: RowFetcher, lookups: list[Lookup]) -> int:
+    """About how many items fill so many bytes, and at least one."""
+    return max(1, int(nbytes / sum((reader.row_bytes(each.columns) + 8) * each.length for each in lookups)))
+
+
+def divided(fetched: Fetched, size: int) -> Iterator[Fetched]:
+    """The same items, `size` at a time."""
+    items, batches = fetched
+    lengths = [(batch, len(batch) // len(items)) for batch in batches] if len(items) else []
+    for at in range(0, len(items), size):
+        yield items[at : at + size], [batch.slice(at * length, size * length) for batch, length in lengths]
 
 
 class Buffer:
@@ -64,7 +81,7 @@ class Buffer:
 
     def _take(self, chunks: list[pa.Array], places: Integers) -> pa.Array:
         if len(chunks) == 1:
-            return chunks[0].take(wrap(places))
+            return take_column(chunks[0], places)
         pieces = locate(self._edges, places)
         firsts = np.append(0, np.flatnonzero((np.diff(places) != 1) | (np.diff(pieces) != 0)) + 1)
         starts, counts = (places - self._edges[pieces])[firsts], np.diff(firsts, append=len(places))

@@ -3,25 +3,24 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 import numpy as np
-import pyarrow as pa
 
 from shardmill.batching import orders
 from shardmill.batching.epoch import Epoch
 from shardmill.batching.streams import map_ahead
 from shardmill.dataset.cache import Cache
 from shardmill.dataset.fetching import THREADS, RowFetcher
-from shardmill.dataset.lookups import Buffer, Lookup
+from shardmill.dataset.lookups import Buffer, Fetched, Lookup, divided, items_in
 from shardmill.dataset.table import Rows, as_array, pick
 from shardmill.storage.columns.batches import join
 from shardmill.storage.dataset.parts import ROW_GROUP_BYTES
 
+_TAKEN_BYTES = 1 << 20  # From a buffer at once, as small batches would cost more in calls than in copying.
 _SHARED_BUFFERS = 3  # Workers are at most a buffer or two apart.
 
 T = TypeVar("T")
-Fetched: TypeAlias = tuple[Rows, list[pa.RecordBatch]]  # Items, and their rows for each lookup.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,22 +61,25 @@ class Schedule:
             return run, lambda items: (items, [buffer.take(each.rows(items)) for each, buffer in held])
 
         runs = map(_joined, filter(None, map(list, self._by_blocks()))) if epoch.shuffle else self._in_order()
-        for pieces in _regrouped(map_ahead(load, runs, min(1, epoch.prefetch)), epoch.size):
-            items, batches = zip(*pieces, strict=True)
-            yield _joined(list(items)), [join(list(each)) for each in zip(*batches, strict=True)]
+        size = epoch.size
+        at_once = size * max(1, items_in(_TAKEN_BYTES, reader, self.lookups) // size)
+        for pieces in _regrouped(map_ahead(load, runs, min(1, epoch.prefetch)), at_once):
+            items = _joined([items for items, _ in pieces])
+            batches = [join(list(each)) for each in zip(*(batches for _, batches in pieces), strict=True)]
+            yield from divided((items, batches), size)
 
     def _read_ahead(self, run: Rows) -> Rows:
         for lookup in self.lookups:
             self.reader.read_ahead(lookup.covered(run), lookup.columns, whole_blocks=True)
         return run
 
-    def _items_in(self, nbytes: int) -> int:
+    def _buffered_items(self, nbytes: int) -> int:
         """All columns count, so that the order does not depend on which are read."""
         return max(1, self.reader.rows_in(nbytes, tuple(self.reader.table.kinds)) // self.fresh_rows)
 
     def _in_order(self) -> Iterator[Rows]:
         epoch, total = self.epoch, len(self.items)
-        span, end = self._items_in(min(epoch.buffer_size, ROW_GROUP_BYTES * THREADS)), epoch.end(total)
+        span, end = self._buffered_items(min(epoch.buffer_size, ROW_GROUP_BYTES * THREADS)), epoch.end(total)
         for first in range(epoch.position_of(epoch.start), end, span):
             within = range(first, min(end, first + span))
             own = within if epoch.world_size == epoch.workers == 1 else epoch.positions(total, within)
@@ -95,7 +97,7 @@ class Schedule:
             edges = items.searchsorted(edges)
             if epoch.weights is not None:
                 epoch = dataclasses.replace(epoch, weights=epoch.weights[order])
-        for runs in orders.by_blocks(epoch, edges, self._items_in(epoch.buffer_size)):
+        for runs in orders.by_blocks(epoch, edges, self._buffered_items(epoch.buffer_size)):
             yield (pick(items, places) for places in runs)
 
 

@@ -17,7 +17,7 @@ from shardmill.batching.formats import BatchFormat, Dtypes, FormatName, check_na
 from shardmill.batching.options import Batched, FormatOptions
 from shardmill.batching.streams import map_ahead, prefetched
 from shardmill.dataset.fetching import THREADS, RowFetcher
-from shardmill.dataset.lookups import Lookup
+from shardmill.dataset.lookups import Lookup, divided, items_in
 from shardmill.dataset.schedule import Schedule
 from shardmill.dataset.table import Columns, Rows, pick
 from shardmill.storage.columns.decode import Values, split_rows, to_numpy
@@ -154,8 +154,7 @@ class View(Batched):
         yield from map_ahead(read, zip(batches, seeds, strict=True), epoch.prefetch, threads)
 
     def _items_in(self, nbytes: int) -> int:
-        each = sum((self._reader.row_bytes(lookup.columns) + 8) * lookup.length for lookup in self._lookups())
-        return max(1, int(nbytes / each))
+        return items_in(nbytes, self._reader, self._lookups())
 
     def _pick(self, index: Any) -> Rows:
         if isinstance(index, slice):
@@ -229,11 +228,7 @@ class View(Batched):
         if not self._format.is_tabular:
             return list(map(self._format.finish, split_rows(self._numpy(reader, items), len(items))))
         batches = [reader.arrow(*request) for request in self._look_up(reader, items, False)]
-        lengths = [(batch, lookup.length) for batch, lookup in zip(batches, self._lookups(), strict=True)]
-        return [
-            self._present(items[at : at + 1], [batch.slice(at * length, length) for batch, length in lengths])
-            for at in range(len(items))
-        ]
+        return [self._present(*each) for each in divided((items, batches), 1)]
 
 
 def _without_nulls(index: Any) -> Any:
