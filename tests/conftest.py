@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import hdf5plugin  # noqa: F401  (before netCDF4, whose plugin path would take the place of its filters)
 import pytest
 from hypothesis import settings
 

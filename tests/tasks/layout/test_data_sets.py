@@ -124,10 +124,10 @@ def test_stead_gives_traces_with_their_attributes_as_columns(tmp_path, out):
             )
             dataset.attrs.update({"magnitude": n / 2, "p_arrival": 700.0 if n % 2 else "None"})
     ds = convert(tmp_path / "chunk.hdf5", out)
-    assert columns(ds) == ["data", "@magnitude"]
+    assert columns(ds) == ["data", "@magnitude", "@p_arrival"]
     assert_array_equal(ds["data"], traces, strict=True)
     assert_array_equal(ds["@magnitude"], np.arange(70) / 2)
-    assert [ds.constants(source)["@p_arrival"] for source in ds.sources[:2]] == ["None", 700.0]
+    assert ds.to_arrow()["@p_arrival"].to_pylist() == [None, 700.0] * 35
 
 
 def test_modelnet_gives_shapes_though_two_axes_have_one_length(tmp_path, out):

@@ -66,5 +66,5 @@ def test_a_crowd_of_series_of_one_length_is_columns(tmp_path, out):
 def test_text_that_is_not_utf8_in_one_constant_leaves_the_others_text(tmp_path, out):
     with h5py.File(write_h5(tmp_path / "a.h5", traces(["t1", "t2"])), "a") as file:
         file["t1/x"].attrs["unit"], file["t2/x"].attrs["unit"] = np.bytes_(b"\xb5V"), np.bytes_(b"mV")
-    ds = convert(tmp_path / "a.h5", out)
+    ds = convert(tmp_path / "a.h5", out, align="none")
     assert [ds.constants(source)["x@unit"] for source in ds.sources] == [b"\xb5V", "mV"]
