@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from shardmill.storage.columns.types import Record
 from shardmill.storage.errors import UsageError
@@ -37,10 +37,26 @@ def unrelated_files(first: CountedForm, other: CountedForm) -> UsageError:
     return ask(
         f"the files share no main dataset: {first.example} has {first.describe(first.main)} "
         f"and {other.example} has {other.describe(other.main)}",
+        *_join_on_coordinate(first, other),
         ("convert each kind of file apart", "one dataset for each"),
         ("--rows slices", "stack their rows, with nulls for what a file lacks"),
         ("--rows whole", "one row for each file"),
     )
+
+
+def _join_on_coordinate(first: CountedForm, other: CountedForm) -> Iterator[tuple[str, str]]:
+    """Offer a join if both main datasets run along a dimension whose coordinate both files hold."""
+    forms = (first, other)
+    axes = {form.datasets[form.main].marks.axis for form in forms if form.main}
+    for name, member in first.arrays.items():
+        if axes == {member.marks.axis} and member.marks.use == "coordinate" and name in other.arrays:
+            ours, theirs = (shlex.quote(form.example) for form in forms)
+            if name.rpartition("/")[2] == member.marks.axis.rpartition("/")[2]:
+                yield (
+                    f"{ours} --join {theirs} --on {shlex.quote(name)}",
+                    f"{first.main} beside {other.main} for each {name} (give each kind of file by its path "
+                    "or a glob, and repeat --join and --on for more)",
+                )
 
 
 def check_lengths(forms: Sequence[CountedForm], main: str, columns: Collection[str]) -> None:

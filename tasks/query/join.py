@@ -1,7 +1,8 @@
 """Give each row of a frame the columns of the rows that have its key in another.
 
 The left side streams through in its own order, and keeps its sources. The right side is read into a
-`Lookup` while the job is planned. Its files add no rows of their own, only their constants.
+`Lookup` while the job is planned, or only its keys are if it can stay in place.
+ Its files add no rows of their own, only their constants.
 """
 
 import contextlib
@@ -15,14 +16,21 @@ from msgspec.structs import replace
 from shardmill.storage import records
 from shardmill.storage.columns.types import Record, Schema, Type
 from shardmill.storage.errors import InputError, UsageError
-from shardmill.storage.inputs import InputFile, some_of
+from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.query import Join
 from shardmill.tasks.query.analysis import row_bytes
+from shardmill.tasks.query.in_place import RowsInPlace
 from shardmill.tasks.query.keys import Keys, shown
 from shardmill.tasks.query.matching import Matcher
 from shardmill.tasks.query.overlap import Overlap
 from shardmill.tasks.query.reader import has_rows, raising_faults_of, subset
-from shardmill.tasks.query.right_side import SPLIT_BYTES, RightSide, check_keys, open_right_side
+from shardmill.tasks.query.right_side import (
+    SPLIT_BYTES,
+    RightInput,
+    Summary,
+    check_keys,
+    open_right_side,
+)
 from shardmill.tasks.query.sides import (
     CombinedReader,
     in_types_of,
@@ -36,13 +44,12 @@ from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 
 _NOTE = "Join: "
+_LARGE_BYTES, _WIDE_ROW_BYTES = 64 << 20, 64 << 10
 
 
 class _Decision(msgspec.Struct, array_like=True, frozen=True):
     left: bytes
-    right: bytes
-    files: list[InputFile]  # Of the right side.
-    version: str  # Of all that the right side reads, such as the files that it loads.
+    right: RightInput
     overlap: Overlap = Overlap()
 
 
@@ -62,30 +69,36 @@ class JoinReader(CombinedReader):
     ) -> None:
         super().__init__(join.sides, open_side, reference=reference)
         self._join, self._workspace = join, workspace
-        self._opened: RightSide | None = None
+        self._opened: dict[bool, tuple[Summary, Matcher]] = {}  # By whether the right side stays in place.
 
     def settle(self, types: frozenset[Type]) -> Type | None:
         """Ask the left side alone, since the right one's types are settled before any row is joined."""
         return self._readers[0].settle(types) if 0 in self._readers else None
 
-    def _right_side(self, decision: _Decision) -> RightSide:
-        if not self._opened:
-            reader, folder = self.reader_of(decision.files[0]), self._workspace.folder
-            self._opened = open_right_side(
-                self._join, reader, decision.files, decision.right, decision.version, folder
+    def _open(self, right: RightInput) -> tuple[Summary, Matcher]:
+        if right.stays_in_place not in self._opened:
+            reader = self.reader_of(right.files[0])
+            lookup, summary = open_right_side(self._join, reader, right, self._workspace.folder)
+            in_place = RowsInPlace(reader, right.decision, summary.schema, summary.splits)
+            rows = in_place if right.stays_in_place else lookup.table
+            self._opened[right.stays_in_place] = (
+                summary,
+                Matcher(self._join, lookup, rows, summary.schema, Overlap()),
             )
-        return self._opened
+        return self._opened[right.stays_in_place]
 
     def _matcher(self, decision: _Decision) -> Matcher:
-        lookup, summary = self._right_side(decision)
-        return Matcher(self._join, lookup, summary.schema, decision.overlap)
+        return self._open(decision.right)[1]._replace(overlap=decision.overlap)
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         left, right = self.by_side(files)
         if earlier:
-            if right:
-                raise right_side_changed([probed.file.name for probed in right])
             decision = _decode(earlier.decision)
+            changed = [each.file for each in right] or [
+                file for file in decision.right.files if file.has_changed()
+            ]
+            if changed:
+                raise right_side_changed([file.name for file in changed])
             notes = tuple(note for note in earlier.notes if note.startswith(_NOTE))
             others = tuple(note for note in earlier.notes if note not in notes)
             layout = self.arrange_side(left, replace(earlier, decision=decision.left, notes=others))
@@ -99,11 +112,9 @@ class JoinReader(CombinedReader):
         if not left or not right or len(right) < via(right[0].file).peers:
             return Layout("No row can be joined.")  # A file has failed, and rows would lose their matches.
         layout, theirs = self.arrange_side(left, None), self.arrange_side(right, None)
-        version = records.digest([self._cut_alone(probed, theirs.decision) for probed in right])
-        decision = _Decision(layout.decision, theirs.decision, [each.file for each in right], version)
-        decision = self._checked(decision, left)
+        decision = self._checked(_Decision(layout.decision, self._right_input(right, theirs.decision)), left)
         keys = ", ".join(ours if ours == other else f"{ours} = {other}" for ours, other in self._join.on)
-        told = (f"{self._join.how} join with {_label(decision)} on {keys}.", *theirs.notes)
+        told = (f"{self._join.how} join with {decision.right.label} on {keys}.", *theirs.notes)
         fills = {decision.overlap.renamed.get(name, name): fill for name, fill in theirs.fills.items()}
         return Layout(
             layout.sentence,
@@ -113,10 +124,18 @@ class JoinReader(CombinedReader):
             (fills if self._join.adds_columns else {}) | layout.fills,
         )
 
-    def _cut_alone(self, probed: Probed, decision: bytes) -> Cut:
-        """Cut a file as its own side would."""
-        with raising_faults_of(probed.file, named=True):
-            return self.reader_of(probed.file).cut(inner(probed), decision, SPLIT_BYTES)
+    def _right_input(self, files: Sequence[Probed], decision: bytes) -> RightInput:
+        """Describe the right side. It is to stay in place if it is large, with rows wide enough to seek."""
+        splits: list[Split] = []
+        for probed in files:
+            with raising_faults_of(probed.file, named=True):
+                splits += self.reader_of(probed.file).cut(inner(probed), decision, SPLIT_BYTES).splits
+        nbytes, counts = sum(split.nbytes for split in splits), [split.rows for split in splits]
+        is_wide = None not in counts and nbytes >= max(
+            _LARGE_BYTES, sum(filter(None, counts)) * _WIDE_ROW_BYTES
+        )
+        stays = is_wide and self._join.adds_columns and not self._join.many
+        return RightInput([probed.file for probed in files], decision, records.digest(splits), stays)
 
     def _checked(self, decision: _Decision, left: Sequence[Probed]) -> _Decision:
         """Check the keys of both sides, and return the decision with the columns that they share."""
@@ -131,11 +150,15 @@ class JoinReader(CombinedReader):
             check_keys(self._join.left_keys, schemas, "left")
         ours = {name for schema in schemas for name in schema.names}
         decision = replace(decision, overlap=Overlap.between(ours, theirs.names, self._join.suffix))
-        self._try_rows(decision, filled)
-        return decision
+        if self._try_rows(decision, filled):
+            return decision
+        return replace(decision, right=replace(decision.right, stays_in_place=False))
 
-    def _try_rows(self, decision: _Decision, cuts: Sequence[tuple[InputFile, Cut]]) -> None:
-        """Read the left side's keys up to their first match, which is usually in the first batch."""
+    def _try_rows(self, decision: _Decision, cuts: Sequence[tuple[InputFile, Cut]]) -> bool:
+        """Join the first batch that has a match, and return whether its matches are in the same order.
+
+        Raises `UsageError` if no batch has one, having read all of the left side's keys.
+        """
         matcher = self._matcher(decision)
         example, has_rows, is_complete = "no key at all", False, True
         for file, (schema, splits) in cuts:
@@ -149,7 +172,7 @@ class JoinReader(CombinedReader):
                         keys, matches = matcher.find(item.batch)
                         if matches.counts.any() or not self._join.adds_columns:
                             next(matcher.joined(item, matches, frozenset(), file.name), None)
-                            return
+                            return matcher.lookup.is_in_order(matches)
                         if not (absent := Keys.of(keys).absent).all() and not has_rows:
                             example = shown(keys, int(absent.argmin()))
                         has_rows = True
@@ -157,10 +180,11 @@ class JoinReader(CombinedReader):
                 is_complete = False  # The job reports it.
         if has_rows and is_complete:
             raise UsageError(
-                f"no row has a match in {_label(decision)}: for {' and '.join(self._join.left_keys)}, "
+                f"no row has a match in {decision.right.label}: for {' and '.join(self._join.left_keys)}, "
                 f"the left side has {example} and the right {matcher.lookup.some_key()}; "
                 "make them agree, with astype, strip or extract, say"
             )
+        return False
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         if not decision:
@@ -195,9 +219,9 @@ class JoinReader(CombinedReader):
     def _cut_right(self, probed: Probed, decision: _Decision) -> Cut:
         """Cut a file of the right side into splits of no rows, which give its constants."""
         file = probed.file
-        schema, splits = self.reader_of(file).cut(inner(probed), decision.right, SPLIT_BYTES)
+        schema, splits = self.reader_of(file).cut(inner(probed), decision.right.decision, SPLIT_BYTES)
         smallest = subset(schema, ())  # Constants come with rows, so one column is read for them.
-        is_read = file.name in self._right_side(decision).summary.has_constants
+        is_read = file.name in self._open(decision.right)[0].has_constants
         return Cut(
             Record(()),
             [
@@ -224,7 +248,7 @@ class JoinReader(CombinedReader):
             return
         decision, detail = _decode(reading.decision), msgspec.msgpack.decode(split.detail, type=_Detail)
         if via(file).side:
-            own = Reading(decision.right, detail.schema, frozenset(detail.schema.names))
+            own = Reading(decision.right.decision, detail.schema, frozenset(detail.schema.names))
         else:
             own = self._left_reading(decision, in_types_of(reading, detail.schema), reading.columns)
         for item in renamed(file, self.reader_of(file).read(via(file).file, detail.inner, own)):
@@ -238,9 +262,5 @@ class JoinReader(CombinedReader):
                 matcher = self._matcher(decision)
                 _, matches = matcher.find(item.batch)
                 unmatched = len(item.batch) - int(np.count_nonzero(matches.counts))
-                self._workspace.unmatched[_label(decision)] += unmatched
+                self._workspace.unmatched[decision.right.label] += unmatched
                 yield from matcher.joined(item, matches, reading.columns, file.name)
-
-
-def _label(decision: _Decision) -> str:
-    return some_of([file.name for file in decision.files], 1)

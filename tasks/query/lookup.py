@@ -79,6 +79,8 @@ class MappedTable:
 
     def take(self, rows: Integers, names: Iterable[str]) -> list[pa.Array]:
         """Return these columns of these rows, of which there must be at least one."""
+        if len(self._blocks) == 1:
+            return [take_column(self._blocks[0][name], rows) for name in names]
         names, pieces, order = list(names), [], []
         for number, block, places in self.visit(self.edges.searchsorted(rows, "right") - 1):
             within = rows[places] - self.edges[number]
@@ -124,6 +126,11 @@ class Lookup:
 
     def rows_at(self, entries: Integers) -> Integers:
         return unwrap(self._index.take(entries, ["row"])[0], np.int64)
+
+    def is_in_order(self, matches: Matches) -> bool:
+        """Whether the first matches of successive keys lie in successive rows, or at least never go back."""
+        entries = matches.starts[matches.counts > 0]
+        return not len(entries) or bool((np.diff(self.rows_at(entries)) >= 0).all())
 
     def some_key(self) -> str:
         """Return the first key, as text for a message."""

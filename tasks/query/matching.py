@@ -15,8 +15,9 @@ from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.query import Join
 from shardmill.tasks.layout.fetching import spread
 from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES
+from shardmill.tasks.query.in_place import RowsInPlace
 from shardmill.tasks.query.keys import Keys, are_comparable, shown
-from shardmill.tasks.query.lookup import Lookup, Matches
+from shardmill.tasks.query.lookup import Lookup, MappedTable, Matches
 from shardmill.tasks.query.operands import null_column
 from shardmill.tasks.query.overlap import Overlap, columns_of
 from shardmill.tasks.readers.base import Rows
@@ -34,7 +35,8 @@ _COPIES: dict[str, Callable[[Integers], Integers | Mask]] = {
 class Matcher(NamedTuple):
     join: Join
     lookup: Lookup
-    schema: Schema  # Of the lookup's rows.
+    rows: MappedTable | RowsInPlace  # Of the right side.
+    schema: Schema  # Of those rows.
     overlap: Overlap
 
     @property
@@ -74,7 +76,7 @@ class Matcher(NamedTuple):
         counts = np.diff(edges[offsets_of(np.array([count for _, count in rows.runs]))]).tolist()
         runs = RunQueue(zip((source for source, _ in rows.runs), counts, strict=True))
         names = self.overlap.needed(self.payload, wanted)
-        width = (self.lookup.table.row_bytes if names else 0) + (
+        width = (self.rows.row_bytes if names else 0) + (
             0 if is_one_each else rows.batch.nbytes // len(copies)
         )
         step = max(1, FRAME_BATCH_BYTES // max(8, width))
@@ -99,9 +101,7 @@ class Matcher(NamedTuple):
             return self.overlap.combine(
                 ours, {name: null_column(kinds[name], len(entries)) for name in names}
             )
-        theirs = dict(
-            zip(names, self.lookup.table.take(self.lookup.rows_at(entries[found]), names), strict=True)
-        )
+        theirs = dict(zip(names, self.rows.take(self.lookup.rows_at(entries[found]), names), strict=True))
         shared = {name: take_column(ours[name], found) for name in self.overlap.shared if name in ours}
         self.overlap.check(shared, theirs, file)
         if len(found) < len(entries):

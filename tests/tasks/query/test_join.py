@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xarray as xr
 
 import shardmill as sm
 from shardmill.tasks.query import keys, lookup, right_side
-from support import cli, verify, write_h5, write_numbered
+from support import cli, convert, verify, write_h5, write_numbered
 from support.frames import as_lists, convert_frame, rows_of, stored_rows
 
 
@@ -205,3 +206,36 @@ def test_a_job_reads_the_right_side_once(tmp_path, out, monkeypatch):
     )
     assert (dataset["m"].tolist(), len(built)) == (list(range(40)), 1)
     assert not list(out.rglob("workspace"))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_wide_rows_in_the_same_order_are_read_from_their_own_files(tmp_path, out, monkeypatch, seed):
+    random, stored, store_rows = np.random.default_rng(seed), [], right_side.store_rows
+    for name, value in {"_LARGE_BYTES": 0, "_WIDE_ROW_BYTES": 100}.items():
+        monkeypatch.setattr(f"shardmill.tasks.query.join.{name}", value)
+    monkeypatch.setattr(right_side, "SPLIT_BYTES", 3000)
+    monkeypatch.setattr(
+        right_side, "store_rows", lambda *given: stored.append(given[1].names) or store_rows(*given)
+    )
+    first = np.arange(10)[:: -1 if seed == 3 else 1]  # The planner judges the order by the first file.
+    numbers = [first, random.integers(45, size=30)]
+    for name, own in zip("ab", numbers, strict=True):
+        write_h5(tmp_path / f"left/{name}.h5", {"n": own})
+    right = sm.read(write_numbered(tmp_path / "right", [25, 0, 15], width=64))
+    frame = sm.read(tmp_path / "left").join(right.assign(x=right.x + 0) if seed == 2 else right, "n")
+    dataset = convert_frame(frame, out, shard_size=int(random.integers(1000, 9000)))
+    assert as_lists(stored_rows(dataset, "x")) == [
+        [n] * 64 if n < 40 else None for n in np.concatenate(numbers)
+    ]
+    assert stored == [["n"], ["n", "x"]][: 1 + (seed == 3)]
+    assert verify(out) == []
+
+
+def test_files_of_different_variables_on_one_coordinate_are_offered_the_join(tmp_path, out):
+    for name in ("t2m", "u10"):
+        grid = {"time": np.arange(4).astype("M8[D]").astype("M8[ns]"), "x": np.arange(30.0)}
+        xr.Dataset({name: (list(grid), np.ones((4, 30)))}, grid).to_netcdf(tmp_path / f"{name}.nc")
+    with pytest.raises(sm.UsageError, match=r"(t2m|u10)\.nc --join (t2m|u10)\.nc --on time: "):
+        convert(tmp_path / "*.nc", out)
+    dataset = convert(tmp_path / "t2m.nc", out, join=tmp_path / "u10.nc", on="time")
+    assert (len(dataset), sorted(dataset.columns)) == (4, ["_source", "t2m", "time", "u10"])
