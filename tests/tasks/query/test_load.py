@@ -144,3 +144,17 @@ def test_loaded_files_are_inputs_that_verify_and_sync_follow(tmp_path, out):
         convert_frame(frame, out, mode="append")
     assert convert_frame(frame, out, mode="sync")["x"].tolist() == [7, 1]
     assert verify(out) == []
+
+
+def test_a_repair_costs_only_the_shards_that_load_the_repaired_file(tmp_path, out):
+    for number in range(20):
+        write_h5(tmp_path / f"{number}.h5", {"x": np.full(1000, number)})
+    whole = (tmp_path / "1.h5").read_bytes()
+    (tmp_path / "1.h5").write_bytes(b"damaged")
+    frame, performed = catalogue(tmp_path, file=[f"{number}.h5" for number in range(20)]), []
+    frame["x"] = sm.load(frame.file, "x")
+    with pytest.raises(sm.JobError, match=r"row 1 names 1\.h5"):
+        convert_frame(frame, out, shard_size=40_000)
+    (tmp_path / "1.h5").write_bytes(whole)
+    assert convert_frame(frame, out, performed, shard_size=40_000)["x"][:, 0].tolist() == list(range(20))
+    assert [unit.kind for unit in performed].count("convert") == 1
