@@ -25,11 +25,13 @@ _USUAL_BYTES = 32  # Of a value whose size varies.
 
 
 class Numbered(NamedTuple):
+    """A batch whose rows know their index in their source."""
+
     rows: Rows
     firsts: Sequence[int]  # The index in its source of each run's first row.
 
     def split(self, count: int) -> tuple["Numbered", "Numbered | None"]:
-        """The first rows, and the rest if there are more."""
+        """Return the first `count` rows, and the rest if there are more."""
         batch, runs, gaps = self.rows
         if count >= len(batch):
             return self, None
@@ -44,7 +46,7 @@ class Numbered(NamedTuple):
 
 
 def number(items: Iterable[Rows | Constant], split: Split) -> Iterator[Numbered | Rows | Constant]:
-    """Count each source's rows, from where the split starts. What holds no rows passes as it is."""
+    """Number each batch's rows within their sources. Constants and bare gaps pass as they are."""
     counts = Counter(dict.fromkeys(split.sources[:1], split.start or 0))
     for item in items:
         if isinstance(item, Constant) or not len(item.batch):
@@ -58,7 +60,7 @@ def number(items: Iterable[Rows | Constant], split: Split) -> Iterator[Numbered 
 
 
 class Needs(msgspec.Struct, array_like=True):
-    """What reading a file takes."""
+    """Which of a file's columns the steps read, and how large their results grow."""
 
     reads: dict[str, list[str]]  # The input columns behind each column of the result.
     always: list[str]  # Those that filters and batch functions use.
@@ -77,11 +79,13 @@ class Needs(msgspec.Struct, array_like=True):
 
 
 class Analysis(NamedTuple):
+    """What the steps make of one schema."""
+
     schema: Schema
     needs: Needs
 
     def for_columns(self, schema: Schema) -> Schema:
-        """The result for a file with these columns, whose copies have the types that it declares."""
+        """Return the result's schema for a file, in which unchanged columns keep the file's types."""
         kinds, copies = dict(schema.fields), self.needs.copies
         return Record(
             tuple(
@@ -91,6 +95,7 @@ class Analysis(NamedTuple):
 
 
 def row_bytes(kind: Type) -> int:
+    """Estimate the bytes in one row of a type."""
     match kind:
         case Record(fields):
             return sum(row_bytes(field) for _, field in fields)

@@ -13,7 +13,7 @@ from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading,
 
 @functools.lru_cache(maxsize=4)
 def _layouts(decision: bytes) -> list[Layout | None]:
-    """One for each side that has had a file."""
+    """Decode the layout of each side. A side that has had no file yet has none."""
     return msgspec.msgpack.decode(decision, type=list[Layout | None])
 
 

@@ -19,7 +19,7 @@ _TELL_INTEGERS_FROM_FLOATS = ("floor_divide", "remainder")  # By what they give 
 
 class DriftCheck:
     def __init__(self, steps: Sequence[Step], needs: Needs, elsewhere: Schema | None) -> None:
-        """`elsewhere` has the types that the file's other splits take its columns for, if there are any."""
+        """Watch one split. `elsewhere` has the types that the file's other splits assume, if it has any."""
         self._watched = needs.columns(None) - set(needs.copies.values())
         self._minds_numbers = any(
             call.function in _TELL_INTEGERS_FROM_FLOATS or call.options.get("dtype") == "str"

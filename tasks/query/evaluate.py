@@ -29,7 +29,7 @@ _STATISTICS = ("mean", "median", "min", "max", "sum", "std", "var", "quantile", 
 
 
 class NeedsRows(Exception):
-    """The types of the columns do not settle the result's."""
+    """The result's type cannot be found from the columns' types alone, so the steps must see rows."""
 
 
 class SizeCheck:
@@ -50,6 +50,7 @@ class SizeCheck:
 
 
 def evaluate(node: Node, operands: Operands, count: int, size_check: SizeCheck | None) -> Value | pa.Array:
+    """Compute an expression for `count` rows. With a `size_check`, size each result first."""
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         values = {key: operand for key, operand in operands.items() if isinstance(operand, Value)}
         jagged = {id(operand): operand for operand in operands.values() if isinstance(operand, Jagged)}
@@ -64,7 +65,7 @@ def evaluate(node: Node, operands: Operands, count: int, size_check: SizeCheck |
 
 
 def _refuse_column_statistic(node: Call, operands: Mapping[int, Value]) -> None:
-    """Whoever writes `a - a.mean()` for a column of scalars has pandas in mind, and would get zeros."""
+    """Refuse `a - a.mean()` on a column of scalars, which gives zeros and not what pandas would."""
     for column, other in itertools.permutations(node.operands, 2):
         value = operands.get(id(column))
         if not value or value.absent or value.data.ndim > 1 or not isinstance(other, Call):
@@ -113,7 +114,7 @@ def _no_rows(value: Value) -> Value:
 
 
 def _emptied(operands: list[Value]) -> list[Value]:
-    """Python's scalars stay as they are, to adapt to the dtype of an array, if there is one."""
+    """Cut the operands to no rows. Python's scalars stay if there is an array for them to adapt to."""
     has_array = any(isinstance(value.data, np.ndarray) for value in operands)
     return [
         _no_rows(value) if isinstance(value.data, np.ndarray) or not has_array else value

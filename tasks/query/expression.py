@@ -132,7 +132,7 @@ class Expr:
 
 
 class _Member(Expr):
-    """`x.name`: a field, until it is called."""
+    """An attribute of an expression: a struct's field or, if it is called, a method."""
 
     __slots__ = ("_name", "_owner")
 
@@ -169,7 +169,7 @@ class _Shape:
 
 
 def col(name: str) -> Expr:
-    """Any column by its name, as it is at the step that uses it. `_source` is the row's origin."""
+    """Name a column of whichever frame uses the expression. `_source` is the row's origin."""
     if not isinstance(name, str):
         raise UsageError(f"a column is named by text, as in col('obs/qpos'), not by {name!r}")
     return Expr(Column(name))
@@ -186,6 +186,7 @@ def as_expression(value: Any) -> Expr:
 
 
 def call(function: str, /, *arguments: Any, **keywords: Any) -> Expr:
+    """Make the expression that applies a function, by any of its names, to arguments."""
     name = _canonical(function)
     operation = OPERATIONS[name]
     if name == "clip":
@@ -210,7 +211,7 @@ def call(function: str, /, *arguments: Any, **keywords: Any) -> Expr:
 def _bound(
     name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]
 ) -> tuple[list[str], dict[str, Any]]:
-    """The function's parameters, and the arguments by name."""
+    """Match arguments to a function, and return its parameters and the arguments by name."""
     signature = inspect.signature(function)
     try:
         return list(signature.parameters), signature.bind(*arguments, **keywords).arguments
@@ -229,6 +230,7 @@ def _canonical(function: str) -> str:
 
 
 def suggest(name: str, known: Iterable[str], likeness: float = 0.6) -> str:
+    """Return a question that offers the known name nearest to `name`, or nothing."""
     by_lower = {other.lower(): other for other in known}
     close = difflib.get_close_matches(name.lower(), by_lower, 1, likeness)
     close += [other for other in by_lower if name.lower() in other.split("/")]
@@ -273,6 +275,7 @@ def _index_item(item: Any) -> Any:
 
 
 def check_lineage(expression: Expr, lineage: tuple[Any, ...]) -> None:
+    """Raise `UsageError` if the expression's columns were taken from another frame."""
     if expression._lineage != lineage[: len(expression._lineage)]:
         raise UsageError(
             f"`{expression!r}` comes from another frame, whose rows or columns may differ: "
@@ -281,7 +284,7 @@ def check_lineage(expression: Expr, lineage: tuple[Any, ...]) -> None:
 
 
 def unbound(node: Node, is_current: Callable[[Column], bool]) -> Node:
-    """Name plainly each column that still means what it did when it was taken from its frame."""
+    """Drop the step number from each column that no later step has changed."""
     if isinstance(node, Call):
         return Call(node.function, tuple([unbound(each, is_current) for each in node.operands]), node.options)
     return Column(node.name) if isinstance(node, Column) and is_current(node) else node

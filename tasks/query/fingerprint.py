@@ -44,7 +44,7 @@ class Fingerprinter:
 
     @contextlib.contextmanager
     def noting_state(self) -> Iterator[None]:
-        """Around a call of the function."""
+        """Note the empty containers that the function fills in the block: they are state, not code."""
         empty = [item for item in self._empty if not item]
         try:
             yield
@@ -111,7 +111,7 @@ class Fingerprinter:
         return wrapped or [type(item), getattr(item, "__dict__", None)]
 
     def _named_by(self, function: types.FunctionType) -> Iterator[Any]:
-        """Its globals and closure, but for the variables that it assigns, which are state."""
+        """Find the globals and closure variables that a function reads and never assigns."""
         codes = [function.__code__]
         for code in codes:
             codes.extend(const for const in code.co_consts if isinstance(const, types.CodeType))
@@ -132,7 +132,7 @@ class Fingerprinter:
 
 
 def _numbers_in(item: Any) -> list[Any]:
-    """Of a library's object: a tensor's or a table's values, a network's weights, an estimator's fit."""
+    """Find the values in a library's object, such as a tensor, a network or a fitted estimator."""
     kind = type(item)
     if hasattr(kind, "state_dict"):
         return [item.state_dict()]
@@ -148,7 +148,7 @@ def _numbers_in(item: Any) -> list[Any]:
 
 
 def _own_imports(instructions: list[dis.Instruction], package: str | None) -> Iterator[types.ModuleType]:
-    """The user's modules that the code imports as it runs."""
+    """Find the user's modules that the code imports as it runs."""
     plain = [each for each in instructions if each.opname != "EXTENDED_ARG"]
     for level, each in zip(plain, plain[2:], strict=False):
         if each.opname == "IMPORT_NAME":

@@ -41,7 +41,7 @@ _FIRST_PROCESS = os.getpid()
 
 
 def register(function: BatchFunction, name: str) -> None:
-    """Running a cell or a module again replaces its functions."""
+    """Register a batch function. Running a cell or a module again replaces its functions."""
     from shardmill.tasks.query.fingerprint import Fingerprinter
 
     module = getattr(function, "__module__", None)
@@ -71,7 +71,7 @@ def _find(name: str) -> _Registered:
 
 
 def fingerprint_of(name: str) -> str:
-    """As the function is now. Steps with this fingerprint then run here, and in forks of this process."""
+    """Return a function's present fingerprint, and accept steps that have it here and in forks."""
     entry = _find(name)
     entry.known_as = {fingerprint := entry.fingerprinter.digest()}
     return fingerprint
@@ -91,7 +91,7 @@ def _entry_for(step: Map) -> _Registered:
 
 @functools.lru_cache(maxsize=1)
 def _use_one_thread(*_once_for: object) -> None:
-    """OpenMP's threads do not survive a fork, and torch or scikit-learn would wait for them for ever."""
+    """Turn off OpenMP's threads, which die in a fork and would leave torch or scikit-learn waiting."""
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     if threadpoolctl := sys.modules.get("threadpoolctl"):  # scikit-learn loads it.
@@ -149,7 +149,7 @@ def _apply(step: Map, columns: Mapping[str, pa.Array], count: int) -> dict[str, 
 
 
 def _freeze(values: Any) -> None:
-    """With the rows of a ragged column, as a change to one would be lost."""
+    """Make an array and any arrays in it read-only, since a change to them would be lost."""
     if isinstance(values, np.ndarray):
         values.flags.writeable = False
         if values.dtype == object:

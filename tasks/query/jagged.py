@@ -22,7 +22,7 @@ class Jagged(NamedTuple):
     pieces: Pieces
 
     def shapes(self) -> Integers:
-        """A row's axes, then -1 up to the greatest rank. A missing row starts with -2."""
+        """Return each row's shape, padded with -1 to the greatest rank. A missing row starts with -2."""
         pieces = self.pieces
         ranks = np.diff(pieces.axis_offsets)
         table = np.full((len(ranks), max(1, ranks.max())), -1)
@@ -32,7 +32,7 @@ class Jagged(NamedTuple):
         return table
 
     def gather(self, rows: Integers) -> Value:
-        """Rows that have one shape."""
+        """Stack some rows, which must have one shape."""
         pieces, first = self.pieces, rows[0]
         if pieces.absent is not None and pieces.absent[first]:
             return absent(self.cells.data.dtype)
@@ -50,7 +50,7 @@ class Jagged(NamedTuple):
 
 
 def by_shape(columns: Iterable[Jagged]) -> list[Integers]:
-    """The rows, in groups within which each column has one shape."""
+    """Group the rows so that each column has one shape within a group."""
     table = np.hstack([column.shapes() for column in columns])
     order = np.lexsort(table.T)
     return np.split(order, 1 + np.flatnonzero(np.diff(table[order], axis=0).any(axis=1)))

@@ -19,7 +19,7 @@ class KeptRows:
     """The rows of a batch that its filters have kept so far."""
 
     def __init__(self, runs: Sequence[tuple[str, int]], firsts: Sequence[int]) -> None:
-        """`firsts` has the index in its source of each run's first row."""
+        """Start with every row kept. `firsts` has the index in its source of each run's first row."""
         self._runs, self._firsts = runs, firsts
         self._counts = [count for _, count in runs]
         self.count = sum(self._counts)
@@ -31,7 +31,7 @@ class KeptRows:
             self.filters.append(rows)
 
     def since(self, filters: int) -> Integers | None:
-        """The rows that are left of those that there were after so many filters, or None for all."""
+        """Return which rows remain of those that the first so many filters kept, or None for all."""
         rows = None
         for later in self.filters[filters:]:
             rows = later if rows is None else rows[later]

@@ -35,7 +35,7 @@ def as_stored(steps: Sequence[Step]) -> tuple[Step, ...]:
 
 
 def columns_in(step: Step) -> Iterator[Column]:
-    """The columns that a step names and that must exist before it."""
+    """Yield the columns that a step names and that must exist before it."""
     if not isinstance(step, Set | Where):
         yield from map(Column, step.names or ())
     else:
@@ -43,7 +43,7 @@ def columns_in(step: Step) -> Iterator[Column]:
 
 
 def input_columns(steps: Iterable[Step]) -> Iterator[str]:
-    """The names that the steps use and have not made themselves, unless by a batch function."""
+    """Yield the names that the steps use and that no earlier assignment or renaming has made."""
     made = set()
     for step in steps:
         for column in columns_in(step):

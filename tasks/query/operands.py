@@ -33,7 +33,7 @@ def decode(column: pa.Array) -> Value | Jagged:
 
 
 def _dense(column: pa.Array) -> Value:
-    """From any of the ways in which `to_numpy` marks a null."""
+    """Decode a column whose rows have one shape, with its nulls as a mask."""
     kind = type_of(column)
     if kind == NULL:
         return Value(np.zeros(len(column), bool), np.ones(len(column), bool))
@@ -77,14 +77,14 @@ def encode(value: Value, count: int) -> pa.Array:
 
 
 def repeated(value: Value, count: int) -> Value:
-    """A constant for each of `count` rows."""
+    """Repeat a constant for each of `count` rows."""
     if value.absent or len(value.array) == count:
         return value._replace(data=value.array)
     return Value(value.array.repeat(count, 0), None if value.mask is None else value.mask.repeat(count, 0))
 
 
 def null_column(kind: Type, count: int) -> pa.Array:
-    """With no rows, it has exactly this type."""
+    """Make a column of nulls. With no rows it has exactly this type, and otherwise its nullable form."""
     if count:
         return conform(pa.nulls(count), nullable(kind))
     if isinstance(kind, Tensor):

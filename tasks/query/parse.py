@@ -121,7 +121,7 @@ def parse(text: str) -> Expr:
 
 
 def _build(node: ast.expr | None, depth: int) -> Any:
-    """An expression, or a plain value where no column is involved."""
+    """Turn Python's syntax tree into an expression, or a plain value where no column is involved."""
     if depth > MAX_DEPTH:
         raise RecursionError
     build = functools.partial(_build, depth=depth + 1)
@@ -205,7 +205,7 @@ def _call(name: str, arguments: list[Any], options: dict[str, Any]) -> Any:
 
 
 def _operate(symbol: ast.AST, *operands: Any) -> Any:
-    """Plain numbers are worked out here, so that `-1` can be an axis and `1 / 255` adapts to a dtype."""
+    """Apply an operator. Plain numbers are worked out at once, so that `-1` can be an axis."""
     function = _OPERATORS[type(symbol)]
     if not all(isinstance(operand, int | float | complex) for operand in operands):
         return function(*map(as_expression, operands))

@@ -96,7 +96,7 @@ class FrameReader(Reader):
         )
 
     def _cuts(self, files: Sequence[Probed], decision: bytes) -> Iterator[tuple[InputFile, Cut]]:
-        """Of the files that have rows or, if none has, of the others. The plan reports any that fail."""
+        """Yield the cuts of the files that have rows or, if none has, of the others. Pass over failures."""
         empty: list[tuple[InputFile, Cut]] | None = []
         for probed in files:
             with contextlib.suppress(InputError):
@@ -118,7 +118,7 @@ class FrameReader(Reader):
         return Record.of({name: kind for name, kind in wanted.items() if kind is not None})
 
     def _check(self, files: Sequence[Probed], decision: _Decision) -> None:
-        """Steps that fit no file are a wrong call. If they fit some, the others fail by name."""
+        """Raise `UsageError` if the steps fit no file. If they fit some, the others will fail by name."""
         faults: list[str] = []
         samples = 0
         for file, cut in self._cuts(files, decision.inner):
@@ -244,7 +244,7 @@ class FrameReader(Reader):
 
 
 def _inner_reading(decision: _Decision, detail: _Detail, reading: Reading) -> Reading:
-    """Columns that pass through are asked for in the job's types, as they would be with no steps."""
+    """Say which input columns to read. Those that pass through are asked for in the job's types."""
     needs, kinds = detail.needs, dict(reading.schema.fields)
     passing = {old: kinds[new] for new, old in (needs.copies if needs else {}).items() if new in kinds}
     schema = Record(tuple((name, passing.get(name, kind)) for name, kind in detail.schema.fields))
@@ -256,7 +256,7 @@ def _inner_reading(decision: _Decision, detail: _Detail, reading: Reading) -> Re
 
 
 def subset(schema: Schema, names: Container[str]) -> Schema:
-    """Rows are counted by reading a column, so with none wanted this has the smallest."""
+    """Return the named columns or, if there are none, the smallest, by which to count the rows."""
     fields = [field for field in schema.fields if field[0] in names]
     return Record(tuple(fields or sorted(schema.fields, key=lambda field: row_bytes(field[1]))[:1]))
 

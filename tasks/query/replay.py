@@ -41,7 +41,7 @@ class Program:
 
 
 class Replay:
-    """A size_check makes this a trial, in which every result is sized before it is computed."""
+    """Applies steps to one batch. With a `size_check`, every result is sized before it is computed."""
 
     def __init__(
         self, program: Program, rows: Rows, firsts: Sequence[int], size_check: SizeCheck | None = None
@@ -111,7 +111,7 @@ class Replay:
         )
 
     def _leaf(self, node: Node, step: Step) -> Cells | None:
-        """What stands for a whole column, and so needs no evaluation."""
+        """Return the cells of a node that stands for a whole column, or None if it must be evaluated."""
         if isinstance(node, Column):
             return self._lookup(node, step)
         if isinstance(node, Call) and node.function == "row_index":

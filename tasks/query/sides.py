@@ -40,7 +40,7 @@ def combined_choice(name: str, choices: Sequence[Choice], *, keeps_names: bool) 
 
 
 def _names(file: InputFile) -> set[str]:
-    """The file's own, and those of the sources in it if they do not start with that."""
+    """Return the names that a file takes up: its own, and those of a dataset's sources."""
     if file.via is None:
         return {file.name}
     own = file.via.file
@@ -68,12 +68,13 @@ def in_types_of(reading: Reading, schema: Schema) -> Schema:
 
 
 def via(file: InputFile) -> SideInput:
+    """Return how a file came into the combination."""
     assert file.via
     return file.via
 
 
 def outer_name(file: InputFile, source: str) -> str:
-    """A side's name for a source, as the whole job knows it."""
+    """Turn a side's name for a source into the name that the whole job knows it by."""
     folder, _, mark = (
         file.name.rpartition(via(file).file.name) if via(file).file.name else (file.name, "", "")
     )
@@ -81,6 +82,7 @@ def outer_name(file: InputFile, source: str) -> str:
 
 
 def renamed(file: InputFile, items: Iterable[Rows | Constant]) -> Iterator[Rows | Constant]:
+    """Give the sources of a side's rows and constants the names that the whole job knows."""
     for item in items:
         if isinstance(item, Constant):
             yield item._replace(source=outer_name(file, item.source))
@@ -89,6 +91,7 @@ def renamed(file: InputFile, items: Iterable[Rows | Constant]) -> Iterator[Rows 
 
 
 def inner(probed: Probed) -> Probed:
+    """Return a probed file as its own side knows it."""
     return Probed(via(probed.file).file, probed.probes)
 
 
@@ -120,7 +123,7 @@ class CombinedReader(Reader):
         return self.reader_of(file).probe(via(file).file, section)
 
     def settle(self, types: frozenset[Type]) -> Type | None:
-        """Only if every side would: a number stored as one must not become text for a CSV file's sake."""
+        """Settle on a type only if every side would, so that stored numbers never become text."""
         settled = {reader.settle(types) for reader in self._readers.values()}
         return settled.pop() if len(settled) == 1 else None
 

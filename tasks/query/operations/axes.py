@@ -25,7 +25,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 
 def _reduce(function: Callable[..., Any], a: Value, axis: Axes, keepdims: bool, **options: Any) -> Value:
-    """Reduced axes are first made one, so that any function of one axis will do."""
+    """Apply a reduction. The reduced axes are first made one, so any function of one axis will do."""
     if a.array.dtype.kind == "O":
         raise TypeError("it needs numbers, not bytes, decimals or arrays of arrays")
     if a.absent:
@@ -127,7 +127,7 @@ def matmul(a: Array, b: Array, /) -> Array:
 
 @operation(on_values)
 def as_complex(x: Value, axis: int = -1) -> Value:
-    """Pairs of real and imaginary parts along an axis of length 2."""
+    """Make complex numbers of the real and imaginary parts along an axis of length 2."""
     if x.array.dtype.kind not in "biuf":
         raise TypeError(f"it needs pairs of real numbers, not {x.array.dtype}")
     dtype = np.result_type(x.array.dtype, np.complex64)

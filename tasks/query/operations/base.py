@@ -64,12 +64,12 @@ def operation(
 
 
 def on_values(function: Callable[..., Value], *operands: Any, **options: Any) -> Value:
-    """The function sees to nulls itself."""
+    """Apply a function that handles nulls itself."""
     return function(*operands, **options)
 
 
 def cellwise(function: Callable[..., Any], *operands: Value, **options: Any) -> Value:
-    """A cell is null where that of any operand is."""
+    """Apply a function cell by cell. A cell is null where that of any operand is."""
     operands = aligned(operands)
     data = function(*(_forwards(operand.data) for operand in operands), **options)
     if not getattr(data, "ndim", 0):
@@ -83,7 +83,7 @@ def cellwise(function: Callable[..., Any], *operands: Value, **options: Any) -> 
 
 
 def moving(function: Callable[..., Array], operand: Value, /, **options: Any) -> Value:
-    """Cells change places, and nulls with them."""
+    """Apply a function that only moves cells, and move the nulls with them."""
     if operand.absent:
         return operand
     mask = None if operand.mask is None else function(operand.mask, **options)
@@ -91,7 +91,7 @@ def moving(function: Callable[..., Array], operand: Value, /, **options: Any) ->
 
 
 def mixing(function: Callable[..., Array], *operands: Value, **options: Any) -> Value:
-    """One null makes the whole of its row's result null."""
+    """Apply a function that combines a row's cells, so that one null makes its whole result null."""
     if any(operand.absent for operand in operands):
         return absent(np.result_type(*(operand.array for operand in operands)))
     data = function(*(packed(operand.array) for operand in operands), **options)
@@ -104,7 +104,7 @@ def absent(dtype: np.dtype[Any]) -> Value:
 
 
 def with_nulls(data: Array, mask: Array) -> Value:
-    """Null cells hold zero, so that nothing left in them can make a later operation fail."""
+    """Make a value with these nulls, and zero under them so that no later operation fails there."""
     if not mask.any():
         return Value(data)
     data = np.where(mask, np.zeros((), data.dtype), data)
@@ -141,12 +141,12 @@ def flat(rows: Array) -> Array:
 
 
 def packed(rows: Array) -> Array:
-    """The order of a sum follows the layout in memory, which must not depend on the number of rows."""
+    """Lay rows out contiguously, since the order of a sum follows the layout in memory."""
     return np.require(rows, requirements=["C", "A"])
 
 
 def _forwards(data: Any) -> Any:
-    """NumPy's vector routines round differently, and skip a reversed view only for some numbers of rows."""
+    """Copy a reversed view, which NumPy would round differently for some numbers of rows."""
     return data.copy() if min(getattr(data, "strides", ()), default=0) < 0 else data
 
 
@@ -157,7 +157,7 @@ def same_length(arrays: Sequence[Array]) -> list[Array]:
 
 
 def batch_axes(rows: Array, axes: int | Sequence[int] | None) -> tuple[int, ...]:
-    """A row's axes, or all of them, as axes of the batch."""
+    """Turn a row's axes, or None for all of them, into axes of the batch."""
     if axes is None:
         return tuple(range(1, rows.ndim))
     return tuple(axis + 1 for axis in normalize_axis_tuple(axes, rows.ndim - 1))

@@ -62,7 +62,7 @@ def _comparable(operand: Any, kinds: str) -> Any:
 
 
 def _logic(decided_by: bool) -> Callable[..., Value]:
-    """As in SQL, `True | null` is true and `False & null` is false."""
+    """Apply `and` or `or` as SQL does: `True | null` is true and `False & null` is false."""
 
     def rule(function: Callable[..., Any], *operands: Value) -> Value:
         result = cellwise(function, *(operand._replace(absent=False) for operand in operands))
@@ -94,7 +94,7 @@ operation(cellwise, name="nan_to_num")(
 
 @operation(on_values, 3)
 def clip(a: Value, min: Value = NULL, max: Value = NULL) -> Value:
-    """None, which is otherwise a null, here means no bound."""
+    """Limit values to a range. Here None means no bound, not a null."""
     bounds = {name: bound for name, bound in (("min", min), ("max", max)) if bound is not NULL}
     return cellwise(
         lambda x, *edges: np.clip(x, **dict(zip(bounds, edges, strict=True))), a, *bounds.values()
@@ -145,7 +145,7 @@ def fill_null(x: Value, value: Value) -> Value:
 
 
 def _places(cells: Array, classes: Array) -> tuple[Array, Array]:
-    """Where each cell is in `classes`, and whether it is there at all."""
+    """Return each cell's index in `classes`, and whether it is there at all."""
     classes = np.reshape(classes, -1)
     if not len(classes):
         return np.zeros(cells.shape, np.int64), np.zeros(cells.shape, bool)

@@ -23,7 +23,7 @@ from shardmill.tasks.query.operations.base import (
 
 
 def _reshaped(rows: Array, change: Callable[[Array], Array]) -> Array:
-    """Let NumPy work out the new shape, and word any error, on one row of cells that take no memory."""
+    """Reshape every row. NumPy works out the shape, and words any error, on a row with no memory."""
     return rows.reshape(len(rows), *change(np.empty(rows.shape[1:], [])).shape)
 
 
@@ -85,7 +85,7 @@ def index(a: Array, key: Sequence[Any]) -> Array:
 
 @operation(on_values, 2)
 def take(a: Value, indices: Value, axis: int | None = None) -> Value:
-    """Each row is indexed by its own value of `indices`: integers, or a mask."""
+    """Index each row by its own value of `indices`: integers, or a mask."""
     if a.absent or indices.absent:
         return absent(a.array.dtype)
     if indices.array.dtype == bool:

@@ -40,7 +40,7 @@ def contains(text: Value, pattern: str, *, regex: bool = True) -> Value:
 
 @operation(on_values)
 def extract(text: Value, pattern: str) -> Value:
-    """A regular expression's first group, or all that it matches. Null where it does not match."""
+    """Return a regular expression's first group, or else its whole match. Null if there is none."""
     text = _as_text(text)
     matches, counts = _search(text, pattern)
     found = [match and match[min(1, match.re.groups)] for match in matches]
@@ -50,7 +50,7 @@ def extract(text: Value, pattern: str) -> Value:
 
 
 def _search(text: Value, pattern: str) -> tuple[list[re.Match[str] | None], Array]:
-    """A source's name repeats on all of its rows, so this gives each run's match, and its length."""
+    """Search each run of equal text, such as a source's name, once. Return the matches and lengths."""
     try:
         compiled = re.compile(pattern)
     except re.error as error:
