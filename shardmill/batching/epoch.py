@@ -22,6 +22,7 @@ SHUFFLE_BYTES = 128 << 20
 Shuffle: TypeAlias = bool | Literal["blocks"]
 Seed: TypeAlias = tuple[int, ...]  # For `np.random.default_rng`.
 Purpose: TypeAlias = Literal["order", "block", "weights", "batch"]
+_PURPOSES = get_args(Purpose)
 
 
 def check_at_least(least: int, **numbers: int) -> None:
@@ -54,6 +55,8 @@ class Epoch:
     multiple: int = 1  # The rows handed out are a multiple of this, for a trainer that divides them itself.
 
     def __post_init__(self) -> None:
+        # A saved state must hold plain values.
+        vars(self).update({name: it.item() for name, it in vars(self).items() if isinstance(it, np.generic)})
         check_at_least(1, size=self.size, world_size=self.world_size, buffer_size=self.buffer_size)
         check_at_least(0, rank=self.rank, start=self.start, epoch=self.epoch, prefetch=self.prefetch)
         check_at_least(0, seed=self.seed or 0)
@@ -73,7 +76,7 @@ class Epoch:
     def seed_for(self, purpose: Purpose, number: int = 0) -> Seed:
         """A seed that differs for each epoch, purpose and number."""
         assert self.seed is not None
-        return self.seed, self.epoch, get_args(Purpose).index(purpose), number
+        return self.seed, self.epoch, _PURPOSES.index(purpose), number
 
     def batch_seed(self, step: int) -> Seed:
         """The seed of this rank's batch in a step. Resuming, or using other workers, does not change it."""
@@ -124,7 +127,7 @@ class Epoch:
         steps = steps[before:until]
         firsts = self.resumed_at + np.arange(steps.start, steps.stop, steps.step) * width
         is_whole = firsts + width <= end
-        shares = [self._shares_of(firsts[is_whole], width, by_lane)]
+        shares = [self._shares_of(firsts[is_whole], min(width, end), by_lane)]
         if not is_whole.all():
             shares.append(self._shares_of(firsts[-1:], end - firsts.item(-1), by_lane))
         own = np.concatenate(shares)

@@ -36,7 +36,10 @@ def check_names(names: Iterable[str], known: Mapping[str, Any], noun: str = "col
 
 @dataclasses.dataclass(frozen=True)
 class BatchFormat:
-    """`dtype` is one for all numbers, or one for each named column. `pad` is True or a fill value."""
+    """How batches are handed over: their format, and how they are cast and padded.
+
+    `dtype` is one for all numbers, or one for each named column. `pad` is True or a fill value.
+    """
 
     name: FormatName = "numpy"
     dtype: Dtypes = None
@@ -55,7 +58,7 @@ class BatchFormat:
         return self.name in ("arrow", "pandas")
 
     def from_arrow(self, batch: pa.RecordBatch, kinds: Kinds | None = None) -> Any:
-        """Without `kinds`, the columns' types are worked out from the batch."""
+        """Convert a record batch. Without `kinds`, the columns' types are worked out from it."""
         if self.name == "arrow":
             return batch
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -70,7 +73,7 @@ class BatchFormat:
         )
 
     def from_numpy(self, columns: dict[str, Values], kinds: Kinds) -> dict[str, Any]:
-        """For the formats that are not tabular."""
+        """Convert NumPy columns to the numpy or torch format."""
         return self.finish(self.prepare(columns, kinds))
 
     def prepare(self, columns: dict[str, Values], kinds: Kinds) -> dict[str, Values]:
@@ -129,7 +132,7 @@ def _cast(name: str, dtype: np.dtype[Any], is_named: bool, values: Any) -> Any:
 
 
 def _holds(dtype: np.dtype[Any], integers: NDArray[Any]) -> bool:
-    """One dtype for all columns must not round the ids and labels among them."""
+    """Whether a cast leaves every one of these integers as it is, as ids and labels need."""
     if integers.dtype.itemsize < 8 and np.can_cast(integers.dtype, dtype):
         return True
     present = np.ma.filled(integers, 0) if type(integers) is not np.ndarray else integers

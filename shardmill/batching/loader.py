@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardmill.batching.epoch import Epoch, check_at_least
 from shardmill.batching.options import BatchSource
-from shardmill.batching.passes import Passes, Place
+from shardmill.batching.passes import Count, Passes, Place
 from shardmill.batching.trainers import WITHOUT_PREPARE, Trainer, check_dealable, find_trainer
 from shardmill.storage.errors import UsageError
 
@@ -22,7 +22,7 @@ class TorchBatches(IterableDataset[Any]):
 
     def __init__(self, source: BatchSource, options: Epoch, ranks: dict[str, Any]) -> None:
         self._source, self._options, self._given_ranks = source, options.seeded(), ranks
-        self._passes = Passes(Place(options.seed, options.epoch, step=options.start))
+        self._passes = Passes(Count(Place(options.seed, options.epoch, step=options.start)))
         self._sender = Trainer()  # Of the process that sent this copy to a spawned worker.
         self._progress: _Progress | None = None
 

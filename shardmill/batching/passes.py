@@ -5,6 +5,7 @@ copies therefore keep the count in a small file, in a temporary folder that goes
 """
 
 import contextlib
+import copy
 import multiprocessing
 import os
 import secrets
@@ -12,6 +13,8 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import msgspec
 from torch.utils.data import get_worker_info
@@ -29,6 +32,8 @@ class Place(msgspec.Struct, frozen=True):
 
 
 class Count(msgspec.Struct):
+    """Where the next pass will begin, and what workers need to agree on the current one."""
+
     upcoming: Place
     is_pinned: bool = False  # The user sets the epochs.
     latest: Place | None = None  # Where the workers' latest pass began, unless anything has happened since.
@@ -42,10 +47,16 @@ class Count(msgspec.Struct):
 
 
 class Passes:
-    def __init__(self, first: Place) -> None:
+    """The count of passes. A copy that is sent to a child process shares it, and any other has its own."""
+
+    def __init__(self, count: Count) -> None:
         self.folder = os.path.join(tempfile.gettempdir(), f"shardmill-{secrets.token_hex(8)}")
-        self._count = Count(first)
+        self._count = count
         weakref.finalize(self, _remove, self.folder, os.getpid())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self.count() as count:
+            return Passes, (copy.deepcopy(count),)
 
     @contextlib.contextmanager
     def count(self) -> Iterator[Count]:
@@ -79,6 +90,14 @@ class Passes:
             count.joined.add(worker.id)
             assert count.latest
             return count.latest
+
+
+def _reduce_for_child(passes: Passes) -> tuple[Any, ...]:
+    with passes.count():
+        return object.__new__, (Passes,), vars(passes)
+
+
+ForkingPickler.register(Passes, _reduce_for_child)
 
 
 def _remove(folder: str, owner: int) -> None:

@@ -16,9 +16,15 @@ from shardmill.storage.inputs import some_of
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """The rows of several datasets, one after another, in the format of the first. Nothing is copied.
+    """Put several datasets end to end, in the format of the first. Nothing is copied.
 
     Types widen as they do between files. If source names collide, each gains its dataset's folder name.
+
+    Raises:
+        UsageError: If a column's types have no common one, or only some of the datasets select it.
+
+    Example:
+        both = sm.concat([sm.open("monday"), sm.open("tuesday")])
     """
     pieces = list(datasets) if not isinstance(datasets, Dataset) else []
     if not pieces or not all(isinstance(piece, Dataset) for piece in pieces):

@@ -53,14 +53,21 @@ class Dataset(View):
         return isinstance(self._rows, range) and len(self) == self._reader.table.rows
 
     def __fspath__(self) -> str:
-        """A whole dataset can stand for its location, as in `merge([first, second], "both")`."""
+        """Let a whole dataset stand for its location, as in `merge([first, second], "both")`."""
         snapshot, *others = self._reader.table.snapshots
         if others or not self._has_all_rows or self._columns != (*snapshot.schema.names, SOURCE_COLUMN):
             raise UsageError("a selection or a concatenation has no location: give a whole dataset")
         return snapshot.location
 
     def constants(self, source: str) -> dict[str, Any]:
-        """The values that belong to a whole source, such as its attributes."""
+        """Read the values that belong to a whole source, such as its attributes.
+
+        Raises:
+            UsageError: If `source` is not among `sources`.
+
+        Example:
+            rate = ds.constants("capture0.h5")["@sample_rate"]
+        """
         origins = self._reader.table.sources.origins
         check_names([source], origins, "source")
         snapshot, name = origins[source]
@@ -71,7 +78,14 @@ class Dataset(View):
         return Windows(self, length, stride)
 
     def groupby(self, column: str) -> Iterator[tuple[Any, "Dataset"]]:
-        """Each value of the column, with the rows that have it."""
+        """Yield each value of a column, with the rows that have it. Values are sorted, and nulls come last.
+
+        Raises:
+            UsageError: If the column does not exist, or has more than one plain value in a row.
+
+        Example:
+            sizes = {label: len(rows) for label, rows in ds.groupby("label")}
+        """
         check_names([column], self._reader.table.kinds)
         keys, codes = groups.group_codes(self._reader, self._rows, column)
         return zip(keys, self._divided(codes, len(keys)), strict=True)
@@ -95,11 +109,18 @@ class Dataset(View):
         return [self._changed(_rows=pick(self._rows, at)) for at in groups.places_by_code(codes, pieces)]
 
     def summary(self, axis: int | tuple[int, ...] | None = None) -> Summary:
-        """Statistics of every column, from a pass over all rows. `axis` names a row's channels."""
+        """Compute statistics of every column, in one pass over all rows.
+
+        Args:
+            axis: The axis or axes of a row that hold its channels, each of which gets its own figures.
+
+        Example:
+            means = ds.select("image").summary(axis=-1)["image"]["mean"]
+        """
         return summarise(self._reader.table, self._rows, self._columns, axis)
 
     def to_arrow(self) -> pa.Table:
-        """All rows: without a copy, if they are consecutive and in local, uncompressed Arrow."""
+        """Read all rows as a table. Consecutive rows of local, uncompressed Arrow are not copied."""
         reader = (
             self._reader if self._reader.table.is_mapped else RowFetcher(self._reader.table, is_one_pass=True)
         )
@@ -110,17 +131,17 @@ class Dataset(View):
         return pa.RecordBatchReader.from_batches(self.schema, stream).__arrow_c_stream__(requested_schema)
 
     def to_pandas(self) -> Any:
-        """A `DataFrame` in which each array is a NumPy array of its own shape and dtype."""
+        """Read all rows as a `DataFrame`, in which each array is a NumPy array of its own shape and dtype."""
         return self.with_format("pandas")[:]
 
     def to_huggingface(self) -> Any:
-        """A `datasets.Dataset`, with tensors as nested lists of fixed lengths."""
+        """Make a `datasets.Dataset`, with tensors as nested lists of fixed lengths."""
         from shardmill.dataset.huggingface import to_huggingface
 
         return to_huggingface(self.to_arrow(), self.types)
 
     def to_ray(self) -> Any:
-        """A lazy `ray.data.Dataset`. Ray's workers need shardmill, and must reach the dataset's location."""
+        """Make a lazy `ray.data.Dataset`. Ray's workers need shardmill, and access to the location."""
         import ray.data
 
         from shardmill.dataset.ray_source import RaySource

@@ -12,7 +12,7 @@ _MOST_ITEMS = 3
 
 
 def brief(value: Any) -> str:
-    """One short line, however large the value."""
+    """Describe a value in one short line, however large it is."""
     text = _words(value)
     return text if len(text) <= _MOST_CHARACTERS else f"{text[: _MOST_CHARACTERS - 1]}…"
 
@@ -36,7 +36,7 @@ def _words(value: Any) -> str:
 
 
 def html_table(rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the heading."""
+    """Make an HTML table of text, whose first row is the heading."""
     lines = (
         "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
         for tag, row in zip(itertools.chain(["th"], itertools.repeat("td")), rows, strict=False)

@@ -43,7 +43,7 @@ class RowFetcher:
     """Reads any rows of a table. It keeps what it has mapped or decoded, within bounds."""
 
     def __init__(self, table: Table, is_one_pass: bool = False, shared: Cache | None = None) -> None:
-        """One for a single pass lets go of each part soon. Processes decode a block once if they share."""
+        """With `is_one_pass`, parts are let go soon. With `shared`, processes pass on decoded blocks."""
         self.table, self._is_one_pass, self._shared = table, is_one_pass, shared
         self._maps: Maps | None = None
         self._gatherer = functools.lru_cache(maxsize=16)(functools.partial(Gatherer, table))
@@ -86,7 +86,7 @@ class RowFetcher:
             runs = Runs.of(as_array(rows), self.table.blocks.edges, bridges_gaps=True)
         maps = self._current_maps()
         served = self._gatherer(columns).will_read(maps, runs)
-        if rest := tuple(name for name in columns if name not in served and name != SOURCE_COLUMN):
+        if rest := tuple(name for name in columns if name not in (*served, *self.table.listed_columns)):
             maps.will_read(runs, rest)
 
     def numpy(self, rows: Rows, columns: Columns) -> dict[str, Values]:
@@ -94,7 +94,7 @@ class RowFetcher:
         found: dict[str, Values] = {}
         if self.table.is_mapped and len(rows) and self._can_map(rows):
             found = self._gatherer(columns).read(self._current_maps(), rows)
-        if SOURCE_COLUMN in columns:
+        if SOURCE_COLUMN in columns and self.table.listed_columns:
             found[SOURCE_COLUMN] = self.table.sources.names[self.table.sources.codes_of(rows)]
         if rest := tuple(name for name in columns if name not in found):
             for name, column in zip(rest, self.arrow(rows, rest).columns, strict=True):
@@ -106,7 +106,7 @@ class RowFetcher:
         if not len(rows):
             schema = self.table.arrow_schema(columns)
             return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
-        if SOURCE_COLUMN in columns:
+        if SOURCE_COLUMN in columns and self.table.listed_columns:
             # Making this column is far quicker than uniting the parts' dictionaries.
             place = columns.index(SOURCE_COLUMN)
             origin, others = self.table.sources.column(rows), columns[:place] + columns[place + 1 :]
@@ -162,7 +162,7 @@ class RowFetcher:
         return max(1, int(nbytes / (self.row_bytes(columns) + 8)))  # Each row also has a number.
 
     def _take(self, rows: Integers, columns: Columns) -> pa.RecordBatch:
-        """Rows are picked before their types are widened, which would copy a whole block for each."""
+        """Read scattered rows. Types are widened last, as widening a block would copy all of it."""
         table = self.table
         held = locate(table.blocks.edges, rows)
         within, order = rows - table.blocks.edges[held], held.argsort(kind="stable")
@@ -200,7 +200,8 @@ class RowFetcher:
 
     def _load(self, columns: Columns, block: int) -> pa.RecordBatch:
         if self._shared:
-            stream = self._shared.get((block, columns), lambda: _serialised(self._decode(columns, block)))
+            key = self.table.snapshot_of(block).identity, block, columns
+            stream = self._shared.get(key, lambda: _serialised(self._decode(columns, block)))
             batch = pa.ipc.open_stream(stream).read_next_batch()
         else:
             batch = self._decode(columns, block)
@@ -230,7 +231,7 @@ def _serialised(batch: pa.RecordBatch) -> pa.Buffer:
 
 
 class _Recent:
-    """Decoded blocks: those added last, up to about `nbytes`, and as many before them."""
+    """Keeps decoded blocks: those added last, up to about `nbytes`, and as many before them."""
 
     def __init__(self, nbytes: int) -> None:
         self._most_bytes, self._young_bytes = nbytes, 0

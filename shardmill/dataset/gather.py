@@ -137,16 +137,21 @@ def _words(width: int) -> NDArray[Any]:
 
 def _copy(addresses: arrays.Integers, leaf: _Leaf) -> NDArray[Any]:
     width = leaf.cells * leaf.dtype.itemsize
-    if width <= _WIDEST_ITEM:
+    if width <= _WIDEST_ITEM and len(addresses) * width <= _JOINED_BYTES:
         return _memory(width)[addresses - 1].view(leaf.dtype).reshape(-1, *leaf.shape)
     rows = allocate((len(addresses), *leaf.shape), leaf.dtype)
+    if width <= _WIDEST_ITEM:  # By pieces, as `malloc` would fault a large result in again for each batch.
+        step = _JOINED_BYTES // 2 // width
+        for at in range(0, len(rows), step):
+            rows[at : at + step] = _copy(addresses[at : at + step], leaf)
+        return rows
     for row, address in zip(range(rows.ctypes.data, 1 << 63, width), addresses.tolist(), strict=False):
         ctypes.memmove(row, address, width)
     return rows
 
 
 class Gatherer:
-    """Serves those of the columns that have a fixed width, in the blocks where they have no nulls."""
+    """Reads those of the columns that have a fixed width, in the blocks where they have no nulls."""
 
     def __init__(self, table: Table, columns: Columns) -> None:
         self._table = table

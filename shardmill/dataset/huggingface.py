@@ -12,7 +12,7 @@ from shardmill.storage.columns.types import TEXT, Enum, List, Ragged, Record, Te
 
 
 def to_huggingface(table: pa.Table, kinds: Mapping[str, Type]) -> datasets.Dataset:
-    """It knows neither Arrow's tensors nor dictionaries, so they become nested lists and text."""
+    """Convert a table. Tensors become nested lists and enums text, as `datasets` knows neither."""
     columns = {
         name: pa.chunked_array(
             [conform(chunk, kind, "lists") for chunk in table[name].chunks], arrow_type(kind, "lists")

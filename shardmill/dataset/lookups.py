@@ -61,7 +61,7 @@ class Buffer:
 
     def __init__(self, reader: RowFetcher, rows: Rows, columns: Columns) -> None:
         self._reader, self._rows, self._columns = reader, rows, columns
-        columns = tuple(name for name in columns if name != SOURCE_COLUMN)
+        columns = tuple(name for name in columns if name not in reader.table.listed_columns)
         pieces = reader.hold(rows, columns) if columns else []
         self._edges = offsets_of(np.array(list(map(len, pieces)), np.int64))
         self._chunks = {name: [piece[name] for piece in pieces] for name in columns}
@@ -75,7 +75,7 @@ class Buffer:
         rows, held = as_array(rows), self._rows
         places = rows - held.start if isinstance(held, range) else held.searchsorted(rows)
         taken = {name: self._take(chunks, places) for name, chunks in self._chunks.items()}
-        if SOURCE_COLUMN in self._columns:
+        if len(taken) < len(self._columns):
             taken[SOURCE_COLUMN] = self._reader.table.sources.column(rows)
         return batch_of({name: taken[name] for name in self._columns})
 

@@ -1,6 +1,6 @@
-"""Arrow follows the offsets in a file wherever they lead, so a damaged one could end the process.
+"""Check the offsets that were read from a file, as Arrow follows a damaged one until the process crashes.
 
-Its own full validation would also read every byte of text, and refuse dates that are stored as they came.
+Arrow's own full validation would also read every byte of text, and refuse dates that are stored as they came.
 """
 
 import numpy as np
@@ -24,7 +24,7 @@ def has_offsets(arrow: pa.DataType) -> bool:
 
 
 def check_offsets(array: pa.Array) -> None:
-    """For an array that has passed `validate`, which checks only the first offset and the last."""
+    """Raise `ValueError` for a wild offset. Call `validate` first, which checks the first and the last."""
     if (dtype := _OFFSETS.get(type(array))) is not None and len(array):
         offsets = np.frombuffer(array.buffers()[1], dtype, len(array) + 1, array.offset * dtype.itemsize)
         if (offsets[1:] < offsets[:-1]).any():

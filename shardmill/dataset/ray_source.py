@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class RaySource(Datasource):
-    """Ray's workers read their own rows, so nothing passes through this process."""
+    """Cuts a dataset into tasks for Ray's workers, which read their own rows."""
 
     def __init__(self, dataset: "Dataset", row_bytes: float) -> None:
         super().__init__()

@@ -39,7 +39,7 @@ class RemotePart:
     def _cached(self, start: int, stop: int) -> pa.Buffer:
         fetch = functools.partial(self._fetch, start, stop)
         if cache := self._snapshot.cache:
-            return cache.get((self._file.checksum, start, stop), fetch)
+            return cache.get((self._snapshot.location, self._file.checksum, start, stop), fetch)
         return pa.py_buffer(fetch())
 
     def _fetch(self, start: int, stop: int) -> bytes | memoryview:

@@ -106,7 +106,7 @@ class Snapshot:
         return parts
 
     def constants(self, source: str) -> Iterator[tuple[str, pa.Array]]:
-        """Each one's name, and its value as an array of one row."""
+        """Yield the name of each of a source's constants, and its value as an array of one row."""
         for file in filter(None, (part.constants for part in self._parts_by_source[source])):
             with self.reading(file.path):
                 for _, name, value in read_constants(self.store, file, {source}):

@@ -20,6 +20,8 @@ from shardmill.storage.dataset.parts import read_sources
 from shardmill.storage.naming import common_root, marks, path_between
 from shardmill.storage.stores import is_url
 
+_MOST_LISTED_ROWS = 1 << 22
+
 Rows: TypeAlias = range | Integers  # Row numbers. A range has a step of 1.
 Columns: TypeAlias = tuple[str, ...]
 
@@ -116,7 +118,7 @@ class Table:
 
     @functools.cached_property
     def parts(self) -> list[tuple[Snapshot, Part]]:
-        """Those that have rows."""
+        """The parts that have rows, each with its snapshot."""
         return [(each, part) for each in self.snapshots for part in each.catalog.parts if part.file.rows]
 
     @functools.cached_property
@@ -129,6 +131,18 @@ class Table:
         sizes = np.array([rows for _, part in self.parts for rows in part.batch_rows], np.int64)
         parts = np.repeat(np.arange(len(counts)), counts)
         return Blocks(offsets_of(sizes), parts, np.arange(len(sizes)) - offsets_of(counts)[parts])
+
+    @functools.cached_property
+    def listed_columns(self) -> Columns:
+        """`_source`, if it is best made from `sources` and not read as the other columns are.
+
+        Where sources interleave, listing them means reading every block, and keeping a number for each row.
+        """
+        is_small = self.is_mapped and self.rows <= _MOST_LISTED_ROWS
+        is_listed = (
+            is_small or len(self.snapshots) > 1 or not any(part.is_interleaved for _, part in self.parts)
+        )
+        return (SOURCE_COLUMN,) if is_listed else ()
 
     @functools.cached_property
     def sources(self) -> Sources:

@@ -232,7 +232,7 @@ class View(Batched):
 
 
 def _without_nulls(index: Any) -> Any:
-    """Whatever lies under a null must pick no row."""
+    """Turn a masked index into a plain one. A null in a mask picks no row, and a null number is refused."""
     if index.dtype.kind != "b" and np.ma.is_masked(index):
         raise IndexError("some of these row numbers are null: leave them out with `compressed()`")
     return index.filled(False)

@@ -1,5 +1,6 @@
 """Epochs that advance by themselves, and saved places, in one rank."""
 
+import copy
 import gc
 import itertools
 import json
@@ -64,7 +65,7 @@ def test_a_frame_feeds_workers_and_resumes_as_a_dataset_does(tmp_path):
 
 
 def test_a_state_resumes_on_other_ranks_with_another_batch_size(ds):
-    saved = ds.to_torch(5, shuffle=True)
+    saved = ds.to_torch(np.int64(5), shuffle=True, epoch=np.int64(0))
     numbers(saved)
     before, state = numbers(saved, 2), json.loads(json.dumps(saved.state_dict()))
     assert state["place"]["epoch"] == 1
@@ -105,6 +106,13 @@ def test_a_place_that_cannot_be_known_or_served_is_refused(ds):
     numbers(loader_of(batches, 1), 1)
     with pytest.raises(sm.UsageError, match="StatefulDataLoader"):
         batches.state_dict()
+
+
+def test_a_copy_counts_its_own_epochs(ds):
+    batches = ds.to_torch(6, **OPTIONS)
+    numbers(batches)
+    other = copy.deepcopy(batches)
+    assert numbers(batches) == numbers(other) == epoch(ds, 1)
 
 
 def test_its_temporary_folder_goes_with_it(ds):

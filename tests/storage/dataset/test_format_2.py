@@ -72,6 +72,16 @@ def run_frame(frame, out, **options):
 
 
 @pytest.mark.parametrize("format", ["arrow", "parquet"])
+def test_a_large_datasets_interleaved_sources_are_read_with_their_rows(letters, out, monkeypatch, format):
+    """Listing them first would read every block before the first batch."""
+    monkeypatch.setattr("shardmill.dataset.table._MOST_LISTED_ROWS", 0)
+    ds = convert(letters(one="abcab" * 4, two="xyx" * 4), out, format=format, shard_size=1)
+    for batch in [ds[[5, 30, 2]], ds[3:28], *ds.batches(7), *ds.batches(7, shuffle=True)]:
+        assert "".join(source[-1] for source in batch["_source"]) == bytes(batch["n"]).decode()
+    assert "sources" not in vars(ds._reader.table)
+
+
+@pytest.mark.parametrize("format", ["arrow", "parquet"])
 def test_interleaved_sources_keep_their_order_through_a_sync(letters, out, format):
     convert(letters(one="abab", two="ba", three="cd"), out, format=format)
     assert_letters(out, "ababcdba")
