@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardmill.storage import records
-from shardmill.storage.columns.types import Record, Schema, Type
+from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Schema, Type
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.query import Join
@@ -147,7 +147,7 @@ class JoinReader(CombinedReader):
         filled = [(file, cut) for file, cut in cuts if has_rows(cut)]
         schemas = list(dict.fromkeys(cut.schema for _, cut in filled or cuts))
         if filled:
-            check_keys(self._join.left_keys, schemas, "left")
+            check_keys([name for name in self._join.left_keys if name != SOURCE_COLUMN], schemas, "left")
         ours = {name for schema in schemas for name in schema.names}
         decision = replace(decision, overlap=Overlap.between(ours, theirs.names, self._join.suffix))
         if self._try_rows(decision, filled):
@@ -169,7 +169,7 @@ class JoinReader(CombinedReader):
             try:
                 with raising_faults_of(file):
                     for item in (item for item in items if isinstance(item, Rows) and len(item.batch)):
-                        keys, matches = matcher.find(item.batch)
+                        keys, matches = matcher.find(item)
                         if matches.counts.any() or not self._join.adds_columns:
                             next(matcher.joined(item, matches, frozenset(), file.name), None)
                             return matcher.lookup.is_in_order(matches)
@@ -239,7 +239,9 @@ class JoinReader(CombinedReader):
         if wanted is None:
             return Reading(decision.left, schema)
         added = self._matcher(decision).added.names
-        names = wanted.difference(added).union(self._join.left_keys, decision.overlap.shared)
+        names = wanted.difference(added).union(self._join.left_keys, decision.overlap.shared) - {
+            SOURCE_COLUMN
+        }
         schema = subset(schema, names)
         return Reading(decision.left, schema, names.union(schema.names))
 
@@ -260,7 +262,7 @@ class JoinReader(CombinedReader):
                 yield item
             else:
                 matcher = self._matcher(decision)
-                _, matches = matcher.find(item.batch)
+                _, matches = matcher.find(item)
                 unmatched = len(item.batch) - int(np.count_nonzero(matches.counts))
                 self._workspace.unmatched[decision.right.label] += unmatched
                 yield from matcher.joined(item, matches, reading.columns, file.name)

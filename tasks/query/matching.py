@@ -9,7 +9,7 @@ import pyarrow as pa
 from shardmill.storage.columns.arrays import Integers, Mask, offsets_of
 from shardmill.storage.columns.batches import batch_of, take_column
 from shardmill.storage.columns.conform import type_of
-from shardmill.storage.columns.types import Record, Schema
+from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Schema
 from shardmill.storage.dataset.gaps import gaps_after_keeping, gaps_within
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.query import Join
@@ -17,6 +17,7 @@ from shardmill.tasks.layout.fetching import spread
 from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES
 from shardmill.tasks.query.in_place import RowsInPlace
 from shardmill.tasks.query.keys import Keys, are_comparable, shown
+from shardmill.tasks.query.lazy_columns import source_column
 from shardmill.tasks.query.lookup import Lookup, MappedTable, Matches
 from shardmill.tasks.query.operands import null_column
 from shardmill.tasks.query.overlap import Overlap, columns_of
@@ -49,10 +50,12 @@ class Matcher(NamedTuple):
         """The columns that the join adds to the left side's."""
         return self.overlap.added(self.payload)
 
-    def find(self, batch: pa.RecordBatch) -> tuple[list[pa.Array], Matches]:
+    def find(self, rows: Rows) -> tuple[list[pa.Array], Matches]:
         """Return a batch's key columns and their matches."""
-        given, kinds = columns_of(batch), dict(self.schema.fields)
-        keys = [given.get(name, pa.nulls(len(batch))) for name in self.join.left_keys]
+        given, kinds = columns_of(rows.batch), dict(self.schema.fields)
+        if SOURCE_COLUMN in self.join.left_keys:
+            given[SOURCE_COLUMN] = source_column(rows.runs)
+        keys = [given.get(name, pa.nulls(len(rows.batch))) for name in self.join.left_keys]
         for column, (ours, theirs) in zip(keys, self.join.on, strict=True):
             if not are_comparable(type_of(column), kinds[theirs]):
                 raise UsageError(

@@ -125,6 +125,8 @@ def test_the_names_of_files_and_groups_are_keys(tmp_path):
     assert [row["file"], row["stem"], row["group"], other["group"]] == ["a.b.h5", "a.b", "one", "two.x"]
     plain = table_frame(tmp_path, "plain", n=[1])
     assert rows_of(plain.assign(group=plain.group_name()), "group") == [None]
+    labels = table_frame(tmp_path, "labels", source=["sub/a.b.h5::data/two.x"], label=["b"])
+    assert rows_of(frame.join(labels, {"_source": "source"})[["label"]], "label") == [None, "b"]
 
 
 @pytest.mark.parametrize(
