@@ -40,6 +40,12 @@ class ReadKeywords(TypedDict, total=False):
     """Add the columns of the row of this table that has the same key."""
     on: str | Sequence[str] | Mapping[str, str] | None
     """A key of the join: a column's name, or OURS=THEIRS."""
+    unique: str | Sequence[str] | None
+    """Keep the first row of each value of these columns."""
+    sort: str | Sequence[str] | None
+    """Put the rows in the order of these columns."""
+    shuffle: int | None
+    """Put the rows in the random order that this seed gives."""
 
 
 class WriteKeywords(TypedDict, total=False):

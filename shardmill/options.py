@@ -80,6 +80,16 @@ STEPS = (
         None,
         Help("A key of the join: a column's name, or OURS=THEIRS.", "KEY"),
     ),
+    Option(
+        "unique",
+        ("str | Sequence[str]",),
+        None,
+        Help("Keep the first row of each value of these columns.", "KEY"),
+    ),
+    Option(
+        "sort", ("str | Sequence[str]",), None, Help("Put the rows in the order of these columns.", "KEY")
+    ),
+    Option("shuffle", (int,), None, Help("Put the rows in the random order that this seed gives.", "SEED")),
 )
 _READ = (*_options_of(ReadOptions), *STEPS)
 _ENCODING = tuple(_options_of(WriteOptions))

@@ -13,12 +13,13 @@ from shardmill.storage.dataset.manifest import Origin, Part
 from shardmill.storage.dataset.receipts import Receipt
 from shardmill.storage.errors import TransientError
 from shardmill.storage.inputs import Failure, natural_order
+from shardmill.tasks.jobs.query import exchanges_rows
 from shardmill.tasks.jobs.state import CommitGoal, Round, RunState
 from shardmill.tasks.jobs.units import Outcome, PlanSummary
 from shardmill.tasks.planning import probe
 from shardmill.tasks.planning.dependencies import changed_since_probed
 from shardmill.tasks.planning.listing import Listing
-from shardmill.tasks.planning.plan import settle_and_plan
+from shardmill.tasks.planning.plan import Plan, settle_and_plan
 from shardmill.tasks.planning.shards import ShardPlan
 from shardmill.tasks.readers.base import Probed
 from shardmill.tasks.sinks.base import Commit
@@ -32,6 +33,7 @@ class CommitPlan(msgspec.Struct, frozen=True):
     order: list[Part | str]
     failures: list[Failure]
     listing: Listing  # As the probes completed it.
+    unmatched: dict[str, int] = {}  # In joins whose rows have been exchanged already.
 
 
 @contextlib.contextmanager
@@ -68,7 +70,7 @@ def _listing(job: RunState) -> Listing:
 
 @_without_collection()
 def plan(job: RunState, last: Round) -> Outcome | None:
-    """Start the round that converts the shards, or first one that probes the sections of wide files."""
+    """Start the round that converts the shards, or first one that probes sections or exchanges rows."""
     listing = _listing(job)
     found: dict[str, Probed] = {}
     probe.collect(job, probe.first_probes(job, listing.fresh, listing.query), found)
@@ -77,14 +79,31 @@ def plan(job: RunState, last: Round) -> Outcome | None:
         job.add_round(2, sections, listing.query, "plan")
         return None
     probe.collect(job, sections, found)
-    listing, made = settle_and_plan(job, listing, list(found.values()))
+    if not exchanges_rows(listing.query):
+        return _start_converting(job, last, *settle_and_plan(job, listing, list(found.values())))
+    from shardmill.tasks.exchange.running import JobExchanges
+
+    # The other inputs' rows are spilled, but their order would change with a repair, so no part is written.
+    must_stop = job.spec.options.on_error == "fail" and job.spec.action != "inspect"
+    exchanges = JobExchanges(job, listing.fresh)
+    planned = exchanges.attempt(
+        lambda: settle_and_plan(job, listing, list(found.values()), exchanges), last.number + 1, "plan"
+    )
+    if planned and must_stop and (failed := job.failures()):
+        return _failed(_in_order(failed), len(listing.fresh), planned[1].summary)
+    return planned and _start_converting(job, last, *planned, exchanges.unmatched)
+
+
+def _start_converting(
+    job: RunState, last: Round, listing: Listing, made: Plan, unmatched: dict[str, int] | None = None
+) -> Outcome | None:
     open_sink(job).check(listing, made.shard_plan.schema)
     summary = made.summary
     if job.spec.action == "inspect":
         return Outcome(
             "inspected", exit_status=int(bool(summary.failures)), failures=summary.failures, plan=summary
         )
-    commit_plan = CommitPlan(made.origin, made.order, summary.failures, listing)
+    commit_plan = CommitPlan(made.origin, made.order, summary.failures, listing, unmatched or {})
     job.add_round(last.number + 1, made.work, made.shard_plan, "commit", summary, commit_plan)
     return None
 
@@ -115,13 +134,13 @@ def commit(job: RunState, last: Round) -> Outcome | None:
     if changed := changed_since_probed(listing.fresh, failed):
         job.record_failures("plan", changed)
         return plan(job, last)
-    failures = [Failure(file, failed[file]) for file in sorted(failed, key=natural_order)]
+    failures = _in_order(failed)
     is_all_lost = not listing.carried and not planned.order
     if failures and (job.spec.options.on_error == "fail" or is_all_lost):
         return _failed(failures, len(listing.fresh), last.plan)
     parts = [entry if isinstance(entry, Part) else receipts[entry].part for entry in planned.order]
     outcome = sink.commit(Commit(listing, shard_plan.schema, planned.origin, parts, failed))
-    unmatched = Counter[str]()
+    unmatched = Counter(planned.unmatched)
     for receipt in receipts.values():
         unmatched.update(receipt.unmatched)
     return (
@@ -129,6 +148,10 @@ def commit(job: RunState, last: Round) -> Outcome | None:
         if outcome.state == "unchanged"
         else replace(outcome, plan=last.plan, unmatched=dict(unmatched))
     )
+
+
+def _in_order(failed: dict[str, str]) -> list[Failure]:
+    return [Failure(file, failed[file]) for file in sorted(failed, key=natural_order)]
 
 
 def _failed(failures: list[Failure], files: int, summary: PlanSummary | None) -> Outcome:

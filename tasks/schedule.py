@@ -102,7 +102,7 @@ def give_up(job: RunState, unit: Unit, cause: str) -> Outcome | None:
     """Fail the file that the unit's last retry was reading, or the run if no file is to blame."""
     try:
         file = records.find(job.store, job.own(f"trails/{unit.id}"), str) if unit.is_parallel else None
-        if file is None:
+        if not file:
             raise ShardmillError(f"the {unit.kind} stage failed: {cause}")
         job.record_failures(unit.id, [Failure(file, cause)])
         job.store.delete([job.own(f"trails/{unit.id}")])

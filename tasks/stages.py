@@ -23,6 +23,14 @@ class ParallelStage(NamedTuple):
     results: Callable[[RunState], list[str]]
 
 
+def _exchange_rows(job: RunState, unit: Unit, watcher: Watcher) -> None:
+    from shardmill.tasks.exchange.running import run_unit  # Most jobs need none of its modules.
+
+    run_unit(job, unit, watcher)
+
+
+_EXCHANGE = ParallelStage(_exchange_rows, lambda job: [f"{job.workspace_key}/receipts", job.own("failures")])
+
 # What the stage "list" does, with which every run begins.
 FIRST_STAGES: dict[Action, Callable[[RunState], Outcome | None]] = {
     "convert": conversion.list_inputs,
@@ -34,11 +42,16 @@ FIRST_STAGES: dict[Action, Callable[[RunState], Outcome | None]] = {
 SERIAL_STAGES: dict[StageName, Callable[[RunState, Round], Outcome | None]] = {
     "plan": conversion.plan,
     "commit": conversion.commit,
+    "compare": verification.plan_comparison,
     "report": verification.report,
 }
 
 PARALLEL_STAGES: dict[StageName, ParallelStage] = {
     "probe": ParallelStage(probe_files, lambda job: [job.staged("probes")]),
+    "count": _EXCHANGE,
+    "spill": _EXCHANGE,
+    "combine": _EXCHANGE,
+    "sift": _EXCHANGE,
     "convert": ParallelStage(convert_shard, lambda job: [job.staged("receipts"), job.own("failures")]),
     "check": ParallelStage(verification.run_check, lambda job: [job.own("failures")]),
 }

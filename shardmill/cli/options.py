@@ -110,7 +110,7 @@ def _parameters(option: Option) -> list[click.Option]:
             _StepOption([name], multiple=True, expose_value=False, **texts)
             for name, texts in ((flag, shown), ("--map", mapping))
         ]
-    if option.name in ("join", "on"):
+    if option.name in ("join", "on", "unique", "sort", "shuffle"):
         return [_StepOption([flag], multiple=True, expose_value=False, **shown)]
     return [click.Option([flag, option.name], **shown, **_parsing(option))]
 

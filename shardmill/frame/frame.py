@@ -18,7 +18,7 @@ from shardmill.storage.columns.decode import split_rows
 from shardmill.storage.columns.types import SOURCE_COLUMN, part_schema
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.jobs.query import Concat, Join, JoinKind, Zip
+from shardmill.tasks.jobs.query import Concat, Join, JoinKind, Zip, exchanges_rows
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.steps import Drop, Map, Rename, Select, Set, Where
 from shardmill.tasks.query.expression import Expr
@@ -26,6 +26,7 @@ from shardmill.tasks.query.functions import BatchFunction, name_of
 from shardmill.tasks.query.join_options import checked_suffix, join_options
 from shardmill.tasks.query.origins import file_name, group_name
 from shardmill.tasks.query.parse import parse
+from shardmill.tasks.query.reordering.steps import sample_step, shuffle_step, sort_step, unique_step
 
 if TYPE_CHECKING:
     from shardmill.batching.formats import FormatName
@@ -186,6 +187,48 @@ class Frame(Batched):
             self._recording.then(Map(name_of(function), "", names, stored, batch_size and int(batch_size)))
         )
 
+    def shuffle(self, seed: int = 0) -> Frame:
+        """Put the rows in a random order, which depends only on the seed and the number of rows.
+
+        Example:
+            ds = sm.read("samples").shuffle(seed=0).convert("shuffled")
+        """
+        return Frame(self._recording.then(shuffle_step(seed)))
+
+    def sort(self, by: str | Sequence[str], descending: bool | Sequence[bool] = False) -> Frame:
+        """Put the rows in the order of one column or several. Rows that tie keep their order.
+
+        Args:
+            by: Columns of numbers, text or times. In either direction, NaN and then null come last.
+            descending: Whether the greatest comes first: for all those columns, or for each.
+
+        Example:
+            df = sm.read("samples").sort(["label", "snr"], descending=[False, True])
+        """
+        return Frame(self._recording.then(sort_step(by, descending)))
+
+    def unique(self, by: str | Sequence[str]) -> Frame:
+        """Keep the first row of each value of one column or several, in the order that they had.
+
+        Here a null equals a null, and NaN equals NaN.
+
+        Example:
+            df = sm.read("samples").unique("label")
+        """
+        return Frame(self._recording.then(unique_step(by)))
+
+    def sample(self, amount: float, seed: int = 0) -> Frame:
+        """Keep some rows, chosen at random, in the order that they had.
+
+        Args:
+            amount: A share of the rows as a float, or their number as an int.
+            seed: The rows are those that `shuffle` with this seed would put first.
+
+        Example:
+            df = sm.read("samples").sample(0.1, seed=0)
+        """
+        return Frame(self._recording.then(sample_step(amount, seed)))
+
     def concat(self, *others: Frame | Iterable[Frame]) -> Frame:
         """Put the rows of other frames after this one's. A column that some lack is null there."""
         frames = [
@@ -238,14 +281,17 @@ class Frame(Batched):
     @property
     def schema(self) -> pa.Schema:
         """The Arrow schema, found from the files' metadata and, if the steps need them, the first rows."""
-        return part_schema(self._stream().schema, "arrow")
+        return part_schema(self._stream(trial=True).schema, "arrow")
 
     @property
     def columns(self) -> list[str]:
-        return list(self._stream().schema.names)
+        return list(self._stream(trial=True).schema.names)
 
     def head(self, count: int = 5, *, format: FormatName = "numpy") -> Any:
-        """Return the first `count` rows as one batch, reading no more than they need."""
+        """Return the first `count` rows as one batch, reading no more than they need.
+
+        After a shuffle, sort, unique or sample, that is some or all of every row.
+        """
         from shardmill.batching.formats import BatchFormat
         from shardmill.frame import rows
 
@@ -320,10 +366,14 @@ class Frame(Batched):
             "convert", functools.reduce(Recording.then, steps, self._recording).query(), output, write, run
         )
 
-    def _stream(self) -> Stream:
+    def _stream(self, *, trial: bool = False) -> Stream:
         from shardmill.tasks.planning.streaming import Stream
 
-        return Stream(self._recording.query())
+        if not exchanges_rows(query := self._recording.query()):
+            return Stream(query)
+        from shardmill.tasks.exchange.running import private_workspace
+
+        return Stream(query, private_workspace(), trial=trial)
 
 
 def typed_batches(frame: Frame) -> Stream:

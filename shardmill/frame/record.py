@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shardmill.storage.inputs import some_of
 from shardmill.tasks.jobs.query import Combination, Join, JoinStep, Query, Scan, with_steps
-from shardmill.tasks.jobs.steps import Column, Drop, Map, Node, Rename, Select, Set, Step
+from shardmill.tasks.jobs.steps import Column, Map, Node, Step, changes
 from shardmill.tasks.query.describe import describe_step
 from shardmill.tasks.query.expression import Expr, as_expression, check_lineage, node_of, row_index, unbound
 from shardmill.tasks.query.functions import fingerprint_of
@@ -52,7 +52,7 @@ class Recording(NamedTuple):
 
     def _last_change(self, name: str) -> int:
         numbers = range(len(self.steps), 0, -1)
-        return next((number for number in numbers if _changes(self.steps[number - 1], name)), 0)
+        return next((number for number in numbers if changes(self.steps[number - 1], name)), 0)
 
     def query(self) -> Query:
         """Return it as a job holds it, with each function's fingerprint as it is now."""
@@ -76,16 +76,3 @@ class Recording(NamedTuple):
             for side in self.origin.sides:
                 first += [f"  {'  ' if number else '- '}{line}" for number, line in enumerate(side.lines())]
         return [*first, *map(describe_step, self.steps)]
-
-
-def _changes(step: Step, name: str) -> bool:
-    match step:
-        case Set():
-            return step.name == name
-        case Select(names):
-            return name not in names
-        case Drop(names):
-            return name in names
-        case Rename(names):
-            return name in names or name in names.values()
-    return isinstance(step, Map)

@@ -5,6 +5,7 @@ import datetime
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import get_args
 
 from shardmill.report.outcomes import (
     change_lines,
@@ -15,14 +16,19 @@ from shardmill.report.outcomes import (
     skipped_lines,
     unmatched_lines,
 )
-from shardmill.tasks.jobs.units import Outcome
+from shardmill.tasks.jobs.units import Outcome, ParallelStageName
 from shardmill.worker.status import Status
 
 _STAGES = {
     "list": "Listing",
     "probe": "Probing",
     "plan": "Planning",
+    "count": "Counting rows",
+    "spill": "Exchanging rows",
+    "combine": "Combining sorted rows",
+    "sift": "Finding repeated keys",
     "convert": "Converting",
+    "compare": "Planning",
     "commit": "Committing",
     "check": "Verifying",
     "report": "Reporting",
@@ -96,10 +102,10 @@ def describe(status: Status, bytes_per_second: float) -> str:
     text = _STAGES[status.stage]
     if status.stage == "probe":
         return f"{text}: {status.units_done:,} of {status.units:,} batches of files"
-    if status.stage not in ("convert", "check"):
+    if status.stage not in get_args(ParallelStageName):
         return text
     text += (
-        f": {status.units_done:,}/{count(status.units, 'shard' if status.stage == 'convert' else 'check')}, "
+        f": {status.units_done:,}/{count(status.units, 'check' if status.stage == 'check' else 'shard')}, "
     )
     text += f"{count(status.rows, 'row')}, {size(status.nbytes)}"
     if bytes_per_second <= 0:

@@ -14,7 +14,8 @@ from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading, Rows, Split
 from shardmill.tasks.readers.fills import common_fills
-from shardmill.tasks.readers.stored import StoredDataset, StoredSplit, cut_part, read_stored
+from shardmill.tasks.readers.row_sources import naming_sources
+from shardmill.tasks.readers.stored import StoredDataset, StoredSplit, cut_part, read_stored, unlisted_sources
 from shardmill.tasks.readers.stream import Outline, StreamReader
 
 
@@ -65,6 +66,8 @@ class DatasetReader(StreamReader):
         schema = Record(tuple(field for field in dataset.manifest.schema.fields if self.keeps(field[0])))
         counts = Counter[str]()
         splits: list[Split] = []
+        if dataset.catalog.is_reordered:
+            return Cut(schema, _reordered_splits(dataset, schema, size))
         is_mixed, every = any(part.is_interleaved for part in dataset.catalog.parts), dataset.catalog.sources
         for stored in (at for part in dataset.catalog.parts for at in cut_part(dataset.location, part, size)):
             detail, spans = msgspec.msgpack.encode(_Detail(stored, schema)), stored.part.spans
@@ -87,7 +90,29 @@ class DatasetReader(StreamReader):
         wanted = [
             field for field in detail.schema.fields if reading.columns is None or field[0] in reading.columns
         ]
+        if detail.stored.rows and not split.sources:
+            yield naming_sources(unlisted_sources(detail.stored))
         for item in read_stored(detail.stored, Record(tuple(wanted)), reading.needs):
             # A source that began in an earlier split gave its constants there.
             if isinstance(item, Rows) or not (split.start and item.source == split.sources[0]):
                 yield item
+
+
+def _reordered_splits(dataset: StoredDataset, schema: Record, size: int) -> list[Split]:
+    """Cut a shuffled dataset into splits with its rows, and others with its sources and their constants."""
+
+    def detail(stored: StoredSplit) -> bytes:
+        return msgspec.msgpack.encode(_Detail(stored, schema))
+
+    parts, location = dataset.catalog.parts, dataset.location
+    lists = [
+        Split([span.source for span in part.spans], 0, 0, 0, detail(StoredSplit(location, part, 0, 0, False)))
+        for part in parts
+        if part.spans
+    ]
+    unlisted = (
+        msgspec.structs.replace(part, spans=[], is_interleaved=True) for part in parts if part.file.rows
+    )
+    rows = [stored for part in unlisted for stored in cut_part(location, part, size)]
+    start = 0 if len(rows) == 1 else None
+    return lists + [Split([], stored.nbytes, stored.rows, start, detail(stored)) for stored in rows]

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from shardmill.storage.errors import StorageError
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.jobs.steps import Map, Step, calls
+from shardmill.tasks.jobs.steps import Exchanging, Map, Step, calls
 
 
 class _Query(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, tag=str.lower):
@@ -117,6 +117,11 @@ def inputs_of(query: Query) -> tuple[str, ...]:
 
 def calls_functions(query: Query) -> bool:
     return any(isinstance(step, Map) for step in steps_in(query))
+
+
+def exchanges_rows(query: Query) -> bool:
+    """Whether some step needs all of its input, so that no row of the result follows from one input alone."""
+    return any(isinstance(step, Exchanging) for step in steps_in(query))
 
 
 def loads_files(query: Query) -> bool:

@@ -136,6 +136,15 @@ class RunState:
         """A key shared by all runs towards this generation, so that each reuses the others' work."""
         return f"{staging_folder(self.generation)}/{key}"
 
+    @property
+    def workspace_key(self) -> str:
+        """The folder through which the readers of the query share their work. A verification reuses none."""
+        return self.own("workspace") if self.spec.action == "verify" else self.staged("workspace")
+
+    @property
+    def workspace(self) -> str:
+        return f"{self.store.location}/{self.workspace_key}"
+
     def own(self, key: str) -> str:
         return self.staged(f"runs/{self.spec.run}/{key}")
 

@@ -74,7 +74,44 @@ class Map(_Step, frozen=True):
     batch_size: int | None = None  # The most rows that it is given at once.
 
 
-Step: TypeAlias = Set | Where | Select | Drop | Rename | Map
+class Shuffle(_Step, frozen=True):
+    rows: ClassVar[RowEffect] = "reorders"
+    seed: int
+
+
+class Sort(_Step, frozen=True):
+    rows: ClassVar[RowEffect] = "reorders"
+    names: tuple[str, ...]
+    descending: tuple[bool, ...]
+
+
+class Unique(_Step, frozen=True):
+    rows: ClassVar[RowEffect] = "drops"
+    names: tuple[str, ...]
+
+
+class Sample(_Step, frozen=True):
+    rows: ClassVar[RowEffect] = "drops"
+    amount: int | float  # A number of rows, or a share of them.
+    seed: int
+
+
+Exchanging: TypeAlias = Shuffle | Sort | Unique | Sample  # Each needs all the rows before it can give one.
+Step: TypeAlias = Set | Where | Select | Drop | Rename | Map | Exchanging
+
+
+def changes(step: Step, name: str) -> bool:
+    """Whether a step may replace or remove the column of this name."""
+    match step:
+        case Set():
+            return step.name == name
+        case Select(names):
+            return name not in names
+        case Drop(names):
+            return name in names
+        case Rename(names):
+            return name in names or name in names.values()
+    return isinstance(step, Map)
 
 
 def calls_in(steps: Iterable[Step]) -> Iterator[Call]:

@@ -6,8 +6,8 @@ import msgspec
 
 from shardmill.storage.inputs import Failure
 
-SerialStageName: TypeAlias = Literal["list", "plan", "commit", "report"]
-ParallelStageName: TypeAlias = Literal["probe", "convert", "check"]
+SerialStageName: TypeAlias = Literal["list", "plan", "commit", "compare", "report"]
+ParallelStageName: TypeAlias = Literal["probe", "count", "spill", "combine", "sift", "convert", "check"]
 StageName: TypeAlias = Literal[SerialStageName, ParallelStageName]
 
 

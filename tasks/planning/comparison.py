@@ -16,14 +16,24 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import Failure, InputFile, some_of
 from shardmill.storage.stores import open_store
 from shardmill.tasks.jobs.faults import Watcher, blame
-from shardmill.tasks.jobs.query import stored_query
+from shardmill.tasks.jobs.query import exchanges_rows, stored_query
+from shardmill.tasks.planning.shards import InputSplit
 from shardmill.tasks.query.opening import open_query
-from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Layout, Reader, Reading, Split, probe_whole
+from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Layout, Reader, Reading, probe_whole
 from shardmill.tasks.readers.batches import RunQueue, cut_to_fit, joined_runs
 from shardmill.tasks.readers.stored import StoredRows, StoredSplit, splits_by_file, stored_runs
 
+CHANGED = "has changed or gone since it was converted"
+
 _SPLIT_BYTES, _COLUMN_SPLIT_BYTES = 64 << 20, 128 << 10
 _COLUMN_BATCH_BYTES, _WIDEST_BATCH_BYTES = 32 << 10, 24 << 20
+
+
+def depends_on_all_inputs(catalog: Catalog) -> bool:
+    """Whether the rows were shuffled or the like, so that no input's can be read or compared alone."""
+    return catalog.is_reordered or bool(
+        catalog.origin and exchanges_rows(stored_query(catalog.origin.options))
+    )
 
 
 def splits_of_files(dataset: str, catalog: Catalog) -> dict[str, list[StoredSplit]]:
@@ -58,38 +68,42 @@ class Comparison(msgspec.Struct, frozen=True, tag=True, array_like=True):
         batch_bytes = min(max(BATCH_BYTES, columns * _COLUMN_BATCH_BYTES), _WIDEST_BATCH_BYTES)
         decision = msgspec.convert(origin.layout, Layout).decision
         reading = Reading(decision, schema, batch_bytes=batch_bytes)
-        stored, constants = StoredRows(schema), self._constants()
+        stored, constants = (
+            StoredRows(schema),
+            stored_constants([each for _, held in self.files for each in held]),
+        )
         failures: list[Failure] = []
         for file, ranges in self.files:
             watcher.reading(file.name)
             if file.has_changed():
-                failures.append(
-                    Failure(file.name, f"{file.location} has changed or gone since it was converted")
-                )
+                failures.append(Failure(file.name, f"{file.location} {CHANGED}"))
                 continue
             with blame(file, failures):
                 splits = reader.cut(probe_whole(reader, file), reading.decision, split_bytes).splits
-                _FileComparison(reader, reading, stored, constants, ranges).run(
-                    file, splits, self.share, self.shares
+                RowComparison(reader, reading, stored, constants, ranges).run(
+                    [InputSplit(file, split) for split in splits], self.share, self.shares
                 )
         return failures
 
-    def _constants(self) -> dict[tuple[str, str], pa.Array]:
-        ranges = [stored for _, held in self.files for stored in held]
-        sources = {span.source for stored in ranges for span in stored.part.spans}
-        files = {stored.part.constants: stored.dataset for stored in ranges if stored.part.constants}
-        found = (read_constants(open_store(dataset), file, sources) for file, dataset in files.items())
-        return {(source, name): value for source, name, value in itertools.chain(*found)}
+
+def stored_constants(ranges: list[StoredSplit]) -> dict[tuple[str, str], pa.Array]:
+    """Return the constants of the sources that these splits list, by source and name."""
+    sources = {span.source for stored in ranges for span in stored.part.spans}
+    files = {stored.part.constants: stored.dataset for stored in ranges if stored.part.constants}
+    found = (read_constants(open_store(dataset), file, sources) for file, dataset in files.items())
+    return {(source, name): value for source, name, value in itertools.chain(*found)}
 
 
-class _FileComparison(NamedTuple):
+class RowComparison(NamedTuple):
+    """Compares what some splits give with the stored `ranges`, and raises `InputError` if they differ."""
+
     reader: Reader
     reading: Reading
     stored: StoredRows
     constants: dict[tuple[str, str], pa.Array]
     ranges: list[StoredSplit]
 
-    def run(self, file: InputFile, splits: list[Split], share: int, shares: int) -> None:
+    def run(self, splits: list[InputSplit], share: int, shares: int) -> None:
         held = sum(stored.rows for stored in self.ranges)
         if any(split.rows is None for split in splits):  # Then no split's place is known beforehand.
             if share:
@@ -100,7 +114,9 @@ class _FileComparison(NamedTuple):
         runs = RunQueue(run for stored in self.ranges for run in stored_runs(stored))
         runs.take(min(row, held))
         for split in splits[start:stop]:
-            for item in cut_to_fit(self.reader.read(file, split, self.reading), self.reading.schema):
+            for item in cut_to_fit(
+                self.reader.read(split.file, split.split, self.reading), self.reading.schema
+            ):
                 if isinstance(item, Constant):
                     self._compare_constant(item)
                     continue

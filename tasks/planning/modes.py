@@ -11,6 +11,7 @@ from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import (
     Query,
     Scan,
+    exchanges_rows,
     inputs_of,
     is_linear,
     map_scans,
@@ -22,6 +23,7 @@ from shardmill.tasks.jobs.query import (
     with_reader,
 )
 from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.planning.comparison import depends_on_all_inputs
 from shardmill.tasks.planning.dependencies import ABSORBED
 from shardmill.tasks.planning.differences import Differences, find_differences, named_apart
 from shardmill.tasks.planning.listing import (
@@ -109,7 +111,12 @@ def _list_changes(spec: JobSpec, existing: StoredDataset) -> Listing | Manifest:
         and not (mode == "sync" and _have_moved(catalog, differences.moved))
     ):
         return existing.manifest
-    is_redone = catalog.is_reordered and mode == "sync"  # No part of it holds the rows of one input alone.
+    if mode == "append" and exchanges_rows(query):
+        raise UsageError(
+            f"the rows of {spec.output} were shuffled, sorted, sampled or made unique all together, "
+            "so none can be appended: use --mode sync, which converts all the inputs again"
+        )
+    is_redone = mode == "sync" and depends_on_all_inputs(catalog)
     return new_listing(
         spec,
         existing.manifest,

@@ -4,10 +4,11 @@ A plan follows from the listing, the probes, the failures and the receipts alone
 making it again, which keeps every receipt that still holds.
 """
 
+import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 
@@ -39,16 +40,19 @@ from shardmill.tasks.planning.shards import (
     ShardSplit,
     even_shard_size,
     files_of,
+    is_reordered,
     pack,
     weight,
 )
 from shardmill.tasks.query.opening import open_query
-from shardmill.tasks.query.workspace import Workspace
+from shardmill.tasks.query.workspace import Request, Workspace
 from shardmill.tasks.readers.base import Layout, Probed
 from shardmill.tasks.readers.stored import StoredForm, select
 
 _SOURCE_BYTES = 4  # Of one row's index in `_source`.
 _USUAL_WORKERS = 8
+
+Exchange: TypeAlias = Callable[[int, Request], str]  # As `Workspace.exchange`, given the size of a shard.
 
 
 class Shard(NamedTuple):
@@ -66,23 +70,25 @@ class Plan(NamedTuple):
     workspace: Workspace
 
 
-def settle_and_plan(job: RunState, listing: Listing, probed: list[Probed]) -> tuple[Listing, Plan]:
+def settle_and_plan(
+    job: RunState, listing: Listing, probed: list[Probed], exchange: Exchange | None = None
+) -> tuple[Listing, Plan]:
     """Complete the listing with what the probes found, and make its plan."""
     while True:
         failed = job.failures()
         settled = settle_inputs(listing, probed, failed, job.spec.options)
         if refused := [failure for failure in settled.failures if failure.file not in failed]:
             job.record_failures("plan", refused)
-        made = make_plan(job, settled.listing, settled.probed)
+        made = make_plan(job, settled.listing, settled.probed, exchange)
         # Stored rows must not give way to those of a file that has just failed.
         if settled.listing.gone == listing.gone or len(made.summary.failures) == len(failed):
             return with_loaded_files(settled.listing, made.workspace.needs), made
 
 
-def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
+def make_plan(job: RunState, listing: Listing, probed: list[Probed], exchange: Exchange | None) -> Plan:
     """Files that turn out not to fit are recorded as failures of the run, and have no say."""
-    workspace = Workspace(f"{job.store.location}/{job.staged('workspace')}")
-    reader = open_query(listing.query, workspace=workspace) if listing.fresh else None
+    workspace, trial = Workspace(job.workspace), job.spec.action == "inspect"
+    reader = open_query(listing.query, workspace=workspace, trial=trial) if listing.fresh else None
     settle = reader.settle if reader else None
     origins = [dataset.catalog.origin for dataset in listing.carried]
     origin = origins[0] if origins and all(_same_origin(origins[0], other) for other in origins) else None
@@ -101,13 +107,18 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed]) -> Plan:
     probed = [file for file in probed if file.file.name not in failed]
     receipts = _load_receipts(job)
     _check_size(job, listing, _declared_bytes(listing, probed), receipts, size)
+    if exchange and probed:
+        workspace.exchange = functools.partial(exchange, size)
+        if not trial and not job.store.names(f"{job.workspace_key}/receipts"):
+            # A mistake in a later step must show before the rows are exchanged.
+            open_query(listing.query, workspace=workspace, trial=True).arrange(probed, None)
     if reader and probed:
         layout = reader.arrange(probed, layout)
         origin = Origin(_plain(listing.query), _plain(layout))
     layout = layout or Layout("Rows are copied as they are." if origins else "No file could be read.")
     if lacking := missing_columns(probed, layout):
         job.record_failures("plan", lacking)
-        return make_plan(job, listing, probed)
+        return make_plan(job, listing, probed, exchange)
     listing = msgspec.structs.replace(listing, notes=[*listing.notes, *unwritten_note(probed)])
     if reader and loads:
         found = cut_inputs(reader, probed, layout.decision, size).splits.values()
@@ -218,7 +229,7 @@ def _slots(job: RunState, listing: Listing, cuts: Cuts) -> Iterator[kept_rows.Sl
     )
 
 
-def _shards(slots: list[kept_rows.Slot], size: int, done: ReceiptIndex) -> Iterator[Part | Shard]:
+def _shards(slots: list[kept_rows.Slot], size: int, done: ReceiptIndex[Receipt]) -> Iterator[Part | Shard]:
     for is_split, group in itertools.groupby(slots, lambda slot: isinstance(slot, ShardSplit)):
         run = list(group)
         if not is_split:
@@ -249,7 +260,7 @@ def _widenings(shards: list[Part | Shard]) -> FilesBySchema:
 
 
 def _assign(
-    shards: list[Part | Shard], shard_plan: ShardPlan, output: str, done: ReceiptIndex
+    shards: list[Part | Shard], shard_plan: ShardPlan, output: str, done: ReceiptIndex[Receipt]
 ) -> tuple[list[Part | str], list[tuple[Unit, list[ShardSplit]]]]:
     order: list[Part | str] = []
     work = []
@@ -273,9 +284,10 @@ def _assign(
         rows = None if None in counts else sum(filter(None, counts))
         nbytes = sum(split.nbytes for split in shard.splits)
         order.append(shard_id)
-        work.append(
-            (Unit("convert", shard_id, some_of(files_of(shard.splits), 1), nbytes, rows), shard.splits)
+        label = (
+            "reordered rows" if any(map(is_reordered, shard.splits)) else some_of(files_of(shard.splits), 1)
         )
+        work.append((Unit("convert", shard_id, label, nbytes, rows), shard.splits))
     return order, list(_told_apart(work))
 
 

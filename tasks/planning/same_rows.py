@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.faults import Watcher
-from shardmill.tasks.planning.comparison import Comparison, splits_of_files
+from shardmill.tasks.planning.comparison import Comparison, depends_on_all_inputs, splits_of_files
 from shardmill.tasks.readers.stored import StoredDataset
 
 
@@ -15,7 +15,7 @@ def row_comparer(dataset: StoredDataset) -> Callable[[InputFile], bool]:
     splits = functools.cache(lambda: splits_of_files(dataset.location, catalog))
 
     def has_same_rows(file: InputFile) -> bool:
-        if catalog.origin is None or catalog.is_reordered:
+        if catalog.origin is None or depends_on_all_inputs(catalog):
             return False
         comparison = Comparison([(file, splits().get(file.name, []))], 0, 1)
         return not comparison.run(catalog.origin, dataset.manifest.schema, Watcher())

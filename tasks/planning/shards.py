@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
 from shardmill.storage.columns.types import Record
 from shardmill.storage.dataset.manifest import Encoding, Span
-from shardmill.storage.dataset.receipts import Receipt
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.query import Query
 from shardmill.tasks.readers.base import Split
@@ -46,6 +45,7 @@ class ShardPlan(msgspec.Struct, frozen=True):
     forms: dict[str, StoredForm]  # Of each dataset that rows are carried from.
     repacks: bool = False  # As in the listing.
     workspace: str | None = None  # The folder in which the planner left what all readers need.
+    reference: bool = False  # Read through each format's own library alone.
 
     def unchanged(self, splits: Sequence[ShardSplit]) -> StoredSplit | None:
         """The shard's only split, if that is a whole stored part that will do as it is."""
@@ -59,6 +59,13 @@ def empty_spans(split: ShardSplit) -> list[Span]:
     if isinstance(split, StoredSplit):
         return [Span(span.file, span.source, 0) for span in split.part.spans]
     return [Span(split.file.name, source, 0) for source in split.split.sources]
+
+
+def is_reordered(split: ShardSplit) -> bool:
+    """Whether a split has rows of sources that it does not list, as after a shuffle."""
+    return split.rows != 0 and (
+        split.part.is_reordered if isinstance(split, StoredSplit) else not split.split.sources
+    )
 
 
 def files_of(splits: Sequence[ShardSplit]) -> list[str]:
@@ -75,15 +82,23 @@ def even_shard_size(total: int, workers: int) -> int:
     return max(SMALLEST_SHARD, math.ceil(total / count * 1.01))
 
 
-class ReceiptIndex:
-    """Finds finished work by the ranges that it covers."""
+class _Covering(Protocol):
+    @property
+    def splits(self) -> list[str]: ...
 
-    def __init__(self, receipts: Sequence[Receipt]) -> None:
-        self._by_first: dict[str, list[Receipt]] = {}
+
+Done = TypeVar("Done", bound=_Covering)
+
+
+class ReceiptIndex(Generic[Done]):
+    """Finds finished work by the splits that it covers."""
+
+    def __init__(self, receipts: Sequence[Done]) -> None:
+        self._by_first: dict[str, list[Done]] = {}
         for receipt in sorted(receipts, key=lambda receipt: -len(receipt.splits)):
             self._by_first.setdefault(receipt.splits[0], []).append(receipt)
 
-    def starting_at(self, ids: list[str], start: int) -> list[Receipt]:
+    def starting_at(self, ids: list[str], start: int) -> list[Done]:
         """The receipts for the longest run of these splits from `start` that has any."""
         found = self._by_first.get(ids[start], [])
         found = [receipt for receipt in found if receipt.splits == ids[start : start + len(receipt.splits)]]
@@ -91,8 +106,8 @@ class ReceiptIndex:
 
 
 def pack(
-    splits: Sequence[ShardSplit], ids: list[str], size: int, done: ReceiptIndex
-) -> Iterator[tuple[slice, list[Receipt]]]:
+    splits: Sequence[ShardSplit], ids: list[str], size: int, done: ReceiptIndex[Done]
+) -> Iterator[tuple[slice, list[Done]]]:
     """Cut consecutive splits into shards, each with any receipts that it has."""
     start = 0
     while start < len(splits):

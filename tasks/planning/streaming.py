@@ -24,6 +24,7 @@ from shardmill.tasks.query.lazy_columns import source_column
 from shardmill.tasks.query.opening import find_query_inputs, open_query
 from shardmill.tasks.query.operands import null_column
 from shardmill.tasks.query.reader import raising_faults_of
+from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Probed, Reading, Rows, probe_whole
 from shardmill.tasks.readers.batches import cut_to_fit
 
@@ -31,9 +32,9 @@ from shardmill.tasks.readers.batches import cut_to_fit
 class Stream:
     """Reads the metadata of every file at once, so that a wrong frame fails before its first row."""
 
-    def __init__(self, query: Query) -> None:
+    def __init__(self, query: Query, workspace: Workspace | None = None, *, trial: bool = False) -> None:
         choice = find_query_inputs(query, "")
-        self._reader = open_query(with_reader(query, choice.reader))
+        self._reader = open_query(with_reader(query, choice.reader), workspace=workspace, trial=trial)
         files = without_absorbed([self._probe(file) for file in choice.files])
         layout = self._reader.arrange(files, None)
         self._decision, self.fills = layout.decision, layout.fills

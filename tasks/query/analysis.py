@@ -28,7 +28,7 @@ class Numbered(NamedTuple):
     """A batch whose rows know their index in their source."""
 
     rows: Rows
-    firsts: Sequence[int]  # The index in its source of each run's first row.
+    firsts: Sequence[int]  # The index in its source of each run's first row, if that can be known.
 
     def split(self, count: int) -> tuple["Numbered", "Numbered | None"]:
         """Return the first `count` rows, and the rest if there are more."""
@@ -37,12 +37,14 @@ class Numbered(NamedTuple):
             return self, None
         queue = RunQueue(runs)
         head, tail = queue.take(count), queue.take(len(batch) - count)
-        firsts = list(self.firsts[len(runs) - len(tail) :])
-        if len(head) + len(tail) > len(runs):
-            firsts[0] += head[-1][1]
-        return Numbered(
-            Rows(batch[:count], head, gaps_within(gaps, 0, count)), self.firsts[: len(head)]
-        ), Numbered(Rows(batch[count:], tail, gaps_within(gaps, count, len(batch))), firsts)
+        before, after = self.firsts[: len(head) if self.firsts else 0], []
+        if self.firsts:
+            after = list(self.firsts[len(runs) - len(tail) :])
+            if len(head) + len(tail) > len(runs):
+                after[0] += head[-1][1]
+        return Numbered(Rows(batch[:count], head, gaps_within(gaps, 0, count)), before), Numbered(
+            Rows(batch[count:], tail, gaps_within(gaps, count, len(batch))), after
+        )
 
 
 def number(items: Iterable[Rows | Constant], split: Split) -> Iterator[Numbered | Rows | Constant]:
@@ -51,6 +53,8 @@ def number(items: Iterable[Rows | Constant], split: Split) -> Iterator[Numbered 
     for item in items:
         if isinstance(item, Constant) or not len(item.batch):
             yield item
+        elif split.start is None and not split.sources:
+            yield Numbered(item, ())
         else:
             runs, firsts = [run for run in item.runs if run[1]], []
             for source, count in runs:

@@ -147,10 +147,11 @@ class CatalogueReader(Reader):
         for item in number(self._inner.read(file, split, reading), started):
             if isinstance(item, Numbered):
                 self._note_loads(file, item, survey)
-                for source, count in item.rows.runs:
-                    survey.runs.append((survey.rows, source, counts[source]))
+                row, survey.rows = survey.rows, survey.rows + len(item.rows.batch)
+                for source, count in item.rows.runs if split.sources else ():
+                    survey.runs.append((row, source, counts[source]))
                     counts[source] += count
-                    survey.rows += count
+                    row += count
         return survey
 
     def _note_loads(self, table: InputFile, batch: Numbered, survey: _Survey) -> None:
@@ -187,7 +188,7 @@ class CatalogueReader(Reader):
             if isinstance(item, Constant):
                 yield from [item] * is_first
             elif isinstance(item, Rows):
-                yield from [item] * (edges[0] <= row <= edges[-1])
+                yield from [item] * (bool(item.runs) or edges[0] <= row <= edges[-1])
             rest = item if isinstance(item, Numbered) else None
             while rest and row < edges[-1]:
                 first, rest = rest.split(edges[bisect.bisect_right(edges, row)] - row)
@@ -222,6 +223,6 @@ def _ranges(survey: _Survey, schema: Schema, size: int) -> Iterator[Split]:
             names,
             len(chosen) * survey.mean_bytes + (stop - start) * row_bytes(schema),
             None if inner.rows is None else stop - start,
-            None if is_interleaved else index,
+            None if is_interleaved or (first and not names) else index,
             msgspec.msgpack.encode(_Detail(inner, edges, stop == survey.rows, version)),
         )

@@ -5,7 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.tasks.jobs.steps import Column, Drop, Literal, Map, Node, Rename, Select, Set, Step, Where
+from shardmill.tasks.jobs.steps import (
+    Column,
+    Drop,
+    Literal,
+    Map,
+    Node,
+    Rename,
+    Sample,
+    Select,
+    Set,
+    Shuffle,
+    Sort,
+    Step,
+    Unique,
+    Where,
+)
 from shardmill.tasks.query.nodes import literal_value
 
 SYMBOLS = {
@@ -44,6 +59,15 @@ def describe_step(step: Step) -> str:
             return f"{type(step).__name__.lower()} {', '.join(names)}"
         case Rename(names):
             return "rename " + ", ".join(f"{old} to {new}" for old, new in names.items())
+        case Shuffle(seed):
+            return f"shuffle with seed {seed}"
+        case Sort(names, descending):
+            keys = (name + " descending" * way for name, way in zip(names, descending, strict=True))
+            return f"sort by {', '.join(keys)}"
+        case Unique(names):
+            return f"unique {', '.join(names)}"
+        case Sample(amount, seed):
+            return f"sample {amount} with seed {seed}"
         case Map(function, _, names, arguments):
             given = [*(names or ()), *(f"{name}={value!r}" for name, value in arguments.items())]
             return f"map {function}({', '.join(given)})"

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage.columns.arrays import Integers, labels, offsets_of, wrap
+from shardmill.storage.columns.arrays import Integers, offsets_of
 from shardmill.storage.columns.batches import take_column
 from shardmill.tasks.query.jagged import Jagged
 from shardmill.tasks.query.operands import decode, encode, take_value
 from shardmill.tasks.query.operations.base import Value
+from shardmill.tasks.readers.row_sources import RowSources
 
 _LONGEST_CHAIN = 16  # Of columns that wait for each other. Longer ones could exhaust Python's stack.
 
@@ -21,8 +22,7 @@ class KeptRows:
     def __init__(self, runs: Sequence[tuple[str, int]], firsts: Sequence[int]) -> None:
         """Start with every row kept. `firsts` has the index in its source of each run's first row."""
         self._runs, self._firsts = runs, firsts
-        self._counts = [count for _, count in runs]
-        self.count = sum(self._counts)
+        self.count = len(runs.codes) if isinstance(runs, RowSources) else sum(count for _, count in runs)
         self.filters: list[Integers] = []  # Each indexes the rows that the one before it left.
 
     def keep(self, rows: Integers) -> None:
@@ -42,23 +42,17 @@ class KeptRows:
         return every if rows is None else every[rows]
 
     def row_indices(self) -> Value:
-        edges = offsets_of(np.array(self._counts))
-        return Value(self._kept(np.arange(edges[-1]) + np.repeat(self._firsts - edges[:-1], self._counts)))
+        counts = [count for _, count in self._runs]
+        edges = offsets_of(np.array(counts))
+        return Value(self._kept(np.arange(edges[-1]) + np.repeat(self._firsts - edges[:-1], counts)))
 
     def runs(self) -> Sequence[tuple[str, int]]:
-        if len(self._runs) == 1:
-            return [(self._runs[0][0], self.count)]
-        numbers = self._kept(np.repeat(np.arange(len(self._runs)), self._counts))
-        counts = np.bincount(numbers, minlength=len(self._runs)).tolist()
-        return [(source, count) for (source, _), count in zip(self._runs, counts, strict=True) if count]
+        rows = self.since(0)
+        return self._runs if rows is None else RowSources.of(self._runs).take(rows)
 
 
 def source_column(runs: Sequence[tuple[str, int]]) -> pa.Array:
-    codes: dict[str, int] = {}
-    each = np.array([codes.setdefault(source, len(codes)) for source, _ in runs], np.int32)
-    numbers = np.repeat(each, [count for _, count in runs])
-    names = labels(tuple(codes))
-    return pa.DictionaryArray.from_arrays(wrap(numbers), names, safe=False)
+    return RowSources.of(runs).column()
 
 
 class Cells:

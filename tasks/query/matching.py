@@ -22,7 +22,8 @@ from shardmill.tasks.query.lookup import Lookup, MappedTable, Matches
 from shardmill.tasks.query.operands import null_column
 from shardmill.tasks.query.overlap import Overlap, columns_of
 from shardmill.tasks.readers.base import Rows
-from shardmill.tasks.readers.batches import RunQueue, only_gaps
+from shardmill.tasks.readers.batches import only_gaps
+from shardmill.tasks.readers.row_sources import RowSources
 
 # How many rows a row of the left side becomes, from its number of matches.
 _COPIES: dict[str, Callable[[Integers], Integers | Mask]] = {
@@ -76,8 +77,7 @@ class Matcher(NamedTuple):
         if not total:
             yield from only_gaps(gaps)
             return
-        counts = np.diff(edges[offsets_of(np.array([count for _, count in rows.runs]))]).tolist()
-        runs = RunQueue(zip((source for source, _ in rows.runs), counts, strict=True))
+        sources = RowSources.of(rows.runs)
         names = self.overlap.needed(self.payload, wanted)
         width = (self.rows.row_bytes if names else 0) + (
             0 if is_one_each else rows.batch.nbytes // len(copies)
@@ -93,7 +93,7 @@ class Matcher(NamedTuple):
             if names:
                 entries = matches.starts[owners] + places - edges[owners]
                 columns = self._with_partners(columns, entries, matches.counts[owners] > 0, names, file)
-            yield Rows(batch_of(columns, len(places)), runs.take(len(places)), gaps_within(gaps, start, stop))
+            yield Rows(batch_of(columns, len(places)), sources.take(owners), gaps_within(gaps, start, stop))
 
     def _with_partners(
         self, ours: dict[str, pa.Array], entries: Integers, is_matched: Mask, names: list[str], file: str

@@ -37,7 +37,7 @@ def as_stored(steps: Sequence[Step]) -> tuple[Step, ...]:
 def columns_in(step: Step) -> Iterator[Column]:
     """Yield the columns that a step names and that must exist before it."""
     if not isinstance(step, Set | Where):
-        yield from map(Column, step.names or ())
+        yield from map(Column, getattr(step, "names", None) or ())
     else:
         yield from (node for node in nodes_in(step) if isinstance(node, Column))
 

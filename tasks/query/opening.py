@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.formats import open_reader
 from shardmill.tasks.inputs.finding import Choice, find_inputs
-from shardmill.tasks.jobs.query import Concat, Join, Query, Scan, Steps, Zip, base_of, reader_name
-from shardmill.tasks.jobs.steps import calls
+from shardmill.tasks.jobs.query import Concat, Join, Query, Scan, Steps, Zip, base_of, reader_name, with_steps
+from shardmill.tasks.jobs.steps import Exchanging, Step, calls
 from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Reader
 
@@ -34,21 +34,23 @@ def find_query_inputs(
     return combined_choice(reader_name(base), choices, keeps_names=isinstance(base, Join))
 
 
-def open_query(query: Query, *, reference: bool = False, workspace: Workspace | None = None) -> Reader:
-    """Return the query's reader. With `reference`, it reads through each format's own library alone."""
+def open_query(
+    query: Query, *, reference: bool = False, workspace: Workspace | None = None, trial: bool = False
+) -> Reader:
+    """Return the query's reader. With `reference`, it reads through each format's own library alone.
+
+    A `trial` gives the right columns at little cost: it leaves out any shuffle, sort, unique or sample
+    whose rows no other frame is combined with.
+    """
     workspace = workspace or Workspace()
     open_inner = functools.partial(open_query, workspace=workspace)
     match query:
         case Scan():
             return open_reader(query.read, reference=reference)
-        case Steps() if calls("load", query.steps):
-            from shardmill.tasks.query.catalogue import open_loading
-
-            return open_loading(open_inner(query.query, reference=reference), query.steps, workspace)
+        case Steps() if any(isinstance(step, Exchanging) for step in query.steps):
+            return _open_exchanging(query, workspace, reference=reference, trial=trial)
         case Steps():
-            from shardmill.tasks.query.reader import FrameReader
-
-            return FrameReader(open_inner(query.query, reference=reference), query.steps)
+            return _with_steps(open_inner(query.query, reference=reference), query.steps, workspace)
         case Concat():
             from shardmill.tasks.query.concat import ConcatReader
 
@@ -61,3 +63,23 @@ def open_query(query: Query, *, reference: bool = False, workspace: Workspace | 
             from shardmill.tasks.query.join import JoinReader
 
             return JoinReader(query, open_inner, workspace, reference=reference)
+
+
+def _with_steps(inner: Reader, steps: tuple[Step, ...], workspace: Workspace) -> Reader:
+    if calls("load", steps):
+        from shardmill.tasks.query.catalogue import open_loading
+
+        return open_loading(inner, steps, workspace)
+    from shardmill.tasks.query.reader import FrameReader
+
+    return FrameReader(inner, steps) if steps else inner
+
+
+def _open_exchanging(query: Steps, workspace: Workspace, *, reference: bool, trial: bool) -> Reader:
+    from shardmill.tasks.query.reordering.readers import open_step
+    from shardmill.tasks.query.reordering.steps import part_steps
+
+    before, step, after = part_steps(query.steps)
+    given = with_steps(query.query, before)
+    inner = open_query(given, reference=reference, workspace=workspace, trial=trial)
+    return _with_steps(open_step(step, given, inner, workspace, trial=trial), after, workspace)

@@ -25,9 +25,15 @@ from shardmill.tasks.query.expression import (
 from shardmill.tasks.query.join_options import parse_joins
 from shardmill.tasks.query.nodes import MAX_DEPTH, as_stored
 from shardmill.tasks.query.origins import file_name, group_name, load
+from shardmill.tasks.query.reordering.steps import joined_keys, shuffle_step, sort_step, unique_step
 
 MAX_CHARACTERS = 100_000
 
+_EXCHANGING: dict[str, Callable[[Any], Step]] = {
+    "shuffle": shuffle_step,
+    "sort": sort_step,
+    "unique": unique_step,
+}
 _OPERATORS: dict[type[ast.AST], Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -73,7 +79,7 @@ def parse_steps(written: Iterable[tuple[str, Any]]) -> tuple[Step | JoinStep, ..
     written = list(written)
     joins = iter(parse_joins(written))
     steps: list[Step | JoinStep] = []
-    for keyword, given in written:
+    for keyword, given in joined_keys(written):
         if keyword != "on":
             steps += [next(joins)] if keyword == "join" else as_stored(_steps(keyword, given))
     return tuple(steps)
@@ -84,6 +90,8 @@ def _steps(keyword: str, given: Any) -> list[Step]:
         from shardmill.tasks.query.functions import fingerprint_of
 
         return [Map(given, fingerprint_of(given))]
+    if keyword in _EXCHANGING:
+        return [_EXCHANGING[keyword](given)]
     if keyword == "set" and isinstance(given, Mapping):
         return [Set(name, _node(value)) for name, value in given.items()]
     items = [given] if isinstance(given, str | Expr) or not isinstance(given, Iterable) else given

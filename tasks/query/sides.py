@@ -14,6 +14,7 @@ from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import Query, with_reader
 from shardmill.tasks.readers.base import Constant, Layout, Probe, Probed, Reader, Reading, Rows
 from shardmill.tasks.readers.fills import common_fills
+from shardmill.tasks.readers.row_sources import RowSources
 
 
 def combined_choice(name: str, choices: Sequence[Choice], *, keeps_names: bool) -> Choice:
@@ -83,9 +84,14 @@ def outer_name(file: InputFile, source: str) -> str:
 
 def renamed(file: InputFile, items: Iterable[Rows | Constant]) -> Iterator[Rows | Constant]:
     """Give the sources of a side's rows and constants the names that the whole job knows."""
+    given: Sequence[str] = ()
     for item in items:
         if isinstance(item, Constant):
             yield item._replace(source=outer_name(file, item.source))
+        elif isinstance(item.runs, RowSources):
+            if item.runs.names is not given:
+                given, names = item.runs.names, [outer_name(file, source) for source in item.runs.names]
+            yield item._replace(runs=RowSources(names, item.runs.codes))
         else:
             yield item._replace(runs=[(outer_name(file, source), count) for source, count in item.runs])
 

@@ -53,7 +53,9 @@ class Layout(msgspec.Struct, frozen=True):
 class Split(msgspec.Struct, array_like=True):
     """A range of one file that can be read alone."""
 
-    sources: list[str]  # Every `_source` name that reading it mentions, in order, even with no rows.
+    # Every `_source` name that reading it mentions, in order, even with no rows. It is empty for shuffled
+    # rows, whose sources other splits list: then reading begins with `naming_sources`.
+    sources: list[str]
     nbytes: int  # An estimate of the decoded size.
     rows: int | None = None  # None: known only after reading.
     start: int | None = 0  # The first row's index within its source, if known.

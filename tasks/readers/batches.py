@@ -1,27 +1,31 @@
 """Regroup a stream of rows, keeping track of the source of each."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns.arrays import Integers, unwrap
-from shardmill.storage.columns.batches import group_small, join
 from shardmill.storage.columns.sizes import least_bytes, most_rows
 from shardmill.storage.columns.types import Schema
 from shardmill.storage.dataset.gaps import gaps_within
 from shardmill.tasks.readers.base import Constant, Rows
+from shardmill.tasks.readers.row_sources import RowSources
 
 
 class RunQueue:
     """Hands out (source, count) runs a given number of rows at a time."""
 
     def __init__(self, runs: Iterable[tuple[str, int]]) -> None:
-        self._runs = (run for run in runs if run[1])
+        self._sources = runs if isinstance(runs, RowSources) else None
+        self._runs = (run for run in (runs if self._sources is None else ()) if run[1])
         self._rest: tuple[str, int] | None = None
 
-    def take(self, rows: int) -> list[tuple[str, int]]:
+    def take(self, rows: int) -> Sequence[tuple[str, int]]:
+        if (sources := self._sources) is not None:
+            self._sources = sources.take(slice(rows, None))
+            return sources.take(slice(rows))
         taken = []
         while rows:
             source, count = self._rest or next(self._runs)
@@ -63,9 +67,3 @@ def cut_to_fit(items: Iterable[Rows | Constant], schema: Schema) -> Iterator[Row
         for start in range(0, count, step):
             batch = item.batch.slice(start, step)
             yield Rows(batch, runs.take(len(batch)), gaps_within(item.gaps, start, start + len(batch)))
-
-
-def coalesce(stream: Iterable[Rows], nbytes: int) -> Iterator[Rows]:
-    """Join small batches of one schema up to about `nbytes`. Larger ones pass without a copy."""
-    for held in group_small(stream, nbytes, lambda rows: rows.batch):
-        yield Rows(join([rows.batch for rows in held]), [run for rows in held for run in rows.runs])

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 import pyarrow as pa
@@ -18,7 +18,8 @@ from shardmill.storage.dataset.parts import check, read_batches, read_sources
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.tasks.readers.base import Constant, Rows
-from shardmill.tasks.readers.batches import RunQueue, only_gaps, runs_in
+from shardmill.tasks.readers.batches import RunQueue, only_gaps
+from shardmill.tasks.readers.row_sources import RowSources, from_columns
 
 
 class StoredDataset(msgspec.Struct, frozen=True):
@@ -141,7 +142,7 @@ def read_stored(
     Rows that are not needed, by their numbers in the split, may come with no columns.
     """
     store, part = open_store(stored.dataset), stored.part
-    if part.constants:
+    if part.constants and part.spans:
         own = {span.source for span in part.spans[stored.continues :]}
         sources = {old for old, new in stored.renamed.items() if new in own} if stored.renamed else own
         for source, name, value in read_constants(store, part.constants, sources):
@@ -155,19 +156,35 @@ def read_stored(
     marks = list(itertools.starmap(needs, itertools.pairwise(itertools.accumulate(counts, initial=0))))
     numbers = [number for number, _ in itertools.compress(overlaps, marks)]
     batches, runs = read_batches(store, part.file.path, numbers, schema.names), RunQueue(stored_runs(stored))
+    columns = _interleaved_sources(stored)
     for (_, rows), count, is_needed in zip(overlaps, counts, marks, strict=True):
         batch = conform_batch(next(batches)[rows], schema) if is_needed else batch_of({}, count)
-        yield Rows(batch, runs.take(count), gaps_within(gaps, row, row + count))
+        origins = next(columns) if part.is_interleaved else runs.take(count)
+        yield Rows(batch, origins, gaps_within(gaps, row, row + count))
         row += count
 
 
 def stored_runs(stored: StoredSplit) -> Iterator[tuple[str, int]]:
     """Yield each run of one source in the split, with its number of rows."""
+    if stored.part.is_interleaved:
+        return itertools.chain.from_iterable(_interleaved_sources(stored))
+    return ((span.source, span.rows) for span in stored.part.spans)
+
+
+def unlisted_sources(stored: StoredSplit) -> list[str]:
+    """Return the sources that the rows of a reordered part may have, since its spans do not list them."""
+    names: dict[str, None] = {}
+    last: Sequence[str] = ()
+    for sources in _interleaved_sources(stored):
+        if sources.names is not last:
+            names |= dict.fromkeys(last := sources.names)
+    return list(names)
+
+
+def _interleaved_sources(stored: StoredSplit) -> Iterator[RowSources]:
+    """Read the split's `_source` column, a batch at a time."""
     part = stored.part
-    if not part.is_interleaved:
-        yield from ((span.source, span.rows) for span in part.spans)
-        return
     overlaps = _overlaps(part, stored.first_row, stored.first_row + stored.rows)
     columns = read_sources(open_store(stored.dataset), part.file.path, [number for number, _ in overlaps])
-    for (_, rows), column in zip(overlaps, columns, strict=False):
-        yield from ((stored.renamed.get(source, source), count) for source, count in runs_in(column[rows]))
+    for (_, rows), sources in zip(overlaps, from_columns(columns, stored.renamed), strict=False):
+        yield sources.take(rows)

@@ -1,5 +1,6 @@
 """Read the splits of one shard as one stream of rows, a few megabytes at a time."""
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,17 +11,18 @@ from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.conform import conform_batch, has_enum, schema_of
 from shardmill.storage.columns.types import Schema, arrow_schema
 from shardmill.storage.columns.unify import unify_schemas
-from shardmill.storage.errors import InputError, StorageError
+from shardmill.storage.errors import InputError, ShardmillError, StorageError
 from shardmill.storage.inputs import Failure, InputFile
 from shardmill.tasks.inputs.prefetch import fetching_ahead
 from shardmill.tasks.jobs.faults import Watcher, blame
+from shardmill.tasks.jobs.query import exchanges_rows
 from shardmill.tasks.planning.schema import check_columns
-from shardmill.tasks.planning.shards import InputSplit, ShardPlan, ShardSplit
+from shardmill.tasks.planning.shards import InputSplit, ShardPlan, ShardSplit, empty_spans, is_reordered
 from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Constant, Reader, Reading, Rows
 from shardmill.tasks.readers.batches import cut_to_fit
-from shardmill.tasks.readers.stored import StoredSplit, read_stored
+from shardmill.tasks.readers.stored import StoredSplit, read_stored, unlisted_sources
 
 
 class Abandoned(Exception):
@@ -38,8 +40,14 @@ class ShardRows:
     """
 
     def __init__(
-        self, shard_plan: ShardPlan, splits: list[ShardSplit], schema: Schema, watcher: Watcher
+        self,
+        shard_plan: ShardPlan,
+        splits: list[ShardSplit],
+        schema: Schema,
+        watcher: Watcher,
+        columns: frozenset[str] | None = None,
     ) -> None:
+        """With `columns`, the schema has only those, and no others are read."""
         self.shard_plan, self.splits, self.watcher = shard_plan, splits, watcher
         self._given = self.schema = schema
         self._arrow = None if has_enum(schema) else arrow_schema(schema)
@@ -49,15 +57,34 @@ class ShardRows:
         self.failures: list[Failure] = []
         self.counts: Counter[str] = Counter()
         self.gaps: list[Integers] = []
-        self._rows = 0
+        self.split_rows: list[int] = []  # Of each split so far.
+        # Then the sources of its rows are not those that its splits list, and `counts` stays empty.
+        self.is_reordered = any(map(is_reordered, splits))
+        self._rows, self._reading = 0, Reading(shard_plan.decision, schema, columns)
 
     @functools.cached_property
     def _reader(self) -> Reader:
-        return open_query(self.shard_plan.query, workspace=self.workspace)
+        plan = self.shard_plan
+        return open_query(plan.query, reference=plan.reference, workspace=self.workspace)
+
+    def sources(self) -> list[str]:
+        """Return every source that the rows may have, before they are read."""
+        names = [span.source for split in self.splits for span in empty_spans(split)]
+        for split in filter(is_reordered, self.splits):
+            if isinstance(split, StoredSplit):
+                names += unlisted_sources(split)
+            else:
+                with self._blaming(split):
+                    items = self._reader.read(split.file, split.split, self._reading)
+                    names += (
+                        source for source, _ in next(item.runs for item in items if isinstance(item, Rows))
+                    )
+        return list(dict.fromkeys(names))
 
     def rows(self, on_constant: Callable[[Constant], None]) -> Iterator[Rows]:
         """Yield the rows, and note their `counts` by source and their `gaps`. May end with `Abandoned`."""
         for split in fetching_ahead(self.splits, _need):
+            self.split_rows.append(0)
             for item in (
                 self._read_stored(split) if isinstance(split, StoredSplit) else self._read_file(split)
             ):
@@ -70,7 +97,8 @@ class ShardRows:
                     self.gaps.append(item.gaps + self._rows)
                 if len(item.batch):
                     self._rows += len(item.batch)
-                    for source, count in item.runs:
+                    self.split_rows[-1] += len(item.batch)
+                    for source, count in () if self.is_reordered else item.runs:
                         self.counts[source] += count
                     yield item
         if self.widened_by or self.failures:
@@ -90,12 +118,23 @@ class ShardRows:
                 f"the rows of {stored.dataset}/{stored.part.file.path} cannot be carried over: {error}"
             ) from None
 
+    @contextlib.contextmanager
+    def _blaming(self, split: InputSplit) -> Iterator[None]:
+        """Record a fault as the failure of the split's input, unless its rows came from all the inputs."""
+        is_shared = is_reordered(split) and exchanges_rows(self.shard_plan.query)
+        self.watcher.reading("" if is_shared else split.file.name)
+        failures: list[Failure] = []
+        with blame(split.file, failures):
+            yield
+        if failures and is_shared and not split.file.has_changed():
+            raise ShardmillError(f"after the rows were reordered, {failures[0].cause}")
+        self.failures += failures
+
     def _read_file(self, split: InputSplit) -> Iterator[Rows | Constant]:
-        self.watcher.reading(split.file.name)
         reader = self._reader
-        with blame(split.file, self.failures):
+        with self._blaming(split):
             count = 0
-            items = reader.read(split.file, split.split, Reading(self.shard_plan.decision, self._given))
+            items = reader.read(split.file, split.split, self._reading)
             for item in cut_to_fit(items, self._given):
                 if isinstance(item, Constant) or not len(item.batch):
                     yield item
@@ -108,6 +147,8 @@ class ShardRows:
                 )
 
     def _fit(self, batch: pa.RecordBatch, split: InputSplit) -> pa.RecordBatch:
+        if wanted := self._reading.columns:
+            batch = batch.select([name for name in batch.schema.names if name in wanted])
         if self._arrow is not None and batch.schema.equals(self._arrow):
             return batch
         found = schema_of(batch)

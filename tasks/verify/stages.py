@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 import msgspec
@@ -12,6 +12,7 @@ from shardmill.storage import records
 from shardmill.storage.dataset.manifest import (
     DATA,
     Catalog,
+    Manifest,
     Origin,
     Part,
     load_catalog,
@@ -23,12 +24,13 @@ from shardmill.storage.stores import open_store
 from shardmill.tasks.jobs.faults import Watcher, is_transient
 from shardmill.tasks.jobs.state import CommitGoal, Round, RunState
 from shardmill.tasks.jobs.units import Outcome, Unit
-from shardmill.tasks.planning.comparison import Comparison, splits_of_files
+from shardmill.tasks.planning.comparison import Comparison, depends_on_all_inputs, splits_of_files
 from shardmill.tasks.planning.shards import even_shard_size, weight
-from shardmill.tasks.readers.stored import StoredForm
+from shardmill.tasks.readers.stored import StoredDataset, StoredForm
 from shardmill.tasks.verify.parts import PartCheck
+from shardmill.tasks.verify.reordered import RangeComparison, range_comparisons
 
-Check: TypeAlias = PartCheck | Comparison
+Check: TypeAlias = PartCheck | Comparison | RangeComparison
 
 
 class _Verified(msgspec.Struct, frozen=True):
@@ -39,11 +41,42 @@ class _Verified(msgspec.Struct, frozen=True):
 
 
 def list_checks(job: RunState) -> None:
-    """Check the manifest against the folder and the catalog, and start a round with the other checks."""
+    """Start the round with the checks, or first have a shuffled dataset's rows exchanged again."""
     (dataset,) = job.spec.inputs
-    store = open_store(dataset)
-    manifest = load_manifest(store)
+    manifest = load_manifest(store := open_store(dataset))
     catalog = load_catalog(store, manifest)
+    if job.spec.compares_inputs and catalog.origin is None:
+        raise UsageError(
+            f"the rows of {dataset} were not all read from files in one way: leave out --sources"
+        )
+    job.begin(CommitGoal(1))
+    if not job.spec.compares_inputs:
+        _start_checks(job, 1, manifest, catalog, [])
+    elif depends_on_all_inputs(catalog):
+        records.save(job.store, job.own("dataset"), StoredDataset(dataset, manifest, catalog))
+        job.add_round(1, [], None, "compare")
+    else:
+        _start_checks(
+            job, 1, manifest, catalog, _comparisons(dataset, catalog, job.spec.options.workers or 1)
+        )
+
+
+def plan_comparison(job: RunState, last: Round) -> None:
+    """Start the next round of a shuffled dataset's exchange, or the round with the checks."""
+    from shardmill.tasks.exchange.running import JobExchanges
+
+    dataset, number = records.load(job.store, job.own("dataset"), StoredDataset), last.number + 1
+    exchanges = JobExchanges(job, dataset.catalog.files)
+    checks = exchanges.attempt(lambda: range_comparisons(job, dataset.catalog, exchanges), number, "compare")
+    if checks is not None:
+        _start_checks(job, number, dataset.manifest, dataset.catalog, checks)
+
+
+def _start_checks(
+    job: RunState, number: int, manifest: Manifest, catalog: Catalog, comparisons: Iterable[Check]
+) -> None:
+    """Check the manifest against the folder and the catalog, and start a round with the other checks."""
+    store = open_store(job.spec.inputs[0])
     strangers = {f"{DATA}/{name}" for name in store.names(DATA)} - {file.path for file in manifest.parts}
     cause = "is no part of the dataset, but other readers will see it: move it away"
     failures = [Failure(path, f"{path} {cause}") for path in sorted(strangers)]
@@ -55,14 +88,14 @@ def list_checks(job: RunState) -> None:
         )
     schema_only = [Part(file, [], [], None) for file in manifest.parts if not file.rows]
     checks: list[Check] = [PartCheck(part) for part in [*catalog.parts, *schema_only]]
+    failures += itertools.starmap(Failure, job.failures().items())
     totals = Outcome("verified", "", 0, failures, manifest.rows, len(manifest.parts), manifest.nbytes)
     if job.spec.compares_inputs:
-        checks += _comparisons(dataset, catalog, job.spec.options.workers or 1)
+        checks += comparisons
         totals = replace(totals, compared=len(catalog.files))
-    work = [(_unit(number, check), check) for number, check in enumerate(checks)]
-    job.begin(CommitGoal(1))
+    work = [(_unit(place, check), check) for place, check in enumerate(checks)]
     shared = _Verified(StoredForm(manifest.schema, manifest.encoding), catalog.origin)
-    job.add_round(1, work, shared, "report", for_next=totals)
+    job.add_round(number, work, shared, "report", for_next=totals)
 
 
 def _unit(number: int, check: Check) -> Unit:
@@ -101,10 +134,6 @@ def report(job: RunState, last: Round) -> Outcome:
 
 def _comparisons(dataset: str, catalog: Catalog, workers: int) -> Iterator[Comparison]:
     """Compare small files together, and a large one in a share for each worker."""
-    if catalog.origin is None or catalog.is_reordered:
-        raise UsageError(
-            f"the rows of {dataset} were not all read from files in one way: leave out --sources"
-        )
     ranges = splits_of_files(dataset, catalog)
     files = {file.name: file for file in catalog.files}
     weights = {name: weight(sum(stored.nbytes for stored in held)) for name, held in ranges.items()}

@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
+from shardmill.storage.columns.batches import group_small, join
 from shardmill.storage.columns.conform import conform_batch
 from shardmill.storage.columns.types import part_schema
 from shardmill.storage.dataset import parts
@@ -15,8 +16,7 @@ from shardmill.storage.dataset.manifest import Part, PartFile, Span
 from shardmill.storage.stores import Store, open_store
 from shardmill.tasks.planning.shards import ShardPlan, ShardSplit, empty_spans
 from shardmill.tasks.readers.base import BATCH_BYTES
-from shardmill.tasks.readers.batches import coalesce
-from shardmill.tasks.readers.stored import StoredSplit, stored_runs
+from shardmill.tasks.readers.row_sources import RowSources, SourceCodes
 from shardmill.tasks.sinks.shard_rows import ShardRows
 
 
@@ -24,25 +24,26 @@ def write_part(store: Store, keys: tuple[str, str], shard: ShardRows) -> Part:
     """Write a shard's rows under the first key, and any constants and gaps under the second."""
     splits, schema, encoding = shard.splits, shard.schema, shard.shard_plan.encoding
     spans = {span.source: span for split in splits for span in empty_spans(split)}
-    reordered = [
-        split for split in splits if isinstance(split, StoredSplit) and split.rows and split.part.is_reordered
-    ]
-    unlisted = dict.fromkeys(source for split in reordered for source, _ in stored_runs(split))
-    numbers = {source: number for number, source in enumerate(spans | unlisted)}
-    sources, stored_schema = arrays.labels(tuple(numbers)), part_schema(schema, encoding.tensors)
+    codes, stored_schema = SourceCodes(names := shard.sources()), part_schema(schema, encoding.tensors)
+    sources = arrays.labels.__wrapped__(tuple(names))
     batch_bytes = parts.ROW_GROUP_BYTES if encoding.format == "parquet" else BATCH_BYTES
     rows = nbytes = latest = 0
-    bounds, is_interleaved = BoundsTracker(stored_schema), bool(reordered)
+    bounds, is_interleaved = BoundsTracker(stored_schema), shard.is_reordered
     with (
         parts.PartWriter(store, keys[0], stored_schema, encoding) as writer,
         ConstantWriter(store, keys[1]) as constants,
     ):
-        for batch, runs, _ in coalesce(shard.rows(lambda constant: constants.add(*constant)), batch_bytes):
-            codes = [latest, *(numbers[source] for source, count in runs if count)]
-            is_interleaved, latest = is_interleaved or codes != sorted(codes), codes[-1]
-            indices = np.repeat(np.array(codes[1:], np.int32), [count for _, count in runs if count])
+        given = shard.rows(lambda constant: constants.add(*constant))
+        for group in group_small(given, batch_bytes, lambda rows: rows.batch):
+            batch = join([each.batch for each in group])
+            indices = np.concatenate([codes.of(each.runs) for each in group])
+            is_interleaved = is_interleaved or bool(indices[0] < latest or (indices[1:] < indices[:-1]).any())
+            latest = indices[-1]
             bounds.add(batch)
-            origin = pa.DictionaryArray.from_arrays(arrays.wrap(indices), sources, safe=False)
+            if encoding.format == "parquet" and shard.is_reordered:  # Each row group stores its dictionary.
+                origin = RowSources(names, indices).column()
+            else:
+                origin = pa.DictionaryArray.from_arrays(arrays.wrap(indices), sources, safe=False)
             if encoding.tensors != "arrow":
                 batch = conform_batch(batch, schema, encoding.tensors)
             writer.write(pa.RecordBatch.from_arrays([*batch.columns, origin], schema=stored_schema))
@@ -51,9 +52,7 @@ def write_part(store: Store, keys: tuple[str, str], shard: ShardRows) -> Part:
         if shard.gaps:
             write_gaps(constants, shard.gaps, rows)
         constants_file = constants.finish()
-    filled = [
-        Span(span.file, source, 0 if reordered else shard.counts[source]) for source, span in spans.items()
-    ]
+    filled = [Span(span.file, source, shard.counts[source]) for source, span in spans.items()]
     return Part(
         writer.file,
         writer.batch_rows,

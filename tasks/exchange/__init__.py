@@ -1,0 +1,1 @@
+"""The all-to-all stages behind a shuffle, sort, unique or sample. Rows pass through storage."""

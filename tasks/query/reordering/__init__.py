@@ -1,0 +1,1 @@
+"""Read the rows that a shuffle, sort, unique or sample gives, from what `tasks/exchange` has stored."""

@@ -1,0 +1,106 @@
+"""Check the arguments of a shuffle, sort, unique or sample, and part a frame's steps at one."""
+
+import itertools
+import numbers
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from shardmill.storage.errors import UsageError
+from shardmill.tasks.jobs.steps import (
+    Call,
+    Column,
+    Exchanging,
+    Node,
+    Sample,
+    Set,
+    Shuffle,
+    Sort,
+    Step,
+    Unique,
+    Where,
+    changes,
+)
+from shardmill.tasks.query.describe import describe_step
+
+
+def shuffle_step(seed: Any) -> Shuffle:
+    return Shuffle(_seed(seed))
+
+
+def sort_step(keys: Any, descending: Any = False) -> Sort:
+    names = _names("sort", keys)
+    ways = tuple(descending) if isinstance(descending, list | tuple) else (descending,) * len(names)
+    if len(ways) != len(names) or not all(way in (True, False) for way in ways):
+        raise UsageError(f"descending is True or False, or one of those for each key, not {descending!r:.60}")
+    return Sort(names, tuple(map(bool, ways)))
+
+
+def unique_step(keys: Any) -> Unique:
+    return Unique(_names("unique", keys))
+
+
+def sample_step(amount: Any, seed: Any) -> Sample:
+    if isinstance(amount, numbers.Real) and not isinstance(amount, bool):
+        if isinstance(amount, numbers.Integral) and 0 <= int(amount) < 2**63:
+            return Sample(int(amount), _seed(seed))
+        if 0 <= float(amount) <= 1:
+            return Sample(float(amount), _seed(seed))
+    raise UsageError(f"sample takes a share from 0.0 to 1.0 or a whole number of rows, not {amount!r:.60}")
+
+
+def joined_keys(written: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Make one option of `--sort a --sort b`, which means by `a` and then by `b`. Likewise for `--unique`."""
+    for keyword, group in itertools.groupby(written, lambda option: option[0]):
+        options = list(group)
+        if keyword in ("sort", "unique") and len(options) > 1:
+            options = [(keyword, [key for _, key in options])]
+        yield from options
+
+
+def _seed(seed: Any) -> int:
+    seed = int(seed) if isinstance(seed, str) and seed.isdecimal() and len(seed) < 21 else seed
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**64:
+        raise UsageError(f"a seed is a whole number from 0 to 2**64 - 1, such as 0, not {seed!r:.60}")
+    return int(seed)
+
+
+def _names(verb: str, keys: Any) -> tuple[str, ...]:
+    names = tuple(keys) if isinstance(keys, list | tuple) else (keys,)
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise UsageError(
+            f"{verb} takes a column's name or a list of names, not {keys!r:.60}: "
+            "assign any expression to a column first"
+        )
+    return tuple(map(str, names))
+
+
+def part_steps(steps: Sequence[Step]) -> tuple[Sequence[Step], Exchanging, tuple[Step, ...]]:
+    """Return the steps before the last one that needs all the rows, that step, and the steps after it."""
+    place, last = [(number, step) for number, step in enumerate(steps, 1) if isinstance(step, Exchanging)][-1]
+
+    def rebased(node: Node) -> Node:
+        """Make an expression count the steps from that one."""
+        if isinstance(node, Call):
+            if node.function == "row_index":
+                raise UsageError(
+                    f"row_index() is not known after `{describe_step(last)}`: "
+                    "assign it to a column before that"
+                )
+            return replace(node, operands=tuple(map(rebased, node.operands)))
+        if not isinstance(node, Column) or node.after is None:
+            return node
+        if any(changes(step, node.name) for step in steps[node.after : place]):
+            raise UsageError(
+                f"the earlier values of {node.name!r} are gone after `{describe_step(last)}`: "
+                "assign them to a column before that"
+            )
+        return Column(node.name, max(0, node.after - place))
+
+    def later(step: Step) -> Step:
+        if isinstance(step, Where):
+            return Where(rebased(step.condition))
+        return Set(step.name, rebased(step.value)) if isinstance(step, Set) else step
+
+    return steps[: place - 1], last, tuple(map(later, steps[place:]))
