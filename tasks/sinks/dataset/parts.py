@@ -58,7 +58,7 @@ def write_part(store: Store, keys: tuple[str, str], shard: ShardRows) -> Part:
         writer.batch_rows,
         filled,
         constants_file,
-        is_interleaved,
+        is_interleaved and rows > 0,
         bool(shard.gaps),
         bounds.result(),
     )
