@@ -59,7 +59,7 @@ def letters(tmp_path, monkeypatch):
 def assert_letters(out, expected, *, sources=True):
     dataset = sm.open(out)
     found = list(dataset["_source"])
-    stored = pyarrow.dataset.dataset(out / "data", format=catalog(out).parts[0].file.path.rpartition(".")[2])
+    stored = pyarrow.dataset.dataset(out / "data", format=next((out / "data").iterdir()).suffix[1:])
     assert found == stored.to_table()["_source"].to_pylist()
     assert "".join(source[-1] for source in found) == bytes(dataset["n"]).decode() == expected
     assert all(dataset.constants(source)["code"] == ord(source[-1]) for source in dataset.sources)
