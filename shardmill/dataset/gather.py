@@ -141,7 +141,7 @@ def _copy(addresses: arrays.Integers, leaf: _Leaf) -> NDArray[Any]:
         return _memory(width)[addresses - 1].view(leaf.dtype).reshape(-1, *leaf.shape)
     rows = allocate((len(addresses), *leaf.shape), leaf.dtype)
     if width <= _WIDEST_ITEM:  # By pieces, as `malloc` would fault a large result in again for each batch.
-        step = _JOINED_BYTES // 2 // width
+        step = _JOINED_BYTES // width
         for at in range(0, len(rows), step):
             rows[at : at + step] = _copy(addresses[at : at + step], leaf)
         return rows
