@@ -10,7 +10,6 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
 from shardmill.storage import records
@@ -21,9 +20,10 @@ from shardmill.tasks.jobs.query import Join
 from shardmill.tasks.query.analysis import row_bytes
 from shardmill.tasks.query.in_place import RowsInPlace
 from shardmill.tasks.query.keys import Keys, shown
-from shardmill.tasks.query.matching import Matcher
+from shardmill.tasks.query.matching import GATHERED_BYTES, Matcher
 from shardmill.tasks.query.overlap import Overlap
 from shardmill.tasks.query.reader import has_rows, raising_faults_of, subset
+from shardmill.tasks.query.regrouping import gathered, scattered
 from shardmill.tasks.query.right_side import (
     SPLIT_BYTES,
     RightInput,
@@ -253,16 +253,16 @@ class JoinReader(CombinedReader):
             own = Reading(decision.right.decision, detail.schema, frozenset(detail.schema.names))
         else:
             own = self._left_reading(decision, in_types_of(reading, detail.schema), reading.columns)
-        for item in renamed(file, self.reader_of(file).read(via(file).file, detail.inner, own)):
-            if isinstance(item, Constant):
+        items = renamed(file, self.reader_of(file).read(via(file).file, detail.inner, own))
+        if via(file).side:
+            yield from (item for item in items if isinstance(item, Constant))
+            return
+        matcher = self._matcher(decision)
+        for item in items if matcher.lookup.is_resident else gathered(items, GATHERED_BYTES // 2):
+            if isinstance(item, Constant) or not len(item.batch):
                 yield item
-            elif via(file).side:
                 continue
-            elif not len(item.batch):
-                yield item
-            else:
-                matcher = self._matcher(decision)
-                _, matches = matcher.find(item)
-                unmatched = len(item.batch) - int(np.count_nonzero(matches.counts))
-                self._workspace.unmatched[decision.right.label] += unmatched
-                yield from matcher.joined(item, matches, reading.columns, file.name)
+            _, matches = matcher.find(item)
+            self._workspace.unmatched[decision.right.label] += int((matches.counts == 0).sum())
+            for rows in matcher.joined(item, matches, reading.columns, file.name):
+                yield from [rows] if matcher.lookup.is_resident else scattered(rows, reading.batch_bytes)

@@ -62,8 +62,12 @@ class MappedTable:
     def __len__(self) -> int:
         return int(self.edges[-1])
 
+    @property
+    def is_resident(self) -> bool:
+        return len(self._map) <= _RESIDENT_BYTES
+
     def _release(self) -> None:
-        if len(self._map) > _RESIDENT_BYTES:
+        if not self.is_resident:
             self._map.madvise(mmap.MADV_DONTNEED)
 
     def visit(self, blocks: Integers) -> Iterator[tuple[int, pa.RecordBatch, Integers]]:
@@ -106,6 +110,7 @@ class Lookup:
     def __init__(self, store: Store, names: Sequence[str], seed: int) -> None:
         self.table, self._index = MappedTable(store, "rows"), MappedTable(store, "index")
         self._names, self._seed = names, seed
+        self.is_resident = self.table.is_resident and self._index.is_resident
 
     def find(self, keys: Keys) -> Matches:
         hashes, edges = keys.hashes(self._seed), self._index.edges

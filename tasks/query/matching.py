@@ -25,6 +25,8 @@ from shardmill.tasks.readers.base import Rows
 from shardmill.tasks.readers.batches import only_gaps
 from shardmill.tasks.readers.row_sources import RowSources
 
+GATHERED_BYTES = 32 << 20  # Of rows to look up at once in a large table, whose pages each visit maps anew.
+
 # How many rows a row of the left side becomes, from its number of matches.
 _COPIES: dict[str, Callable[[Integers], Integers | Mask]] = {
     "left": lambda matches: np.maximum(matches, 1),
@@ -82,7 +84,7 @@ class Matcher(NamedTuple):
         width = (self.rows.row_bytes if names else 0) + (
             0 if is_one_each else rows.batch.nbytes // len(copies)
         )
-        step = max(1, FRAME_BATCH_BYTES // max(8, width))
+        step = max(1, (FRAME_BATCH_BYTES if self.lookup.is_resident else GATHERED_BYTES) // max(8, width))
         for start in range(0, total, step):
             places = np.arange(start, stop := min(start + step, total))
             owners = places if is_one_each else edges.searchsorted(places, "right") - 1

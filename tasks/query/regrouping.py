@@ -1,12 +1,15 @@
-"""Regroup a split's rows so that a batch function gets whole batches of the size that it asked for."""
+"""Regroup a split's rows into the batches that a batch function asks for, or that a large join needs."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+import pyarrow as pa
 
-from shardmill.storage.columns.batches import join
+from shardmill.storage.columns.batches import group_small, join
 from shardmill.tasks.query.analysis import Numbered
 from shardmill.tasks.readers.base import Constant, Rows
+from shardmill.tasks.readers.batches import in_pieces
 
 
 def in_multiples(
@@ -32,9 +35,30 @@ def in_multiples(
         yield _joined(held)
 
 
+def gathered(items: Iterable[Rows | Constant], nbytes: int) -> Iterator[Rows | Constant]:
+    """Join consecutive batches of one schema up to about `nbytes`."""
+    for schema, group in itertools.groupby(items, lambda item: isinstance(item, Rows) and item.batch.schema):
+        if schema is False:
+            yield from group
+        else:
+            batches = (item for item in group if isinstance(item, Rows))
+            yield from map(_concatenated, group_small(batches, nbytes, lambda rows: rows.batch))
+
+
+def scattered(rows: Rows, nbytes: int) -> Iterator[Rows]:
+    """Cut a batch into copies of about `nbytes`. A view would count, and keep alive, all of it."""
+    step = max(1, len(rows.batch) * nbytes // max(1, rows.batch.nbytes))
+    if len(rows.batch) < 2 * step:
+        return iter([rows])
+    return (piece._replace(batch=pa.concat_batches([piece.batch])) for piece in in_pieces(rows, step))
+
+
 def _joined(batches: list[Numbered]) -> Numbered:
-    starts = np.cumsum([0, *(len(each.rows.batch) for each in batches)])
-    gaps = np.unique(np.concatenate([each.rows.gaps + at for each, at in zip(batches, starts, strict=False)]))
-    runs = [run for each in batches for run in each.rows.runs]
-    rows = Rows(join([each.rows.batch for each in batches]), runs, gaps)
-    return Numbered(rows, [first for each in batches for first in each.firsts])
+    firsts = [first for each in batches for first in each.firsts]
+    return Numbered(_concatenated([each.rows for each in batches]), firsts)
+
+
+def _concatenated(batches: list[Rows]) -> Rows:
+    starts = np.cumsum([0, *(len(each.batch) for each in batches)])
+    gaps = np.unique(np.concatenate([each.gaps + at for each, at in zip(batches, starts, strict=False)]))
+    return Rows(join([each.batch for each in batches]), [run for each in batches for run in each.runs], gaps)

@@ -62,8 +62,13 @@ def cut_to_fit(items: Iterable[Rows | Constant], schema: Schema) -> Iterator[Row
         count = 0 if isinstance(item, Constant) else len(item.batch)
         if isinstance(item, Constant) or count <= step or count * row_bytes < 2 * item.batch.nbytes:
             yield item
-            continue
-        runs = RunQueue(item.runs)
-        for start in range(0, count, step):
-            batch = item.batch.slice(start, step)
-            yield Rows(batch, runs.take(len(batch)), gaps_within(item.gaps, start, start + len(batch)))
+        else:
+            yield from in_pieces(item, step)
+
+
+def in_pieces(rows: Rows, step: int) -> Iterator[Rows]:
+    """Cut a batch into views of `step` rows, each with its own sources and gaps."""
+    runs = RunQueue(rows.runs)
+    for start in range(0, max(1, len(rows.batch)), step):
+        batch = rows.batch.slice(start, step)
+        yield Rows(batch, runs.take(len(batch)), gaps_within(rows.gaps, start, start + len(batch)))

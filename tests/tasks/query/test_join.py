@@ -42,7 +42,8 @@ def test_a_join_equals_duckdbs(tmp_path, out, monkeypatch, seed):
     random, how = np.random.default_rng(seed), ["left", "inner", "semi", "anti"][seed % 4]
     for name, value in {"_BLOCK_BYTES": 1, "_PARTITION_ROWS": 9, "_RESIDENT_BYTES": 0}.items():
         monkeypatch.setattr(lookup, name, value if seed % 3 else getattr(lookup, name))
-    monkeypatch.setattr("shardmill.tasks.query.matching.FRAME_BATCH_BYTES", int(random.choice([900, 10**6])))
+    for name in ("FRAME_BATCH_BYTES", "GATHERED_BYTES"):
+        monkeypatch.setattr(f"shardmill.tasks.query.matching.{name}", int(random.choice([900, 10**6])))
     left = pa.table({"n": np.arange(60), **random_keys(random, 60)})
     ragged = [None if size == 3 else [size] * size for size in random.integers(4, size=30).tolist()]
     right = pa.table({"m": np.arange(30), **random_keys(random, 30), "ragged": ragged})
@@ -196,6 +197,17 @@ def test_the_command_joins_among_its_steps_and_counts_the_rows_with_no_match(tmp
     assert "3 rows found no match in labels.csv" in result.stderr
     with pytest.raises(sm.UsageError, match="--join and --on go together"):
         sm.read(inputs, join=tmp_path / "labels.csv")
+
+
+def test_a_large_lookup_gives_batches_of_the_usual_size(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(lookup, "_RESIDENT_BYTES", 0)
+    right = table_frame(tmp_path, "right", n=np.arange(0, 90, 2), m=np.arange(45))
+    frame = sm.read(write_numbered(tmp_path / "in", [90], width=50_000)).join(right, "n", "inner")
+    dataset = convert_frame(frame, out, shard_size=10**8)
+    assert (dataset["x"][:, -1] / 2).tolist() == dataset["m"].tolist() == list(range(45))
+    assert (
+        max(len(batch) for batch in pa.ipc.open_file(next(out.glob("data/*"))).read_all().to_batches()) < 21
+    )
 
 
 def test_a_job_reads_the_right_side_once(tmp_path, out, monkeypatch):
