@@ -253,3 +253,12 @@ def test_files_of_different_variables_on_one_coordinate_are_offered_the_join(tmp
         convert(tmp_path / "*.nc", out)
     dataset = convert(tmp_path / "t2m.nc", out, join=tmp_path / "u10.nc", on="time")
     assert (len(dataset), sorted(dataset.columns)) == (4, ["_source", "t2m", "time", "u10"])
+
+
+def test_either_side_of_a_large_join_may_be_reordered_first(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(lookup, "_RESIDENT_BYTES", 0)
+    left = sm.read(write_numbered(tmp_path / "in", [5, 5])).sort("n", descending=True)
+    right = table_frame(tmp_path, "right", n=[7, 2, 7], m=[70, 20, 71]).unique("n").shuffle(seed=0)
+    dataset = convert_frame(left.join(right, "n", "inner"), out)
+    assert (dataset["m"].tolist(), dataset["_source"].tolist()) == ([70, 20], ["f1.h5", "f0.h5"])
+    assert verify(out) == []
