@@ -23,6 +23,10 @@ def _format(
     return Format(f"{__name__}.{reader}", tuple(extensions.split()), signature, compressed)
 
 
+def _table(reader: str, mark: str) -> Format:
+    return Format(f"{__name__}.lakes.{reader}", table_marks=(mark,))
+
+
 FORMATS = {
     "hdf5": _format(
         "hdf5.reader:Hdf5Reader",
@@ -69,6 +73,10 @@ FORMATS = {
     ),
     "avro": _format("records.avro:AvroReader", ".avro", rb"Obj\x01"),
     "mcap": _format("records.mcap:McapReader", ".mcap", rb"\x89MCAP"),
+    "delta": _table("delta:DeltaReader", "_delta_log/*.json"),
+    "iceberg": _table("iceberg:IcebergReader", "metadata/[v0-9]*.metadata.json*"),
+    "lance": _table("lance:LanceReader", "_versions/*.manifest"),
+    "hudi": _table("hudi:HudiReader", ".hoodie/hoodie.properties"),
     "dataset": _format("dataset:DatasetReader", "")._replace(markers=(BOOKKEEPING,)),
 }
 

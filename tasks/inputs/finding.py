@@ -104,7 +104,9 @@ def _find_files(
     formats = Recogniser(usable)
     # One file that the user singles out is read as what it is.
     if options.reader in (None, "parquet") and not (len(inputs) == 1 and matches[0].is_named):
-        refuse_table_files([file for file in usable if formats.of(file) == "parquet"])
+        refuse_table_files(
+            [file for file in usable if formats.of(file) == "parquet" or file.name.endswith(".lance")]
+        )
     reader = options.reader or choose_reader(voters, named, formats)
     chosen: set[str] = set()
     for match in matches:

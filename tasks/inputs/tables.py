@@ -14,12 +14,8 @@ from shardmill.tasks.formats import FORMATS, format_named, open_reader
 from shardmill.tasks.inputs.addresses import reader_of_url
 from shardmill.tasks.jobs.options import ReadOptions
 
-# Tables whose Parquet files also hold rows that were deleted, replaced or never committed.
-PARQUET_TABLE_MARKS = {
-    "delta": ("_delta_log/*.json",),
-    "iceberg": ("metadata/[v0-9]*.metadata.json*",),
-    "hudi": (".hoodie/hoodie.properties",),
-}
+# The data files of these also hold rows that were deleted, replaced or never committed.
+_TABLE_MARKS = {name: known.table_marks for name, known in FORMATS.items() if known.table_marks}
 
 
 def table_reader(location: str, chosen: str | None) -> str | None:
@@ -46,16 +42,11 @@ def list_table(address: str, options: ReadOptions, mode: str, known: Sequence[In
 
 
 def refuse_table_files(files: Sequence[InputFile]) -> None:
-    """Refuse Parquet files that lie anywhere under the folder of a Delta, Iceberg or Hudi table."""
+    """Refuse data files that lie anywhere under the folder of a Delta, Iceberg, Lance or Hudi table."""
     for folder, kind in itertools.chain(_tables_above(files), _tables_in_archives(files)):
-        remedy = (
-            f"give that folder itself as the input, unpacked, with --reader {kind}"
-            if kind in FORMATS
-            else "read it with its own library, and give the Arrow batches to sm.write"
-        )
         raise UsageError(
-            f"{folder} is {'an' if kind == 'iceberg' else 'a'} {kind.title()} table, "
-            f"whose Parquet files may hold deleted rows: {remedy}"
+            f"{folder} is {'an' if kind == 'iceberg' else 'a'} {kind.title()} table, whose files may hold "
+            f"deleted rows: give that folder itself as the input, unpacked, with --reader {kind}"
         )
 
 
@@ -70,9 +61,7 @@ def _tables_above(files: Sequence[InputFile]) -> Iterator[tuple[str, str]]:
         at for at in above if (at.startswith("/") or is_url(at)) and "=" not in posixpath.basename(at)
     )
     if folders:
-        kinds = open_store(folders[-1]).for_each(
-            functools.partial(_marked, marks=PARQUET_TABLE_MARKS), folders
-        )
+        kinds = open_store(folders[-1]).for_each(functools.partial(_marked, marks=_TABLE_MARKS), folders)
         yield from ((folder, kind) for folder, kind in zip(folders, kinds, strict=True) if kind)
 
 
@@ -80,7 +69,7 @@ def _tables_in_archives(files: Sequence[InputFile]) -> Iterator[tuple[str, str]]
     """The location and kind of each table that is packed in an archive with one of the files."""
     for archive in {file.archive for file in files if file.member}:
         for entry in InputFile(*posixpath.split(archive), 0, "", member="/").open_folder().walk():
-            for kind, globs in PARQUET_TABLE_MARKS.items():
+            for kind, globs in _TABLE_MARKS.items():
                 if any(fnmatchcase(f"/{entry.key}", f"*/{glob}") for glob in globs):
                     yield f"{archive}/{entry.key}".rsplit("/", 2)[0], kind
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 from urllib.parse import unquote
 
 import msgspec
@@ -21,6 +22,7 @@ from shardmill.storage.columns.types import TEXT, Record
 from shardmill.storage.dataset.manifest import Bounds
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
+from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.tables.columnar import (
     SMALL_BYTES,
     ColumnarReader,
@@ -42,6 +44,10 @@ _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
 _NANOSECOND_RANGE = 2**63 // 1000  # In microseconds.
 
 
+class Openable(Protocol):
+    def open(self) -> Blob: ...
+
+
 class ParquetSettings(Settings, frozen=True):
     partitions: bool = True  # Make columns of folders named `key=value`.
 
@@ -52,59 +58,47 @@ class ParquetReader(ColumnarReader):
     skips_rows = True
 
     def outline(self, file: InputFile) -> Outline:
-        with _open(file, "us") as reader:
+        with open_parquet(file, "us") as reader:
             metadata, arrow = reader.metadata, reader.schema_arrow
             is_fine = "int96" in repr(metadata.schema) and _needs_nanoseconds(file, reader)
             schema = None if is_fine else known_schema(arrow.remove_metadata().serialize().to_pybytes())
         unit = "ns" if is_fine else "us"
         if schema is None:  # A dictionary's names are in the data.
-            with _open(file, unit) as reader:
+            with open_parquet(file, unit) as reader:
                 first = next(reader.iter_batches(1, use_threads=False), None)
                 schema = schema_of(adopt(empty_batch(arrow) if first is None else first))
         partitions = self._partitions(file, schema.names)
         schema = Record((*schema.fields, *((name, TEXT) for name in partitions))) if partitions else schema
-        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
-        least = _least_row_bytes(groups[0]) if metadata.num_rows > _FEW_ROWS else 0
-        blocks = [
-            RowBlock(number, max(group.total_byte_size, int(least * group.num_rows)), group.num_rows)
-            for number, group in enumerate(groups)
-            if group.num_rows
-        ]
+        blocks = row_groups(metadata)
         return Outline(schema, *totals(blocks), msgspec.msgpack.encode(RowBlocks(blocks, unit)))
 
     def batches(
         self, file: InputFile, detail: bytes, reading: Reading
     ) -> Iterator[pa.RecordBatch | Constant]:
         share = self.blocks_of(detail)
-        nbytes, rows = totals(share.blocks)
-        with _open(file, share.notes) as reader:
+        with open_parquet(file, share.notes) as reader:
             schema = reader.schema_arrow
             if share.is_first:
                 yield from self.constants(file, schema)
-            if not rows:
+            if not share.blocks:
                 return
             wanted, partitions = self.wanted(schema, reading), self._partitions(file, schema.names)
             columns = wanted and [schema.names[place] for place in wanted]
-            step = min(max(1, BATCH_BYTES * rows // max(1, nbytes)), _MOST_ROWS)
             edges = itertools.pairwise(itertools.accumulate((b.rows or 0 for b in share.blocks), initial=0))
             marked = zip(itertools.starmap(reading.needs, edges), share.blocks, strict=True)
             for is_needed, run in itertools.groupby(marked, lambda pair: pair[0]):
                 blocks = [block for _, block in run]
-                count, groups = totals(blocks)[1] or 0, [block.place for block in blocks]
                 if not is_needed:
-                    yield batch_of({}, count)
+                    yield batch_of({}, totals(blocks)[1] or 0)
                     continue
-                most = most_rows(_repeated_bytes(file, reader.metadata, groups, min(step, count)))
-                for batch in map(
-                    adopt, reader.iter_batches(min(step, most), groups, columns, use_threads=False)
-                ):
+                for batch in map(adopt, read_row_groups(file, reader, blocks, columns)):
                     for name, value in partitions.items():
                         batch = batch.append_column(name, pa.repeat(value, len(batch)))
                     yield batch
 
     def bounds(self, file: InputFile, split: Split, column: str) -> list[tuple[int, Bounds | None]]:
         share = self.blocks_of(split.detail)
-        with _open(file, share.notes) as reader:
+        with open_parquet(file, share.notes) as reader:
             return [(block.rows or 0, group_bounds(reader, block.place, column)) for block in share.blocks]
 
     def _partitions(self, file: InputFile, taken: Sequence[str]) -> dict[str, pa.Scalar]:
@@ -117,7 +111,7 @@ class ParquetReader(ColumnarReader):
 
 
 @contextlib.contextmanager
-def _open(file: InputFile, int96_unit: str) -> Iterator[pq.ParquetFile]:
+def open_parquet(file: Openable, int96_unit: str) -> Iterator[pq.ParquetFile]:
     with file.open() as blob, arrow_source(blob) as source:
         try:
             reader = pq.ParquetFile(
@@ -134,6 +128,28 @@ def _open(file: InputFile, int96_unit: str) -> Iterator[pq.ParquetFile]:
         yield reader
 
 
+def row_groups(metadata: pq.FileMetaData) -> list[RowBlock]:
+    """List the row groups that have rows, with an estimate of their decoded sizes."""
+    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+    least = _least_row_bytes(groups[0]) if metadata.num_rows > _FEW_ROWS else 0
+    return [
+        RowBlock(number, max(group.total_byte_size, int(least * group.num_rows)), group.num_rows)
+        for number, group in enumerate(groups)
+        if group.num_rows
+    ]
+
+
+def read_row_groups(
+    file: Openable, reader: pq.ParquetFile, blocks: Sequence[RowBlock], columns: list[str] | None
+) -> Iterator[pa.RecordBatch]:
+    """Read some of the `row_groups` of an open file, about `BATCH_BYTES` at a time."""
+    nbytes, rows = totals(blocks)
+    step = min(max(1, BATCH_BYTES * (rows or 0) // max(1, nbytes)), _MOST_ROWS)
+    groups = [block.place for block in blocks]
+    most = most_rows(_repeated_bytes(file, reader.metadata, groups, min(step, rows or 0)))
+    return reader.iter_batches(min(step, most), groups, columns, use_threads=False)
+
+
 def _least_row_bytes(group: pq.RowGroupMetaData) -> float:
     """What a row takes once decoded, however small dictionaries and run lengths have made it."""
     widths = {"BOOLEAN": 1 / 8, "INT32": 1, "FLOAT": 4, "FIXED_LEN_BYTE_ARRAY": 2}
@@ -143,7 +159,7 @@ def _least_row_bytes(group: pq.RowGroupMetaData) -> float:
     )
 
 
-def _repeated_bytes(file: InputFile, metadata: pq.FileMetaData, groups: list[int], step: int) -> float:
+def _repeated_bytes(file: Openable, metadata: pq.FileMetaData, groups: list[int], step: int) -> float:
     """Estimate the most text that a row draws from dictionaries. The metadata counts each value only once.
 
     Each column that could fill memory in `step` rows is judged by the dictionary of its largest chunk.
@@ -183,7 +199,7 @@ def _longest_entry(array: pa.Array) -> int:
 def _needs_nanoseconds(file: InputFile, coarse: pq.ParquetFile) -> bool:
     """Whether any INT96 time has nanoseconds. No Arrow unit has both their range and their precision."""
     is_fine = is_far = False
-    with _open(file, "ns") as fine:
+    with open_parquet(file, "ns") as fine:
         names = [
             ours.name
             for ours, theirs in zip(coarse.schema_arrow, fine.schema_arrow, strict=True)

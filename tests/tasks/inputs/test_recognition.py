@@ -49,7 +49,8 @@ def test_a_folder_gives_its_one_data_format(tmp_path, names, reader, expected):
     [
         ("a.h5 b.csv", None, "hdf5: a.h5; csv: b.csv.*--reader hdf5 or --reader csv"),
         ("README.md a.xlsx", None, "holds no data file.*--reader"),
-        ("a.parquet _delta_log/0.json", None, "is a Delta table.*sm.write"),
+        ("t/a.parquet t/_delta_log/0.json", None, "is a Delta table.*that folder itself"),
+        ("t/data/a.lance t/_deletions/a.arrow t/_versions/1.manifest", None, "is a Lance table"),
         ("a.parquet _delta_log/0.json", "parquet", "is a Delta table"),
         ("a.csv", "parquet", "holds no parquet file"),
         ("a.csv", "excel", "no reader 'excel': choose from hdf5, numpy"),
