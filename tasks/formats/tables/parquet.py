@@ -83,7 +83,7 @@ class ParquetReader(ColumnarReader):
             if not share.blocks:
                 return
             wanted, partitions = self.wanted(schema, reading), self._partitions(file, schema.names)
-            columns = wanted and [schema.names[place] for place in wanted]
+            columns = None if wanted is None else [schema.names[place] for place in wanted]
             edges = itertools.pairwise(itertools.accumulate((b.rows or 0 for b in share.blocks), initial=0))
             marked = zip(itertools.starmap(reading.needs, edges), share.blocks, strict=True)
             for is_needed, run in itertools.groupby(marked, lambda pair: pair[0]):

@@ -14,7 +14,7 @@ from support import convert, write_h5
 
 def choose(folder, names, reader=None):
     for name in names.split():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("a,b\n1,2\n")
     choice = find_inputs([str(folder)], str(folder / "out"), ReadOptions(reader=reader))
     return choice.reader, *(" ".join(file.name for file in files) for files in choice[1:3])

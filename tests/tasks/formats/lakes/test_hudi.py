@@ -28,7 +28,9 @@ def commit(folder, day, groups, *, is_complete=True):
     instant, written = f"202401{day:02}000000000", []
     for group, values in groups.items():
         name, rows = f"{group}-0_0-0-0_{instant}.parquet", numbered(values)
-        pq.write_table(rows.add_column(0, "_hoodie_commit_time", [[instant] * len(rows)]), folder / name)
+        for column in ("file_name", "partition_path", "record_key", "commit_seqno", "commit_time"):
+            rows = rows.add_column(0, f"_hoodie_{column}", [[instant] * len(rows)])
+        pq.write_table(rows, folder / name)
         written.append({"fileId": f"{group}-0", "path": name})
     schema = json.dumps({"type": "record", "name": "t", "fields": FIELDS})
     metadata = {"partitionToWriteStats": {"": written}, "extraMetadata": {"schema": schema}}
