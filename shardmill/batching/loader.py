@@ -41,7 +41,8 @@ class TorchBatches(IterableDataset[Any]):
                 return  # Accelerate counts from 0, whatever the user has set or resumed.
             if epoch != count.upcoming.epoch:
                 count.upcoming = Place(count.upcoming.seed, int(epoch))
-            count.is_pinned, count.latest, self._progress = trainer.name != "accelerate", None, None
+            count.is_pinned, count.is_with_workers = trainer.name != "accelerate", False
+        self._progress = None
 
     def __len__(self) -> int:
         """The number of batches in an epoch, less those before `start`."""
@@ -97,7 +98,8 @@ class TorchBatches(IterableDataset[Any]):
         with self._passes.count() as count:
             if progress is None or progress.has_ended:
                 progress = _Progress(self._epoch(count.upcoming, trainer), trainer, self._source._count())
-            if count.latest or progress.trainer.name == "accelerate" != trainer.name:
+            is_dealt = progress.trainer.name == "accelerate" and trainer.name != "accelerate"
+            if count.is_with_workers or is_dealt:
                 raise UsageError(
                     "the loader reads ahead, so only it knows the place: save the state of torchdata's "
                     "StatefulDataLoader (in Accelerate, use_stateful_dataloader=True), "
@@ -114,7 +116,7 @@ class TorchBatches(IterableDataset[Any]):
         place = _checked(state, self._options, self._source._count()).place
         if not get_worker_info():  # A worker's own place is given to its pass.
             with self._passes.count() as count:
-                count.upcoming, count.latest, self._progress = place, None, None
+                count.upcoming, count.is_with_workers, self._progress = place, False, None
 
 
 class _State(msgspec.Struct):

@@ -31,14 +31,29 @@ class Place(msgspec.Struct, frozen=True):
     step: int = 0  # Steps after `position`, whose size is not known until the ranks are.
 
 
+class WorkersPass(msgspec.Struct):
+    """A pass that some of a loader's workers have begun, and that the others are to join."""
+
+    place: Place
+    loader: tuple[int, int]  # The seed that it drew for its workers, and their number.
+    joined: set[int]
+
+
 class Count(msgspec.Struct):
     """Where the next pass will begin, and what workers need to agree on the current one."""
 
     upcoming: Place
     is_pinned: bool = False  # The user sets the epochs.
-    latest: Place | None = None  # Where the workers' latest pass began, unless anything has happened since.
-    token: int = 0  # Tells that pass from others.
-    joined: set[int] = set()  # The workers that have begun it.
+    is_with_workers: bool = False  # They began the latest pass, and nobody has set the place since.
+    workers_pass: WorkersPass | None = None
+
+    def begin(self, least_epoch: int) -> Place:
+        """Start the upcoming pass. A trainer that is further on moves it to its own epoch."""
+        place = self.upcoming
+        if place.epoch < least_epoch and not self.is_pinned:
+            place = Place(place.seed, least_epoch)
+        self.advance(place)
+        return place
 
     def advance(self, place: Place) -> None:
         """Note that a pass has begun at a place."""
@@ -75,21 +90,14 @@ class Passes:
         """Start a pass, or join the one that another worker has started."""
         worker = get_worker_info()
         with self.count() as count:
-            # A loader draws one seed for its workers, and adds each one's id to it.
-            token = worker.seed - worker.id if worker else 0
-            if not (worker and count.latest and count.token == token and worker.id not in count.joined):
-                place = count.upcoming
-                place = (
-                    place if count.is_pinned or place.epoch >= least_epoch else Place(place.seed, least_epoch)
-                )
-                count.advance(place)
-                if not worker:
-                    count.latest = None
-                    return place
-                count.latest, count.token, count.joined = place, token, set()
-            count.joined.add(worker.id)
-            assert count.latest
-            return count.latest
+            count.is_with_workers = worker is not None
+            if worker is None:
+                return count.begin(least_epoch)
+            loader, begun = (worker.seed - worker.id, worker.num_workers), count.workers_pass
+            if begun is None or begun.loader != loader or worker.id in begun.joined:
+                begun = count.workers_pass = WorkersPass(count.begin(least_epoch), loader, set())
+            begun.joined.add(worker.id)
+            return begun.place
 
 
 def _reduce_for_child(passes: Passes) -> tuple[Any, ...]:

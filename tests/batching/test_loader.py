@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import json
+import multiprocessing
 import os
 from multiprocessing.reduction import ForkingPickler
 
@@ -106,6 +107,15 @@ def test_a_place_that_cannot_be_known_or_served_is_refused(ds):
     numbers(loader_of(batches, 1), 1)
     with pytest.raises(sm.UsageError, match="StatefulDataLoader"):
         batches.state_dict()
+
+
+def test_a_slow_worker_joins_its_pass_though_the_next_epoch_has_been_set(ds):
+    batches, is_set = ds.to_torch(6, **OPTIONS), multiprocessing.get_context("fork").Event()
+    begun = iter(loader_of(batches, 2, worker_init_fn=lambda worker: worker and is_set.wait()))
+    first = numbers(begun, 1)
+    batches.set_epoch(5)
+    is_set.set()
+    assert first + numbers(begun) == epoch(ds, 0)
 
 
 def test_a_copy_counts_its_own_epochs(ds):
