@@ -202,7 +202,7 @@ class Job:
                     self._restore()
                 if time.monotonic() >= check_at:
                     check_at, is_unserved = time.monotonic() + _CHECK_WORKERS_SECONDS, self.is_unserved()
-                plan = status.plan or (self._monitor.plan(self.id) if job.units else None)
+                plan = status.plan or (self._monitor.plan(self.id) if _has_own_plan(job) else None)
                 notice = "" if outcome else hindrance(job, is_unserved=is_unserved)
                 status = replace(as_status(job), plan=plan, outcome=outcome, notice=notice)
             except QueueError as error:
@@ -264,7 +264,16 @@ class Job:
 
 
 def as_status(job: JobStatus) -> Status:
-    return msgspec.convert(job, Status, from_attributes=True)
+    status = msgspec.convert(job, Status, from_attributes=True)
+    if job.stage == "probe":
+        done, units = job.probes_done, job.probes
+        return replace(status, units_done=done, units=units, nbytes=done, total_bytes=units)
+    return status
+
+
+def _has_own_plan(job: JobStatus) -> bool:
+    """Whether the plan in Redis is this run's. A resumed job shows its last one until it has planned."""
+    return job.stage not in ("list", "probe", "plan")
 
 
 def hindrance(job: JobStatus, *, is_unserved: bool) -> str:
@@ -290,4 +299,6 @@ def _submission(spec: JobSpec) -> Submission:
         output=spec.output,
         queue=spec.options.queue or "",
         time_limit=spec.options.time_limit,
+        mode="" if spec.action == "verify" else spec.options.mode,
+        is_resumed=spec.expects is not None,
     )

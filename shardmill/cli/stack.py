@@ -21,9 +21,11 @@ from shardmill.worker.queue.ledger.server import QueueError, Server
 
 _SHARDMILL = [sys.executable, "-P", "-m", "shardmill"]
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_RESTART_SECONDS = 1  # So that a worker which dies as it starts does not take a core.
 
 
 def run_stack(worker_arguments: Sequence[str], port: int, *, as_json: bool) -> int:
+    """Run until a signal comes or Redis stops. A worker that dies after its first start is replaced."""
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     if program is None:
         raise ShardmillError(
@@ -43,14 +45,20 @@ def run_stack(worker_arguments: Sequence[str], port: int, *, as_json: bool) -> i
         while _workers(monitor) is None:
             _watch({"Redis": redis}, folder / "redis.log")
         worker = [*_SHARDMILL, "worker", *worker_arguments, *["--json"] * as_json]
-        processes = {"Redis": redis, "the worker": stack.enter_context(_running(worker, url))}
+        current_worker = stack.enter_context(contextlib.ExitStack())
+        processes = {"Redis": redis, "the worker": current_worker.enter_context(_running(worker, url))}
         dashboard = [*_SHARDMILL, "dashboard", "--json", f"--port={port}"]
         page = _address_of(stack.enter_context(_running(dashboard, url, stdout=subprocess.PIPE)))
         while not _workers(monitor):
             _watch(processes, folder / "redis.log")
         click.echo(json.dumps({"redis": url, "dashboard": page}) if as_json else _greeting(url, page))
         while True:
-            _watch(processes, folder / "redis.log")
+            _watch({"Redis": redis}, folder / "redis.log")
+            if (status := processes["the worker"].poll()) is not None:
+                click.echo(f"The worker stopped with status {status}, and is started again.", err=True)
+                current_worker.close()
+                time.sleep(_RESTART_SECONDS)
+                processes["the worker"] = current_worker.enter_context(_running(worker, url))
     return 0
 
 

@@ -27,10 +27,11 @@ _SESSION_SECONDS = 30 * 24 * 3600
 
 
 class Guard:
-    """Its checks raise `HTTPException`. With no token, it lets in the user who started it, and root."""
+    """Checks requests, and raises `HTTPException`. With no token, it admits only its own user, and root."""
 
     def __init__(self, token: str, names: Iterable[str], *, is_local: bool) -> None:
         self._token, self._is_local = token, is_local
+        self.has_token = bool(token)
         self._names = set(
             map(_host_name, ["localhost", *names, *([] if is_local else [socket.gethostname()])])
         )
@@ -49,7 +50,7 @@ class Guard:
 
     def check_visitor(self, request: Request) -> None:
         if self._token:
-            if not self._has_token(request):
+            if not self._shows_token(request):
                 raise _unauthorised("this dashboard needs its token: send `Authorization: Bearer TOKEN`")
         elif peer_user(request.scope["client"], request.scope["server"][1]) not in (None, 0, os.geteuid()):
             raise HTTPException(
@@ -62,7 +63,10 @@ class Guard:
         is_https = request.headers.get("origin", "").startswith("https:")
         response.set_cookie(self._cookie, self._session, _SESSION_SECONDS, secure=is_https, httponly=True)
 
-    def _has_token(self, request: Request) -> bool:
+    def sign_out(self, response: Response) -> None:
+        response.delete_cookie(self._cookie, httponly=True)
+
+    def _shows_token(self, request: Request) -> bool:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         # Headers are decoded as Latin-1, so this gives back the bytes that were sent.
         if scheme.lower() == "bearer" and self._is_token(bearer.encode("latin-1").strip()):

@@ -1,23 +1,30 @@
 """What the dashboard tells of the queue, and what it can do to a job."""
 
 import re
+import time
 from collections import Counter
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 
+from shardmill.dashboard.outputs import Holding, find_holding
 from shardmill.job import Job, hindrance
 from shardmill.storage.inputs import Failure
-from shardmill.tasks.jobs.units import PlanSummary
+from shardmill.tasks.jobs.units import PlanSummary, StageName
 from shardmill.worker.queue.ledger.monitor import Monitor
 from shardmill.worker.queue.ledger.records import (
     Activity,
     Backlog,
     Cause,
+    Event,
+    Figures,
     JobPage,
     JobStatus,
+    LedgerState,
     Sample,
+    StageStart,
     WorkerStatus,
 )
 from shardmill.worker.queue.ledger.server import Server
@@ -26,23 +33,43 @@ Action: TypeAlias = Literal["cancel", "retry", "skip"]
 
 UNIT_STATES = {"d": "done", "r": "running", "f": "failed", "w": "waiting"}
 JOBS_PER_PAGE = 15
+FAILURES_PER_PAGE = 200
 
 
-class BusyWorker(WorkerStatus, frozen=True):
+class Listing(msgspec.Struct, frozen=True):
+    """The piece of a list that an address asks for."""
+
+    offset: Annotated[int, msgspec.Meta(ge=0, le=1 << 31)] = 0
+    limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 50
+    q: Annotated[str, msgspec.Meta(max_length=1000)] = ""
+    state: LedgerState | None = None
+
+
+class BusyWorker(WorkerStatus, frozen=True, kw_only=True):
     running: list[Activity]
 
 
 class Overview(msgspec.Struct):
     page: JobPage
+    everything: JobPage  # For its counts, which no search narrows.
     rate: float  # Bytes a second, over all active jobs.
     workers: list[BusyWorker]
+    lost_workers: list[WorkerStatus]
     queues: list[Backlog]
+
+
+class StageTime(msgspec.Struct):
+    stage: StageName
+    seconds: float
 
 
 class JobReport(JobStatus, frozen=True, kw_only=True):
     notice: str  # What holds it up.
     actions: list[Action]
-    plan: PlanSummary | None
+    holding: Holding
+    plan: PlanSummary | None  # Its totals include what the output keeps, as the job's figures do.
+    stages: list[StageTime]
+    events: list[Event]
     unit_states: str  # A letter of `UNIT_STATES` for each unit.
     samples: list[Sample]
     running_units: list[Activity]
@@ -51,16 +78,23 @@ class JobReport(JobStatus, frozen=True, kw_only=True):
 
 
 class Jobs:
-    """Safe to share between threads. Raises `QueueError` while Redis is away."""
+    """The queue's jobs and workers, for any thread. Raises `QueueError` while Redis is away."""
 
     def __init__(self, server: Server, *, is_read_only: bool) -> None:
         self._server, self._is_read_only = server, is_read_only
         self.monitor = Monitor(server)
 
-    def overview(self, offset: int) -> Overview:
-        rate = sum(job.rate for job in self.monitor.active_jobs() if job.stage == "convert")
+    def page(self, listing: Listing) -> JobPage:
+        return self.monitor.jobs(listing.offset, listing.limit, search=listing.q, state=listing.state or "")
+
+    def overview(self, listing: Listing) -> Overview:
         return Overview(
-            self.monitor.jobs(offset, JOBS_PER_PAGE), rate, self.workers(), self.monitor.backlogs()
+            self.page(replace(listing, limit=JOBS_PER_PAGE)),
+            self.monitor.jobs(limit=0),
+            sum(job.rate for job in self.monitor.active_jobs()),
+            self.workers(),
+            self.monitor.lost_workers(),
+            self.monitor.backlogs(),
         )
 
     def workers(self) -> list[BusyWorker]:
@@ -73,8 +107,11 @@ class Jobs:
         ]
 
     def find(self, job_id: str) -> JobStatus:
-        if re.fullmatch("[0-9a-f]{12}", job_id) and (job := self.monitor.job(job_id)):
-            return job
+        return self._figures(job_id).status
+
+    def _figures(self, job_id: str) -> Figures:
+        if re.fullmatch("[0-9a-f]{12}", job_id) and (figures := self.monitor.figures(job_id)):
+            return figures
         raise HTTPException(
             404,
             "Redis knows no such job. It forgets one a week after its end, or when it loses its data: "
@@ -82,13 +119,19 @@ class Jobs:
         )
 
     def report(self, job_id: str) -> JobReport:
-        job, monitor = self.find(job_id), self.monitor
+        figures, monitor = self._figures(job_id), self.monitor
+        job, holding = figures.status, find_holding(figures.status)
+        is_unserved = job.is_active and Job(job.submission, redis=self._server).is_unserved()
+        is_barred = self._is_read_only or (holding.refusal and not job.is_active)
         return JobReport(
             **msgspec.structs.asdict(job),
-            notice=hindrance(job, is_unserved=self._handle(job).is_unserved()) if job.is_active else "",
-            actions=[] if self._is_read_only else _actions(job),
-            plan=monitor.plan(job_id),
-            unit_states=monitor.unit_states(job_id),
+            notice=hindrance(job, is_unserved=is_unserved) if job.is_active else "",
+            actions=[] if is_barred else _actions(job),
+            holding=holding if _actions(job) and not job.is_active else replace(holding, refusal=""),
+            plan=figures.plan and _whole_plan(figures.plan, job),
+            stages=_stage_times(monitor.stages(job_id), job),
+            events=monitor.events(job_id),
+            unit_states=figures.unit_states,
             samples=monitor.samples(job_id),
             running_units=monitor.running(job_id),
             slowest=monitor.slowest(job_id),
@@ -96,32 +139,48 @@ class Jobs:
         )
 
     def failures(self, job_id: str) -> list[Failure]:
-        """All of them once the job has ended. Until then, the first of each cause."""
-        outcome = self.monitor.outcome(self.find(job_id).id)
-        if outcome and outcome.failures:
+        """Return every file that has failed so far."""
+        job = self.find(job_id)
+        if (outcome := self.monitor.outcome(job_id)) and outcome.failures:
             return outcome.failures
-        return [Failure(file, found.cause) for found in self.monitor.causes(job_id) for file in found.files]
+        offsets = range(0, job.failed_files, FAILURES_PER_PAGE)
+        return [
+            each for offset in offsets for each in self.monitor.failures(job_id, offset, FAILURES_PER_PAGE)
+        ]
 
-    def act(self, job_id: str, action: str) -> JobStatus:
+    def act(self, job_id: str, action: str, visitor: str) -> JobStatus:
+        """Cancel or resume a job. Its log names the visitor's address."""
         if self._is_read_only:
             raise HTTPException(403, "this dashboard is read-only: use `shardmill cancel` or `resume`")
         job = self.find(job_id)
         if action not in (actions := _actions(job)):
             possible = " or ".join(actions) or "nothing"
             raise HTTPException(409, f"the job's state is now {job.state}, which allows {possible}")
+        handle = Job(job.submission, redis=self._server.acting_for(f"a dashboard visitor at {visitor}"))
         if action == "cancel":
-            return self._handle(job).cancel()
-        return self._handle(job).resume(on_error="skip" if action == "skip" else None).status()
+            return handle.cancel()
+        return handle.resume(on_error="skip" if action == "skip" else None).status()
 
-    def _handle(self, job: JobStatus) -> Job:
-        return Job(job.submission, redis=self._server)
+
+def _whole_plan(plan: PlanSummary, job: JobStatus) -> PlanSummary:
+    rows = None if plan.rows is None else plan.rows + job.kept_rows
+    return replace(plan, rows=rows, nbytes=plan.nbytes + job.kept_bytes, shards=plan.shards + job.kept_parts)
+
+
+def _stage_times(starts: list[StageStart], job: JobStatus) -> list[StageTime]:
+    """Total the time in each stage, in the order that the stages were first begun."""
+    seconds: dict[StageName, float] = {}
+    ends = [*(start.time for start in starts[1:]), job.ended or time.time()]
+    for start, end in zip(starts, ends, strict=False):
+        seconds[start.stage] = seconds.get(start.stage, 0) + max(end - start.time, 0)
+    return [StageTime(*entry) for entry in seconds.items()]
 
 
 def _actions(job: JobStatus) -> list[Action]:
     if job.is_active:
         return ["cancel"]
     if job.state in ("failed", "cancelled"):
-        return ["retry", "skip"] if job.failed_files else ["retry"]
+        return ["retry", "skip"] if job.failed_files and job.action != "verify" else ["retry"]
     return ["retry"] if job.failed_files and job.action == "convert" else []
 
 

@@ -10,12 +10,9 @@ from prometheus_client.registry import Collector
 from shardmill.worker.queue.ledger.monitor import Monitor
 from shardmill.worker.queue.ledger.server import QueueError
 
-_MOST_JOBS = 1000
-_STATES = ("queued", "running", "committed", "unchanged", "failed", "cancelled")
-
 # By metric: the record's field, and what it means.
 _JOB = {
-    "job_units": ("units", "Units in an active job's present stage."),
+    "job_units": ("units", "An active job's shards, or the units of its present pass over the data."),
     "job_units_done": ("units_done", "Those of them that have ended."),
     "job_rows": ("rows", "Rows that an active job has converted."),
     "job_done_bytes": ("nbytes", "Bytes that an active job has converted."),
@@ -51,10 +48,14 @@ class LedgerCollector(Collector):
     def _read(self) -> Iterator[GaugeMetricFamily]:
         monitor = self._monitor
         active, workers = monitor.active_jobs(), monitor.workers()
-        states = Counter(job.state for job in monitor.jobs(limit=len(active) + _MOST_JOBS).jobs)
-        meaning = f"Active jobs, and the {_MOST_JOBS} that ended last."
-        yield _gauge("jobs", meaning, "state", dict.fromkeys(_STATES, 0) | dict(states))
+        yield _gauge(
+            "jobs", "Active jobs, and those of the last week.", "state", monitor.jobs(limit=0).counts
+        )
         yield GaugeMetricFamily("shardmill_workers", "Live workers.", len(workers))
+        lost = len(monitor.lost_workers())
+        yield GaugeMetricFamily(
+            "shardmill_workers_lost", "Workers that stopped answering in the last day.", lost
+        )
         busy = Counter(activity.worker for activity in monitor.running())
         running = {worker.name: busy[worker.name] for worker in workers}
         yield _gauge("worker_busy_slots", "Units that a worker is running.", "worker", running)

@@ -2,7 +2,9 @@
 
 import datetime
 import time
+from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlencode
 
 import jinja2
 from starlette.requests import Request
@@ -10,18 +12,22 @@ from starlette.responses import HTMLResponse
 
 from shardmill import __version__
 from shardmill.dashboard import charts
-from shardmill.dashboard.jobs import JOBS_PER_PAGE, count_states
-from shardmill.job import as_status, no_worker
+from shardmill.dashboard.jobs import FAILURES_PER_PAGE, JOBS_PER_PAGE, Listing, count_states
+from shardmill.dashboard.names import short_inputs, short_names
+from shardmill.dashboard.outputs import dataset_of
+from shardmill.job import no_worker
 from shardmill.report.outcomes import count, printable, size
 from shardmill.report.progress import describe
+from shardmill.tasks.jobs.units import StageName
 from shardmill.worker.queue.ledger.records import JobStatus
+from shardmill.worker.status import Status
 
 _MOST_CHARACTERS = 2000
 
 
 class Pages:
     def __init__(self, **known: Any) -> None:
-        """Every template sees what is `known`."""
+        """Compile the templates. Each of them sees what is `known`."""
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader("shardmill.dashboard"),
             autoescape=True,
@@ -30,11 +36,34 @@ class Pages:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        filters = (count, size, number, duration, moment, text, sentence, last_name, share, elapsed, stage)
+        filters: tuple[Callable[..., Any], ...] = (
+            count,
+            size,
+            number,
+            duration,
+            moment,
+            text,
+            sentence,
+            last_name,
+            share,
+            elapsed,
+            age,
+        )
+        filters += (stage, doing, noun, dataset_of)
         self._templates.filters |= {function.__name__: function for function in filters}
-        helpers = (charts.shard_map, charts.throughput, charts.trace, count_states, no_worker)
+        helpers = (
+            charts.shard_map,
+            charts.throughput,
+            charts.trace,
+            count_states,
+            no_worker,
+            address,
+            short_names,
+            short_inputs,
+        )
         self._templates.globals |= {function.__name__: function for function in helpers}
-        self._templates.globals |= {"version": __version__, "jobs_per_page": JOBS_PER_PAGE, **known}
+        self._templates.globals |= {"version": __version__, **known}
+        self._templates.globals |= {"jobs_per_page": JOBS_PER_PAGE, "failures_per_page": FAILURES_PER_PAGE}
         for name in self._templates.list_templates():  # Compiled now, so that no visitor waits for it.
             self._templates.get_template(name)
 
@@ -66,12 +95,12 @@ def moment(seconds: float) -> str:
 
 
 def text(words: str) -> str:
-    """Of bounded length, and with no character that would hide or reorder its neighbours."""
+    """Bound a text's length, and escape any character that would hide or reorder its neighbours."""
     return printable(words[:_MOST_CHARACTERS]) + "…" * (len(words) > _MOST_CHARACTERS)
 
 
 def sentence(message: str) -> str:
-    """An error's message, which is written to follow `Error:`."""
+    """Make a sentence of an error's message, which is written to follow `Error:`."""
     message = text(message)
     if message.partition(" ")[0].isalpha():  # A path or a file's name keeps its case.
         message = message[0].upper() + message[1:]
@@ -83,15 +112,35 @@ def last_name(location: str) -> str:
 
 
 def share(job: JobStatus) -> float:
-    """How much of the conversion is done, from 0 to 1."""
-    if job.state in ("committed", "unchanged"):
+    """How much of the job's data is done, from 0 to 1."""
+    if job.has_succeeded:
         return 1
-    return job.nbytes / job.total_bytes if job.total_bytes and job.stage in ("convert", "commit") else 0
+    return job.nbytes / job.total_bytes if job.total_bytes else job.units_done / max(job.units, 1)
 
 
 def elapsed(job: JobStatus) -> str:
     return duration(max((job.ended or time.time()) - job.started, 0)) if job.started else ""
 
 
+def age(seconds: float) -> float:
+    return time.time() - seconds
+
+
 def stage(job: JobStatus) -> str:
-    return describe(as_status(job), 0).partition(":")[0] if job.state == "running" else job.state.capitalize()
+    """What a running job is doing, or the state of any other."""
+    return doing(job.stage) if job.state == "running" else job.state.capitalize()
+
+
+def doing(name: StageName) -> str:
+    return describe(Status(id="", output="", stage=name), 0).partition(":")[0]
+
+
+def noun(job: JobStatus) -> str:
+    """What the job's units are called."""
+    return "check" if job.counted == "check" else "shard"
+
+
+def address(listing: Listing, **changes: Any) -> str:
+    """The address of another page of the same list."""
+    given = {"q": listing.q, "state": listing.state} | changes
+    return "?" + urlencode({name: value for name, value in given.items() if value})

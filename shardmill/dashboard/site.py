@@ -6,7 +6,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -23,22 +23,22 @@ from starlette.staticfiles import StaticFiles
 
 from shardmill.dashboard.datasets.examiner import Examiner, Section, Window
 from shardmill.dashboard.guard import HEADERS, Guard
-from shardmill.dashboard.jobs import Jobs
+from shardmill.dashboard.jobs import FAILURES_PER_PAGE, Jobs, Listing
 from shardmill.dashboard.metrics import LedgerCollector
+from shardmill.dashboard.outputs import dataset_of
 from shardmill.dashboard.pages import Pages
+from shardmill.dashboard.parameters import parameters
+from shardmill.report.outcomes import by_cause
 from shardmill.storage.errors import ShardmillError
 from shardmill.worker.queue.ledger.server import QueueError, Server
 
-T = TypeVar("T")
-
 _SECTIONS: tuple[Section, ...] = ("rows", "statistics", "constants")
 _MOST_FORM_BYTES = 16 << 10
-_PAGE = r"(jobs/\w+/?)?(dataset)?"  # Where signing in may lead back to.
-
-
-class Paging(msgspec.Struct):
-    offset: Annotated[int, msgspec.Meta(ge=0, le=1 << 31)] = 0
-    limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 50
+_PAGE = r"(\w[\w/]*)?(\?[!-~]*)?"  # Where signing in may lead back to.
+_ROUTER_WORDS = {
+    "Not Found": "there is no page at this address",
+    "Method Not Allowed": "this address does not take that kind of request: actions are sent with POST",
+}
 
 
 class Site:
@@ -48,13 +48,17 @@ class Site:
         self._jobs = Jobs(redis, is_read_only=is_read_only) if redis else None
         self._location, self._guard, self._examiner = location, guard, Examiner()
         self._pages = Pages(
-            redis=redis and redis.address, has_dataset=location is not None, is_read_only=is_read_only
+            redis=redis and redis.address,
+            has_dataset=location is not None,
+            is_read_only=is_read_only,
+            has_token=guard.has_token,
         )
 
     def app(self) -> Starlette:
         routes: list[BaseRoute] = [
             Route("/healthz", _health),
-            Route("/login", self._sign_in, methods=["POST"]),
+            Route("/login", self._sign_in, methods=["GET", "POST"]),
+            Route("/logout", self._sign_out, methods=["POST"]),
             Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
         ]
         if self._jobs:
@@ -75,35 +79,39 @@ class Site:
 
     def _queue_routes(self, jobs: Jobs) -> list[Route]:
         def overview(request: Request) -> Response:
-            offset = _query(request, Paging).offset
-            return self._pages.render(request, "overview", overview=jobs.overview(offset), offset=offset)
+            listing = parameters(request, Listing)
+            return self._pages.render(request, "overview", overview=jobs.overview(listing), listing=listing)
 
         def job(request: Request) -> Response:
             return self._pages.render(request, "job", job=jobs.report(request.path_params["id"]))
 
-        def listing(request: Request) -> Response:
-            paging = _query(request, Paging)
-            return _json(jobs.monitor.jobs(paging.offset, paging.limit))
+        def failures(request: Request) -> Response:
+            job, offset = jobs.find(request.path_params["id"]), parameters(request, Listing).offset
+            found = by_cause(jobs.monitor.failures(job.id, offset, FAILURES_PER_PAGE))
+            return self._pages.render(request, "failures", job=job, offset=offset, causes=found)
+
+        def act(action: str, request: Request) -> Response:
+            return _json(jobs.act(request.path_params["id"], action, request.scope["client"][0]))
 
         def metrics(_: Request) -> Response:
             return Response(generate_latest(LedgerCollector(jobs.monitor)), media_type=CONTENT_TYPE_LATEST)
 
-        def api(path: str, function: Callable[..., Any], method: str = "GET") -> Route:
-            return Route(
-                path, lambda request: _json(function(*request.path_params.values())), methods=[method]
-            )
+        def api(path: str, function: Callable[..., Any]) -> Route:
+            return Route(path, lambda request: _json(function(*request.path_params.values())))
 
         return [
             Route("/", overview),
             Route("/jobs/{id}", job),
+            Route("/jobs/{id}/failures", failures),
             Route("/metrics", metrics),
-            Route("/api/jobs", listing),
+            Route("/api/jobs", lambda request: _json(jobs.page(parameters(request, Listing)))),
             api("/api/workers", jobs.workers),
+            api("/api/workers/lost", jobs.monitor.lost_workers),
             api("/api/queues", jobs.monitor.backlogs),
             api("/api/jobs/{id}", jobs.report),
             api("/api/jobs/{id}/failures", jobs.failures),
             *(
-                api(f"/api/jobs/{{id}}/{action}", functools.partial(jobs.act, action=action), "POST")
+                Route(f"/api/jobs/{{id}}/{action}", functools.partial(act, action), methods=["POST"])
                 for action in ("cancel", "retry", "skip")
             ),
         ]
@@ -118,9 +126,9 @@ class Site:
 
     async def _dataset(self, section: Section, request: Request) -> Response:
         """No request names a location: it is a known job's output, or the one that we were given."""
-        window, location, job_id = _query(request, Window), self._location, request.path_params.get("id")
+        window, location, job_id = parameters(request, Window), self._location, request.path_params.get("id")
         if self._jobs and job_id:
-            location = (await run_in_threadpool(self._jobs.find, job_id)).output
+            location = dataset_of(await run_in_threadpool(self._jobs.find, job_id))
         assert location
         found = await self._examiner.read(section, location, window)
         if _wants_json(request):
@@ -129,14 +137,22 @@ class Site:
         return await run_in_threadpool(self._pages.render, request, f"dataset/{section}", 200, **values)
 
     async def _sign_in(self, request: Request) -> Response:
+        if request.method != "POST":
+            return RedirectResponse("./", 303)  # Which asks for the token, if the visitor needs one.
         body = b""
         async for piece in request.stream():
             if len(body := body + piece) > _MOST_FORM_BYTES:
                 raise HTTPException(413, "that is too long to be a token")
         form = dict(parse_qsl(body.decode(errors="replace")))
         back = form.get("back", "")
-        response = RedirectResponse(f"./{back if re.fullmatch(_PAGE, back) else ''}", 303)
+        request.state.back = back if re.fullmatch(_PAGE, back) else ""  # Kept through a mistyped token.
+        response = RedirectResponse(f"./{request.state.back}", 303)
         self._guard.sign_in(request, form.get("token", ""), response)
+        return response
+
+    async def _sign_out(self, _: Request) -> Response:
+        response = RedirectResponse("./", 303)
+        self._guard.sign_out(response)
         return response
 
     async def _guarded(self, request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -144,7 +160,7 @@ class Site:
         try:
             if path != "/healthz":
                 self._guard.check_sender(request)
-            if path not in ("/healthz", "/login") and not path.startswith("/static/"):
+            if path not in ("/healthz", "/login", "/logout") and not path.startswith("/static/"):
                 await run_in_threadpool(self._guard.check_visitor, request)
                 request.state.is_admitted = True
             response = await answer(request)
@@ -157,14 +173,22 @@ class Site:
     def _refuse(self, request: Request, error: Exception) -> Response:
         status, message, headers = 503 if isinstance(error, QueueError) else 409, str(error), None
         if isinstance(error, HTTPException):
-            status, message, headers = error.status_code, error.detail, error.headers
+            status, message, headers = (
+                error.status_code,
+                _ROUTER_WORDS.get(error.detail, error.detail),
+                error.headers,
+            )
         if _wants_json(request):
             response = _json({"error": message}, status)
         elif status == HTTPStatus.UNAUTHORIZED:
-            path = request.scope["path"][1:]
-            response = self._pages.render(request, "login", status, back=path, is_wrong=path == "login")
+            path, query = request.scope["path"][1:], request.scope["query_string"].decode("latin-1")
+            back = getattr(request.state, "back", f"{path}?{query}" if query else path)
+            response = self._pages.render(request, "login", status, back=back, is_wrong=path == "login")
         else:
-            response = self._pages.render(request, "problem", status, message=message, code=status)
+            may_pass = status == 503 or (status == 404 and message not in _ROUTER_WORDS.values())
+            response = self._pages.render(
+                request, "problem", status, message=message, code=status, may_pass=may_pass
+            )
         response.headers.update(headers or {})
         return response
 
@@ -186,11 +210,3 @@ def _wants_json(request: Request) -> bool:
 
 def _json(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
-
-
-def _query(request: Request, kind: type[T]) -> T:
-    try:
-        given = {name: value for name, value in request.query_params.items() if value}
-        return msgspec.convert(given, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise HTTPException(400, f"the address has a wrong parameter: {error}") from None

@@ -46,15 +46,15 @@ def test_progress_counts_finished_units_and_what_running_ones_have_written(fleet
     claim(server, "u3").renew(4, 40)
     job = fleet.monitor.job("a")
     assert (job.units, job.units_done, job.running, job.failed_files) == (6, 3, 1, 1)
-    assert (job.rows, job.nbytes, job.total_bytes) == (34, 340, 600)
+    assert (job.rows, job.nbytes, job.total_bytes) == (24, 240, 600)  # A failed shard wrote nothing.
     assert fleet.monitor.unit_states("a") == "ddfrww"
     (running,) = fleet.monitor.running()
     assert (running.label, running.worker, running.nbytes, running.total_bytes) == ("f3.h5", "me", 40, 100)
     assert {unit.label for unit in fleet.monitor.slowest("a")} == {"f1.h5", "f2.h5"}
     add(server, "b", queue="gpu")
     tick(server)
-    assert fleet.monitor.backlogs() == [Backlog("default", 1, 2, 260, 1, 2), Backlog("gpu", 1, 1, 0, 0, 0)]
-    assert [sample.nbytes for sample in fleet.monitor.samples("a")] == [340]
+    assert fleet.monitor.backlogs() == [Backlog("default", 1, 2, 360, 1, 2), Backlog("gpu", 1, 1, 0, 0, 0)]
+    assert [sample.nbytes for sample in fleet.monitor.samples("a")] == [240]
     assert fleet.monitor.job("a").seconds_left > 0
 
 

@@ -12,10 +12,11 @@ from shardmill.storage.errors import StorageError, TransientError, UsageError
 from shardmill.storage.inputs import Failure
 from shardmill.storage.stores import is_url
 from shardmill.tasks.jobs.state import RunState
-from shardmill.tasks.jobs.units import Due, Outcome
+from shardmill.tasks.jobs.units import Due, Outcome, StageName
 from shardmill.worker.attempts import Reporter, make_attempt, with_workers
 from shardmill.worker.pool import Report
 from shardmill.worker.queue import logs
+from shardmill.worker.queue.earlier_work import NextStage, add_earlier_work
 from shardmill.worker.queue.ledger.records import Submission
 from shardmill.worker.retry import Attempt, AttemptFailure
 
@@ -24,6 +25,7 @@ class Request(NamedTuple):
     job: Submission
     attempt: Attempt
     slots: int
+    stage: StageName  # The latest that the job has begun.
 
 
 class Finished(NamedTuple):
@@ -31,7 +33,7 @@ class Finished(NamedTuple):
     failures: list[Failure]
 
 
-Result = Due | Outcome | Finished | AttemptFailure
+Result = NextStage | Outcome | Finished | AttemptFailure
 
 
 def serve(request: Request, report: Report) -> Result:
@@ -50,9 +52,11 @@ def serve(request: Request, report: Report) -> Result:
     if unit.kind == "list" and isinstance(result, Outcome) and (folder := _missing_folder(job, result)):
         hint = f"({_this_worker()} cannot see {folder}: is it mounted there?)"
         return msgspec.structs.replace(result, message=f"{result.message} {hint}")
-    if result:
-        return result
     try:
+        if isinstance(result, Due):
+            return add_earlier_work(job, result, request.stage)
+        if result:
+            return result
         failures = job.failures_of(unit.id) if unit.is_parallel else []
     except OSError as error:
         raise TransientError(str(error)) from error

@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shardmill.tasks.jobs.units import Due, Outcome
+from shardmill.tasks.jobs.units import Outcome
 from shardmill.worker.pool import Pool
 from shardmill.worker.queue import logs
 from shardmill.worker.queue.child import Finished, Request, Result, serve
+from shardmill.worker.queue.earlier_work import NextStage
 from shardmill.worker.queue.ledger.changes import Lease
 from shardmill.worker.queue.ledger.records import Submission
 from shardmill.worker.queue.ledger.server import QueueError, Server
@@ -63,8 +64,8 @@ class Slot:
         ticket, started = lease.ticket, time.monotonic()
         attempt = Attempt(lease.unit, ticket.attempts, ticket.lost_to)
         match self._supervise(lease, attempt):
-            case Due() as due:
-                lease.begin(due)
+            case NextStage(due, kept):
+                lease.begin(due, kept)
             case Finished(rows, failures):
                 for failure in failures:
                     log.warning("failed: %r", failure.cause, extra={"file": failure.file})
@@ -87,7 +88,8 @@ class Slot:
                 return Outcome("failed", f"the {lease.ticket.task} stage failed: {DEATH.cause}", 1)
             attempt = attempt._replace(lost_to=DEATH.cause)
         # Deaths use up no tries, but from the second on the unit records each file, as any retry does.
-        request = Request(lease.job, attempt._replace(failed=attempt.failed or int(deaths > 1)), lease.slots)
+        attempt = attempt._replace(failed=attempt.failed or int(deaths > 1))
+        request = Request(lease.job, attempt, lease.slots, lease.stage)
         self._pool.start(None, request, attempt.time_limit(lease.job.time_limit))
         progress, renew_at = (0, 0), time.monotonic() + self._timing.tick
         while not self._must_hand_back:

@@ -2,6 +2,8 @@
 
 const REFRESH_MS = 1000;
 const PATIENCE_MS = 20000;
+const REFUSAL_MS = 15000;
+const SETTLE_MS = 700; // Longer than a double click, whose second half would hit the button that comes next.
 const main = document.querySelector("main");
 const offline = document.getElementById("offline");
 const refusal = document.getElementById("refusal");
@@ -16,6 +18,7 @@ function localiseTimes(root) {
   }
 }
 
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const keyOf = (node) => node.id || node.dataset?.key;
 
 // Change only what differs, so that focus, selection and scrolling survive.
@@ -85,9 +88,26 @@ async function refresh() {
 
 async function keepFresh() {
   for (let beat = 1; ; beat++) {
-    await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+    await sleep(REFRESH_MS);
     if (!document.hidden || beat % 15 === 0) await refresh(); // A hidden tab still shows its title.
   }
+}
+
+// Returns why the action was refused, or nothing if it was done.
+async function post(url) {
+  try {
+    const response = await fetch(url, { method: "POST" });
+    return response.ok ? "" : (await response.json()).error;
+  } catch {
+    return "the dashboard does not answer";
+  }
+}
+
+function showRefusal(message) {
+  refusal.firstElementChild.textContent = message;
+  refusal.hidden = false;
+  clearTimeout(refusal.timer);
+  refusal.timer = setTimeout(() => (refusal.hidden = true), REFUSAL_MS);
 }
 
 async function act(button) {
@@ -95,16 +115,13 @@ async function act(button) {
   if (button.dataset.confirm && !confirm(button.dataset.confirm)) return;
   document.body.classList.add("acting");
   refusal.hidden = true;
-  try {
-    const response = await fetch(button.dataset.post, { method: "POST" });
-    if (!response.ok) throw new Error((await response.json()).error);
-  } catch (error) {
-    refusal.textContent = `${button.textContent} did not work: ${error.message}`;
-    refusal.hidden = false;
-  }
+  const [label, settled] = [button.textContent, sleep(SETTLE_MS)];
+  const reason = await post(button.dataset.post);
+  if (reason) showRefusal(`${label} did not work: ${reason}`);
   await refresh();
-  document.body.classList.remove("acting");
   if (!button.isConnected) main.focus({ preventScroll: true });
+  await settled;
+  document.body.classList.remove("acting");
 }
 
 // A section's links and forms change the address, so any view can be shared or gone back to.
@@ -138,7 +155,8 @@ async function change(section, changes) {
 
 document.addEventListener("click", (event) => {
   const button = event.target.closest("[data-post]");
-  if (button) act(button);
+  if (button && event.detail < 2) act(button);
+  if (event.target.closest("#refusal button")) refusal.hidden = true;
   const link = event.target.closest("[data-section] a[href^='?']");
   if (link && !event.ctrlKey && !event.metaKey && !event.shiftKey) {
     event.preventDefault();

@@ -7,8 +7,8 @@ from typing import Any, Self
 import msgspec
 
 from shardmill.storage.inputs import Failure
-from shardmill.tasks.jobs.units import Due, Outcome
-from shardmill.worker.queue.ledger.records import Submission, Ticket
+from shardmill.tasks.jobs.units import Due, Outcome, StageName, Unit
+from shardmill.worker.queue.ledger.records import NOTHING_KEPT, Kept, Submission, Ticket
 from shardmill.worker.queue.ledger.server import Server
 from shardmill.worker.retry import Attempt
 
@@ -17,17 +17,17 @@ _FAILURES_AT_ONCE = 1000
 
 def add_job(server: Server, job: Submission) -> None:
     """Queue a run, in place of any other of the same job."""
-    server.call("add", job=job, replace=True)
+    server.call("add", job=job, replace=True, by=server.caller)
 
 
 def restore_job(server: Server, job: Submission) -> bool:
     """Queue a run unless Redis has it, a later one or an active one, and say whether this call did."""
-    return bool(server.call("add", job=job))
+    return bool(server.call("add", job=job, by=server.caller))
 
 
 def cancel_job(server: Server, job_id: str, outcome: Outcome) -> bool:
     """End a job with this outcome, unless it has ended. False means that it is committing: ask again."""
-    return bool(server.call("cancel", job=job_id, **_ending(outcome)))
+    return bool(server.call("cancel", job=job_id, by=server.caller, **_ending(outcome)))
 
 
 def _ending(outcome: Outcome) -> dict[str, Any]:
@@ -37,11 +37,33 @@ def _ending(outcome: Outcome) -> dict[str, Any]:
     return {"totals": totals, "outcome": msgspec.json.encode(outcome).decode()}
 
 
+def _figures(due: Due, waiting: Sequence[Unit], kept: Kept) -> dict[str, Any]:
+    """Total a round of units, together with the parts that its plan keeps."""
+    every = [*due.finished, *waiting]
+    return {
+        "counted": every[0].kind if every else "convert",
+        "units": kept.parts + len(every),
+        "units_done": kept.parts + len(due.finished),
+        "rows": kept.rows + sum(unit.rows or 0 for unit in due.finished),
+        "nbytes": kept.nbytes + sum(unit.nbytes for unit in due.finished),
+        "total_bytes": kept.nbytes + sum(unit.nbytes for unit in every),
+        "kept_parts": kept.parts,
+        "kept_rows": kept.rows,
+        "kept_bytes": kept.nbytes,
+    }
+
+
+def misses_round(stage: StageName, due: Due) -> bool:
+    """Whether a job goes from this stage to a serial one, past a planned round whose units had all ended."""
+    return bool(due.plan) and not due.units[0].is_parallel and not Unit(stage, "").is_parallel
+
+
 class _Claim(msgspec.Struct, frozen=True):
     job: Submission
     ticket: Ticket
     holder: str
     slots: int
+    stage: StageName
 
 
 class Lease:
@@ -51,6 +73,7 @@ class Lease:
         self._server, self._holder, self._seconds = server, claim.holder, seconds
         self.job, self.ticket, self.unit = claim.job, claim.ticket, claim.ticket.unit
         self.slots = claim.slots  # Of all the workers on the job's queue.
+        self.stage = claim.stage  # The latest that the job has begun.
 
     @classmethod
     def claim(cls, server: Server, job_id: str, unit_id: str, worker: str, seconds: float) -> Self | None:
@@ -72,27 +95,26 @@ class Lease:
 
     def finish(self, rows: int, failures: Sequence[Failure]) -> None:
         self._record_failures(failures)
-        self._call("finish", rows=rows, nbytes=self.unit.nbytes, has_failed=bool(failures))
+        rows, nbytes = (0, 0) if failures else (rows, self.unit.nbytes)
+        self._call("finish", rows=rows, nbytes=nbytes, has_failed=bool(failures))
 
-    def begin(self, due: Due) -> None:
+    def begin(self, due: Due, kept: Kept = NOTHING_KEPT) -> None:
         """Start a stage: queue the units that an `advance` has found due."""
-        stage, every = due.units[0].kind, [*due.finished, *due.units]
-        counts, entries = None, [(-1, due.units[0])]
-        if due.units[0].is_parallel:
-            entries = list(enumerate(due.units, len(due.finished)))
-            counts = {
-                "units": len(every),
-                "units_done": len(due.finished),
-                "rows": sum(unit.rows or 0 for unit in due.finished),
-                "nbytes": sum(unit.nbytes for unit in due.finished),
-                "total_bytes": sum(unit.nbytes for unit in every),
-            }
+        first, probes, figures = due.units[0], None, None
+        entries = [(-1, unit) for unit in due.units]  # Each with its place on the map, if it has one.
+        if first.kind == "probe":
+            probes = {"probes": len(due.finished) + len(due.units), "probes_done": len(due.finished)}
+        elif first.is_parallel:
+            figures = _figures(due, due.units, kept)
+            entries = list(enumerate(due.units, figures["units_done"]))
+        elif misses_round(self.stage, due):
+            figures = _figures(due, [], kept)
         plan = None
         if due.plan:
             self._record_failures(due.plan.failures)
             plan = msgspec.json.encode(msgspec.structs.replace(due.plan, failures=[])).decode()
         units = self._server.stage_list([msgspec.json.encode(entry) for entry in entries])
-        self._call("begin", stage=stage, units=units, round=counts, plan=plan)
+        self._call("begin", stage=first.kind, units=units, probes=probes, figures=figures, plan=plan)
 
     def conclude(self, outcome: Outcome) -> None:
         self._record_failures(outcome.failures)

@@ -1,6 +1,28 @@
 -- The life of a job and of its units.
 
-local MOST_SLOWEST, MOST_EXAMPLES = 20, 20
+local MOST_SLOWEST = 20
+local NO_FIGURES = {
+  counted = '', units = 0, units_done = 0, rows = 0, nbytes = 0, total_bytes = 0,
+  kept_parts = 0, kept_rows = 0, kept_bytes = 0,
+}
+
+-- A resumed job shows the plan and the figures of its last run until it has new ones.
+local function carry_over(job, known)
+  local is_carried = known and job.is_resumed
+  for name, nothing in pairs(NO_FIGURES) do
+    job[name] = is_carried and known[name] or nothing
+  end
+  if known then
+    log_deaths(known, tickets_of(known))
+    call('ZREM', ENDED, job.id)
+    call('ZREM', ended_as(known.state), job.id)
+  end
+  call('DEL', key(job.id))
+  on_parts('UNLINK', job.id, WORKING_PARTS)
+  on_parts('UNLINK', job.id, RUN_PARTS)
+  on_parts(is_carried and 'PERSIST' or 'UNLINK', job.id, PLAN_PARTS)
+  on_parts('PERSIST', job.id, JOB_PARTS)
+end
 
 function operations.add(given)
   local job = given.job
@@ -8,13 +30,12 @@ function operations.add(given)
   if known and not given.replace and not (known.ended and known.run < job.run) then
     return false
   end
-  call('DEL', key(job.id))
-  delete_parts(job.id, WORKING_PARTS)
-  delete_parts(job.id, KEPT_PARTS)
-  job.submitted = job.submitted or now
+  carry_over(job, known)
+  local kind = not given.replace and 'restored' or job.is_resumed and 'resumed' or 'submitted'
+  log_event(job, event(kind, given.by))
+  job.submitted, job.is_resumed = job.submitted or now, job.is_resumed and 1
+  job.state, job.stage, job.queued, job.worked_bytes = 'queued', 'list', 0, 0
   update(job, job)
-  update(job, { state = 'queued', stage = 'list', queued = 0, rows = 0, nbytes = 0, total_bytes = 0 })
-  call('ZREM', ENDED, job.id)
   call('ZADD', ACTIVE, job.submitted, job.id)
   send_advance(job)
   return true
@@ -27,13 +48,12 @@ function operations.claim(given)
     return false
   end
   ticket.state, ticket.holder, ticket.worker = 'running', given.holder, given.worker
-  ticket.started, ticket.due, ticket.rows, ticket.nbytes = now, now + given.lease, 0, 0
+  ticket.started, ticket.seen, ticket.due, ticket.rows, ticket.nbytes = now, now, now + given.lease, 0, 0
   save(job, ticket)
-  mark(job, ticket, 'r')
   update(job, { queued = job.queued - 1, state = 'running', started = job.started or now })
   fill_window(job)
   local slots = tonumber(call('HGET', SLOTS, job.queue)) or 1
-  return { job = job, ticket = ticket, holder = given.holder, slots = slots }
+  return { job = job, ticket = ticket, holder = given.holder, slots = slots, stage = job.stage }
 end
 
 -- An operation that only a ticket's holder may do. The answer says how the caller stands.
@@ -53,37 +73,59 @@ local function as_holder(operation)
 end
 
 operations.renew = as_holder(function(job, ticket, given)
-  ticket.due, ticket.rows, ticket.nbytes = now + given.lease, given.rows, given.nbytes
+  ticket.seen, ticket.due, ticket.rows, ticket.nbytes = now, now + given.lease, given.rows, given.nbytes
   save(job, ticket)
 end)
 
 operations.retry = as_holder(function(job, ticket, given)
   ticket.attempts, ticket.lost_to = given.attempts, given.lost_to
   update(job, { message = given.message })
+  if given.message ~= '' then
+    log_event(job, event('retried', ticket.worker, given.message))
+  end
   if given.delay == 0 then
     return send(job, ticket, true)
   end
   ticket.state, ticket.due, ticket.holder = 'delayed', now + given.delay, nil
   save(job, ticket)
-  mark(job, ticket, 'w')
 end)
+
+local function count_unit(job, ticket, given)
+  call('SETRANGE', key(job.id, 'states'), ticket.index, given.has_failed and 'f' or 'd')
+  ticket.rows, ticket.nbytes = given.rows, given.nbytes
+  update(job, {
+    units_done = job.units_done + 1,
+    rows = job.rows + given.rows,
+    nbytes = job.nbytes + given.nbytes,
+    worked = now,
+    worked_bytes = (job.worked_bytes or 0) + given.nbytes,
+  })
+  call('ZADD', key(job.id, 'slowest'), now - ticket.started, cjson.encode(ticket))
+  call('ZREMRANGEBYRANK', key(job.id, 'slowest'), 0, -MOST_SLOWEST - 1)
+end
 
 operations.finish = as_holder(function(job, ticket, given)
   call('HDEL', key(job.id, 'tickets'), ticket.id)
-  mark(job, ticket, given.has_failed and 'f' or 'd')
   if ticket.index then
-    update(job, { units_done = job.units_done + 1, rows = job.rows + given.rows, nbytes = job.nbytes + given.nbytes })
+    count_unit(job, ticket, given)
+  elseif ticket.task == 'probe' then
+    call('HINCRBY', key(job.id), 'probes_done', 1)
   end
   if ticket.attempts then
     update(job, { message = '' })
   end
-  if ticket.task == 'convert' then
-    ticket.rows, ticket.nbytes = given.rows, given.nbytes
-    call('ZADD', key(job.id, 'slowest'), now - ticket.started, cjson.encode(ticket))
-    call('ZREMRANGEBYRANK', key(job.id, 'slowest'), 0, -MOST_SLOWEST - 1)
-  end
   fill_window(job)
 end)
+
+local function count_round(job, figures)
+  if figures.counted ~= job.counted then
+    update(job, { worked_bytes = 0 }) -- Or data that passes through two stages would count twice.
+  end
+  update(job, figures)
+  call('UNLINK', key(job.id, 'plan')) -- An earlier run's plan says nothing of this round.
+  update(job, { measured = now, measured_bytes = job.nbytes })
+  call('SET', key(job.id, 'states'), string.rep('d', job.units_done) .. string.rep('w', job.units - job.units_done))
+end
 
 -- Start on the units that are due, which the caller has put in the list `given.units`.
 operations.begin = as_holder(function(job, ticket, given)
@@ -92,11 +134,12 @@ operations.begin = as_holder(function(job, ticket, given)
     call('RENAME', given.units, key(job.id, 'waiting'))
   end
   update(job, { stage = given.stage, message = '' })
-  if given.round then
-    local done = given.round.units_done
-    update(job, given.round)
-    update(job, { measured = now, measured_bytes = job.nbytes })
-    call('SET', key(job.id, 'states'), string.rep('d', done) .. string.rep('w', job.units - done))
+  call('RPUSH', key(job.id, 'stages'), cjson.encode({ given.stage, now }))
+  if given.probes then
+    update(job, given.probes)
+  end
+  if given.figures then
+    count_round(job, given.figures)
   end
   if given.plan then
     call('SET', key(job.id, 'plan'), given.plan)
@@ -107,34 +150,28 @@ end)
 
 operations.record_failures = as_holder(function(job, _, given)
   for _, failure in ipairs(given.failures) do
-    if call('SADD', key(job.id, 'failed'), failure.file) == 1 then
-      call('HINCRBY', key(job.id), 'failed_files', 1)
-      if tonumber(call('ZINCRBY', key(job.id, 'causes'), 1, failure.cause)) <= MOST_EXAMPLES then
-        local files = cjson.decode(call('HGET', key(job.id, 'examples'), failure.cause) or '[]')
-        table.insert(files, failure.file)
-        call('HSET', key(job.id, 'examples'), failure.cause, cjson.encode(files))
-      end
-    end
+    record_failure(job, failure)
   end
 end)
 
 local function conclude(job, given)
-  for _, ticket in pairs(tickets_of(job)) do
-    mark(job, ticket, 'w')
-  end
+  log_deaths(job, tickets_of(job))
+  log_event(job, event('ended', given.by, given.totals.state))
   local seconds = now - (job.started or now)
-  update(job, { ended = now, queued = 0, rate = seconds > 0 and job.nbytes / seconds or 0 })
+  update(job, { ended = now, queued = 0, rate = seconds > 0 and (job.worked_bytes or 0) / seconds or 0 })
   update(job, given.totals)
   call('SET', key(job.id, 'outcome'), given.outcome)
-  delete_parts(job.id, WORKING_PARTS)
+  on_parts('UNLINK', job.id, WORKING_PARTS)
   call('EXPIRE', key(job.id), KEEP_SECONDS)
-  for _, part in ipairs(KEPT_PARTS) do
-    call('EXPIRE', key(job.id, part), KEEP_SECONDS)
+  for _, parts in ipairs({ RUN_PARTS, PLAN_PARTS, JOB_PARTS }) do
+    on_parts('EXPIRE', job.id, parts, KEEP_SECONDS)
   end
   call('ZREM', ACTIVE, job.id)
-  call('ZADD', ENDED, now, job.id)
-  call('ZREMRANGEBYSCORE', ENDED, 0, now - KEEP_SECONDS)
-  call('EXPIRE', ENDED, KEEP_SECONDS)
+  for _, index in ipairs({ ENDED, ended_as(job.state) }) do
+    call('ZADD', index, now, job.id)
+    call('ZREMRANGEBYSCORE', index, 0, now - KEEP_SECONDS)
+    call('EXPIRE', index, KEEP_SECONDS)
+  end
 end
 
 operations.conclude = as_holder(function(job, _, given)

@@ -1,23 +1,41 @@
 """Read the state of jobs, workers and queues. Any call raises `QueueError` while Redis is away."""
 
-from typing import TypeVar
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 import msgspec
 
+from shardmill.storage.inputs import Failure
 from shardmill.tasks.jobs.units import Outcome, PlanSummary
 from shardmill.worker.queue.ledger.records import (
+    ACTIVE_STATES,
+    LEDGER_STATES,
     Activity,
     Backlog,
     Cause,
+    Event,
+    Figures,
     JobPage,
     JobStatus,
     Sample,
+    StageStart,
     Ticket,
     WorkerStatus,
 )
 from shardmill.worker.queue.ledger.server import Server
 
 T = TypeVar("T")
+
+_AT_ONCE = 1000
+
+
+class _StoredFigures(msgspec.Struct):
+    status: JobStatus | None = None
+    plan: str = "null"
+    letters: str = ""
+    running: list[int] = []
 
 
 class Monitor:
@@ -26,12 +44,33 @@ class Monitor:
     def __init__(self, server: Server) -> None:
         self._call = server.call
 
-    def jobs(self, offset: int = 0, limit: int = 50) -> JobPage:
-        """The active jobs and then the ended ones, each newest first."""
-        return self._call("jobs", JobPage, offset=offset, limit=limit)
+    def jobs(self, offset: int = 0, limit: int = 50, *, search: str = "", state: str = "") -> JobPage:
+        """List the active jobs and then the ended ones, each newest first.
+
+        Each word of `search` must be in a job's id, output, first inputs, action or queue, in any case.
+        """
+        if not search and not state:
+            counts = self._call("count_jobs", dict[str, int], states=LEDGER_STATES)
+            return _page(counts, "", self._statuses(offset=offset, limit=limit))
+        found = dict(self._search(search.casefold().split()))
+        ids = [job_id for job_id in found if state in ("", found[job_id])]
+        return _page(Counter(found.values()), state, self._statuses(ids=ids[offset : offset + limit]))
+
+    def _search(self, words: list[str]) -> Iterator[tuple[str, str]]:
+        """Yield the id and state of each match. Redis serves others between two stretches of the list."""
+        for offset in itertools.count(0, _AT_ONCE):
+            if not (entries := self._call("index", list[list[str]] | None, offset=offset, limit=_AT_ONCE)):
+                return
+            for job_id, state, *fields in entries:
+                text = " ".join([job_id, *fields]).casefold()
+                if all(word in text for word in words):
+                    yield job_id, state
+
+    def _statuses(self, **given: Any) -> list[JobStatus]:
+        return self._call("jobs", list[JobStatus] | None, **given) or []
 
     def active_jobs(self) -> list[JobStatus]:
-        return self._call("jobs", JobPage, offset=0).jobs
+        return self._statuses(offset=0)
 
     def job(self, job_id: str) -> JobStatus | None:
         return self._call("job", JobStatus | None, job=job_id)
@@ -43,13 +82,30 @@ class Monitor:
     def outcome(self, job_id: str) -> Outcome | None:
         return self._record(job_id, "outcome", Outcome)
 
+    def figures(self, job_id: str) -> Figures | None:
+        found = self._call("figures", _StoredFigures, job=job_id)
+        letters = bytearray(found.letters, "ascii")
+        for index in found.running:
+            letters[index] = ord("r")
+        plan = msgspec.json.decode(found.plan, type=PlanSummary | None)
+        return Figures(found.status, plan, letters.decode()) if found.status else None
+
     def unit_states(self, job_id: str) -> str:
-        """A letter for each unit that `JobStatus.units` counts: waiting, running, done or failed."""
-        return self._call("part", job=job_id, part="states") or ""
+        figures = self.figures(job_id)
+        return figures.unit_states if figures else ""
 
     def samples(self, job_id: str) -> list[Sample]:
         """Up to 240, evenly spread over the conversion so far."""
-        return self._call("samples", list[Sample] | None, job=job_id) or []
+        return self._call("series", list[Sample] | None, job=job_id, part="samples") or []
+
+    def stages(self, job_id: str) -> list[StageStart]:
+        """The stages that the latest run has begun, in order. A new plan repeats some."""
+        return self._call("series", list[StageStart] | None, job=job_id, part="stages") or []
+
+    def events(self, job_id: str) -> list[Event]:
+        """The latest hundred events of all the job's runs, oldest first."""
+        found = self._call("events", list[tuple[float, Any, str, str]] | None, job=job_id) or []
+        return [Event(*entry) for entry in sorted(set(found))]
 
     def slowest(self, job_id: str) -> list[Activity]:
         """The twenty finished shards that took longest, slowest first."""
@@ -63,6 +119,15 @@ class Monitor:
         """Why files have failed so far, the commonest cause first."""
         return self._call("causes", list[Cause] | None, job=job_id, limit=limit) or []
 
+    def failures(self, job_id: str, offset: int, limit: int) -> list[Failure]:
+        """A stretch of the files that have failed so far, in which those of one cause lie together."""
+        return self._call("failures", list[Failure] | None, job=job_id, offset=offset, limit=limit) or []
+
+    def lost_workers(self) -> list[WorkerStatus]:
+        """The workers that stopped answering in the last day without saying so, the latest first."""
+        lost = self._call("lost_workers", list[WorkerStatus] | None) or []
+        return sorted(lost, key=lambda worker: (-worker.seen, worker.name))
+
     def workers(self) -> list[WorkerStatus]:
         """The live workers. Each `Activity` of `running` names its own."""
         workers = self._call("workers", dict[str, WorkerStatus])
@@ -74,7 +139,7 @@ class Monitor:
         for job in self.active_jobs():
             backlog = queues.setdefault(job.queue, Backlog(job.queue))
             backlog.jobs += 1
-            backlog.units += max(job.units - job.units_done, 1) - job.running
+            backlog.units += max(job.units_left, 1) - job.running
             backlog.nbytes += job.total_bytes - job.nbytes
         for worker in self.workers():
             for queue in worker.queues:
@@ -90,6 +155,12 @@ class Monitor:
     def _activities(self, operation: str, job_id: str | None) -> list[Activity]:
         found = self._call(operation, list[tuple[str, Ticket, float]] | None, job=job_id) or []
         return sorted((_activity(*entry) for entry in found), key=lambda activity: -activity.seconds)
+
+
+def _page(counts: Mapping[str, int], chosen: str, jobs: list[JobStatus]) -> JobPage:
+    counts = {state: counts.get(state, 0) for state in LEDGER_STATES}
+    shown = {state: many for state, many in counts.items() if chosen in ("", state)}
+    return JobPage(sum(shown.get(state, 0) for state in ACTIVE_STATES), sum(shown.values()), counts, jobs)
 
 
 def _activity(job_id: str, ticket: Ticket, seconds: float) -> Activity:

@@ -17,7 +17,7 @@ local function size_windows(jobs)
   local live, slots, sharing = live_workers(), {}, {}
   for _, name in ipairs(call('HKEYS', WORKERS)) do
     if not live[name] then
-      call('HDEL', WORKERS, name)
+      note_lost(cjson.decode(call('HGET', WORKERS, name)))
     end
   end
   for _, worker in pairs(live) do
@@ -45,6 +45,7 @@ local function resend_overdue(job, tickets, messages, grace, is_after_gap)
       ticket.due = math.max(ticket.due, now + grace) -- Redis was away, so no lease could be renewed.
       save(job, ticket)
     elseif ticket.due and ticket.due <= now then
+      log_deaths(job, { ticket })
       ticket.deaths = (ticket.deaths or 0) + (ticket.state == 'running' and 1 or 0)
       send(job, ticket, true)
     end
@@ -97,7 +98,7 @@ local function reconcile(grace, is_after_gap)
     messages[job.queue] = messages[job.queue] or messages_in(job.queue)
     resend_overdue(job, tickets, messages[job.queue], grace, is_after_gap)
     fill_window(job)
-    if job.stage == 'convert' then
+    if job.stage == job.counted then
       measure(job, tickets)
     end
   end
@@ -106,7 +107,8 @@ end
 -- Returns the run of each active job.
 function operations.tick(given)
   local worker = given.worker
-  worker.due = now + given.lease
+  worker.seen, worker.due = now, now + given.lease
+  call('HDEL', LOST, worker.name)
   local is_new = call('HSET', WORKERS, worker.name, cjson.encode(worker)) == 1
   local gap, grace = now - (call('GET', RECONCILED) or 0), given.lease / 4
   if is_new or math.abs(gap) >= given.interval * 0.9 then
@@ -121,5 +123,6 @@ function operations.tick(given)
 end
 
 function operations.leave(given)
+  call('HDEL', LOST, given.worker)
   return call('HDEL', WORKERS, given.worker)
 end

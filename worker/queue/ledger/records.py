@@ -1,20 +1,23 @@
 """What the ledger holds and tells. Times are seconds since the epoch, on Redis's clock."""
 
 import re
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import msgspec
 
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.jobs.units import StageName, Unit
+from shardmill.tasks.jobs.units import PlanSummary, StageName, Unit
 from shardmill.worker.retry import ADVANCE
 
 DEFAULT_QUEUE = "default"
 
-# "interrupted" is an unfinished job that is in storage and not in Redis.
-State: TypeAlias = Literal[
-    "queued", "running", "interrupted", "committed", "unchanged", "verified", "failed", "cancelled"
+LedgerState: TypeAlias = Literal[
+    "queued", "running", "failed", "cancelled", "committed", "unchanged", "verified"
 ]
+# "interrupted" is an unfinished job that is in storage and not in Redis.
+State: TypeAlias = Literal[LedgerState, "interrupted"]
+ACTIVE_STATES = ("queued", "running")
+LEDGER_STATES: tuple[str, ...] = get_args(LedgerState)
 
 
 def check_queue(name: str) -> str:
@@ -34,19 +37,39 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     queue: str
     time_limit: float | None = None
     submitted: float | None = None
+    mode: str = ""  # The save mode. A job that writes no rows has none.
+    is_resumed: bool = False
+
+
+class Kept(NamedTuple):
+    """The parts of a dataset that an append or a sync leaves as they are."""
+
+    parts: int
+    rows: int
+    nbytes: int
+
+
+NOTHING_KEPT = Kept(0, 0, 0)
 
 
 class JobStatus(Submission, frozen=True, kw_only=True, omit_defaults=False):
     state: State
     stage: StageName = "list"
-    # The counts are those of the latest parallel stage: batches of files while probing, and then shards.
+    probes: int = 0  # Batches of files.
+    probes_done: int = 0
+    # The figures below are of the whole job, with the work of its earlier runs and the rows that an append
+    # keeps. `counted` is the stage whose units they count: the latest that is parallel and not the probing.
+    counted: StageName | Literal[""] = ""
     units: int = 0
     units_done: int = 0
     running: int = 0
     rows: int = 0
     nbytes: int = 0
     total_bytes: int = 0
-    rate: float = 0  # Bytes a second: recent while the job runs, and its mean once it has ended.
+    kept_parts: int = 0  # How much of them is `Kept`.
+    kept_rows: int = 0
+    kept_bytes: int = 0
+    rate: float = 0  # Bytes a second: recent while units run, and the run's mean once it has ended.
     failed_files: int = 0
     message: str = ""  # Why it failed or, while it runs, why a unit is being tried again.
     started: float | None = None
@@ -54,16 +77,49 @@ class JobStatus(Submission, frozen=True, kw_only=True, omit_defaults=False):
 
     @property
     def is_active(self) -> bool:
-        return self.state in ("queued", "running")
+        return self.state in ACTIVE_STATES
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.state in ("committed", "unchanged", "verified")
+
+    @property
+    def units_left(self) -> int:
+        """The units of the present stage that have not ended."""
+        if self.stage == "probe":
+            return self.probes - self.probes_done
+        return self.units - self.units_done if self.stage == self.counted else 1
 
     @property
     def seconds_left(self) -> float | None:
-        is_known = self.is_active and self.stage in ("convert", "check") and self.rate >= 1
+        is_known = self.is_active and self.rate >= 1
         return (self.total_bytes - self.nbytes) / self.rate if is_known else None
 
     @property
     def submission(self) -> Submission:
         return msgspec.convert(self, Submission, from_attributes=True)
+
+
+class Figures(msgspec.Struct, frozen=True):
+    """A job's status, plan and map at one moment."""
+
+    status: JobStatus
+    plan: PlanSummary | None
+    unit_states: str  # A letter for each unit that the status counts: waiting, running, done or failed.
+
+
+class Event(msgspec.Struct, frozen=True):
+    """An entry in a job's log."""
+
+    time: float
+    kind: Literal["submitted", "resumed", "restored", "retried", "worker lost", "slot lost", "ended"]
+    who: str  # A user or a worker.
+    detail: str  # Why a unit was tried again, or the state in which the job ended.
+
+
+class StageStart(msgspec.Struct, frozen=True, array_like=True):
+    stage: StageName
+    time: float
 
 
 class Ticket(msgspec.Struct, frozen=True):
@@ -104,6 +160,7 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     slots: int
     memory: int  # Bytes, over all its processes.
     started: float
+    seen: float = 0  # When it last answered.
 
 
 class Backlog(msgspec.Struct):
@@ -126,10 +183,12 @@ class Sample(msgspec.Struct, frozen=True, array_like=True):
 class Cause(msgspec.Struct, frozen=True):
     cause: str
     count: int
-    files: list[str]  # The first twenty. The job's outcome has them all.
+    files: list[str]  # The first twenty.
+    offset: int  # Where they begin in `Monitor.failures`.
 
 
 class JobPage(msgspec.Struct, frozen=True):
     active: int
     total: int
-    jobs: list[JobStatus] = []
+    counts: dict[str, int]  # By state. A search narrows them, and a choice of state does not.
+    jobs: list[JobStatus]

@@ -1,10 +1,12 @@
 """The connection to Redis, and the script that does all our work there."""
 
 import contextlib
+import copy
 import os
+import socket
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import msgspec
@@ -17,7 +19,7 @@ from shardmill.storage.errors import ShardmillError, UsageError
 PREFIX = "shardmill:"
 TIMEOUTS = {"socket_timeout": 10, "socket_connect_timeout": 5}
 _DEFAULT_URL = "redis://localhost:6379"
-_SCRIPT_FILES = ("celery.lua", "tickets.lua", "jobs.lua", "reconcile.lua", "views.lua")
+_SCRIPT_FILES = ("celery", "tickets", "events", "failures", "jobs", "reconcile", "views")
 
 
 class QueueError(ShardmillError):
@@ -32,12 +34,20 @@ class Server:
         self.settings = _parse(url if "://" in url else f"redis://{url}")
         self.address = self.settings.get("path") or f"{self.settings['host']}:{self.settings['port']}"
         self.has_answered = False  # Until it has, a failure is more likely a wrong URL than an outage.
+        user = os.environ.get("USER") or f"user {os.getuid()}"
+        self.caller = f"{user} on {socket.gethostname()}"  # Whom a job's log names for what this client does.
         # After a failover, open connections still lead to the demoted server, and new ones to its successor.
         retry = Retry(NoBackoff(), 1, supported_errors=(redis.ReadOnlyError,))
         settings: dict[str, Any] = {**TIMEOUTS, "retry": retry, **self.settings}
         self._client = redis.Redis.from_pool(redis.ConnectionPool(**settings))
-        source = "\n".join(Path(__file__).with_name(name).read_text() for name in _SCRIPT_FILES)
+        source = "\n".join(Path(__file__).with_name(f"{name}.lua").read_text() for name in _SCRIPT_FILES)
         self._script = self._client.register_script(source)
+
+    def acting_for(self, caller: str) -> Self:
+        """Return a client with the same connections, whose actions are logged under another name."""
+        other = copy.copy(self)
+        other.caller = caller
+        return other
 
     def call(self, operation: str, answer: Any = Any, /, **given: Any) -> Any:
         """Run one of the script's operations, and decode its answer as the type `answer`."""

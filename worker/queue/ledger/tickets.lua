@@ -6,8 +6,11 @@
 
 local ACTIVE, ENDED, WORKERS = PREFIX .. 'active', PREFIX .. 'ended', PREFIX .. 'workers'
 local SLOTS, WINDOWS = PREFIX .. 'slots', PREFIX .. 'windows'
-local WORKING_PARTS = { 'tickets', 'waiting', 'failed' }
-local KEPT_PARTS = { 'plan', 'outcome', 'states', 'samples', 'slowest', 'causes', 'examples' }
+-- A job's keys, by how long they last: to its run's end, to its next run, through a resume, and always.
+local WORKING_PARTS = { 'tickets', 'waiting' }
+local RUN_PARTS = { 'outcome', 'samples', 'stages', 'failed', 'cause_counts', 'cause_numbers', 'cause_texts' }
+local PLAN_PARTS = { 'plan', 'states', 'slowest' }
+local JOB_PARTS = { 'events' }
 local KEEP_SECONDS = 7 * 24 * 3600
 local SMALLEST_WINDOW = 2
 
@@ -18,12 +21,22 @@ local function key(id, part)
   return PREFIX .. 'job:' .. id .. (part and ':' .. part or '')
 end
 
+-- The ended jobs that are in one state. `ENDED` has them all.
+local function ended_as(state)
+  return ENDED .. ':' .. state
+end
+
 local function read_hash(name, decode)
   local flat, hash = call('HGETALL', name), {}
   for i = 1, #flat, 2 do
     hash[flat[i]] = decode and decode(flat[i + 1]) or flat[i + 1]
   end
   return hash
+end
+
+-- An empty table would be encoded as an object, so it is answered as null.
+local function list(items)
+  return #items > 0 and items
 end
 
 local function find_job(id)
@@ -54,16 +67,13 @@ local function save(job, ticket)
   call('HSET', key(job.id, 'tickets'), ticket.id, cjson.encode(ticket))
 end
 
-local function mark(job, ticket, state)
-  if ticket.index then
-    call('SETRANGE', key(job.id, 'states'), ticket.index, state)
-  end
+local function is_running(ticket)
+  return ticket.state == 'running' and ticket.due > now
 end
 
 local function send(job, ticket, is_urgent)
   ticket.state, ticket.due, ticket.holder = 'queued', nil, nil
   save(job, ticket)
-  mark(job, ticket, 'w')
   update(job, { queued = job.queued + 1 })
   push_message(job, ticket, is_urgent)
 end
@@ -92,17 +102,17 @@ local function fill_window(job)
   end
 end
 
-local function delete_parts(id, parts)
+local function on_parts(command, id, parts, ...)
   for _, part in ipairs(parts) do
-    call('UNLINK', key(id, part))
+    call(command, key(id, part), ...)
   end
 end
 
--- The round's rows and bytes, with those of the units that are still running, and how many those are.
+-- The job's rows and bytes, with those of the units that are still running, and how many those are.
 local function progress(job, tickets)
   local rows, nbytes, running = tonumber(job.rows), tonumber(job.nbytes), 0
   for _, ticket in pairs(tickets) do
-    if ticket.state == 'running' and ticket.due > now then
+    if is_running(ticket) then
       rows, nbytes, running = rows + ticket.rows, nbytes + ticket.nbytes, running + 1
     end
   end
