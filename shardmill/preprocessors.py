@@ -5,22 +5,31 @@ from __future__ import annotations
 import math
 import os
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeAlias, cast
+from typing import Any, ClassVar, Self, TypeAlias, cast, overload
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.arguments import Inputs
+from shardmill.batching.formats import BatchFormat, check_names
 from shardmill.dataset.statistics import Moments, Statistics
 from shardmill.frame import Expr, Frame, read
 from shardmill.frame.frame import column_names, typed_batches
+from shardmill.frame.record import Recording
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import Record, innermost
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.query.nodes import MAX_LITERAL_VALUES
+from shardmill.storage.values import from_column, is_from
+from shardmill.tasks.jobs.query import Scan
+from shardmill.tasks.jobs.steps import Set
+from shardmill.tasks.query.nodes import MAX_LITERAL_VALUES, StepError, input_columns
+from shardmill.tasks.query.replay import Program, Replay
+from shardmill.tasks.readers.base import Rows
 
 __all__ = ["Chain", "LabelEncoder", "MinMaxScaler", "OneHotEncoder", "Preprocessor", "StandardScaler", "load"]
 
+Batch: TypeAlias = dict[str, Any]
 Data: TypeAlias = Frame | Inputs  # A frame, or anything that `shardmill.read` takes.
 
 
@@ -35,12 +44,36 @@ class Preprocessor(msgspec.Struct, tag=True, forbid_unknown_fields=True):
         print(load("scaler.json").transform("samples").head())
     """
 
+    expects_rows: ClassVar[bool] = True  # So `map` gives it the steps of windows as rows.
+
     def fit(self, data: Data) -> Self:
         """Learn from every row of `data`, and return self. A column that cannot be used is a `UsageError`."""
         raise NotImplementedError
 
-    def transform(self, data: Data) -> Frame:
-        """Return a frame of `data` with the learned steps added. Before `fit`, that is a `UsageError`."""
+    @overload
+    def transform(self, data: Batch) -> Batch: ...  # type: ignore[overload-overlap]
+    @overload
+    def transform(self, data: Data) -> Frame: ...
+    def transform(self, data: Batch | Data) -> Batch | Frame:
+        """Return a frame of `data` with the learned steps added or, given a batch, the transformed batch.
+
+        Before `fit`, that is a `UsageError`.
+        """
+        return data | self(data) if isinstance(data, dict) else self._add_steps(_frame(data).copy())
+
+    def __call__(self, batch: Batch, rng: object = None) -> Batch:
+        """Return the columns of a batch that it changes. This makes it a function for `Dataset.map`."""
+        steps = self._add_steps(Frame(Recording(Scan())))._recording.steps
+        check_names(names := list(input_columns(steps)), batch)
+        return {
+            name: _replayed(
+                [step for step in steps if isinstance(step, Set) and step.name == name], name, batch[name]
+            )
+            for name in names
+        }
+
+    def _add_steps(self, frame: Frame) -> Frame:
+        """Add the learned steps to a frame, which may be changed."""
         raise NotImplementedError
 
     def fit_transform(self, data: Data) -> Frame:
@@ -76,8 +109,7 @@ class _OnColumns(_Fitted):
                 found[name].add(batch[name], kind)
         return found
 
-    def transform(self, data: Data) -> Frame:
-        frame = _frame(data).copy()
+    def _add_steps(self, frame: Frame) -> Frame:
         for name in column_names(self.columns):
             try:
                 frame[name] = self._apply(name, self._without_fills(name, frame[name]))
@@ -256,10 +288,9 @@ class Chain(Preprocessor):
             data = step.fit_transform(data)
         return self
 
-    def transform(self, data: Data) -> Frame:
-        frame = _frame(data).copy()
+    def _add_steps(self, frame: Frame) -> Frame:
         for step in self.steps:
-            frame = step.transform(frame)
+            frame = step._add_steps(frame)
         return frame
 
 
@@ -274,6 +305,16 @@ def load(path: str | os.PathLike[str]) -> Preprocessor:
         raise UsageError(
             f"{path} is not a saved preprocessor ({error}): name a file that `save` wrote"
         ) from None
+
+
+def _replayed(steps: list[Set], name: str, values: Any) -> Any:
+    """Run the steps that replace one column on its values, which stay a tensor if they are one."""
+    rows = batch_of({name: from_column(values, name)})
+    try:
+        made = Replay(Program(steps, Record(())), Rows(rows, [("", len(rows))]), [0]).rows().batch
+    except StepError as error:
+        raise UsageError(str(error)) from None
+    return BatchFormat("torch" if is_from(values, "torch") else "numpy").from_arrow(made)[name]
 
 
 def _frame(data: Data) -> Frame:

@@ -2,23 +2,45 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeAlias, get_args
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, Self, TypeAlias, TypedDict, get_args
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+from shardmill.batching.decoding import (
+    BYTE,
+    Dense,
+    Names,
+    check_encoded,
+    decode_pictures,
+    make_dense,
+    names_in,
+    sparse_dtype,
+)
+from shardmill.batching.epoch import check_at_least
 from shardmill.batching.padding import pad_fields
 from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.decode import Values, map_values, object_array, split_rows, to_numpy
-from shardmill.storage.columns.types import Type
+from shardmill.storage.columns.types import Ragged, Type
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import some_of
 
 FormatName: TypeAlias = Literal["numpy", "torch", "arrow", "pandas"]
 Dtypes: TypeAlias = DTypeLike | Mapping[str, DTypeLike] | None
 Kinds: TypeAlias = Mapping[str, Type]
+
+
+_TABULAR = ("arrow", "pandas")
+
+
+class FormatOptions(TypedDict, total=False):
+    format: FormatName | None
+    dtype: Dtypes
+    pad: bool | float | None
+    decode: Names | None
+    dense: Dense | None
 
 
 class UnknownNameError(UsageError, KeyError):
@@ -36,14 +58,13 @@ def check_names(names: Iterable[str], known: Mapping[str, Any], noun: str = "col
 
 @dataclasses.dataclass(frozen=True)
 class BatchFormat:
-    """How batches are handed over: their format, and how they are cast and padded.
-
-    `dtype` is one for all numbers, or one for each named column. `pad` is True or a fill value.
-    """
+    """How rows are handed over. `Dataset.with_format` describes the fields."""
 
     name: FormatName = "numpy"
     dtype: Dtypes = None
     pad: bool | float = False
+    decode: tuple[str, ...] = ()
+    dense: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Each column's width.
 
     def __post_init__(self) -> None:
         if self.name not in get_args(FormatName):
@@ -52,10 +73,30 @@ class BatchFormat:
             raise UsageError("the arrow format keeps the stored types: leave out dtype, or use numpy")
         if self.is_tabular and self.pad is not False:
             raise UsageError(f"the {self.name} format is not padded: leave out pad, or use numpy or torch")
+        if self.is_tabular and (self.decode or self.dense):
+            raise UsageError(f"the {self.name} format keeps values as stored: to decode, use numpy or torch")
+
+    def changed(self, kinds: Kinds, options: FormatOptions, width_of: Callable[[str], int | None]) -> Self:
+        """Apply a user's options. What they leave out stays as it is, if the new format has it."""
+        name = options.get("format") or self.name
+        old = dataclasses.replace(self, pad=False, decode=(), dense={}) if name in _TABULAR else self
+        dtype, pad = options.get("dtype"), options.get("pad")
+        decode, dense = options.get("decode"), options.get("dense")
+        check_names(dtype if isinstance(dtype, Mapping) else (), kinds)
+        check_names(encoded := old.decode if decode is None else names_in(decode), kinds)
+        for column in encoded:
+            check_encoded(column, kinds[column])
+        return type(self)(
+            name,
+            old.dtype if dtype is None and name != "arrow" else dtype,
+            old.pad if pad is None else pad,
+            encoded,
+            old.dense if dense is None else _widths(dense, kinds, width_of),
+        )
 
     @property
     def is_tabular(self) -> bool:
-        return self.name in ("arrow", "pandas")
+        return self.name in _TABULAR
 
     def from_arrow(self, batch: pa.RecordBatch, kinds: Kinds | None = None) -> Any:
         """Convert a record batch. Without `kinds`, the columns' types are worked out from it."""
@@ -77,9 +118,16 @@ class BatchFormat:
         return self.finish(self.prepare(columns, kinds))
 
     def prepare(self, columns: dict[str, Values], kinds: Kinds) -> dict[str, Values]:
-        """Cast and pad, staying in NumPy."""
+        """Decode, cast and pad, staying in NumPy."""
+        for name in columns.keys() & {*self.decode, *self.dense}:
+            values: Any = columns[name]
+            if name in self.dense:
+                columns = columns | {name: make_dense(name, values, kinds[name], self.dense[name])}
+            else:
+                columns = columns | {name: decode_pictures(name, values, stack=self.pad is False)}
+                kinds = {**kinds, name: Ragged(BYTE)}
         if self.dtype is not None:
-            columns = {name: self._cast(name, values) for name, values in columns.items()}
+            columns = {name: self.cast(name, values) for name, values in columns.items()}
         if self.pad is not False:
             columns = pad_fields(columns, kinds, 0 if self.pad is True else self.pad)
         return columns
@@ -88,7 +136,7 @@ class BatchFormat:
         """Turn a prepared batch, or one row of it, into this format."""
         return map_values(columns, _tensor) if self.name == "torch" else columns
 
-    def _cast(self, name: str, values: Values) -> Values:
+    def cast(self, name: str, values: Values) -> Values:
         is_named = isinstance(self.dtype, Mapping)
         wanted: Any = self.dtype.get(name) if isinstance(self.dtype, Mapping) else self.dtype
         if wanted is None:
@@ -101,7 +149,7 @@ class BatchFormat:
 
         if pa.types.is_dictionary(column.type) or pa.types.is_timestamp(column.type):
             return column.to_pandas()
-        values = self._cast(name, to_numpy(column, kind))
+        values = self.cast(name, to_numpy(column, kind))
         if isinstance(values, dict) or values.ndim > 1:
             return object_array(split_rows(values, len(column)))
         if isinstance(values, np.ma.MaskedArray):
@@ -110,6 +158,18 @@ class BatchFormat:
             nullable = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
             return nullable.get(values.dtype.kind, pd.arrays.IntegerArray)(values.data.copy(), values.mask)
         return np.require(values, requirements="W")
+
+
+def _widths(dense: Dense, kinds: Kinds, width_of: Callable[[str], int | None]) -> dict[str, int]:
+    check_names(names := names_in(dense), kinds)
+    widths = {}
+    for name in names:
+        sparse_dtype(name, kinds[name])
+        if (width := dense[name] if isinstance(dense, Mapping) else width_of(name)) is None:
+            raise UsageError(f"the width of {name!r} is not known here: give it as dense={{{name!r}: WIDTH}}")
+        check_at_least(0, width=width)
+        widths[name] = width
+    return widths
 
 
 def _cast(name: str, dtype: np.dtype[Any], is_named: bool, values: Any) -> Any:

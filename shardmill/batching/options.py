@@ -4,24 +4,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardmill.arguments import parse_size
 from shardmill.batching.epoch import Epoch, Shuffle
-from shardmill.batching.formats import Dtypes, FormatName
+from shardmill.batching.formats import FormatOptions
 from shardmill.storage.errors import UsageError
 
 if TYPE_CHECKING:
     from shardmill.batching.loader import TorchBatches
-
-
-class FormatOptions(TypedDict, total=False):
-    format: FormatName | None
-    dtype: Dtypes
-    pad: bool | float
 
 
 class BatchOptions(FormatOptions, total=False):
@@ -74,7 +68,7 @@ class Batched(ABC):
             prefetch: The number of batches to read ahead in the background.
             buffer_size: The bytes that a shuffle by blocks mixes, over all ranks, such as "1GB".
             columns: Read only these.
-            format, dtype, pad: As for `Dataset.with_format`.
+            format, dtype, pad, decode, dense: As for `Dataset.with_format`.
 
         Raises:
             UsageError: If an option is unknown or out of range, or a column does not exist.

@@ -7,6 +7,7 @@ import numpy as np
 
 from shardmill.dataset.core import Dataset
 from shardmill.dataset.fetching import RowFetcher
+from shardmill.dataset.sidecars import ZippedTable
 from shardmill.dataset.table import Rows, Table, as_array, cut, locate
 from shardmill.storage.columns.arrays import offsets_of
 from shardmill.storage.columns.types import SOURCE_COLUMN
@@ -32,6 +33,10 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
             "concat takes a list of one or more datasets, as in concat([open(a), open(b)]): "
             "frames are joined with a.concat(b)"
         )
+    for piece in pieces:
+        piece._refuse_functions("concat")
+        if isinstance(piece._reader.table, ZippedTable):
+            raise UsageError("concat cannot follow zip: concatenate each side first, and then zip them")
     tables = [piece._reader.table for piece in pieces]
     snapshots = {snapshot.identity: snapshot for table in tables for snapshot in table.snapshots}
     columns = dict.fromkeys(name for piece in pieces for name in piece._columns)

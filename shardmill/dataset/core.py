@@ -3,8 +3,8 @@
 import html
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,8 @@ from shardmill.dataset import groups
 from shardmill.dataset.cache import Cache
 from shardmill.dataset.display import brief, html_table
 from shardmill.dataset.fetching import RowFetcher
+from shardmill.dataset.patches import Patches
+from shardmill.dataset.sidecars import Side, fetcher_for, zipped
 from shardmill.dataset.snapshot import Snapshot
 from shardmill.dataset.summary import Summary, summarise
 from shardmill.dataset.table import Table, pick
@@ -27,6 +29,10 @@ from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import some_of
 from shardmill.storage.stores import absolute, is_url
+from shardmill.tasks.query.expansion.arguments import Pad, TimeStep, WindowLength, patches_of, windows_of
+
+if TYPE_CHECKING:
+    from shardmill.tasks.query.expression import Expr
 
 _CACHE_SIZE = "10GB"
 _SHOWN_ROWS = 5
@@ -54,6 +60,7 @@ class Dataset(View):
 
     def __fspath__(self) -> str:
         """Let a whole dataset stand for its location, as in `merge([first, second], "both")`."""
+        self._refuse_functions("a job")
         snapshot, *others = self._reader.table.snapshots
         if others or not self._has_all_rows or self._columns != (*snapshot.schema.names, SOURCE_COLUMN):
             raise UsageError("a selection or a concatenation has no location: give a whole dataset")
@@ -73,9 +80,89 @@ class Dataset(View):
         snapshot, name = origins[source]
         return {key: split_rows(to_numpy(value), 1)[0] for key, value in snapshot.constants(name)}
 
-    def windows(self, length: int, stride: int = 1) -> Windows:
-        """Every `stride`th run of `length` consecutive rows that lies within one source."""
-        return Windows(self, length, stride)
+    def windows(
+        self,
+        length: WindowLength,
+        stride: int = 1,
+        *,
+        by: str | Iterable[str] | None = SOURCE_COLUMN,
+        on: str | None = None,
+        step: TimeStep | None = None,
+        pad: Pad = None,
+    ) -> Windows:
+        """Make windows of neighbouring rows. None bridges rows that a filter or a subset left out.
+
+        Args:
+            length: A number of rows, or their offsets from the window's own row. A dict gives either for
+                each of some columns, and the others then have only the row at offset 0.
+            stride: The rows from one window to the next.
+            by: Columns, such as an episode's number, that are constant in a window, as its source is.
+                With None, windows cross from one source to the next.
+            on, step: A column, and what it advances by from each row of a window to the next, as in "6h".
+            pad: "edge" keeps the windows that reach past an end, and repeats the row there.
+                `NAME.is_pad` marks the repeats.
+
+        Raises:
+            UsageError: If an argument is wrong, or no window fits.
+
+        Example:
+            chunks = ds.windows({"image": [-1, 0], "snr": range(8)}, pad="edge")
+        """
+        self._refuse_functions("windows")
+        return Windows(self, windows_of(length, stride, by, on, step, pad))
+
+    def patches(
+        self, column: str, shape: int | Iterable[int], stride: int | Iterable[int] | None = None
+    ) -> Patches:
+        """Cut each row of a column into tiles, in C order, with each one's corner in `COLUMN.start`.
+
+        Args:
+            column: A column of arrays. The other columns repeat.
+            shape: A tile's size along a row's first axes. It has all of any later ones.
+            stride: The distance between corners, along all axes or each. The default is `shape`.
+
+        Raises:
+            UsageError: If an argument is wrong, or no whole tile fits in any row.
+
+        Example:
+            tiles = ds.patches("image", (8, 8), stride=4)
+        """
+        self._refuse_functions("patches")
+        return Patches(self, patches_of(column, shape, stride))
+
+    def filter(self, condition: "Expr | str") -> Self:
+        """Keep the rows where a condition is true. It is written as for a frame, and tested at once.
+
+        Raises:
+            UsageError: If a column does not exist, or the condition is not true or false for each row.
+
+        Example:
+            loud = ds.filter("snr > 10 and label != 3")
+        """
+        from shardmill.dataset.filtering import places_where
+
+        self._refuse_functions("filter")
+        return self._changed(_rows=pick(self._rows, places_where(self._reader.table, self._rows, condition)))
+
+    def zip(self, other: "Dataset", *, suffix: str = "") -> Self:
+        """Add the columns of a dataset of equal length, row by row. Nothing is copied.
+
+        A column that both have must be equal and is kept once, unless a `suffix` renames the other's.
+        `_source`, the constants and the format stay this dataset's.
+
+        Raises:
+            UsageError: If the lengths differ, or a shared column does.
+
+        Example:
+            both = ds.zip(sm.write({"score": ds["snr"] / 10}, "scores"))
+        """
+        if not isinstance(other, Dataset):
+            raise UsageError(f"a dataset zips only with a dataset, not a {type(other).__name__}: use sm.open")
+        self._refuse_functions("zip")
+        other._refuse_functions("zip")
+        ours, theirs = (Side(each._reader, each._rows, each._columns) for each in (self, other))
+        reader, columns = zipped(ours, theirs, suffix)
+        return self._changed(_reader=reader, _columns=columns)
 
     def groupby(self, column: str) -> Iterator[tuple[Any, "Dataset"]]:
         """Yield each value of a column, with the rows that have it. Values are sorted, and nulls come last.
@@ -91,19 +178,31 @@ class Dataset(View):
         return zip(keys, self._divided(codes, len(keys)), strict=True)
 
     def split(
-        self, fractions: float | Sequence[float], *, seed: int = 0, by: str | None = None
+        self,
+        fractions: float | Sequence[float],
+        *,
+        seed: int = 0,
+        by: str | None = None,
+        stratify: str | None = None,
     ) -> list["Dataset"]:
-        """Divide the rows at random, with one more piece for whatever the fractions leave.
+        """Divide the rows at random into pieces that keep their order.
 
-        Rows that agree in the column `by`, such as `_source`, stay together. Pieces keep the rows' order.
+        Args:
+            fractions: The share of each piece. One more piece gets whatever they leave.
+            seed: Fixes the division.
+            by: A column, such as `_source`. Rows that agree in it stay together.
+            stratify: A column, such as a label, each of whose values is divided in the same fractions.
+
+        Raises:
+            UsageError: If a piece would be empty, or rows that stay together differ in `stratify`.
+
+        Example:
+            train, test = ds.split(0.8, stratify="label")
         """
         shares = groups.shares_of(fractions)
-        if by is None:
-            return self._divided(groups.deal(np.ones(len(self), np.int64), shares, seed, "rows"), len(shares))
-        check_names([by], self._reader.table.kinds)
-        _, codes = groups.group_codes(self._reader, self._rows, by)
-        sides = groups.deal(np.bincount(codes), shares, seed, f"values of {by!r}")
-        return self._divided(sides[codes], len(shares))
+        check_names([name for name in (by, stratify) if name is not None], self._reader.table.kinds)
+        sides = groups.sides_of(self._reader, self._rows, shares, seed, by, stratify)
+        return self._divided(sides, len(shares))
 
     def _divided(self, codes: Any, pieces: int) -> list["Dataset"]:
         return [self._changed(_rows=pick(self._rows, at)) for at in groups.places_by_code(codes, pieces)]
@@ -117,17 +216,22 @@ class Dataset(View):
         Example:
             means = ds.select("image").summary(axis=-1)["image"]["mean"]
         """
+        self._refuse_functions("summary")
         return summarise(self._reader.table, self._rows, self._columns, axis)
 
     def to_arrow(self) -> pa.Table:
         """Read all rows as a table. Consecutive rows of local, uncompressed Arrow are not copied."""
+        self._refuse_functions("to_arrow")
         reader = (
-            self._reader if self._reader.table.is_mapped else RowFetcher(self._reader.table, is_one_pass=True)
+            self._reader
+            if self._reader.table.is_mapped
+            else fetcher_for(self._reader.table, is_one_pass=True)
         )
         return pa.Table.from_batches(reader.scan(self._rows, self._columns), self.schema)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        stream = RowFetcher(self._reader.table, is_one_pass=True).scan(self._rows, self._columns)
+        self._refuse_functions("an Arrow stream")
+        stream = fetcher_for(self._reader.table, is_one_pass=True).scan(self._rows, self._columns)
         return pa.RecordBatchReader.from_batches(self.schema, stream).__arrow_c_stream__(requested_schema)
 
     def to_pandas(self) -> Any:
@@ -146,6 +250,7 @@ class Dataset(View):
 
         from shardmill.dataset.ray_source import RaySource
 
+        self._refuse_functions("to_ray")
         return ray.data.read_datasource(RaySource(self, self._reader.row_bytes(self._columns)))
 
     def __repr__(self) -> str:
@@ -154,7 +259,9 @@ class Dataset(View):
 
     def _repr_html_(self) -> str:
         shown = self._shown_types()
-        first = self.select(list(shown)).subset(slice(_SHOWN_ROWS))._changed(_format=BatchFormat())
+        first = self._changed(_format=BatchFormat(), _functions=(), _columns=tuple(shown)).subset(
+            slice(_SHOWN_ROWS)
+        )
         rows = [
             list(shown),
             list(map(str, shown.values())),

@@ -56,7 +56,7 @@ class RowFetcher:
         self._threads = remote_threads if table.is_remote else THREADS
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowFetcher, (self.table, self._is_one_pass)
+        return type(self), (self.table, self._is_one_pass)
 
     def _current_maps(self) -> Maps:
         if (maps := self._maps) is None or maps.is_full:

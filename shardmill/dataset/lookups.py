@@ -1,7 +1,7 @@
 """Which rows a view's items need, and the buffer that holds them where rows cannot be read singly."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -32,6 +32,10 @@ class Lookup:
         if len(items) == 1 and isinstance(items, range):
             return range(items.start, items.start + self.length)
         return (as_array(items)[:, None] + np.arange(self.length)).ravel()
+
+    def read(self, take: Callable[[Rows], pa.RecordBatch], items: Rows) -> pa.RecordBatch:
+        """Read what some items have, with a function that reads rows."""
+        return take(self.rows(items))
 
     def covered(self, items: Rows) -> Rows:
         """The rows of any of the items, once each and in ascending order."""

@@ -13,6 +13,7 @@ from shardmill.batching.streams import map_ahead
 from shardmill.dataset.cache import Cache
 from shardmill.dataset.fetching import THREADS, RowFetcher
 from shardmill.dataset.lookups import Buffer, Fetched, Lookup, divided, items_in
+from shardmill.dataset.sidecars import fetcher_for
 from shardmill.dataset.table import Rows, as_array, pick
 from shardmill.storage.columns.batches import join
 from shardmill.storage.dataset.parts import ROW_GROUP_BYTES
@@ -30,15 +31,16 @@ class Schedule:
     reader: RowFetcher
     items: Rows
     lookups: list[Lookup]
-    fresh_rows: int
+    fresh_rows: float
     epoch: Epoch
+    per_row: int = 1  # An item's row is its number divided by this.
 
     def mapped(self) -> tuple[RowFetcher, Iterator[Rows]]:
         """For memory-mapped data: the items of each batch, and the fetcher to read them with."""
         epoch, items = self.epoch, self.items
         if not epoch.shuffle:
             reader = (
-                RowFetcher(self.reader.table, is_one_pass=True) if isinstance(items, range) else self.reader
+                fetcher_for(self.reader.table, is_one_pass=True) if isinstance(items, range) else self.reader
             )
             return reader, (pick(items, share) for share in epoch.shares(len(items)))
         if epoch.shuffle == "blocks":
@@ -54,11 +56,11 @@ class Schedule:
         epoch = self.epoch
         most_shared = _SHARED_BUFFERS * max(epoch.buffer_size, ROW_GROUP_BYTES * THREADS)
         shared = Cache(shared_folder, most_shared) if shared_folder else None
-        reader = RowFetcher(self.reader.table, is_one_pass=True, shared=shared)
+        reader = fetcher_for(self.reader.table, is_one_pass=True, shared=shared)
 
         def load(run: Rows) -> tuple[Rows, Callable[[Rows], Fetched]]:
             held = [(each, Buffer(reader, each.covered(run), each.columns)) for each in self.lookups]
-            return run, lambda items: (items, [buffer.take(each.rows(items)) for each, buffer in held])
+            return run, lambda items: (items, [each.read(buffer.take, items) for each, buffer in held])
 
         runs = map(_joined, filter(None, map(list, self._by_blocks()))) if epoch.shuffle else self._in_order()
         size = epoch.size
@@ -75,7 +77,7 @@ class Schedule:
 
     def _buffered_items(self, nbytes: int) -> int:
         """All columns count, so that the order does not depend on which are read."""
-        return max(1, self.reader.rows_in(nbytes, tuple(self.reader.table.kinds)) // self.fresh_rows)
+        return max(1, int(self.reader.rows_in(nbytes, tuple(self.reader.table.kinds)) / self.fresh_rows))
 
     def _in_order(self) -> Iterator[Rows]:
         epoch, total = self.epoch, len(self.items)
@@ -88,7 +90,7 @@ class Schedule:
 
     def _by_blocks(self) -> Iterator[Iterator[Rows]]:
         """The runs of each buffer in turn."""
-        epoch, items, edges = self.epoch, self.items, self.reader.table.blocks.edges
+        epoch, items, edges = self.epoch, self.items, self.reader.table.blocks.edges * self.per_row
         if isinstance(items, range):
             edges = (edges - items.start).clip(0, len(items))
         else:

@@ -6,7 +6,8 @@ import numpy as np
 
 from shardmill.batching.streams import map_ahead
 from shardmill.dataset.display import brief, html_table
-from shardmill.dataset.fetching import THREADS, RowFetcher
+from shardmill.dataset.fetching import THREADS
+from shardmill.dataset.sidecars import fetcher_for
 from shardmill.dataset.statistics import Statistics, leaves
 from shardmill.dataset.table import Columns, Rows, Table, cut
 from shardmill.report.outcomes import printable, table_lines
@@ -54,7 +55,7 @@ def _measure(
     fills = common_fills(snapshot.fills for snapshot in table.snapshots)
 
     def measure(piece: Rows) -> dict[str, Statistics]:
-        reader = RowFetcher(table, is_one_pass=True)
+        reader = fetcher_for(table, is_one_pass=True)
         found: dict[str, Statistics] = {}
         blocks = reader.scan(piece, columns) if len(piece) else [reader.arrow(piece, columns)]
         for batch in join_small(blocks, _COLUMN_BYTES * len(columns)):

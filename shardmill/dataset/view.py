@@ -5,6 +5,7 @@ columns an item has (`_lookups`), and how those are shaped once they are read (`
 """
 
 import copy
+import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -12,16 +13,20 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from shardmill.batching.decoding import Dense, Names
 from shardmill.batching.epoch import Epoch, Seed
-from shardmill.batching.formats import BatchFormat, Dtypes, FormatName, check_names
-from shardmill.batching.options import Batched, FormatOptions
+from shardmill.batching.formats import BatchFormat, Dtypes, FormatName, FormatOptions, check_names
+from shardmill.batching.options import Batched
 from shardmill.batching.streams import map_ahead, prefetched
 from shardmill.dataset.fetching import THREADS, RowFetcher
 from shardmill.dataset.lookups import Lookup, divided, items_in
+from shardmill.dataset.mapping import Function, Keep, apply_functions
 from shardmill.dataset.schedule import Schedule
+from shardmill.dataset.sidecars import fetcher_for
 from shardmill.dataset.table import Columns, Rows, pick
+from shardmill.dataset.widths import sparse_width
 from shardmill.storage.columns.decode import Values, split_rows, to_numpy
-from shardmill.storage.columns.types import Type
+from shardmill.storage.columns.types import NULL, Type
 from shardmill.storage.dataset.parts import ROW_GROUP_BYTES
 from shardmill.storage.errors import UsageError
 
@@ -31,7 +36,9 @@ _THREADED_BYTES = 1 << 20  # A smaller batch is read in less time than threads t
 class View(Batched):
     """Some rows and columns of a table. Methods that change it return another view, and copy no data."""
 
-    _fresh_rows = 1  # About how many rows an item has that the one before it has not.
+    _fresh_rows: float = 1  # About how many rows an item has that the one before it has not.
+    _per_row = 1  # An item's row is its number divided by this.
+    _functions: tuple[Function | Keep, ...] = ()  # Applied to each batch.
 
     def __init__(self, reader: RowFetcher, rows: Rows, columns: Columns, format: BatchFormat) -> None:
         self._reader, self._rows, self._columns, self._format = reader, rows, columns, format
@@ -46,12 +53,23 @@ class View(Batched):
 
     @property
     def columns(self) -> list[str]:
-        return list(self._columns)
+        """The names of the columns. After `map`, they are found by reading one row."""
+        if self._functions and len(self):
+            return list(self._numpy(self._reader, self._rows[:1], (0,)))
+        return [*self._columns, *self._added()]
+
+    def _added(self) -> dict[str, str]:
+        """The columns that the view adds, each with the stored one that it comes with."""
+        return {}
+
+    @property
+    def _kinds(self) -> dict[str, Type]:
+        return self._reader.table.kinds
 
     @property
     def types(self) -> dict[str, Type]:
         """Each column's type. As text it reads like `complex64[1024]`."""
-        return {name: self._reader.table.kinds[name] for name in self._columns}
+        return {name: self._kinds[name] for name in self._columns}
 
     def select(self, columns: str | Sequence[str]) -> Self:
         """Keep only these columns, in this order. The others are never read.
@@ -63,10 +81,12 @@ class View(Batched):
             labelled = ds.select(["x", "label"])
         """
         names = (columns,) if isinstance(columns, str) else tuple(dict.fromkeys(columns))
-        check_names(names, dict.fromkeys(self._columns))
         if not names:
             raise UsageError("select at least one column")
-        return self._changed(_columns=names)
+        if self._functions:
+            return self._changed(_functions=(*self._functions, Keep(names)))
+        check_names(names, stored := {name: name for name in self._columns} | self._added())
+        return self._changed(_columns=tuple(dict.fromkeys(map(stored.__getitem__, names))))
 
     def subset(self, index: Any) -> Self:
         """Keep only the rows that a slice, a list of numbers or a mask picks.
@@ -80,7 +100,13 @@ class View(Batched):
         return self._changed(_rows=self._pick(index))
 
     def with_format(
-        self, format: FormatName | None = None, *, dtype: Dtypes = None, pad: bool | float | None = None
+        self,
+        format: FormatName | None = None,
+        *,
+        dtype: Dtypes = None,
+        pad: bool | float | None = None,
+        decode: Names | None = None,
+        dense: Dense | None = None,
     ) -> Self:
         """Change how rows are handed over. What is left out stays as it is, if the new format has it.
 
@@ -88,20 +114,58 @@ class View(Batched):
             format: "numpy", "torch", "arrow" or "pandas".
             dtype: One dtype for all numbers, or a dict with one for each of some columns.
             pad: Pad ragged rows to the largest in the batch: with zeros if True, or else with this value.
+            decode: Columns of encoded pictures, such as JPEG or PNG, to hand over as pixels.
+            dense: Columns of sparse rows to hand over as a matrix, or a dict that gives each one's width.
 
         Raises:
-            UsageError: If the format is unknown, or cannot be cast or padded.
+            UsageError: If the format is unknown, or does not suit a column.
 
         Example:
             batch = ds.with_format("torch", dtype={"image": "float32"}, pad=True)[:8]
         """
-        if isinstance(dtype, Mapping):
-            check_names(dtype, self._reader.table.kinds)
-        name, old = format or self._format.name, self._format
-        dtype = old.dtype if dtype is None and name != "arrow" else dtype
-        if pad is None:
-            pad = False if name in ("arrow", "pandas") else old.pad
-        return self._changed(_format=BatchFormat(name, dtype, pad))
+        options = FormatOptions(format=format, dtype=dtype, pad=pad, decode=decode, dense=dense)
+        # A function may add the columns that `dtype` names.
+        kinds = dict.fromkeys(dtype, NULL) if self._functions and isinstance(dtype, Mapping) else {}
+        changed = self._format.changed(
+            kinds | self._kinds, options, functools.partial(sparse_width, self._reader.table)
+        )
+        self._check_format(changed)
+        return self._changed(_format=changed)
+
+    def _check_format(self, format: BatchFormat) -> None:
+        if format.is_tabular and self._functions:
+            raise UsageError(f"map works on arrays: in place of {format.name}, use numpy or torch")
+
+    def map(self, function: Function) -> Self:
+        """Apply a function to each batch as it is read, such as an augmentation or a fitted preprocessor.
+
+        Args:
+            function: Called as `function(batch, rng)` with a dict of NumPy columns, it returns a dict of
+                those to add or replace. In an epoch, `rng` follows from the seed, the epoch and the batch.
+
+        Raises:
+            UsageError: If the format is arrow or pandas, or later if the result does not fit the batch.
+
+        Example:
+            noisy = ds.map(lambda batch, rng: {"snr": batch["snr"] + rng.normal(size=len(batch["snr"]))})
+        """
+        if not callable(function):
+            raise UsageError("map takes a function(batch, rng), or a fitted preprocessor")
+        function = self._on_items(function) if getattr(function, "expects_rows", False) else function
+        mapped = self._changed(_functions=(*self._functions, function))
+        mapped._check_format(self._format)
+        return mapped
+
+    def _on_items(self, function: Function) -> Function:
+        """Adapt a function that expects a batch of rows to a batch of this view's items."""
+        return function
+
+    def _refuse_functions(self, action: str) -> None:
+        if self._functions:
+            raise UsageError(
+                f"{action} works on the stored rows, so it cannot follow map: call map afterwards, "
+                "or store the results with a frame's map_batches"
+            )
 
     def __getitem__(self, key: Any) -> Any:
         """A row by number, a column by name, or a batch by slice, list of numbers or mask."""
@@ -118,14 +182,14 @@ class View(Batched):
         return self._items(self._reader, range(row, row + 1))[0]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._columns
+        return name in self.columns
 
     def __getitems__(self, numbers: Sequence[int]) -> list[Any]:
         """Several rows for a torch `DataLoader`, read at once."""
         return self._items(self._reader, self._pick(numbers))
 
     def __iter__(self) -> Iterator[Any]:
-        reader = RowFetcher(self._reader.table, is_one_pass=isinstance(self._rows, range))
+        reader = fetcher_for(self._reader.table, is_one_pass=isinstance(self._rows, range))
         step = len(self) and min(1024, self._items_in(ROW_GROUP_BYTES))
         for start in range(0, len(self), step or 1):
             yield from self._items(reader, self._rows[start : start + step])
@@ -139,7 +203,7 @@ class View(Batched):
     def _batches(self, epoch: Epoch, shared_folder: str | None = None) -> Iterator[Any]:
         if not len(self):
             return
-        schedule = Schedule(self._reader, self._rows, self._lookups(), self._fresh_rows, epoch)
+        schedule = Schedule(self._reader, self._rows, self._lookups(), self._fresh_rows, epoch, self._per_row)
         seeds = map(epoch.batch_seed, epoch.steps(len(self)))
         if not self._reader.table.is_mapped:
             fetched = zip(schedule.buffered(shared_folder), seeds, strict=True)
@@ -187,7 +251,15 @@ class View(Batched):
 
         In an epoch, `seed` follows from its seed, its number and the batch. Otherwise it is None.
         """
-        return self._format.prepare(columns, self._reader.table.kinds)
+        return self._format.prepare(columns, self._kinds)
+
+    def _batch(self, items: Rows, columns: dict[str, Values], seed: Seed | None) -> dict[str, Values]:
+        batch = self._prepare(items, columns, seed)
+        return (
+            apply_functions(self._functions, batch, len(items), seed, self._format)
+            if self._functions
+            else batch
+        )
 
     def _look_up(self, reader: RowFetcher, items: Rows, is_read_ahead: bool) -> list[tuple[Rows, Columns]]:
         requests = [(lookup.rows(items), lookup.columns) for lookup in self._lookups()]
@@ -201,7 +273,7 @@ class View(Batched):
         columns: dict[str, Values] = {}
         for request in self._look_up(reader, items, is_read_ahead):
             columns |= reader.numpy(*request)
-        return self._prepare(items, columns, seed)
+        return self._batch(items, columns, seed)
 
     def _read(
         self, reader: RowFetcher, items: Rows, seed: Seed | None = None, is_read_ahead: bool = False
@@ -214,14 +286,14 @@ class View(Batched):
 
     def _present(self, items: Rows, batches: list[pa.RecordBatch], seed: Seed | None = None) -> Any:
         """Make one batch in this view's format from the rows of each lookup."""
-        kinds = self._reader.table.kinds
+        kinds = self._kinds
         if self._format.is_tabular:
             (batch,) = batches
             return self._format.from_arrow(batch, kinds)
         columns = {
             name: to_numpy(batch[name], kinds[name]) for batch in batches for name in batch.schema.names
         }
-        return self._format.finish(self._prepare(items, columns, seed))
+        return self._format.finish(self._batch(items, columns, seed))
 
     def _items(self, reader: RowFetcher, items: Rows) -> list[Any]:
         """Read some items at once, and hand each over by itself."""

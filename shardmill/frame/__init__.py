@@ -13,7 +13,6 @@ from shardmill.options import takes_options
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.options import RunOptions, WriteOptions
 from shardmill.tasks.jobs.query import Scan
-from shardmill.tasks.jobs.steps import Step
 from shardmill.tasks.query.expression import Expr, as_expression, col
 from shardmill.tasks.query.functions import register
 from shardmill.tasks.query.origins import load
@@ -31,7 +30,8 @@ def read(inputs: Inputs, **options: Unpack[ReadKeywords]) -> Frame:
     """Start a lazy frame over files or a dataset. Nothing is read until it is converted or looked at.
 
     Args:
-        inputs: A file, a folder, a glob, a URL or a dataset, or a list of them.
+        inputs: A file, a folder, a glob, a URL or a dataset, or a list of them. Or any rows, windows or
+            patches of one dataset.
 
     Raises:
         UsageError: An option is wrong, or is one for `Frame.convert`.
@@ -43,13 +43,14 @@ def read(inputs: Inputs, **options: Unpack[ReadKeywords]) -> Frame:
     """
     if late := options.keys() & {*WriteOptions.__struct_fields__, *RunOptions.__struct_fields__}:
         raise UsageError(f"{min(late)} is not a read option: give it to the frame's convert or submit")
-    first: list[Step] = []
-    if hasattr(type(inputs), "subset"):  # A dataset, whose module other inputs need not load.
-        from shardmill.frame.selection import location_and_steps
-
-        inputs, first = location_and_steps(inputs)  # type: ignore[arg-type]
     given, steps, *_ = parse_options(options)
-    return Frame(functools.reduce(Recording.then, (*first, *steps), Recording(Scan(locate(inputs), given))))
+    if not hasattr(type(inputs), "subset"):  # Only a dataset needs the modules that read one.
+        return Frame(functools.reduce(Recording.then, steps, Recording(Scan(locate(inputs), given))))
+    from shardmill.dataset.saving import selection_of
+
+    location, take, first = selection_of(inputs)  # type: ignore[arg-type]
+    whole = Recording(Scan(locate(location), given))
+    return Frame(functools.reduce(Recording.then, (*first, *steps), whole.expanded(take) if take else whole))
 
 
 def constant(value: Any) -> Expr:

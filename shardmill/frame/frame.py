@@ -11,16 +11,18 @@ import msgspec
 import pyarrow as pa
 
 from shardmill.arguments import Location, parse_options, spec_of
-from shardmill.batching.options import Batched, BatchSource, FormatOptions
+from shardmill.batching.options import Batched, BatchSource
 from shardmill.frame.record import Combined, Recording
 from shardmill.options import takes_options
 from shardmill.storage.columns.decode import split_rows
 from shardmill.storage.columns.types import SOURCE_COLUMN, part_schema
 from shardmill.storage.errors import UsageError
+from shardmill.tasks.jobs.expansions import Explode
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import Concat, Join, JoinKind, Zip, exchanges_rows
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.steps import Drop, Map, Rename, Select, Set, Where
+from shardmill.tasks.query.expansion.arguments import Pad, TimeStep, WindowLength, patches_of, windows_of
 from shardmill.tasks.query.expression import Expr
 from shardmill.tasks.query.functions import BatchFunction, name_of
 from shardmill.tasks.query.join_options import checked_suffix, join_options
@@ -29,7 +31,7 @@ from shardmill.tasks.query.parse import parse
 from shardmill.tasks.query.reordering.steps import sample_step, shuffle_step, sort_step, unique_step
 
 if TYPE_CHECKING:
-    from shardmill.batching.formats import FormatName
+    from shardmill.batching.formats import FormatName, FormatOptions
     from shardmill.dataset import Dataset
     from shardmill.job import Job
     from shardmill.keywords import WriteKeywords
@@ -228,6 +230,45 @@ class Frame(Batched):
             df = sm.read("samples").sample(0.1, seed=0)
         """
         return Frame(self._recording.then(sample_step(amount, seed)))
+
+    def explode(self, columns: str | Iterable[str]) -> Frame:
+        """Make a row for each slice along the first axis of these columns. The other columns repeat.
+
+        A row whose arrays are empty or null makes none. If they differ in length, its file fails.
+
+        Example:
+            df = sm.read("samples")[["peaks", "label"]].explode("peaks")
+        """
+        if not (names := tuple(dict.fromkeys(column_names(columns)))):
+            raise UsageError("explode needs at least one column")
+        return Frame(self._recording.expanded(Explode(names)))
+
+    def windows(
+        self,
+        length: WindowLength,
+        stride: int = 1,
+        *,
+        by: str | Iterable[str] | None = SOURCE_COLUMN,
+        on: str | None = None,
+        step: TimeStep | None = None,
+        pad: Pad = None,
+    ) -> Frame:
+        """Make a row of each window, with the arguments of `Dataset.windows`. `by=None` takes one input.
+
+        Example:
+            df = sm.read("samples")[["snr"]].windows(16, stride=8)
+        """
+        return Frame(self._recording.expanded(windows_of(length, stride, by, on, step, pad)))
+
+    def patches(
+        self, column: str, shape: int | Iterable[int], stride: int | Iterable[int] | None = None
+    ) -> Frame:
+        """Make a row of each tile of a column, with the arguments of `Dataset.patches`.
+
+        Example:
+            df = sm.read("samples")[["x", "label"]].patches("x", 64)
+        """
+        return Frame(self._recording.expanded(patches_of(column, shape, stride)))
 
     def concat(self, *others: Frame | Iterable[Frame]) -> Frame:
         """Put the rows of other frames after this one's. A column that some lack is null there."""

@@ -8,9 +8,11 @@ import msgspec
 from msgspec.structs import replace
 
 from shardmill.storage.inputs import some_of
-from shardmill.tasks.jobs.query import Combination, Join, JoinStep, Query, Scan, with_steps
+from shardmill.tasks.jobs.expansions import Expansion
+from shardmill.tasks.jobs.query import Combination, Expand, Join, JoinStep, Query, Scan, with_steps
 from shardmill.tasks.jobs.steps import Column, Map, Node, Step, changes
 from shardmill.tasks.query.describe import describe_step
+from shardmill.tasks.query.expansion.arguments import describe_expansion
 from shardmill.tasks.query.expression import Expr, as_expression, check_lineage, node_of, row_index, unbound
 from shardmill.tasks.query.functions import fingerprint_of
 from shardmill.tasks.query.nodes import as_stored
@@ -22,14 +24,22 @@ class Combined(NamedTuple):
     options: dict[str, Any] = {}  # noqa: RUF012 (never changed)
 
 
+class Expanded(NamedTuple):
+    rows: Recording
+    how: Expansion
+
+
 class Recording(NamedTuple):
-    origin: Scan | Combined
+    origin: Scan | Combined | Expanded
     steps: tuple[Step, ...] = ()
 
     def then(self, step: Step | JoinStep) -> Recording:
         if isinstance(step, JoinStep):
             return Recording(Combined(Join, (self, Recording(step.table)), {"on": step.on, "how": "left"}))
         return Recording(self.origin, (*self.steps, step))
+
+    def expanded(self, how: Expansion) -> Recording:
+        return Recording(Expanded(self, how))
 
     def column(self, name: str) -> Expr:
         """As in pandas, it keeps today's values whatever is later assigned to its name."""
@@ -63,6 +73,8 @@ class Recording(NamedTuple):
         origin = self.origin
         if isinstance(origin, Scan):
             return with_steps(origin, as_stored(steps))
+        if isinstance(origin, Expanded):
+            return with_steps(Expand(origin.rows.query(), origin.how), as_stored(steps))
         base = origin.kind(tuple(side.query() for side in origin.sides), **origin.options)
         return with_steps(base, as_stored(steps))
 
@@ -70,6 +82,8 @@ class Recording(NamedTuple):
         if isinstance(self.origin, Scan):
             options = (f"{name}={value!r}" for name, value in msgspec.to_builtins(self.origin.read).items())
             first = [", ".join([f"read {some_of(self.origin.inputs)}", *options])]
+        elif isinstance(self.origin, Expanded):
+            first = [*self.origin.rows.lines(), describe_expansion(self.origin.how)]
         else:
             options = (f"{name}={value!r}" for name, value in self.origin.options.items() if value)
             first = [" ".join([self.origin.kind.__name__.lower(), *options])]

@@ -4,14 +4,13 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
 
 from shardmill.batching.epoch import Epoch
-from shardmill.batching.formats import BatchFormat, check_names
-from shardmill.batching.options import FormatOptions
+from shardmill.batching.formats import BatchFormat, FormatOptions
 from shardmill.batching.streams import prefetched, shuffled
 from shardmill.storage.columns.batches import rebatch
 from shardmill.storage.columns.conform import conform_batch
@@ -30,12 +29,8 @@ class FrameBatches:
 
     def __init__(self, open_stream: Callable[[], Stream], formats: FormatOptions) -> None:
         self._open_stream = open_stream
-        self._format = BatchFormat(
-            formats.get("format") or "numpy", formats.get("dtype"), formats.get("pad", False)
-        )
         self._stream: Stream | None = open_stream()
-        if isinstance(self._format.dtype, Mapping):
-            check_names(self._format.dtype, dict(self._stream.schema.fields))
+        self._format = BatchFormat().changed(dict(self._stream.schema.fields), formats, lambda name: None)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stream": None}

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardmill.storage.errors import StorageError
+from shardmill.tasks.jobs.expansions import Expansion
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.steps import Exchanging, Map, Step, calls
 
@@ -29,6 +30,13 @@ class Steps(_Query, frozen=True):
 
     query: Query
     steps: tuple[Step, ...]
+
+
+class Expand(_Query, frozen=True):
+    """New rows that are made out of a query's, such as its windows."""
+
+    query: Query
+    how: Expansion
 
 
 class Concat(_Query, frozen=True):
@@ -70,7 +78,7 @@ class Join(_Query, frozen=True):
 
 
 Combination: TypeAlias = Concat | Zip | Join
-Query: TypeAlias = Scan | Steps | Combination
+Query: TypeAlias = Scan | Steps | Expand | Combination
 
 
 class JoinStep(msgspec.Struct, frozen=True):
@@ -92,14 +100,14 @@ def with_steps(query: Query, steps: Iterable[Step | JoinStep]) -> Query:
 
 def base_of(query: Query) -> Scan | Combination:
     """Return what lies under the query's own steps."""
-    return base_of(query.query) if isinstance(query, Steps) else query
+    return base_of(query.query) if isinstance(query, Steps | Expand) else query
 
 
 def walk(query: Query) -> Iterator[Query]:
     """Yield the query and every query within it, from left to right."""
     yield query
     if not isinstance(query, Scan):
-        for inner in [query.query] if isinstance(query, Steps) else query.sides:
+        for inner in [query.query] if isinstance(query, Steps | Expand) else query.sides:
             yield from walk(inner)
 
 
@@ -137,7 +145,7 @@ def reader_name(query: Query) -> str:
 def map_scans(query: Query, change: Callable[[Scan], Scan]) -> Query:
     if isinstance(query, Scan):
         return change(query)
-    if isinstance(query, Steps):
+    if isinstance(query, Steps | Expand):
         return replace(query, query=map_scans(query.query, change))
     return replace(query, sides=tuple(map_scans(side, change) for side in query.sides))
 

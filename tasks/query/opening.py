@@ -9,7 +9,18 @@ from collections.abc import Iterable
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.formats import open_reader
 from shardmill.tasks.inputs.finding import Choice, find_inputs
-from shardmill.tasks.jobs.query import Concat, Join, Query, Scan, Steps, Zip, base_of, reader_name, with_steps
+from shardmill.tasks.jobs.query import (
+    Concat,
+    Expand,
+    Join,
+    Query,
+    Scan,
+    Steps,
+    Zip,
+    base_of,
+    reader_name,
+    with_steps,
+)
 from shardmill.tasks.jobs.steps import Exchanging, Step, calls
 from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Reader
@@ -51,6 +62,10 @@ def open_query(
             return _open_exchanging(query, workspace, reference=reference, trial=trial)
         case Steps():
             return _with_steps(open_inner(query.query, reference=reference), query.steps, workspace)
+        case Expand():
+            from shardmill.tasks.query.expansion.opening import open_expansion
+
+            return open_expansion(open_inner(query.query, reference=reference), query)
         case Concat():
             from shardmill.tasks.query.concat import ConcatReader
 

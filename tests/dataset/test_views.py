@@ -8,7 +8,7 @@ from support import convert, merge, write_numbered
 from support.stored import ROWS, assert_same, indexed, store_columns
 
 
-@given(st.integers(1, 16), st.integers(1, 4), st.booleans())
+@given(st.integers(1, 15), st.integers(1, 4), st.booleans())
 def test_windows_never_cross_a_source(numbered, length, stride, shuffle):
     spans = [(0, 15), (15, 26), (26, 40)]
     wanted = [

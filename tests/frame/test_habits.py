@@ -134,9 +134,8 @@ def test_a_scaler_fitted_on_the_training_rows_sees_no_others(dataset):
     assert np.allclose(rows_of(scaler.transform(test), "square"), expected, atol=1e-6)
 
 
-def test_a_frame_refuses_a_subset_whose_order_it_would_lose(dataset):
-    with pytest.raises(sm.UsageError, match="sort the subset's rows"):
-        sm.read(dataset.subset([3, 1]))
+def test_a_frame_keeps_the_order_of_a_subset(dataset):
+    assert rows_of(sm.read(dataset.subset([3, 1])), "n") == dataset["n"][[3, 1]].tolist()
 
 
 def test_equal_options_have_one_digest():

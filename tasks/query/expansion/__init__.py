@@ -1,0 +1,1 @@
+"""Make new rows out of others: slices, patches and windows. Frames and datasets share these definitions."""

@@ -1,0 +1,21 @@
+"""Choose the reader that makes a query's new rows."""
+
+from shardmill.tasks.jobs.expansions import Explode, Patches, Take, Windows
+from shardmill.tasks.jobs.query import Expand, is_linear, reader_name
+from shardmill.tasks.query.expansion.row_readers import ExplodeReader, PatchReader
+from shardmill.tasks.query.expansion.take import TakeReader
+from shardmill.tasks.query.expansion.window_reader import WindowReader
+from shardmill.tasks.readers.base import Reader
+
+
+def open_expansion(inner: Reader, query: Expand) -> Reader:
+    match query.how:
+        case Explode():
+            return ExplodeReader(inner, query.how)
+        case Patches():
+            return PatchReader(inner, query.how)
+        case Take():
+            return TakeReader(inner, query.how)
+        case Windows():
+            may_have_gaps = not is_linear(query) or reader_name(query) == "dataset"
+            return WindowReader(inner, query.how, may_have_gaps)
