@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from shardmill.dataset import Dataset as Dataset
     from shardmill.dataset import concat as concat
     from shardmill.dataset import open as open
+    from shardmill.exporting import export as export
     from shardmill.frame import Frame as Frame
     from shardmill.frame import batch_function as batch_function
     from shardmill.frame import col as col
@@ -33,6 +34,7 @@ __getattr__, __dir__ = export_lazily(
     {
         "api": "convert inspect merge verify",
         "dataset": "Dataset concat open",
+        "exporting": "export",
         "frame": "Frame batch_function col load read",
         "job": "Job submit",
         "outcomes": "JobError",

@@ -149,6 +149,15 @@ def run_and_open(spec: JobSpec, *, progress: bool, redis: str | None = None) -> 
     return shardmill.open(spec.output)
 
 
+def run_to_end(spec: JobSpec, *, progress: bool, redis: str | None = None) -> Outcome:
+    """Run a job that leaves no dataset, here or on its queue. Raises `UsageError` or `JobError`."""
+    if spec.options.queue:
+        from shardmill.job import submit_spec
+
+        return raise_if_failed(follow(submit_spec(spec, redis).statuses(), visible=progress))
+    return raise_if_failed(_run(spec, progress=progress))
+
+
 def _run(spec: JobSpec, *, progress: bool, then_import: str = __name__) -> Outcome:
     helper = in_fork if _must_fork(spec) or _is_quicker_forked(spec) else in_helper
     with helper("shardmill.worker.local:run_locally", spec, Status) as statuses:

@@ -3,15 +3,15 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias, get_origin
+from typing import Any, TypeAlias, TypeVar, get_origin
 
 import msgspec
 
 from shardmill.options import OPTIONS, STEPS
 from shardmill.storage.errors import UsageError
-from shardmill.storage.records import digest
+from shardmill.storage.records import MANIFESTS, digest
 from shardmill.storage.secrets import is_secret
-from shardmill.storage.stores import absolute
+from shardmill.storage.stores import absolute, open_store
 from shardmill.tasks.inputs.addresses import input_location
 from shardmill.tasks.jobs.options import ReadOptions, RunOptions, WriteOptions, as_setting
 from shardmill.tasks.jobs.query import JoinStep, Query, Scan, with_steps
@@ -20,8 +20,17 @@ from shardmill.tasks.jobs.steps import Step
 
 Location: TypeAlias = str | os.PathLike[str]
 Inputs: TypeAlias = Location | Iterable[Location]
+Group = TypeVar("Group", bound=msgspec.Struct)
 
 _OPTION_GROUPS = (ReadOptions, WriteOptions, RunOptions)
+# An output with one of these endings is meant as a file of that format, which a dataset is not.
+_FILE_ENDINGS = {
+    (".h5", ".hdf5"): "run `shardmill export --to hdf5`",
+    (".tar",): "run `shardmill export --to webdataset`",
+    (".lance",): "run `shardmill export --to lance`",
+    (".db", ".sqlite"): "run `shardmill export --to sql -o sqlite:///FILE`",
+    (".parquet", ".pq"): "add --format parquet for a folder of Parquet files",
+}
 _STEP_KEYWORDS = [option.name for option in STEPS]
 
 
@@ -38,10 +47,20 @@ def spec_of(
 ) -> JobSpec:
     """Make the spec of a new run, whose job's id follows from all that shapes the result."""
     check_name(output := absolute(output))
+    if action in ("convert", "merge"):
+        _refuse_file_name(output, write)
     job_id = digest(action, query, output, write)[:12]
     return JobSpec(
         id=job_id, run=new_run(), action=action, query=query, output=output, write=write, options=options
     )
+
+
+def _refuse_file_name(output: str, write: WriteOptions) -> None:
+    """Refuse to start an Arrow dataset under the name of another format's file."""
+    for endings, remedy in _FILE_ENDINGS.items():
+        is_meant = ".parquet" in endings and write.format
+        if output.lower().endswith(endings) and not is_meant and not open_store(output).names(MANIFESTS):
+            raise UsageError(f"{output} would be a folder of Arrow files: {remedy}, or choose another name")
 
 
 def locate(inputs: Inputs) -> tuple[str, ...]:
@@ -77,16 +96,24 @@ def parse_options(
     if unknown := given.keys() - known:
         offered = [*known, *_STEP_KEYWORDS]
         raise UsageError(f"there is no option {min(unknown)!r}: the options are {', '.join(offered)}")
-    groups: list[Any] = []
-    for group in _OPTION_GROUPS:
-        try:
-            groups.append(
-                msgspec.convert({key: given[key] for key in group.__struct_fields__ if key in given}, group)
-            )
-        except msgspec.ValidationError as error:
-            problem, _, place = str(error).partition(" - at `$.")
-            raise UsageError(f"the option {place.rstrip('`')} is wrong: {problem}") from None
-    return groups[0], steps, groups[1], groups[2]
+    return (
+        parse_group(ReadOptions, given),
+        steps,
+        parse_group(WriteOptions, given),
+        parse_group(RunOptions, given),
+    )
+
+
+def parse_group(group: type[Group], keywords: Mapping[str, Any]) -> Group:
+    """Check those of the keywords that are fields of one group of options."""
+    given = {name: keywords.get(name) for name in group.__struct_fields__}
+    try:
+        return msgspec.convert(
+            {name: _as_stored(name, value) for name, value in given.items() if value is not None}, group
+        )
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        raise UsageError(f"the option {place.rstrip('`')} is wrong: {problem}") from None
 
 
 def _as_stored(name: str, value: Any) -> Any:

@@ -120,7 +120,7 @@ class Job:
         return self._look()[1]
 
     def wait(self, timeout: float | None = None, *, progress: bool = True) -> Dataset:
-        """Wait for the job to end, and open its dataset.
+        """Wait for the job to end, and open its dataset. An export has none, and gives its outcome.
 
         Args:
             timeout: The most seconds to wait. By default there is no limit.
@@ -131,7 +131,9 @@ class Job:
             UsageError: A worker found the call wrong or ambiguous.
             TimeoutError: The time is up. The job goes on.
         """
-        raise_if_failed(follow(self.statuses(timeout), visible=progress, with_changes=True))
+        outcome = raise_if_failed(follow(self.statuses(timeout), visible=progress, with_changes=True))
+        if self.action == "export":
+            return outcome  # type: ignore[return-value]
         return shardmill.open(self._stored().spec.inputs[0] if self.action == "verify" else self.output)
 
     def cancel(self) -> JobStatus:
@@ -180,7 +182,7 @@ class Job:
         if outcome:
             changes.setdefault("on_error", "fail")  # Leave to skip files holds for one run.
         if outcome and not outcome.exit_status:
-            if not outcome.failures or spec.action != "convert":
+            if not outcome.failures or spec.action not in ("convert", "export"):
                 return None
             changes["mode"] = "sync" if spec.options.mode == "sync" else "append"  # Adds the skipped files.
         options = parse_options(msgspec.structs.asdict(spec.options) | changes)[-1]

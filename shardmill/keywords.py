@@ -93,3 +93,18 @@ class StoreKeywords(TypedDict, total=False):
     """What to do if the output holds a dataset.  [default: create]"""
     shard_size: int | str | None
     """Most data in one part.  [default: up to 256MiB]"""
+
+
+class ExportKeywords(ReadKeywords, InspectKeywords, total=False):
+    sink_options: dict[str, Any] | None
+    """The sink's own settings, such as a table's name."""
+    state: str | None
+    """The folder or URL for the job's own records.  [default: within the output]"""
+    mode: Literal["create", "append", "sync", "overwrite", "ignore"] | None
+    """What to do if the output holds a dataset.  [default: create]"""
+    on_error: Literal["fail", "skip"] | None
+    """Whether to leave out files that fail.  [default: fail]"""
+    queue: str | None
+    """The queue whose workers are to run it."""
+    time_limit: float | None
+    """Seconds allowed for one probe or shard.  [default: 300, plus 1 per MB]"""

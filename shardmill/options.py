@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
-from shardmill.tasks.jobs.options import Help, ReadOptions, RunOptions, WriteOptions
+from shardmill.tasks.jobs.options import ExportOptions, Help, ReadOptions, RunOptions, WriteOptions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -94,7 +94,8 @@ STEPS = (
 _READ = (*_options_of(ReadOptions), *STEPS)
 _ENCODING = tuple(_options_of(WriteOptions))
 _WRITE = (*_ENCODING, *_options_of(RunOptions))
-OPTIONS = {option.name: option for option in (*_READ, *_WRITE)}
+_EXPORT = tuple(_options_of(ExportOptions))
+OPTIONS = {option.name: option for option in (*_READ, *_WRITE, *_EXPORT)}
 
 # What each kind of call takes. `shardmill.keywords` has a type for each, as `ReadKeywords` is for "read".
 GROUPS = {
@@ -103,6 +104,7 @@ GROUPS = {
     "convert": (*_READ, *_WRITE),
     "inspect": (*_READ, OPTIONS["shard_size"], OPTIONS["workers"]),
     "store": (*_ENCODING, OPTIONS["mode"], OPTIONS["shard_size"]),
+    "export": (*_READ, *_EXPORT, *(each for each in _options_of(RunOptions) if each.name != "delete")),
 }
 
 

@@ -98,7 +98,8 @@ def _start_converting(
     job: RunState, last: Round, listing: Listing, made: Plan, unmatched: dict[str, int] | None = None
 ) -> Outcome | None:
     open_sink(job).check(listing, made.shard_plan.schema)
-    summary = made.summary
+    notes = open_sink(job).notes(made.shard_plan.schema, made.summary)
+    summary = replace(made.summary, notes=[*made.summary.notes, *notes])
     if job.spec.action == "inspect":
         return Outcome(
             "inspected", exit_status=int(bool(summary.failures)), failures=summary.failures, plan=summary

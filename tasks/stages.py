@@ -34,6 +34,7 @@ _EXCHANGE = ParallelStage(_exchange_rows, lambda job: [f"{job.workspace_key}/rec
 # What the stage "list" does, with which every run begins.
 FIRST_STAGES: dict[Action, Callable[[RunState], Outcome | None]] = {
     "convert": conversion.list_inputs,
+    "export": conversion.list_inputs,
     "inspect": conversion.list_inputs,
     "merge": conversion.list_inputs,
     "verify": verification.list_checks,

@@ -11,7 +11,7 @@ from shardmill import __version__
 from shardmill.cli import INTERRUPTED
 from shardmill.cli.dashboard import dashboard
 from shardmill.cli.jobs import cancel, resume, status, submit, wait
-from shardmill.cli.local import convert, inspect, merge, verify
+from shardmill.cli.local import convert, export, inspect, merge, verify
 from shardmill.cli.servers import up, worker
 from shardmill.cli.show import show
 from shardmill.storage.errors import ShardmillError
@@ -22,6 +22,7 @@ COMMANDS = [
     show,
     verify,
     merge,
+    export,
     submit,
     worker,
     status,

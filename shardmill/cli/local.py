@@ -6,6 +6,7 @@ import click
 
 from shardmill.cli import options
 from shardmill.cli.runners import enqueue, queue_options, run_here
+from shardmill.tasks.sinks.registry import SINKS
 
 
 @click.command(
@@ -61,6 +62,34 @@ def merge(
     spec = make_spec("merge", datasets, output, **keywords)
     if keywords["queue"] is None:
         return run_here(spec, output, as_json=as_json)
+    return enqueue(spec, redis, waits=waits, as_json=as_json)
+
+
+@click.command(
+    cls=options.JobCommand,
+    shared="export",
+    short_help="Write files or a dataset in another program's format.",
+)
+@options.inputs
+@click.option("-o", "--output", metavar="OUT", required=True, help="A folder, or a URL.")
+@click.option("--to", metavar="NAME", required=True, help=f"The sink: {', '.join(SINKS)}, or a plug-in.")
+@options.together(options.imports, queue_options)
+def export(
+    inputs: tuple[str, ...],
+    output: str,
+    to: str,
+    waits: bool,
+    as_json: bool,
+    redis: str | None,
+    **keywords: Any,
+) -> int:
+    """Export INPUT (a dataset, or what `convert` takes): here, or on a --queue. Run it again to resume."""
+    from shardmill.exporting import export_spec
+
+    spec = export_spec(inputs, output, to, **keywords)
+    if keywords["queue"] is None:
+        assert spec.export
+        return run_here(spec, spec.export.location, as_json=as_json)  # That has no password in it.
     return enqueue(spec, redis, waits=waits, as_json=as_json)
 
 

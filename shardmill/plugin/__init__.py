@@ -1,4 +1,4 @@
-"""Everything that a new reader or store needs, and the test suites that it must pass.
+"""Everything that a new reader, sink or store needs, and the test suites that it must pass.
 
 Example:
     from shardmill.plugin import Format, StreamReader, from_records, open_stream
@@ -10,6 +10,7 @@ from shardmill.lazy import export_lazily
 
 if TYPE_CHECKING:
     from shardmill.plugin.contracts.readers import ReaderContract as ReaderContract
+    from shardmill.plugin.contracts.sinks import SinkContract as SinkContract
     from shardmill.plugin.contracts.stores import StoreContract as StoreContract
     from shardmill.storage.columns.conform import schema_of as schema_of
     from shardmill.storage.columns.conform import type_of as type_of
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from shardmill.storage.columns.encode import from_numpy as from_numpy
     from shardmill.storage.columns.types import Schema as Schema
     from shardmill.storage.columns.types import Type as Type
+    from shardmill.storage.columns.types import arrow_schema as arrow_schema
     from shardmill.storage.errors import InputError as InputError
     from shardmill.storage.errors import StorageError as StorageError
     from shardmill.storage.errors import TransientError as TransientError
@@ -58,16 +60,23 @@ if TYPE_CHECKING:
     from shardmill.tasks.readers.tree import Group as Group
     from shardmill.tasks.readers.tree import Link as Link
     from shardmill.tasks.readers.tree import Tree as Tree
+    from shardmill.tasks.sinks.export.files import BatchSink as BatchSink
+    from shardmill.tasks.sinks.export.files import RowSink as RowSink
+    from shardmill.tasks.sinks.export.publications import Publication as Publication
+    from shardmill.tasks.sinks.export.shard import ExportShard as ExportShard
+    from shardmill.tasks.sinks.export.sink import ExportSink as ExportSink
+    from shardmill.tasks.sinks.export.sink import SinkSettings as SinkSettings
 
 # Declaring a `Format` loads neither Arrow nor NumPy, and only the contracts need pytest.
 __getattr__, __dir__ = export_lazily(
     __name__,
     {
         "plugin.contracts.readers": "ReaderContract",
+        "plugin.contracts.sinks": "SinkContract",
         "plugin.contracts.stores": "StoreContract",
         "storage.columns.conform": "schema_of type_of",
         "storage.columns.encode": "element_type from_numpy",
-        "storage.columns.types": "Schema Type",
+        "storage.columns.types": "Schema Type arrow_schema",
         "storage.errors": "InputError StorageError TransientError UsageError",
         "storage.inputs": "InputFile",
         "storage.secrets": "secret_variable secrets_of",
@@ -83,5 +92,9 @@ __getattr__, __dir__ = export_lazily(
         "tasks.readers.settings": "Settings",
         "tasks.readers.stream": "Outline StreamReader",
         "tasks.readers.tree": "Array Group Link Tree",
+        "tasks.sinks.export.files": "BatchSink RowSink",
+        "tasks.sinks.export.publications": "Publication",
+        "tasks.sinks.export.shard": "ExportShard",
+        "tasks.sinks.export.sink": "ExportSink SinkSettings",
     },
 )

@@ -126,6 +126,9 @@ def success_line(outcome: Outcome, output: str) -> str:
         compared = f", and every value matches its input in {count(outcome.compared, 'file')}"
         whole = f"{count(outcome.rows, 'row')} in {count(outcome.parts, 'part')} are whole"
         return f"OK: {whole}{compared if outcome.compared else ''}."
+    if outcome.message:
+        return outcome.message
+    output = outcome.location or output
     contents = f"{count(outcome.rows, 'row')} in {count(outcome.parts, 'part')} ({size(outcome.nbytes)})"
     result = f"{'Nothing to do' if outcome.state == 'unchanged' else 'Done'}: {output} holds {contents}."
     return "\n".join([result, *change_lines(outcome)])

@@ -10,10 +10,10 @@ from shardmill.storage.columns.types import Record, TensorEncoding
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.records import BOOKKEEPING, FORMAT_VERSION
+from shardmill.storage.records import MANIFESTS as MANIFESTS
 from shardmill.storage.stores import Store
 
 DATA = "data"
-MANIFESTS = f"{BOOKKEEPING}/manifests"
 CATALOGS = f"{BOOKKEEPING}/catalogs"
 CONSTANTS = f"{BOOKKEEPING}/constants"
 

@@ -113,6 +113,19 @@ class Store(ABC):
         The staged keys may or may not remain.
         """
 
+    def move(self, key: str, target: str) -> None:
+        """Give a staged file its name, in place of any that has it. The staged key may or may not remain.
+
+        If the key is gone and the target exists, an earlier call has done this.
+        """
+        try:
+            with self.open(key) as blob, self.create(target) as copy:
+                for block in blob.blocks():
+                    copy.write(block)
+        except FileNotFoundError:
+            if not self.stat(target):
+                raise
+
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:
         """Delete those of the keys that exist."""

@@ -248,6 +248,9 @@ class ObjectStore(Store):
         moves = [(key, f"{folder}/{name}") for key, name in names.items()]
         concurrently(lambda move: self._copy(*move, sizes.get(move[1])), moves)
 
+    def move(self, key: str, target: str) -> None:
+        self._copy(key, target, None)
+
     def _copy(self, key: str, target: str, size_there: int | None) -> None:
         """Make `target` a whole copy of `key`, unless its size shows that it is one."""
         try:

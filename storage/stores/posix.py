@@ -173,6 +173,12 @@ class PosixStore(Store):
         _sync_folder(target)
         _sync_folder(os.path.dirname(target))
 
+    def move(self, key: str, target: str) -> None:
+        folder, name = os.path.split(self._path(target))
+        _move(self._path(key), folder, name)
+        os.stat(self._path(target))
+        _sync_folder(folder)
+
     def delete(self, keys: Iterable[str]) -> None:
         paths = [Path(self._path(key)) for key in keys]
         for path in paths:

@@ -14,7 +14,7 @@ from shardmill.storage.errors import UsageError
 from shardmill.storage.evidence import inode_of
 from shardmill.storage.inputs import InputFile, natural_order, some_of
 from shardmill.storage.naming import common_root
-from shardmill.storage.records import BOOKKEEPING, digest
+from shardmill.storage.records import BOOKKEEPING, EXPORTED_CONSTANTS, digest
 from shardmill.storage.stores import Entry, is_url, open_store
 from shardmill.tasks.formats import FORMATS
 from shardmill.tasks.inputs.addresses import reader_of_url
@@ -54,7 +54,8 @@ def find_inputs(
 ) -> Choice:
     """List a job's inputs in order, and choose their reader.
 
-    `known` are the inputs of the dataset that the job extends in the save `mode`.
+    `known` are the inputs of the dataset that the job extends in the save `mode`. An `output` that ends in a
+    slash is that of an export, and none of its files is an input.
     """
     reader = table_reader(inputs[0], options.reader)
     # Asking a store about each of thousands of files would be slow. A table among files is refused later.
@@ -214,10 +215,13 @@ def _dataset(root: str, name: str) -> InputFile | None:
 def _walk(root: str, pattern: list[str], output: str) -> list[InputFile]:
     """List the files under a folder, but for hidden folders and the parts of any dataset there."""
     datasets = {os.path.relpath(os.path.realpath(output), os.path.realpath(root))} if output else set()
+    exported = min(datasets) if output.endswith("/") else None
 
     def enter(folder: str) -> bool:
         if os.path.basename(folder) == BOOKKEEPING:
             datasets.add(os.path.dirname(folder))
+            return False
+        if os.path.basename(folder) == EXPORTED_CONSTANTS or folder == exported:
             return False
         return _matches(pattern, folder.split("/"), partly=True)
 

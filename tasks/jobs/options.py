@@ -95,6 +95,16 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     ] = None
 
 
+class ExportOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    sink_options: Annotated[
+        dict[str, str],
+        Help("The sink's own settings, such as a table's name.", "NAME=VALUE", flag="--sink-option"),
+    ] = {}
+    state: Annotated[
+        str | None, Help("The folder or URL for the job's own records.", "PLACE", "within the output")
+    ] = None
+
+
 def as_setting(value: object) -> str:
-    """Return the value of a reader's option as the text that the command line would give."""
+    """Return the value of a reader's or a sink's option as the text that the command line would give."""
     return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=str).decode()

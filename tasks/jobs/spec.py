@@ -12,7 +12,16 @@ from shardmill.storage.records import FORMAT_VERSION
 from shardmill.tasks.jobs.options import RunOptions, WriteOptions
 from shardmill.tasks.jobs.query import Query, from_format_1, inputs_of
 
-Action: TypeAlias = Literal["convert", "inspect", "merge", "verify", "write"]
+Action: TypeAlias = Literal["convert", "export", "inspect", "merge", "verify", "write"]
+
+
+class Export(msgspec.Struct, frozen=True):
+    """Where a job's rows go, if not into a dataset."""
+
+    sink: str
+    location: str  # A folder, or the URL of a database or catalog. It holds no secret.
+    options: dict[str, str]
+    splits: tuple[str, ...]  # If there are several, each names one side of the query, which is a `Concat`.
 
 
 class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -26,6 +35,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     options: RunOptions
     compares_inputs: bool = False  # For verify: also read the inputs again.
     expects: int | None = None  # For a resumed job: the generation that the output must still be at.
+    export: Export | None = None
 
     @property
     def inputs(self) -> tuple[str, ...]:

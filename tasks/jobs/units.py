@@ -80,6 +80,7 @@ class Outcome(msgspec.Struct, frozen=True):
     rows: int = 0
     parts: int = 0
     nbytes: int = 0
+    location: str = ""  # Of an export that keeps its state elsewhere.
     compared: int = 0  # The inputs that a verification read again.
     plan: PlanSummary | None = None
     changes: Changes | None = None

@@ -5,11 +5,13 @@ from typing import Any
 import msgspec
 
 from shardmill.storage import records
+from shardmill.storage.columns.types import Record
 from shardmill.storage.dataset.manifest import (
     DATA,
     Catalog,
     Encoding,
     Manifest,
+    Origin,
     newest_generation,
 )
 from shardmill.storage.dataset.parts import misplaced
@@ -22,6 +24,16 @@ from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.readers.stored import StoredDataset
 
 _DEFAULT_COMPRESSION = {"arrow": "none", "parquet": "zstd"}
+
+
+class ExportGoal(msgspec.Struct, frozen=True):
+    """What the plan and the commit of an export need to know of its output."""
+
+    settings: str  # A digest of the query, the sink and its options.
+    mode: str  # "create" if the output does not exist, and otherwise "append" or "overwrite".
+    has_splits: bool  # Each side of the query is a split, and has shards of its own.
+    schema: Record | None  # Of the exported rows that the new ones join.
+    origin: Origin | None  # How those were read, if the new ones must be read alike.
 
 
 class Listing(msgspec.Struct, frozen=True):
@@ -37,6 +49,7 @@ class Listing(msgspec.Struct, frozen=True):
     shard_size: int | None = None  # The user's, from this run or the one that made the dataset.
     repacks: bool = False  # All the carried rows are packed into shards anew, as a merge does.
     renamed: dict[str, str] = {}  # For each file that is gone only to be read again: its new name.
+    export: ExportGoal | None = None
 
 
 def passed_over_note(reason: str, names: list[str]) -> list[str]:

@@ -65,7 +65,9 @@ def make_listing(spec: JobSpec, store: Store) -> Listing | Manifest:
         catalog = carry_dataset(spec.output, manifest).catalog
         if not catalog.skipped and catalog.shard_size == spec.options.shard_size:
             return manifest  # This very overwrite was killed in its commit, which is now complete.
-    return new_listing(spec, manifest, None, change, query, fresh=choice.files, notes=_passed_over(choice))
+    return new_listing(
+        spec, manifest, None, change, query, fresh=choice.files, notes=passed_over_notes(choice)
+    )
 
 
 def current_manifest(store: Store) -> Manifest | None:
@@ -80,7 +82,7 @@ def current_manifest(store: Store) -> Manifest | None:
     return manifest
 
 
-def _passed_over(choice: Choice) -> list[str]:
+def passed_over_notes(choice: Choice) -> list[str]:
     names: dict[str, list[str]] = {}
     for file in choice.passed_over:
         reason = choice.reasons.get(file.location, f"they are not {choice.reader} files")
@@ -94,7 +96,9 @@ def _list_changes(spec: JobSpec, existing: StoredDataset) -> Listing | Manifest:
     known = [*catalog.files, *(entry.file for entry in catalog.skipped)]
     choice = find_query_inputs(with_inputs(query, spec.inputs), spec.output, known, mode)
     differences = find_differences(existing, choice.files, mode)
-    notes = _passed_over(choice) + passed_over_note(ABSORBED, [file.name for file in differences.absorbed])
+    notes = passed_over_notes(choice) + passed_over_note(
+        ABSORBED, [file.name for file in differences.absorbed]
+    )
     gone = []
     if mode == "create":
         _refuse_differences(spec, catalog, differences)

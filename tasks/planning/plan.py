@@ -35,6 +35,7 @@ from shardmill.tasks.planning.listing import Listing
 from shardmill.tasks.planning.schema import FilesBySchema, agree
 from shardmill.tasks.planning.shards import (
     LARGEST_SHARD,
+    InputSplit,
     ReceiptIndex,
     ShardPlan,
     ShardSplit,
@@ -92,6 +93,7 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed], exchange: E
     settle = reader.settle if reader else None
     origins = [dataset.catalog.origin for dataset in listing.carried]
     origin = origins[0] if origins and all(_same_origin(origins[0], other) for other in origins) else None
+    origin = listing.export.origin if listing.export else origin
     layout = msgspec.convert(origin.layout, Layout) if origin else None
     forms = {
         kept.location: StoredForm(kept.manifest.schema, kept.manifest.encoding) for kept in listing.carried
@@ -99,6 +101,8 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed], exchange: E
     fixed = {
         kept.manifest.schema: [kept.location] for kept in listing.carried if kept.manifest.rows or not probed
     }
+    if listing.export and listing.export.schema:
+        fixed[listing.export.schema] = ["the exported rows"]
     loads = loads_files(listing.query)  # Then only cutting tells how much there is to read.
     probed_sizes = [probe.nbytes for file in probed for probe in file.probes]
     size = LARGEST_SHARD if loads else _shard_size(job, listing, probed_sizes)
@@ -129,7 +133,7 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed], exchange: E
     while True:
         provisional, conflicts = agree(fixed, cuts.claims, settle)
         if not conflicts:
-            basis = records.digest(listing.query, layout.decision, provisional, listing.encoding)
+            basis = records.digest(listing.query, layout.decision, provisional, _form(listing))
             done = ReceiptIndex([receipt for receipt in receipts if receipt.basis == basis])
             slots = list(_slots(job, listing, cuts))
             shards = list(_shards(slots, size, done))
@@ -171,6 +175,11 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed], exchange: E
     )
 
 
+def _form(listing: Listing) -> object:
+    """Return what decides how a shard's rows are stored."""
+    return listing.export.settings if listing.export else listing.encoding
+
+
 def _plain(record: msgspec.Struct) -> dict[str, object]:
     return msgspec.json.decode(msgspec.json.encode(record))
 
@@ -207,7 +216,9 @@ def _check_size(job: RunState, listing: Listing, nbytes: int, receipts: list[Rec
     """Refuse a job that would write about `nbytes`, in shards of `size`, if that is past a limit."""
     writes = job.spec.action != "inspect"
     # Compression, or a step that filters, leaves the output's size unknown.
-    is_known = listing.encoding.compression == "none" and isinstance(listing.query, Scan)
+    is_known = (
+        listing.encoding.compression == "none" and isinstance(listing.query, Scan) and not listing.export
+    )
     if writes and is_known:
         check_free_space(job.spec.output, nbytes - sum(receipt.part.file.nbytes for receipt in receipts))
     if size:
@@ -223,10 +234,17 @@ def _load_receipts(job: RunState) -> list[Receipt]:
 
 def _slots(job: RunState, listing: Listing, cuts: Cuts) -> Iterator[kept_rows.Slot]:
     if not listing.repacks:
-        return kept_rows.extend(listing, cuts.splits)
+        slots = kept_rows.extend(listing, cuts.splits)
+        return _sides_apart(slots) if listing.export and listing.export.has_splits else slots
     return itertools.chain(
         *(kept_rows.repack(dataset, job.spec.options.shard_size) for dataset in listing.carried)
     )
+
+
+def _sides_apart(slots: Iterator[kept_rows.Slot]) -> Iterator[kept_rows.Slot]:
+    """Leave a gap, which no shard spans, after each side of the query."""
+    for _, side in itertools.groupby(slots, lambda slot: isinstance(slot, InputSplit) and slot.file.sides[0]):
+        yield from (*side, None)
 
 
 def _shards(slots: list[kept_rows.Slot], size: int, done: ReceiptIndex[Receipt]) -> Iterator[Part | Shard]:

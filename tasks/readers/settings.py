@@ -28,28 +28,28 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             )
 
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=msgspec.Struct)
 
 
-def parse_settings(kind: type[S], given: Mapping[str, str], reader: str | None) -> S:
+def parse_settings(kind: type[S], given: Mapping[str, str], owner: str | None, role: str = "reader") -> S:
+    """Check the options that were given to the reader, or sink, whose name is `owner`."""
     if not given:
         return kind()
     fields = {field.name: field.type for field in msgspec.structs.fields(kind)}
     values = {}
     for spelled, text in given.items():
         if (name := spelled.replace("-", "_")) not in fields:
-            raise UsageError(
-                f"the {reader} reader has no option {spelled!r}: its options are {', '.join(sorted(fields))}"
-            )
+            offered = f"its options are {', '.join(sorted(fields))}" if fields else "it takes none"
+            raise UsageError(f"the {owner} {role} has no option {spelled!r}: {offered}")
         try:
             values[name] = _parse(text, fields[name])
         except msgspec.ValidationError:
             wanted = _describe(msgspec.inspect.type_info(fields[name]))
-            raise UsageError(f"the reader option {name} cannot be {text!r}: give {wanted}") from None
+            raise UsageError(f"the {role} option {name} cannot be {text!r}: give {wanted}") from None
     try:
         return kind(**values)
     except ValueError as error:  # From the record's own `__post_init__`.
-        raise UsageError(f"a reader option is wrong: {error}") from None
+        raise UsageError(f"a {role} option is wrong: {error}") from None
 
 
 def _parse(text: str, kind: Any) -> Any:

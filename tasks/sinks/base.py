@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardmill.storage.columns.types import Schema
 from shardmill.storage.dataset.manifest import Origin, Part
 from shardmill.tasks.jobs.state import RunState
-from shardmill.tasks.jobs.units import Outcome
+from shardmill.tasks.jobs.units import Outcome, PlanSummary
 from shardmill.tasks.planning.listing import Listing
 from shardmill.tasks.sinks.shard_rows import ShardRows
 
@@ -38,6 +38,10 @@ class Sink(ABC):
     @abstractmethod
     def check(self, listing: Listing, schema: Schema) -> None:
         """Raise `UsageError`, before any work, if the output cannot hold these columns exactly."""
+
+    def notes(self, schema: Schema, plan: PlanSummary) -> list[str]:
+        """Return what the plan should say of how these columns are stored."""
+        return []
 
     @abstractmethod
     def write(self, name: str, shard: ShardRows) -> Part:

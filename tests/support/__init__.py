@@ -7,7 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from shardmill.plugin.contracts.in_process import convert, inspect, merge, run, verify  # noqa: F401
+from shardmill.plugin.contracts.in_process import convert, export, inspect, merge, run, verify  # noqa: F401
 
 
 def cli(*arguments, **keywords):

@@ -5,6 +5,7 @@ import tempfile
 
 import shardmill as sm
 from shardmill.arguments import make_spec
+from shardmill.exporting import export_spec
 from shardmill.outcomes import raise_if_failed
 from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.jobs.state import RunState
@@ -33,6 +34,10 @@ def convert(inputs, output, performed=None, **options):
 def merge(datasets, output, performed=None, **options):
     raise_if_failed(run(make_spec("merge", datasets, output, **options), performed))
     return sm.open(output)
+
+
+def export(data, output, to, performed=None, **options):
+    return raise_if_failed(run(export_spec(data, output, to, **options), performed))
 
 
 def inspect(inputs, **options):

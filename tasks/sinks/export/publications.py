@@ -1,0 +1,76 @@
+"""The records of an export's commits. They are kept with the job's state, which may be outside the output."""
+
+import msgspec
+
+from shardmill.storage import records
+from shardmill.storage.columns.types import Record
+from shardmill.storage.dataset.manifest import Origin, Skipped, generation_key, newest_generation
+from shardmill.storage.inputs import InputFile
+from shardmill.storage.records import BOOKKEEPING
+from shardmill.storage.stores import Store
+from shardmill.tasks.jobs.spec import Export
+
+DECIDED = f"{BOOKKEEPING}/exports/decided"  # Each commit's `Publication`, stored before it is carried out.
+ENDED = f"{BOOKKEEPING}/exports/ended"  # Each commit's `Ending`.
+
+
+class Written(msgspec.Struct, frozen=True):
+    """What a sink wrote for one shard."""
+
+    name: str
+    split: str  # Such as "train". Empty if the export has no splits.
+    rows: int
+    nbytes: int
+    files: dict[str, int]  # The key and size of each staged file, in the order of writing.
+    constants: dict[str, int]  # The same for the file of constants, if there are any.
+    detail: bytes  # What `write_shard` returned.
+
+
+class Contents(msgspec.Struct, frozen=True):
+    """All that the exports into one output have put there."""
+
+    schema: Record  # Of the rows as they were read, before any widening.
+    origins: dict[str, Origin | None]  # These three are by a digest of the settings that read the inputs.
+    inputs: dict[str, list[InputFile]]
+    skipped: dict[str, list[Skipped]]
+    shards: list[Written]
+    files: list[str] = []  # Their names in the output.
+
+
+class Publication(msgspec.Struct, frozen=True):
+    """One commit: all that any process needs to carry it out."""
+
+    id: str  # Unique to this commit. A table stores it in its log, so that a repeat can be told.
+    generation: int
+    change: str  # As in the listing.
+    job: str
+    export: Export
+    mode: str  # "create" if the output does not exist, and otherwise "append" or "overwrite".
+    shards: list[Written]  # The new ones, in row order.
+    contents: Contents  # After this commit.
+    moves: dict[str, str] = {}  # From each staged key to its name in the output.
+    obsolete: list[str] = []  # Files to delete afterwards.
+    detail: bytes = b""  # The sink's own.
+
+
+class Ending(msgspec.Struct, frozen=True):
+    """How a commit ended."""
+
+    change: str
+    published: int  # The generation of the latest commit that went through: this one, unless it was refused.
+    refusal: str = ""
+
+
+def load_ending(store: Store, generation: int) -> Ending:
+    return records.load(store, generation_key(ENDED, generation), Ending)
+
+
+def load_publication(store: Store, generation: int) -> Publication:
+    return records.load(store, generation_key(DECIDED, generation), Publication)
+
+
+def latest_publication(store: Store) -> Publication | None:
+    """Return the latest commit that went through."""
+    generation = newest_generation(store, ENDED)
+    published = generation and load_ending(store, generation).published
+    return load_publication(store, published) if published else None

@@ -1,0 +1,346 @@
+"""The base of every sink that writes another program's format.
+
+The commit is decided by storing its `Publication` with the job's state, which only one writer can do. From
+then on any process may carry it out, any number of times, until its `Ending` is stored.
+"""
+
+import contextlib
+import functools
+import os
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec.structs import replace
+
+from shardmill.storage import records
+from shardmill.storage.columns.types import (
+    SOURCE_COLUMN,
+    TEXT,
+    List,
+    Ragged,
+    Record,
+    Schema,
+    Tensor,
+    TensorEncoding,
+    Type,
+)
+from shardmill.storage.dataset.commit import clear_staging
+from shardmill.storage.dataset.manifest import (
+    Part,
+    PartFile,
+    Skipped,
+    generation_key,
+    generations,
+    newest_generation,
+)
+from shardmill.storage.errors import ShardmillError, UsageError
+from shardmill.storage.inputs import Failure, some_of
+from shardmill.storage.stores import Store
+from shardmill.tasks.jobs.state import RunState
+from shardmill.tasks.jobs.units import Outcome, PlanSummary
+from shardmill.tasks.planning.listing import Listing
+from shardmill.tasks.planning.shards import InputSplit
+from shardmill.tasks.readers.settings import parse_settings
+from shardmill.tasks.sinks.base import Commit, Sink
+from shardmill.tasks.sinks.export.modes import list_export
+from shardmill.tasks.sinks.export.publications import (
+    DECIDED,
+    ENDED,
+    Contents,
+    Ending,
+    Publication,
+    Written,
+    latest_publication,
+    load_ending,
+    load_publication,
+)
+from shardmill.tasks.sinks.export.shard import SPLIT_COLUMN, ExportShard, Staging
+from shardmill.tasks.sinks.shard_rows import ShardRows
+
+
+class SinkSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """A sink's own options. Subclass it with one field, and its default, for each `--sink-option`."""
+
+
+class ExportSink(Sink):
+    """Writes shards in parallel where no reader sees them, and publishes them all in one step.
+
+    A subclass implements `exists`, `holds`, `write_shard` and `publish`, and narrows `stored_type`.
+    """
+
+    settings_type: ClassVar[type[SinkSettings]] = SinkSettings
+    modes: ClassVar[tuple[str, ...]] = ("create", "append", "overwrite", "ignore")
+    schemes: ClassVar[tuple[str, ...]] = ()  # Of the URLs that it writes to, besides those of stores.
+    state_folder: ClassVar[str] = ""  # Within an output that is a folder: where the job keeps its state.
+    tensors: ClassVar[TensorEncoding] = "arrow"
+    has_split_column: ClassVar[bool] = True  # Whether a row's split is told by the column `_split`.
+    constants_place: ClassVar[str]  # For the plan.
+
+    def __init__(self, job: RunState) -> None:
+        super().__init__(job)
+        assert job.spec.export
+        self.export, self.location = job.spec.export, job.spec.export.location
+
+    @functools.cached_property
+    def settings(self) -> Any:
+        return parse_settings(self.settings_type, self.export.options, self.export.sink, "sink")
+
+    @functools.cached_property
+    def store(self) -> Store:
+        """Where files are staged."""
+        return self.job.store
+
+    # What a subclass provides.
+
+    @classmethod
+    def locate(cls, location: str) -> str:
+        """Check an output, and return it as any process will understand it, whatever its working folder."""
+        return location
+
+    @abstractmethod
+    def exists(self) -> bool:
+        """Whether the output holds any data, whoever wrote it."""
+
+    @abstractmethod
+    def holds(self, publication: Publication) -> bool:
+        """Whether the rows of this commit are still in the output."""
+
+    def stored_type(self, kind: Type) -> Type | None:
+        """Return the type that holds this one's values exactly in the output, or None if there is none.
+
+        This one keeps every type, and asks again for each that is within an array or a record.
+        """
+        if isinstance(kind, Tensor | List | Ragged):
+            element = self.stored_type(kind.element)
+            return element and replace(kind, element=element)
+        if isinstance(kind, Record):
+            fields = {name: found for name, field in kind.fields if (found := self.stored_type(field))}
+            return Record.of(fields) if len(fields) == len(kind.fields) else None
+        return kind
+
+    def check_columns(self, schema: Schema, mode: str) -> None:
+        """Raise `UsageError` if the output cannot take columns of these names and stored types."""
+
+    @abstractmethod
+    def write_shard(self, shard: ExportShard) -> bytes | None:
+        """Write all of a shard's batches durably and out of sight. Return what the commit needs to know."""
+
+    def prepare(self, publication: Publication, earlier: Contents | None) -> Publication:
+        """Complete a commit's record before it is decided. `earlier` is what it adds to or replaces."""
+        return publication
+
+    @abstractmethod
+    def publish(self, publication: Publication) -> None:
+        """Bring the new shards into sight. A repeat, even at the same moment, must change nothing.
+
+        Raise `UsageError` only if the commit has not happened and never can. It is then given up.
+        """
+
+    def clear(self, generation: int) -> None:
+        """Delete all that was staged for a commit that has ended."""
+        self.store.delete_folder(self._staging_folder(generation))
+
+    # The job's side.
+
+    def compare(self) -> Listing | Outcome:
+        spec, state = self.job.spec, self.job.store
+        was_committing = self._carry_out()
+        generation, latest = newest_generation(state, ENDED) + 1, latest_publication(state)
+        exists = self.exists()
+        if latest and exists and latest.export.sink != self.export.sink:
+            raise UsageError(
+                f"{self.location} holds an export to {latest.export.sink}: choose another output"
+            )
+        latest = latest if latest and exists and self.holds(latest) else None
+        if latest and latest.job != spec.id and spec.expects is not None and latest.generation > spec.expects:
+            raise UsageError(
+                f"job {spec.id} cannot go on, as the later job {latest.job} has committed to "
+                f"{self.location}: if you mean to change that export, start the job again by its own command"
+            )
+        if exists and spec.options.mode == "ignore":
+            return self._outcome(latest)
+        listing = list_export(
+            spec, self.export, generation, latest.contents if latest else None, exists=exists
+        )
+        if listing is None or (was_committing and latest and latest.change == listing.change):
+            return self._outcome(latest)
+        return listing
+
+    def stored_schema(self, schema: Schema) -> Schema:
+        """Return the columns that the output gets for rows of this schema. Raises `UsageError`."""
+        added = [SOURCE_COLUMN, *[SPLIT_COLUMN] * (bool(self.export.splits) and self.has_split_column)]
+        if taken := set(added) & set(schema.names):
+            raise UsageError(f"the export adds a column {min(taken)}, which the rows have: --exclude it")
+        fields = [*schema.fields, *((name, TEXT) for name in added)]
+        stored = {name: found for name, kind in fields if (found := self.stored_type(kind))}
+        if unfit := [f"{name!r} ({kind})" for name, kind in fields if name not in stored]:
+            raise UsageError(
+                f"{self.export.sink} has no exact form for the column {some_of(unfit)}: "
+                "leave it out with --exclude, or change it with --set"
+            )
+        return Record.of(stored)
+
+    def check(self, listing: Listing, schema: Schema) -> None:
+        assert listing.export
+        if not schema.fields:  # Every input has failed, which the job goes on to report.
+            return
+        stored, held = self.stored_schema(schema), listing.export.schema
+        if held and (other := set(stored.fields) - set(self.stored_schema(held).fields)):
+            columns = some_of([f"{name!r} ({kind})" for name, kind in stored.fields if (name, kind) in other])
+            raise UsageError(
+                f"{self.location} has no column {columns}, and an append cannot change its columns: "
+                "export all the inputs with --mode overwrite"
+            )
+        self.check_columns(stored, listing.export.mode)
+
+    def notes(self, schema: Schema, plan: PlanSummary) -> list[str]:
+        stored = dict(self.stored_schema(schema).fields)
+        widened = [
+            f"{name} from {kind} to {stored[name]}"
+            for name, kind in schema.fields
+            if str(stored[name]) != str(kind)
+        ]
+        notes = [f"Widened exactly for {self.export.sink}: {some_of(widened, 20)}."] if widened else []
+        has_constants = plan.reader == "dataset" or any(role.role == "constant" for role in plan.roles)
+        return notes + [f"Any constants go to {self.constants_place}."] * has_constants
+
+    def staging(self, name: str) -> Staging:
+        """Return a place for the files of one attempt, which has this name."""
+        return Staging(self.store, f"{self._staging_folder(self.job.generation)}/{name}")
+
+    def _staging_folder(self, generation: int) -> str:
+        return f".shardmill-staging-{generation:08}"
+
+    def write(self, name: str, shard: ShardRows) -> Part:
+        first, splits = shard.splits[0], self.export.splits or ("",)
+        assert isinstance(first, InputSplit)
+        split = splits[first.file.sides[0] if len(splits) > 1 else 0]
+        rows = ExportShard(
+            name, split, shard, self.stored_schema(shard.schema), self.tensors, self.staging(name)
+        )
+        try:
+            detail = self.write_shard(rows) or b""
+        finally:
+            if rows.error:
+                raise rows.error
+        if not rows.is_read:
+            raise ShardmillError(
+                f"the sink {self.export.sink} left some rows unread: report it to its author"
+            )
+        files, key = rows.staging.files, self.job.staged(f"written/{name}")
+        nbytes = sum(files.values()) or rows.nbytes
+        written = Written(name, split, rows.rows, nbytes, files, rows.constants.files, detail)
+        records.save(self.job.store, key, written)
+        return Part(PartFile(key, rows.rows, nbytes, ""), [], [], None)
+
+    def discard(self, part: Part) -> None:
+        self.store.delete_folder(self.staging(os.path.basename(part.file.path)).folder)
+
+    def lost(self, parts: Sequence[Part]) -> list[Part]:
+        def is_lost(part: Part) -> bool:
+            written = records.find(self.job.store, part.file.path, Written)
+            return written is None or not self.is_staged(written)
+
+        return [part for part, gone in zip(parts, self.store.for_each(is_lost, parts), strict=True) if gone]
+
+    def is_staged(self, written: Written) -> bool:
+        """Whether all that was written for a shard is still in place."""
+        sizes = written.files | written.constants
+        return all((entry := self.store.stat(key)) and entry.size == size for key, size in sizes.items())
+
+    def commit(self, commit: Commit) -> Outcome:
+        job, goal, failed = self.job, commit.listing.export, commit.skipped
+        assert goal
+        shards = records.load_all(job.store, [part.file.path for part in commit.parts], Written)
+        latest = latest_publication(job.store)
+        earlier = latest.contents if latest and goal.mode != "create" else None
+        kept = earlier if earlier and goal.schema else Contents(commit.schema, {}, {}, {}, [])
+        read = [file for file in commit.listing.fresh if file.name not in failed]
+        skipped = [Skipped(file, failed[file.name]) for file in commit.listing.fresh if file.name in failed]
+        contents = Contents(
+            commit.schema,
+            kept.origins | {goal.settings: commit.origin},
+            kept.inputs | {goal.settings: [*kept.inputs.get(goal.settings, []), *read]},
+            kept.skipped | {goal.settings: skipped},
+            [*kept.shards, *shards],
+            kept.files,
+        )
+        publication = Publication(
+            os.urandom(12).hex(),
+            job.generation,
+            job.goal.change,
+            job.spec.id,
+            self.export,
+            goal.mode,
+            shards,
+            contents,
+        )
+        if not self.is_decided():
+            publication = self.prepare(publication, earlier)
+            records.save(job.store, generation_key(DECIDED, job.generation), publication)
+        return self.finish()
+
+    def is_decided(self) -> bool:
+        return newest_generation(self.job.store, DECIDED) >= self.job.generation
+
+    def is_published(self) -> bool:
+        return newest_generation(self.job.store, ENDED) >= self.job.generation
+
+    def finish(self) -> Outcome:
+        job = self.job
+        self._carry_out()
+        self._clear(job.generation)
+        ending = load_ending(job.store, job.generation)
+        if ending.change != job.goal.change:
+            return Outcome("failed", f"another job committed to {self.location} first: run this one again", 1)
+        if ending.refusal:
+            return Outcome("failed", ending.refusal, 1)
+        return replace(self._outcome(latest_publication(job.store)), state="committed")
+
+    def _carry_out(self) -> bool:
+        """Carry out the commit that was decided, if it has not ended, and say whether there was one."""
+        state = self.job.store
+        generation, ended = newest_generation(state, DECIDED), newest_generation(state, ENDED)
+        if generation <= ended:
+            if ended:  # Its process may have died before it had cleared up.
+                with contextlib.suppress(OSError):  # A finished output may be read-only.
+                    self._clear(ended)
+            return False
+        publication = load_publication(state, generation)
+        if publication.export.sink != self.export.sink:
+            raise UsageError(
+                f"{self.location} holds an unfinished export to {publication.export.sink}: run it again"
+            )
+        # It may be another job's commit, with other settings.
+        export = replace(publication.export, location=self.location)
+        owner = type(self)(RunState(replace(self.job.spec, export=export)))
+        published = load_ending(state, generation - 1).published if generation > 1 else 0
+        try:
+            owner.publish(publication)
+            ending = Ending(publication.change, generation)
+        except UsageError as error:
+            ending = Ending(publication.change, published, str(error))
+        records.save(state, generation_key(ENDED, generation), ending)
+        state.delete(generation_key(DECIDED, old) for old in generations(state, DECIDED) if old < published)
+        self._clear(generation)
+        return True
+
+    def _clear(self, generation: int) -> None:
+        self.clear(generation)
+        clear_staging(self.job.store, generation)
+
+    def _outcome(self, publication: Publication | None) -> Outcome:
+        location = self.location if self.location != self.job.spec.output else ""
+        if not publication:
+            return Outcome("unchanged", f"Nothing to do: {self.location} exists.", location=location)
+        shards, skipped = publication.contents.shards, publication.contents.skipped.values()
+        return Outcome(
+            "unchanged",
+            failures=[Failure(entry.file.name, entry.cause) for entries in skipped for entry in entries],
+            rows=sum(shard.rows for shard in shards),
+            parts=sum(bool(shard.rows) for shard in shards),
+            nbytes=sum(shard.nbytes for shard in shards),
+            location=location,
+        )
