@@ -23,4 +23,6 @@ provide() {
 }
 
 provide micromamba minio-server 2025.01
+provide micromamba mongodb 8.3
+provide micromamba mysql-server 9.6
 provide npm azurite 3.35

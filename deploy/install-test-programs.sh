@@ -8,6 +8,8 @@ missing=""
 for program in $programs; do
     command -v "$program" >/dev/null || missing="$missing ${program%-analyze}"
 done
+# Debian keeps PostgreSQL's programs off PATH.
+command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"
 [ -n "$missing" ] || exit 0
 
 echo "The tests need:$missing. Installing with the system's package manager, which may ask for your password."

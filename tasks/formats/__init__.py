@@ -77,6 +77,11 @@ FORMATS = {
     "iceberg": _table("iceberg:IcebergReader", "metadata/[v0-9]*.metadata.json*"),
     "lance": _table("lance:LanceReader", "_versions/*.manifest"),
     "hudi": _table("hudi:HudiReader", ".hoodie/hoodie.properties"),
+    "sql": _format("databases.sql.reader:SqlReader", "")._replace(
+        schemes=("sqlite", "postgresql", "postgres", "mysql", "clickhouse")
+    ),
+    "mongodb": _format("databases.mongodb:MongoReader", "")._replace(schemes=("mongodb", "mongodb+srv")),
+    "kafka": _format("databases.kafka:KafkaReader", "")._replace(schemes=("kafka",)),
     "dataset": _format("dataset:DatasetReader", "")._replace(markers=(BOOKKEEPING,)),
 }
 

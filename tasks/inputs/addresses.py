@@ -7,6 +7,7 @@ from shardmill.storage.stores import absolute
 from shardmill.tasks.formats import FORMATS, all_formats
 
 _STORE_SCHEMES = ("s3", "gs", "az")
+_SQLITE = "sqlite:///"  # A path follows.
 
 
 def reader_of_url(location: str) -> str | None:
@@ -23,4 +24,7 @@ def reader_of_url(location: str) -> str | None:
 def input_location(given: str | os.PathLike[str]) -> str:
     """An input as it is stored: with no secret in it, and meaning the same in any working folder."""
     location = os.fspath(given)
-    return remove_secrets(location) if reader_of_url(location) else absolute(location)
+    if not reader_of_url(location):
+        return absolute(location)
+    url = remove_secrets(location)
+    return _SQLITE + os.path.abspath(url.removeprefix(_SQLITE)) if url.startswith(_SQLITE) else url

@@ -1,0 +1,1 @@
+"""Readers of databases and streams, each a thin layer over its maker's client."""

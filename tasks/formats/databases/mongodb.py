@@ -1,0 +1,256 @@
+"""MongoDB collections, cut by positions in the `_id` index and read at one cluster time.
+
+Comparing `_id` with `$gte` and `$lt` would match only the ids of one type. Index bounds cover them all.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import xxhash
+
+from shardmill.storage.columns.conform import schema_of
+from shardmill.storage.columns.types import BYTES, NULL, List, Record, Scalar, Schema, Type
+from shardmill.storage.columns.unify import unify_schemas
+from shardmill.storage.errors import TransientError, UsageError
+from shardmill.storage.inputs import InputFile
+from shardmill.storage.secrets import secrets_of
+from shardmill.storage.values import from_records, in_chunks, settle_inferred
+from shardmill.tasks.formats.batching import in_batches, needs
+from shardmill.tasks.formats.databases.pieces import (
+    piece_name,
+    raise_changed,
+    refuse_late_rows,
+    rows_in_a_block,
+)
+from shardmill.tasks.formats.databases.urls import with_parameters
+from shardmill.tasks.readers.base import BATCH_BYTES, Reading, Split
+from shardmill.tasks.readers.listing import ListedInput, ListingReader, ListingRequest
+from shardmill.tasks.readers.settings import Settings
+from shardmill.tasks.readers.stream import Outline
+
+with needs("reading MongoDB", "mongodb"):
+    import bson
+    import pymongo
+    from bson import json_util
+    from bson.codec_options import CodecOptions, DatetimeConversion, TypeRegistry
+    from bson.raw_bson import RawBSONDocument
+    from pymongo.errors import OperationFailure
+    from pymongo.read_concern import ReadConcern
+
+_INDEX = [("_id", 1)]
+_SNAPSHOT_ERRORS = (239, 246)  # SnapshotTooOld and SnapshotUnavailable.
+_RAW: Any = CodecOptions(RawBSONDocument, datetime_conversion=DatetimeConversion.DATETIME_MS)
+_SAMPLE_ROWS = 100
+_DECODED_BYTES = BATCH_BYTES // 4  # Documents take several times their size as Python objects.
+
+
+class MongoSettings(Settings, frozen=True):
+    collection: str = ""
+    filter: str = "{}"
+
+    def __post_init__(self) -> None:
+        if not isinstance(json_util.loads(self.filter), dict):
+            raise ValueError("filter must be a JSON object")
+
+
+class Block(msgspec.Struct, array_like=True):
+    """Documents that follow each other in the index."""
+
+    first: bytes  # The BSON of `{"_id": ...}`.
+    rows: int
+    nbytes: int
+    checksum: int
+
+
+class Pin(msgspec.Struct, frozen=True, array_like=True):
+    time: tuple[int, int] | None  # A server that is in no replica set has none.
+    blocks: list[Block]
+    last: bytes  # As `Block.first`. Empty if there are no documents.
+
+
+_PIN = msgspec.msgpack.Decoder(Pin)
+
+
+class MongoReader(ListingReader):
+    sentence = "A row is one document."
+    settings_type = MongoSettings
+    settings: MongoSettings
+
+    def list_inputs(self, request: ListingRequest) -> Sequence[ListedInput]:
+        held = [_PIN.decode(listed.pin) for listed in request.held]
+        with self._collection(request.address) as latest:
+            if not latest.database.list_collection_names(filter={"name": latest.name}):
+                raise UsageError(f"{request.address} has no collection {latest.name!r}: check its name")
+            now = latest.database.command("hello").get("operationTime")
+            time = now and (now.time, now.inc)
+            collection = _at(latest, time)
+            kept = request.held if request.mode == "append" else []
+            after = held[-1].last if kept else b""
+            pin, stamp = self._survey(collection, time, after)
+            if after:
+                earlier = collection.count_documents(self._filter) - _rows(pin.blocks)
+                refuse_late_rows(earlier - sum(_rows(one.blocks) for one in held), "_id")
+            if kept and not pin.blocks:
+                return kept
+        if held and not kept and stamp == sum(int(listed.stamp) for listed in request.held):
+            return request.held
+        return [*kept, ListedInput(piece_name(latest.name, kept), str(stamp), msgspec.msgpack.encode(pin))]
+
+    def _survey(self, collection: Any, time: tuple[int, int] | None, after: bytes) -> tuple[Pin, int]:
+        """Cut the documents past an id into blocks, without decoding them, and add up their hashes."""
+        step = rows_in_a_block(collection.with_options(read_concern=ReadConcern()).estimated_document_count())
+        blocks: list[Block] = []
+        document = b""
+        documents = itertools.chain.from_iterable(map(_documents, self._find(collection, after)))
+        for document in itertools.dropwhile(lambda one: _id_of(one) == after, documents):
+            if not blocks or blocks[-1].rows == step:
+                blocks.append(block := Block(_id_of(document), 0, 0, 0))
+            block.rows += 1
+            block.nbytes += len(document)
+            block.checksum += xxhash.xxh32_intdigest(document)
+        return Pin(time, blocks, document and _id_of(document)), sum(block.checksum for block in blocks)
+
+    def outline(self, file: InputFile) -> Outline:
+        blocks = _PIN.decode(file.pin).blocks
+        with self._collection(file.address) as collection:
+            found = (
+                self._find(collection, blocks[0].first).limit(min(_SAMPLE_ROWS, _rows(blocks)))
+                if blocks
+                else ()
+            )
+            schemas = [schema_of(batch) for data in found for batch in _decode(data, Record(()))]
+        return Outline(
+            unify_schemas(schemas, self.settle), sum(block.nbytes for block in blocks), _rows(blocks)
+        )
+
+    def divide(self, file: InputFile, outline: Outline, size: int) -> list[Split]:
+        groups = list(in_batches(_PIN.decode(file.pin).blocks, lambda block: block.nbytes, size)) or [[]]
+        return [
+            Split.of(sum(block.nbytes for block in group), _rows(group), msgspec.msgpack.encode(group))
+            for group in groups
+        ]
+
+    def batches(self, file: InputFile, detail: bytes, reading: Reading) -> Iterator[pa.RecordBatch]:
+        if not (blocks := msgspec.msgpack.decode(detail, type=list[Block])):
+            return
+        rows, checksum = _rows(blocks), sum(block.checksum for block in blocks)
+        count = max(2, rows * _DECODED_BYTES // sum(block.nbytes for block in blocks))
+        with self._collection(file.address) as collection:
+            # Once the server has forgotten that time, the checksum tells if the latest documents will do.
+            if not self.reference and _is_readable(pinned := _at(collection, _PIN.decode(file.pin).time)):
+                collection = pinned
+            for data in self._find(collection, blocks[0].first).limit(rows).batch_size(count):
+                checksum -= sum(map(xxhash.xxh32_intdigest, _documents(data)))
+                yield from _decode(data, reading.schema)
+        if checksum and not self.reference:
+            raise_changed(file.address)
+
+    def settle(self, types: frozenset[Type]) -> Type:
+        return settle_inferred(types)
+
+    @property
+    def _filter(self) -> dict[str, Any]:
+        return json_util.loads(self.settings.filter)
+
+    def _find(self, collection: Any, first: bytes) -> Any:
+        """A cursor of undecoded batches, from an id on."""
+        cursor = collection.find_raw_batches(self._filter).hint(_INDEX).sort(_INDEX)
+        return cursor.min(list(RawBSONDocument(first, _RAW).items())) if first else cursor
+
+    @contextlib.contextmanager
+    def _collection(self, address: str) -> Iterator[Any]:
+        if not self.settings.collection:
+            raise UsageError(f"say what to read from {address}: --reader-option collection=NAME")
+        secrets = secrets_of(address)
+        login: dict[str, Any] = {"password": secrets.pop("password")} if "password" in secrets else {}
+        client: Any
+        with pymongo.MongoClient(with_parameters(address, secrets), **login) as client:
+            try:
+                yield client.get_default_database()[self.settings.collection]
+            except OperationFailure as error:
+                if error.code in _SNAPSHOT_ERRORS:
+                    raise TransientError(f"{address} kept its snapshot too briefly: {error}") from None
+                raise
+
+
+class _AtClusterTime(ReadConcern):
+    """PyMongo's own snapshot sessions cannot be given a time."""
+
+    def __init__(self, time: tuple[int, int]) -> None:
+        super().__init__("snapshot")
+        self._time = bson.Timestamp(*time)
+
+    @property
+    def document(self) -> dict[str, Any]:
+        return {"level": "snapshot", "atClusterTime": self._time}
+
+
+def _at(collection: Any, time: tuple[int, int] | None) -> Any:
+    return collection.with_options(read_concern=_AtClusterTime(time)) if time else collection
+
+
+def _is_readable(collection: Any) -> bool:
+    with contextlib.suppress(OperationFailure):
+        collection.find_one({}, ["_id"])
+        return True
+    return False
+
+
+def _rows(blocks: Sequence[Block]) -> int:
+    return sum(block.rows for block in blocks)
+
+
+def _documents(data: bytes) -> Iterator[bytes]:
+    """Cut a batch into its documents, each of which begins with its length."""
+    start = 0
+    while start < len(data):
+        yield data[start : (start := start + int.from_bytes(data[start : start + 4], "little"))]
+
+
+def _id_of(document: bytes) -> bytes:
+    return bson.encode({"_id": RawBSONDocument(document, _RAW)["_id"]})
+
+
+class _AsText(bson.codec_options.TypeDecoder):
+    """Decodes a BSON type that Arrow lacks as its usual spelling, or else as Extended JSON."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+        self._spell: Any = str if kind in (bson.ObjectId, bson.Decimal128) else json_util.dumps
+
+    @property
+    def bson_type(self) -> type:
+        return self._kind
+
+    def transform_bson(self, value: Any) -> str:
+        return self._spell(value)
+
+
+_TEXT_TYPES = "ObjectId Decimal128 DatetimeMS Timestamp Regex Code DBRef MinKey MaxKey"
+_CODEC: Any = CodecOptions(
+    tz_aware=True,
+    datetime_conversion=DatetimeConversion.DATETIME_AUTO,
+    type_registry=TypeRegistry([_AsText(getattr(bson, name)) for name in _TEXT_TYPES.split()]),
+)
+
+
+def _decode(data: bytes, schema: Schema) -> Iterator[pa.RecordBatch]:
+    hint = Record(tuple((name, _json_hint(kind)) for name, kind in schema.fields))
+    for chunk in in_chunks(bson.decode_all(data, _CODEC), schema):
+        yield from_records(chunk, lenient=True, hint=hint)
+
+
+def _json_hint(kind: Type) -> Type:
+    """Leave out times and bytes, which JSON's rules would take for a demand for text."""
+    match kind:
+        case Record(fields):
+            return Record(tuple((name, _json_hint(field)) for name, field in fields))
+        case List(element):
+            return List(_json_hint(element))
+        case Scalar() if kind == BYTES or pa.types.is_timestamp(kind.arrow):
+            return NULL
+    return kind

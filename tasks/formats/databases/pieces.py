@@ -1,0 +1,35 @@
+"""What the readers of tables and collections share: a piece for each append, cut into checked blocks."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+from shardmill.storage.errors import UsageError
+from shardmill.tasks.readers.listing import ListedInput, SnapshotLost
+
+_MOST_BLOCKS = 256  # Every split's instructions repeat the list of them.
+_FEWEST_ROWS = 100
+
+
+def rows_in_a_block(total: int) -> int:
+    return max(_FEWEST_ROWS, -(-total // _MOST_BLOCKS))
+
+
+def piece_name(name: str, held: Sequence[ListedInput]) -> str:
+    """The `_source` of the rows that follow those `held`: `events`, then `events#2` and so on."""
+    return f"{name}#{len(held) + 1}" if held else name
+
+
+def refuse_late_rows(count: int, key: str) -> None:
+    """Refuse an append if `count` rows have come that it would miss."""
+    if count > 0:
+        raise UsageError(
+            f"append takes only rows past the last {key}, and would miss {count:,} new "
+            f"row{'s' * (count > 1)} with an earlier, equal or null {key}: use --mode sync"
+        )
+
+
+def raise_changed(address: str) -> NoReturn:
+    raise SnapshotLost(
+        f"the rows of {address} changed while they were being read, and the version that the job began "
+        "with is gone: run again to read the new one"
+    )

@@ -1,0 +1,1 @@
+"""The reader of SQL databases, and a module for each dialect."""

@@ -1,0 +1,152 @@
+"""What each SQL dialect provides, and how a URL chooses one."""
+
+import contextlib
+import csv
+import pkgutil
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+import pyarrow as pa
+
+from shardmill.storage.columns.types import Schema
+from shardmill.storage.errors import UsageError
+from shardmill.tasks.readers.base import BATCH_BYTES
+from shardmill.tasks.readers.settings import Settings
+
+_DIALECTS = {
+    "sqlite": "sqlite:Sqlite",
+    "postgres": "postgresql:Postgresql",
+    "postgresql": "postgresql:Postgresql",
+    "mysql": "mysql:Mysql",
+    "clickhouse": "clickhouse:Clickhouse",
+}
+_MOST_FETCHED_ROWS = 4096
+
+
+class SqlSettings(Settings, frozen=True):
+    table: str = ""
+    query: str = ""
+    split_by: str = ""
+
+    def __post_init__(self) -> None:
+        if self.table and self.query:
+            raise ValueError("give table or query, not both")
+
+
+class Column(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    kind: str = ""  # The dialect's own note of how to read it.
+
+
+class Relation(msgspec.Struct, frozen=True, array_like=True):
+    """A table or the result of a query."""
+
+    columns: tuple[Column, ...]
+    order: tuple[str, ...] = ()  # SQL that puts a table's rows in the same order each time.
+    file: str = ""  # Set for a table that can be cut by pages: the file that holds them.
+
+
+class Database(contextlib.AbstractContextManager["Database"]):
+    """A connection that can only read, and the SQL that its server speaks.
+
+    Where the server has transactions, all statements of one connection see the same rows.
+    """
+
+    quote_mark: ClassVar[str] = '"'
+    survives_fork: ClassVar[bool] = True  # Whether the client works in a fork of a process that has used it.
+    reads_ranges: ClassVar[bool] = True  # Whether to share out the rows by `split_by`.
+
+    connection: Any
+
+    def __init__(self, address: str, settings: SqlSettings) -> None:
+        self.settings = settings
+        # The line break ends any comment at the end of the query.
+        query = settings.query.rstrip("; \t\r\n")
+        self.source = f"({query}\n) AS q" if query else f"{self.quote_table(settings.table)} AS q"
+        self.open(address)
+
+    @abstractmethod
+    def open(self, address: str) -> None:
+        """Set `connection`."""
+
+    def __exit__(self, *_: object) -> None:
+        self.connection.close()
+
+    @classmethod
+    def quote(cls, name: str) -> str:
+        """Spell the name of a column, or one part of a table's."""
+        return f"{cls.quote_mark}{name.replace(cls.quote_mark, cls.quote_mark * 2)}{cls.quote_mark}"
+
+    @classmethod
+    def quote_table(cls, name: str) -> str:
+        return ".".join(map(cls.quote, name_parts(name)))
+
+    @abstractmethod
+    def values(self, sql: str) -> Sequence[Sequence[Any]]:
+        """Return all the rows of a small result."""
+
+    @abstractmethod
+    def describe(self) -> Relation: ...
+
+    @abstractmethod
+    def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
+        """Yield the columns, exactly. `clauses` follow FROM, and `schema` is the job's so far."""
+
+    @abstractmethod
+    def row_hash(self, relation: Relation) -> str:
+        """SQL for an integer of at most 32 bits that changes when a row does."""
+
+    @abstractmethod
+    def key_text(self, key: Column) -> str:
+        """SQL that spells a key's value as text, for `literal`."""
+
+    @abstractmethod
+    def literal(self, key: Column, text: str) -> str:
+        """SQL for the value that `key_text` spelled."""
+
+    def tie_breakers(self, relation: Relation) -> Sequence[str]:
+        """SQL that orders rows whose keys are equal."""
+        return relation.order or [self.row_hash(relation)]
+
+    def page_bounds(self, relation: Relation) -> tuple[Column, list[str]] | None:
+        """A key and bounds that cut a table with no `split_by`, if all workers can read one snapshot."""
+        return None
+
+    def share_snapshot(self, version: str) -> None:
+        """Let other connections join this one's snapshot, if the server can."""
+
+    def join_snapshot(self, version: str) -> None:
+        """Read in a shared snapshot from now on, if it is still there."""
+
+    def is_in_snapshot(self, relation: Relation) -> bool:
+        """Whether what this connection has read is sure to be of the version that it joined."""
+        return False
+
+    def column_names(self, names: Sequence[str]) -> Sequence[str]:
+        """Return the names of a result's columns, which must differ."""
+        if repeated := sorted({name for name in names if names.count(name) > 1}):
+            raise UsageError(f"the query has several columns named {repeated[0]!r}: rename them with AS")
+        return names
+
+
+def dialect_of(address: str) -> type[Database]:
+    return pkgutil.resolve_name(f"{__package__}.{_DIALECTS[address.partition(':')[0]]}")
+
+
+def name_parts(table: str) -> list[str]:
+    """Cut `schema.table` at its dots. A part in double quotes may hold dots."""
+    return next(csv.reader([table], delimiter="."))
+
+
+def fetch_batches(
+    cursor: Any, convert: Callable[[Iterator[Sequence[Any]]], pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    """Yield the rows of a DB-API cursor, in batches that `convert` makes from each column's values."""
+    count = 1
+    while rows := cursor.fetchmany(count):
+        batch = convert(zip(*rows, strict=True))
+        fitting = len(batch) * BATCH_BYTES // (batch.nbytes + 8 * len(batch) * batch.num_columns)
+        count = max(1, min(fitting, 8 * count, _MOST_FETCHED_ROWS))
+        yield batch

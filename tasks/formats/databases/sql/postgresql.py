@@ -1,0 +1,182 @@
+"""PostgreSQL, through its ADBC driver, with all workers in one exported snapshot.
+
+A snapshot lasts only while some transaction has it. So each connection that joins one exports it again, and
+stays open after its work. They find each other by `application_name`, and any one of them can die.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from shardmill.storage.columns.batches import batch_of, empty_batch
+from shardmill.storage.columns.types import Schema
+from shardmill.storage.secrets import secrets_of
+from shardmill.tasks.formats.batching import needs
+from shardmill.tasks.formats.databases.sql import postgresql_types as types
+from shardmill.tasks.formats.databases.sql.dialect import Column, Database, Relation
+from shardmill.tasks.formats.databases.urls import with_parameters
+from shardmill.tasks.readers.base import BATCH_BYTES
+
+with needs("reading PostgreSQL", "postgresql"):
+    import adbc_driver_manager as adbc
+    import adbc_driver_postgresql
+
+_SETTINGS = {
+    "idle_in_transaction_session_timeout": "10min",  # The server ends a snapshot that nobody reads any more.
+    "synchronize_seqscans": "off",  # Or a scan may begin in the middle of the table.
+    "jit": "off",
+    "TimeZone": "UTC",
+    "DateStyle": "ISO",
+    "IntervalStyle": "iso_8601",
+    "extra_float_digits": "3",
+    "client_encoding": "UTF8",
+}
+_MOST_BLOCKS = 256
+_MOST_KEPT = 8
+_JOIN_TRIES = 3
+
+# By process, since a fork must leave its parent's connections alone, and then by address and version.
+_kept: dict[int, dict[tuple[str, str], Any]] = {}
+
+
+def connect(address: str) -> Any:
+    """Open an `AdbcConnection` that commits each statement. The driver's DB-API layer is slow to import."""
+    return adbc.AdbcConnection(adbc_driver_postgresql.connect(with_parameters(address, secrets_of(address))))
+
+
+def quote_text(text: str) -> str:
+    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
+
+
+class Postgresql(Database):
+    _version = ""  # Set once this connection offers its snapshot to others.
+
+    def open(self, address: str) -> None:
+        self._address, self.connection = address, connect(address)
+        self._begin()
+
+    def _begin(self, snapshot: str = "") -> None:
+        self._execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        if snapshot:
+            self._execute(f"SET TRANSACTION SNAPSHOT {quote_text(snapshot)}")
+        changes = "".join(f", set_config('{name}', '{value}', true)" for name, value in _SETTINGS.items())
+        self._snapshot = self.values(f"SELECT pg_export_snapshot(){changes}")[0][0]
+        self._execute("SAVEPOINT unlocked")
+
+    def share_snapshot(self, version: str) -> None:
+        self._execute("ROLLBACK TO unlocked")
+        self._execute(f"SET LOCAL application_name = {quote_text(_label(version) + self._snapshot)}")
+        self._execute("SAVEPOINT unlocked")
+        self._version = version
+
+    def join_snapshot(self, version: str) -> None:
+        holders = (
+            "SELECT application_name FROM pg_stat_activity WHERE datname = current_database() "
+            f"AND usename = session_user AND starts_with(application_name, {quote_text(_label(version))}) "
+            "ORDER BY backend_start DESC"
+        )
+        for _ in range(_JOIN_TRIES):
+            if not (found := self.values(holders)):
+                break
+            for (name,) in found:
+                self._execute("ROLLBACK")
+                with contextlib.suppress(adbc.Error):  # That holder has just closed.
+                    self._begin(name.removeprefix(_label(version)))
+                    return self.share_snapshot(version)
+            self._execute("ROLLBACK")
+            self._begin()
+        return None
+
+    def is_in_snapshot(self, relation: Relation) -> bool:
+        # CLUSTER and VACUUM FULL move rows to other pages, in every snapshot.
+        return bool(self._version) and self._file() == relation.file
+
+    def __exit__(self, *raised: object) -> None:
+        kept, name = _kept.setdefault(os.getpid(), {}), (self._address, self._version)
+        spare = self.connection
+        if self._version and not any(raised):
+            with contextlib.suppress(adbc.Error):
+                self._execute("ROLLBACK TO unlocked")  # Lets others alter or drop the table.
+                spare = kept.pop(
+                    next(iter(kept)) if name not in kept and len(kept) >= _MOST_KEPT else name, None
+                )
+                kept[name] = self.connection
+        if spare:
+            spare.close()
+
+    def _execute(self, sql: str) -> None:
+        with adbc.AdbcStatement(self.connection) as statement:
+            statement.set_sql_query(sql)
+            statement.execute_update()
+
+    def _batches(self, sql: str) -> Iterator[pa.RecordBatch]:
+        with adbc.AdbcStatement(self.connection) as statement:
+            statement.set_options(**{"adbc.postgresql.batch_size_hint_bytes": str(BATCH_BYTES)})
+            statement.set_sql_query(sql)
+            with pa.RecordBatchReader.from_stream(statement.execute_query()[0]) as reader:
+                yield empty_batch(reader.schema)
+                yield from reader
+
+    def values(self, sql: str) -> Sequence[Sequence[Any]]:
+        columns = ([column.to_pylist() for column in batch.columns] for batch in self._batches(sql))
+        return [row for cells in columns for row in zip(*cells, strict=True)]
+
+    def describe(self) -> Relation:
+        nothing = f"SELECT * FROM {self.source} LIMIT 0"
+        (empty,) = self._batches(nothing)
+        names = self.column_names(empty.schema.names)
+        quoted = list(map(self.quote, names))
+        # COALESCE gives a domain's own type.
+        asked = ", ".join(f"pg_typeof(COALESCE({name}, NULL))::text" for name in quoted)
+        (declared,) = self.values(f"SELECT {asked} FROM (SELECT) AS one LEFT JOIN ({nothing}) AS q ON true")
+        questions = list(map(types.kind_sql, quoted, declared))
+        (kinds,) = self.values(f"SELECT {', '.join(questions)} FROM {self.source} GROUP BY ()")
+        file = self._file()
+        return Relation(tuple(map(Column, names, kinds)), ("ctid",) if file else (), file)
+
+    def _file(self) -> str:
+        """The file of a table that holds its own rows, or nothing for a query, a view or a parent table."""
+        found = self.settings.table and self.values(
+            f"SELECT pg_relation_filenode(oid)::text FROM pg_class WHERE oid = {self._table()} "
+            "AND relkind IN ('r', 'm') AND NOT relhassubclass"
+        )
+        return found[0][0] if found else ""
+
+    def _table(self) -> str:
+        return f"{quote_text(self.quote_table(self.settings.table))}::regclass"
+
+    def page_bounds(self, relation: Relation) -> tuple[Column, list[str]] | None:
+        if not relation.file:
+            return None
+        ((pages,),) = self.values(
+            f"SELECT pg_relation_size({self._table()}) / current_setting('block_size')::int"
+        )
+        step = pages // _MOST_BLOCKS + 1
+        return Column("ctid"), [f"({page + step},0)" for page in range(0, pages, step)]
+
+    def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
+        self._execute("SET LOCAL max_parallel_workers_per_gather = 0")  # They would shuffle the rows.
+        wanted = (sql for column in columns for sql in types.selection(self.quote(column.name), column.kind))
+        # Each gets a name that no column has, since ORDER BY would take it for that column.
+        listed = ", ".join(f'{sql} AS " {place}"' for place, sql in enumerate(wanted))
+        for batch in self._batches(f"SELECT {listed} FROM {self.source} {clauses}"):
+            fetched = iter(batch.columns)
+            yield batch_of({column.name: types.assemble(column.kind, fetched) for column in columns})
+
+    def row_hash(self, relation: Relation) -> str:
+        if relation.file:  # Every new version of a row has another place or transaction.
+            return "hash_record(ROW(xmin, ctid))"
+        return f"hashtext(ROW({', '.join(self.quote(column.name) for column in relation.columns)})::text)"
+
+    def key_text(self, key: Column) -> str:
+        return f"{self.quote(key.name)}::text"
+
+    def literal(self, key: Column, text: str) -> str:
+        return quote_text(text)
+
+
+def _label(version: str) -> str:
+    return f"shardmill {version[:20]} "

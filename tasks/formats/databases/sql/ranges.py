@@ -1,0 +1,140 @@
+"""Cut a relation into ranges of a key, each with a checksum that shows whether its rows have changed."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from shardmill.storage.errors import UsageError
+from shardmill.tasks.formats.databases.pieces import rows_in_a_block
+from shardmill.tasks.formats.databases.sql.dialect import Column, Database, Relation
+
+_NULLS, _OUTSIDE = -1, -2
+
+
+class Block(msgspec.Struct, frozen=True, array_like=True):
+    """The rows whose keys are above the block before, up to `last`."""
+
+    last: str | None  # None for the rows with a null key, or for all rows if there is no key.
+    rows: int
+    checksum: int  # The sum of the rows' hashes, so those of blocks add up.
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True):
+    """Consecutive blocks of a relation: an input, or a split of one."""
+
+    relation: Relation
+    key: Column | None
+    after: str | None  # The key that the blocks begin above.
+    blocks: list[Block]
+
+    @property
+    def last(self) -> str | None:
+        return self.blocks[-1].last if self.blocks else self.after
+
+    @property
+    def totals(self) -> tuple[int, int]:
+        return sum(block.rows for block in self.blocks), sum(block.checksum for block in self.blocks)
+
+    def between(self, start: int, stop: int) -> "Piece":
+        after = self.blocks[start - 1].last if start else self.after
+        return Piece(self.relation, self.key, after, self.blocks[start:stop])
+
+
+def survey(database: Database, after: str | None = None, *, has_nulls: bool = True) -> Piece:
+    """Describe the rows as they are now, or those whose key is above `after`."""
+    relation, name = database.describe(), database.settings.split_by
+    if name:
+        key = next((column for column in relation.columns if column.name == name), None)
+        if key is None:
+            names = ", ".join(column.name for column in relation.columns)
+            raise UsageError(f"there is no column {name!r} for split_by: choose from {names}")
+        bounds = _quantiles(database, key, after)
+    elif pages := database.page_bounds(relation):
+        key, bounds = pages
+    else:
+        return Piece(relation, None, None, [Block(None, *_totals(database, relation, ""))])
+
+    column = database.quote(key.name)
+    place = _search(column, [database.literal(key, bound) for bound in bounds], 0, len(bounds))
+    places = (
+        f"SELECT CASE WHEN {column} IS NULL THEN {_NULLS} ELSE {place} END AS block_number, "
+        f"{database.row_hash(relation)} AS row_hash FROM {database.source}"
+        + ("" if has_nulls else f" WHERE {_above(database, key, after)}")
+    )
+    sums = f"SELECT block_number, count(*), sum(row_hash) FROM ({places}) AS h GROUP BY block_number"
+    found = {int(number): (int(rows), int(checksum)) for number, rows, checksum in database.values(sums)}
+    # Rows above the last bound are for the next append, if they have only just come.
+    if found.pop(_OUTSIDE, None) and _greatest(database, key, after) == bounds[-1:]:
+        raise UsageError(f"{key.name!r} has values with no place in its order: split_by another column")
+    blocks = [Block(None if number == _NULLS else bounds[number], *found[number]) for number in sorted(found)]
+    return Piece(relation, key, after, blocks)
+
+
+def count_up_to(database: Database, piece: Piece) -> int:
+    """The number of rows that lie before a piece, with those whose key is null."""
+    assert piece.key
+    condition = f"{database.quote(piece.key.name)} IS NULL"
+    if piece.after is not None:
+        condition += f" OR {_up_to(database, piece.key, piece.after)}"
+    return int(database.values(f"SELECT count(*) FROM {database.source} WHERE {condition}")[0][0])
+
+
+def filters(database: Database, piece: Piece) -> Iterator[str]:
+    """The WHERE clauses that give a piece's rows, in turn."""
+    if piece.key is None:
+        yield ""
+    elif piece.blocks:
+        if piece.blocks[0].last is None:
+            yield f"WHERE {database.quote(piece.key.name)} IS NULL"
+        if piece.last is not None:
+            above, below = _above(database, piece.key, piece.after), _up_to(database, piece.key, piece.last)
+            yield f"WHERE {above} AND {below}"
+
+
+def has_same_rows(database: Database, piece: Piece) -> bool:
+    found = [_totals(database, piece.relation, where) for where in filters(database, piece)]
+    return (sum(rows for rows, _ in found), sum(checksum for _, checksum in found)) == piece.totals
+
+
+def _totals(database: Database, relation: Relation, where: str) -> tuple[int, int]:
+    sql = f"SELECT count(*), sum({database.row_hash(relation)}) FROM {database.source} {where}"
+    ((rows, checksum),) = database.values(sql)
+    return int(rows), int(checksum or 0)
+
+
+def _above(database: Database, key: Column, text: str | None) -> str:
+    column = database.quote(key.name)
+    return f"{column} IS NOT NULL" if text is None else f"{column} > {database.literal(key, text)}"
+
+
+def _up_to(database: Database, key: Column, text: str) -> str:
+    return f"{database.quote(key.name)} <= {database.literal(key, text)}"
+
+
+def _greatest(database: Database, key: Column, after: str | None) -> list[str]:
+    column = database.quote(key.name)
+    top = (
+        f"SELECT {column} FROM {database.source} WHERE {_above(database, key, after)} ORDER BY 1 DESC LIMIT 1"
+    )
+    return [text for (text,) in database.values(f"SELECT {database.key_text(key)} FROM ({top}) AS t")]
+
+
+def _quantiles(database: Database, key: Column, after: str | None) -> list[str]:
+    """Keys with equal numbers of rows between them, however skewed they are. The last is the greatest."""
+    if not database.reads_ranges:
+        return _greatest(database, key, after)
+    column, rows = database.quote(key.name), f"{database.source} WHERE {_above(database, key, after)}"
+    step = rows_in_a_block(int(database.values(f"SELECT count(*) FROM {rows}")[0][0]))
+    ranked = f"SELECT {column}, row_number() OVER (ORDER BY {column} DESC) AS key_rank FROM {rows}"
+    chosen = f"({ranked}) AS r WHERE key_rank % {step} = 1 ORDER BY key_rank DESC"
+    sql = f"SELECT {database.key_text(key)} FROM {chosen}"
+    return list(dict.fromkeys(text for (text,) in database.values(sql)))
+
+
+def _search(column: str, bounds: Sequence[str], low: int, high: int) -> str:
+    """SQL for a binary search: the number of the first bound that the column does not exceed."""
+    if low == high:
+        return str(low if low < len(bounds) else _OUTSIDE)
+    middle = (low + high) // 2
+    below, above = _search(column, bounds, low, middle), _search(column, bounds, middle + 1, high)
+    return f"CASE WHEN {column} <= {bounds[middle]} THEN {below} ELSE {above} END"

@@ -1,0 +1,88 @@
+"""SQLite, through Python's own module. Any column may hold values of any type."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from shardmill.storage.columns.batches import batch_of
+from shardmill.storage.columns.types import BYTES, NULL, TEXT, Schema, Type
+from shardmill.storage.errors import UsageError
+from shardmill.storage.records import digest
+from shardmill.storage.values import from_values
+from shardmill.tasks.formats.databases.sql.dialect import Column, Database, Relation, fetch_batches
+
+_LOCK_SECONDS = 60
+
+
+def path_of(address: str) -> Path:
+    return Path(address.removeprefix("sqlite:///"))
+
+
+class Sqlite(Database):
+    quote_mark = "`"  # An unknown name in double quotes would be taken for text.
+
+    def open(self, address: str) -> None:
+        self._path = path_of(address).resolve()
+        if not self._path.is_file():
+            raise UsageError(
+                f"there is no file {self._path}: write sqlite:///relative.db or sqlite:////absolute.db"
+            )
+        self.connection = sqlite3.connect(
+            f"{self._path.as_uri()}?mode=ro", _LOCK_SECONDS, uri=True, check_same_thread=False
+        )
+        self.connection.execute("BEGIN")
+
+    @classmethod
+    def quote_table(cls, name: str) -> str:
+        return cls.quote(name)
+
+    def values(self, sql: str) -> Sequence[Sequence[Any]]:
+        return self.connection.execute(sql).fetchall()
+
+    def describe(self) -> Relation:
+        fields = self.connection.execute(f"SELECT * FROM {self.source} LIMIT 0").description
+        stored = "SELECT wr FROM pragma_table_list(?) WHERE type = 'table'"
+        keys = "SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk"
+        order = []  # Without one, an index that covers the wanted columns would choose the order.
+        for (lacks_rowid,) in self.connection.execute(stored, [self.settings.table]):
+            names = self.connection.execute(keys, [self.settings.table]) if lacks_rowid else [["_rowid_"]]
+            order = [self.quote(name) for (name,) in names]
+        return Relation(tuple(Column(field[0]) for field in fields), tuple(order))
+
+    def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
+        names, hints = [column.name for column in columns], dict(schema.fields)
+
+        def convert(cells: Iterator[Sequence[Any]]) -> pa.RecordBatch:
+            found = zip(names, cells, strict=True)
+            return batch_of({name: _column(values, name, hints.get(name, NULL)) for name, values in found})
+
+        yield batch_of(dict.fromkeys(names, pa.nulls(0)))
+        sql = f"SELECT {', '.join(map(self.quote, names))} FROM {self.source} {clauses}"
+        yield from fetch_batches(self.connection.execute(sql), convert)
+
+    def row_hash(self, relation: Relation) -> str:
+        """SQLite has no hash function, so every row counts as changed when the file is."""
+        states = [path.stat() for path in (self._path, Path(f"{self._path}-wal")) if path.exists()]
+        return str(int(digest([(one.st_size, one.st_mtime_ns) for one in states if one.st_size])[:7], 16))
+
+    def tie_breakers(self, relation: Relation) -> Sequence[str]:
+        return relation.order or [self.quote(column.name) for column in relation.columns]
+
+    def key_text(self, key: Column) -> str:
+        return f"quote({self.quote(key.name)})"
+
+    def literal(self, key: Column, text: str) -> str:
+        return text
+
+
+def _column(values: Sequence[Any], name: str, hint: Type) -> pa.Array:
+    """Convert values by the rules of JSON, except that a column with any blob in it is bytes."""
+    if hint != BYTES:
+        column = from_values(values, name, lenient=True, hint=hint)
+        if column.type != TEXT.arrow or bytes not in set(map(type, values)):
+            return column
+    blobs = [value if value is None or type(value) is bytes else str(value).encode() for value in values]
+    return from_values(blobs, name)
