@@ -16,7 +16,7 @@ test: .venv/.test programs
 	$(BIN)/pytest -m "not services" --numprocesses auto --dist worksteal $(ARGS)
 
 # In one process, so that each server starts once.
-test-services: .venv/.test programs
+test-services: .venv/.services programs
 	@deploy/install-services.sh
 	$(BIN)/pytest -m services $(ARGS)
 
@@ -50,4 +50,8 @@ $(BIN)/uv:
 .venv/.test: .venv/.core
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt torch
 	$(INSTALL) --editable '.[all]' --group test --group lint
+	touch $@
+
+.venv/.services: .venv/.test
+	$(INSTALL) --group services
 	touch $@
