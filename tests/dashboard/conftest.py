@@ -1,12 +1,16 @@
 import functools
+import shutil
 from types import SimpleNamespace
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 import shardmill as sm
 from support.dashboard import Dashboard
-from support.servers import RedisServer, Worker
+from support.servers import PATIENCE, RedisServer, Worker
 from support.traps import ONE_FILE, Inputs
+
+OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 @pytest.fixture(scope="package")
@@ -33,3 +37,29 @@ def waiting(site, inputs, out):
     job = site.submit(inputs, out, queue="idle")
     yield job
     job.cancel()
+
+
+@pytest.fixture(scope="package")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "the dashboard's tests need chromium on PATH"
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
+
+
+@pytest.fixture
+def page(browser):
+    """A test that expects an error, as from a server that it has stopped, names it in `page.expected`."""
+    with browser.new_context(reduced_motion="reduce") as context:
+        page, errors, origins = context.new_page(), [], set()
+        page.expected = ()
+        page.set_default_timeout(PATIENCE * 1000)
+        page.on(
+            "console", lambda message: message.type in ("error", "warning") and errors.append(message.text)
+        )
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.on("request", lambda request: origins.add(request.url.split("/")[2]))
+        yield page
+    assert [error for error in errors if not any(word in error for word in page.expected)] == []
+    assert len(origins) == 1

@@ -4,43 +4,15 @@ import re
 import shutil
 
 import numpy as np
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import shardmill as sm
 from support import convert, write_h5
-from support.dashboard import Dashboard
-from support.servers import PATIENCE, RedisServer, until
+from support.dashboard import Dashboard, assert_fits_a_phone
+from support.servers import RedisServer, until
 from support.traps import Inputs, hold
 
-OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 MARKUP = "<img src=x onerror=alert(1)>\"'&amp;"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "the dashboard's tests need chromium on PATH"
-    expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
-
-
-@pytest.fixture
-def page(browser):
-    """A test that expects an error, as from a server that it has stopped, names it in `page.expected`."""
-    with browser.new_context(reduced_motion="reduce") as context:
-        page, errors, origins = context.new_page(), [], set()
-        page.expected = ()
-        page.set_default_timeout(PATIENCE * 1000)
-        page.on(
-            "console", lambda message: message.type in ("error", "warning") and errors.append(message.text)
-        )
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.on("request", lambda request: origins.add(request.url.split("/")[2]))
-        yield page
-    assert [error for error in errors if not any(word in error for word in page.expected)] == []
-    assert len(origins) == 1
 
 
 def write_scan(path, first):
@@ -52,12 +24,6 @@ def write_scan(path, first):
         "iq": np.exp(1j * random.random((4, 64))).astype(np.complex64),
     }
     write_h5(path, columns, {"gain": first + 0.5})
-
-
-def assert_fits_a_phone(page):
-    page.set_viewport_size({"width": 360, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
-    page.set_viewport_size({"width": 1280, "height": 720})
 
 
 def test_a_job_is_watched_repaired_retried_and_its_rows_are_seen(site, page, inputs, out):

@@ -45,3 +45,9 @@ class Dashboard(contextlib.AbstractContextManager):
     def __exit__(self, *_):
         self.process.terminate()
         self.process.communicate()
+
+
+def assert_fits_a_phone(page):
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.set_viewport_size({"width": 1280, "height": 720})
