@@ -6,6 +6,7 @@ import decimal
 import io
 import os
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
@@ -188,7 +189,8 @@ def test_a_read_past_its_limits_is_stopped_and_the_next_is_answered(out, monkeyp
         await reader.stop()
         return schema
 
-    assert asyncio.run(read_twice(Examiner()))["rows"] == 1
+    with ThreadPoolExecutor() as pool:  # The shared browser has an event loop in this thread.
+        assert pool.submit(asyncio.run, read_twice(Examiner())).result()["rows"] == 1
 
 
 @pytest.mark.corpus

@@ -31,12 +31,12 @@ class Dashboard(contextlib.AbstractContextManager):
         self.url = f"http://127.0.0.1:{self.port}"
 
     def get(self, path, **headers):
-        return self._request("GET", path, None, headers)
+        return self.request("GET", path, None, headers)
 
     def post(self, path, body=None, **headers):
-        return self._request("POST", path, body, headers)
+        return self.request("POST", path, body, headers)
 
-    def _request(self, method, path, body, headers):
+    def request(self, method, path, body, headers):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
             connection.request(method, path, body, {name.replace("_", "-"): v for name, v in headers.items()})
             response = connection.getresponse()
