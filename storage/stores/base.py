@@ -96,6 +96,10 @@ class Store(ABC):
     def create(self, key: str) -> AbstractContextManager[Writable]:
         """Stream a file in, replacing any at `key`. An exception abandons it."""
 
+    def create_scratch(self, key: str) -> AbstractContextManager[Writable]:
+        """As `create`, for a file that need not outlast a power cut because its readers check it."""
+        return self.create(key)
+
     @abstractmethod
     def write_new(self, key: str, data: bytes) -> bool:
         """Write unless `key` exists, and say whether this call did.

@@ -149,6 +149,13 @@ class PosixStore(Store):
             _sync_file(file)
             os.replace(file.name, self._path(key))
 
+    @contextlib.contextmanager
+    def create_scratch(self, key: str) -> Iterator[Writable]:
+        with self._draft(self._path(key)) as file:
+            yield file
+            file.close()
+            os.replace(file.name, self._path(key))
+
     def write_new(self, key: str, data: bytes) -> bool:
         with self._draft(self._path(key)) as file:
             file.write(data)

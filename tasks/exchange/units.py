@@ -119,7 +119,7 @@ class _Unit(NamedTuple):
 
     @contextlib.contextmanager
     def _writer(self, schema: Schema) -> Iterator[SpillWriter]:
-        with self.store.create(self.key) as target:
+        with self.store.create_scratch(self.key) as target:
             ordering = ordering_of(self.plan.step, schema)
             yield SpillWriter(target, self.key, ordering, self.plan.block_bytes)
 
