@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.dataset.snapshot import Snapshot, without_caches
-from shardmill.storage.columns.arrays import Integers, labels, offsets_of, unwrap, wrap
+from shardmill.storage.columns.arrays import Integers, labels, offsets_of, wrap
 from shardmill.storage.columns.conform import conform_batch
 from shardmill.storage.columns.decode import object_array
 from shardmill.storage.columns.types import SOURCE_COLUMN, SOURCE_FIELD, Enum, Record, Type, part_schema
@@ -19,6 +19,7 @@ from shardmill.storage.dataset.manifest import Part
 from shardmill.storage.dataset.parts import read_sources
 from shardmill.storage.naming import common_root, marks, path_between
 from shardmill.storage.stores import is_url
+from shardmill.tasks.readers.row_sources import SourceCodes, from_columns
 
 _MOST_LISTED_ROWS = 1 << 22
 
@@ -68,11 +69,39 @@ class Blocks(NamedTuple):
             block, row = block + 1, stop
 
 
-class Sources(NamedTuple):
-    origins: dict[str, tuple[Snapshot, str]]  # By name: the snapshot, and the name there.
-    names: NDArray[np.object_]
-    edges: Integers  # Of the runs of rows that come from one source.
-    codes: Integers  # Each run's place in `names`.
+class Sources:
+    """The sources of a table's rows. Which row has which is worked out only when that is first asked."""
+
+    def __init__(self, snapshots: list[Snapshot]) -> None:
+        names = _source_names(snapshots)
+        self.origins: dict[str, tuple[Snapshot, str]] = {}  # By name: the snapshot, and the name there.
+        self._own_codes: list[tuple[Snapshot, dict[str, int]]] = []
+        codes: dict[str, int] = {}
+        for snapshot in snapshots:
+            own = {}
+            for source in snapshot.catalog.sources:
+                name = names[snapshot.location, source]
+                self.origins[name] = snapshot, source
+                own[source] = codes.setdefault(name, len(codes))
+            self._own_codes.append((snapshot, own))
+        self.names: NDArray[np.object_] = object_array(codes)
+
+    @functools.cached_property
+    def _runs(self) -> tuple[Integers, Integers]:
+        codes, sizes = map(
+            np.concatenate, zip(*itertools.starmap(_source_runs, self._own_codes), strict=True)
+        )
+        return offsets_of(sizes), codes
+
+    @property
+    def edges(self) -> Integers:
+        """The edges of the runs of rows that come from one source."""
+        return self._runs[0]
+
+    @property
+    def codes(self) -> Integers:
+        """Each run's place in `names`."""
+        return self._runs[1]
 
     def codes_of(self, rows: Rows) -> Integers:
         return self.codes[locate(self.edges, as_array(rows))]
@@ -146,19 +175,7 @@ class Table:
 
     @functools.cached_property
     def sources(self) -> Sources:
-        names = _source_names(self.snapshots)
-        origins = {}
-        codes: dict[str, int] = {}
-        runs = [(np.empty(0, np.int64), np.empty(0, np.int64))]  # Codes, and the number of rows of each.
-        for snapshot in self.snapshots:
-            own = {}
-            for source in snapshot.catalog.sources:
-                name = names[snapshot.location, source]
-                origins[name] = snapshot, source
-                own[source] = codes.setdefault(name, len(codes))
-            runs.append(_source_runs(snapshot, own))
-        run_codes, sizes = map(np.concatenate, zip(*runs, strict=True))
-        return Sources(origins, object_array(codes), offsets_of(sizes), run_codes)
+        return Sources(self.snapshots)
 
     def snapshot_of(self, block: int) -> Snapshot:
         return self.parts[self.blocks.parts.item(block)][0]
@@ -183,6 +200,7 @@ class Table:
 def _source_runs(snapshot: Snapshot, codes: dict[str, int]) -> tuple[Integers, Integers]:
     """Return the code and the length of each run of rows from one source."""
     found, sizes = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    numbering = SourceCodes(codes)
     for is_interleaved, parts in itertools.groupby(snapshot.catalog.parts, lambda part: part.is_interleaved):
         if not is_interleaved:
             spans = [span for part in parts for span in part.spans if span.rows]
@@ -191,10 +209,10 @@ def _source_runs(snapshot: Snapshot, codes: dict[str, int]) -> tuple[Integers, I
             continue
         for part in parts:
             with snapshot.reading(part.file.path):
-                for column in read_sources(snapshot.store, part.file.path, range(len(part.batch_rows))):
-                    names = np.array([codes[name] for name in column.dictionary.to_pylist()], np.int64)
-                    found.append(names[unwrap(column.indices, np.int32)])
-                    sizes.append(np.ones(len(column), np.int64))
+                columns = read_sources(snapshot.store, part.file.path, range(len(part.batch_rows)))
+                for sources in from_columns(columns, {}):
+                    found.append(numbering.of(sources))
+                    sizes.append(np.broadcast_to(1, len(sources.codes)))
     every = np.concatenate(found)
     starts = np.flatnonzero(np.diff(every, prepend=-1))
     return every[starts], np.add.reduceat(np.concatenate(sizes), starts)

@@ -19,7 +19,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardmill.storage import records
-from shardmill.storage.columns.types import Schema
+from shardmill.storage.columns.types import Record, Schema
 from shardmill.storage.dataset.manifest import Encoding
 from shardmill.storage.inputs import Failure, some_of
 from shardmill.storage.stores import open_store
@@ -142,7 +142,7 @@ class ExchangePlanner:
             return self._stored(Result(plan.input.schema, found, index))
         ranges = open_sorted_rows(self._folder, index).ranges(min(self._size, _SIFT_BYTES))
         sifted = self._over_ranges("sift", plan, [Sifting(index, *rows) for rows in ranges])
-        schema = self._agreed({schema: ["the other files"], plan.input.schema: ["the keys"]}, {})
+        schema = Record.of(dict(schema.fields) | dict(plan.input.schema.fields))  # A key may have widened.
         return self._stored(Result(schema, found, kept=self._stored([receipt.kept for receipt in sifted])))
 
     def _stored(self, record: object) -> str:

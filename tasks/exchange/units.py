@@ -156,7 +156,7 @@ class _Unit(NamedTuple):
 
     def _spill(self, shard: ShardRows, first_row: int) -> tuple[Extent, dict[int, Extent]]:
         """Write a shard's rows or, for `unique`, its keys. Return where the footer and constants are."""
-        step, sources = self.plan.step, SourceCodes()
+        step, sources = self.plan.step, SourceCodes({})
         held: dict[int, list[tuple[str, str, bytes]]] = {}
         constants: dict[int, Extent] = {}
 

@@ -90,7 +90,7 @@ class DatasetReader(StreamReader):
         wanted = [
             field for field in detail.schema.fields if reading.columns is None or field[0] in reading.columns
         ]
-        if detail.stored.rows and not split.sources:
+        if split.is_reordered:
             yield naming_sources(unlisted_sources(detail.stored))
         for item in read_stored(detail.stored, Record(tuple(wanted)), reading.needs):
             # A source that began in an earlier split gave its constants there.

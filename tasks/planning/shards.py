@@ -63,9 +63,9 @@ def empty_spans(split: ShardSplit) -> list[Span]:
 
 def is_reordered(split: ShardSplit) -> bool:
     """Whether a split has rows of sources that it does not list, as after a shuffle."""
-    return split.rows != 0 and (
-        split.part.is_reordered if isinstance(split, StoredSplit) else not split.split.sources
-    )
+    if isinstance(split, StoredSplit):
+        return split.rows > 0 and split.part.is_reordered
+    return split.split.is_reordered
 
 
 def files_of(splits: Sequence[ShardSplit]) -> list[str]:

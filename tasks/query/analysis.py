@@ -53,7 +53,7 @@ def number(items: Iterable[Rows | Constant], split: Split) -> Iterator[Numbered 
     for item in items:
         if isinstance(item, Constant) or not len(item.batch):
             yield item
-        elif split.start is None and not split.sources:
+        elif split.start is None and split.is_reordered:
             yield Numbered(item, ())
         else:
             runs, firsts = [run for run in item.runs if run[1]], []

@@ -21,7 +21,7 @@ from shardmill.storage.errors import UsageError
 from shardmill.storage.evidence import inode_of
 from shardmill.storage.inputs import Dependency, InputFile
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.jobs.steps import Call, Map, Step
+from shardmill.tasks.jobs.steps import Call, Map, Step, calls_in
 from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES, Numbered, number, row_bytes
 from shardmill.tasks.query.lazy_columns import Cells
 from shardmill.tasks.query.load_requests import Request, requests_of, root_of
@@ -120,6 +120,7 @@ class CatalogueReader(Reader):
         self._program = Program(steps, Record.of(dict.fromkeys(input_columns(steps), NULL)))
         self._surveys: dict[tuple[str, bytes], tuple[Schema, list[_Survey]]] = {}
         self._versions: dict[tuple[str, str, str], str] = {}
+        self._folders: dict[tuple[int, ...], set[str]] = {}  # Of the tables on each side of the query.
 
     def probe(self, file: InputFile, section: bytes | None = None) -> Probe:
         return self._inner.probe(file, section)
@@ -128,6 +129,8 @@ class CatalogueReader(Reader):
         return self._inner.settle(types)
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
+        for file, _ in files:
+            self._folders.setdefault(file.sides, set()).add(file.own.folder)
         return self._inner.arrange(files, earlier)
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
@@ -142,6 +145,13 @@ class CatalogueReader(Reader):
 
     def _survey(self, file: InputFile, split: Split, reading: Reading, counts: Counter[str]) -> _Survey:
         """Make a dry run of one split. `counts` has the rows of each source in the splits before it."""
+        if split.is_reordered and len(self._folders.get(file.sides, ())) > 1:
+            loads = (call for call in calls_in(self._program.steps) if call.function == "load")
+            if not all(call.options.get("root") for call in loads):
+                raise UsageError(
+                    "after a shuffle or sort, the rows of tables in several folders no longer tell which "
+                    "folder their files are in: give load a root, or load before that step"
+                )
         survey = _Survey(split)
         started = replace(split, start=counts[split.sources[0]] if split.sources else 0)
         for item in number(self._inner.read(file, split, reading), started):

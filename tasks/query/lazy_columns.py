@@ -42,6 +42,8 @@ class KeptRows:
         return every if rows is None else every[rows]
 
     def row_indices(self) -> Value:
+        if not self._firsts:  # After a shuffle they are not known, and only messages ask for them.
+            return Value(np.arange(self.count))
         counts = [count for _, count in self._runs]
         edges = offsets_of(np.array(counts))
         return Value(self._kept(np.arange(edges[-1]) + np.repeat(self._firsts - edges[:-1], counts)))

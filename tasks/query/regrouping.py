@@ -10,6 +10,7 @@ from shardmill.storage.columns.batches import group_small, join
 from shardmill.tasks.query.analysis import Numbered
 from shardmill.tasks.readers.base import Constant, Rows
 from shardmill.tasks.readers.batches import in_pieces
+from shardmill.tasks.readers.row_sources import joined_sources
 
 
 def in_multiples(
@@ -61,4 +62,4 @@ def _joined(batches: list[Numbered]) -> Numbered:
 def _concatenated(batches: list[Rows]) -> Rows:
     starts = np.cumsum([0, *(len(each.batch) for each in batches)])
     gaps = np.unique(np.concatenate([each.gaps + at for each, at in zip(batches, starts, strict=False)]))
-    return Rows(join([each.batch for each in batches]), [run for each in batches for run in each.runs], gaps)
+    return Rows(join([each.batch for each in batches]), joined_sources(batches), gaps)

@@ -61,6 +61,10 @@ class Split(msgspec.Struct, array_like=True):
     start: int | None = 0  # The first row's index within its source, if known.
     detail: bytes = b""
 
+    @property
+    def is_reordered(self) -> bool:
+        return not self.sources and self.rows != 0
+
     @classmethod
     def of(cls, nbytes: int, rows: int | None, detail: bytes) -> "Split":
         """Make a split for `StreamReader.divide`, whose caller fills in the source and the start."""

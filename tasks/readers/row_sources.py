@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardmill.storage.columns.arrays import Integers, labels, unwrap, wrap
 from shardmill.storage.columns.batches import batch_of
-from shardmill.tasks.readers.base import Rows
+from shardmill.tasks.readers.base import Constant, Rows
 
 
 class RowSources(Sequence[tuple[str, int]]):
@@ -60,11 +60,24 @@ def naming_sources(names: Sequence[str]) -> Rows:
     return Rows(batch_of({}), [(name, 0) for name in names])
 
 
-class SourceCodes:
-    """Numbers sources in the order in which it meets them."""
+def named_sources(items: Iterable[Rows | Constant]) -> list[str]:
+    """Return the sources that the reading of such a split begins by naming. No rows are read."""
+    return [source for source, _ in next(item.runs for item in items if isinstance(item, Rows))]
 
-    def __init__(self, names: Iterable[str] = ()) -> None:
-        self.numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+
+def joined_sources(batches: Sequence[Rows]) -> Sequence[tuple[str, int]]:
+    """Return the sources of the rows of several batches, one after another."""
+    first, every = batches[0].runs, [rows.runs for rows in batches]
+    if isinstance(first, RowSources) and all(getattr(runs, "names", None) is first.names for runs in every):
+        return RowSources(first.names, np.concatenate([RowSources.of(runs).codes for runs in every]))
+    return [run for runs in every for run in runs]
+
+
+class SourceCodes:
+    """Gives sources their `numbers`, and numbers any others in the order in which it meets them."""
+
+    def __init__(self, numbers: Mapping[str, int]) -> None:
+        self.numbers = dict(numbers)
         self._last: tuple[Sequence[str], NDArray[np.int32]] = (), np.empty(0, np.int32)
 
     def of(self, runs: Sequence[tuple[str, int]]) -> NDArray[np.int32]:

@@ -22,6 +22,7 @@ from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Constant, Reader, Reading, Rows
 from shardmill.tasks.readers.batches import cut_to_fit
+from shardmill.tasks.readers.row_sources import named_sources
 from shardmill.tasks.readers.stored import StoredSplit, read_stored, unlisted_sources
 
 
@@ -75,10 +76,7 @@ class ShardRows:
                 names += unlisted_sources(split)
             else:
                 with self._blaming(split):
-                    items = self._reader.read(split.file, split.split, self._reading)
-                    names += (
-                        source for source, _ in next(item.runs for item in items if isinstance(item, Rows))
-                    )
+                    names += named_sources(self._reader.read(split.file, split.split, self._reading))
         return list(dict.fromkeys(names))
 
     def rows(self, on_constant: Callable[[Constant], None]) -> Iterator[Rows]:

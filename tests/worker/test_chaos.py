@@ -9,6 +9,10 @@ import time
 import psutil
 import pytest
 
+from shardmill.storage.records import staging_folder
+from shardmill.storage.stores import open_store
+from shardmill.tasks.query.reordering.orders import random_keys
+from support import verify
 from support.servers import PATIENCE, until
 from support.traps import Inputs, dawdle
 
@@ -91,3 +95,24 @@ def test_a_job_ends_with_exactly_its_rows_through_mixed_faults(fleet, tmp_path, 
     chaos.strike()
     job.wait(PATIENCE)
     inputs.assert_converted(out)
+
+
+@pytest.mark.parametrize("is_remote", [False, True], ids=["disk", "s3"])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_SEEDS", 1))))
+def test_a_shuffle_ends_with_exactly_its_rows_through_mixed_faults(fleet, tmp_path, request, seed, is_remote):
+    out = f"{request.getfixturevalue('bucket') if is_remote else tmp_path}/out"
+    inputs = Inputs(tmp_path / "in", FILES // 2)
+    for index in range(FILES // 2):
+        inputs.trap(f"f{index}.h5", dawdle)
+    chaos, store = Chaos(fleet, seed + 10 * is_remote), open_store(out)
+    job = fleet.submit(inputs, out, unique="n", shuffle=seed)
+    statuses = job.statuses(2 * PATIENCE)
+    # While keys are spilled, rows are counted, rows are spilled, and parts are written.
+    moments = [lambda reads=reads: inputs.read_counts().total() >= reads for reads in (4, 16, 30)]
+    for has_come in [*moments, lambda: store.names(f"{staging_folder(1)}/receipts")]:
+        until(lambda has_come=has_come: next(statuses, None) is None or has_come())
+        chaos.strike()
+    rows, order = job.wait(PATIENCE)[:], random_keys(seed, 0, FILES // 2 * 5).argsort().tolist()
+    assert (rows["n"].tolist(), rows["x"].tolist()) == (order, [[n] * 8 for n in order])
+    assert list(rows["_source"]) == [f"f{n // 5}.h5" for n in order]
+    assert verify(out) == []

@@ -35,6 +35,7 @@ from shardmill.tasks.readers.base import (
     Split,
 )
 from shardmill.tasks.readers.batches import only_gaps
+from shardmill.tasks.readers.row_sources import RowSources
 
 # Gives the changed columns of some new rows, from the number of the first and the old row of each.
 _Maker: TypeAlias = Callable[[int, Integers], dict[str, pa.Array]]
@@ -127,7 +128,7 @@ class _RowByRow(ExpandingReader[How]):
         counts = self._counts(columns)
         edges, make = offsets_of(counts), self._made(columns, counts)
         gaps, total = np.unique(edges[rows.gaps]), edges.item(-1)
-        run_edges = edges[offsets_of(np.array([count for _, count in rows.runs]))]
+        sources = RowSources.of(rows.runs)
         if not total:
             yield from only_gaps(gaps)
             return
@@ -138,8 +139,7 @@ class _RowByRow(ExpandingReader[How]):
             stop = min(total, start + step)
             owners = edges.searchsorted(np.arange(start, stop), "right") - 1
             repeated = {name: take_column(column, owners) for name, column in others.items()}
-            sizes = np.diff(run_edges.clip(start, stop)).tolist()
-            runs = [(source, size) for (source, _), size in zip(rows.runs, sizes, strict=True) if size]
+            runs = sources.take(owners)
             yield Rows(
                 batch_of(columns | repeated | make(start, owners)), runs, gaps_within(gaps, start, stop)
             )

@@ -39,6 +39,7 @@ from shardmill.tasks.readers.base import (
     Rows,
     Split,
 )
+from shardmill.tasks.readers.row_sources import named_sources, naming_sources
 
 _PIECES = 8  # A split is this many of the inner reader's, so that a neighbour adds little to read.
 
@@ -162,7 +163,10 @@ class WindowReader(ExpandingReader[Windows]):
         edges = list(itertools.accumulate((piece.rows or 0 for piece in pieces), initial=0))
         back, ahead = windows.reach_of(rule)
         splits = []
-        for group in groups:
+        # Reordered rows list no sources, so they cannot share a split with pieces that do.
+        kinds = (itertools.groupby(group, lambda at: pieces[at].split.is_reordered) for group in groups)
+        alike = (list(numbers) for each in kinds for _, numbers in each)
+        for group in (range(numbers[0], numbers[-1] + 1) for numbers in alike):
             start, stop, own = group.start, group.stop, pieces[group.start : group.stop]
             first = min(start, bisect.bisect_right(edges, max(0, edges[start] - back)) - 1)
             last = max(stop, bisect.bisect_left(edges, min(edges[-1], edges[stop] + ahead)))
@@ -203,6 +207,9 @@ class WindowReader(ExpandingReader[Windows]):
         start = sum(piece.rows or 0 for piece in detail.before)
         stop = start + sum(piece.rows or 0 for piece in detail.own) if detail.after else 1 << 62
         cutter = _Cutter(rule, range(start, stop), self)
+        if split.is_reordered:
+            readings = (self._inner.read(file, piece.split, inner) for piece in detail.own)
+            yield naming_sources([source for items in readings for source in named_sources(items)])
         for number, piece in enumerate(pieces, -len(detail.before)):
             is_own, count = 0 <= number < len(detail.own), 0
             for item in self._inner.read(file, piece.split, inner):

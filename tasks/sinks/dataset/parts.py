@@ -24,7 +24,8 @@ def write_part(store: Store, keys: tuple[str, str], shard: ShardRows) -> Part:
     """Write a shard's rows under the first key, and any constants and gaps under the second."""
     splits, schema, encoding = shard.splits, shard.schema, shard.shard_plan.encoding
     spans = {span.source: span for split in splits for span in empty_spans(split)}
-    codes, stored_schema = SourceCodes(names := shard.sources()), part_schema(schema, encoding.tensors)
+    names, stored_schema = shard.sources(), part_schema(schema, encoding.tensors)
+    codes = SourceCodes({name: number for number, name in enumerate(names)})
     sources = arrays.labels.__wrapped__(tuple(names))
     batch_bytes = parts.ROW_GROUP_BYTES if encoding.format == "parquet" else BATCH_BYTES
     rows = nbytes = latest = 0

@@ -1,6 +1,7 @@
 """Jobs that exchange rows: their sources and constants, mistakes, failures, save modes and resumption."""
 
 import os
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -105,6 +106,27 @@ def test_arrays_are_loaded_after_a_shuffle(files, out):
     frame["n"] = sm.load(frame["file"], path="n", index=frame["at"])
     assert convert_frame(frame, out, shard_size=200)["n"].tolist() == shuffled(range(40))
     assert verify(out) == []
+    shutil.copytree(files, files.parent / "more")
+    frame = sm.read([files / "t.csv", files.parent / "more/t.csv"]).shuffle(0)
+    with pytest.raises(sm.UsageError, match="give load a root"):
+        frame.assign(n=sm.load(frame["file"], path="n", index=frame["at"])).head()
+
+
+@pytest.mark.parametrize("shard_size", [None, 500])
+def test_rows_are_expanded_before_and_after_an_exchange(files, tmp_path, shard_size):
+    frame, order = sm.read(files), shuffled(range(40))
+    windows = [[n, n - 1] for n in range(39, 0, -1) if n % 10]
+    cases = [
+        (frame.sort("n", descending=True).windows(2), windows),
+        (frame.windows(2).shuffle(0), shuffled([pair[::-1] for pair in windows[::-1]])),
+        (frame.shuffle(0).explode("z"), np.repeat(order, 2).tolist()),
+        (frame.explode("z").unique("n"), list(range(40))),
+    ]
+    for number, (made, wanted) in enumerate(cases):
+        dataset = convert_frame(made, tmp_path / str(number), shard_size=shard_size)
+        assert dataset["n"].tolist() == wanted
+        assert list(dataset["_source"]) == [f"f{np.min(n) // 10}.h5" for n in wanted]
+        assert verify(dataset) == []
 
 
 def test_a_frame_is_read_in_place_and_leaves_nothing(files, tmp_path, monkeypatch):
@@ -208,7 +230,8 @@ def test_a_job_resumes_and_spills_again_only_what_was_lost_or_damaged(files, out
     data = bytearray(damaged.read_bytes())
     data[len(data) // 4] ^= 1
     damaged.write_bytes(data)
-    assert "damaged" in run(frame._spec(out, SMALL), performed := []).message
+    performed = []
+    assert "damaged" in run(frame._spec(out, SMALL), performed).message
     assert_whole(convert_frame(frame, out, performed, **SMALL), shuffled(range(40)))
     assert [unit.kind for unit in performed].count("spill") == 2
 
