@@ -211,7 +211,7 @@ def _source_runs(snapshot: Snapshot, codes: dict[str, int]) -> tuple[Integers, I
             with snapshot.reading(part.file.path):
                 columns = read_sources(snapshot.store, part.file.path, range(len(part.batch_rows)))
                 for sources in from_columns(columns, {}):
-                    found.append(numbering.of(sources))
+                    found.append(numbering.of(sources).astype(np.int64))
                     sizes.append(np.broadcast_to(1, len(sources.codes)))
     every = np.concatenate(found)
     starts = np.flatnonzero(np.diff(every, prepend=-1))
