@@ -12,7 +12,17 @@ from tests.support.servers import RedisServer, Worker, until
 
 _REPEATS = 20
 _PATIENCE_SECONDS = 3600
-_JOB_PAGES = ["/", "/?offset=990", "/jobs/ID", "/api/jobs", "/api/jobs/ID", "/metrics"]
+_JOB_PAGES = [
+    "/",
+    "/?offset=990",
+    "/?q=run-7+arrow",
+    "/?state=cancelled",
+    "/api/jobs?q=run&state=cancelled&limit=1000",
+    "/jobs/ID",
+    "/api/jobs",
+    "/api/jobs/ID",
+    "/metrics",
+]
 _DATASET_PAGES = [f"/jobs/ID/dataset{section}" for section in ("", "/rows", "/statistics", "/constants")]
 
 

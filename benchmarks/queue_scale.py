@@ -35,9 +35,8 @@ def submit_shards(folder: Path, shards: int, url: str) -> sm.Job:
 def add_past_jobs(url: str) -> None:
     server = Server(url)
     for number in range(_PAST_JOBS):
-        job = Submission(
-            id=f"{number:012x}", run="0", action="convert", inputs="in", output="out", queue="past"
-        )
+        places = {"inputs": f"/lab/run-{number}/raw", "output": f"/lab/run-{number}/arrow"}
+        job = Submission(id=f"{number:012x}", run="0", action="convert", queue="past", **places)
         add_job(server, job)
         cancel_job(server, job.id, Outcome("cancelled", exit_status=1))
 

@@ -134,7 +134,7 @@ class Job:
         outcome = raise_if_failed(follow(self.statuses(timeout), visible=progress, with_changes=True))
         if self.action == "export":
             return outcome  # type: ignore[return-value]
-        return shardmill.open(self._stored().spec.inputs[0] if self.action == "verify" else self.output)
+        return shardmill.open(self._known.place)
 
     def cancel(self) -> JobStatus:
         """Stop the job and keep its finished work. A commit that has begun is completed."""
@@ -293,6 +293,7 @@ def _connect(redis: str | Server | None) -> Server:
 
 
 def _submission(spec: JobSpec) -> Submission:
+    is_check = spec.action == "verify"
     return Submission(
         id=spec.id,
         run=spec.run,
@@ -301,6 +302,8 @@ def _submission(spec: JobSpec) -> Submission:
         output=spec.output,
         queue=spec.options.queue or "",
         time_limit=spec.options.time_limit,
-        mode="" if spec.action == "verify" else spec.options.mode,
+        target=spec.export.location if spec.export else spec.inputs[0] if is_check else "",
+        sink=spec.export.sink if spec.export else "",
+        mode="" if is_check else spec.options.mode,
         is_resumed=spec.expects is not None,
     )

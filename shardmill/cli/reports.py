@@ -26,7 +26,7 @@ def print_overview(server: Server, *, as_json: bool) -> None:
     if as_json:
         return print_json({**msgspec.structs.asdict(page), "workers": workers, "queues": queues})
     busy = Counter(activity.worker for activity in monitor.running())
-    job_rows = [(job.id, job.state, job.queue, job.output, _progress(job)) for job in page.jobs]
+    job_rows = [(job.id, job.state, job.queue, job.place, _progress(job)) for job in page.jobs]
     worker_rows = [
         (each.name, ", ".join(each.queues), f"{busy[each.name]} of {each.slots} busy", size(each.memory))
         for each in workers

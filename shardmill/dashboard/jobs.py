@@ -109,6 +109,13 @@ class Jobs:
     def find(self, job_id: str) -> JobStatus:
         return self._figures(job_id).status
 
+    def dataset_of(self, job_id: str) -> str:
+        """Return the location of the dataset that a job writes or checks."""
+        job = self.find(job_id)
+        if job.sink:
+            raise HTTPException(409, f"this job exports to {job.sink}, so its output is no dataset to show")
+        return job.place
+
     def _figures(self, job_id: str) -> Figures:
         if re.fullmatch("[0-9a-f]{12}", job_id) and (figures := self.monitor.figures(job_id)):
             return figures
@@ -156,6 +163,8 @@ class Jobs:
         if action not in (actions := _actions(job)):
             possible = " or ".join(actions) or "nothing"
             raise HTTPException(409, f"the job's state is now {job.state}, which allows {possible}")
+        if action != "cancel" and (refusal := find_holding(job).refusal):
+            raise HTTPException(409, refusal)
         handle = Job(job.submission, redis=self._server.acting_for(f"a dashboard visitor at {visitor}"))
         if action == "cancel":
             return handle.cancel()
@@ -181,7 +190,7 @@ def _actions(job: JobStatus) -> list[Action]:
         return ["cancel"]
     if job.state in ("failed", "cancelled"):
         return ["retry", "skip"] if job.failed_files and job.action != "verify" else ["retry"]
-    return ["retry"] if job.failed_files and job.action == "convert" else []
+    return ["retry"] if job.failed_files and job.action in ("convert", "export") else []
 
 
 def count_states(letters: str) -> Counter[str]:

@@ -7,11 +7,11 @@ import msgspec
 
 from shardmill.storage.dataset.manifest import MANIFESTS, find_manifest
 from shardmill.storage.errors import ShardmillError, UsageError
-from shardmill.storage.records import BOOKKEEPING
-from shardmill.storage.stores import open_store
+from shardmill.storage.stores import Store, open_store
 from shardmill.storage.stores.base import Entry
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.planning.resuming import expected_generation
+from shardmill.tasks.sinks.export.publications import ENDED, latest_publication
 from shardmill.worker.queue.ledger.records import JobStatus, Submission
 
 _FIRST_WAIT_SECONDS, _WAIT_SECONDS = 3, 0.05
@@ -21,15 +21,10 @@ _MOST_WATCHED = 256
 class Holding(msgspec.Struct, frozen=True):
     """What a job's output holds now."""
 
-    job: str | None = None  # That which last committed to it. None: there is no dataset.
+    job: str | None = None  # That which last committed to it. None if none has.
     rows: int = 0
     refusal: str = ""  # Why the job cannot be resumed, if it cannot.
     problem: str = ""  # Why storage could not be asked. The other fields then say nothing.
-
-
-def dataset_of(job: Submission) -> str:
-    """Return the place that a job writes or checks. A verification's output is only a folder within it."""
-    return job.output.removesuffix(f"/{BOOKKEEPING}/verify") if job.action == "verify" else job.output
 
 
 def find_holding(job: JobStatus) -> Holding:
@@ -44,7 +39,7 @@ class _Watch:
         self._job, self._lock = job, threading.Lock()
         self._thread: threading.Thread | None = None
         self._holding = Holding(problem="storage is slow to answer")
-        self._manifests: list[Entry] | None = None  # As they were when `_holding` was read.
+        self._commits: list[Entry] | None = None  # As they were when `_holding` was read.
 
     def look(self) -> Holding:
         with self._lock:
@@ -56,21 +51,33 @@ class _Watch:
         return self._holding
 
     def _refresh(self) -> None:
+        job = self._job
+        folder, read = (ENDED, _read_export) if job.sink else (MANIFESTS, _read_dataset)
         try:
-            store = open_store(dataset_of(self._job))
-            if (manifests := list(store.walk(MANIFESTS))) != self._manifests:
-                manifest = find_manifest(store)
-                held = Holding(manifest.job, manifest.rows, self._refusal()) if manifest else Holding()
-                self._holding, self._manifests = held, manifests
+            store = open_store(job.output if job.sink else job.place)
+            if (commits := list(store.walk(folder))) != self._commits:
+                self._holding, self._commits = read(store, job), commits
         except (OSError, ShardmillError) as error:
-            self._holding, self._manifests = Holding(problem=str(error)), None
+            self._holding, self._commits = Holding(problem=str(error)), None
 
-    def _refusal(self) -> str:
-        try:
-            expected_generation(RunState.load(self._job.output, self._job.id, self._job.run))
-        except UsageError as error:
-            return str(error)
-        return ""
+
+def _read_dataset(store: Store, job: Submission) -> Holding:
+    if not (manifest := find_manifest(store)):
+        return Holding()
+    try:
+        expected_generation(RunState.load(job.output, job.id, job.run))
+    except UsageError as error:
+        return Holding(manifest.job, manifest.rows, str(error))
+    return Holding(manifest.job, manifest.rows)
+
+
+def _read_export(store: Store, job: Submission) -> Holding:
+    if not (latest := latest_publication(store)):
+        return Holding()
+    run = RunState.load(job.output, job.id, job.run)
+    is_overtaken = latest.job != job.id and latest.generation > expected_generation(run)
+    refusal = f"job {job.id} cannot go on, as the later job {latest.job} has committed to {job.place}"
+    return Holding(latest.job, sum(shard.rows for shard in latest.contents.shards), refusal * is_overtaken)
 
 
 @functools.lru_cache(_MOST_WATCHED)

@@ -14,13 +14,10 @@ from shardmill import __version__
 from shardmill.dashboard import charts
 from shardmill.dashboard.jobs import FAILURES_PER_PAGE, JOBS_PER_PAGE, Listing, count_states
 from shardmill.dashboard.names import short_inputs, short_names
-from shardmill.dashboard.outputs import dataset_of
 from shardmill.job import no_worker
 from shardmill.report.outcomes import count, printable, size
-from shardmill.report.progress import describe
-from shardmill.tasks.jobs.units import StageName
+from shardmill.report.stages import STAGES, StageWords
 from shardmill.worker.queue.ledger.records import JobStatus
-from shardmill.worker.status import Status
 
 _MOST_CHARACTERS = 2000
 
@@ -49,7 +46,7 @@ class Pages:
             elapsed,
             age,
         )
-        filters += (stage, doing, noun, dataset_of)
+        filters += (stage, counted_stage)
         self._templates.filters |= {function.__name__: function for function in filters}
         helpers = (
             charts.shard_map,
@@ -62,7 +59,7 @@ class Pages:
             short_inputs,
         )
         self._templates.globals |= {function.__name__: function for function in helpers}
-        self._templates.globals |= {"version": __version__, **known}
+        self._templates.globals |= {"version": __version__, "stages": STAGES, **known}
         self._templates.globals |= {"jobs_per_page": JOBS_PER_PAGE, "failures_per_page": FAILURES_PER_PAGE}
         for name in self._templates.list_templates():  # Compiled now, so that no visitor waits for it.
             self._templates.get_template(name)
@@ -104,6 +101,7 @@ def sentence(message: str) -> str:
     message = text(message)
     if message.partition(" ")[0].isalpha():  # A path or a file's name keeps its case.
         message = message[0].upper() + message[1:]
+    message = message.removesuffix(":")  # In a terminal, a list follows.
     return message + "." * (not message.endswith((".", "…")))
 
 
@@ -128,16 +126,12 @@ def age(seconds: float) -> float:
 
 def stage(job: JobStatus) -> str:
     """What a running job is doing, or the state of any other."""
-    return doing(job.stage) if job.state == "running" else job.state.capitalize()
+    return STAGES[job.stage].doing if job.state == "running" else job.state.capitalize()
 
 
-def doing(name: StageName) -> str:
-    return describe(Status(id="", output="", stage=name), 0).partition(":")[0]
-
-
-def noun(job: JobStatus) -> str:
-    """What the job's units are called."""
-    return "check" if job.counted == "check" else "shard"
+def counted_stage(job: JobStatus) -> StageWords:
+    """The words for the stage that the job's figures are of, or will be."""
+    return STAGES[job.counted or ("check" if job.action == "verify" else "convert")]
 
 
 def address(listing: Listing, **changes: Any) -> str:

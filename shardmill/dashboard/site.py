@@ -25,7 +25,6 @@ from shardmill.dashboard.datasets.examiner import Examiner, Section, Window
 from shardmill.dashboard.guard import HEADERS, Guard
 from shardmill.dashboard.jobs import FAILURES_PER_PAGE, Jobs, Listing
 from shardmill.dashboard.metrics import LedgerCollector
-from shardmill.dashboard.outputs import dataset_of
 from shardmill.dashboard.pages import Pages
 from shardmill.dashboard.parameters import parameters
 from shardmill.report.outcomes import by_cause
@@ -128,7 +127,7 @@ class Site:
         """No request names a location: it is a known job's output, or the one that we were given."""
         window, location, job_id = parameters(request, Window), self._location, request.path_params.get("id")
         if self._jobs and job_id:
-            location = dataset_of(await run_in_threadpool(self._jobs.find, job_id))
+            location = await run_in_threadpool(self._jobs.dataset_of, job_id)
         assert location
         found = await self._examiner.read(section, location, window)
         if _wants_json(request):

@@ -16,23 +16,10 @@ from shardmill.report.outcomes import (
     skipped_lines,
     unmatched_lines,
 )
+from shardmill.report.stages import STAGES
 from shardmill.tasks.jobs.units import Outcome, ParallelStageName
 from shardmill.worker.status import Status
 
-_STAGES = {
-    "list": "Listing",
-    "probe": "Probing",
-    "plan": "Planning",
-    "count": "Counting rows",
-    "spill": "Exchanging rows",
-    "combine": "Combining sorted rows",
-    "sift": "Finding repeated keys",
-    "convert": "Converting",
-    "compare": "Planning",
-    "commit": "Committing",
-    "check": "Verifying",
-    "report": "Reporting",
-}
 _BAR_AFTER_SECONDS = 0.3  # A quicker job is over before the bar's library would have loaded.
 _LINE_EVERY_SECONDS = 5
 
@@ -99,14 +86,12 @@ class _Display(contextlib.ExitStack):
 
 
 def describe(status: Status, bytes_per_second: float) -> str:
-    text = _STAGES[status.stage]
+    text = STAGES[status.stage].doing
     if status.stage == "probe":
         return f"{text}: {status.units_done:,} of {status.units:,} batches of files"
     if status.stage not in get_args(ParallelStageName):
         return text
-    text += (
-        f": {status.units_done:,}/{count(status.units, 'check' if status.stage == 'check' else 'shard')}, "
-    )
+    text += f": {status.units_done:,}/{count(status.units, STAGES[status.stage].unit)}, "
     text += f"{count(status.rows, 'row')}, {size(status.nbytes)}"
     if bytes_per_second <= 0:
         return text

@@ -1,4 +1,6 @@
 import re
+import socket
+from typing import get_args
 from urllib.parse import urljoin
 
 import pytest
@@ -8,12 +10,17 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import shardmill as sm
 from shardmill.dashboard.charts import shard_map, throughput, trace
+from shardmill.dashboard.names import short_inputs, short_names
 from shardmill.dashboard.pages import duration, number, sentence
+from shardmill.exporting import export_spec
+from shardmill.job import submit_spec
+from shardmill.report.stages import STAGES
+from shardmill.tasks.jobs.units import StageName
 from shardmill.worker.queue.ledger.records import Sample
 from support import convert
 from support.dashboard import Dashboard
 from support.servers import shards_done, until
-from support.traps import hold
+from support.traps import fail_once, hold
 
 
 def scrape(dashboard):
@@ -102,11 +109,21 @@ def test_links_work_under_a_proxys_prefix(site, waiting):
         assert all(place.startswith("/user/mill/") for place in places)
 
 
-@pytest.mark.parametrize("query", ["offset=-1", "offset=x", "limit=0", f"offset={10**30}"])
-def test_a_wrong_parameter_is_named(site, query):
+@pytest.mark.parametrize(
+    ("query", "wanted"),
+    [
+        ("offset=-1", "0 or more"),
+        ("offset=x", "a whole number"),
+        ("limit=0", "from 1 to 1,000"),
+        (f"offset={10**30}", "from 0 to"),
+        ("state=done", "one of cancelled, committed"),
+    ],
+)
+def test_a_wrong_parameter_is_named(site, query, wanted):
     answer = site.dashboard.get(f"/api/jobs?{query}")
     assert answer.status == 400
     assert query.partition("=")[0] in answer.json["error"]
+    assert wanted in answer.json["error"]
 
 
 @given(st.integers(1, 200_000), st.data())
@@ -140,3 +157,56 @@ def test_figures_and_messages_are_worded_for_people():
         "",
     ]
     assert [sentence("it broke"), sentence("a.h5 broke\u202e")] == ["It broke.", "a.h5 broke\\u202e."]
+
+
+def test_every_stage_has_words():
+    assert set(STAGES) == set(get_args(StageName))
+
+
+@given(st.lists(st.lists(st.sampled_from(["a", "b", "out"]), min_size=1, max_size=5).map("/".join)))
+def test_different_paths_keep_different_names(paths):
+    names = short_names(f"/data/{path}" for path in paths)
+    assert len(set(names.values())) == len(set(paths))
+
+
+def test_names_drop_what_paths_share():
+    paths = [f"/mnt/laboratory/run-{number}/stage/out/arrow" for number in (1, 2)]
+    assert short_names([*paths, "s3://lab/a/b"]) == {
+        paths[0]: "run-1/…/out/arrow",
+        paths[1]: "run-2/…/out/arrow",
+        "s3://lab/a/b": "a/b",
+    }
+    assert set(short_inputs([", ".join(paths), "mysql://db/lab"]).values()) == {
+        "out/arrow and more",
+        "mysql://db/lab",
+    }
+
+
+def test_the_log_tells_of_a_retry_and_of_who_resumed(site, inputs, out):
+    inputs.trap("f1.h5", fail_once)
+    inputs.trap("f3.h5", hold)
+    job = site.submit(inputs, out)
+    until(lambda: shards_done(job.status()) == 3)
+    job.cancel()
+    inputs.release("f3.h5")
+    until(job.resume().outcome)
+    events = site.dashboard.get(f"/api/jobs/{job.id}").json["events"]
+    assert [event["kind"] for event in events] == ["submitted", "retried", "ended", "resumed", "ended"]
+    assert (events[1]["who"], events[1]["detail"][:6]) == (site.worker.name, "f1.h5:")
+    assert events[3]["who"].endswith(f" on {socket.gethostname()}")
+
+
+def test_an_export_counts_what_it_keeps_and_gives_way_to_a_later_one(site, inputs, out):
+    def export(folder, **options):
+        job = submit_spec(export_spec(folder, out, "webdataset", **options), site.redis.url)
+        until(job.outcome)
+        return f"/api/jobs/{job.id}"
+
+    (inputs.folder / "f3.h5").write_bytes(b"")
+    first, get = export(inputs.folder, on_error="skip"), site.dashboard.get
+    assert site.dashboard.post(f"{first}/retry").status == 200
+    report = until(lambda: (found := get(first).json)["ended"] and found)
+    assert (report["state"], report["rows"], report["plan"]["rows"]) == ("failed", 15, 15)
+    later = export(inputs.folder / "f0.h5", mode="overwrite")
+    until(lambda: later.endswith(get(first).json["holding"]["job"]))
+    assert (get(first).json["actions"], site.dashboard.post(f"{first}/retry").status) == ([], 409)

@@ -118,7 +118,9 @@ def test_nothing_but_the_probe_and_the_styles_is_served_without_the_token(site, 
     assert [locked.get(path, **BEARER).status for path in ("/", job, "/metrics")] == [200] * 3
 
 
-@pytest.mark.parametrize(("back", "place"), [("jobs/0a1b", "./jobs/0a1b"), ("//mill.example", "./")])
+@pytest.mark.parametrize(
+    ("back", "place"), [("jobs/0a1b", "./jobs/0a1b"), ("//mill.example", "./"), ("?q=a+b", "./?q=a+b")]
+)
 def test_signing_in_sets_a_cookie_and_stays_on_the_site(locked, back, place):
     answer = locked.post("/login", urlencode({"token": TOKEN, "back": back}))
     assert (answer.status, answer.headers["Location"]) == (303, place)

@@ -1,11 +1,17 @@
 """What the pages of jobs say when workers die, jobs pile up or overtake each other, and actions fail."""
 
+import contextlib
 import re
+import sqlite3
 
 import pytest
 from playwright.sync_api import expect
 
 import shardmill as sm
+from shardmill.arguments import make_spec
+from shardmill.exporting import export_spec
+from shardmill.job import submit_spec
+from shardmill.verification import verification_spec
 from support import write_numbered
 from support.dashboard import Dashboard, assert_fits_a_phone
 from support.proxy import under_prefix
@@ -207,3 +213,30 @@ def test_an_output_on_s3_is_reached_through_a_proxy_and_a_token(bucket, site, pa
         expect(page.locator("h1")).to_have_text("Sign in")
         worker.process.terminate()  # So that it leaves the list of workers.
         worker.process.wait()
+
+
+def test_each_kind_of_job_shows_its_own_stages(site, page, inputs, out, tmp_path):
+    def check(spec, heading, stages, rows):
+        job = submit_spec(spec, site.redis.url)
+        visit(page, site, job)
+        expect(page.locator("progress:is(.committed, .verified)")).to_be_visible()
+        expect(page.locator(".heading")).to_contain_text(re.compile(heading, re.DOTALL))
+        expect(page.locator("#stages li")).to_contain_text(stages)
+        expect(figure(page, "Rows")).to_have_text(rows)
+        return page.get_by_role("link", name="Open the dataset").count()
+
+    shuffled = sm.read(inputs.folder).shuffle(seed=0)._spec(out, {})
+    assert check(shuffled, "Convert job", ["Probing", "Exchanging rows", "Converting", "Committing"], "20")
+    with verification_spec(out, True, queue="default") as spec:
+        assert check(spec, rf"^\s*{out.name} Verified.*Verify job", ["Verifying", "Reporting"], "20")
+    expect(page.locator("#shards h2")).to_have_text("Checks")
+    assert site.dashboard.get(f"/api/jobs/{spec.id}/dataset").json["rows"] == 20
+    exported = export_spec(inputs.folder, tmp_path / "tars", "webdataset")
+    assert not check(exported, r"^\s*tars .*Export job \w+ to webdataset", ["Converting", "Committing"], "20")
+    expect(page.locator("#holding")).to_contain_text("holds 20 exported rows, committed by this job")
+    with contextlib.closing(sqlite3.connect(tmp_path / "lab.db")) as database:
+        database.executescript("CREATE TABLE t (n INTEGER); INSERT INTO t VALUES (1), (2), (3);")
+    table = make_spec(
+        "convert", f"sqlite:///{tmp_path}/lab.db", tmp_path / "t", reader_options={"table": "t"}
+    )
+    assert check(table, r"sqlite:///.*lab\.db", ["Listing", "Converting", "Committing"], "3")

@@ -15,6 +15,7 @@ import pytest
 
 import shardmill as sm
 from shardmill.worker.app import make_app
+from shardmill.worker.queue.ledger.monitor import Monitor
 from shardmill.worker.queue.ledger.server import Server
 from support import cli
 from support.servers import PATIENCE, RedisServer, Worker, until
@@ -165,7 +166,9 @@ def test_a_message_that_is_not_json_is_never_loaded(fleet, inputs, tmp_path, out
 
 
 @pytest.mark.parametrize(("stop", "is_port_free"), [(signal.SIGINT, True), (signal.SIGTERM, False)])
-def test_up_serves_jobs_and_leaves_nothing_behind(inputs, out, closed_port, stop, is_port_free):
+def test_up_serves_jobs_replaces_a_dead_worker_and_leaves_nothing_behind(
+    inputs, out, closed_port, stop, is_port_free
+):
     port = 0 if is_port_free else closed_port
     command = [sys.executable, "-m", "shardmill", "up", "--concurrency=1", "--json", f"--port={port}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as up:
@@ -173,6 +176,11 @@ def test_up_serves_jobs_and_leaves_nothing_behind(inputs, out, closed_port, stop
             started = json.loads(up.stdout.readline())
             folder = Path(started["redis"].removeprefix("unix://")).parent
             assert folder.stat().st_mode & 0o077 == 0
+            if not is_port_free:  # This case also has its worker killed, and so replaced.
+                (listed,) = Monitor(Server(started["redis"])).workers()
+                worker = psutil.Process(int(listed.name.partition("@")[0]))
+                worker.kill()
+                until(lambda: not worker.is_running())
             job = sm.submit(inputs, out, redis=started["redis"])
             job.wait(PATIENCE)
             assert bool(started["dashboard"]) == is_port_free

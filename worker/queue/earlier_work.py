@@ -1,15 +1,18 @@
 """Find in storage the work that a job did before its present round, so that its figures are of the whole."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from shardmill.storage import records
-from shardmill.storage.dataset.manifest import Part
+from shardmill.storage.dataset.manifest import Part, PartFile
 from shardmill.storage.dataset.receipts import Receipt
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import Due, StageName, Unit
+from shardmill.tasks.planning.listing import ExportGoal
+from shardmill.tasks.sinks.export.publications import Written, latest_publication
 from shardmill.worker.queue.ledger.changes import misses_round
 from shardmill.worker.queue.ledger.records import NOTHING_KEPT, Kept
 
@@ -19,10 +22,15 @@ class NextStage(NamedTuple):
     kept: Kept = NOTHING_KEPT
 
 
-class _PartOrder(msgspec.Struct):
-    """The one field of a `CommitPlan` that is needed here. The others may be large."""
+class _Listed(msgspec.Struct):
+    export: ExportGoal | None = None
+
+
+class _Planned(msgspec.Struct):
+    """The fields of a `CommitPlan` that are needed here. The others may be large."""
 
     order: list[Part | str]
+    listing: _Listed
 
 
 def add_earlier_work(job: RunState, due: Due, stage: StageName) -> NextStage:
@@ -46,6 +54,10 @@ def _with_rows(job: RunState, unit: Unit) -> Unit:
 
 
 def _kept(job: RunState, table: str) -> Kept:
-    planned = records.find(job.store, f"{table}.then", _PartOrder) if table and job.generation > 1 else None
-    files = [entry.file for entry in planned.order if isinstance(entry, Part)] if planned else []
+    planned = records.find(job.store, f"{table}.then", _Planned) if table and job.generation > 1 else None
+    if planned is None:
+        return NOTHING_KEPT
+    files: Sequence[PartFile | Written] = [entry.file for entry in planned.order if isinstance(entry, Part)]
+    if (goal := planned.listing.export) and goal.schema and (latest := latest_publication(job.store)):
+        files = latest.contents.shards
     return Kept(len(files), sum(file.rows for file in files), sum(file.nbytes for file in files))

@@ -47,7 +47,7 @@ class Monitor:
     def jobs(self, offset: int = 0, limit: int = 50, *, search: str = "", state: str = "") -> JobPage:
         """List the active jobs and then the ended ones, each newest first.
 
-        Each word of `search` must be in a job's id, output, first inputs, action or queue, in any case.
+        Each word of `search` must be in a job's id, output, first inputs, action, sink or queue, in any case.
         """
         if not search and not state:
             counts = self._call("count_jobs", dict[str, int], states=LEDGER_STATES)
@@ -59,10 +59,10 @@ class Monitor:
     def _search(self, words: list[str]) -> Iterator[tuple[str, str]]:
         """Yield the id and state of each match. Redis serves others between two stretches of the list."""
         for offset in itertools.count(0, _AT_ONCE):
-            if not (entries := self._call("index", list[list[str]] | None, offset=offset, limit=_AT_ONCE)):
+            if not (entries := self._call("index", list[list[Any]] | None, offset=offset, limit=_AT_ONCE)):
                 return
             for job_id, state, *fields in entries:
-                text = " ".join([job_id, *fields]).casefold()
+                text = " ".join(filter(None, [job_id, *fields])).casefold()
                 if all(word in text for word in words):
                     yield job_id, state
 

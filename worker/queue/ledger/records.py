@@ -37,8 +37,15 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     queue: str
     time_limit: float | None = None
     submitted: float | None = None
+    target: str = ""  # The dataset that a verification checks, or where an export goes.
+    sink: str = ""  # An export's.
     mode: str = ""  # The save mode. A job that writes no rows has none.
     is_resumed: bool = False
+
+    @property
+    def place(self) -> str:
+        """What the job writes or checks. `output` is where it keeps its state, which may be elsewhere."""
+        return self.target or self.output
 
 
 class Kept(NamedTuple):

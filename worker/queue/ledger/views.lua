@@ -64,7 +64,7 @@ end
 function operations.index(given)
   local found = {}
   for _, id in ipairs(ids_from(given.offset, given.limit)) do
-    local fields = call('HMGET', key(id), 'id', 'state', 'output', 'inputs', 'action', 'queue')
+    local fields = call('HMGET', key(id), 'id', 'state', 'output', 'inputs', 'action', 'queue', 'target', 'sink')
     found[#found + 1] = fields[1] and fields or nil
   end
   return list(found)
