@@ -212,3 +212,8 @@ def arrow_schema(schema: Schema, tensors: TensorEncoding = "arrow") -> pa.Schema
 def part_schema(schema: Schema, tensors: TensorEncoding) -> pa.Schema:
     """The Arrow schema of a stored part: the columns, then `_source`."""
     return arrow_schema(schema, tensors).append(SOURCE_FIELD)
+
+
+def apart_from_source(name: str) -> str:
+    """Return the name under which an input's column is read. Its own `_source` becomes `__source`."""
+    return f"_{name}" if name.lstrip("_") == "source" and name != "source" else name

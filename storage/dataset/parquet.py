@@ -16,7 +16,7 @@ _CELLS_AT_ONCE = 1 << 18  # Encoding or decoding takes over ten bytes for each, 
 
 def open_writer(target: pa.NativeFile, schema: pa.Schema, compression: str) -> pq.ParquetWriter:
     """Dictionaries and statistics help plain columns. The elements of arrays are encoded by their type."""
-    leaves = [leaf for field in schema for leaf in _leaves(field.name, field.type)]
+    leaves = [leaf for field in schema for leaf in parquet_leaves(field.name, field.type)]
     plain = {path for path, _ in leaves if ".list.element" not in path}
     encodings = {path: _encoding(arrow, compression) for path, arrow in leaves if path not in plain}
     return pq.ParquetWriter(
@@ -86,7 +86,7 @@ def _check_values(batch: pa.RecordBatch) -> None:
 def _may_not_fit(arrow: pa.DataType) -> bool:
     return any(
         pa.types.is_date64(leaf) or (pa.types.is_timestamp(leaf) and leaf.unit == "s")
-        for _, leaf in _leaves("", arrow)
+        for _, leaf in parquet_leaves("", arrow)
     )
 
 
@@ -101,14 +101,15 @@ def _survives(column: pa.Array) -> bool:
     return identical(conform(found, kind), conform(column, kind), kind)
 
 
-def _leaves(path: str, arrow: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
+def parquet_leaves(path: str, arrow: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
+    """Yield the path and type of each column that Parquet stores for a field."""
     if isinstance(arrow, pa.BaseExtensionType):
-        yield from _leaves(path, arrow.storage_type)
+        yield from parquet_leaves(path, arrow.storage_type)
     elif pa.types.is_struct(arrow):
         for field in arrow:
-            yield from _leaves(f"{path}.{field.name}", field.type)
+            yield from parquet_leaves(f"{path}.{field.name}", field.type)
     elif arrow.num_fields == 1:
-        yield from _leaves(f"{path}.list.element", arrow.field(0).type)
+        yield from parquet_leaves(f"{path}.list.element", arrow.field(0).type)
     else:
         yield path, arrow
 

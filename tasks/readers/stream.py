@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import ClassVar
 
@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from shardmill.storage.columns.conform import schema_of
-from shardmill.storage.columns.types import Record
+from shardmill.storage.columns.types import Record, apart_from_source
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.faults import is_transient
@@ -121,16 +121,34 @@ class StreamReader(Reader):
         schema = outline.schema
         if self.options.include or self.options.exclude:
             schema = Record(tuple(field for field in schema.fields if self.keeps(field[0])))
-        return Cut(schema, splits)
+        return Cut(_renamed(schema, apart_from_source) if self._renames(schema.names) else schema, splits)
+
+    def _renames(self, names: Container[str]) -> bool:
+        """Whether some of these columns may be the `_source` of an export, which must make way for ours."""
+        return self.options.revision > 1 and ("_source" in names or "__source" in names)
 
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
+        if self._renames(reading.schema.names) or self._renames(reading.columns or ()):
+            columns = reading.columns and frozenset(map(_own_name, reading.columns))
+            reading = reading._replace(schema=_renamed(reading.schema, _own_name), columns=columns)
         for batch in self.batches(file, split.detail, reading):
             if isinstance(batch, Constant):
                 yield batch
                 continue
             if self.options.include or self.options.exclude:
                 batch = batch.select([at for at, name in enumerate(batch.schema.names) if self.keeps(name)])
+            if self._renames(batch.schema.names):
+                batch = batch.rename_columns(list(map(apart_from_source, batch.schema.names)))
             yield Rows(batch, [(file.name, len(batch))])
+
+
+def _renamed(schema: Record, rename: Callable[[str], str]) -> Record:
+    return Record(tuple((rename(name), kind) for name, kind in schema.fields))
+
+
+def _own_name(name: str) -> str:
+    """Undo `apart_from_source`."""
+    return name[1:] if apart_from_source(name[1:]) == name else name
 
 
 def _is_plain_file(file: InputFile) -> bool:

@@ -31,12 +31,12 @@ from shardmill.storage.columns.types import (
     scalar,
 )
 from shardmill.storage.errors import UsageError
+from shardmill.tasks.layout.conventions.exported import MARK, NULLS
 from shardmill.tasks.sinks.export.files import BatchSink
 from shardmill.tasks.sinks.export.shard import ExportShard
 from shardmill.tasks.sinks.export.sink import SinkSettings
 
 _CHUNK_BYTES = 256 << 10
-_NULLS = ".is_null"  # Ends the name of the dataset that marks another's nulls, which HDF5 has no form for.
 _FLOATS = (scalar(pa.float32()), scalar(pa.float64()))
 
 
@@ -65,7 +65,7 @@ class Hdf5Sink(BatchSink):
     def check_columns(self, schema: Schema, mode: str) -> None:
         names = [name for name, _, _ in _datasets(_no_rows(schema), schema)]
         groups = {name.rsplit("/", up)[0] for name in names for up in range(1, name.count("/") + 1)}
-        taken = groups | {name + _NULLS for name in (*names, *groups)}
+        taken = groups | {name + NULLS for name in (*names, *groups)}
         for name in names:
             if {"", "."} & set(name.split("/")) or "\0" in name or name in taken:
                 raise UsageError(f"an HDF5 dataset cannot be named {name!r} here: rename that column")
@@ -74,6 +74,7 @@ class Hdf5Sink(BatchSink):
     def write_file(self, path: str, batches: Iterator[pa.RecordBatch], shard: ExportShard) -> None:
         compression = None if self.settings.compression == "none" else self.settings.compression
         with h5py.File(path, "w", track_order=True, locking=False, rdcc_nbytes=0) as file:
+            file.attrs[MARK] = 1
             writer = _Writer(file, compression)
             for batch in batches:
                 writer.append(batch, shard.schema)
@@ -144,7 +145,7 @@ class _Writer:
                 values, absent = _values(name, kind, column)
                 self._put(name, values, innermost(kind))
             if absent is not None and absent.any():
-                self._put(name + _NULLS, absent, NULL)
+                self._put(name + NULLS, absent, NULL)
         self.rows += len(batch)
         for dataset in self._datasets.values():
             if len(dataset) < self.rows:

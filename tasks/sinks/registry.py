@@ -17,6 +17,9 @@ ENTRY_POINTS = "shardmill.sinks"
 
 # By the name that `--to` takes.
 SINKS = {
+    "lance": "shardmill.tasks.sinks.lakes.lance:LanceSink",
+    "delta": "shardmill.tasks.sinks.lakes.delta:DeltaSink",
+    "iceberg": "shardmill.tasks.sinks.lakes.iceberg:IcebergSink",
     "hdf5": "shardmill.tasks.sinks.hdf5:Hdf5Sink",
     "webdataset": "shardmill.tasks.sinks.webdataset:WebDatasetSink",
 }

@@ -13,6 +13,7 @@ from shardmill.tasks.readers.tree import Tree
 # A module is loaded and applied only if some attribute or dataset has one of these names. The more
 # particular come first, and the others leave alone what those have claimed.
 _SIGNS = {
+    "exported": {"shardmill_export"},
     "matlab": {"MATLAB_class"},
     "anndata": {"encoding-type", "h5sparse_format", "obs"},
     "sparse": {"shape"},

@@ -46,6 +46,7 @@ class Publication(msgspec.Struct, frozen=True):
     job: str
     export: Export
     mode: str  # "create" if the output does not exist, and otherwise "append" or "overwrite".
+    columns: Record  # As the sink stores them.
     shards: list[Written]  # The new ones, in row order.
     contents: Contents  # After this commit.
     moves: dict[str, str] = {}  # From each staged key to its name in the output.

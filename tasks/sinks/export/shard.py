@@ -68,7 +68,7 @@ class ExportShard:
         id: The same for every attempt at these rows, and for no other shard.
         name: Unique to this attempt.
         split: The split that the rows belong to, or "".
-        schema: The columns as the sink stores them, with `_source` after the others.
+        schema: The columns as the sink stores them, with any `_source` and `_split` after the others.
         staging: Where to write the shard's files.
     """
 
@@ -112,6 +112,6 @@ class ExportShard:
     def _stored(self, rows: Rows) -> pa.RecordBatch:
         sources = RowSources.of(rows.runs).column()
         batch = rows.batch.append_column(SOURCE_COLUMN, sources.dictionary.take(sources.indices))
-        if self.schema.names[-1] != SOURCE_COLUMN:
+        if self.split and SPLIT_COLUMN not in batch.schema.names:
             batch = batch.append_column(SPLIT_COLUMN, pa.repeat(texts([self.split])[0], len(batch)))
-        return conform_batch(batch, self.schema, self._tensors)
+        return conform_batch(batch, self.schema, self._tensors)  # It drops what the schema lacks.

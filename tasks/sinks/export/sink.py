@@ -6,6 +6,7 @@ then on any process may carry it out, any number of times, until its `Ending` is
 
 import contextlib
 import functools
+import importlib.util
 import os
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -35,7 +36,7 @@ from shardmill.storage.dataset.manifest import (
     generations,
     newest_generation,
 )
-from shardmill.storage.errors import ShardmillError, UsageError
+from shardmill.storage.errors import MissingExtraError, ShardmillError, UsageError
 from shardmill.storage.inputs import Failure, some_of
 from shardmill.storage.stores import Store
 from shardmill.tasks.jobs.state import RunState
@@ -63,6 +64,8 @@ from shardmill.tasks.sinks.shard_rows import ShardRows
 class SinkSettings(msgspec.Struct, frozen=True, kw_only=True):
     """A sink's own options. Subclass it with one field, and its default, for each `--sink-option`."""
 
+    source: bool = True  # Whether to write the column `_source`.
+
 
 class ExportSink(Sink):
     """Writes shards in parallel where no reader sees them, and publishes them all in one step.
@@ -76,6 +79,7 @@ class ExportSink(Sink):
     state_folder: ClassVar[str] = ""  # Within an output that is a folder: where the job keeps its state.
     tensors: ClassVar[TensorEncoding] = "arrow"
     has_split_column: ClassVar[bool] = True  # Whether a row's split is told by the column `_split`.
+    library: ClassVar[tuple[str, str] | None] = None  # A module that it needs, and the extra that has it.
     constants_place: ClassVar[str]  # For the plan.
 
     def __init__(self, job: RunState) -> None:
@@ -120,6 +124,10 @@ class ExportSink(Sink):
             return Record.of(fields) if len(fields) == len(kind.fields) else None
         return kind
 
+    def remedy(self) -> str:
+        """Say what to do about a column that has no stored type."""
+        return "leave it out with --exclude, or change it with --set"
+
     def check_columns(self, schema: Schema, mode: str) -> None:
         """Raise `UsageError` if the output cannot take columns of these names and stored types."""
 
@@ -146,6 +154,8 @@ class ExportSink(Sink):
 
     def compare(self) -> Listing | Outcome:
         spec, state = self.job.spec, self.job.store
+        if self.library and not importlib.util.find_spec(self.library[0]):
+            raise UsageError(str(MissingExtraError(f"an export to {self.export.sink}", self.library[1])))
         was_committing = self._carry_out()
         generation, latest = newest_generation(state, ENDED) + 1, latest_publication(state)
         exists = self.exists()
@@ -170,15 +180,15 @@ class ExportSink(Sink):
 
     def stored_schema(self, schema: Schema) -> Schema:
         """Return the columns that the output gets for rows of this schema. Raises `UsageError`."""
-        added = [SOURCE_COLUMN, *[SPLIT_COLUMN] * (bool(self.export.splits) and self.has_split_column)]
+        added = [SOURCE_COLUMN] * self.settings.source
+        added += [SPLIT_COLUMN] * (bool(self.export.splits) and self.has_split_column)
         if taken := set(added) & set(schema.names):
             raise UsageError(f"the export adds a column {min(taken)}, which the rows have: --exclude it")
         fields = [*schema.fields, *((name, TEXT) for name in added)]
         stored = {name: found for name, kind in fields if (found := self.stored_type(kind))}
         if unfit := [f"{name!r} ({kind})" for name, kind in fields if name not in stored]:
             raise UsageError(
-                f"{self.export.sink} has no exact form for the column {some_of(unfit)}: "
-                "leave it out with --exclude, or change it with --set"
+                f"{self.export.sink} has no exact form for the column {some_of(unfit)}: {self.remedy()}"
             )
         return Record.of(stored)
 
@@ -274,6 +284,7 @@ class ExportSink(Sink):
             job.spec.id,
             self.export,
             goal.mode,
+            self.stored_schema(commit.schema),
             shards,
             contents,
         )
