@@ -24,6 +24,10 @@ class StorageError(ShardmillError):
     """The output cannot be read or written until someone acts: a full disk, a damaged manifest."""
 
 
+class SnapshotLost(StorageError):
+    """The version that a job pinned can no longer be read. A local job starts again, and skips no input."""
+
+
 class TransientError(ShardmillError):
     """An I/O failure that may pass if tried again."""
 

@@ -9,7 +9,7 @@ import contextlib
 import logging
 
 from shardmill.storage import records
-from shardmill.storage.errors import ShardmillError, TransientError
+from shardmill.storage.errors import ShardmillError, SnapshotLost, TransientError
 from shardmill.storage.inputs import Failure
 from shardmill.tasks.jobs.faults import Watcher, is_transient
 from shardmill.tasks.jobs.state import Round, RunState
@@ -115,7 +115,9 @@ def _fail(job: RunState, error: Exception) -> Outcome:
     if is_transient(error):
         raise TransientError(str(error) or type(error).__name__) from error
     if isinstance(error, ShardmillError):
-        outcome = Outcome("failed", str(error), error.exit_status)
+        outcome = Outcome(
+            "failed", str(error), error.exit_status, is_snapshot_lost=isinstance(error, SnapshotLost)
+        )
     elif isinstance(error, OSError) and error.strerror:
         place = error.filename or job.spec.output
         outcome = Outcome("failed", f"cannot use {place} ({error.strerror}): mend that and run again", 1)

@@ -10,7 +10,7 @@ import msgspec
 
 from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.stores import is_url
-from shardmill.tasks.jobs.spec import JobSpec
+from shardmill.tasks.jobs.spec import JobSpec, new_run
 from shardmill.tasks.jobs.units import Due, Outcome, Unit
 from shardmill.worker.attempts import REPORT_SECONDS, Reporter, make_attempt, with_workers
 from shardmill.worker.pool import Pool, usable_cpus
@@ -18,10 +18,21 @@ from shardmill.worker.retry import ADVANCE, Attempt, AttemptFailure
 from shardmill.worker.status import Status
 
 _MOST_WAITING_PROCESSES = 32
+_RESTARTS = 2  # A table that never stands still would restart its job for ever.
+_RESTART_NOTICE = "The version that was being read is gone, so the job starts again on the new one."
 
 
 def run_locally(spec: JobSpec) -> Iterator[Status]:
     """Yield the job's status as it runs. The last has the outcome. This process must be safe to fork."""
+    last = yield from _run_once(spec)
+    for _ in range(_RESTARTS):
+        if last.outcome and last.outcome.is_snapshot_lost:
+            yield Status(id=spec.id, output=spec.output, notice=_RESTART_NOTICE)
+            last = yield from _run_once(msgspec.structs.replace(spec, run=new_run()))
+    yield last
+
+
+def _run_once(spec: JobSpec) -> Generator[Status, None, Status]:
     workers = spec.options.workers or _usual_workers(spec)
     job = with_workers(spec, workers)
     status = Status(id=spec.id, output=spec.output)
@@ -37,7 +48,7 @@ def run_locally(spec: JobSpec) -> Iterator[Status]:
     if result.exit_status == UsageError.exit_status:
         with contextlib.suppress(OSError, ShardmillError):  # The refusal is what the user needs to hear.
             job.discard()
-    yield msgspec.structs.replace(status, outcome=result, plan=result.plan or status.plan)
+    return msgspec.structs.replace(status, outcome=result, plan=result.plan or status.plan)
 
 
 def _usual_workers(spec: JobSpec) -> int:

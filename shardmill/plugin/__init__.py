@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardmill.storage.columns.types import Type as Type
     from shardmill.storage.columns.types import arrow_schema as arrow_schema
     from shardmill.storage.errors import InputError as InputError
+    from shardmill.storage.errors import SnapshotLost as SnapshotLost
     from shardmill.storage.errors import StorageError as StorageError
     from shardmill.storage.errors import TransientError as TransientError
     from shardmill.storage.errors import UsageError as UsageError
@@ -52,7 +53,6 @@ if TYPE_CHECKING:
     from shardmill.tasks.readers.listing import ListedInput as ListedInput
     from shardmill.tasks.readers.listing import ListingReader as ListingReader
     from shardmill.tasks.readers.listing import ListingRequest as ListingRequest
-    from shardmill.tasks.readers.listing import SnapshotLost as SnapshotLost
     from shardmill.tasks.readers.settings import Settings as Settings
     from shardmill.tasks.readers.stream import Outline as Outline
     from shardmill.tasks.readers.stream import StreamReader as StreamReader
@@ -77,7 +77,7 @@ __getattr__, __dir__ = export_lazily(
         "storage.columns.conform": "schema_of type_of",
         "storage.columns.encode": "element_type from_numpy",
         "storage.columns.types": "Schema Type arrow_schema",
-        "storage.errors": "InputError StorageError TransientError UsageError",
+        "storage.errors": "InputError SnapshotLost StorageError TransientError UsageError",
         "storage.inputs": "InputFile",
         "storage.secrets": "secret_variable secrets_of",
         "storage.stores": "Blob Entry Store Writable open_store",
@@ -88,7 +88,7 @@ __getattr__, __dir__ = export_lazily(
         "tasks.readers.base": "BATCH_BYTES Constant Cut Layout Probe Probed Reader Reading Role Rows Split",
         "tasks.readers.compression": "open_stream",
         "tasks.readers.format": "Format",
-        "tasks.readers.listing": "ListedInput ListingReader ListingRequest SnapshotLost",
+        "tasks.readers.listing": "ListedInput ListingReader ListingRequest",
         "tasks.readers.settings": "Settings",
         "tasks.readers.stream": "Outline StreamReader",
         "tasks.readers.tree": "Array Group Link Tree",

@@ -30,7 +30,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _BATCH, _ITEM, _ERROR, _END = b"batch", b"item", b"error", b"end"  # Each is followed by its payload.
-_ERRORS = (errors.InputError, errors.UsageError, errors.StorageError, errors.ShardmillError)
+_ERRORS = (
+    errors.InputError,
+    errors.UsageError,
+    errors.SnapshotLost,
+    errors.StorageError,
+    errors.ShardmillError,
+)
 
 _idle: dict[int, list["_Interpreter"]] = {}  # By process id, since a fork must leave its parent's alone.
 

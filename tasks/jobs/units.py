@@ -85,3 +85,4 @@ class Outcome(msgspec.Struct, frozen=True):
     plan: PlanSummary | None = None
     changes: Changes | None = None
     unmatched: dict[str, int] = {}  # Of the rows read, those with no match in the right side of each join.
+    is_snapshot_lost: bool = False  # It failed for that alone, so a new run may well succeed.

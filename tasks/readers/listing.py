@@ -5,7 +5,14 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shardmill.storage.errors import InputError, ShardmillError, StorageError, TransientError, UsageError
+from shardmill.storage.errors import (
+    InputError,
+    ShardmillError,
+    StorageError,
+    TransientError,
+    UsageError,
+)
+from shardmill.storage.errors import SnapshotLost as SnapshotLost
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.secrets import redact
 from shardmill.tasks.jobs.faults import is_transient
@@ -26,10 +33,6 @@ class ListingRequest(NamedTuple):
     address: str  # The table's folder, or its URL without secrets: see `secrets_of`.
     mode: str  # The save mode.
     held: Sequence[ListedInput]  # What the dataset already has from this address.
-
-
-class SnapshotLost(StorageError):
-    """The version that a job pinned can no longer be read. No input is skipped for this."""
 
 
 class ListingReader(StreamReader):

@@ -22,7 +22,7 @@ from shardmill.storage.values import from_values
 from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.formats.databases.urls import login_of
 from shardmill.tasks.readers.base import BATCH_BYTES, Reading, Split
-from shardmill.tasks.readers.listing import ListedInput, ListingReader, ListingRequest, SnapshotLost
+from shardmill.tasks.readers.listing import ListedInput, ListingReader, ListingRequest
 from shardmill.tasks.readers.settings import Settings
 from shardmill.tasks.readers.stream import Outline
 
@@ -208,7 +208,8 @@ class _Topic(contextlib.AbstractContextManager["_Topic"]):
         if code == KafkaError._PARTITION_EOF and event.offset() >= offsets.stop:
             return
         if code in (KafkaError._AUTO_OFFSET_RESET, KafkaError._PARTITION_EOF):
-            raise SnapshotLost(
+            # Not `SnapshotLost`, after which a job would start again without them.
+            raise StorageError(
                 f"some of offsets {offsets.start:,} to {offsets.stop - 1:,} of partition "
                 f"{offsets.partition} of {self._address} have expired: run again to read what is left"
             )
