@@ -53,5 +53,5 @@ $(BIN)/uv:
 	touch $@
 
 .venv/.services: .venv/.test
-	$(INSTALL) --group services
+	$(INSTALL) --editable '.[bigquery,databricks,snowflake]' --group services
 	touch $@

@@ -11,7 +11,10 @@ from urllib.parse import quote, unquote
 from shardmill.storage.errors import UsageError
 from shardmill.storage.records import digest
 
-_SECRET_NAME = r"(?i)passw(or)?d|passphrase|pwd|secret|token(?![a-z])|credential|(api|access|private).?key"
+_SECRET_NAME = (
+    r"(?i)passw(or)?d|passphrase|pwd|secret|token(?![a-z])|credential|(api|access|private).?key"
+    r"|authMechanismProperties"  # MongoDB's, which may hold a session token.
+)
 _PREFIX = "SHARDMILL_SECRET_"
 
 

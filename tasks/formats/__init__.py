@@ -78,7 +78,16 @@ FORMATS = {
     "lance": _table("lance:LanceReader", "_versions/*.manifest"),
     "hudi": _table("hudi:HudiReader", ".hoodie/hoodie.properties"),
     "sql": _format("databases.sql.reader:SqlReader", "")._replace(
-        schemes=("sqlite", "postgresql", "postgres", "mysql", "clickhouse")
+        schemes=(
+            "sqlite",
+            "postgresql",
+            "postgres",
+            "mysql",
+            "clickhouse",
+            "bigquery",
+            "snowflake",
+            "databricks",
+        )
     ),
     "mongodb": _format("databases.mongodb:MongoReader", "")._replace(schemes=("mongodb", "mongodb+srv")),
     "kafka": _format("databases.kafka:KafkaReader", "")._replace(schemes=("kafka",)),

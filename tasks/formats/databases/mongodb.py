@@ -15,7 +15,7 @@ import xxhash
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.types import BYTES, NULL, List, Record, Scalar, Schema, Type
 from shardmill.storage.columns.unify import unify_schemas
-from shardmill.storage.errors import TransientError, UsageError
+from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.secrets import secrets_of
 from shardmill.storage.values import from_records, in_chunks, settle_inferred
@@ -24,6 +24,7 @@ from shardmill.tasks.formats.databases.pieces import (
     piece_name,
     raise_changed,
     refuse_late_rows,
+    retrying,
     rows_in_a_block,
 )
 from shardmill.tasks.formats.databases.urls import with_parameters
@@ -42,7 +43,6 @@ with needs("reading MongoDB", "mongodb"):
     from pymongo.read_concern import ReadConcern
 
 _INDEX = [("_id", 1)]
-_SNAPSHOT_ERRORS = (239, 246)  # SnapshotTooOld and SnapshotUnavailable.
 _RAW: Any = CodecOptions(RawBSONDocument, datetime_conversion=DatetimeConversion.DATETIME_MS)
 _SAMPLE_ROWS = 100
 _DECODED_BYTES = BATCH_BYTES // 4  # Documents take several times their size as Python objects.
@@ -139,7 +139,7 @@ class MongoReader(ListingReader):
             return
         rows, checksum = _rows(blocks), sum(block.checksum for block in blocks)
         count = max(2, rows * _DECODED_BYTES // sum(block.nbytes for block in blocks))
-        with self._collection(file.address) as collection:
+        with retrying(file.address), self._collection(file.address) as collection:
             # Once the server has forgotten that time, the checksum tells if the latest documents will do.
             if not self.reference and _is_readable(pinned := _at(collection, _PIN.decode(file.pin).time)):
                 collection = pinned
@@ -169,12 +169,7 @@ class MongoReader(ListingReader):
         login: dict[str, Any] = {"password": secrets.pop("password")} if "password" in secrets else {}
         client: Any
         with pymongo.MongoClient(with_parameters(address, secrets), **login) as client:
-            try:
-                yield client.get_default_database()[self.settings.collection]
-            except OperationFailure as error:
-                if error.code in _SNAPSHOT_ERRORS:
-                    raise TransientError(f"{address} kept its snapshot too briefly: {error}") from None
-                raise
+            yield client.get_default_database()[self.settings.collection]
 
 
 class _AtClusterTime(ReadConcern):

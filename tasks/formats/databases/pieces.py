@@ -1,10 +1,11 @@
 """What the readers of tables and collections share: a piece for each append, cut into checked blocks."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from shardmill.storage.errors import UsageError
-from shardmill.tasks.readers.listing import ListedInput, SnapshotLost
+from shardmill.storage.errors import ShardmillError, SnapshotLost, TransientError, UsageError
+from shardmill.tasks.readers.listing import ListedInput
 
 _MOST_BLOCKS = 256  # Every split's instructions repeat the list of them.
 _FEWEST_ROWS = 100
@@ -33,3 +34,14 @@ def raise_changed(address: str) -> NoReturn:
         f"the rows of {address} changed while they were being read, and the version that the job began "
         "with is gone: run again to read the new one"
     )
+
+
+@contextlib.contextmanager
+def retrying(address: str) -> Iterator[None]:
+    """Have a split read again after any error of its client. The listing has shown that it can be read."""
+    try:
+        yield
+    except (ShardmillError, MemoryError):
+        raise
+    except Exception as error:
+        raise TransientError(f"cannot read {address} ({type(error).__name__}: {error})") from None

@@ -29,7 +29,8 @@ def login_of(address: str, allowed: Collection[str]) -> Login:
             f"a {url.scheme}:// URL has no parameter {unknown[0]!r}: choose from {', '.join(sorted(allowed))}"
         )
     user = unquote(url.username) if url.username else None
-    return Login(url.hostname or "", url.port, user, password, unquote(url.path[1:]), parameters)
+    port = None if "," in url.netloc else url.port  # Kafka takes several brokers.
+    return Login(url.hostname or "", port, user, password, unquote(url.path[1:]), parameters)
 
 
 def with_parameters(address: str, parameters: dict[str, str]) -> str:

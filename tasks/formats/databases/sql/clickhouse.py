@@ -1,17 +1,18 @@
 """ClickHouse, over HTTP through clickhouse-connect."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from shardmill.storage.columns.batches import batch_of, empty_batch, in_slices
+from shardmill.storage.columns.batches import empty_batch, in_slices
 from shardmill.storage.columns.foreign import adopt
 from shardmill.storage.columns.types import Schema
 from shardmill.tasks.formats.batching import needs
-from shardmill.tasks.formats.databases.sql.dialect import Column, Database, Relation, name_parts
+from shardmill.tasks.formats.databases.sql.dialect import ArrowDatabase, Column, Relation, name_parts
 from shardmill.tasks.formats.databases.urls import login_of
 from shardmill.tasks.readers.base import BATCH_BYTES
 
@@ -44,7 +45,7 @@ def connect(address: str, **keywords: Any) -> Any:
         port=login.port or 0,
         username=login.user,
         password=login.password or "",
-        database=login.path or "__default__",
+        database=login.path or None,
         autogenerate_session_id=False,
         **login.parameters | keywords,
     )
@@ -54,7 +55,7 @@ def quote_text(text: str) -> str:
     return f"unhex('{text.encode().hex()}')"
 
 
-class Clickhouse(Database):
+class Clickhouse(ArrowDatabase):
     def open(self, address: str) -> None:
         self.connection = connect(address, settings=_SETTINGS)
 
@@ -62,15 +63,11 @@ class Clickhouse(Database):
     def quote(cls, name: str) -> str:
         return super().quote(name.replace("\\", "\\\\"))
 
-    def _batches(self, sql: str, **settings: int) -> Iterator[pa.RecordBatch]:
+    def batches(self, sql: str, **settings: int) -> Iterator[pa.RecordBatch]:
         stream = self.connection.raw_stream(sql, settings=settings, fmt="ArrowStream")
         with contextlib.closing(stream), pa.ipc.open_stream(stream) as reader:
-            yield empty_batch(reader.schema)
-            yield from reader
-
-    def values(self, sql: str) -> Sequence[Sequence[Any]]:
-        columns = ([_with_text(one).to_pylist() for one in batch.columns] for batch in self._batches(sql))
-        return [row for cells in columns for row in zip(*cells, strict=True)]
+            for batch in itertools.chain([empty_batch(reader.schema)], reader):
+                yield pa.RecordBatch.from_arrays(list(map(_with_text, batch.columns)), batch.schema.names)
 
     def describe(self) -> Relation:
         columns = tuple(Column(*row[:2]) for row in self.values(f"DESCRIBE (SELECT * FROM {self.source})"))
@@ -96,11 +93,8 @@ class Clickhouse(Database):
     def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
         sql = f"SELECT {', '.join(map(self._selection, columns))} FROM {self.source} {clauses}"
         # Several threads would shuffle rows that have no order.
-        for batch in self._batches(sql, **{} if "ORDER BY" in clauses else {"max_threads": 1}):
-            found = zip(columns, batch.columns, strict=True)
-            yield from in_slices(
-                adopt(batch_of({one.name: _with_text(cells) for one, cells in found})), BATCH_BYTES
-            )
+        for batch in self.batches(sql, **{} if "ORDER BY" in clauses else {"max_threads": 1}):
+            yield from in_slices(adopt(batch.rename_columns([one.name for one in columns])), BATCH_BYTES)
 
     def row_hash(self, relation: Relation) -> str:
         # The hash of anything with a null in it would be null.

@@ -21,6 +21,9 @@ _DIALECTS = {
     "postgresql": "postgresql:Postgresql",
     "mysql": "mysql:Mysql",
     "clickhouse": "clickhouse:Clickhouse",
+    "bigquery": "bigquery:Bigquery",
+    "snowflake": "snowflake:Snowflake",
+    "databricks": "databricks:Databricks",
 }
 _MOST_FETCHED_ROWS = 4096
 
@@ -49,7 +52,7 @@ class Relation(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Database(contextlib.AbstractContextManager["Database"]):
-    """A connection that can only read, and the SQL that its server speaks.
+    """A connection for reading, and the SQL that its server speaks.
 
     Where the server has transactions, all statements of one connection see the same rows.
     """
@@ -62,9 +65,9 @@ class Database(contextlib.AbstractContextManager["Database"]):
 
     def __init__(self, address: str, settings: SqlSettings) -> None:
         self.settings = settings
+        self.query = settings.query.rstrip("; \t\r\n")
         # The line break ends any comment at the end of the query.
-        query = settings.query.rstrip("; \t\r\n")
-        self.source = f"({query}\n) AS q" if query else f"{self.quote_table(settings.table)} AS q"
+        self.source = f"({self.query}\n) AS q" if self.query else f"{self.quote_table(settings.table)} AS q"
         self.open(address)
 
     @abstractmethod
@@ -82,6 +85,9 @@ class Database(contextlib.AbstractContextManager["Database"]):
     @classmethod
     def quote_table(cls, name: str) -> str:
         return ".".join(map(cls.quote, name_parts(name)))
+
+    def listed(self, columns: Sequence[Column]) -> str:
+        return ", ".join(self.quote(column.name) for column in columns)
 
     @abstractmethod
     def values(self, sql: str) -> Sequence[Sequence[Any]]:
@@ -129,6 +135,18 @@ class Database(contextlib.AbstractContextManager["Database"]):
         if repeated := sorted({name for name in names if names.count(name) > 1}):
             raise UsageError(f"the query has several columns named {repeated[0]!r}: rename them with AS")
         return names
+
+
+class ArrowDatabase(Database):
+    """A database whose client gives results as Arrow."""
+
+    @abstractmethod
+    def batches(self, sql: str) -> Iterator[pa.RecordBatch]:
+        """Yield a statement's result, as one empty batch if it has no rows."""
+
+    def values(self, sql: str) -> Sequence[Sequence[Any]]:
+        columns = ([column.to_pylist() for column in batch.columns] for batch in self.batches(sql))
+        return [row for cells in columns for row in zip(*cells, strict=True)]
 
 
 def dialect_of(address: str) -> type[Database]:

@@ -16,7 +16,7 @@ from shardmill.storage.columns.types import Schema
 from shardmill.storage.secrets import secrets_of
 from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.formats.databases.sql import postgresql_types as types
-from shardmill.tasks.formats.databases.sql.dialect import Column, Database, Relation
+from shardmill.tasks.formats.databases.sql.dialect import ArrowDatabase, Column, Relation
 from shardmill.tasks.formats.databases.urls import with_parameters
 from shardmill.tasks.readers.base import BATCH_BYTES
 
@@ -51,7 +51,7 @@ def quote_text(text: str) -> str:
     return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
 
 
-class Postgresql(Database):
+class Postgresql(ArrowDatabase):
     _version = ""  # Set once this connection offers its snapshot to others.
 
     def open(self, address: str) -> None:
@@ -112,7 +112,7 @@ class Postgresql(Database):
             statement.set_sql_query(sql)
             statement.execute_update()
 
-    def _batches(self, sql: str) -> Iterator[pa.RecordBatch]:
+    def batches(self, sql: str) -> Iterator[pa.RecordBatch]:
         with adbc.AdbcStatement(self.connection) as statement:
             statement.set_options(**{"adbc.postgresql.batch_size_hint_bytes": str(BATCH_BYTES)})
             statement.set_sql_query(sql)
@@ -120,13 +120,9 @@ class Postgresql(Database):
                 yield empty_batch(reader.schema)
                 yield from reader
 
-    def values(self, sql: str) -> Sequence[Sequence[Any]]:
-        columns = ([column.to_pylist() for column in batch.columns] for batch in self._batches(sql))
-        return [row for cells in columns for row in zip(*cells, strict=True)]
-
     def describe(self) -> Relation:
         nothing = f"SELECT * FROM {self.source} LIMIT 0"
-        (empty,) = self._batches(nothing)
+        (empty,) = self.batches(nothing)
         names = self.column_names(empty.schema.names)
         quoted = list(map(self.quote, names))
         # COALESCE gives a domain's own type.
@@ -162,14 +158,14 @@ class Postgresql(Database):
         wanted = (sql for column in columns for sql in types.selection(self.quote(column.name), column.kind))
         # Each gets a name that no column has, since ORDER BY would take it for that column.
         listed = ", ".join(f'{sql} AS " {place}"' for place, sql in enumerate(wanted))
-        for batch in self._batches(f"SELECT {listed} FROM {self.source} {clauses}"):
+        for batch in self.batches(f"SELECT {listed} FROM {self.source} {clauses}"):
             fetched = iter(batch.columns)
             yield batch_of({column.name: types.assemble(column.kind, fetched) for column in columns})
 
     def row_hash(self, relation: Relation) -> str:
         if relation.file:  # Every new version of a row has another place or transaction.
             return "hash_record(ROW(xmin, ctid))"
-        return f"hashtext(ROW({', '.join(self.quote(column.name) for column in relation.columns)})::text)"
+        return f"hashtext(ROW({self.listed(relation.columns)})::text)"
 
     def key_text(self, key: Column) -> str:
         return f"{self.quote(key.name)}::text"

@@ -15,7 +15,7 @@ from shardmill.storage.inputs import InputFile
 from shardmill.storage.records import digest
 from shardmill.storage.values import settle_inferred
 from shardmill.tasks.formats.batching import in_batches
-from shardmill.tasks.formats.databases.pieces import piece_name, raise_changed, refuse_late_rows
+from shardmill.tasks.formats.databases.pieces import piece_name, raise_changed, refuse_late_rows, retrying
 from shardmill.tasks.formats.databases.sql.dialect import Column, SqlSettings, dialect_of
 from shardmill.tasks.formats.databases.sql.ranges import Piece, count_up_to, filters, has_same_rows, survey
 from shardmill.tasks.jobs.isolation import isolated
@@ -81,16 +81,16 @@ class SqlReader(ListingReader):
         columns = [column for column in every if is_wanted(column.name)] or [every[0]]
         version = "" if self.reference else file.stamp  # `verify` compares the rows themselves.
         scan = Scan(file.address, self.settings, version, piece, columns, reading.schema, piece == whole)
-        return _safely(file.address, _scan)(scan)
+        with retrying(file.address):
+            yield from _safely(file.address, _scan)(scan)
 
     def settle(self, types: frozenset[Type]) -> Type:
-        """Choose a type for SQLite's mixed columns, and for decimals whose scale has grown."""
+        """Choose a type for SQLite's mixed columns, and for numbers that have outgrown their decimal type."""
         arrows = [kind.arrow for kind in types if isinstance(kind, Scalar)]
-        if len(arrows) == len(types) and all(map(pa.types.is_decimal, arrows)):
-            decimal = (
-                pa.decimal256 if (digits := max(one.precision for one in arrows)) > 38 else pa.decimal128
-            )
-            return scalar(decimal(digits, max(one.scale for one in arrows)))
+        decimals = list(filter(pa.types.is_decimal, arrows))
+        if decimals and len(decimals) + sum(map(pa.types.is_integer, arrows)) == len(types):
+            digits, scale = max(one.precision for one in decimals), max(one.scale for one in decimals)
+            return scalar((pa.decimal256 if digits > 38 else pa.decimal128)(digits, scale))
         return BYTES if BYTES in types else settle_inferred(types)
 
 

@@ -60,7 +60,7 @@ class Sqlite(Database):
             return batch_of({name: _column(values, name, hints.get(name, NULL)) for name, values in found})
 
         yield batch_of(dict.fromkeys(names, pa.nulls(0)))
-        sql = f"SELECT {', '.join(map(self.quote, names))} FROM {self.source} {clauses}"
+        sql = f"SELECT {self.listed(columns)} FROM {self.source} {clauses}"
         yield from fetch_batches(self.connection.execute(sql), convert)
 
     def row_hash(self, relation: Relation) -> str:

@@ -18,9 +18,7 @@ def make_table(tmp_path_factory):
     with clickhouse_server(tmp_path_factory.mktemp("clickhouse")) as port:
         client = clickhouse_connect.get_client(host="127.0.0.1", port=port)
         usual = {"columns": "n Int64, k Nullable(Int64)", "suffix": "ENGINE MergeTree ORDER BY n"}
-        table = functools.partial(
-            SqlTable, f"clickhouse://reader:{IN_URL}@127.0.0.1:{port}/default", client.command
-        )
+        table = functools.partial(SqlTable, f"clickhouse://reader:{IN_URL}@127.0.0.1:{port}", client.command)
         yield lambda *given, **options: table(**usual | dict(zip(usual, given, strict=False)) | options)
 
 

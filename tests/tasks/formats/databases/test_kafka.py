@@ -57,7 +57,9 @@ class TestKafka(ListingContract):
     def test_messages_that_expire_during_the_job_stop_it(self, filled, out):
         spec = self.start(filled, out)
         filled.push_out_old_messages()
-        assert "have expired" in run(spec).message
+        outcome = run(spec)
+        assert "have expired" in outcome.message
+        assert not outcome.is_snapshot_lost
 
 
 def test_a_message_keeps_all_its_parts(table, out):
@@ -82,8 +84,9 @@ def test_the_gaps_that_transactions_leave_are_no_rows(broker, out):
     assert dataset["offset"].tolist() == [0, 1, 3]
 
 
-def test_start_and_end_choose_offsets(table, out):
+def test_start_and_end_choose_offsets(table, broker, out):
     table.add(range(9))
+    table.address = table.address.replace("//", f"//{broker},")
     table.options = {"start": 2, "end": 5}
     assert table.convert(out)["offset"].tolist() == [2, 3, 4]
 

@@ -9,6 +9,7 @@ import adbc_driver_postgresql.dbapi
 import pytest
 
 import shardmill as sm
+from shardmill.storage.errors import TransientError
 from shardmill.storage.secrets import secret_variable
 from support import cli, run, verify
 from support.database_servers import IN_URL, PASSWORD, postgresql_server
@@ -62,6 +63,14 @@ class TestPages(ListingContract):
         for statement in rewrite.format(filled.name).split(";"):
             filled.execute(statement)
         assert "is gone: run again" in run(spec).message
+
+    def test_a_read_that_fails_is_tried_again(self, filled, out):
+        spec = self.start(filled, out)
+        filled.execute(f"ALTER TABLE {filled.name} RENAME TO away")
+        with pytest.raises(TransientError, match="does not exist"):
+            run(spec)
+        filled.execute(f"ALTER TABLE away RENAME TO {filled.name}")
+        assert run(spec).rows == ROWS
 
 
 class TestKeyRanges(SqlContract):

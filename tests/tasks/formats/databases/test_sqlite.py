@@ -1,10 +1,13 @@
 import contextlib
 import functools
 import sqlite3
+import subprocess
+import sys
 
 import pytest
 
 import shardmill as sm
+from shardmill.tasks.formats.databases.sql.sqlite import Sqlite
 from support import convert, verify
 from support.listing_contract import ListingContract
 from support.sql_tables import SqlContract, SqlTable
@@ -58,6 +61,44 @@ def test_an_index_does_not_choose_the_order(make_table, out, suffix):
     table = make_table("id INTEGER PRIMARY KEY, n, wide", suffix).insert(["1, 9, 0", "2, 8, 0"])
     table.execute(f"CREATE INDEX by_n ON {table.name} (n)")
     assert table.convert(out, include=["n"])["n"].tolist() == [9, 8]
+
+
+def test_a_client_that_a_fork_breaks_runs_in_another_process(make_table, out, monkeypatch):
+    monkeypatch.setattr(Sqlite, "survives_fork", False)
+    monkeypatch.setattr(Sqlite, "open", None)  # In this process alone.
+    table = make_table(split_by="k").insert(["1, 1"])
+    table.convert(out)
+    assert table.insert(["2, 2"]).convert(out, mode="append")["n"].tolist() == [1, 2]
+
+
+# A batch function that writes to the table, the first `writes` times that it sees the row 300.
+DISTURBED_JOB = """
+import sqlite3, sys
+import shardmill as sm
+
+address, table, out, writes = sys.argv[1:]
+
+@sm.batch_function
+def disturb(batch):
+    if 300 in batch["n"]:
+        with sqlite3.connect(address.removeprefix("sqlite:///")) as database:
+            database.execute(f"UPDATE {table} SET version = version + 1 WHERE version < {writes}")
+    return {"seen": batch["version"]}
+
+rows = sm.read(address, reader_options={"table": table, "split_by": "n"})
+rows.map_batches(disturb).convert(out, workers=1, shard_size=2000)
+"""
+
+
+@pytest.mark.parametrize("writes", [2, 3])
+def test_a_job_whose_version_is_lost_starts_again_twice(make_table, out, writes):
+    table = make_table("n, version").insert(f"{n}, 0" for n in range(600))
+    command = [sys.executable, "-c", DISTURBED_JOB, table.address, table.name, out, str(writes)]
+    job = subprocess.run(command, capture_output=True, text=True)
+    if writes == 2:
+        assert sm.open(out)["seen"].tolist() == [2] * 600
+    else:
+        assert "is gone: run again" in job.stderr
 
 
 def test_a_relative_path_is_stored_whole(make_table, tmp_path, out, monkeypatch):
