@@ -4,21 +4,33 @@ import base64
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardmill.storage.columns.arrays import unwrap
 from shardmill.storage.columns.compare import identical
 from shardmill.storage.columns.conform import conform, type_of
+from shardmill.storage.dataset.bounds import stored_dtype
 from shardmill.storage.errors import UsageError
 
 _CELLS_AT_ONCE = 1 << 18  # Encoding or decoding takes over ten bytes for each, even for a pixel.
+_SAMPLE_ROWS = 4096
 
 
-def open_writer(target: pa.NativeFile, schema: pa.Schema, compression: str) -> pq.ParquetWriter:
-    """Dictionaries and statistics help plain columns. The elements of arrays are encoded by their type."""
+def open_writer(
+    target: pa.NativeFile, schema: pa.Schema, compression: str, first: pa.RecordBatch | None = None
+) -> pq.ParquetWriter:
+    """Open a writer whose encodings suit the columns' types and the `first` batch.
+
+    Plain columns get statistics, and a dictionary unless their numbers rarely repeat. The elements of arrays
+    are encoded by their type.
+    """
     leaves = [leaf for field in schema for leaf in parquet_leaves(field.name, field.type)]
     plain = {path for path, _ in leaves if ".list.element" not in path}
     encodings = {path: _encoding(arrow, compression) for path, arrow in leaves if path not in plain}
+    if first is not None:
+        encodings |= {name: "PLAIN" for name in schema.names if _rarely_repeats(first[name])}
     return pq.ParquetWriter(
         target,
         schema,
@@ -27,6 +39,14 @@ def open_writer(target: pa.NativeFile, schema: pa.Schema, compression: str) -> p
         write_statistics=sorted(plain),
         column_encoding={path: encoding for path, encoding in encodings.items() if encoding},
     )
+
+
+def _rarely_repeats(column: pa.Array) -> bool:
+    """Whether these numbers would overflow a dictionary, which takes as long as the rest of their writing."""
+    if len(column) < _SAMPLE_ROWS or not stored_dtype(column.type) or column.type.bit_width < 32:
+        return False
+    sample = np.sort(unwrap(column, f"u{column.type.byte_width}")[:: len(column) // _SAMPLE_ROWS])
+    return bool(np.count_nonzero(sample[1:] == sample[:-1]) < len(sample) // 100)
 
 
 def _encoding(arrow: pa.DataType, compression: str) -> str | None:

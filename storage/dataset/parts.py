@@ -1,6 +1,7 @@
 """Write and read the files that hold rows: Arrow IPC or Parquet, checksummed as they are written."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -42,6 +43,7 @@ class PartWriter:
         self._key = key
         self._session = self._open(store, schema, encoding)
         self._is_parquet = encoding.format == "parquet"
+        self._writer: Any = None  # Opened with the first batch, whose values choose Parquet's encodings.
         self.batch_rows: list[int] = []
 
     @contextlib.contextmanager
@@ -49,9 +51,11 @@ class PartWriter:
         with store.create(self._key) as target:
             self._target = _ChecksummedFile(target)
             try:
-                self._writer = _open_writer(pa.PythonFile(self._target, mode="w"), schema, encoding)
+                self._start = functools.partial(
+                    _open_writer, pa.PythonFile(self._target, mode="w"), schema, encoding
+                )
                 yield
-                self._writer.close()
+                (self._writer or self._start(None)).close()
             finally:
                 self._target.detach()
 
@@ -63,6 +67,7 @@ class PartWriter:
         self._session.__exit__(*error)
 
     def write(self, batch: pa.RecordBatch) -> None:
+        self._writer = self._writer or self._start(batch)
         if self._is_parquet:
             from shardmill.storage.dataset.parquet import write_row_group
 
@@ -76,11 +81,13 @@ class PartWriter:
         return PartFile(self._key, sum(self.batch_rows), self._target.nbytes, self._target.hash.hexdigest())
 
 
-def _open_writer(target: pa.NativeFile, schema: pa.Schema, encoding: Encoding) -> Any:
+def _open_writer(
+    target: pa.NativeFile, schema: pa.Schema, encoding: Encoding, first: pa.RecordBatch | None
+) -> Any:
     if encoding.format == "parquet":
         from shardmill.storage.dataset.parquet import open_writer
 
-        return open_writer(target, schema, encoding.compression)
+        return open_writer(target, schema, encoding.compression, first)
     compression = None if encoding.compression == "none" else encoding.compression
     options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False, allow_64bit=True)
     return pa.ipc.new_file(target, schema, options=options)

@@ -139,6 +139,8 @@ class FrameReader(Reader):
         cut = self._inner.cut(probed, decision, size)
         if any(split.start is None for split in cut.splits) and self._counts_rows:
             cut = self._inner.cut(probed, decision, WHOLE_FILE)
+            if any(split.start is None and split.is_reordered for split in cut.splits):
+                raise InputError("row_index() is not known once rows are shuffled or sorted: store it before")
             if any(split.start is None for split in cut.splits[1:]):
                 raise InputError("its rows cannot be numbered before they are read: convert it first")
         return cut

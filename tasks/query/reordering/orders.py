@@ -63,6 +63,8 @@ def _comparable(column: pa.Array) -> pa.Array:
     """Convert the types that Arrow does not sort."""
     if pa.types.is_dictionary(column.type):
         return column.dictionary_decode()
+    if isinstance(column, pa.ExtensionArray):
+        return column.storage
     return column.cast(pa.float32()) if pa.types.is_float16(column.type) else column
 
 

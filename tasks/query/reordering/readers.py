@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 from msgspec.structs import replace
 
 from shardmill.storage import records
 from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.batches import batch_of
-from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Schema, Type
+from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Scalar, Schema, Type
 from shardmill.storage.dataset.gaps import gaps_after_keeping
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile, some_of
@@ -65,9 +66,10 @@ def check_keys(step: Exchanging, schemas: Sequence[Schema]) -> None:
                 f"there is no column {name!r} for `{describe_step(step)}`: {hint} "
                 f"(the columns are {some_of(list(known), 20)})"
             )
-        if name in known and family(known[name]) is None:
+        kind = known.get(name)
+        if kind and (family(kind) is None or (isinstance(kind, Scalar) and pa.types.is_interval(kind.arrow))):
             raise UsageError(
-                f"`{describe_step(step)}` needs one value for each row, but {name!r} is {known[name]}: "
+                f"`{describe_step(step)}` needs one value for each row, but {name!r} is {kind}: "
                 "make a key of it first, such as its first element or its mean"
             )
 

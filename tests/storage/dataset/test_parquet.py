@@ -97,3 +97,15 @@ def test_arrays_of_noise_take_little_more_than_their_own_size(tmp_path, out, dty
     (part,) = (out / "data").iterdir()
     assert part.stat().st_size < 1.15 * noise.nbytes
     assert pq.read_table(part)["x"].combine_chunks().to_numpy_ndarray().tobytes() == noise.tobytes()
+
+
+def test_only_numbers_that_repeat_get_a_dictionary(tmp_path):
+    numbers = np.random.default_rng(0).integers(2**60, size=5000)
+    batch = pa.record_batch({"rare": numbers, "real": numbers / 3, "common": numbers % 1000})
+    with PartWriter(
+        open_store(str(tmp_path)), "part", batch.schema, Encoding("parquet", "zstd", "arrow")
+    ) as writer:
+        writer.write(batch)
+    group = pq.read_metadata(tmp_path / "part").row_group(0)
+    assert [group.column(number).has_dictionary_page for number in range(3)] == [False, False, True]
+    assert pq.read_table(tmp_path / "part").to_batches() == [batch]

@@ -126,3 +126,11 @@ def test_each_row_is_as_likely_at_each_place():
     order = orders.random_keys(0, 0, 100_000).argsort()
     assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.015
     assert len(np.unique(np.diff(order))) > 50_000
+
+
+def test_ids_sort_by_their_bytes_and_nan_comes_before_null_in_either_direction(tmp_path):
+    ids = pa.array([bytes([n]) * 16 for n in (3, 1, 2, 0)], pa.uuid())
+    sm.write(pa.table({"n": range(4), "id": ids, "real": [None, np.nan, 1.0, 2.0]}), tmp_path / "in")
+    frame = sm.read(tmp_path / "in")
+    found = [frame.sort(*key).head()["n"].tolist() for key in (("id",), ("real",), ("real", True))]
+    assert found == [[3, 1, 2, 0], [2, 3, 1, 0], [3, 2, 1, 0]]
