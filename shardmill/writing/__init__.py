@@ -31,8 +31,9 @@ def write(
     The data is read once, a batch at a time.
 
     Args:
-        data: An array, a dict of columns, an iterable of rows, a database cursor, a pandas, Hugging Face or
-            torch dataset, or anything with `__arrow_c_stream__`.
+        data: An array, a dict of columns, an iterable of rows, a database cursor, anything with
+            `__arrow_c_stream__`, or the data of pandas, Hugging Face, torch, Dask, Modin, Daft, Spark, Ray or
+            TensorFlow.
         output: The dataset's folder or URL.
         source: The name that these rows get in `_source`.
         batched: Whether `data` is an iterable of such things, each a batch of rows.

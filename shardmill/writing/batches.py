@@ -15,6 +15,7 @@ from shardmill.storage.columns.foreign import adopt
 from shardmill.storage.errors import InputError
 from shardmill.storage.values import from_column, from_records, in_chunks, is_arrow, is_from
 from shardmill.tasks.readers.base import BATCH_BYTES
+from shardmill.writing.partitions import partitions_of, with_index_columns
 
 _MOST_ROWS = 1 << 16
 _IMMUTABLE = frozenset([type(None), bool, int, float, str, bytes])
@@ -24,6 +25,9 @@ def batches_of(data: Any, *, batched: bool = False) -> Iterator[pa.RecordBatch]:
     if batched:
         for batch in data:
             yield from batches_of(_snapshot(batch))
+    elif (partitions := partitions_of(data)) is not None:
+        for partition in partitions:
+            yield from batches_of(partition)
     elif is_from(data, "pandas") and hasattr(data, "iloc"):
         yield from _columns(_pandas_columns(data))
     elif is_from(data, "datasets") and not _is_transformed(data):
@@ -32,12 +36,25 @@ def batches_of(data: Any, *, batched: bool = False) -> Iterator[pa.RecordBatch]:
         yield from _arrow(data)
     elif isinstance(data, Mapping):
         yield from _columns(data)
+    elif _is_unknown_frame(data):
+        kind = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}"
+        raise InputError(
+            f"{kind} is not a kind of table that write knows: convert it to Arrow or pandas first"
+        )
     elif hasattr(data, "__array__"):
         yield from _columns({"data": data})
     elif isinstance(data, str | bytes | os.PathLike):
         raise InputError("the data is text or a path, not rows: use convert for files")
     else:
         yield from _rows(data)
+
+
+def _is_unknown_frame(data: Any) -> bool:
+    """Whether data has named columns. As one array they would share a type, and as rows be only names."""
+    kind = type(data)
+    if hasattr(kind, "__dataframe__"):
+        return True
+    return hasattr(data, "columns") and any(hasattr(kind, name) for name in ("__array__", "dtypes", "iloc"))
 
 
 def _is_transformed(dataset: Any) -> bool:
@@ -82,15 +99,8 @@ def _hugging_face(dataset: Any) -> Iterator[pa.RecordBatch]:
 
 
 def _pandas_columns(frame: Any) -> dict[str, Any]:
-    if not hasattr(frame, "columns"):
-        frame = frame.to_frame("data" if frame.name is None else frame.name)
-    index = frame.index
-    is_count = hasattr(index, "step") or (index.dtype.kind == "i" and (index == range(len(index))).all())
-    is_copy = index.name in frame.columns and np.array_equal(index, frame[index.name])
-    if (any(index.names) or not is_count) and not is_copy:
-        frame = frame.reset_index(allow_duplicates=True)
     columns = {}
-    for label, series in frame.items():
+    for label, series in with_index_columns(frame).items():
         name = "/".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
         if name in columns:
             raise InputError(f"two columns are named {name!r}: rename one")
