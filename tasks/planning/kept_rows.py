@@ -49,6 +49,16 @@ def extend(listing: Listing, ranges: Mapping[str, Sequence[InputSplit]]) -> Iter
             yield from ranges.get(file.name, [None])
 
 
+def replaces_whole_table(listing: Listing, ranges: Mapping[str, Sequence[InputSplit]]) -> bool:
+    """Whether no row from a table stays. Then nor need its columns, which may have been renamed."""
+    held = [file for dataset in listing.carried for file in dataset.catalog.files]
+    if not ranges or not held or not all(file.own.address for file in held):
+        return False
+    dropped = {*listing.gone, *ranges}
+    parts = (part for dataset in listing.carried for part in dataset.catalog.parts)
+    return all(span.file in dropped or not span.rows for part in parts for span in part.spans)
+
+
 def room_to_rewrite(listing: Listing) -> int:
     """A shard size at which a sync leaves the parts that it touches in one split, if they grow a little."""
     dropped = {*listing.gone, *(file.name for file in listing.fresh)}

@@ -131,7 +131,8 @@ def make_plan(job: RunState, listing: Listing, probed: list[Probed], exchange: E
     if cuts.failures:
         job.record_failures("plan", cuts.failures)
     while True:
-        provisional, conflicts = agree(fixed, cuts.claims, settle)
+        is_replaced = kept_rows.replaces_whole_table(listing, cuts.splits)
+        provisional, conflicts = agree({} if is_replaced else fixed, cuts.claims, settle)
         if not conflicts:
             basis = records.digest(listing.query, layout.decision, provisional, _form(listing))
             done = ReceiptIndex([receipt for receipt in receipts if receipt.basis == basis])

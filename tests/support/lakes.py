@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import uuid
 import zlib
 from pathlib import Path
 
@@ -158,9 +159,9 @@ def z85(data):
     return "".join(letters[word // 85**place % 85] for word in words for place in range(4, -1, -1))
 
 
-def log_actions(folder):
+def log_actions(folder, version=None):
     """Every action in a Delta table's log, oldest first."""
-    commits = sorted(folder.glob("_delta_log/*.json"))
+    commits = sorted(folder.glob("_delta_log/*.json"))[: None if version is None else version + 1]
     return [json.loads(line) for path in commits for line in path.read_text().splitlines()]
 
 
@@ -173,3 +174,23 @@ def commit_actions(folder, *actions):
 def reader_features(*names):
     versions = {"minReaderVersion": 3, "minWriterVersion": 7}
     return {"protocol": versions | {"readerFeatures": names, "writerFeatures": names}}
+
+
+def last(table, kind):
+    return [action[kind] for action in log_actions(table.folder) if kind in action][-1]
+
+
+def delete_by_vector(table, positions, storage):
+    add, framed = last(table, "add"), deletion_vector(positions)
+    vector = {"storageType": storage, "sizeInBytes": len(framed) - 8, "cardinality": len(positions)}
+    if storage == "i":
+        vector["pathOrInlineDv"] = z85(framed[4:-4])
+    else:
+        name = uuid.uuid4()
+        (path := table.folder / f"ab/deletion_vector_{name}.bin").parent.mkdir(exist_ok=True)
+        path.write_bytes(b"\1" + deletion_vector([0]) + framed)
+        where = f"ab{z85(name.bytes)}" if storage == "u" else path.as_uri()
+        vector |= {"pathOrInlineDv": where, "offset": 1 + len(deletion_vector([0]))}
+    remove = {"path": add["path"], "dataChange": True, "deletionVector": add.get("deletionVector")}
+    features = reader_features("deletionVectors")
+    commit_actions(table.folder, features, {"remove": remove}, {"add": add | {"deletionVector": vector}})

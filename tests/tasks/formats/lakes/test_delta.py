@@ -2,7 +2,6 @@ import datetime
 import decimal
 import json
 import random
-import uuid
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,33 +13,12 @@ from support.datasets import catalog, numbers
 from support.lakes import (
     Delta,
     commit_actions,
-    deletion_vector,
-    log_actions,
+    delete_by_vector,
+    last,
     numbered,
     reader_features,
     rows_of,
-    z85,
 )
-
-
-def last(table, kind):
-    return [action[kind] for action in log_actions(table.folder) if kind in action][-1]
-
-
-def delete_by_vector(table, positions, storage):
-    add, framed = last(table, "add"), deletion_vector(positions)
-    vector = {"storageType": storage, "sizeInBytes": len(framed) - 8, "cardinality": len(positions)}
-    if storage == "i":
-        vector["pathOrInlineDv"] = z85(framed[4:-4])
-    else:
-        name = uuid.uuid4()
-        (path := table.folder / f"ab/deletion_vector_{name}.bin").parent.mkdir(exist_ok=True)
-        path.write_bytes(b"\1" + deletion_vector([0]) + framed)
-        where = f"ab{z85(name.bytes)}" if storage == "u" else path.as_uri()
-        vector |= {"pathOrInlineDv": where, "offset": 1 + len(deletion_vector([0]))}
-    remove = {"path": add["path"], "dataChange": True, "deletionVector": add.get("deletionVector")}
-    features = reader_features("deletionVectors")
-    commit_actions(table.folder, features, {"remove": remove}, {"add": add | {"deletionVector": vector}})
 
 
 @pytest.mark.parametrize("storage", "uip")
@@ -84,7 +62,7 @@ def test_partition_values_come_from_the_log_with_their_types(tmp_path, out, mode
 
 
 @pytest.mark.parametrize("mode", ["name", "id"])
-def test_columns_that_swap_their_names(tmp_path, out, mode):
+def test_sync_follows_columns_that_swap_their_names(tmp_path, out, mode):
     table = Delta(tmp_path / "t", configuration={"delta.columnMapping.mode": mode})
     table.append(pa.table({"n": [1], "a": [2], "b": [{"x": 3, "y": 4}]}))
     convert(table.folder, out)
@@ -94,7 +72,7 @@ def test_columns_that_swap_their_names(tmp_path, out, mode):
         one["name"], other["name"] = other["name"], one["name"]
     commit_actions(table.folder, {"metaData": metadata | {"schemaString": json.dumps(schema)}})
     expected = [{"n": 1, "b": 2, "a": {"y": 3, "x": 4}}]
-    assert rows_of(convert(table.folder, out, mode="overwrite")) == rows_of(table.read()) == expected
+    assert rows_of(convert(table.folder, out, mode="sync")) == rows_of(table.read()) == expected
 
 
 @pytest.mark.parametrize("feature", ["futureThing", "variantShredding-preview", "catalogManaged"])

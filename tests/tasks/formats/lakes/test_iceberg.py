@@ -89,7 +89,7 @@ def test_columns_are_followed_by_id_through_renames_drops_and_promotions(table, 
         change.rename_column("s.element.p", "r")
     table.open().update_schema().add_column("old", StringType()).commit()
     expected = [{"n": 1, "b": "x", "s": [{"r": 1, "q": 2}], "old": None}]
-    assert rows_of(convert(table.folder, out, mode="overwrite")) == rows_of(table.read()) == expected
+    assert rows_of(convert(table.folder, out, mode="sync")) == rows_of(table.read()) == expected
 
 
 def test_imported_files_are_read_by_mapped_names_and_take_partition_values(table, out):

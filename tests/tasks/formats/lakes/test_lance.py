@@ -34,7 +34,7 @@ def test_sync_follows_renamed_and_computed_columns_and_a_tag_stays_put(tmp_path,
     table.open().tags.create("first", 1)
     convert(table.folder, out)
     table.open().alter_columns({"path": "word", "name": "label"})
-    assert rows_of(convert(table.folder, out, mode="overwrite")) == rows_of(table.read())
+    assert rows_of(convert(table.folder, out, mode="sync")) == rows_of(table.read())
     table.open().add_columns({"twice": "n * 2"})
     assert rows_of(convert(table.folder, out, mode="sync")) == rows_of(table.read())
     tagged = convert(table.folder, tmp_path / "first", reader_options={"version": "first"})
