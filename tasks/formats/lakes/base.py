@@ -1,14 +1,17 @@
 """What the readers of all versioned tables share."""
 
 import posixpath
+import re
 from collections.abc import Sequence
 
-from shardmill.storage.errors import UsageError
+from shardmill.storage.errors import InputError, ShardmillError, StorageError, TransientError, UsageError
+from shardmill.storage.stores import is_url
 from shardmill.tasks.readers.listing import ListedInput, ListingRequest, SnapshotLost
 
 SENTENCE = "A row is one row of a table."
 # Only an endpoint that the user names can be plain HTTP.
 CLIENT_OPTIONS = {"allow_http": "true"}
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 def table_name(address: str) -> str:
@@ -35,3 +38,29 @@ def vanished(address: str, what: str) -> SnapshotLost:
         f"{address} no longer has {what}, which the version being read needs: if the table was cleaned up "
         "meanwhile, run again to read its newest version; otherwise restore it from a copy"
     )
+
+
+def client_failure(
+    error: Exception, address: str, kind: type[ShardmillError], problem: str
+) -> ShardmillError:
+    """Turn a client's error into one of this `kind`, unless an object store is to blame.
+
+    A failed request is only summed up, since clients quote its signed URL and the keys in the server's reply.
+    """
+    text = " ".join(re.sub(r"\x1b\[\d+m|↳", "", str(error)).split())
+    if not is_url(address) or not re.search(r"https?://", text):
+        return kind(f"{problem} ({text})")
+    if not (status := re.search(r"status code:? (\d{3})", text)):
+        return TransientError(f"the connection to {address} failed: check the network and the endpoint")
+    code = re.search(r"<Code>([\w.]+)</Code>", text)
+    answer = f"the server of {address} answered HTTP {status[1]}{f' {code[1]}' if code else ''}"
+    if int(status[1]) in PASSING_STATUSES:
+        return TransientError(f"{answer}: try again later")
+    return StorageError(f"{answer}: check the address and the credentials")
+
+
+def read_failure(error: Exception, address: str) -> ShardmillError:
+    """The error for an input that a client could not read. Only a local one can be blamed, and so skipped."""
+    if is_url(address):
+        return client_failure(error, address, StorageError, f"cannot read {address}")
+    return client_failure(error, address, InputError, "it seems damaged, so restore the table from a copy")

@@ -45,6 +45,7 @@ class DataFile(msgspec.Struct, frozen=True, array_like=True):
     size: int = 0
     deletions: tuple[Deletions, ...] = ()
     written: int = 0  # When, if the table says. It tells apart two files that had one path.
+    version: int | None = None  # Of the table, if opening the file needs it. It has no bearing on the rows.
 
 
 _PIN = msgspec.msgpack.Decoder(DataFile)
@@ -68,7 +69,7 @@ class DataFilesReader(ColumnarReader, ListingReader):
     def data_files(self, address: str) -> Iterable[DataFile]:
         """List the files of the version to read, oldest first."""
 
-    def open_file(self, address: str, path: str) -> Blob:
+    def open_file(self, address: str, path: str, version: int | None) -> Blob:
         """Open one of the table's files."""
         return open_location(path if is_whole(path) else f"{address}/{path}")
 
@@ -81,7 +82,8 @@ class DataFilesReader(ColumnarReader, ListingReader):
             if name in held and _gives_same_rows(_PIN.decode(held[name].pin), data):
                 listed.append(held[name])
             else:
-                listed.append(ListedInput(name, digest(data), msgspec.msgpack.encode(data), data.size))
+                stamp = digest(replace(data, version=None))
+                listed.append(ListedInput(name, stamp, msgspec.msgpack.encode(data), data.size))
         return with_empty_input(request, listed)
 
     def check_paths(self, address: str, data: DataFile) -> None:
@@ -127,9 +129,10 @@ class DataFilesReader(ColumnarReader, ListingReader):
     @contextlib.contextmanager
     def _opened(self, address: str, data: DataFile) -> Iterator[tuple[_Stored, pq.ParquetFile, Integers]]:
         """Open a data file, and find the positions of its deleted rows."""
-        stored = _Stored(functools.partial(self.open_file, address, data.path))
+        open_file = functools.partial(self.open_file, address, version=data.version)
+        stored = _Stored(functools.partial(open_file, data.path))
         try:
-            deleted = deleted_rows(data.deletions, functools.partial(self.open_file, address))
+            deleted = deleted_rows(data.deletions, open_file)
             with open_parquet(stored, "us") as reader:
                 yield stored, reader, deleted
         except FileNotFoundError as error:
@@ -139,7 +142,8 @@ class DataFilesReader(ColumnarReader, ListingReader):
 def _gives_same_rows(old: DataFile, new: DataFile) -> bool:
     """Whether a file needs no second reading. A column that was added to the table later is null in it."""
     return old == new or (
-        replace(old, template=new.template) == new and only_adds_nulls(old.template, new.template)
+        replace(old, template=new.template, version=new.version) == new
+        and only_adds_nulls(old.template, new.template)
     )
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import natural_order
 from shardmill.tasks.formats.batching import needs
-from shardmill.tasks.formats.lakes.base import CLIENT_OPTIONS, unsupported
+from shardmill.tasks.formats.lakes.base import CLIENT_OPTIONS, client_failure, unsupported
 from shardmill.tasks.formats.lakes.columns import FIELD_ID, LOOSE_NAME, pack_template, with_notes
 from shardmill.tasks.formats.lakes.data_files import DataFile, DataFilesReader, DataFilesSettings, path_from
 from shardmill.tasks.formats.lakes.deletions import Deletions
@@ -57,9 +57,11 @@ def delta_files(folder: str, version: int | None, credentials: dict[str, str]) -
         from deltalake.exceptions import DeltaError
     try:
         table = DeltaTable(folder, version, CLIENT_OPTIONS | credentials)
-    except DeltaError as error:
+    except (DeltaError, OSError) as error:
         which = "the newest version" if version is None else f"version {version}"
-        raise UsageError(f"deltalake cannot open {which} of {folder}: {error}") from None
+        raise client_failure(
+            error, folder, UsageError, f"deltalake cannot open {which} of {folder}"
+        ) from None
     check_features(folder, table.protocol().reader_features or ())
     metadata = table.metadata()
     partitions = metadata.partition_columns

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from shardmill.storage.columns.batches import in_slices
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.foreign import adopt
-from shardmill.storage.errors import InputError, UsageError
+from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.inputs import InputFile, natural_order
 from shardmill.storage.records import digest
 from shardmill.storage.stores import is_url, open_store
@@ -18,6 +18,8 @@ from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.formats.lakes.base import (
     CLIENT_OPTIONS,
     SENTENCE,
+    client_failure,
+    read_failure,
     table_name,
     unsupported,
     vanished,
@@ -105,10 +107,7 @@ def _gives_same_rows(old: ListedInput, new: ListedInput) -> bool:
 def _open(address: str) -> Any:
     with needs("reading Hudi tables", "hudi"):
         from hudi import HudiTable
-    try:
-        return HudiTable(address, CLIENT_OPTIONS if is_url(address) else None)
-    except Exception as error:  # It raises no narrower class.
-        raise UsageError(f"hudi-rs cannot open {address}: {error}") from None
+    return HudiTable(address, CLIENT_OPTIONS if is_url(address) else None)
 
 
 def _check(address: str, properties: Mapping[str, str], allowed: Mapping[str, tuple[str, ...]]) -> None:
@@ -119,6 +118,15 @@ def _check(address: str, properties: Mapping[str, str], allowed: Mapping[str, tu
 
 @isolated
 def _slices(address: str, version: str) -> Iterator[ListedInput]:
+    try:
+        yield from _list_slices(address, version)
+    except ShardmillError:
+        raise
+    except Exception as error:  # The client exports no narrower class.
+        raise client_failure(error, address, UsageError, f"hudi-rs cannot open {address}") from None
+
+
+def _list_slices(address: str, version: str) -> Iterator[ListedInput]:
     table, name = _open(address), table_name(address)
     from hudi import HudiReadOptions
 
@@ -157,16 +165,13 @@ def _slices(address: str, version: str) -> Iterator[ListedInput]:
 
 @isolated
 def _scan(address: str, piece: _Slice) -> Iterator[pa.RecordBatch]:
-    table = _open(address)
-    from hudi import HudiReadOptions
-
+    with needs("reading Hudi tables", "hudi"):
+        from hudi import HudiReadOptions
     options = HudiReadOptions().with_as_of_timestamp(piece.instant)
     try:
-        reader = table.create_file_group_reader_with_options(options)
+        reader = _open(address).create_file_group_reader_with_options(options)
         yield from reader.read_file_slice_from_paths_stream(piece.base, list(piece.logs), options)
     except Exception as error:
         if lost := [path for path in (piece.base, *piece.logs) if not open_store(address).stat(path)]:
             raise vanished(address, lost[0]) from None
-        if is_url(address):  # The connection may be to blame, and rows must not be skipped for that.
-            raise
-        raise InputError(f"hudi-rs cannot read it ({error}): restore the table from a copy") from None
+        raise read_failure(error, address) from None

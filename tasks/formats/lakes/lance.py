@@ -1,9 +1,9 @@
 """Lance tables, through pylance. An input is a fragment, and a split is a range of its live rows."""
 
-import contextlib
 import functools
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardmill.storage.columns.batches import empty_batch, in_slices
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.foreign import adopt
-from shardmill.storage.errors import InputError, UsageError
+from shardmill.storage.errors import StorageError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.records import digest
 from shardmill.storage.stores import is_url
@@ -21,6 +21,8 @@ from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.formats.lakes.base import (
     CLIENT_OPTIONS,
     SENTENCE,
+    client_failure,
+    read_failure,
     table_name,
     vanished,
     with_empty_input,
@@ -98,9 +100,11 @@ def _open(address: str, version: int | str | None) -> Any:
 def _fragments(address: str, version: str) -> Iterator[ListedInput]:
     try:
         table = _open(address, int(version) if version.isdecimal() else version or None)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         which = f"version {version}" if version else "the newest version"
-        raise UsageError(f"pylance cannot open {which} of {address}: {error}") from None
+        raise client_failure(
+            error, address, UsageError, f"pylance cannot open {which} of {address}"
+        ) from None
     name, version_read = table_name(address), (table.version, _committed(table))
     columns = [
         (_ids(field), field.name(), str(field.to_arrow().type)) for field in table.lance_schema.fields()
@@ -131,9 +135,12 @@ def _committed(table: Any) -> str:
 @functools.lru_cache(maxsize=2)
 def _pinned(address: str, version: int, committed: str, process: int) -> Any:
     """Open a version once in each process."""
-    with contextlib.suppress(ValueError, OSError):
+    try:
         if _committed(table := _open(address, version)) == committed:
             return table
+    except (ValueError, OSError) as error:
+        if not re.search("not ?found", str(error), re.IGNORECASE):
+            raise client_failure(error, address, StorageError, f"pylance cannot open {address}") from None
     raise vanished(address, f"version {version}")
 
 
@@ -158,6 +165,4 @@ def _scan(address: str, pin: _Pin, rows: _Rows, columns: frozenset[str] | None) 
         )
     except (ValueError, OSError) as error:
         _pinned.__wrapped__(address, pin.version, pin.committed, 0)  # A lost version explains any error.
-        if is_url(address):  # The connection may be to blame, and rows must not be skipped for that.
-            raise
-        raise InputError(f"pylance cannot read it ({error}): restore the table from a copy") from None
+        raise read_failure(error, address) from None

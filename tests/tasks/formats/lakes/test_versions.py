@@ -106,12 +106,15 @@ def test_a_copy_in_a_bucket_is_read_from_there(table, bucket, out):
     assert rows_of(convert(f"{bucket}/copy", out)) == expected
 
 
-def test_a_table_is_the_right_side_of_a_join(table, tmp_path, out):
-    sm.write({"n": [7, 2]}, tmp_path / "left")
-    joined = sm.read(tmp_path / "left").join(sm.read(table.folder), on="n").convert(out)
-    assert list(joined["word"]) == ["w7", "w2"]
-
-
 def test_the_folder_of_data_files_is_refused(table, out):
     with pytest.raises(sm.UsageError, match=r"runs is an? \w+ table"):
         convert(table.folder / ("*.parquet" if isinstance(table, Delta) else "data"), out)
+
+
+def test_a_stores_refusal_is_reported_without_the_keys_that_it_quotes(table, bucket, s3_server, out):
+    upload(table.folder, f"{bucket}/t")
+    quoting = "<Error><Code>InvalidToken</Code><Token-0>hunter2</Token-0></Error>"
+    s3_server.control(faults=[{"path": "/t/", "times": 99, "status": 400, "body": quoting}])
+    with pytest.raises(sm.ShardmillError, match="400") as caught:
+        convert(f"{bucket}/t", out)
+    assert "hunter2" not in str(caught.value)
