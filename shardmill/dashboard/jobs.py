@@ -127,14 +127,14 @@ class Jobs:
 
     def report(self, job_id: str) -> JobReport:
         figures, monitor = self._figures(job_id), self.monitor
-        job, holding = figures.status, find_holding(figures.status)
+        job, actions = figures.status, _actions(figures.status)
+        holding = find_holding(job, may_resume="retry" in actions)
         is_unserved = job.is_active and Job(job.submission, redis=self._server).is_unserved()
-        is_barred = self._is_read_only or (holding.refusal and not job.is_active)
         return JobReport(
             **msgspec.structs.asdict(job),
             notice=hindrance(job, is_unserved=is_unserved) if job.is_active else "",
-            actions=[] if is_barred else _actions(job),
-            holding=holding if _actions(job) and not job.is_active else replace(holding, refusal=""),
+            actions=[] if self._is_read_only or holding.refusal else actions,
+            holding=holding,
             plan=figures.plan and _whole_plan(figures.plan, job),
             stages=_stage_times(monitor.stages(job_id), job),
             events=monitor.events(job_id),
@@ -163,7 +163,7 @@ class Jobs:
         if action not in (actions := _actions(job)):
             possible = " or ".join(actions) or "nothing"
             raise HTTPException(409, f"the job's state is now {job.state}, which allows {possible}")
-        if action != "cancel" and (refusal := find_holding(job).refusal):
+        if refusal := action != "cancel" and find_holding(job, may_resume=True).refusal:
             raise HTTPException(409, refusal)
         handle = Job(job.submission, redis=self._server.acting_for(f"a dashboard visitor at {visitor}"))
         if action == "cancel":

@@ -5,7 +5,8 @@ import threading
 
 import msgspec
 
-from shardmill.storage.dataset.manifest import MANIFESTS, find_manifest
+from shardmill.storage import records
+from shardmill.storage.dataset.manifest import MANIFESTS, generation_key, newest_generation
 from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.stores import Store, open_store
 from shardmill.storage.stores.base import Entry
@@ -27,16 +28,19 @@ class Holding(msgspec.Struct, frozen=True):
     problem: str = ""  # Why storage could not be asked. The other fields then say nothing.
 
 
-def find_holding(job: JobStatus) -> Holding:
-    """Look at the job's output. If that takes over 50 ms, return what the last look found."""
-    return _watch(job.submission, job.state).look()
+def find_holding(job: JobStatus, *, may_resume: bool) -> Holding:
+    """Look at the job's output. If that takes over 50 ms, return what the last look found.
+
+    With `may_resume`, also find out whether a later commit bars the job from going on.
+    """
+    return _watch(job.submission, job.state, may_resume).look()
 
 
 class _Watch:
     """Looks at one output, in at most one thread at a time, which a dead mount may keep for ever."""
 
-    def __init__(self, job: Submission) -> None:
-        self._job, self._lock = job, threading.Lock()
+    def __init__(self, job: Submission, may_resume: bool) -> None:
+        self._job, self._may_resume, self._lock = job, may_resume, threading.Lock()
         self._thread: threading.Thread | None = None
         self._holding = Holding(problem="storage is slow to answer")
         self._commits: list[Entry] | None = None  # As they were when `_holding` was read.
@@ -56,31 +60,50 @@ class _Watch:
         try:
             store = open_store(job.output if job.sink else job.place)
             if (commits := list(store.walk(folder))) != self._commits:
-                self._holding, self._commits = read(store, job), commits
+                self._holding, self._commits = read(store, job, self._may_resume), commits
         except (OSError, ShardmillError) as error:
             self._holding, self._commits = Holding(problem=str(error)), None
 
 
-def _read_dataset(store: Store, job: Submission) -> Holding:
-    if not (manifest := find_manifest(store)):
+class _PartRows(msgspec.Struct, gc=False):
+    rows: int
+
+
+class _Committed(msgspec.Struct):
+    """The fields of a manifest that are needed here. Reading all of it takes several times as long."""
+
+    job: str
+    parts: list[_PartRows]
+
+
+def _read_dataset(store: Store, job: Submission, may_resume: bool) -> Holding:
+    if not (generation := newest_generation(store)):
         return Holding()
+    latest = records.load(store, generation_key(MANIFESTS, generation), _Committed)
+    rows = sum(part.rows for part in latest.parts)
     try:
-        expected_generation(RunState.load(job.output, job.id, job.run))
+        if may_resume:
+            expected_generation(_stored_run(job))
     except UsageError as error:
-        return Holding(manifest.job, manifest.rows, str(error))
-    return Holding(manifest.job, manifest.rows)
+        return Holding(latest.job, rows, str(error))
+    return Holding(latest.job, rows)
 
 
-def _read_export(store: Store, job: Submission) -> Holding:
+def _read_export(store: Store, job: Submission, may_resume: bool) -> Holding:
     if not (latest := latest_publication(store)):
         return Holding()
-    run = RunState.load(job.output, job.id, job.run)
-    is_overtaken = latest.job != job.id and latest.generation > expected_generation(run)
-    refusal = f"job {job.id} cannot go on, as the later job {latest.job} has committed to {job.place}"
-    return Holding(latest.job, sum(shard.rows for shard in latest.contents.shards), refusal * is_overtaken)
+    rows = sum(shard.rows for shard in latest.contents.shards)
+    if may_resume and latest.job != job.id and latest.generation > expected_generation(_stored_run(job)):
+        refusal = f"job {job.id} cannot go on, as the later job {latest.job} has committed to {job.place}"
+        return Holding(latest.job, rows, refusal)
+    return Holding(latest.job, rows)
+
+
+def _stored_run(job: Submission) -> RunState:
+    return RunState.load(job.output, job.id, job.run)
 
 
 @functools.lru_cache(_MOST_WATCHED)
-def _watch(job: Submission, _state: str) -> _Watch:
+def _watch(job: Submission, _state: str, may_resume: bool) -> _Watch:
     """The state is part of the key, so that no look from before a commit is shown after it."""
-    return _Watch(job)
+    return _Watch(job, may_resume)

@@ -16,6 +16,7 @@ from shardmill.exporting import export_spec
 from shardmill.job import submit_spec
 from shardmill.report.stages import STAGES
 from shardmill.tasks.jobs.units import StageName
+from shardmill.verification import verification_spec
 from shardmill.worker.queue.ledger.records import Sample
 from support import convert
 from support.dashboard import Dashboard
@@ -210,3 +211,17 @@ def test_an_export_counts_what_it_keeps_and_gives_way_to_a_later_one(site, input
     later = export(inputs.folder / "f0.h5", mode="overwrite")
     until(lambda: later.endswith(get(first).json["holding"]["job"]))
     assert (get(first).json["actions"], site.dashboard.post(f"{first}/retry").status) == ([], 409)
+
+
+def test_a_failed_verification_is_run_again_after_a_repair(site, inputs, out):
+    convert(inputs.folder, out)
+    part = next((out / "data").iterdir())
+    whole = part.read_bytes()
+    part.write_bytes(whole[:-1])
+    with verification_spec(out, False, queue="default") as spec:
+        job = submit_spec(spec, site.redis.url)
+    until(job.outcome)
+    assert site.dashboard.get(f"/api/jobs/{job.id}").json["actions"] == ["retry"]
+    part.write_bytes(whole)
+    assert site.dashboard.post(f"/api/jobs/{job.id}/retry").status == 200
+    assert (until(job.outcome).state, job.status().rows, job.status().failed_files) == ("verified", 20, 0)

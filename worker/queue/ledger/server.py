@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import getpass
 import os
 import socket
 from collections.abc import Iterator
@@ -34,8 +35,7 @@ class Server:
         self.settings = _parse(url if "://" in url else f"redis://{url}")
         self.address = self.settings.get("path") or f"{self.settings['host']}:{self.settings['port']}"
         self.has_answered = False  # Until it has, a failure is more likely a wrong URL than an outage.
-        user = os.environ.get("USER") or f"user {os.getuid()}"
-        self.caller = f"{user} on {socket.gethostname()}"  # Whom a job's log names for what this client does.
+        self.caller = f"{_user()} on {socket.gethostname()}"  # Named in a job's log, for its actions.
         # After a failover, open connections still lead to the demoted server, and new ones to its successor.
         retry = Retry(NoBackoff(), 1, supported_errors=(redis.ReadOnlyError,))
         settings: dict[str, Any] = {**TIMEOUTS, "retry": retry, **self.settings}
@@ -88,6 +88,13 @@ class Server:
             self._client.connection_pool.disconnect(inuse_connections=False)
             answer = str(error).partition(", with args")[0]  # Those of a login hold the password.
             raise QueueError(f"Redis at {self.address} refused a command: {answer}") from None
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"user {os.getuid()}"
 
 
 def _parse(url: str) -> dict[str, Any]:
