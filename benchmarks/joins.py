@@ -80,14 +80,18 @@ def count_loaded_bytes(scratch: Path, scale: float) -> None:
     print(f"Loading 1% of {stored:,} bytes reads {read:,}, imports included: {read / stored:.2%}.")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["wide", "large", "load"])
+def parse_options(description: str, cases: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("cases", nargs="*", default=cases)
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()))
     parser.add_argument("--scale", type=float, default=1)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tools", nargs="+", choices=list(PROGRAMS), default=list(PROGRAMS))
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options(__doc__, ["wide", "large", "load"])
     for case in options.cases:
         with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
             if case == "load":

@@ -4,7 +4,6 @@
 opens, batches and reads again a shuffled dataset that has many sources.
 """
 
-import argparse
 import sys
 import tempfile
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.joins import write_wide
+from benchmarks.joins import parse_options, write_wide
 from benchmarks.measure import Measurement, race
 
 PROGRAMS = {
@@ -87,13 +86,7 @@ def use_many_sources(scratch: Path, scale: float, repeats: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["wide", "narrow", "sources"])
-    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()))
-    parser.add_argument("--scale", type=float, default=1)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--tools", nargs="+", choices=list(PROGRAMS), default=list(PROGRAMS))
-    options = parser.parse_args()
+    options = parse_options(__doc__, ["wide", "narrow", "sources"])
     for case in options.cases:
         with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
             if case == "sources":

@@ -60,8 +60,12 @@ class JobExchanges:
     def attempt(self, plan: Callable[[], T], number: int, then: SerialStageName) -> T | None:
         """Return what `plan` does if its exchanges are done. Otherwise add the round that is due."""
         while True:
+            failed = len(self._job.failures())
             try:
-                return plan()
+                planned = plan()
+                # An input that has just failed must have no say in the exchange, which was made with it.
+                if len(self._job.failures()) == failed:
+                    return planned
             except InputsRefused as refused:
                 self._job.record_failures("plan", _renamed(refused.failures, self._names(refused.request)))
             except RoundDue as due:

@@ -9,10 +9,10 @@ import time
 import psutil
 import pytest
 
+import shardmill as sm
 from shardmill.storage.records import staging_folder
 from shardmill.storage.stores import open_store
 from shardmill.tasks.query.reordering.orders import random_keys
-from support import verify
 from support.servers import PATIENCE, until
 from support.traps import Inputs, dawdle
 
@@ -115,4 +115,6 @@ def test_a_shuffle_ends_with_exactly_its_rows_through_mixed_faults(fleet, tmp_pa
     rows, order = job.wait(PATIENCE)[:], random_keys(seed, 0, FILES // 2 * 5).argsort().tolist()
     assert (rows["n"].tolist(), rows["x"].tolist()) == (order, [[n] * 8 for n in order])
     assert list(rows["_source"]) == [f"f{n // 5}.h5" for n in order]
-    assert verify(out) == []
+    for index in range(FILES // 2):
+        inputs.release(f"f{index}.h5")
+    assert sm.verify(out, sources=True, queue="default", redis=fleet.url).files == FILES // 2

@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -244,3 +245,22 @@ def test_verification_finds_rows_in_another_order_and_a_changed_input(files, out
     write_h5(files / "f2.h5", {"n": [1]})
     (problem,) = verify(out)
     assert "f2.h5 has changed" in problem
+
+
+def test_an_input_that_is_skipped_after_its_exchange_takes_no_other_rows_with_it(files, tmp_path, out):
+    for name in "ab":
+        write_h5(tmp_path / f"odd/{name}.h5", {"n": [b"text", b"more"]})
+    frame = sm.read(files).concat(sm.read(tmp_path / "odd").shuffle(0))
+    outcome = run(frame._spec(out, {"on_error": "skip"}))
+    assert (outcome.rows, [failure.file for failure in outcome.failures]) == (40, ["odd/a.h5", "odd/b.h5"])
+
+
+def test_shuffled_rows_are_exported(files, out):
+    sm.export(sm.read(files)[["n"]].shuffle(0), out, to="hdf5", progress=False, **SMALL)
+    numbers, sources = [], []
+    for path in sorted(out.glob("*.h5")):
+        with h5py.File(path) as file:
+            numbers += file["n"][:].tolist()
+            sources += file["_source"].asstr()[:].tolist()
+    assert numbers == shuffled(range(40))
+    assert sources == [f"f{n // 10}.h5" for n in numbers]
