@@ -13,11 +13,11 @@ from shardmill.storage.errors import UsageError
 from shardmill.storage.records import digest
 from shardmill.storage.secrets import remove_secrets
 from shardmill.storage.stores import absolute
-from shardmill.tasks.jobs.options import ExportOptions, ReadOptions, RunOptions, WriteOptions
+from shardmill.tasks.jobs.options import ExportOptions, ReadOptions, WriteOptions
 from shardmill.tasks.jobs.query import Concat, Query, Scan, inputs_of, with_steps
 from shardmill.tasks.jobs.spec import Export, JobSpec, check_name, new_run
-from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import Outcome
+from shardmill.tasks.readers.settings import parse_settings
 from shardmill.tasks.sinks.registry import sink_named
 
 if TYPE_CHECKING:
@@ -79,18 +79,20 @@ def export_spec(data: Data | Mapping[str, Data], out: Location, to: str, **keywo
     query = Concat(queries) if len(queries) > 1 else queries[0]
 
     given = os.fspath(out)
-    is_service = given.lower().partition("://")[0] in sink.schemes and "://" in given
+    is_service = given.lower().startswith(tuple(f"{scheme}://" for scheme in sink.schemes))
     check_name(location := sink.locate(remove_secrets(given) if is_service else absolute(given)))
     if inside := [at for at in inputs_of(query) if f"{at}/".startswith(f"{location}/")]:
         raise UsageError(f"the input {inside[0]} is, or is within, the output: export to another place")
     target = Export(to, location, own.sink_options, splits)
+    settings = parse_settings(sink.settings_type, target.options, to, "sink")
     if own.state:
         state = absolute(own.state)
-    elif is_service:
-        state = _state_of_service(target, options)
+    elif location.partition("://")[0] in sink.schemes:  # Such an output has no room for the state.
+        home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+        state = absolute(f"{home}/shardmill/{digest(location, getattr(settings, 'table', ''))}")
     else:
         state = f"{location}/{sink.state_folder}" if sink.state_folder else location
-    spec = JobSpec(
+    return JobSpec(
         id=digest("export", query, target)[:12],
         run=new_run(),
         action="export",
@@ -100,8 +102,6 @@ def export_spec(data: Data | Mapping[str, Data], out: Location, to: str, **keywo
         options=options,
         export=target,
     )
-    sink(RunState(spec)).settings  # noqa: B018 (a wrong option is refused now, and not by a worker)
-    return spec
 
 
 def _split_names(data: Mapping[str, Data]) -> tuple[str, ...]:
@@ -123,13 +123,3 @@ def _query(data: Any, read: ReadOptions) -> Query:
     elif read != ReadOptions():
         raise UsageError("a frame takes no read options here: give them to shardmill.read")
     return data._recording.query()
-
-
-def _state_of_service(export: Export, options: RunOptions) -> str:
-    """Choose a folder of the user's for the state of an export whose output has no room for it."""
-    if options.queue:
-        raise UsageError(
-            f"an export to {export.location} on a queue needs --state: a folder or URL that all workers see"
-        )
-    home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return absolute(f"{home}/shardmill/{digest(export.location, export.options.get('table'))}")

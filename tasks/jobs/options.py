@@ -101,7 +101,7 @@ class ExportOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkn
         Help("The sink's own settings, such as a table's name.", "NAME=VALUE", flag="--sink-option"),
     ] = {}
     state: Annotated[
-        str | None, Help("The folder or URL for the job's own records.", "PLACE", "within the output")
+        str | None, Help("The folder or URL for the job's own records.", "PLACE", "the output, if a folder")
     ] = None
 
 

@@ -58,8 +58,6 @@ class Hdf5Sink(BatchSink):
                 return kind if isinstance(element, Scalar) and _is_numeric(element.arrow) else None
             case Tensor(element) if not isinstance(element, Scalar | Enum) and element != LONG_DOUBLE:
                 return None
-            case Record(()):
-                return None
         return super().stored_type(kind)
 
     def check_columns(self, schema: Schema, mode: str) -> None:

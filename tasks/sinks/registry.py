@@ -22,6 +22,7 @@ SINKS = {
     "iceberg": "shardmill.tasks.sinks.lakes.iceberg:IcebergSink",
     "hdf5": "shardmill.tasks.sinks.hdf5:Hdf5Sink",
     "webdataset": "shardmill.tasks.sinks.webdataset:WebDatasetSink",
+    "sql": "shardmill.tasks.sinks.sql.sink:SqlSink",
 }
 
 

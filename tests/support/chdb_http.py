@@ -6,6 +6,7 @@ Run it with a folder and the password of the user `reader`. It prints its port.
 import base64
 import re
 import sys
+import tempfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
@@ -21,9 +22,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         parameters = dict(parse_qsl(urlsplit(self.path).query))
-        sql = parameters.get("query", "") + self.rfile.read(int(self.headers["Content-Length"] or 0)).decode()
+        request = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        head, is_insert, rows = request.partition(b" FORMAT ArrowStream\n")
+        sql = parameters.get("query", "") + head.decode()
         try:
-            status, body = 200, self.answer(sql, parameters)
+            with tempfile.NamedTemporaryFile(buffering=0) as file:  # chdb takes no data after a query.
+                file.write(rows)
+                sql += f" FROM INFILE '{file.name}' FORMAT ArrowStream FORMAT CSV" * bool(is_insert)
+                status, body = 200, self.answer(sql, parameters)
         except RuntimeError as error:
             status, body = 500, str(error).encode()
         self.send_response(status)

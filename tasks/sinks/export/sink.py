@@ -121,7 +121,7 @@ class ExportSink(Sink):
             return element and replace(kind, element=element)
         if isinstance(kind, Record):
             fields = {name: found for name, field in kind.fields if (found := self.stored_type(field))}
-            return Record.of(fields) if len(fields) == len(kind.fields) else None
+            return Record.of(fields) if fields and len(fields) == len(kind.fields) else None
         return kind
 
     def remedy(self) -> str:

@@ -5,16 +5,15 @@ the log was searched for that id, and succeeds only as the very next version aft
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 import msgspec
 import pyarrow as pa
 from msgspec.structs import replace
 
-from shardmill.storage.columns.types import SOURCE_COLUMN, Schema, arrow_schema
+from shardmill.storage.columns.types import Schema, arrow_schema
 from shardmill.storage.errors import TransientError, UsageError
-from shardmill.storage.inputs import some_of
 from shardmill.storage.records import EXPORTED_CONSTANTS
 from shardmill.tasks.sinks.export.folder import FolderSink
 from shardmill.tasks.sinks.export.publications import Contents, Publication
@@ -64,17 +63,6 @@ def standing_in(log: Iterable[tuple[str | None, bool]], commit_id: str, versions
             return "replaced" if is_replaced else "held"
         count, is_replaced = count + 1, is_replaced or replaces
     return "unknown" if count < versions and not is_replaced else "absent"
-
-
-def other_columns(held: Mapping[str, object], new: Mapping[str, object]) -> str:
-    """Say how the types of a table's columns differ from those of new rows, if they do."""
-    differences = [
-        f"{name} is {held.get(name, 'absent')} there and {new.get(name, 'absent')} here"
-        for name in {**held, **new}
-        if held.get(name) != new.get(name)
-    ]
-    hint = f"; --sink-option source=false leaves out {SOURCE_COLUMN}" * (SOURCE_COLUMN in new.keys() - held)
-    return f"it has other columns ({some_of(differences)}{hint})" if differences else ""
 
 
 class TableSink(FolderSink):

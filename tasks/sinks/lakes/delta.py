@@ -9,15 +9,14 @@ import pyarrow as pa
 
 from shardmill.storage.columns.types import Schema
 from shardmill.storage.dataset.parquet import parquet_leaves
-from shardmill.storage.errors import UsageError
 from shardmill.tasks.formats.lakes.base import CLIENT_OPTIONS
 from shardmill.tasks.jobs.isolation import isolated
+from shardmill.tasks.sinks.export.columns import other_columns, refuse_namesakes
 from shardmill.tasks.sinks.lakes.base import (
     COMMIT_PROPERTY,
     NO_VERSION,
     TableChange,
     TableState,
-    other_columns,
     standing_in,
 )
 from shardmill.tasks.sinks.lakes.parquet import ParquetTableSink
@@ -28,10 +27,7 @@ class DeltaSink(ParquetTableSink):
     library = ("deltalake", "delta")
 
     def check_columns(self, schema: Schema, mode: str) -> None:
-        names = [name.lower() for name in schema.names]
-        if len(set(names)) < len(names):
-            name = next(name for name in names if names.count(name) > 1)
-            raise UsageError(f"Delta ignores case, so two columns are both {name!r}: rename one")
+        refuse_namesakes(schema, "Delta")
         super().check_columns(schema, mode)
 
     def look(self, change: TableChange) -> TableState:

@@ -8,15 +8,16 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardmill.storage.columns.types import Scalar, Type, scalar
 from shardmill.storage.errors import UsageError
 from shardmill.storage.stores import Store, open_store
 from shardmill.tasks.jobs.isolation import isolated
+from shardmill.tasks.sinks.export.columns import other_columns
 from shardmill.tasks.sinks.lakes.base import (
     COMMIT_PROPERTY,
     Standing,
     TableChange,
     TableState,
-    other_columns,
     standing_in,
 )
 from shardmill.tasks.sinks.lakes.parquet import ParquetSettings, ParquetTableSink
@@ -45,10 +46,10 @@ class IcebergSink(ParquetTableSink):
     def store(self) -> Store:
         return open_store(self.folder.removeprefix("file://").removeprefix("file:"))
 
-    def stored_scalar(self, arrow: pa.DataType) -> pa.DataType | None:
-        if pa.types.is_time(arrow) and arrow.unit != "ns":
-            return pa.time64("us")
-        return super().stored_scalar(arrow)
+    def stored_type(self, kind: Type) -> Type | None:
+        if isinstance(kind, Scalar) and pa.types.is_time(kind.arrow) and kind.arrow.unit != "ns":
+            return scalar(pa.time64("us"))
+        return super().stored_type(kind)
 
     def exists(self) -> bool:
         return super().exists() if self.folder == self.location else self.look_briefly().version >= 0

@@ -9,7 +9,6 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.storage.columns.types import (
-    Record,
     Scalar,
     Schema,
     Tensor,
@@ -24,6 +23,7 @@ from shardmill.storage.stores import is_url, open_store
 from shardmill.tasks.formats.lakes.base import CLIENT_OPTIONS
 from shardmill.tasks.jobs.isolation import isolated
 from shardmill.tasks.jobs.processes import is_fork_of_clean_process
+from shardmill.tasks.sinks.export.columns import other_columns
 from shardmill.tasks.sinks.export.shard import ExportShard
 from shardmill.tasks.sinks.lakes.base import (
     COMMIT_PROPERTY,
@@ -31,7 +31,6 @@ from shardmill.tasks.sinks.lakes.base import (
     TableChange,
     TableSink,
     TableState,
-    other_columns,
     standing_in,
 )
 
@@ -51,7 +50,7 @@ class LanceSink(TableSink):
             isinstance(kind.element, Scalar) and is_number(kind.element.arrow)
         ):
             kind = nullable(kind)
-        return None if kind == Record(()) else super().stored_type(kind)
+        return super().stored_type(kind)
 
     def check_columns(self, schema: Schema, mode: str) -> None:
         if name := next((name for name in schema.names if "." in name or name in _RESERVED), None):

@@ -1,0 +1,1 @@
+"""Export to a table of SQLite, PostgreSQL or ClickHouse."""

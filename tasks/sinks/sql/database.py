@@ -1,0 +1,192 @@
+"""What the SQL sink needs from each kind of database."""
+
+import contextlib
+import re
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import pyarrow as pa
+
+from shardmill.storage.columns.types import TEXT, Enum, Record, Scalar, Schema, Type
+from shardmill.storage.errors import UsageError
+from shardmill.storage.stores import Store
+from shardmill.tasks.formats.databases.sql.dialect import Database, name_parts
+from shardmill.tasks.sinks.export.columns import common_type, other_columns
+from shardmill.tasks.sinks.export.publications import Written
+from shardmill.tasks.sinks.export.shard import ExportShard
+from shardmill.tasks.sinks.export.sink import SinkSettings
+
+COMMITS = "shardmill_commits"  # A table of the commits that have been made, by which a repeat is told.
+CONSTANTS = "__constants"  # Ends the name of the table beside the exported one.
+CONSTANTS_SCHEMA = Record.of(dict.fromkeys(("source", "name", "type", "value"), TEXT))
+
+
+class SqlSinkSettings(SinkSettings, frozen=True):
+    table: str = "data"
+    times: Literal["refuse", "integers"] = "refuse"  # For durations, and other times that the server lacks.
+    engine: str = "MergeTree"  # These two are for a new table of ClickHouse.
+    order_by: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.table or "\0" in self.table:
+            raise ValueError("table must be a name")
+        if not re.fullmatch(r"[A-Za-z]*MergeTree(\([\w, ]*\))?", self.engine):
+            raise ValueError("engine must be of the MergeTree family, with only columns as its arguments")
+
+
+class Load(NamedTuple):
+    """One commit."""
+
+    id: str
+    mode: str
+    schema: Schema
+    prefix: str  # Begins the name of each table that is staged for it.
+    shards: list[Written]
+    constants: Iterator[pa.RecordBatch]
+
+
+class Destination(contextlib.AbstractContextManager["Destination"]):
+    """A connection for writing one table, and the SQL that its server speaks."""
+
+    dialect: ClassVar[type[Database]]
+    errors: ClassVar[tuple[type[Exception], ...]]  # Those of its client.
+
+    connection: Any
+
+    def __init__(self, address: str, settings: SqlSinkSettings, store: Store) -> None:
+        """`store` holds any files that are staged."""
+        self.address, self.settings, self.store = address, settings, store
+        *self.namespace, self.table = self.name_parts(settings.table)
+        self.connection = self.connect()
+
+    def __exit__(self, *_: object) -> None:
+        self.connection.close()
+
+    name_parts = staticmethod(name_parts)
+
+    def quoted(self, table: str) -> str:
+        """Spell the name of a table that is beside the exported one."""
+        return ".".join(map(self.dialect.quote, [*self.namespace, table]))
+
+    def listed(self, names: Iterable[str]) -> str:
+        return ", ".join(map(self.dialect.quote, names))
+
+    def definitions(self, schema: Schema) -> str:
+        return ", ".join(f"{self.dialect.quote(name)} {self.declared(kind)}" for name, kind in schema.fields)
+
+    @classmethod
+    def stored_scalar(cls, kind: Scalar | Enum, settings: SqlSinkSettings) -> Type | None:
+        if isinstance(kind, Scalar) and pa.types.is_map(kind.arrow):
+            return None
+        return common_type(kind, 16, counts_times=settings.times == "integers")
+
+    @classmethod
+    def is_native(cls, kind: Type) -> bool:
+        """Whether the database has a type for this one. Any other is stored as JSON."""
+        return isinstance(kind, Scalar)
+
+    @abstractmethod
+    def declared(self, kind: Type) -> str:
+        """Spell a column's type, as `columns` would give it back."""
+
+    @abstractmethod
+    def connect(self) -> Any: ...
+
+    @abstractmethod
+    def execute(self, sql: str) -> None: ...
+
+    @abstractmethod
+    def values(self, sql: str) -> Sequence[Sequence[Any]]:
+        """Return all the rows of a small result."""
+
+    @abstractmethod
+    def text(self, value: str) -> str:
+        """Spell text as a literal."""
+
+    @abstractmethod
+    def columns(self, table: str) -> dict[str, str]:
+        """Return the type of each column of a table, and none if there is no such table."""
+
+    @abstractmethod
+    def insert(self, table: str, batches: Iterable[pa.RecordBatch]) -> None: ...
+
+    @abstractmethod
+    def stage(self, table: str, shard: ExportShard, batches: Iterator[pa.RecordBatch]) -> None:
+        """Store a shard's rows out of sight. `table` is a name that it may use."""
+
+    def is_staged(self, table: str, rows: int) -> bool:
+        return (
+            bool(self.columns(table))
+            and self.values(f"SELECT count(*) FROM {self.quoted(table)}")[0][0] == rows
+        )
+
+    @abstractmethod
+    def staged_tables(self, prefix: str) -> list[str]: ...
+
+    @abstractmethod
+    def publish(self, load: Load) -> None:
+        """Bring the staged rows into the table and record the commit, unless that has been done."""
+
+    def check_columns(self, schema: Schema) -> None:
+        """Raise `UsageError` for names or options that the database would not keep."""
+        if self.settings.order_by or self.settings.engine != SqlSinkSettings().engine:
+            raise UsageError("the sink options engine and order_by are for ClickHouse: leave them out")
+
+    def check_append(self, schema: Schema) -> None:
+        """Raise `UsageError` unless the table has these columns. It may have others too."""
+        held = {name: kind for name, kind in self.columns(self.table).items() if name in schema.names}
+        if problem := other_columns(held, {name: self.declared(kind) for name, kind in schema.fields}):
+            raise UsageError(f"the table {self.table} cannot take these rows, as {problem}: choose another")
+
+    def has_commit(self, commit_id: str) -> bool:
+        found = f"SELECT 1 FROM {self.quoted(COMMITS)} WHERE id = {self.text(commit_id)}"
+        return bool(self.columns(COMMITS) and self.values(found))
+
+    def has_rows(self) -> bool:
+        return bool(self.values(f"SELECT 1 FROM {self.quoted(self.table)} LIMIT 1"))
+
+    def created_meanwhile(self) -> UsageError:
+        return UsageError(f"another program has created the table {self.table} meanwhile: choose another")
+
+
+class TransactionalDestination(Destination):
+    """A database in which the whole commit is one transaction."""
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Start a transaction, once no other export has one."""
+
+    @abstractmethod
+    def take_staged(self, load: Load, shard: Written) -> None:
+        """Insert a staged shard's rows into the table."""
+
+    def publish(self, load: Load) -> None:
+        table, commits, name = self.quoted(self.table), self.quoted(COMMITS), self.text(self.table)
+        self.begin()
+        if self.has_commit(load.id):
+            return
+        self.execute(f"CREATE TABLE IF NOT EXISTS {commits} (id text PRIMARY KEY, table_name text)")
+        held = self.columns(self.table)
+        if held and load.mode == "create":
+            raise self.created_meanwhile()
+        if held and load.mode == "append":
+            self.check_append(load.schema)
+        else:
+            self.execute(f"DELETE FROM {commits} WHERE table_name = {name}")
+            self.execute(f"DROP TABLE IF EXISTS {self.quoted(self.table + CONSTANTS)}")
+            if list(held.items()) == [(column, self.declared(kind)) for column, kind in load.schema.fields]:
+                self.execute(f"DELETE FROM {table}")  # So that its indexes, grants and views stay.
+            else:
+                self.execute(f"DROP TABLE IF EXISTS {table}")
+                self.execute(f"CREATE TABLE {table} ({self.definitions(load.schema)})")
+        for shard in load.shards:
+            self.take_staged(load, shard)
+        for batch in load.constants:
+            beside = self.table + CONSTANTS
+            self.execute(
+                f"CREATE TABLE IF NOT EXISTS {self.quoted(beside)} ({self.definitions(CONSTANTS_SCHEMA)})"
+            )
+            self.insert(beside, [batch])
+        self.execute(f"INSERT INTO {commits} VALUES ({self.text(load.id)}, {name})")
+        self.execute("COMMIT")

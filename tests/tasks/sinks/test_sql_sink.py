@@ -1,0 +1,194 @@
+"""Exports to SQLite, PostgreSQL and ClickHouse, as their own clients see them."""
+
+import contextlib
+import itertools
+import json
+import os
+import sqlite3
+from unittest import mock
+
+import pytest
+
+from shardmill.plugin import SinkContract
+from shardmill.storage.errors import UsageError
+from support import cli, convert, export, write_numbered
+from support.database_servers import IN_URL, PASSWORD, clickhouse_server, postgresql_server
+
+DATABASES = (f"db{number}" for number in itertools.count())
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(tmp_path):
+    with mock.patch.dict(os.environ, XDG_STATE_HOME=str(tmp_path / "state")):
+        yield
+
+
+class SqlContract(SinkContract):
+    sink = "sql"
+    sink_options = {"table": 'it\'s "a" table'}  # noqa: RUF012
+    keeps_order = False
+
+    def constants(self, output):
+        rows = self.query(output, 'SELECT source, value FROM "it\'s ""a"" table__constants"')
+        return [{"source": source, "value": json.loads(value)} for source, value in rows]
+
+    def test_our_reader_reads_it_back_and_no_staging_is_left(self, folder, tmp_path):
+        self.export(folder, output := self.output(tmp_path, "out"), shard_size=1)
+        back = convert(output, tmp_path / "back", reader_options=self.sink_options).to_arrow().sort_by("n")
+        assert back.select(["n", "__source"]).to_pydict() == {
+            "n": [0, 1, 2, 3],
+            "__source": ["a.h5", "a.h5", "b.h5", "b.h5"],
+        }
+        assert len(self.query(output, self.tables)) == 3
+
+
+class TestSqlite(SqlContract):
+    refuses = "duration"
+    tables = "SELECT name FROM sqlite_master WHERE type = 'table'"
+
+    def output(self, folder, name):
+        return f"sqlite:///{folder}/{name}.db"
+
+    def query(self, output, sql):
+        with contextlib.closing(sqlite3.connect(output.removeprefix("sqlite:///"))) as connection, connection:
+            return connection.execute(sql).fetchall()
+
+    @staticmethod
+    def read(output):
+        import decimal
+        import json
+        import sqlite3
+
+        import numpy as np
+
+        sqlite3.register_converter("JSON_TEXT", json.loads)
+        sqlite3.register_converter("DECIMAL_TEXT", lambda text: decimal.Decimal(text.decode()))
+        sqlite3.register_converter("TIME_TEXT", lambda text: np.datetime64(text.decode().removesuffix("Z")))
+        connection = sqlite3.connect(output.removeprefix("sqlite:///"), detect_types=sqlite3.PARSE_DECLTYPES)
+        connection.row_factory = sqlite3.Row
+        rows = map(dict, connection.execute('SELECT * FROM "it\'s ""a"" table"'))
+        return [{name: np.nan if cell == "NaN" else cell for name, cell in row.items()} for row in rows]
+
+    def test_a_constraint_that_fails_changes_nothing_and_blocks_no_later_export(self, folder, tmp_path):
+        output, options = self.output(tmp_path, "out"), {"sink_options": {"source": False}, "mode": "append"}
+        self.query(output, "CREATE TABLE data (id INTEGER PRIMARY KEY, n INTEGER CHECK (n < 3))")
+        with pytest.raises(UsageError, match="source=false"):
+            export(folder, output, "sql", mode="append")
+        with pytest.raises(Exception, match="CHECK constraint"):
+            export(folder, output, "sql", **options)
+        export(folder / "a.h5", output, "sql", **options)
+        assert self.query(output, "SELECT * FROM data") == [(1, 0), (2, 1)]
+
+
+@pytest.mark.services
+class TestPostgresql(SqlContract):
+    refuses = "nanoseconds duration"
+    tables = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def server(cls):
+        with postgresql_server() as port:
+            cls.address = f"postgresql://postgres@127.0.0.1:{port}/postgres"
+            yield
+
+    def output(self, folder, name):
+        self.query(self.address, f"CREATE SCHEMA {(schema := next(DATABASES))}")
+        return f"{self.address}?options=-csearch_path%3D{schema}"
+
+    def query(self, output, sql):
+        import adbc_driver_postgresql.dbapi
+
+        with (
+            adbc_driver_postgresql.dbapi.connect(output, autocommit=True) as client,
+            client.cursor() as cursor,
+        ):
+            return cursor.execute(sql).fetchall()
+
+    @staticmethod
+    def read(output):
+        import decimal
+        import json
+
+        import adbc_driver_postgresql.dbapi
+
+        def parser(field):
+            is_numeric = b"numeric" in (field.metadata or {}).values() or "numeric" in str(field.type)
+            return decimal.Decimal if is_numeric else json.loads if "json" in str(field.type) else None
+
+        with adbc_driver_postgresql.dbapi.connect(output) as client, client.cursor() as cursor:
+            table = cursor.execute('SELECT * FROM "it\'s ""a"" table"').fetch_arrow_table()
+        parsers = {field.name: parser(field) for field in table.schema}
+        return [
+            {name: parsers[name](cell) if cell and parsers[name] else cell for name, cell in row.items()}
+            for row in table.to_pylist()
+        ]
+
+    def test_a_password_is_neither_stored_nor_printed(self, tmp_path):
+        self.query(self.address, f"CREATE USER writer SUPERUSER PASSWORD '{PASSWORD}'")
+        folder, shown = write_numbered(tmp_path / "in", [3, 3]), ""
+        for password, status in (("hunter-wrong", 1), (IN_URL, 0)):
+            url = self.address.replace("postgres@", f"writer:{password}@")
+            done = cli("export", folder, "-o", url, "--to", "sql", "--json")
+            assert done.returncode == status, done.stderr
+            shown += done.stdout + done.stderr
+        stored = b"".join(path.read_bytes() for path in (tmp_path / "state").rglob("*") if path.is_file())
+        assert b"writer" in stored
+        assert b"hunter" not in stored + shown.encode()
+        assert self.query(self.address, "SELECT x FROM data WHERE n = 5") == [([5.0] * 8,)]
+
+
+@pytest.mark.services
+class TestClickhouse(SqlContract):
+    refuses = "duration"
+    tables = "SHOW TABLES"
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def server(cls, tmp_path_factory):
+        with clickhouse_server(tmp_path_factory.mktemp("clickhouse")) as port:
+            cls.address = f"clickhouse://127.0.0.1:{port}"
+            yield
+
+    def output(self, folder, name):
+        self.query(self.address, f"CREATE DATABASE {(database := next(DATABASES))}")
+        return f"{self.address}/{database}"
+
+    def query(self, output, sql):
+        import clickhouse_connect
+
+        with contextlib.closing(clickhouse_connect.get_client(dsn=output)) as client:
+            return json.loads(client.raw_query(sql, fmt="JSONCompact") or '{"data": []}')["data"]
+
+    @staticmethod
+    def read(output):
+        import json
+
+        import clickhouse_connect
+        import pyarrow as pa
+
+        settings = {"output_format_arrow_string_as_string": 0}
+        table = clickhouse_connect.get_client(dsn=output).query_arrow(
+            'SELECT * FROM "it\'s ""a"" table"', settings=settings, use_strings=False
+        )
+
+        def value(name, cell):
+            if not cell.is_valid or name == "bytes" or cell.type != pa.binary():
+                return cell
+            is_json = name in ("complex", "list", "words", "ragged", "record")
+            return json.loads(cell.as_py()) if is_json else cell.as_py().decode()
+
+        return [
+            {name: value(name, table[name][row]) for name in table.schema.names} for row in range(len(table))
+        ]
+
+    def test_the_engine_and_the_ordering_are_options(self, folder, tmp_path):
+        output, options = (
+            self.output(tmp_path, "out"),
+            {"engine": "ReplacingMergeTree", "order_by": "n,_source"},
+        )
+        export(folder, output, "sql", sink_options=options)
+        described = "SELECT engine, sorting_key FROM system.tables WHERE name = 'data'"
+        assert self.query(output, described) == [["ReplacingMergeTree", "n, _source"]]
+        with pytest.raises(UsageError, match="MergeTree family"):
+            export(folder, output, "sql", sink_options={"engine": "MergeTree AS SELECT 1"})
