@@ -32,6 +32,8 @@ _UNPADDED = (b"\xff\xd8", b"\x89PNG")  # Neither format ends in a zero.
 
 
 def names_in(given: Names) -> tuple[str, ...]:
+    if not isinstance(given, Iterable):
+        raise UsageError(f"decode and dense take the names of columns, not {given!r:.60}")
     return (given,) if isinstance(given, str) else tuple(given)
 
 

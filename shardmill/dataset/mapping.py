@@ -1,6 +1,7 @@
 """Apply users' functions to a batch as it is read."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -27,6 +28,15 @@ class Keep:
         check_names(self.names, batch)
         wanted = (name + suffix for name in self.names for suffix in ("", *_COMPANIONS))
         return {name: batch[name] for name in wanted if name in batch}
+
+
+def check_function(function: Function) -> None:
+    try:
+        inspect.signature(function).bind({}, None)
+    except (TypeError, ValueError):
+        raise UsageError(
+            "map takes a function of two arguments, batch and rng, or a fitted preprocessor"
+        ) from None
 
 
 def apply_functions(

@@ -20,7 +20,7 @@ from shardmill.batching.options import Batched
 from shardmill.batching.streams import map_ahead, prefetched
 from shardmill.dataset.fetching import THREADS, RowFetcher
 from shardmill.dataset.lookups import Lookup, divided, items_in
-from shardmill.dataset.mapping import Function, Keep, apply_functions
+from shardmill.dataset.mapping import Function, Keep, apply_functions, check_function
 from shardmill.dataset.schedule import Schedule
 from shardmill.dataset.sidecars import fetcher_for
 from shardmill.dataset.table import Columns, Rows, pick
@@ -149,8 +149,7 @@ class View(Batched):
         Example:
             noisy = ds.map(lambda batch, rng: {"snr": batch["snr"] + rng.normal(size=len(batch["snr"]))})
         """
-        if not callable(function):
-            raise UsageError("map takes a function(batch, rng), or a fitted preprocessor")
+        check_function(function)
         function = self._on_items(function) if getattr(function, "expects_rows", False) else function
         mapped = self._changed(_functions=(*self._functions, function))
         mapped._check_format(self._format)

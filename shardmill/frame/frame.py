@@ -253,7 +253,9 @@ class Frame(Batched):
         step: TimeStep | None = None,
         pad: Pad = None,
     ) -> Frame:
-        """Make a row of each window, with the arguments of `Dataset.windows`. `by=None` takes one input.
+        """Make a row of each window, with the arguments of `Dataset.windows`.
+
+        With `by=None`, the frame must have one input, or be sorted.
 
         Example:
             df = sm.read("samples")[["snr"]].windows(16, stride=8)

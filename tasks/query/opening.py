@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.formats import open_reader
 from shardmill.tasks.inputs.finding import Choice, find_inputs
+from shardmill.tasks.jobs.expansions import Windows
 from shardmill.tasks.jobs.query import (
     Concat,
     Expand,
@@ -65,7 +66,8 @@ def open_query(
         case Expand():
             from shardmill.tasks.query.expansion.opening import open_expansion
 
-            return open_expansion(open_inner(query.query, reference=reference), query)
+            trial = trial and not isinstance(query.how, Windows)  # Which rows are neighbours matters to them.
+            return open_expansion(open_inner(query.query, reference=reference, trial=trial), query)
         case Concat():
             from shardmill.tasks.query.concat import ConcatReader
 

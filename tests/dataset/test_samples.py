@@ -108,6 +108,8 @@ def test_a_function_s_generator_follows_from_the_seed_the_epoch_and_the_batch(nu
     [
         (lambda ds: ds.map(lambda batch, rng: None)[0], "returned NoneType"),
         (lambda ds: ds.map(lambda batch, rng: {"m": 3})[:2], r"'m' with the shape \(\) for 2 rows"),
+        (lambda ds: ds.map(lambda batch: batch), "two arguments"),
+        (lambda ds: ds.with_format(dense=True), "names of columns"),
         (lambda ds: ds.map(noisy).windows(2), "cannot follow map"),
         (lambda ds: ds.map(noisy).to_arrow(), "cannot follow map"),
         (lambda ds: sm.read(ds.map(noisy)), "cannot follow map"),

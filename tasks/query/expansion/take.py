@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardmill.storage import records
 from shardmill.storage.columns.arrays import Integers, offsets_of
 from shardmill.storage.columns.batches import batch_of, join, take_column
-from shardmill.storage.columns.conform import conform_batch, schema_of
+from shardmill.storage.columns.conform import conform_batch, type_of
 from shardmill.storage.columns.types import Record, Schema, Type
 from shardmill.storage.dataset.constants import read_constants
 from shardmill.storage.dataset.manifest import Part
@@ -27,8 +27,11 @@ from shardmill.tasks.query.analysis import row_bytes
 from shardmill.tasks.query.expansion import slices, windows
 from shardmill.tasks.query.expansion.reader import ExpandingReader, widest_row
 from shardmill.tasks.query.expansion.window_reader import unwindowed_reading, windowed_schema
+from shardmill.tasks.query.operands import null_column
 from shardmill.tasks.query.overlap import columns_of
+from shardmill.tasks.query.reader import subset
 from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Cut, Layout, Probed, Reading, Rows, Split
+from shardmill.tasks.readers.row_sources import RowSources
 from shardmill.tasks.readers.stored import select, stored_runs
 
 MAX_BYTES = 64 << 20  # Of the compressed numbers, which every worker holds.
@@ -112,7 +115,9 @@ class _Stored:
                 columns = columns_of(conform_batch(batch, schema))
                 is_all = len(own) == len(batch)  # Then a large row is not copied.
                 pieces.append(batch_of({n: c if is_all else take_column(c, own) for n, c in columns.items()}))
-        return join(pieces)
+        return (
+            join(pieces) if pieces else batch_of({name: null_column(kind, 0) for name, kind in schema.fields})
+        )
 
 
 def _divided(rows: Integers, edges: Integers) -> Iterator[tuple[int, Integers]]:
@@ -157,12 +162,15 @@ class TakeReader(ExpandingReader[Take]):
         cut, of, stored = self._inner.cut(probed, decision, 1 << 60), self._how.of, _stored(probed.file)
         self._fits(cut)
         schema = windowed_schema(of, cut.schema) if isinstance(of, Windows) else cut.schema
-        if isinstance(of, Patches) and self._how.count:
-            first = _unpacked(self._how.items[0]).part(0, 1)
-            made = self._made(first, first.rows, stored.read(first.rows, cut.schema))
-            schema = Record.of(
-                dict(schema.fields) | dict(schema_of(made.select([of.name, slices.corner_column(of)])).fields)
+        if isinstance(of, Patches):
+            first = (
+                _unpacked(self._how.items[0]).part(0, 1)
+                if self._how.count
+                else Items(*[np.empty(0, np.int64)] * len(Items._fields))
             )
+            column = stored.read(first.rows, subset(cut.schema, [of.name])).column(0)
+            tiles = slices.cut_tiles(of, column, first.rows * 0, first.tiles)
+            schema = Record.of(dict(schema.fields) | {name: type_of(each) for name, each in tiles.items()})
         each = max(1, stored.row_bytes * row_bytes(schema) // max(1, row_bytes(cut.schema)))
         splits, step, seen = list[Split](), max(1, size // each), set[str]()
         for number, chunk in enumerate(self._how.items):
@@ -213,8 +221,8 @@ class TakeReader(ExpandingReader[Take]):
         step = max(1, int(BATCH_BYTES / (8 + growth * sum(map(widest_row, held.columns)))))
         for start in range(0, len(items.rows), step):
             some = items.part(start, start + step)
-            codes = itertools.groupby(stored.source_codes(some.rows).tolist())
-            runs = [(stored.names[code], len(list(group))) for code, group in codes]
+            codes, numbers = np.unique(stored.source_codes(some.rows), return_inverse=True)
+            runs = RowSources([stored.names[code] for code in codes], numbers.astype(np.int32))
             yield Rows(self._made(some, rows, held), runs, np.flatnonzero(some.follows_gap))
 
     def _made(self, items: Items, rows: Integers, held: pa.RecordBatch) -> pa.RecordBatch:

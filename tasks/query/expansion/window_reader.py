@@ -7,29 +7,23 @@ its windows need, and is told how far into a run they begin, so that strides kee
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns.arrays import Integers, offsets_of
-from shardmill.storage.columns.batches import batch_of, take_column
-from shardmill.storage.columns.conform import conform_batch, schema_of
-from shardmill.storage.columns.decode import object_array
 from shardmill.storage.columns.types import Record, Schema, Tensor, Type, array_of, scalar
-from shardmill.storage.columns.unify import unify_schemas
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.expansions import Offsets, Windows
 from shardmill.tasks.query.analysis import row_bytes
 from shardmill.tasks.query.expansion import windows
-from shardmill.tasks.query.expansion.reader import ExpandingReader, widest_row
-from shardmill.tasks.query.expansion.slices import joined
+from shardmill.tasks.query.expansion.reader import ExpandingReader
+from shardmill.tasks.query.expansion.window_stream import RunTracker, WindowCutter
 from shardmill.tasks.query.nodes import StepError
 from shardmill.tasks.query.reader import raising_faults_of, subset
 from shardmill.tasks.readers.base import (
-    BATCH_BYTES,
     Constant,
     Cut,
     Layout,
@@ -57,51 +51,6 @@ class _Detail(msgspec.Struct, array_like=True):
     schema: Record
 
 
-class _Marked(NamedTuple):
-    """Rows, with what tells their runs apart."""
-
-    batch: pa.RecordBatch
-    sources: np.ndarray  # Of each row.
-    places: Integers  # Each row's place in its run.
-
-
-class _Runs:
-    """Finds each row's place in its run, as batches pass."""
-
-    def __init__(self, rule: Windows, phase: int | None = None) -> None:
-        """With a `phase`, that is the first row's place."""
-        self._rule, self._phase = rule, phase
-        self._last_keys: dict[str, pa.Array] = {}
-        self._source, self._next, self._has_gap = "", 0, False
-
-    def places(self, rows: Rows) -> Integers:
-        count = len(rows.batch)
-        breaks = np.zeros(count + 1, bool)
-        breaks[rows.gaps] = True
-        breaks[0] |= self._has_gap
-        breaks, self._has_gap = breaks[:-1], bool(breaks[-1])
-        if not count:
-            return np.empty(0, np.int64)
-        row = 0
-        for source, size in (run for run in rows.runs if run[1]):
-            breaks[row] |= source != self._source and not self._rule.crosses_sources
-            self._source, row = source, row + size
-        held = rows.batch.schema.names
-        if keys := {
-            name: rows.batch[name] if name in held else pa.nulls(count)
-            for name in windows.keys_of(self._rule)
-        }:
-            both = {name: joined([self._last_keys.get(name, key[:1]), key]) for name, key in keys.items()}
-            breaks |= windows.key_breaks(self._rule, batch_of(both))
-            self._last_keys = {name: key[-1:] for name, key in keys.items()}
-        if self._phase is not None:
-            breaks[0], self._next, self._phase = False, self._phase, None
-        numbers = np.arange(count)
-        places = numbers - np.maximum.accumulate(np.where(breaks, numbers, -self._next))
-        self._next = places.item(-1) + 1
-        return places
-
-
 class WindowReader(ExpandingReader[Windows]):
     def __init__(self, inner: Reader, how: Windows, may_have_gaps: bool) -> None:
         """`may_have_gaps` is for an inner reader that counts its rows, but may still report gaps."""
@@ -119,17 +68,16 @@ class WindowReader(ExpandingReader[Windows]):
             raise StepError(str(error)) from None
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
-        if self._how.crosses_sources and (earlier or len(files) > 1):
-            raise UsageError(
-                "a frame's windows cannot cross from one file to the next: convert the files first, "
-                "and save sm.read(ds.windows(..., by=None)) with mode='overwrite'"
-            )
+        if self._how.crosses_sources and earlier:
+            raise _across_files()
         return super().arrange(files, earlier)
 
     def _try_on(self, files: Sequence[tuple[InputFile, Cut]], decision: bytes) -> None:
+        if self._how.crosses_sources and len(files) > 1:
+            raise _across_files()
         needed, longest = 1 if self._how.pad else sum(windows.reach_of(self._how)) + 1, 0
         for file, cut in files:
-            runs = _Runs(self._how)
+            runs = RunTracker(self._how)
             with raising_faults_of(file):
                 for places in (
                     p for split in cut.splits for p in self._places(file, split, cut.schema, decision, runs)
@@ -140,7 +88,7 @@ class WindowReader(ExpandingReader[Windows]):
             raise windows.no_window_fits(self._how, longest)
 
     def _places(
-        self, file: InputFile, split: Split, schema: Schema, decision: bytes, runs: _Runs
+        self, file: InputFile, split: Split, schema: Schema, decision: bytes, runs: RunTracker
     ) -> Iterator[Integers]:
         """Read only what it takes to find each row's place in its run."""
         reading = _for_columns(Reading(decision, schema), schema, windows.keys_of(self._how))
@@ -153,20 +101,15 @@ class WindowReader(ExpandingReader[Windows]):
         cut, rule = self._inner.cut(probed, decision, size), self._how
         schema = windowed_schema(rule, cut.schema) if self._fits(cut) else Record(())
         growth = max(1.0, row_bytes(schema) / max(1, row_bytes(cut.schema)) / rule.stride)
-        if sum(split.nbytes for split in cut.splits) * growth <= size:
-            groups = [range(len(cut.splits))]
+        if len(cut.splits) == 1 and cut.splits[0].nbytes * growth <= size:
             pieces = [_Piece(split, split.rows, 0) for split in cut.splits]
         else:
             cut = self._inner.cut(probed, decision, max(1, int(size / growth / _PIECES)))
             pieces = self._pieces(probed.file, cut, decision)
-            groups = _groups([split.nbytes * growth for split in cut.splits], size)
         edges = list(itertools.accumulate((piece.rows or 0 for piece in pieces), initial=0))
         back, ahead = windows.reach_of(rule)
         splits = []
-        # Reordered rows list no sources, so they cannot share a split with pieces that do.
-        kinds = (itertools.groupby(group, lambda at: pieces[at].split.is_reordered) for group in groups)
-        alike = (list(numbers) for each in kinds for _, numbers in each)
-        for group in (range(numbers[0], numbers[-1] + 1) for numbers in alike):
+        for group in _groups(cut.splits, size / growth):
             start, stop, own = group.start, group.stop, pieces[group.start : group.stop]
             first = min(start, bisect.bisect_right(edges, max(0, edges[start] - back)) - 1)
             last = max(stop, bisect.bisect_left(edges, min(edges[-1], edges[stop] + ahead)))
@@ -192,7 +135,7 @@ class WindowReader(ExpandingReader[Windows]):
         )
         if len(cut.splits) == 1 or (is_told and only_sources_break):
             return [_Piece(split, split.rows, split.start or 0) for split in cut.splits]
-        runs, pieces = _Runs(self._how), []
+        runs, pieces = RunTracker(self._how), []
         with raising_faults_of(file):
             for split in cut.splits:
                 found = [(len(p), p.item(0)) for p in self._places(file, split, cut.schema, decision, runs)]
@@ -203,10 +146,10 @@ class WindowReader(ExpandingReader[Windows]):
         detail, rule = msgspec.msgpack.decode(split.detail, type=_Detail), self._how
         inner = unwindowed_reading(rule, reading, detail.schema, windows.keys_of(rule))
         pieces = [*detail.before, *detail.own, *detail.after]
-        runs = _Runs(rule, next((piece.phase for piece in pieces if piece.rows != 0), 0))
+        runs = RunTracker(rule, next((piece.phase for piece in pieces if piece.rows != 0), 0))
         start = sum(piece.rows or 0 for piece in detail.before)
         stop = start + sum(piece.rows or 0 for piece in detail.own) if detail.after else 1 << 62
-        cutter = _Cutter(rule, range(start, stop), self)
+        cutter = WindowCutter(rule, range(start, stop), detail.schema)
         if split.is_reordered:
             readings = (self._inner.read(file, piece.split, inner) for piece in detail.own)
             yield naming_sources([source for items in readings for source in named_sources(items)])
@@ -218,10 +161,7 @@ class WindowReader(ExpandingReader[Windows]):
                     continue
                 if len(places := runs.places(item)):
                     count += len(places)
-                    names = np.repeat(
-                        object_array(run[0] for run in item.runs), [run[1] for run in item.runs]
-                    )
-                    yield from cutter.add(_Marked(item.batch, names, places))
+                    yield from cutter.add(item, places)
                 if not is_own and cutter.has_all_rows and number > 0:
                     break
             else:
@@ -230,67 +170,19 @@ class WindowReader(ExpandingReader[Windows]):
         yield from cutter.finish()
 
 
-class _Cutter:
-    """Makes the windows whose anchors are among some rows of a stream, holding only what they need."""
-
-    def __init__(self, rule: Windows, anchors: range, reader: Reader) -> None:
-        self._rule, self._anchors, self._settle = rule, anchors, reader.settle
-        self._back, self._ahead = windows.reach_of(rule)
-        self._held: list[_Marked] = []
-        self._first = self._end = 0  # The rows of the stream that are held.
-
-    @property
-    def has_all_rows(self) -> bool:
-        return self._end >= self._anchors.stop + self._ahead
-
-    def add(self, rows: _Marked) -> Iterator[Rows]:
-        self._held.append(rows)
-        self._end += len(rows.batch)
-        # Waiting for twice the rows that stay means that each is copied only a few times.
-        if self._end - self._first > 2 * (self._back + self._ahead):
-            yield from self._cut(self._end - self._ahead)
-
-    def finish(self) -> Iterable[Rows]:
-        return self._cut(self._end) if self._end > self._first else ()
-
-    def _cut(self, until: int) -> Iterator[Rows]:
-        """Make the windows whose anchors come before a row, and let go of the rows that only they need."""
-        batch, sources, places = self._joined()
-        first, rule = self._first, self._rule
-        within = range(self._anchors.start - first, min(until, self._anchors.stop) - first)
-        edges = np.concatenate([-places[:1], np.flatnonzero(places[1:] == 0) + 1, [len(batch)]])
-        anchors = windows.anchors_in(windows.anchor_rows(rule, edges, within), edges[:-1], edges[1:])
-        widths = (
-            widest_row(batch[name]) * windows.length_of(windows.offsets_for(rule, name))
-            for name in batch.schema.names
-        )
-        step = max(1, BATCH_BYTES // (8 + sum(widths)))
-        for start in range(0, len(anchors.rows), step):
-            some = anchors.part(start, start + step)
-            made = windows.assemble(
-                rule, some, batch.schema.names, lambda name, rows: take_column(batch[name], rows)
-            )
-            runs = [(source, len(list(group))) for source, group in itertools.groupby(sources[some.rows])]
-            yield Rows(made, runs, np.flatnonzero(some.before == (0 if rule.pad else self._back)))
-        self._anchors = range(max(until, self._anchors.start), self._anchors.stop)
-        self._first = max(first, min(self._end, self._anchors.start - self._back))
-        kept = slice(self._first - first, None)
-        self._held = [_Marked(batch[kept], sources[kept], places[kept])] * (self._first < self._end)
-
-    def _joined(self) -> _Marked:
-        if len(self._held) == 1:
-            return self._held[0]
-        batches, sources, places = zip(*self._held, strict=True)
-        schema = unify_schemas(list(dict.fromkeys(map(schema_of, batches))), self._settle)
-        batch = pa.concat_batches([conform_batch(each, schema) for each in batches])
-        return _Marked(batch, np.concatenate(sources), np.concatenate(places))
+def _across_files() -> UsageError:
+    return UsageError(
+        "a frame's windows cannot cross from one file to the next: sort the frame first, "
+        "or convert it and save sm.read(ds.windows(..., by=None))"
+    )
 
 
-def _groups(sizes: list[float], size: int) -> list[range]:
-    """Group consecutive things up to about a size."""
-    numbers = offsets_of(np.array(sizes, np.int64))[:-1] // size
-    edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(sizes)]
-    return list(itertools.starmap(range, itertools.pairwise(edges)))
+def _groups(splits: list[Split], size: float) -> list[range]:
+    """Group consecutive splits up to about a size. Reordered ones list no sources, so they join no others."""
+    numbers = offsets_of(np.array([split.nbytes for split in splits], np.int64))[:-1] // size
+    is_reordered = np.array([split.is_reordered for split in splits])
+    starts = np.flatnonzero((np.diff(numbers) > 0) | np.diff(is_reordered)) + 1
+    return list(itertools.starmap(range, itertools.pairwise([0, *starts.tolist(), len(splits)])))
 
 
 def windowed_schema(rule: Windows, schema: Schema) -> Schema:

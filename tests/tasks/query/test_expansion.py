@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardmill as sm
-from shardmill.tasks.query.expansion import row_readers, take, window_reader
+from shardmill.tasks.query.expansion import row_readers, take, window_stream
 from support import convert, verify, write_h5, write_numbered
 from support.frames import as_lists, convert_frame, rows_of
 from support.stored import ROWS, assert_same, every_kind, indexed, store_columns
@@ -241,12 +241,39 @@ def test_explode_takes_columns_together_and_steps_may_follow(tmp_path, out, monk
 
 
 def test_windows_span_the_batches_and_splits_of_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(window_reader, "BATCH_BYTES", 2000)
+    monkeypatch.setattr(window_stream, "BATCH_BYTES", 2000)
     (tmp_path / "a.csv").write_text("n,v\n" + "".join(f"{n},{'' if n % 7 else n}\n" for n in range(3000)))
     dataset = saved(sm.read(tmp_path / "a.csv").windows(50, 33), tmp_path, shard_size="10kB")
     rows = np.arange(0, 2951, 33)[:, None] + np.arange(50)
     assert (dataset["n"] == rows).all()
     assert dataset["v"].tolist() == np.ma.MaskedArray(rows, rows % 7 > 0).tolist()
+
+
+def test_a_column_that_appears_late_gives_the_same_windows_for_any_shards(tmp_path):
+    lines = [f'{{"n": {n}, "text": "{"x" * 1000}"}}' for n in range(3000)]
+    (tmp_path / "a.jsonl").write_text("\n".join([*lines, '{"n": 3000, "late": 2.5}']))
+    for size in ("500kB", "100MB"):
+        dataset = saved(sm.read(tmp_path / "a.jsonl").windows(2), tmp_path, shard_size=size)
+        assert as_lists(dataset["late"]) == [None] * 2999 + [[None, 2.5]]
+
+
+@pytest.mark.parametrize("size", [300, 1 << 20])
+def test_new_rows_can_be_made_before_and_after_reordering(files, size):
+    backwards = sm.read(files)[["n", "iq"]].sort("n", descending=True)
+    expected = np.array([[n, n - 1, n - 2] for n in range(N[-1], 1, -2)])
+    stored = saved(backwards, files, shard_size=size)
+    for frame in (
+        backwards.windows(3, 2, by=None),
+        sm.read(stored).windows(3, 2, by=None),
+        sm.read(stored.windows(3, 2, by=None)),
+    ):
+        windows = saved(frame, files, shard_size=size)
+        assert windows["n"].tolist() == expected.tolist()
+        assert windows["_source"].tolist() == [f"f{number}.h5" for number in FILE[expected[:, 0]]]
+        assert windows.constants("f1.h5") == {"@index": 1}
+    assert saved(backwards.explode("iq"), files, shard_size=size)["n"].tolist() == N[::-1].repeat(2).tolist()
+    mixed = saved(sm.read(files).windows(3).shuffle(), files, shard_size=size)["n"].tolist()
+    assert sorted(mixed) == [[n, n + 1, n + 2] for n in N[:-2] if FILE[n] == FILE[n + 2]] != mixed
 
 
 def test_windows_stay_within_the_groups_of_a_file(tmp_path):
