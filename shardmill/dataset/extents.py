@@ -115,4 +115,4 @@ def _offset_code(arrow: pa.DataType) -> Literal["q", "i"] | None:
     """The `struct` code of a type's offsets, or None if it has none."""
     if arrow in (pa.large_string(), pa.large_binary()) or pa.types.is_large_list(arrow):
         return "q"
-    return "i" if arrow in (pa.string(), pa.binary()) or isinstance(arrow, pa.ListType) else None
+    return "i" if arrow in (pa.string(), pa.binary()) or isinstance(arrow, pa.ListType | pa.MapType) else None
