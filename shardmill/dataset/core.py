@@ -16,7 +16,6 @@ from shardmill.dataset import groups
 from shardmill.dataset.cache import Cache
 from shardmill.dataset.display import brief, html_table
 from shardmill.dataset.fetching import RowFetcher
-from shardmill.dataset.patches import Patches
 from shardmill.dataset.sidecars import Side, fetcher_for, zipped
 from shardmill.dataset.snapshot import Snapshot
 from shardmill.dataset.summary import Summary, summarise
@@ -32,6 +31,7 @@ from shardmill.storage.stores import absolute, is_url
 from shardmill.tasks.query.expansion.arguments import Pad, TimeStep, WindowLength, patches_of, windows_of
 
 if TYPE_CHECKING:
+    from shardmill.dataset.patches import Patches
     from shardmill.tasks.query.expression import Expr
 
 _CACHE_SIZE = "10GB"
@@ -113,7 +113,7 @@ class Dataset(View):
 
     def patches(
         self, column: str, shape: int | Iterable[int], stride: int | Iterable[int] | None = None
-    ) -> Patches:
+    ) -> "Patches":
         """Cut each row of a column into tiles, in C order, with each one's corner in `COLUMN.start`.
 
         Args:
@@ -127,6 +127,8 @@ class Dataset(View):
         Example:
             tiles = ds.patches("image", (8, 8), stride=4)
         """
+        from shardmill.dataset.patches import Patches
+
         self._refuse_functions("patches")
         return Patches(self, patches_of(column, shape, stride))
 

@@ -11,7 +11,6 @@ from shardmill.batching.epoch import Seed
 from shardmill.batching.formats import BatchFormat, check_names
 from shardmill.storage.columns.decode import Values, map_values, object_array
 from shardmill.storage.errors import UsageError
-from shardmill.storage.values import as_numpy
 
 Function: TypeAlias = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 
@@ -73,6 +72,8 @@ def _writable(values: Any) -> Any:
 
 
 def _column(function: Function, name: str, values: Any, rows: int) -> Values:
+    from shardmill.storage.values import as_numpy
+
     if isinstance(values, Mapping):
         return {key: _column(function, name, field, rows) for key, field in values.items()}
     if isinstance(values, list | tuple) and (

@@ -1,50 +1,71 @@
 """Describe a selection of a dataset as a query on the whole of it, so that a frame can read and save it."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
+from shardmill.arguments import locate
+from shardmill.dataset.core import Dataset
 from shardmill.dataset.patches import Patches
-from shardmill.dataset.sidecars import ZippedTable
+from shardmill.dataset.sidecars import ZippedTable, fetcher_for
 from shardmill.dataset.table import Table, as_array
 from shardmill.dataset.view import View
 from shardmill.dataset.windows import Windows, gaps_in
+from shardmill.frame.record import Combined, Recording
 from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.jobs.expansions import Take
-from shardmill.tasks.jobs.steps import Select, Step, Where
+from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.jobs.query import Scan, Zip
+from shardmill.tasks.jobs.steps import Rename, Select, Where
+from shardmill.tasks.query.analysis import row_bytes
 from shardmill.tasks.query.expansion.take import CHUNK_ITEMS, Items, take_of
 from shardmill.tasks.query.expansion.windows import reach_of
 from shardmill.tasks.query.expression import Expr, as_expression, col, node_of, row_index
 from shardmill.tasks.query.nodes import MAX_LITERAL_VALUES
 
 
-class Selection(NamedTuple):
-    location: str
-    take: Take | None  # Comes before the steps.
-    steps: list[Step]
-
-
-def selection_of(view: View) -> Selection:
-    """Rows in stored order become a filter. Any others, and windows and patches, are listed one by one."""
+def recording_of(view: View, read: ReadOptions) -> Recording:
+    """Record a view as a frame. Rows in stored order become a filter, and any other items are listed."""
     view._refuse_functions("sm.read")
     table, rows = view._reader.table, view._rows
+    if isinstance(table, ZippedTable):
+        return _zip_of(view, table, read)
     snapshot, *others = table.snapshots
-    if others or isinstance(table, ZippedTable):
-        method = "concat" if others else "zip"
-        raise UsageError(f"these rows are of several datasets: write sm.read(a).{method}(sm.read(b))")
+    if others:
+        raise UsageError("these rows are of several datasets: write sm.read(a).concat(sm.read(b))")
     rule = view._rule if isinstance(view, Windows | Patches) else None
-    take, steps = None, list[Step]()
+    recording = Recording(Scan(locate(snapshot.location), read))
     if rule or not (isinstance(rows, range) and len(rows) == table.rows):
         if not rule and table.rows <= 64 * MAX_LITERAL_VALUES and _is_filter(table, as_array(rows)):
-            steps.append(Where(node_of(_is_selected(table, as_array(rows)))))
+            recording = recording.then(Where(node_of(_is_selected(table, as_array(rows)))))
         else:
-            take = take_of(_chunks(view), [part for _, part in table.parts], rule)
+            recording = recording.expanded(take_of(_chunks(view), [part for _, part in table.parts], rule))
     if view._columns != (*snapshot.schema.names, SOURCE_COLUMN):
-        steps.append(Select(tuple(view.columns)))
-    return Selection(snapshot.location, take, steps)
+        recording = recording.then(Select(tuple(view.columns)))
+    return recording
+
+
+def _zip_of(view: View, table: ZippedTable, read: ReadOptions) -> Recording:
+    if not isinstance(view, Dataset):
+        raise UsageError(
+            "these items are of a zip: give the zip to sm.read, and call the frame's windows or patches"
+        )
+    ours = tuple(name for name in view._columns if name not in table.names)
+    theirs = {table.names[name]: name for name in view._columns if name in table.names}
+    main = view._changed(_reader=fetcher_for(table.main), _columns=ours)
+    if not theirs:
+        return recording_of(main, read)
+    if set(ours) <= {SOURCE_COLUMN}:  # A frame needs a column to give its rows and their sources.
+        ours = (min(table.main.schema.names, key=lambda name: row_bytes(table.main.kinds[name])),)
+        first = recording_of(main._changed(_columns=ours), read).then(Rename({ours[0]: "_first"}))
+    else:
+        first = recording_of(main, read)
+    side = view._changed(
+        _reader=fetcher_for(table.side), _rows=table.partners(view._rows), _columns=tuple(theirs)
+    )
+    sides = first, recording_of(side, ReadOptions()).then(Rename(theirs))
+    return Recording(Combined(Zip, sides)).then(Select(view._columns))
 
 
 def _is_filter(table: Table, rows: Integers) -> bool:

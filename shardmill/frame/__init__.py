@@ -44,13 +44,13 @@ def read(inputs: Inputs, **options: Unpack[ReadKeywords]) -> Frame:
     if late := options.keys() & {*WriteOptions.__struct_fields__, *RunOptions.__struct_fields__}:
         raise UsageError(f"{min(late)} is not a read option: give it to the frame's convert or submit")
     given, steps, *_ = parse_options(options)
-    if not hasattr(type(inputs), "subset"):  # Only a dataset needs the modules that read one.
-        return Frame(functools.reduce(Recording.then, steps, Recording(Scan(locate(inputs), given))))
-    from shardmill.dataset.saving import selection_of
+    if hasattr(type(inputs), "subset"):  # A dataset, whose modules other inputs need not load.
+        from shardmill.dataset.saving import recording_of
 
-    location, take, first = selection_of(inputs)  # type: ignore[arg-type]
-    whole = Recording(Scan(locate(location), given))
-    return Frame(functools.reduce(Recording.then, (*first, *steps), whole.expanded(take) if take else whole))
+        start = recording_of(inputs, given)  # type: ignore[arg-type]
+    else:
+        start = Recording(Scan(locate(inputs), given))
+    return Frame(functools.reduce(Recording.then, steps, start))
 
 
 def constant(value: Any) -> Expr:

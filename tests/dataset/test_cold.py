@@ -115,3 +115,9 @@ def test_the_extents_of_some_rows_are_enough_to_read_every_kind_of_column(stored
     np.frombuffer(part, "u1")[~kept] = 0
     for name in batch.schema.names:
         assert identical(batch[name].take(rows), expected[name], type_of(expected[name])), name
+
+
+def test_the_entries_of_a_map_are_asked_for(tmp_path, advised):
+    maps = pa.array([[], [("first", 1)], None, [("last", 2)]], pa.map_(pa.string(), pa.int8()))
+    assert sm.write({"m": maps}, tmp_path)[[3, 0]]["m"].tolist() == [[("last", 2)], []]
+    assert b"last" in b"".join(advised.values())

@@ -15,6 +15,7 @@ import shardmill as sm
 from shardmill import preprocessors
 from shardmill.dataset.fetching import RowFetcher
 from support import convert, write_h5, write_numbered
+from support.frames import convert_frame
 from support.stored import ROWS, assert_same, indexed, store_columns
 
 
@@ -74,6 +75,14 @@ def test_a_sidecar_reads_as_if_its_columns_were_stored(stored, expected, ds, enc
     assert both.to_arrow()["mode"].to_pylist() == wanted["mode"].tolist()
     assert both.filter("mode == 'on'")["n"].tolist() == np.flatnonzero(order % 2).tolist()
     assert both.select("image").summary()["image"]["mean"] == pytest.approx(expected["image"].mean())
+
+
+def test_a_zip_can_be_saved(stored, tmp_path):
+    both = stored["arrow"].select(["n", "_source"]).zip(stored["parquet"].select(["n", "iq"]), suffix="2")
+    for number, view in enumerate(
+        [both.subset([30, 2, 17]), both.select(["n2", "_source"]), both.subset(slice(5, 9))]
+    ):
+        assert_same(convert_frame(sm.read(view), tmp_path / str(number))[:], view[:])
 
 
 def test_zip_checks_lengths_and_shared_columns(numbered):

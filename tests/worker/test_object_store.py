@@ -23,3 +23,13 @@ def test_workers_join_and_load_in_an_object_store(bucket, fleet, tmp_path):
     fleet.start_worker()
     job = frame.submit(f"{bucket}/out", redis=fleet.url, shard_size=40)
     assert job.wait(PATIENCE)["x"][:, 0].tolist() == [17, 3, 12]
+
+
+def test_workers_make_windows_and_save_a_selection_in_an_object_store(bucket, fleet, tmp_path):
+    folder = upload(write_numbered(tmp_path / "in", [7, 4]), f"{bucket}/in")
+    fleet.start_worker()
+    frame = sm.read(folder, where="n != 2").windows(3).patches("x", (3, 8))
+    windows = frame.submit(f"{bucket}/windows", redis=fleet.url, shard_size=400).wait(PATIENCE)
+    assert windows["n"].tolist() == [[3, 4, 5], [4, 5, 6], [7, 8, 9], [8, 9, 10]]
+    job = sm.read(windows.subset([3, 0])).explode("n").submit(f"{bucket}/picked", redis=fleet.url)
+    assert job.wait(PATIENCE)["n"].tolist() == [8, 9, 10, 3, 4, 5]

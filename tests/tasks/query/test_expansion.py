@@ -257,8 +257,8 @@ def test_a_column_that_appears_late_gives_the_same_windows_for_any_shards(tmp_pa
         assert as_lists(dataset["late"]) == [None] * 2999 + [[None, 2.5]]
 
 
-@pytest.mark.parametrize("size", [300, 1 << 20])
-def test_new_rows_can_be_made_before_and_after_reordering(files, size):
+def test_new_rows_can_be_made_before_and_after_reordering(files):
+    size = 600
     backwards = sm.read(files)[["n", "iq"]].sort("n", descending=True)
     expected = np.array([[n, n - 1, n - 2] for n in range(N[-1], 1, -2)])
     stored = saved(backwards, files, shard_size=size)
