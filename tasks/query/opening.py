@@ -67,7 +67,7 @@ def open_query(
             from shardmill.tasks.query.expansion.opening import open_expansion
 
             trial = trial and not isinstance(query.how, Windows)  # Which rows are neighbours matters to them.
-            return open_expansion(open_inner(query.query, reference=reference, trial=trial), query)
+            return open_expansion(open_inner(query.query, reference=reference, trial=trial), query, workspace)
         case Concat():
             from shardmill.tasks.query.concat import ConcatReader
 

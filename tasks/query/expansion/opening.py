@@ -5,10 +5,11 @@ from shardmill.tasks.jobs.query import Expand, is_linear, reader_name
 from shardmill.tasks.query.expansion.row_readers import ExplodeReader, PatchReader
 from shardmill.tasks.query.expansion.take import TakeReader
 from shardmill.tasks.query.expansion.window_reader import WindowReader
+from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Reader
 
 
-def open_expansion(inner: Reader, query: Expand) -> Reader:
+def open_expansion(inner: Reader, query: Expand, workspace: Workspace) -> Reader:
     match query.how:
         case Explode():
             return ExplodeReader(inner, query.how)
@@ -18,4 +19,4 @@ def open_expansion(inner: Reader, query: Expand) -> Reader:
             return TakeReader(inner, query.how)
         case Windows():
             may_have_gaps = not is_linear(query) or reader_name(query) == "dataset"
-            return WindowReader(inner, query.how, may_have_gaps)
+            return WindowReader(inner, query.how, workspace, may_have_gaps)

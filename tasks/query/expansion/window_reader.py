@@ -23,6 +23,7 @@ from shardmill.tasks.query.expansion.reader import ExpandingReader
 from shardmill.tasks.query.expansion.window_stream import RunTracker, WindowCutter
 from shardmill.tasks.query.nodes import StepError
 from shardmill.tasks.query.reader import raising_faults_of, subset
+from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import (
     Constant,
     Cut,
@@ -52,10 +53,10 @@ class _Detail(msgspec.Struct, array_like=True):
 
 
 class WindowReader(ExpandingReader[Windows]):
-    def __init__(self, inner: Reader, how: Windows, may_have_gaps: bool) -> None:
+    def __init__(self, inner: Reader, how: Windows, workspace: Workspace, may_have_gaps: bool) -> None:
         """`may_have_gaps` is for an inner reader that counts its rows, but may still report gaps."""
         super().__init__(inner, how)
-        self._may_have_gaps = may_have_gaps
+        self._workspace, self._may_have_gaps = workspace, may_have_gaps
 
     @property
     def _named(self) -> tuple[str, ...]:
@@ -155,6 +156,7 @@ class WindowReader(ExpandingReader[Windows]):
             yield naming_sources([source for items in readings for source in named_sources(items)])
         for number, piece in enumerate(pieces, -len(detail.before)):
             is_own, count = 0 <= number < len(detail.own), 0
+            unmatched = self._workspace.unmatched.copy()
             for item in self._inner.read(file, piece.split, inner):
                 if isinstance(item, Constant):
                     yield from [item] * is_own
@@ -167,6 +169,8 @@ class WindowReader(ExpandingReader[Windows]):
             else:
                 if piece.rows not in (None, count):
                     raise InputError(f"it gave {count:,} rows where {piece.rows:,} were counted: run again")
+            if not is_own:  # The split that owns these rows counts those that a join did not match.
+                self._workspace.unmatched = unmatched
         yield from cutter.finish()
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import shardmill as sm
 from shardmill.tasks.query.expansion import row_readers, take, window_stream
-from support import convert, verify, write_h5, write_numbered
+from support import convert, run, verify, write_h5, write_numbered
 from support.frames import as_lists, convert_frame, rows_of
 from support.stored import ROWS, assert_same, every_kind, indexed, store_columns
 
@@ -63,17 +63,17 @@ def expected_windows(kept, offsets, stride, by, on, pad):
     steps = {name: range(each) if isinstance(each, int) else each for name, each in offsets.items()}
     every = [0, *itertools.chain(*steps.values())]
     found = []
-    for run in runs:
+    for rows in runs:
         fitting = [
-            at for at in range(len(run)) if pad or (at + min(every) >= 0 and at + max(every) < len(run))
+            at for at in range(len(rows)) if pad or (at + min(every) >= 0 and at + max(every) < len(rows))
         ]
         for at in fitting[::stride]:
             places = {name: at + np.array(each) for name, each in steps.items()}
-            inside = {name: each.clip(0, len(run) - 1) for name, each in places.items()}
+            inside = {name: each.clip(0, len(rows) - 1) for name, each in places.items()}
             found.append(
                 (
-                    run[at],
-                    {name: (np.array(run)[inside[name]], places[name] != inside[name]) for name in steps},
+                    rows[at],
+                    {name: (np.array(rows)[inside[name]], places[name] != inside[name]) for name in steps},
                 )
             )
     return found
@@ -274,6 +274,13 @@ def test_new_rows_can_be_made_before_and_after_reordering(files):
     assert saved(backwards.explode("iq"), files, shard_size=size)["n"].tolist() == N[::-1].repeat(2).tolist()
     mixed = saved(sm.read(files).windows(3).shuffle(), files, shard_size=size)["n"].tolist()
     assert sorted(mixed) == [[n, n + 1, n + 2] for n in N[:-2] if FILE[n] == FILE[n + 2]] != mixed
+
+
+def test_rows_that_two_shards_read_are_counted_once_as_unmatched(files, tmp_path, out):
+    (tmp_path / "labels.csv").write_text("n,label\n3,a\n")
+    frame = sm.read(files).join(sm.read(tmp_path / "labels.csv"), on="n").windows(4)
+    assert run(frame._spec(out, {"shard_size": 600})).unmatched == {"labels.csv": len(N) - 1}
+    assert len(list((out / "data").iterdir())) > len(COUNTS)
 
 
 def test_windows_stay_within_the_groups_of_a_file(tmp_path):
