@@ -144,7 +144,7 @@ def _without_empty_windows(
     """
     if (offsets := windows.offsets_for(rule, name)) is None or (absent := missing(column)) is None:
         return made
-    is_empty = absent[anchors.spread(offsets)].reshape(len(made), -1).all(axis=1)
+    is_empty = np.asarray(absent[anchors.spread(offsets)].reshape(len(made), -1).all(axis=1))
     places, columns = with_nulls(np.arange(len(made)), pa.int64(), is_empty), columns_of(made)
     for key in (name, *windows.masks_of(rule, [name])) if is_empty.any() else ():
         columns[key] = conform(columns[key], nullable(type_of(columns[key]))).take(places)
