@@ -7,12 +7,12 @@ from typing import NoReturn
 from shardmill.storage.errors import ShardmillError, SnapshotLost, TransientError, UsageError
 from shardmill.tasks.readers.listing import ListedInput
 
-_MOST_BLOCKS = 256  # Every split's instructions repeat the list of them.
+MOST_BLOCKS = 256  # Every split's instructions repeat the list of them.
 _FEWEST_ROWS = 100
 
 
 def rows_in_a_block(total: int) -> int:
-    return max(_FEWEST_ROWS, -(-total // _MOST_BLOCKS))
+    return max(_FEWEST_ROWS, -(-total // MOST_BLOCKS))
 
 
 def piece_name(name: str, held: Sequence[ListedInput]) -> str:

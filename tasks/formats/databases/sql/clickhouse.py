@@ -56,6 +56,8 @@ def quote_text(text: str) -> str:
 
 
 class Clickhouse(ArrowDatabase):
+    has_transactions = False
+
     def open(self, address: str) -> None:
         self.connection = connect(address, settings=_SETTINGS)
 

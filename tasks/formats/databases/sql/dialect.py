@@ -54,11 +54,12 @@ class Relation(msgspec.Struct, frozen=True, array_like=True):
 class Database(contextlib.AbstractContextManager["Database"]):
     """A connection for reading, and the SQL that its server speaks.
 
-    Where the server has transactions, all statements of one connection see the same rows.
+    A dialect is a subclass, with a line in `_DIALECTS` and its URL scheme in `FORMATS`.
     """
 
     quote_mark: ClassVar[str] = '"'
     survives_fork: ClassVar[bool] = True  # Whether the client works in a fork of a process that has used it.
+    has_transactions: ClassVar[bool] = True  # Whether all statements of one connection see the same rows.
     reads_ranges: ClassVar[bool] = True  # Whether to share out the rows by `split_by`.
 
     connection: Any
@@ -132,6 +133,8 @@ class Database(contextlib.AbstractContextManager["Database"]):
 
     def column_names(self, names: Sequence[str]) -> Sequence[str]:
         """Return the names of a result's columns, which must differ."""
+        if not names:
+            raise UsageError("the table or query has no columns: check its name")
         if repeated := sorted({name for name in names if names.count(name) > 1}):
             raise UsageError(f"the query has several columns named {repeated[0]!r}: rename them with AS")
         return names

@@ -15,6 +15,7 @@ from shardmill.storage.columns.batches import batch_of, empty_batch
 from shardmill.storage.columns.types import Schema
 from shardmill.storage.secrets import secrets_of
 from shardmill.tasks.formats.batching import needs
+from shardmill.tasks.formats.databases.pieces import MOST_BLOCKS
 from shardmill.tasks.formats.databases.sql import postgresql_types as types
 from shardmill.tasks.formats.databases.sql.dialect import ArrowDatabase, Column, Relation
 from shardmill.tasks.formats.databases.urls import with_parameters
@@ -34,7 +35,6 @@ _SETTINGS = {
     "extra_float_digits": "3",
     "client_encoding": "UTF8",
 }
-_MOST_BLOCKS = 256
 _MOST_KEPT = 8
 _JOIN_TRIES = 3
 
@@ -95,15 +95,15 @@ class Postgresql(ArrowDatabase):
         return bool(self._version) and self._file() == relation.file
 
     def __exit__(self, *raised: object) -> None:
+        """Stay open to hold the snapshot, in place of this process's earlier connection to it."""
         kept, name = _kept.setdefault(os.getpid(), {}), (self._address, self._version)
         spare = self.connection
         if self._version and not any(raised):
             with contextlib.suppress(adbc.Error):
                 self._execute("ROLLBACK TO unlocked")  # Lets others alter or drop the table.
-                spare = kept.pop(
-                    next(iter(kept)) if name not in kept and len(kept) >= _MOST_KEPT else name, None
-                )
-                kept[name] = self.connection
+                spare, kept[name] = kept.pop(name, None), self.connection
+                if len(kept) > _MOST_KEPT:
+                    spare = kept.pop(next(iter(kept)))
         if spare:
             spare.close()
 
@@ -122,8 +122,11 @@ class Postgresql(ArrowDatabase):
 
     def describe(self) -> Relation:
         nothing = f"SELECT * FROM {self.source} LIMIT 0"
-        (empty,) = self.batches(nothing)
-        names = self.column_names(empty.schema.names)
+        with adbc.AdbcStatement(
+            self.connection
+        ) as statement:  # Running it fails for types with no binary form.
+            statement.set_sql_query(nothing)
+            names = self.column_names(pa.schema(statement.execute_schema()).names)
         quoted = list(map(self.quote, names))
         # COALESCE gives a domain's own type.
         asked = ", ".join(f"pg_typeof(COALESCE({name}, NULL))::text" for name in quoted)
@@ -150,7 +153,7 @@ class Postgresql(ArrowDatabase):
         ((pages,),) = self.values(
             f"SELECT pg_relation_size({self._table()}) / current_setting('block_size')::int"
         )
-        step = pages // _MOST_BLOCKS + 1
+        step = pages // MOST_BLOCKS + 1
         return Column("ctid"), [f"({page + step},0)" for page in range(0, pages, step)]
 
     def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:

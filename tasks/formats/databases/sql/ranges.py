@@ -57,11 +57,11 @@ def survey(database: Database, after: str | None = None, *, has_nulls: bool = Tr
     column = database.quote(key.name)
     place = _search(column, [database.literal(key, bound) for bound in bounds], 0, len(bounds))
     places = (
-        f"SELECT CASE WHEN {column} IS NULL THEN {_NULLS} ELSE {place} END AS block_number, "
-        f"{database.row_hash(relation)} AS row_hash FROM {database.source}"
+        f"SELECT CASE WHEN {column} IS NULL THEN {_NULLS} ELSE {place} END AS sm_block, "
+        f"{database.row_hash(relation)} AS sm_hash FROM {database.source}"
         + ("" if has_nulls else f" WHERE {_above(database, key, after)}")
     )
-    sums = f"SELECT block_number, count(*), sum(row_hash) FROM ({places}) AS h GROUP BY block_number"
+    sums = f"SELECT sm_block, count(*), sum(sm_hash) FROM ({places}) AS h GROUP BY sm_block"
     found = {int(number): (int(rows), int(checksum)) for number, rows, checksum in database.values(sums)}
     # Rows above the last bound are for the next append, if they have only just come.
     if found.pop(_OUTSIDE, None) and _greatest(database, key, after) == bounds[-1:]:
@@ -113,9 +113,8 @@ def _up_to(database: Database, key: Column, text: str) -> str:
 
 def _greatest(database: Database, key: Column, after: str | None) -> list[str]:
     column = database.quote(key.name)
-    top = (
-        f"SELECT {column} FROM {database.source} WHERE {_above(database, key, after)} ORDER BY 1 DESC LIMIT 1"
-    )
+    rows = f"{database.source} WHERE {_above(database, key, after)}"
+    top = f"SELECT {column} FROM {rows} ORDER BY {column} DESC LIMIT 1"
     return [text for (text,) in database.values(f"SELECT {database.key_text(key)} FROM ({top}) AS t")]
 
 
@@ -125,8 +124,8 @@ def _quantiles(database: Database, key: Column, after: str | None) -> list[str]:
         return _greatest(database, key, after)
     column, rows = database.quote(key.name), f"{database.source} WHERE {_above(database, key, after)}"
     step = rows_in_a_block(int(database.values(f"SELECT count(*) FROM {rows}")[0][0]))
-    ranked = f"SELECT {column}, row_number() OVER (ORDER BY {column} DESC) AS key_rank FROM {rows}"
-    chosen = f"({ranked}) AS r WHERE key_rank % {step} = 1 ORDER BY key_rank DESC"
+    ranked = f"SELECT {column}, row_number() OVER (ORDER BY {column} DESC) AS sm_rank FROM {rows}"
+    chosen = f"({ranked}) AS r WHERE sm_rank % {step} = 1 ORDER BY sm_rank DESC"
     sql = f"SELECT {database.key_text(key)} FROM {chosen}"
     return list(dict.fromkeys(text for (text,) in database.values(sql)))
 

@@ -1,6 +1,5 @@
 """Read a table or a query of any SQL database, all at one version."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import ParamSpec, TypeVar
 
@@ -136,14 +135,16 @@ def _scan(scan: Scan) -> Iterator[pa.RecordBatch]:
         if key := scan.settings.split_by:
             order = tuple(dict.fromkeys([database.quote(key), *database.tie_breakers(piece.relation)]))
         ordering = f" ORDER BY {', '.join(order)}" if order else ""
-        reads = (database.read(scan.columns, at + ordering, scan.schema) for at in filters(database, piece))
-        for batch in itertools.chain.from_iterable(reads):
-            rows += len(batch)
-            yield batch
+        statements = [where + ordering for where in filters(database, piece)]
+        for clauses in statements:
+            for batch in database.read(scan.columns, clauses, scan.schema):
+                rows += len(batch)
+                yield batch
         if not scan.version:
             return
         expected, _ = piece.totals
-        if rows == expected and (scan.is_whole or database.is_in_snapshot(piece.relation)):
+        is_one_version = scan.is_whole and (database.has_transactions or len(statements) == 1)
+        if rows == expected and (is_one_version or database.is_in_snapshot(piece.relation)):
             return
         if not has_same_rows(database, piece):
             if piece.key:  # One stream with no key is a snapshot of its own.

@@ -16,6 +16,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r"})
 
 class Warehouse(ArrowDatabase):
     survives_fork = False  # Their clients download in threads of their own.
+    has_transactions = False
 
     def describe(self) -> Relation:
         empty = next(self.batches(f"SELECT * FROM {self.source} LIMIT 0"))

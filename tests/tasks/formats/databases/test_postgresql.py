@@ -101,6 +101,7 @@ TYPES = [
     ("numeric[]", ["'{1.10}'"], [["1.10"]]),
     ("jsonb", ["'[9007199254740993]'"], ["[9007199254740993]"]),
     ("bytea", [r"'\x00ff'"], [b"\0\xff"]),
+    ("aclitem", ["'reader=r/postgres'"], ["reader=r/postgres"]),
     ("int4range", ["'[1,3]'"], ["[1,4)"]),
     ("information_schema.cardinal_number", [3], [3]),
 ]
