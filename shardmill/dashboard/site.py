@@ -6,7 +6,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -31,7 +31,6 @@ from shardmill.report.outcomes import by_cause
 from shardmill.storage.errors import ShardmillError
 from shardmill.worker.queue.ledger.server import QueueError, Server
 
-_SECTIONS: tuple[Section, ...] = ("rows", "statistics", "constants")
 _MOST_FORM_BYTES = 16 << 10
 _PAGE = r"(\w[\w/]*)?(\?[!-~]*)?"  # Where signing in may lead back to.
 _ROUTER_WORDS = {
@@ -65,7 +64,7 @@ class Site:
         if self._location:
             routes += [
                 *self._dataset_routes("/dataset"),
-                Route("/", functools.partial(self._dataset, "schema")),
+                Route("/", functools.partial(self._dataset, None)),
             ]
         app = Starlette(
             routes=routes,
@@ -116,24 +115,43 @@ class Site:
         ]
 
     def _dataset_routes(self, path: str) -> list[Route]:
-        sections: dict[str, Section] = {path: "schema", **{f"{path}/{name}": name for name in _SECTIONS}}
+        sections: dict[str, Section | None] = {
+            path: None,
+            **{f"{path}/{name}": name for name in get_args(Section)},
+        }
         return [
             Route(prefix + place, functools.partial(self._dataset, section))
             for place, section in sections.items()
             for prefix in ("", "/api")
         ]
 
-    async def _dataset(self, section: Section, request: Request) -> Response:
-        """No request names a location: it is a known job's output, or the one that we were given."""
+    async def _dataset(self, section: Section | None, request: Request) -> Response:
+        """Answer with a dataset's page, or one section of it.
+
+        No request names a location: it is a known job's output, or the one that we were given.
+        """
         window, location, job_id = parameters(request, Window), self._location, request.path_params.get("id")
         if self._jobs and job_id:
             location = await run_in_threadpool(self._jobs.dataset_of, job_id)
         assert location
-        found = await self._examiner.read(section, location, window)
+        found, problem = None, None
+        try:
+            found = await self._examiner.read(section or "schema", location, window)
+        except ShardmillError as error:
+            if section is None or _wants_json(request):
+                raise
+            problem = str(error)  # The section shows it, beneath the controls that lead away from it.
         if _wants_json(request):
             return _json(found)
-        values = {"found": found, "window": window, "location": location, "job_id": job_id}
-        return await run_in_threadpool(self._pages.render, request, f"dataset/{section}", 200, **values)
+        values = {
+            "found": found,
+            "problem": problem,
+            "window": window,
+            "location": location,
+            "job_id": job_id,
+        }
+        template, status = f"dataset/{section or 'page'}", 409 if problem else 200
+        return await run_in_threadpool(self._pages.render, request, template, status, **values)
 
     async def _sign_in(self, request: Request) -> Response:
         if request.method != "POST":

@@ -79,6 +79,7 @@ def _fields(prefix: str, record: Record, values: dict[str, Any]) -> Iterator[tup
 
 
 def describe(location: str | os.PathLike[str], *, with_summary: bool = False) -> Overview:
+    """Gather what `shardmill show` prints. Only `with_summary` reads more than the first rows."""
     dataset = open(location)
     (snapshot,) = dataset._reader.table.snapshots
     catalog, sources = snapshot.catalog, dataset.sources

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.batching.streams import map_ahead
-from shardmill.dataset.display import brief, html_table
+from shardmill.dataset.display import brief, digits_for, html_table
 from shardmill.dataset.fetching import THREADS
 from shardmill.dataset.sidecars import fetcher_for
 from shardmill.dataset.statistics import Statistics, leaves
@@ -19,6 +19,7 @@ _TOP_VALUES = 5
 _COLUMNS_AT_ONCE = 128  # Each holds a tally of its values until it is described.
 _COLUMN_BYTES = 64 << 10  # A wide table's blocks hold less of each, and are joined to save calls.
 _FIGURES = ("count", "nulls", "min", "max", "mean", "std", "nans", "infinities", "zeros")
+_LEVELS = ("min", "max", "mean")  # The figures that are on the scale of the values themselves.
 
 
 class Summary(dict[str, dict[str, Any]]):
@@ -27,9 +28,13 @@ class Summary(dict[str, dict[str, Any]]):
     def cells(self) -> list[list[str]]:
         rows = [["column", *_FIGURES, "shapes", "top"]]
         for name, found in self.items():
-            figures = ["" if found[key] is None else brief(found[key]) for key in _FIGURES]
+            digits = digits_of(found)
+            figures = [
+                "" if found[key] is None else brief(found[key], digits if key in _LEVELS else None)
+                for key in _FIGURES
+            ]
             shapes = found["shapes"] and f"{found['shapes']['min']} to {found['shapes']['max']}"
-            top = (f"{brief(value)} ({times:,})" for value, times in (found["top"] or [])[:3] if times > 1)
+            top = (f"{brief(value, digits)} ({times:,})" for value, times in _repeated(found))
             rows.append([name, *figures, shapes or "", ", ".join(top)])
         used = [place for place in range(len(rows[0])) if any(row[place] for row in rows[1:])]
         return [[row[place] for place in used] for row in rows]
@@ -39,6 +44,19 @@ class Summary(dict[str, dict[str, Any]]):
 
     def _repr_html_(self) -> str:
         return html_table(self.cells())
+
+
+def digits_of(figures: dict[str, Any]) -> int:
+    """Return the precision that tells a column's extremes, mean and commonest values apart."""
+    lows, highs, means = (np.array(figures[key], object).ravel() for key in _LEVELS)  # By channel.
+    common = [value for value, _ in _repeated(figures)]
+    # The mean of equal values may differ from them by rounding, which is not worth showing.
+    channels = zip(lows, highs, np.where(lows == highs, lows, means), strict=True)
+    return max((digits_for([*channel, *common]) for channel in channels), default=1)
+
+
+def _repeated(figures: dict[str, Any]) -> list[tuple[Any, int]]:
+    return [(value, times) for value, times in (figures["top"] or [])[:3] if times > 1]
 
 
 def summarise(table: Table, rows: Rows, columns: Columns, axis: int | tuple[int, ...] | None) -> Summary:

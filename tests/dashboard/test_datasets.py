@@ -4,15 +4,19 @@ import asyncio
 import base64
 import decimal
 import io
+import json
 import os
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import h5py
 import msgspec
+import netCDF4
 import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from PIL import Image
 
@@ -22,10 +26,11 @@ from shardmill.dashboard.datasets.examiner import Examiner, Window
 from shardmill.dashboard.datasets.pictures import LARGE, SMALL, draw
 from shardmill.dashboard.datasets.previews import preview
 from shardmill.dashboard.datasets.sections import Sections
+from shardmill.dashboard.datasets.spelling import LINES_PER_PAGE, spell
 from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.errors import ShardmillError
-from support import convert, write_numbered
+from support import convert, write_h5, write_numbered
 
 RANDOM = np.random.default_rng(0)
 
@@ -67,11 +72,11 @@ def test_pictures_hold_the_values():
     for stored in (photo, photo.transpose(2, 0, 1)):
         assert np.array_equal(pixels(shown(stored).pictures[0]), photo)
 
-    magnitude, phase = shown(np.arange(1, 11) * np.exp(0.25j * np.arange(10))).pictures
-    assert magnitude.lines[0] == pytest.approx(range(1, 11))
-    assert phase.lines[0] == pytest.approx(np.arange(10) / 4)
+    magnitude, phase = shown(np.arange(1, 21) * np.exp(0.125j * np.arange(20))).pictures
+    assert magnitude.lines[0] == pytest.approx(range(1, 21))
+    assert phase.lines[0] == pytest.approx(np.arange(20) / 8)
 
-    (heat,) = shown([[1, 2, 3], [np.nan, np.inf, 1], [3, 3, 3]]).pictures
+    (heat,) = draw([np.array([[1, 2, 3], [np.nan, np.inf, 1], [3, 3, 3]])], SMALL)
     assert (heat.low, heat.high) == (1, 3)
     assert pixels(heat).tolist() == [[0, 127, 254], [255, 255, 0], [254] * 3]
 
@@ -81,6 +86,46 @@ def test_a_long_line_keeps_its_spikes():
     signal[[31_337, 77_777]] = 5, -2
     ((line,),) = [picture.lines for picture in shown(signal).pictures]
     assert (len(line), min(line), max(line)) == (2 * SMALL, -2, 5)
+
+
+@pytest.mark.parametrize("side", [SMALL, LARGE])
+@pytest.mark.parametrize(("ground", "line"), [(0, 255), (255, 0), (0, 1)])
+def test_thin_lines_in_a_mask_are_seen(side, ground, line):
+    mask = np.full((1200, 1200), ground, np.uint8)
+    mask[601], mask[:, 301] = line, line
+    (picture,) = shown(mask, side).pictures
+    is_marked = pixels(picture) != pixels(picture)[0, 0]
+    assert (picture.low, picture.high) == (min(ground, line), max(ground, line))
+    assert (is_marked.all(axis=0).sum(), is_marked.all(axis=1).sum()) == (1, 1)
+
+
+def test_a_waterfall_keeps_its_carrier_its_dead_channel_and_its_proportions():
+    waterfall = RANDOM.normal(100, 1, (400, 4000)).astype(np.float32)
+    waterfall[:, 1001], waterfall[:, 3001] = 120, 80
+    (picture,) = shown(waterfall).pictures
+    shades = pixels(picture)
+    assert shades.shape == (25, 250)
+    assert np.flatnonzero((shades == 254).all(axis=0)).tolist() == [1001 // 16]
+    assert np.flatnonzero((shades < 100).any(axis=0)).tolist() == [3001 // 16]
+
+
+@given(st.sampled_from([(1_500_000,), (3, 900), (700, 90), (90, 700), (300, 300, 3), (5, 60, 70)]), st.data())
+def test_a_picture_gives_the_true_range_of_its_row(shape, data):
+    values = np.zeros(shape, np.float32)
+    places = data.draw(st.lists(st.integers(0, values.size - 1), min_size=4, max_size=4, unique=True))
+    values.flat[places] = -3, 7, np.nan, np.inf
+    (picture,) = draw([values], SMALL)
+    assert (picture.whole or (picture.low, picture.high)) == (-3, 7)
+
+
+@pytest.mark.parametrize("shape", [(1200,), (30, 40)])
+def test_the_magnitude_of_a_pure_tone_is_flat(shape):
+    magnitude, _ = shown(np.exp(0.37j * np.arange(1200)).astype(np.complex64).reshape(shape)).pictures
+    assert magnitude.low == magnitude.high == pytest.approx(1)
+    if magnitude.lines:
+        assert np.ptp(magnitude.lines) < 1e-6 * (magnitude.high - magnitude.floor)
+    else:
+        assert np.ptp(pixels(magnitude)) == 0
 
 
 @given(
@@ -101,7 +146,13 @@ def test_any_numbers_can_be_drawn(values):
         (np.float32(0.1), "0.1"),
         (np.complex64(1 - 2j), "(1-2j)"),
         ([[1, 2], [3, 4]], "[[1, 2], [3, 4]]"),
+        (np.eye(3, dtype=int), "[[1, 0, 0], [0, 1, 0], [0, 0, 1]]"),
         (np.zeros((0, 3)), "[]"),
+        (
+            pa.array([[{"energy_in_joules": 0.123456789, "detector_number": 12, "last": True}]]),
+            "[{energy_in_joules: 0.123456789, detector_number: 12, last: True}]",
+        ),
+        (pa.array([b"a" * 5000], pa.binary(5000)), f"b'{'a' * 32}'… (5.0 kB)"),
         (pa.array([None], pa.float32()), "null"),
         (pa.array([[1, None]]), "[1, null]"),
         (pa.array([decimal.Decimal("1.10")]), "1.10"),
@@ -119,6 +170,60 @@ def test_an_encoded_image_is_drawn_unless_it_is_damaged():
     (picture,) = shown(pa.array([file.getvalue()], pa.large_binary())).pictures
     assert (pixels(picture).shape, pixels(picture)[0, 0].tolist()) == ((64, 128, 3), [255, 0, 0])
     assert shown(pa.array([file.getvalue()[:100]], pa.large_binary())).pictures == ()
+
+
+def test_images_and_signals_are_drawn_however_hdf5_holds_them(tmp_path, out):
+    jpeg, png = io.BytesIO(), io.BytesIO()
+    for file, format in ((jpeg, "JPEG"), (png, "PNG")):
+        Image.new("RGB", (40, 30), "red").save(file, format)
+    path = write_h5(tmp_path / "a.h5", {"opaque": np.array([np.void(png.getvalue())] * 2)})
+    with h5py.File(path, "a") as file:
+        photos = file.create_dataset("photo", (2,), h5py.vlen_dtype(np.uint8))
+        signals = file.create_dataset("signal", (2,), h5py.vlen_dtype(np.complex64))
+        for row in range(2):
+            photos[row] = np.frombuffer(jpeg.getvalue(), np.uint8)
+            signals[row] = 1j * np.arange(50 + row, dtype=np.complex64)
+    convert(path, out)
+    opaque, photo, signal = Sections(str(out)).rows(Window())["rows"][1]["cells"]
+    assert [cell.pictures[0].label for cell in (opaque, photo, signal)] == ["PNG", "JPEG", "magnitude"]
+    assert signal.pictures[0].lines == [list(range(51))]
+
+
+def test_a_list_of_complex_numbers_is_drawn():
+    magnitude, _ = shown(pa.array([[{"real": 3.0 * n, "imag": 4.0 * n} for n in range(20)]])).pictures
+    assert magnitude.lines == [list(range(0, 100, 5))]
+
+
+def in_full(cell):
+    _, count = spell(cell, type_of(cell), 0)
+    return [
+        line for first in range(0, count, LINES_PER_PAGE) for line in spell(cell, type_of(cell), first)[0]
+    ]
+
+
+@given(st.lists(st.integers(1, 23), min_size=1, max_size=3), st.sampled_from(["f4", "f8", "u8", "c16"]))
+def test_every_number_of_an_array_can_be_read_at_its_index(shape, dtype):
+    values = (np.random.default_rng(0).random(shape) * 1e18).astype(dtype)
+    found = np.zeros_like(values)
+    for line in in_full(from_numpy(values[None])):
+        *index, start = json.loads(line.label)
+        found[tuple(index)][start : start + len(line.numbers)] = list(map(values.dtype.type, line.numbers))
+    assert np.array_equal(found, values)
+
+
+def test_text_bytes_and_records_can_be_read_in_full():
+    text, data = "é" * 5000 + "\nend", RANDOM.bytes(5000)
+    assert "".join(line.text for line in in_full(pa.array([text], pa.large_string()))) == text.replace(
+        "\n", ""
+    )
+    dump = in_full(pa.array([data], pa.large_binary()))
+    assert bytes.fromhex("".join(line.text[:48] for line in dump)) == data
+    record = pa.array([{"names": ["a", None], "hits": [{"x": 1}, {"x": None}]}])
+    assert [(line.label, line.text or line.numbers) for line in in_full(record)] == [
+        (".names[0]", "a"),
+        (".names[1]", "null"),
+        (".hits.x[0]", ("1", "null")),
+    ]
 
 
 @pytest.mark.parametrize("shape", [(1 << 36,), (1 << 18, 1 << 18), (1 << 12,) * 3, (1 << 17, 1 << 17, 3)])
@@ -143,6 +248,47 @@ def test_statistics_are_exact_or_say_that_they_are_of_a_sample(tmp_path, out, mo
     assert 1000 < sample["measured"] == sample["columns"]["n"]["count"] <= 2500
     assert sample["columns"]["n"]["min"] == 0
     assert sample["columns"]["n"]["max"] > 9000
+
+
+@pytest.mark.parametrize("compression", ["none", "zstd"])
+def test_a_sample_weighs_batches_by_their_rows(tmp_path, out, monkeypatch, compression):
+    for index, rows in enumerate([20] * 30 + [2000] * 10):
+        write_h5(tmp_path / f"in/f{index:02}.h5", {"x": np.full(rows, index, float)})
+    dataset = convert(tmp_path / "in", out, shard_size=16_000, compression=compression)
+    convert(write_h5(tmp_path / "in/last.h5", {"x": np.zeros(20)}).parent, out, mode="append")
+    monkeypatch.setattr(sections, "_SAMPLE_BYTES", 140_000)
+    found = Sections(str(out)).statistics(Window())
+    assert found["measured"] < found["total"]
+    assert found["columns"]["x"]["mean"] == pytest.approx(dataset["x"].mean(), rel=0.02)
+
+
+def test_statistics_and_pictures_pass_over_a_fill_value(tmp_path, out):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", None), file.createDimension("x", 30)
+        file.createVariable("v", "i2", ("time", "x"), fill_value=-9999)[:2, :20] = np.arange(40).reshape(
+            2, 20
+        )
+    assert convert(tmp_path / "a.nc", out)["v"].min() == -9999
+    dataset = Sections(str(out))
+    figures = dataset.statistics(Window())["columns"]["v"]
+    assert [figures[name] for name in ("count", "nulls", "min", "mean")] == [40, 20, 0, 19.5]
+    (picture,) = dataset.rows(Window())["rows"][1]["cells"][0].pictures
+    assert (picture.low, picture.high) == (20, 39)
+
+
+def test_long_lists_are_paged_and_searched(tmp_path, out):
+    write_h5(tmp_path / "in/a.h5", {"n": [1, 2]}, {f"c{n:03}": n for n in range(250)})
+    with h5py.File(tmp_path / "in/a.h5", "a") as file:
+        file.update({f"e{n:03}": [1, 2] for n in range(250)})
+    for n in range(250):
+        (tmp_path / f"in/bad{n:03}.h5").write_bytes(b"damaged")
+    convert(tmp_path / "in", out, on_error="skip", exclude="e*")
+    dataset = Sections(str(out))
+    for name in ("constants", "skipped", "excluded"):
+        first, second = (dataset.constants(Window(list=name, offset=offset)) for offset in (0, 200))
+        assert (len(first[name]), first["pages"][name]["next"]) == (200, 200)
+        assert (len(second[name]), second["pages"][name]["next"]) == (50, None)
+        assert dataset.constants(Window(list=name, q="249"))[name] == second[name][-1:]
 
 
 def test_a_column_too_large_to_unpack_does_not_hide_the_others(out, monkeypatch):
@@ -205,4 +351,7 @@ def test_every_section_of_every_public_file_can_be_shown(corpus, tmp_path):
         assert len(dataset.rows(Window(limit=2))["rows"]) == min(rows, 2), path
         for section in (dataset.schema, dataset.rows, dataset.statistics, dataset.constants):
             assert len(msgspec.json.encode(section(Window(limit=1)))) < 20e6, path
+        values = [Window(constant=constant["name"]) for constant in dataset.constants(Window())["constants"]]
+        values += [Window(cell=column["name"]) for column in dataset.schema(Window())["columns"] if rows]
+        assert all(dataset.value(window)["lines"] for window in values), path
     assert shown > 100

@@ -2,8 +2,12 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import shardmill as sm
+from shardmill.dataset.display import brief, digits_for
+from shardmill.dataset.overview import describe
 from support import cli, convert, write_h5, write_numbered
 from support.stored import ROWS, store_columns
 
@@ -19,6 +23,23 @@ def test_the_summary_agrees_with_numpy(ds, expected):
     assert summary["mode"]["top"] == [["on", 20], ["off", 19]]
     assert summary["event.id"]["max"] == expected["event"]["id"][1:].max()
     assert summary["when"]["min"] == str(expected["when"][1:].min())
+
+
+def test_close_values_are_printed_with_the_digits_that_tell_them_apart(out):
+    times = 1.7e9 + np.arange(5000) / 2
+    dataset = sm.write({"time": times, "near": 1 + np.arange(5000) * 1e-12, "same": np.full(5000, 0.1)}, out)
+    head, *rows = dataset.summary().cells()
+    printed = {row[0]: [row[head.index(key)] for key in ("min", "max", "mean")] for row in rows}
+    assert printed["time"] == ["1700000000", "1700002499.5", "1700001249.8"]
+    assert printed["near"] == ["1", "1.000000004999", "1.0000000024995"]
+    assert printed["same"] == ["0.1"] * 3
+    shown = "\n".join(describe(out, with_summary=True).lines())
+    assert all(words in shown for words in ("1700000000.5", "1700002499.5"))
+
+
+@given(st.lists(st.floats(allow_nan=False), max_size=4, unique=True))
+def test_different_numbers_never_print_alike(numbers):
+    assert len({brief(number, digits_for(numbers)) for number in numbers}) == len(numbers)
 
 
 def test_an_axis_gives_figures_for_each_channel(ds, expected):

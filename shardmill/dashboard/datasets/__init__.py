@@ -1,1 +1,1 @@
-"""What a dataset looks like. All but `examiner` runs in a child process."""
+"""The sections of a dataset's page. All but `examiner` run in a child process."""

@@ -17,7 +17,10 @@ import psutil
 from shardmill.report.outcomes import size
 from shardmill.storage.errors import ShardmillError
 
-Section: TypeAlias = Literal["schema", "rows", "statistics", "constants"]
+Section: TypeAlias = Literal["schema", "rows", "statistics", "constants", "value"]
+ListName: TypeAlias = Literal["constants", "sources", "skipped", "excluded", "notes"]
+Place: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Words: TypeAlias = Annotated[str, msgspec.Meta(max_length=2000)]
 
 _MOST_SECONDS = 30
 _MOST_BYTES = 10**9
@@ -28,10 +31,19 @@ _CHECK_SECONDS = 0.02
 class Window(msgspec.Struct, frozen=True):
     """The piece of a dataset that is on show."""
 
-    start: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)] = 0  # The first row.
+    start: Place = 0  # The first row.
     limit: Annotated[int, msgspec.Meta(ge=1, le=50)] = 10  # A single row gets larger pictures.
-    column: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)] = 0  # The first column.
-    source: str | None = None  # Whose constants.
+    where: Words = ""  # A condition on rows, as for `Dataset.filter`.
+    find: Words = ""  # Part of the name of each column on show.
+    column: Place = 0  # The first of those columns.
+    source: str | None = None  # Whose constants. By default, those of the first row on show.
+    list: ListName = "constants"  # The list that `q` searches and `offset` pages.
+    q: Words = ""
+    offset: Place = 0
+    constant: str | None = None  # The value that is open in full: this constant, or `cell` of `row`.
+    cell: str | None = None
+    row: Place = 0
+    line: Place = 0  # The first line of that value.
 
 
 class Question(msgspec.Struct, frozen=True):

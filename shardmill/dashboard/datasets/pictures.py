@@ -5,7 +5,7 @@ import io
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,12 +13,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image
 
-Floats: TypeAlias = NDArray[np.float64]
+from shardmill.dashboard.datasets.reduction import Floats, Surface, finite_range, most_telling
+from shardmill.dataset.display import digits_for
 
-SMALL, LARGE = 128, 512  # Pixels.
+SMALL, LARGE = 128, 512  # Pixels. A picture is shown at most 3/4 of this high, and twice this wide.
 _MOST_LINES = 4
-_MOST_SCANNED = 1 << 20  # A longer line is drawn from this many evenly spread values.
 _MOST_ENCODED_PIXELS = 30_000_000
+_MOST_LABEL = 31  # Bytes no greater than this are more likely labels than shades of grey.
 _LOG_SPREAD = 100  # Of the greatest magnitude over the median, beyond which a linear scale shows one dot.
 
 # Colours at even steps. Heat rises steadily in lightness, and phase ends where it began.
@@ -29,43 +30,75 @@ _PHASE = [(40, 26, 66), (70, 110, 200), (236, 232, 236), (204, 92, 70), (40, 26,
 class Picture(msgspec.Struct, frozen=True):
     kind: Literal["lines", "image", "heat"]
     label: str  # What of the value it shows, if not simply all of it.
-    low: float | None = None  # The range of what is drawn.
+    low: float | None = None  # The range of the values that it stands for.
     high: float | None = None
     png: str = ""  # In base64.
     lines: list[list[float]] = []  # NaN, which JSON has as null, is a gap.
+    floor: float | None = None  # The value at the foot of the lines.
+    width: int = 0  # At which the PNG is to be shown.
+    whole: tuple[float, float] | None = None  # The range of the whole value, if a slice lacks some of it.
+    digits: int = 3  # That the ranges need.
+
+
+class _Scale(NamedTuple):
+    """The range of some values, and the value that gets the lowest place or colour."""
+
+    low: float
+    high: float
+    floor: float
+
+    @classmethod
+    def of(cls, surface: Surface, low: float, high: float) -> "_Scale":
+        if surface.name == "phase":
+            return cls(-math.pi, math.pi, -math.pi)
+        if surface.name != "magnitude":
+            return cls(low, high, low)
+        # From zero, or the rounding errors in a steady tone would fill the picture.
+        return cls(high if high - low <= surface.rounding * high else low, high, 0)
 
 
 @np.errstate(all="ignore")
-def draw(planes: Sequence[NDArray[Any]], side: int) -> list[Picture]:
-    """`planes` is an array of real numbers, or the two parts of a complex one."""
+def draw(planes: Sequence[NDArray[Any]], side: int, fill: int | None = None) -> list[Picture]:
+    """Draw an array of real numbers, or the two parts of a complex one. `fill` is left blank."""
     index, label = _face(planes[0].shape, may_be_colour=len(planes) == 1)
-    faces = [plane[index] for plane in planes]
-    shape = faces[0].shape
-    if len(shape) == 1 or (len(shape) == 2 and min(shape) <= _MOST_LINES <= max(shape) // 4):
-        rows = [np.atleast_2d(face if shape[0] <= shape[-1] else face.T) for face in faces]
-        step = math.ceil(max(shape) / _MOST_SCANNED)
-        label = _joined(label, f"1 in {step:,}" if step > 1 else "")
-        views = _views([_floats(row[:, ::step]) for row in rows])
-        return [_lines(values, _joined(name, label), side, name == "phase") for name, values in views.items()]
+    pictures = []
+    for name in ("",) if len(planes) == 1 else ("magnitude", "phase"):
+        surface = Surface(tuple(planes), name, fill)
+        picture = _draw_face(surface.changed(lambda plane: plane[index]), _joined(name, label), side)
+        drawn, whole = (picture.low, picture.high), None
+        if label and name != "phase" and surface.is_scannable:
+            low, high, _ = _Scale.of(surface, *surface.range())
+            whole = None if (low, high) == drawn or math.isnan(low) else (low, high)
+        digits = max(digits_for(each, picture.digits) for each in (drawn, whole or ()))
+        pictures.append(msgspec.structs.replace(picture, whole=whole, digits=digits))
+    return pictures
+
+
+def _draw_face(face: Surface, label: str, side: int) -> Picture:
+    shape = face.shape
     if len(shape) == 3 and not _is_colour(shape):
-        faces = [np.moveaxis(faces[0], 0, -1)]
-    if len(shape) == 3 or (
-        len(faces) == 1 and faces[0].dtype == np.uint8 and _thinned(faces[0], side).max() > 31
-    ):
-        return [_image(faces[0], label, side)]  # Small bytes are more likely labels than shades of grey.
-    views = _views([_floats(_thinned(face, side)) for face in faces])
-    return [_heat(values, name, label) for name, values in views.items()]
+        face = face.changed(lambda plane: np.moveaxis(plane, 0, -1))
+    is_lines = len(shape) == 1 or (len(shape) == 2 and min(shape) <= _MOST_LINES <= max(shape) // 4)
+    if is_lines:
+        face = face.changed(lambda plane: np.atleast_2d(plane if shape[0] <= shape[-1] else plane.T))
+    scanned = face.scannable()
+    if (share := round(math.prod(shape) / math.prod(scanned.shape))) > 1:
+        label = _joined(label, f"1 in {share:,}")
+    if is_lines:
+        return _lines(scanned, label, side)
+    return _image(scanned, label, side) if len(shape) == 3 else _map(scanned, label, side)
 
 
 def draw_encoded(data: pa.Buffer, side: int) -> Picture | None:
-    """None unless the bytes are an image of a common format and a moderate size."""
+    """Draw bytes that are an image of a common format and a moderate size, or else return None."""
     try:
         with warnings.catch_warnings(action="ignore"):
             image = Image.open(pa.BufferReader(data), formats=("PNG", "JPEG", "GIF", "WEBP"))
             if image.width * image.height > _MOST_ENCODED_PIXELS:
                 return None
             is_deep = image.mode.startswith("I")
-            return _image(np.asarray(image if is_deep else _reduced(image, side)), image.format or "", side)
+            pixels = np.asarray(image if is_deep else _reduced(image, side))
+            return _image(Surface((pixels,)), image.format or "", side)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         return None
 
@@ -92,66 +125,65 @@ def _is_colour(shape: tuple[int, ...]) -> bool:
     return shape[2] in (3, 4) and min(shape[:2]) > 4
 
 
-def _views(parts: list[Floats]) -> dict[str, Floats]:
-    if len(parts) == 1:
-        return {"": parts[0]}
-    return {"magnitude": np.hypot(*parts), "phase": np.arctan2(parts[1], parts[0])}
+def _steps(shape: tuple[int, ...], side: int) -> tuple[int, int]:
+    """How many rows and columns make a pixel. Proportions are kept, but a strip stays thick enough to see."""
+    step = math.ceil(max(shape[0] / (side * 3 / 4), shape[1] / (side * 2)))
+    down, across = (min(step, max(length * 8 // side, 1)) for length in shape[:2])
+    return down, across
 
 
-def _thinned(values: NDArray[Any], side: int) -> NDArray[Any]:
-    """Evenly spread rows and columns. Proportions are kept, but a long strip stays wide enough to see."""
-    step = math.ceil(max(values.shape[:2]) / side)
-    down, across = (min(step, max(length * 4 // side, 1)) for length in values.shape[:2])
-    return values[::down, ::across]
-
-
-def _floats(values: NDArray[Any]) -> Floats:
-    """With NaN for whatever cannot be drawn."""
-    floats = np.ma.filled(values.astype(np.float64), np.nan)
-    floats[np.isinf(floats)] = np.nan
-    return floats
-
-
-def _range(values: Floats) -> tuple[float, float]:
-    finite = values[np.isfinite(values)]
-    return (float(finite.min()), float(finite.max())) if finite.size else (math.nan, math.nan)
+def _width(image: Image.Image, side: int) -> int:
+    return math.ceil(min(side * 2, side * 3 / 4 * image.width / image.height))
 
 
 def _scaled(values: Floats, low: float, high: float) -> Floats:
     return np.nan_to_num((values / 2 - low / 2) / (high / 2 - low / 2))
 
 
-def _lines(values: Floats, label: str, side: int, is_phase: bool) -> Picture:
-    low, high = (-math.pi, math.pi) if is_phase else _range(values)
-    if values.shape[1] > 2 * side:  # The least and greatest of each stretch, so that no spike is lost.
-        starts = np.linspace(0, values.shape[1], side, endpoint=False).astype(int)
-        extremes = [extreme.reduceat(values, starts, axis=1) for extreme in (np.fmin, np.fmax)]
-        values = np.stack(extremes, axis=-1).reshape(len(values), -1)
-    return Picture("lines", label, low, high, lines=values.tolist())
+def _lines(face: Surface, label: str, side: int) -> Picture:
+    if face.shape[1] > 2 * side:  # The least and greatest of each stretch, so that no spike is lost.
+        values = np.stack(face.extremes(face.shape[0], side), axis=-1).reshape(face.shape[0], -1)
+    else:
+        values = face.floats()
+    low, high, floor = _Scale.of(face, *finite_range(values))
+    return Picture("lines", label, low, high, lines=values.tolist(), floor=floor)
 
 
-def _image(values: NDArray[Any], label: str, side: int) -> Picture:
-    pixels, low, high = _thinned(values, 2 * side), None, None
-    if pixels.dtype != np.uint8:
-        low, high = _range(floats := _floats(_thinned(values, side)))
-        pixels = _scaled(floats, *((0, 1) if 0 <= low <= high <= 1 else (low, high))) * 255
+def _image(face: Surface, label: str, side: int) -> Picture:
+    """Draw a photograph, whose pixels are averaged."""
     # A fourth channel is as often depth or infrared as it is opacity.
-    image = Image.fromarray(np.asarray(pixels[..., :3] if pixels.ndim == 3 else pixels, np.uint8))
-    image.thumbnail((side, side))
-    return Picture("image", label, low, high, _png(image))
+    face = face.changed(lambda plane: plane[..., :3] if plane.ndim == 3 else plane)
+    down, across = _steps(face.shape, 2 * side)
+    thinned = face.changed(lambda plane: plane[::down, ::across])
+    pixels, low, high = thinned.planes[0], None, None
+    if pixels.dtype != np.uint8:
+        low, high = face.range()
+        pixels = _scaled(thinned.floats(), *((0, 1) if 0 <= low <= high <= 1 else (low, high))) * 255
+    image = Image.fromarray(np.asarray(pixels, np.uint8))
+    image.thumbnail((2 * side, side))
+    return Picture("image", label, low, high, _png(image), width=_width(image, side))
 
 
-def _heat(values: Floats, name: str, label: str) -> Picture:
-    low, high = (-math.pi, math.pi) if name == "phase" else _range(values)
-    shades, positive = _scaled(values, low, high), values[values > 0]
+def _map(face: Surface, label: str, side: int) -> Picture:
+    """Draw a plane as a heat map or in grey, so that a line one value wide still shows."""
+    down, across = _steps(face.shape, side)
+    if face.name == "phase":  # Angles have no extremes.
+        lows = highs = face.floats(np.s_[::down, ::across])
+    else:
+        lows, highs = face.extremes(math.ceil(face.shape[0] / down), math.ceil(face.shape[1] / across))
+    values, (low, high, floor) = most_telling(lows, highs), _Scale.of(face, *finite_range(lows, highs))
+    if not face.name and face.planes[0].dtype == np.uint8 and high > _MOST_LABEL:
+        image = Image.fromarray(np.nan_to_num(values).astype(np.uint8))
+        return Picture("image", label, low, high, _png(image), width=_width(image, side))
+    shades, positive = _scaled(values, floor, high).clip(0, 1), values[values > 0]
     if low >= 0 and positive.size and high > _LOG_SPREAD * (median := float(np.median(positive))):
         logs = np.log1p(values / median)
-        shades, label = _scaled(logs, *_range(logs)), _joined(label, "log")
-    stops = np.array(_PHASE if name == "phase" else _HEAT)
+        shades, label = _scaled(logs, *finite_range(logs)), _joined(label, "log")
+    stops = np.array(_PHASE if face.name == "phase" else _HEAT)
     palette = [np.interp(np.linspace(0, len(stops) - 1, 255), range(len(stops)), part) for part in stops.T]
-    image = Image.fromarray(np.where(np.isfinite(values), shades * 254, 255).astype(np.uint8))
+    image = Image.fromarray(np.where(np.isfinite(values), np.rint(shades * 254), 255).astype(np.uint8))
     image.putpalette(np.stack(palette, axis=1).astype(np.uint8).tobytes() + bytes(3))
-    return Picture("heat", _joined(name, label), low, high, _png(image, transparency=255))
+    return Picture("heat", label, low, high, _png(image, transparency=255), width=_width(image, side))
 
 
 def _png(image: Image.Image, **settings: Any) -> str:

@@ -1,33 +1,35 @@
-"""The sections of a dataset's page. Each reads a bounded piece, whatever the dataset's size."""
+"""The sections of a dataset's page. Only a filter reads more than a bounded piece of the dataset."""
 
+import contextlib
 import functools
-import itertools
-import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from shardmill.batching.formats import check_names
-from shardmill.dashboard.datasets.examiner import Window
+from shardmill.dashboard.datasets.examiner import ListName, Window
 from shardmill.dashboard.datasets.pictures import LARGE, SMALL
 from shardmill.dashboard.datasets.previews import Preview, preview
+from shardmill.dashboard.datasets.sampling import sample
+from shardmill.dashboard.datasets.spelling import LINES_PER_PAGE, spell
+from shardmill.dataset.core import open
 from shardmill.dataset.fetching import RowFetcher
-from shardmill.dataset.snapshot import Snapshot
-from shardmill.dataset.summary import summarise
-from shardmill.dataset.table import Columns, Rows, Table, cut
+from shardmill.dataset.summary import digits_of, summarise
+from shardmill.dataset.table import Columns, Rows, as_array, cut
 from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.types import LONG_DOUBLE, SOURCE_COLUMN, Record, Tensor, Type
+from shardmill.storage.errors import UsageError
 from shardmill.tasks.readers.base import Layout
 
+T = TypeVar("T")
+
 COLUMNS_PER_PAGE = 40
-_MOST_NAMES = 200
+_NAMES_PER_PAGE = 200
+_MOST_CHARACTERS = 200
 _SAMPLE_BYTES = 128 << 20
-_SAMPLE_ROWS = 2_000_000
-_SAMPLE_BLOCKS = 64
-_MOST_BLOCKS = 256  # Each may be a file to open, however few its rows.
 _LARGEST_UNPACKED_ROW = 256 << 20
 _TOO_LARGE = Preview("too large to preview")
 
@@ -50,74 +52,148 @@ class Field(NamedTuple):
 
 
 class Sections:
-    """One commit of a dataset. It keeps no part open, so a replaced part's space is freed."""
+    """One commit of a dataset. It keeps no part open, so a replaced part's space is freed.
+
+    Every section names that commit, so that a page can tell when its sections no longer agree.
+    """
 
     def __init__(self, location: str) -> None:
-        self._snapshot = Snapshot(location)
-        self._table = Table([self._snapshot])
+        self._dataset = open(location)
+        self._table = self._dataset._reader.table
+        (self._snapshot,) = self._table.snapshots
         self._fields = list(_fields((), self._snapshot.schema))
         self._statistics = functools.lru_cache(maxsize=8)(self._measure)
+        self._passing = functools.lru_cache(maxsize=1)(self._filter)
 
     def schema(self, window: Window) -> dict[str, Any]:
-        """From the manifest alone."""
+        """Give the dataset's size and a page of its columns, from the manifest alone."""
         snapshot = self._snapshot
         return {
+            "commit": snapshot.identity,
             "rows": snapshot.rows,
             "parts": snapshot.part_count,
             "nbytes": snapshot.nbytes,
             "encoding": snapshot.encoding,
             "column_count": len(self._fields),
+            "matching": len(self._found(window)),
             "columns_per_page": COLUMNS_PER_PAGE,
-            "columns": [
-                {"name": field.name, "type": str(field.kind)} for field in self._shown(window.column)
-            ],
+            "columns": [{"name": field.name, "type": str(field.kind)} for field in self._shown(window)],
         }
 
     def rows(self, window: Window) -> dict[str, Any]:
-        table, fields = self._table, self._shown(window.column)
-        numbers = range(table.rows)[min(window.start, table.rows - 1) :][: window.limit]
-        side = SMALL if window.limit > 1 else LARGE
+        """Give a page of the rows that pass the filter, and the rows at which its neighbours start."""
+        table, fields = self._table, self._shown(window)
+        passing, place = self._locate(window)
+        numbers, side = passing[place : place + window.limit], SMALL if window.limit > 1 else LARGE
         # A block at a time, because each may be one huge row.
         cells = [row for run in cut(numbers, table.blocks.edges) for row in self._previews(run, fields, side)]
         sources = table.sources.names[table.sources.codes_of(numbers)]
         return {
+            "commit": self._snapshot.identity,
             "total": table.rows,
+            "matching": len(passing),
+            "previous": int(passing[max(place - window.limit, 0)]) if place else None,
+            "next": int(passing[place + window.limit]) if place + window.limit < len(passing) else None,
             "columns": [field.name for field in fields],
             "rows": [
                 {"number": number, "source": source, "cells": row}
-                for number, source, row in zip(numbers, sources, cells, strict=True)
+                for number, source, row in zip(as_array(numbers).tolist(), sources, cells, strict=True)
             ],
         }
 
     def statistics(self, window: Window) -> dict[str, Any]:
-        return self._statistics(window.column)
+        """Measure the columns on show, in the rows that pass the filter or in a sample of them."""
+        return self._statistics(Window(where=window.where, find=window.find, column=window.column))
 
     def constants(self, window: Window) -> dict[str, Any]:
-        """Those of one source, and what the catalog says of all."""
-        catalog, sources = self._snapshot.catalog, self._table.sources.origins
-        source = window.source or next(iter(sources), None)
-        check_names([source] if source else [], sources, "source")
-        constants = list(itertools.islice(self._constants(source), _MOST_NAMES + 1)) if source else []
+        """Give a page of one source's constants, and of each list of what was read or left out."""
+        catalog, sources, source = self._snapshot.catalog, self._table.sources.origins, self._source(window)
         layout = msgspec.convert(catalog.origin.layout, Layout) if catalog.origin else Layout("")
         excluded = [role for role in layout.roles if role.role == "excluded"]
+        lists, stored = _Lists(window), self._snapshot.constants(source) if source else ()
+        constants = lists.page("constants", stored, lambda constant: constant[0])
+        skipped = lists.page("skipped", catalog.skipped, lambda entry: f"{entry.file.name} {entry.cause}")
         return {
+            "commit": self._snapshot.identity,
             "source": source,
             "source_count": len(sources),
-            "sources": list(itertools.islice(sources, _MOST_NAMES)),
-            "constants": constants[:_MOST_NAMES],
-            "has_more": len(constants) > _MOST_NAMES,
-            "notes": [*filter(None, [layout.sentence]), *layout.notes[:_MOST_NAMES]],
+            "sources": lists.page("sources", sources, str),
+            "constants": [
+                {"name": name, "type": str(kind := type_of(value)), "value": preview(value, kind, SMALL)}
+                for name, value in constants
+            ],
+            "notes": lists.page("notes", filter(None, [layout.sentence, *layout.notes]), str),
             "excluded_count": len(excluded),
-            "excluded": excluded[:_MOST_NAMES],
+            "excluded": lists.page("excluded", excluded, lambda role: f"{role.name} {role.note}"),
             "skipped_count": len(catalog.skipped),
-            "skipped": [{"file": s.file.name, "cause": s.cause} for s in catalog.skipped[:_MOST_NAMES]],
+            "skipped": [{"file": entry.file.name, "cause": entry.cause} for entry in skipped],
+            "pages": lists.pages,
         }
 
-    def _shown(self, first: int) -> list[Field]:
-        return self._fields[first : first + COLUMNS_PER_PAGE]
+    def value(self, window: Window) -> dict[str, Any]:
+        """Give one constant or cell in full, a page of lines at a time."""
+        if window.constant is not None:
+            name, owner, fill = window.constant, self._source(window), None
+            cell = self._constant(owner, name)
+            kind = type_of(cell)
+        else:
+            name, owner = window.cell or "", f"row {window.row:,}"
+            (cell, kind), fill = self._cell(window.row, name), self._snapshot.fills.get(name)
+        lines, line_count = spell(cell, kind, window.line)
+        return {
+            "commit": self._snapshot.identity,
+            "name": name,
+            "of": owner,
+            "type": str(kind),
+            "preview": preview(cell, kind, LARGE, fill),
+            "lines": lines,
+            "line_count": line_count,
+            "lines_per_page": LINES_PER_PAGE,
+        }
+
+    def _found(self, window: Window) -> list[Field]:
+        return [field for field in self._fields if _matches(field.name, window.find)]
+
+    def _shown(self, window: Window) -> list[Field]:
+        return self._found(window)[window.column : window.column + COLUMNS_PER_PAGE]
+
+    def _filter(self, where: str) -> Rows:
+        return self._dataset.filter(where)._rows if where.strip() else range(self._table.rows)
+
+    def _locate(self, window: Window) -> tuple[Rows, int]:
+        """Return the rows that pass the filter, and the place among them of the first on show."""
+        passing = self._passing(window.where)
+        place = window.start if isinstance(passing, range) else int(np.searchsorted(passing, window.start))
+        return passing, max(min(place, len(passing) - 1), 0)
+
+    def _source(self, window: Window) -> str | None:
+        """Return the source that was chosen, or else that of the first row on show."""
+        sources = self._table.sources
+        if window.source:
+            check_names([window.source], sources.origins, "source")
+            return window.source
+        with contextlib.suppress(UsageError):  # The rows say what is wrong with the filter.
+            passing, place = self._locate(window)
+            if len(passing):
+                return str(sources.names[sources.codes_of(passing[place : place + 1])[0]])
+        return next(iter(sources.origins), None)
+
+    def _constant(self, source: str | None, wanted: str) -> pa.Array:
+        for name, value in self._snapshot.constants(source) if source else ():
+            if name == wanted:
+                return value
+        raise UsageError(f"{source or 'this dataset'} has no constant {wanted!r}")
+
+    def _cell(self, row: int, name: str) -> tuple[pa.Array, Type]:
+        fields = {field.name: field for field in self._fields}
+        check_names([name], fields)
+        if row >= self._table.rows:
+            raise UsageError(f"there is no row {row:,}: the dataset has {self._table.rows:,}")
+        batch = RowFetcher(self._table, is_one_pass=True).arrow(range(row, row + 1), fields[name].path[:1])
+        return fields[name].within(batch), fields[name].kind
 
     def _readable(self, fields: list[Field]) -> Columns:
-        """Their columns, less those that are known to be too large to unpack."""
+        """Return the fields' columns, less those that are known to be too large to unpack."""
         table, reader = self._table, RowFetcher(self._table)
         return tuple(
             name
@@ -128,36 +204,36 @@ class Sections:
         )
 
     def _previews(self, rows: Rows, fields: list[Field], side: int) -> Iterator[list[Preview]]:
-        columns = self._readable(fields)
+        columns, fills = self._readable(fields), self._snapshot.fills
         batch = RowFetcher(self._table, is_one_pass=True).arrow(rows, columns or (SOURCE_COLUMN,))
         for row in (batch.slice(place, 1) for place in range(len(batch))):
             yield [
-                preview(f.within(row), f.kind, side) if f.path[0] in columns else _TOO_LARGE for f in fields
+                preview(f.within(row), f.kind, side, fills.get(f.name))
+                if f.path[0] in columns
+                else _TOO_LARGE
+                for f in fields
             ]
 
-    def _constants(self, source: str) -> Iterator[dict[str, Any]]:
-        for name, value in self._snapshot.constants(source):
-            kind = type_of(value)
-            yield {"name": name, "type": str(kind), "value": preview(value, kind, SMALL)}
-
-    def _measure(self, first: int) -> dict[str, Any]:
-        table, fields = self._table, self._shown(first)
+    def _measure(self, window: Window) -> dict[str, Any]:
+        table, fields, passing = self._table, self._shown(window), self._passing(window.where)
         widths = self._row_bytes(self._readable(fields))
         columns = tuple(name for name, width in widths.items() if width <= _SAMPLE_BYTES)
-        rows = self._sample(sum(widths[name] for name in columns)) if columns else range(0)
+        fitting = _SAMPLE_BYTES / (sum(widths[name] for name in columns) + 1)
+        rows = sample(table, passing, fitting) if columns else range(0)
         summary = summarise(table, rows, columns, None) if columns else {}
         prefixes = tuple(f"{field.name}." for field in fields)
         return {
-            "total": table.rows,
+            "commit": self._snapshot.identity,
+            "total": len(passing),
             "measured": len(rows),
             "columns": {
-                name: _clipped(of) for name, of in summary.items() if f"{name}.".startswith(prefixes)
+                name: _for_display(of) for name, of in summary.items() if f"{name}.".startswith(prefixes)
             },
             "too_large": [field.name for field in fields if field.path[0] not in columns],
         }
 
     def _row_bytes(self, columns: Columns) -> dict[str, float]:
-        """As measured in the first block."""
+        """Measure each column's bytes in a row, from the first block."""
         if not self._table.rows or not columns:
             return dict.fromkeys(columns, 0)
         (block,) = RowFetcher(self._table, is_one_pass=True).scan(
@@ -165,19 +241,38 @@ class Sections:
         )
         return {name: block[name].nbytes / len(block) for name in columns}
 
-    def _sample(self, row_bytes: float) -> Rows:
-        """Every row, or else the first rows of evenly spread blocks: always the same ones."""
-        total, edges = self._table.rows, self._table.blocks.edges.tolist()
-        fitting, blocks = _SAMPLE_BYTES / (row_bytes + 1), len(edges) - 1
-        wanted = max(int(min(fitting, _SAMPLE_ROWS)), 1)
-        if total <= wanted and blocks <= _MOST_BLOCKS:
-            return range(total)
-        count = min(blocks, wanted, _SAMPLE_BLOCKS)
-        if not self._table.is_mapped:  # To read any of a block is to unpack all of it.
-            count = min(count, math.ceil(blocks * fitting / total))
-        chosen = [(blocks - 1) * place // max(count - 1, 1) for place in range(count)]
-        runs = (np.arange(edges[b], min(edges[b] + wanted // count, edges[b + 1])) for b in chosen)
-        return np.concatenate(list(runs))
+
+class _Lists:
+    """Cuts a page from each of several lists. The window searches and pages one of them."""
+
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self.pages: dict[str, dict[str, Any]] = {}
+
+    def page(self, name: ListName, items: Iterable[T], text_of: Callable[[T], str]) -> list[T]:
+        """Return a list's page, and note in `pages` where it lies."""
+        window = self._window if self._window.list == name else Window()
+        first, end = window.offset, window.offset + _NAMES_PER_PAGE
+        kept, total, matching = [], 0, 0
+        for item in items:
+            total += 1
+            if _matches(text_of(item), window.q):
+                if first <= matching < end:
+                    kept.append(item)
+                matching += 1
+        self.pages[name] = {
+            "total": total,
+            "matching": matching,
+            "offset": first,
+            "shown": len(kept),
+            "previous": max(min(first, matching) - _NAMES_PER_PAGE, 0) if first else None,
+            "next": end if end < matching else None,
+        }
+        return kept
+
+
+def _matches(text: str, search: str) -> bool:
+    return search.strip().casefold() in text.casefold()
 
 
 def _fields(path: tuple[str, ...], record: Record) -> Iterator[Field]:
@@ -194,7 +289,7 @@ def _is_tensors(kind: Type) -> bool:
     )
 
 
-def _clipped(figures: dict[str, Any]) -> dict[str, Any]:
-    """The commonest values may each be a whole document."""
-    top = [(value[:_MOST_NAMES] if isinstance(value, str) else value, n) for value, n in figures["top"] or []]
-    return figures | {"top": top}
+def _for_display(figures: dict[str, Any]) -> dict[str, Any]:
+    """Add the precision that the figures need, and clip the commonest values, which may be documents."""
+    top = [(v[:_MOST_CHARACTERS] if isinstance(v, str) else v, times) for v, times in figures["top"] or []]
+    return figures | {"top": top, "digits": digits_of(figures)}

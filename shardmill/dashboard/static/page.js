@@ -1,4 +1,4 @@
-// The server writes all HTML. This keeps it fresh, sends actions, and loads a dataset's sections.
+// The server writes all HTML. This keeps it fresh, and sends actions.
 
 const REFRESH_MS = 1000;
 const PATIENCE_MS = 20000;
@@ -37,7 +37,7 @@ function patch(old, fresh) {
   patchChildren(old, fresh);
 }
 
-function patchChildren(old, fresh) {
+export function patchChildren(old, fresh) {
   const wanted = new Set([...fresh.children].map(keyOf));
   const keyed = new Map();
   for (const child of [...old.children].filter(keyOf)) {
@@ -61,12 +61,12 @@ function patchChildren(old, fresh) {
   if (document.activeElement !== focused) focused.focus({ preventScroll: true });
 }
 
-async function load(url, signal) {
+export async function load(url, signal) {
   const response = await fetch(url, { signal });
   if (response.status === 401) location.reload();
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   localiseTimes(page);
-  return { page, ok: response.ok };
+  return page;
 }
 
 let refreshes = 0;
@@ -74,7 +74,7 @@ let refreshes = 0;
 async function refresh() {
   const number = ++refreshes;
   try {
-    const { page } = await load(location.href, AbortSignal.timeout(PATIENCE_MS));
+    const page = await load(location.href, AbortSignal.timeout(PATIENCE_MS));
     if (number !== refreshes) return;
     const fresh = page.querySelector("main#main"); // A proxy's error page has none.
     if (!fresh.hasAttribute("data-live")) return location.reload();
@@ -124,55 +124,13 @@ async function act(button) {
   document.body.classList.remove("acting");
 }
 
-// A section's links and forms change the address, so any view can be shared or gone back to.
-async function fill(section, query) {
-  const asked = (section.asked = Symbol());
-  section.ariaBusy = "true";
-  const { page, ok } = await load(section.dataset.section + query).catch(() => ({}));
-  if (asked !== section.asked) return;
-  section.ariaBusy = "false";
-  if (ok) {
-    patchChildren(section, page.body);
-    for (const form of section.querySelectorAll("form")) form.reset();
-    return;
-  }
-  const problem = page?.querySelector("[data-message]")?.textContent ?? "The dashboard does not answer: reload.";
-  const notice = Object.assign(document.createElement("p"), { className: "empty bad", textContent: problem });
-  section.replaceChildren(section.firstElementChild, notice);
-}
-
-async function fillAll() {
-  for (const section of document.querySelectorAll("[data-section]")) await fill(section, location.search);
-}
-
-async function change(section, changes) {
-  const query = new URLSearchParams(location.search);
-  for (const [name, value] of changes) query.set(name, value);
-  history.pushState(null, "", `?${query}`);
-  await fill(section, location.search);
-  if (section.getBoundingClientRect().top < 0) section.scrollIntoView();
-}
-
 document.addEventListener("click", (event) => {
   const button = event.target.closest("[data-post]");
   if (button && event.detail < 2) act(button);
   if (event.target.closest("#refusal button")) refusal.hidden = true;
-  const link = event.target.closest("[data-section] a[href^='?']");
-  if (link && !event.ctrlKey && !event.metaKey && !event.shiftKey) {
-    event.preventDefault();
-    change(link.closest("[data-section]"), new URLSearchParams(link.search));
-  }
 });
-document.addEventListener("submit", (event) => {
-  const section = event.target.closest("[data-section]");
-  if (!section) return;
-  event.preventDefault();
-  change(section, new FormData(event.target));
-});
-addEventListener("popstate", fillAll);
 
 localiseTimes(document);
-fillAll();
 if (main.hasAttribute("data-live")) {
   keepFresh();
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
