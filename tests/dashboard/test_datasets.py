@@ -279,16 +279,19 @@ def test_statistics_and_pictures_pass_over_a_fill_value(tmp_path, out):
 def test_long_lists_are_paged_and_searched(tmp_path, out):
     write_h5(tmp_path / "in/a.h5", {"n": [1, 2]}, {f"c{n:03}": n for n in range(250)})
     with h5py.File(tmp_path / "in/a.h5", "a") as file:
-        file.update({f"e{n:03}": [1, 2] for n in range(250)})
+        # Names that differ only in their digits would be listed as one.
+        file.update(
+            {f"e{n:03}".translate(str.maketrans("0123456789", "abcdefghij")): [1, 2] for n in range(250)}
+        )
     for n in range(250):
         (tmp_path / f"in/bad{n:03}.h5").write_bytes(b"damaged")
     convert(tmp_path / "in", out, on_error="skip", exclude="e*")
     dataset = Sections(str(out))
-    for name in ("constants", "skipped", "excluded"):
+    for name, last in (("constants", "249"), ("skipped", "249"), ("excluded", "ECEJ")):
         first, second = (dataset.constants(Window(list=name, offset=offset)) for offset in (0, 200))
         assert (len(first[name]), first["pages"][name]["next"]) == (200, 200)
         assert (len(second[name]), second["pages"][name]["next"]) == (50, None)
-        assert dataset.constants(Window(list=name, q="249"))[name] == second[name][-1:]
+        assert dataset.constants(Window(list=name, q=last))[name] == second[name][-1:]
 
 
 def test_a_column_too_large_to_unpack_does_not_hide_the_others(out, monkeypatch):

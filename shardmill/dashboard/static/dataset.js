@@ -66,7 +66,10 @@ async function update() {
     dialog.ariaBusy = "false";
     asked.delete(dialog);
   }
-  for (const section of sections.filter(isStale)) section.ariaBusy = "true";
+  for (const section of sections.filter(isStale)) {
+    section.ariaBusy = "true";
+    asked.delete(section); // It is read even if the address changes back before its turn.
+  }
   for (const section of sections) {
     if (isStale(section)) await fill(section);
   }
