@@ -1,6 +1,6 @@
 """Read any range of the rows of many spills, as if they were one sorted table.
 
-The blocks of all runs are ranked by their first keys. Counting their rows then tells which blocks may hold
+The blocks of all runs are ranked by their first and last keys. Counting their rows then tells which may hold
 the rows at given places in the whole order, without a look at any key. So equal keys need no special care.
 """
 
@@ -34,7 +34,7 @@ class Index(msgspec.Struct, frozen=True):
     first_tags: list[int]  # What to add to the tags in each file.
     header: bytes
     blocks: bytes  # A `BLOCK` for each, run after run.
-    order: bytes  # The number of each block, by its first key.
+    order: bytes  # Of the blocks' first and last keys. Those of block n have the numbers 2n and 2n + 1.
     sources: bytes  # An Arrow stream of their names, by their tags.
 
 
@@ -46,14 +46,14 @@ def make_index(
     sources: Sequence[str],
 ) -> Index:
     """Index some spills, given in the order of the rows that they were made from."""
-    header, blocks, first_keys = b"", [np.empty(0, BLOCK)], []
+    header, blocks, end_keys = b"", [np.empty(0, BLOCK)], []
     for number, footer in enumerate(store.for_each(functools.partial(read_footer, store), footers)):
         blocks.append(np.frombuffer(footer.blocks, BLOCK).copy())
         blocks[-1]["file"] = number
         if footer.blocks:
             header = footer.header
-            first_keys.append(spills.from_stream(footer.first_keys))
-    order = stable_order(join(first_keys).columns, ordering.descending).tobytes() if first_keys else b""
+            end_keys.append(spills.from_stream(footer.end_keys))
+    order = stable_order(join(end_keys).columns, ordering.descending).tobytes() if end_keys else b""
     names = spills.as_stream(spills.numbered([texts(sources)]))
     files = [footer.key for footer in footers]
     return Index(ordering, files, list(first_tags), header, np.concatenate(blocks).tobytes(), order, names)
@@ -75,12 +75,12 @@ class SortedRows:
     def __init__(self, folder: str, index: Index) -> None:
         self._folder, self._index = folder, index
         self._blocks = blocks = np.frombuffer(index.blocks, BLOCK)
-        order, rows = np.frombuffer(index.order, np.int64), blocks["rows"]
-        self._ranks = np.empty_like(order)
-        self._ranks[order] = np.arange(len(order))
-        # For each block, the rank of the first one that all its rows are known to come before.
-        following = np.roll(np.where(blocks["begins_run"], len(order), self._ranks), -1)
-        self._ends = np.where(rows == 1, self._ranks + 1, following)
+        ends, is_last = np.divmod(np.frombuffer(index.order, np.int64), 2)
+        order, rows = ends[is_last == 0], blocks["rows"]
+        # For each block, its rank by its first key, and that of the first block that all its rows precede.
+        ranks = np.empty((2, len(blocks)), np.int64)
+        ranks[is_last, ends] = np.cumsum(1 - is_last) - (1 - is_last)
+        self._ranks, self._ends = ranks
         # For each rank, the most and the fewest rows that can come before that block's first.
         self._most = offsets_of(rows[order])
         self._fewest = np.bincount(self._ends, rows, len(order) + 1).astype(np.int64).cumsum()
@@ -93,18 +93,15 @@ class SortedRows:
     def nbytes(self, start: int, stop: int) -> int:
         return int(np.ptp(np.interp([start, stop], self._most, self._bytes)))
 
-    def ranges(self, size: int, start: int = 0, stop: int | None = None) -> list[tuple[int, int]]:
-        """Cut the rows, or some of them, into even ranges of at most about `size` bytes."""
-        stop = len(self) if stop is None else stop
-        low, high = np.interp([start, stop], self._most, self._bytes)
-        count = min(stop - start, math.ceil((high - low) / size))
-        inner = np.interp(np.linspace(low, high, count + 1)[1:-1], self._bytes, self._most).round()
-        return list(itertools.pairwise(sorted({start, *inner.astype(np.int64).tolist(), stop})))
+    def ranges(self, size: int) -> list[tuple[int, int]]:
+        """Cut the rows into even ranges of at most about `size` bytes."""
+        count = min(len(self), math.ceil(self._bytes[-1] / size))
+        inner = np.interp(np.linspace(0, self._bytes[-1], count + 1)[1:-1], self._bytes, self._most).round()
+        return list(itertools.pairwise(sorted({0, *inner.astype(np.int64).tolist(), len(self)})))
 
-    def _blocks_for(self, start: int, stop: int) -> tuple[np.ndarray, int]:
-        """Return the blocks that may hold these rows, and the number of rows in the blocks before them."""
-        low, high = self._most.searchsorted(start, "right") - 1, self._fewest.searchsorted(stop)
-        return self._blocks[(self._ranks < high) & (self._ends > low)], int(self._fewest[low])
+    def _ranks_for(self, start: int, stop: int) -> tuple[int, int]:
+        """Return the ranks of two blocks whose first rows are sure to have these rows between them."""
+        return int(self._most.searchsorted(start, "right")) - 1, int(self._fewest.searchsorted(stop))
 
     def sources(self, start: int, stop: int) -> tuple[Integers, list[str]]:
         """Return the tags that these rows may have, in ascending order, and the source that each names."""
@@ -118,23 +115,28 @@ class SortedRows:
                 for data in blob.read_ranges(*_joined_ranges(blocks["tags"], blocks["rows"] * 4)):
                     is_used[np.frombuffer(data, np.int32) + self._index.first_tags[file]] = True
 
-        store.for_each(mark, _by_file(self._blocks_for(start, stop)[0]))
+        low, end = self._ranks_for(start, stop)
+        store.for_each(mark, _by_file(self._blocks[(self._ranks < end) & (self._ends > low)]))
         used = np.flatnonzero(is_used)
         return used, self._sources.take(wrap(used)).to_pylist()
 
     def read(self, start: int, stop: int) -> Iterator[pa.RecordBatch]:
         """Yield these rows in batches of the usual size, holding about one run's worth at a time."""
-        if start >= stop:
-            return
-        nbytes, ordering = self.nbytes(start, stop), self._index.ordering
+        nbytes, ordering = max(1, self.nbytes(start, stop)), self._index.ordering
         size = spills.RUN_BYTES * nbytes // (nbytes + (stop - start) * spills.ROW_OVERHEAD_BYTES)
-        for first, last in self.ranges(max(1, size), start, stop):
-            blocks, before = self._blocks_for(first, last)
-            held = self._load(blocks)
-            order = stable_order(ordering.keys_of(held), ordering.descending)[first - before : last - before]
-            step = spills.rows_in(held, BATCH_BYTES)
+        low, end = self._ranks_for(start, stop)
+        while start < stop:
+            high = min(end, max(low + 1, int(self._bytes.searchsorted(self._bytes[low] + size))))
+            is_held = (self._ranks < min(end, high + 1)) & (self._ends > low)
+            held, before = self._load(self._blocks[is_held]), int(self._fewest[low])
+            order = stable_order(ordering.keys_of(held), ordering.descending)
+            if high < end:  # Rows that were not read may come after the first of the last block.
+                first = self._blocks["rows"][is_held][: self._ranks[is_held].argmax()].sum()
+                order = order[: (order == first).argmax()]
+            order, step = order[start - before : stop - before], spills.rows_in(held, BATCH_BYTES)
             for row in range(0, len(order), step):
-                yield spills.take_rows(held, order[row : row + step])
+                yield from spills.even_slices(spills.take_rows(held, order[row : row + step]), BATCH_BYTES)
+            start, low = start + len(order), high
             del held, order
 
     def _load(self, blocks: np.ndarray) -> pa.RecordBatch:

@@ -1,17 +1,17 @@
 """The files through which workers exchange rows. Each unit writes one, whoever will read its rows.
 
 A spill holds sorted runs of rows, each cut into blocks that can be read alone, and then a footer with the
-place and the first key of every block. Each row has a tag: the number of its source, or its own number.
+place and the first and last key of every block. Each row has a tag: its source's number, or its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardmill.storage.columns.arrays import unwrap
+from shardmill.storage.columns.arrays import offsets_of, unwrap
 from shardmill.storage.columns.batches import batch_of, join, take_column
 from shardmill.storage.errors import StorageError
 from shardmill.storage.stores import Store, Writable
@@ -67,7 +67,7 @@ def read_extents(store: Store, extents: Sequence[Extent]) -> bytes:
 class Footer(msgspec.Struct, frozen=True):
     header: bytes  # The schema and dictionaries, with which any blocks make an Arrow stream.
     blocks: bytes  # A `BLOCK` for each.
-    first_keys: bytes  # An Arrow stream with a row for each block.
+    end_keys: bytes  # An Arrow stream with the first and the last key of each block.
     sources: list[str]  # By their tags.
 
 
@@ -104,6 +104,16 @@ def rows_in(batch: pa.RecordBatch, nbytes: int) -> int:
     return max(1, nbytes * len(batch) // max(1, batch.nbytes))
 
 
+def even_slices(batch: pa.RecordBatch, nbytes: int) -> Iterator[pa.RecordBatch]:
+    """Cut a batch into views of about so many bytes, even where sorting has put its largest rows together."""
+    if len(batch) == 1 or pa.ipc.get_record_batch_size(batch) < 2 * nbytes:
+        yield batch
+        return
+    step = min(rows_in(batch, nbytes), (len(batch) + 1) // 2)
+    for start in range(0, len(batch), step):
+        yield from even_slices(batch.slice(start, step), nbytes)
+
+
 def tags_of(batch: pa.RecordBatch) -> np.ndarray:
     return unwrap(batch[-1], batch[-1].type.to_pandas_dtype())
 
@@ -116,7 +126,7 @@ class SpillWriter:
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = self._written = 0
         self._blocks: list[tuple[int, int, int, int, int, int, bool]] = []
-        self._first_keys: list[pa.RecordBatch] = []
+        self._end_keys: list[pa.RecordBatch] = []
         self._header = b""
 
     def write(self, data: bytes | memoryview) -> Extent:
@@ -148,11 +158,11 @@ class SpillWriter:
 
     def _write_blocks(self, batch: pa.RecordBatch, tags_at: int, begins_run: bool) -> None:
         self._header = self._header or as_stream(batch[:0])[:-_END_OF_STREAM_BYTES]
-        step, tag_bytes = rows_in(batch, self._block_bytes), batch[-1].type.byte_width
-        starts = range(0, len(batch), step)
-        self._first_keys.append(take_rows(numbered(self._ordering.keys_of(batch)), np.array(starts)))
-        for start in starts:
-            block = batch.slice(start, step)
+        blocks, tag_bytes = list(even_slices(batch, self._block_bytes)), batch[-1].type.byte_width
+        edges = offsets_of(np.array(list(map(len, blocks))))
+        ends = np.stack([edges[:-1], edges[1:] - 1], axis=1).ravel()
+        self._end_keys.append(take_rows(numbered(self._ordering.keys_of(batch)), ends))
+        for start, block in zip(edges.tolist(), blocks, strict=False):
             extent = self.write(memoryview(block.serialize()))
             place = extent.offset, extent.size, len(block), tags_at + start * tag_bytes
             self._blocks.append((*place, extent.checksum, 0, begins_run and not start))
@@ -161,6 +171,6 @@ class SpillWriter:
         """Write any rows that are still held, and return the place of the footer."""
         if self._held:
             self._write_run()
-        first_keys = as_stream(join(self._first_keys)) if self._blocks else b""
-        footer = Footer(self._header, np.array(self._blocks, BLOCK).tobytes(), first_keys, list(sources))
+        end_keys = as_stream(join(self._end_keys)) if self._blocks else b""
+        footer = Footer(self._header, np.array(self._blocks, BLOCK).tobytes(), end_keys, list(sources))
         return self.write(msgspec.msgpack.encode(footer))

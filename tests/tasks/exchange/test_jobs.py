@@ -12,6 +12,7 @@ import shardmill as sm
 from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.query.reordering.orders import random_keys
+from shardmill.tasks.query.reordering.sorted_rows import SortedRows
 from shardmill.tasks.schedule import advance, perform
 from support import cli, convert, inspect, merge, run, verify, write_h5
 from support.frames import convert_frame, rows_of
@@ -264,3 +265,17 @@ def test_shuffled_rows_are_exported(files, out):
             sources += file["_source"].asstr()[:].tolist()
     assert numbers == shuffled(range(40))
     assert sources == [f"f{n // 10}.h5" for n in numbers]
+
+
+def test_little_is_held_at_once_where_a_sort_puts_the_largest_rows_together(tmp_path, out, monkeypatch):
+    sizes = np.random.default_rng(0).permutation([*[1] * 9000, *range(5000, 5200)])
+    rows = pa.LargeListArray.from_arrays(np.append(0, sizes.cumsum()), np.zeros(sizes.sum()))
+    sm.write(pa.table({"size": sizes, "x": rows}), tmp_path / "in")
+    monkeypatch.setattr("shardmill.tasks.query.reordering.spills.RUN_BYTES", 1 << 20)
+    loaded, load = [], SortedRows._load
+    monkeypatch.setattr(
+        SortedRows, "_load", lambda self, blocks: loaded.append(blocks["size"].sum()) or load(self, blocks)
+    )
+    dataset = convert_frame(sm.read(tmp_path / "in").sort("size"), out, shard_size=1_000_000)
+    assert dataset["size"].tolist() == sorted(sizes)
+    assert max(loaded) < rows.nbytes / 2
