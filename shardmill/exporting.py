@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
+import msgspec
+
 from shardmill.arguments import Inputs, Location, locate, parse_group, parse_options
 from shardmill.options import takes_options
 from shardmill.storage.errors import UsageError
@@ -119,7 +121,7 @@ def _query(data: Any, read: ReadOptions) -> Query:
     from shardmill import frame
 
     if not isinstance(data, frame.Frame):
-        data = frame.read(data, include=read.include, exclude=read.exclude)
+        data = frame.read(data, **msgspec.to_builtins(read))
     elif read != ReadOptions():
         raise UsageError("a frame takes no read options here: give them to shardmill.read")
     return data._recording.query()

@@ -13,6 +13,7 @@ from shardmill.storage.stores import Store
 FORMAT_VERSION = 2
 BOOKKEEPING = "__shardmill__"  # With two underscores, so that other tools' readers pass it over.
 MANIFESTS = f"{BOOKKEEPING}/manifests"
+EXPORTS = f"{BOOKKEEPING}/exports"
 EXPORTED_CONSTANTS = "__constants__"  # Beside the rows of an export.
 
 T = TypeVar("T")

@@ -16,7 +16,9 @@ BATCH_BYTES = 16 << 20
 
 def column(values, to):
     if values.dtype.kind == "c":
-        return pa.StructArray.from_arrays([column(values.real, to), column(values.imag, to)], ["real", "imag"])
+        return pa.StructArray.from_arrays(
+            [column(values.real, to), column(values.imag, to)], ["real", "imag"]
+        )
     if to == "delta" and values.dtype == np.uint8:
         values = values.astype(np.int16)
     if to == "lance" and values.ndim > 2:

@@ -4,7 +4,7 @@ from shardmill.storage.dataset.commit import INTENTS, recover
 from shardmill.storage.dataset.manifest import DATA, Catalog, Manifest, generations
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, some_of
-from shardmill.storage.records import digest
+from shardmill.storage.records import EXPORTS, digest
 from shardmill.storage.stores import Store
 from shardmill.tasks.inputs.finding import Choice
 from shardmill.tasks.jobs.options import ReadOptions
@@ -74,6 +74,8 @@ def current_manifest(store: Store) -> Manifest | None:
     """Return the output's dataset. With none, `data/` must be empty, as other readers take it for rows."""
     if manifest := recover(store):
         return manifest
+    if any(store.walk(EXPORTS)):
+        raise UsageError(f"{store.location} holds an export: choose another output")
     visible = (entry for entry in store.walk(DATA) if "/." not in entry.key)
     stranger = store.stat(DATA) or next(visible, None)
     # Another writer may have begun its commit just now.

@@ -14,7 +14,7 @@ import shardmill as sm
 from shardmill import plugin
 from support import cli
 
-PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text().partition("## Adding a sink")[0]
 FIRST_EXAMPLE = Path(__file__).with_name("fasta_of_release_0_1.py").read_text()
 
 

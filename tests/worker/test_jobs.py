@@ -260,3 +260,13 @@ def test_a_queue_with_an_awkward_name_is_refused(shared, inputs, out, name):
     with pytest.raises(sm.UsageError, match="cannot name a queue"):
         shared.submit(inputs, out, queue=name)
     assert not out.exists()
+
+
+def test_an_export_runs_on_the_queue_with_its_state_elsewhere(shared, inputs, out, tmp_path):
+    place = ["-o", out, "--to=hdf5", "--state", tmp_path / "state", "--shard-size=32KiB"]
+    done = cli("export", inputs, *place, "--queue=default", "--wait", "--redis", shared.url)
+    assert f"{out} holds 30 rows in 6 parts" in done.stdout, done.stderr
+    assert sm.Job(tmp_path / "state", redis=shared.url).wait(progress=False).rows == 30
+    assert sorted(path.name for path in out.iterdir() if path.name != "__constants__") == [
+        f"part-{number:05}.h5" for number in range(6)
+    ]

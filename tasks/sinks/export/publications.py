@@ -6,12 +6,12 @@ from shardmill.storage import records
 from shardmill.storage.columns.types import Record
 from shardmill.storage.dataset.manifest import Origin, Skipped, generation_key, newest_generation
 from shardmill.storage.inputs import InputFile
-from shardmill.storage.records import BOOKKEEPING
+from shardmill.storage.records import EXPORTS
 from shardmill.storage.stores import Store
 from shardmill.tasks.jobs.spec import Export
 
-DECIDED = f"{BOOKKEEPING}/exports/decided"  # Each commit's `Publication`, stored before it is carried out.
-ENDED = f"{BOOKKEEPING}/exports/ended"  # Each commit's `Ending`.
+DECIDED = f"{EXPORTS}/decided"  # Each commit's `Publication`, stored before it is carried out.
+ENDED = f"{EXPORTS}/ended"  # Each commit's `Ending`.
 
 
 class Written(msgspec.Struct, frozen=True):

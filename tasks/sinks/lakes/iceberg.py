@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from shardmill.storage.errors import UsageError
 from shardmill.storage.stores import Store, open_store
 from shardmill.tasks.jobs.isolation import isolated
 from shardmill.tasks.sinks.export.columns import other_columns
+from shardmill.tasks.sinks.export.publications import Publication
 from shardmill.tasks.sinks.lakes.base import (
     COMMIT_PROPERTY,
     Standing,
@@ -53,6 +55,12 @@ class IcebergSink(ParquetTableSink):
 
     def exists(self) -> bool:
         return super().exists() if self.folder == self.location else self.look_briefly().version >= 0
+
+    def publish(self, publication: Publication) -> None:
+        super().publish(publication)
+        if self.folder == self.location:  # Each repeat does this, as the commit's process may have died.
+            numbers = re.findall(r"v([0-9]+)\.metadata\.json", " ".join(self.store.names("metadata")))
+            self.store.write("metadata/version-hint.text", max(numbers, key=int).encode())
 
     def look(self, change: TableChange) -> TableState:
         (state,) = _look(self.location, change)

@@ -20,10 +20,8 @@ from pyiceberg.table.metadata import TableMetadataUtil, new_table_metadata
 from pyiceberg.table.sorting import UNSORTED_SORT_ORDER
 from pyiceberg.table.update import update_table_metadata
 
-from shardmill.storage.errors import UsageError
+from shardmill.storage.errors import StorageError, UsageError
 from shardmill.storage.stores import open_store
-
-_NAME = "folder.table"
 
 
 class Overtaken(Exception):
@@ -36,12 +34,7 @@ def open_catalog(address: str) -> Iterator[tuple[Any, str, Table | None]]:
 
     A commit that loses a race raises `Overtaken`. pyiceberg would try again, and so repeat a twin's rows.
     """
-    catalog: Any
-    if not address.startswith("iceberg://"):
-        catalog, name = _FolderCatalog(address), _NAME
-    else:
-        name, _, name_there = address.removeprefix("iceberg://").partition("/")
-        catalog, name = load_catalog(name), name_there
+    catalog, name, table = _load(address)
     with contextlib.closing(catalog):
         commit = catalog.commit_table
 
@@ -52,11 +45,25 @@ def open_catalog(address: str) -> Iterator[tuple[Any, str, Table | None]]:
                 raise Overtaken from None
 
         catalog.commit_table = commit_once
-        try:
-            table = catalog.load_table(name)
-        except NoSuchTableError:
-            table = None
         yield catalog, name, table
+
+
+def _load(address: str) -> tuple[Any, str, Table | None]:
+    catalog_name, _, name = address.removeprefix("iceberg://").partition("/")
+    is_folder = not address.startswith("iceberg://")
+    if not is_folder and not re.fullmatch(r"[^/]+\.[^/]+", name):
+        raise UsageError(f"{address} is not a table's name: write it as iceberg://CATALOG/NAMESPACE.TABLE")
+    try:
+        catalog = _FolderCatalog(address) if is_folder else load_catalog(catalog_name)
+        return catalog, name, catalog.load_table(name)
+    except NoSuchTableError:
+        return catalog, name, None
+    except Exception as error:
+        if is_folder:
+            raise
+        # Its text is left out, as it may quote a token.
+        cause = f"pyiceberg cannot load {address} ({type(error).__name__})"
+        raise StorageError(f"{cause}: check the catalog and its settings") from None
 
 
 class _FolderCatalog(NoopCatalog):
@@ -97,7 +104,6 @@ class _FolderCatalog(NoopCatalog):
         key = f"metadata/v{number}.metadata.json"
         if not self._store.write_new(key, metadata.model_dump_json().encode()):
             raise CommitFailedException
-        self._store.write("metadata/version-hint.text", str(number).encode())
         return CommitTableResponse(metadata=metadata, **{"metadata-location": f"{self._folder}/{key}"})
 
 

@@ -23,6 +23,7 @@ from shardmill.storage.stores import is_url, open_store
 from shardmill.tasks.formats.lakes.base import CLIENT_OPTIONS
 from shardmill.tasks.jobs.isolation import isolated
 from shardmill.tasks.jobs.processes import is_fork_of_clean_process
+from shardmill.tasks.readers.base import BATCH_BYTES
 from shardmill.tasks.sinks.export.columns import other_columns
 from shardmill.tasks.sinks.export.shard import ExportShard
 from shardmill.tasks.sinks.lakes.base import (
@@ -107,6 +108,7 @@ def _write(rows: pa.RecordBatchReader, folder: str, joined: str) -> str:
         folder,
         mode="create",
         max_rows_per_file=1 << 31,
+        data_cache_bytes=BATCH_BYTES * len(rows.schema),  # Larger pages are slower to put together.
         data_storage_version=None if table is None else table.data_storage_version,
         storage_options=_options(folder),
     )
