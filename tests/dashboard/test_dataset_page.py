@@ -12,7 +12,7 @@ from support.dashboard import Dashboard, assert_fits_a_phone
 from support.proxy import under_prefix
 
 MARKUP = "<img src=x onerror=alert(1)>\"'&amp;"
-STORY = "word " * 1000 + MARKUP
+STORY = "word\t" * 1000 + MARKUP
 
 
 @pytest.fixture(scope="module")

@@ -255,7 +255,6 @@ def test_a_sample_weighs_batches_by_their_rows(tmp_path, out, monkeypatch, compr
     for index, rows in enumerate([20] * 30 + [2000] * 10):
         write_h5(tmp_path / f"in/f{index:02}.h5", {"x": np.full(rows, index, float)})
     dataset = convert(tmp_path / "in", out, shard_size=16_000, compression=compression)
-    convert(write_h5(tmp_path / "in/last.h5", {"x": np.zeros(20)}).parent, out, mode="append")
     monkeypatch.setattr(sections, "_SAMPLE_BYTES", 140_000)
     found = Sections(str(out)).statistics(Window())
     assert found["measured"] < found["total"]

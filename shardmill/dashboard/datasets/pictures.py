@@ -36,6 +36,7 @@ class Picture(msgspec.Struct, frozen=True):
     lines: list[list[float]] = []  # NaN, which JSON has as null, is a gap.
     floor: float | None = None  # The value at the foot of the lines.
     width: int = 0  # At which the PNG is to be shown.
+    is_coarse: bool = False  # Whether even a phone has room for each of its pixels.
     whole: tuple[float, float] | None = None  # The range of the whole value, if a slice lacks some of it.
     digits: int = 3  # That the ranges need.
 
@@ -109,7 +110,7 @@ def _reduced(image: Image.Image, side: int) -> Image.Image:
 
 
 def _face(shape: tuple[int, ...], *, may_be_colour: bool) -> tuple[tuple[int | slice, ...], str]:
-    """The index of the line, plane or colour image to draw, and how to write it if it leaves some out."""
+    """Choose the line, plane or colour image to draw. Return its index, also as text if it is a slice."""
     axes = [axis for axis, length in enumerate(shape) if length > 1]
     last = tuple(shape[axis] for axis in axes[-3:])
     if may_be_colour and len(last) == 3 and (_is_colour(last) or (last[0] == 3 and min(last[1:]) > 4)):
@@ -126,7 +127,7 @@ def _is_colour(shape: tuple[int, ...]) -> bool:
 
 
 def _steps(shape: tuple[int, ...], side: int) -> tuple[int, int]:
-    """How many rows and columns make a pixel. Proportions are kept, but a strip stays thick enough to see."""
+    """Return how many rows and columns make a pixel. Proportions are kept, unless a strip would vanish."""
     step = math.ceil(max(shape[0] / (side * 3 / 4), shape[1] / (side * 2)))
     down, across = (min(step, max(length * 8 // side, 1)) for length in shape[:2])
     return down, across
@@ -183,7 +184,8 @@ def _map(face: Surface, label: str, side: int) -> Picture:
     palette = [np.interp(np.linspace(0, len(stops) - 1, 255), range(len(stops)), part) for part in stops.T]
     image = Image.fromarray(np.where(np.isfinite(values), np.rint(shades * 254), 255).astype(np.uint8))
     image.putpalette(np.stack(palette, axis=1).astype(np.uint8).tobytes() + bytes(3))
-    return Picture("heat", label, low, high, _png(image, transparency=255), width=_width(image, side))
+    png, is_coarse = _png(image, transparency=255), image.width <= 2 * SMALL
+    return Picture("heat", label, low, high, png, width=_width(image, side), is_coarse=is_coarse)
 
 
 def _png(image: Image.Image, **settings: Any) -> str:

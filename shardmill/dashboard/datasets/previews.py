@@ -14,6 +14,7 @@ from shardmill.report.outcomes import count, size
 from shardmill.storage.columns.arrays import take_apart
 from shardmill.storage.columns.decode import split_rows, to_numpy
 from shardmill.storage.columns.types import (
+    BYTES,
     LONG_DOUBLE,
     TEXT,
     List,
@@ -43,7 +44,7 @@ def preview(cell: pa.Array, kind: Type, side: int, fill: int | None = None) -> P
     """Preview an array's only row. `side` is `SMALL` or `LARGE`, and pictures leave `fill` blank."""
     if cell.null_count:
         return Preview("null")
-    if kind == TEXT or isinstance(cell, pa.BinaryArray | pa.LargeBinaryArray) or _is_opaque(cell.type):
+    if kind in (TEXT, BYTES) or pa.types.is_fixed_size_binary(cell.type):
         return _of_buffer(cell[0].as_buffer(), kind == TEXT, side)
     if not (planes := _planes(cell, kind)) or not planes[0].size:
         return Preview(_words(cell, kind, _MOST_TEXT[side]))
@@ -58,10 +59,6 @@ def preview(cell: pa.Array, kind: Type, side: int, fill: int | None = None) -> P
     if is_bytes and (picture := draw_encoded(pa.py_buffer(np.ascontiguousarray(first)), side)):
         return Preview(size(first.size), (picture,))
     return Preview(_shape(first.shape), tuple(draw(planes, side, fill)))
-
-
-def _is_opaque(arrow: pa.DataType) -> bool:
-    return bool(pa.types.is_fixed_size_binary(arrow))
 
 
 def _is_small(shape: tuple[int, ...]) -> bool:

@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from shardmill.batching.formats import check_names
-from shardmill.dashboard.datasets.examiner import ListName, Window
+from shardmill.dashboard.datasets.examiner import Window
+from shardmill.dashboard.datasets.lists import Lists, matches
 from shardmill.dashboard.datasets.pictures import LARGE, SMALL
 from shardmill.dashboard.datasets.previews import Preview, preview
 from shardmill.dashboard.datasets.sampling import sample
@@ -24,10 +25,7 @@ from shardmill.storage.columns.types import LONG_DOUBLE, SOURCE_COLUMN, Record, 
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.readers.base import Layout
 
-T = TypeVar("T")
-
 COLUMNS_PER_PAGE = 40
-_NAMES_PER_PAGE = 200
 _MOST_CHARACTERS = 200
 _SAMPLE_BYTES = 128 << 20
 _LARGEST_UNPACKED_ROW = 256 << 20
@@ -110,7 +108,7 @@ class Sections:
         catalog, sources, source = self._snapshot.catalog, self._table.sources.origins, self._source(window)
         layout = msgspec.convert(catalog.origin.layout, Layout) if catalog.origin else Layout("")
         excluded = [role for role in layout.roles if role.role == "excluded"]
-        lists, stored = _Lists(window), self._snapshot.constants(source) if source else ()
+        lists, stored = Lists(window), self._snapshot.constants(source) if source else ()
         constants = lists.page("constants", stored, lambda constant: constant[0])
         skipped = lists.page("skipped", catalog.skipped, lambda entry: f"{entry.file.name} {entry.cause}")
         return {
@@ -152,7 +150,7 @@ class Sections:
         }
 
     def _found(self, window: Window) -> list[Field]:
-        return [field for field in self._fields if _matches(field.name, window.find)]
+        return [field for field in self._fields if matches(field.name, window.find)]
 
     def _shown(self, window: Window) -> list[Field]:
         return self._found(window)[window.column : window.column + COLUMNS_PER_PAGE]
@@ -240,39 +238,6 @@ class Sections:
             range(self._table.blocks.edges.item(1)), columns
         )
         return {name: block[name].nbytes / len(block) for name in columns}
-
-
-class _Lists:
-    """Cuts a page from each of several lists. The window searches and pages one of them."""
-
-    def __init__(self, window: Window) -> None:
-        self._window = window
-        self.pages: dict[str, dict[str, Any]] = {}
-
-    def page(self, name: ListName, items: Iterable[T], text_of: Callable[[T], str]) -> list[T]:
-        """Return a list's page, and note in `pages` where it lies."""
-        window = self._window if self._window.list == name else Window()
-        first, end = window.offset, window.offset + _NAMES_PER_PAGE
-        kept, total, matching = [], 0, 0
-        for item in items:
-            total += 1
-            if _matches(text_of(item), window.q):
-                if first <= matching < end:
-                    kept.append(item)
-                matching += 1
-        self.pages[name] = {
-            "total": total,
-            "matching": matching,
-            "offset": first,
-            "shown": len(kept),
-            "previous": max(min(first, matching) - _NAMES_PER_PAGE, 0) if first else None,
-            "next": end if end < matching else None,
-        }
-        return kept
-
-
-def _matches(text: str, search: str) -> bool:
-    return search.strip().casefold() in text.casefold()
 
 
 def _fields(path: tuple[str, ...], record: Record) -> Iterator[Field]:
