@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.formats import Case, main
 
 
-def _photo(rng, height, width):
+def photo(rng, height, width):
     """Smooth, with some grain, so that it compresses about as a photograph does."""
     coarse = rng.integers(0, 240, (height // 16 + 1, width // 16 + 1, 3), np.uint8)
     grain = rng.integers(0, 12, (height, width, 1), np.uint8)
@@ -22,7 +22,7 @@ def _write_image(path, nbytes, rng):
     from PIL import Image
 
     height = int(math.sqrt(nbytes / 3) * rng.uniform(0.75, 1.25))
-    Image.fromarray(_photo(rng, height, nbytes // 3 // height)).save(path, compress_level=1)
+    Image.fromarray(photo(rng, height, nbytes // 3 // height)).save(path, compress_level=1)
 
 
 def _write_tiff(path, nbytes, rng):
@@ -44,7 +44,7 @@ def _write_audio(path, nbytes, rng):
 def _write_video(path, nbytes, rng):
     import av
 
-    scene = _photo(rng, 360, 1280)
+    scene = photo(rng, 360, 1280)
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", rate=30, options={"preset": "ultrafast", "g": "60"})
         stream.width, stream.height = 640, 360
@@ -80,7 +80,7 @@ def _write_webdataset(path, nbytes, rng):
 
     pictures = [io.BytesIO() for _ in range(8)]
     for picture in pictures:
-        Image.fromarray(_photo(rng, *rng.integers(96, 160, 2))).save(picture, "JPEG")
+        Image.fromarray(photo(rng, *rng.integers(96, 160, 2))).save(picture, "JPEG")
     with tarfile.open(path, "w") as archive:
         for row in range(max(1, nbytes // 50_000)):
             for extension, data in (("cls", b"%d" % row), ("jpg", pictures[row % 8].getvalue())):

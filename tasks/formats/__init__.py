@@ -77,6 +77,9 @@ FORMATS = {
     "iceberg": _table("iceberg:IcebergReader", "metadata/[v0-9]*.metadata.json*"),
     "lance": _table("lance:LanceReader", "_versions/*.manifest"),
     "hudi": _table("hudi:HudiReader", ".hoodie/hoodie.properties"),
+    "lerobot": _format("lerobot:LeRobotReader", "")._replace(
+        table_marks=("meta/tasks.parquet", "meta/tasks.jsonl")
+    ),
     "sql": _format("databases.sql.reader:SqlReader", "")._replace(
         schemes=(
             "sqlite",

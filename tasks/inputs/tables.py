@@ -15,7 +15,9 @@ from shardmill.tasks.inputs.addresses import reader_of_url
 from shardmill.tasks.jobs.options import ReadOptions
 
 # The data files of these also hold rows that were deleted, replaced or never committed.
-_TABLE_MARKS = {name: known.table_marks for name, known in FORMATS.items() if known.table_marks}
+_TABLE_MARKS = {
+    name: known.table_marks for name, known in FORMATS.items() if known.table_marks and name != "lerobot"
+}
 
 
 def table_reader(location: str, chosen: str | None) -> str | None:

@@ -20,6 +20,8 @@ SINKS = {
     "lance": "shardmill.tasks.sinks.lakes.lance:LanceSink",
     "delta": "shardmill.tasks.sinks.lakes.delta:DeltaSink",
     "iceberg": "shardmill.tasks.sinks.lakes.iceberg:IcebergSink",
+    "huggingface": "shardmill.tasks.sinks.huggingface:HuggingFaceSink",
+    "lerobot": "shardmill.tasks.sinks.lerobot:LeRobotSink",
     "hdf5": "shardmill.tasks.sinks.hdf5:Hdf5Sink",
     "webdataset": "shardmill.tasks.sinks.webdataset:WebDatasetSink",
     "sql": "shardmill.tasks.sinks.sql.sink:SqlSink",
