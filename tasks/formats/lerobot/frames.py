@@ -16,16 +16,20 @@ with needs("Reading video", "video"):
 
 def frames_at(store: Store, key: str, times: Sequence[float], fps: float) -> Generator[NDArray[Any]]:
     """Yield, as RGB, the frame within half a step of each time. The times are seconds, and rise."""
-    reformatter, margin = VideoReformatter(), 0.5 / fps
-    with store.open(key) as blob, open_container(blob) as container:
-        stream = container.streams.video[0]
-        container.seek(int(max(0, times[0] - margin) / stream.time_base), stream=stream)
-        frames, frame = frames_of(container, stream), None
-        for time in times:
-            if frame is None or frame.time < time - margin:
-                frame = next((each for each in frames if each.time >= time - margin), None)
-            if frame is None or frame.time > time + margin:
-                raise InputError(
-                    f"{key} has no frame at {time:.3f} s: copy it again, or --exclude its camera"
-                )
-            yield reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+    try:
+        with store.open(key) as blob, open_container(blob) as container:
+            yield from _frames_at(container, times, margin=0.5 / fps)
+    except InputError as error:
+        raise InputError(f"in {key}, {error}") from None
+
+
+def _frames_at(container: Any, times: Sequence[float], margin: float) -> Generator[NDArray[Any]]:
+    reformatter, stream = VideoReformatter(), container.streams.video[0]
+    container.seek(int(max(0, times[0] - margin) / stream.time_base), stream=stream)
+    frames, frame = frames_of(container, stream), None
+    for time in times:
+        if frame is None or frame.time < time - margin:
+            frame = next((each for each in frames if each.time >= time - margin), None)
+        if frame is None or frame.time > time + margin:
+            raise InputError(f"there is no frame at {time:.3f} s: copy it again, or --exclude its camera")
+        yield reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()

@@ -1,6 +1,5 @@
 """Export to LeRobot's layout, version 3.0, with an episode for each source."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 
@@ -28,13 +27,11 @@ from shardmill.storage.inputs import some_of
 from shardmill.storage.records import EXPORTED_CONSTANTS
 from shardmill.tasks.formats.lerobot.metadata import (
     INFO,
-    STATISTICS,
     VERSION,
     VIDEO_PATH,
     FeatureInfo,
     Info,
     load_info,
-    load_tasks,
 )
 from shardmill.tasks.jobs.units import PlanSummary
 from shardmill.tasks.sinks.export.folder import FolderSink
@@ -52,7 +49,6 @@ from shardmill.tasks.sinks.lerobot.features import (
 )
 from shardmill.tasks.sinks.lerobot.pieces import PIECES_FILE, Piece, write_pieces
 
-_NUMBERED_FILE = re.compile(r"(data|meta/episodes|videos/[^/]+)/chunk-(?P<chunk>\d+)/file-(?P<file>\d+)\.\w+")
 _LAYOUT_FILE = re.compile(r"(data|meta/episodes|videos)/(.*/)?chunk-\d+/.*|meta/(episodes\w*|tasks)\.jsonl")
 _CARD = """---
 task_categories:
@@ -133,11 +129,7 @@ class LeRobotSink(FolderSink):
         info = self._existing_info(features) if is_append else self._new_info(features, shapes)
         assembly = Assembly(self.staging(publication.id), features, self.settings, info)
         if is_append:
-            assembly.tasks = {task: index for index, task in enumerate(load_tasks(self.store, info))}
-            assembly.statistics = json.loads(self.store.read(STATISTICS))
-            matches = filter(None, map(_NUMBERED_FILE.fullmatch, self.names()))
-            taken = (int(match["chunk"]) * info.chunks_size + int(match["file"]) for match in matches)
-            assembly.file_number = max(taken, default=-1) + 1
+            assembly.continue_from(self.names())
         else:
             assembly.write_file(
                 "README.md", _CARD.format(constants=EXPORTED_CONSTANTS, exactness=self._exactness(features))

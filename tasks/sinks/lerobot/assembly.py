@@ -2,18 +2,27 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.encode import texts
 from shardmill.storage.dataset.parquet import write_row_group
 from shardmill.storage.dataset.parts import read_batches
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.formats.lerobot.metadata import EPISODES_FOLDER, INFO, STATISTICS, TASKS, Info
+from shardmill.tasks.formats.lerobot.metadata import (
+    EPISODES_FOLDER,
+    INFO,
+    STATISTICS,
+    TASKS,
+    Info,
+    load_tasks,
+)
 from shardmill.tasks.sinks.export.hub import parquet_file
 from shardmill.tasks.sinks.export.shard import Staging
 from shardmill.tasks.sinks.lerobot.features import INDEX_COLUMNS, TASK, Feature, LeRobotSettings
@@ -21,6 +30,7 @@ from shardmill.tasks.sinks.lerobot.pieces import Piece, data_fields, scattered
 from shardmill.tasks.sinks.lerobot.statistics import Statistics, combine, summarise
 
 DEFAULT_SPLIT = "train"
+_NUMBERED_FILE = re.compile(r"(data|meta/episodes|videos/[^/]+)/chunk-(?P<chunk>\d+)/file-(?P<file>\d+)\.\w+")
 _MOST_EPISODES = 1000  # In a data file. Their metadata is held until it is closed.
 # LeRobot reads the tasks with pandas, and expects their text as the index.
 _PANDAS_INDEX = {
@@ -59,8 +69,7 @@ class Assembly:
     """Adds episodes to a dataset, which may have none yet.
 
     Attributes:
-        info, tasks, statistics: The dataset's metadata, which is brought up to date with each episode.
-        file_number: The next that no data, episodes or video file of the dataset has.
+        info: The dataset's description, which is brought up to date with each episode.
         moves: The name in the output of each staged key so far.
     """
 
@@ -69,18 +78,30 @@ class Assembly:
     ) -> None:
         self._staging, self._features, self._settings = staging, features, settings
         self.info = info
-        self.tasks: dict[str, int] = {}
-        self.statistics: dict[str, Statistics] = {}
-        self.file_number = 0
+        self._tasks: dict[str, int] = {}
+        self._statistics: dict[str, Statistics] = {}
+        self._file_number = 0  # The first that no data, episodes or video file has.
+        self._record_schema: pa.Schema | None = None
         self.moves: dict[str, str] = {}
         self._schema = pa.schema([*data_fields(features), *INDEX_COLUMNS])
         self._nbytes = 0  # In the data file that is open.
 
+    def continue_from(self, names: Iterable[str]) -> None:
+        """Take up the tasks, statistics and numbering of the dataset in the output, which has these files."""
+        store, files = self._staging.store, list(filter(None, map(_NUMBERED_FILE.fullmatch, names)))
+        self._tasks = {task: index for index, task in enumerate(load_tasks(store, self.info))}
+        self._statistics = json.loads(store.read(STATISTICS))
+        taken = (int(file["chunk"]) * self.info.chunks_size + int(file["file"]) for file in files)
+        self._file_number = max(taken, default=-1) + 1
+        if key := min((file[0] for file in files if file[1] == EPISODES_FOLDER), default=None):
+            with store.open(key) as blob, blob.arrow_file() as file:
+                self._record_schema = pq.read_schema(file)  # LeRobot loads all these files as one table.
+
     def write(self, episodes: Iterator[list[Piece]]) -> None:
         """Stage the episodes' files, and then the metadata of the whole dataset."""
-        video_numbers = itertools.count(self.file_number)
+        video_numbers = itertools.count(self._file_number)
         pictures = {feature.name: "Image" for feature in self._features if feature.form == "image"}
-        for number, first in enumerate(episodes, self.file_number):
+        for number, first in enumerate(episodes, self._file_number):
             place, records, self._nbytes = self._place(number), [], 0
             with parquet_file(
                 self._staging, self._staged(self.info.data_file(place)), self._schema, pictures
@@ -95,11 +116,11 @@ class Assembly:
                     ):
                         break
             name = "{}/chunk-{chunk_index:03}/file-{file_index:03}.parquet".format(EPISODES_FOLDER, **place)
-            self._write_table(name, pa.Table.from_pylist(records))
-        tasks = {"task_index": arrays.wrap(np.arange(len(self.tasks))), TASK: texts(list(self.tasks))}
+            self._write_table(name, pa.Table.from_pylist(records, self._record_schema))
+        tasks = {"task_index": arrays.wrap(np.arange(len(self._tasks))), TASK: texts(list(self._tasks))}
         self._write_table(TASKS, pa.table(tasks, metadata={"pandas": json.dumps(_PANDAS_INDEX)}))
-        self.info.total_tasks = len(self.tasks)
-        self.write_file(STATISTICS, json.dumps(self.statistics, indent=4))
+        self.info.total_tasks = len(self._tasks)
+        self.write_file(STATISTICS, json.dumps(self._statistics, indent=4))
         self.write_file(INFO, self.info.text())
 
     def write_file(self, name: str, text: str) -> None:
@@ -135,14 +156,14 @@ class Assembly:
                     "frame_index": frames,
                     "episode_index": np.full_like(frames, info.total_episodes),
                     "index": frames + info.total_frames,
-                    "task_index": np.array([self.tasks.setdefault(task, len(self.tasks)) for task in own]),
+                    "task_index": np.array([self._tasks.setdefault(task, len(self._tasks)) for task in own]),
                 }
                 groups.append({name: summarise(values) for name, values in indices.items()})
                 columns = [*batch.columns[:-1], *map(arrays.wrap, indices.values())]
                 write_row_group(writer, pa.RecordBatch.from_arrays(columns, schema=self._schema))
                 self._nbytes += batch.nbytes
         statistics = combine(groups)
-        self.statistics = combine([self.statistics, statistics])
+        self._statistics = combine([self._statistics, statistics])
         record = {
             "episode_index": info.total_episodes,
             "tasks": list(tasks),

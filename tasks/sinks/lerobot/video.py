@@ -68,9 +68,9 @@ class VideoWriter(contextlib.AbstractContextManager["VideoWriter"]):
         options = options | {"g": str(_KEY_FRAME_EVERY), "crf": str(settings.crf), "preset": str(preset)}
         self._container: Any = av.open(path, "w", format="mp4")
         self._container.metadata["comment"] = f"Lossy: {settings.codec} at crf {settings.crf}"
-        self._stream = self._container.add_stream(encoder, _rate(settings), options)
-        self._stream.height, self._stream.width, self._stream.pix_fmt = *shape[:2], _PIXEL_FORMAT
-        self._reformatter = VideoReformatter()
+        stream: Any = self._container.add_stream(encoder, _rate(settings), options)
+        stream.height, stream.width, stream.pix_fmt = *shape[:2], _PIXEL_FORMAT
+        self._stream, self._reformatter = stream, VideoReformatter()
 
     def write(self, pixels: NDArray[np.uint8]) -> None:
         frame = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24")
