@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt
+TORCH := $(shell grep '^torch==' constraints.txt)
 
 # The tests start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-services lint keywords wheel-check programs clean
+.PHONY: demo test test-services lint docs keywords wheel-check programs clean
 
 demo: .venv/.core
 	$(BIN)/python examples/make_samples.py demo/samples
@@ -26,6 +27,10 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . site
+	@echo "The manual is at site/docs/index.html."
+
 keywords: .venv/.core
 	$(BIN)/python deploy/write_keywords.py > shardmill/keywords.py
 
@@ -36,7 +41,7 @@ programs:
 	@deploy/install-test-programs.sh
 
 clean:
-	rm -rf .venv demo dist
+	rm -rf .venv demo dist site
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -46,10 +51,18 @@ $(BIN)/uv:
 	$(INSTALL) --reinstall-package shardmill --editable .
 	touch $@
 
-# torch comes first and through pip, whose settings may choose a CPU build.
+# On Linux, torch's default build brings gigabytes of CUDA. So take the CPU build from where pip is set up to look,
+# or else from torch's makers, and the default only if neither has it.
 .venv/.test: .venv/.core
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps '$(TORCH)+cpu' 2>/dev/null \
+		|| $(INSTALL) --no-deps --torch-backend cpu torch \
+		|| echo "Found no CPU build of torch, so the default build will be installed."
 	$(INSTALL) --editable '.[all]' --group test --group lint
+	touch $@
+
+# The reference imports what it describes, torch and pytest included.
+.venv/.docs: .venv/.test
+	$(INSTALL) --group docs
 	touch $@
 
 .venv/.services: .venv/.test

@@ -1,0 +1,33 @@
+"""Sphinx's settings for `make docs`. The source folder is the project's root, so links work in both places."""
+
+import shardmill
+
+project = "shardmill"
+release = shardmill.__version__
+
+root_doc = "docs/index"
+include_patterns = ["*.md", "docs/*.md", "docs/reference/*"]
+exclude_patterns = [".*", "demo", "site"]
+
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_click"]
+myst_heading_anchors = 4
+
+# Docstrings write `code` as Markdown does, and list the options that calls share under "Options".
+default_role = "literal"
+napoleon_custom_sections = [("Options", "params_style")]
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+
+html_theme = "furo"
+html_title = f"shardmill {release}"
+html_show_copyright = False
+html_copy_source = False
+
+
+def show_examples_as_code(app, kind, name, member, options, lines):
+    """An "Example:" section holds plain code, which Sphinx would take for prose."""
+    lines[:] = [new for line in lines for new in (["Example::", ""] if line == "Example:" else [line])]
+
+
+def setup(app):
+    app.connect("autodoc-process-docstring", show_examples_as_code, priority=0)
