@@ -1,4 +1,4 @@
-"""Sphinx's settings for `make docs`. The source folder is the project's root, so links work in both places."""
+"""The settings of `make docs`. Its source is the whole project, so the site and a clone share their links."""
 
 import shardmill
 
