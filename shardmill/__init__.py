@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardmill.frame import batch_function as batch_function
     from shardmill.frame import col as col
     from shardmill.frame import load as load
+    from shardmill.frame import range as range
     from shardmill.frame import read as read
     from shardmill.job import Job as Job
     from shardmill.job import submit as submit
@@ -35,7 +36,7 @@ __getattr__, __dir__ = export_lazily(
         "api": "convert inspect merge verify",
         "dataset": "Dataset concat open",
         "exporting": "export",
-        "frame": "Frame batch_function col load read",
+        "frame": "Frame batch_function col load range read",
         "job": "Job submit",
         "outcomes": "JobError",
         "storage.errors": "ShardmillError StorageError UsageError",

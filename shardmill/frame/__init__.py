@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from shardmill.arguments import Inputs, locate, parse_options
@@ -20,7 +21,7 @@ from shardmill.tasks.query.origins import load
 if TYPE_CHECKING:
     from shardmill.keywords import ReadKeywords
 
-__all__ = ["Expr", "Frame", "batch_function", "col", "constant", "load", "read"]
+__all__ = ["Expr", "Frame", "batch_function", "col", "constant", "load", "range", "read"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -51,6 +52,27 @@ def read(inputs: Inputs, **options: Unpack[ReadKeywords]) -> Frame:
     else:
         start = Recording(Scan(locate(inputs), given))
     return Frame(functools.reduce(Recording.then, steps, start))
+
+
+def range(count: int, *, shape: int | Sequence[int] = ()) -> Frame:
+    """Start a lazy frame of numbered rows. In its one column, `data`, row i is filled with the int64 i.
+
+    Args:
+        count: The number of rows.
+        shape: The shape of each row. By default a row is one number.
+
+    Raises:
+        UsageError: The count is no whole number from 0, or a size in the shape none from 1.
+
+    Example:
+        ds = sm.range(1000, shape=(2, 2)).convert("counted")
+    """
+    sizes = list(shape) if isinstance(shape, Sequence) else [shape]
+    if not all(isinstance(n, Integral) for n in (count, *sizes)) or count < 0 or min(sizes, default=1) < 1:
+        raise UsageError(
+            f"range takes a count from 0 and a shape of sizes from 1, not {count!r} and {shape!r}"
+        )
+    return read(f"range://{count:d}/{'x'.join(f'{size:d}' for size in sizes)}".rstrip("/"))
 
 
 def constant(value: Any) -> Expr:
