@@ -23,7 +23,7 @@ from shardmill.storage.errors import MissingExtraError, StorageError, TransientE
 from shardmill.storage.stores.base import FIRST_PROCESS
 
 _NATIVE = "obstore._obstore"
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "client_options": {
         "allow_http": True,  # Only an endpoint that the user names can be plain HTTP.
         "timeout": timedelta(minutes=10),  # For a whole request, such as the copy of a large part.
@@ -71,10 +71,10 @@ class UnexplainedError(StorageError):
     """The server refused a request and gave no reason, as it does for any HEAD request."""
 
 
-def connect(bucket: str) -> Any:
-    """This process's obstore client for `scheme://bucket`."""
+def connect(bucket: str, credentials: tuple[tuple[str, str], ...] = ()) -> Any:
+    """This process's obstore client for `scheme://bucket`. `credentials` override the environment's."""
     settings = tuple(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_", "AZURE_")))
-    return _connect(bucket, os.getpid(), settings)
+    return _connect(bucket, os.getpid(), settings, credentials)
 
 
 def open_writer(client: Any, path: str, **options: Any) -> Any:
@@ -83,13 +83,18 @@ def open_writer(client: Any, path: str, **options: Any) -> Any:
 
 
 @functools.cache
-def _connect(bucket: str, process: int, settings: object) -> Any:
+def _connect(bucket: str, process: int, settings: object, credentials: tuple[tuple[str, str], ...]) -> Any:
     with _locks.setdefault(process, threading.Lock()):
         if process not in _libraries:
             if _NATIVE in sys.modules and process != FIRST_PROCESS:  # The caller may have used it too.
                 _load_afresh()
             _libraries[process] = importlib.import_module("obstore.store")
-    options = _OPTIONS | (_aws_options(bucket) if bucket.startswith("s3:") else {})
+    given = dict(credentials)
+    options = _OPTIONS | (
+        _aws_options(bucket) if bucket.startswith("s3:") and "aws_access_key_id" not in given else {}
+    )
+    if given:
+        options["config"] = options.get("config", {}) | given
     try:
         return _libraries[process].from_url(bucket, **options)
     except Exception:

@@ -50,15 +50,15 @@ class _Upload:
 class ObjectStore(Store):
     """A prefix in a bucket. It holds no connection itself, so it can be used on both sides of a fork."""
 
-    def __init__(self, location: str) -> None:
-        self.location = location
+    def __init__(self, location: str, credentials: Mapping[str, str] = {}) -> None:
+        self.location, self._credentials = location, tuple(credentials.items())
         scheme, _, bucket, *folders = location.split("/")
         self._bucket, self._prefix = f"{scheme}//{bucket}", "".join(f"{name}/" for name in folders)
 
     @contextlib.contextmanager
     def _request(self, key: str, *, is_creating: bool = False) -> Iterator[tuple[Any, str]]:
         """Give the client and the key's path in the bucket, and explain any error in the block."""
-        client, path = connect(self._bucket), (self._prefix + key).rstrip("/")
+        client, path = connect(self._bucket, self._credentials), (self._prefix + key).rstrip("/")
         with explained(f"{self._bucket}/{path}", is_creating=is_creating):
             yield client, path
 
