@@ -95,6 +95,12 @@ FORMATS = {
     "mongodb": _format("databases.mongodb:MongoReader", "")._replace(schemes=("mongodb", "mongodb+srv")),
     "kafka": _format("databases.kafka:KafkaReader", "")._replace(schemes=("kafka",)),
     "dataset": _format("dataset:DatasetReader", "")._replace(markers=(BOOKKEEPING,)),
+    "range": _format("counting:RangeReader", "")._replace(schemes=("range",)),
+    "unity": _format("lakes.catalogs.unity:UnityReader", "")._replace(schemes=("unity",)),
+    "deltasharing": _format("lakes.catalogs.sharing:SharingReader", "")._replace(schemes=("deltasharing",)),
+    "iceberg-catalog": _format("lakes.catalogs.iceberg:IcebergCatalogReader", "")._replace(
+        schemes=("iceberg",)
+    ),
 }
 
 
