@@ -344,9 +344,9 @@ def test_a_read_past_its_limits_is_stopped_and_the_next_is_answered(out, monkeyp
 @pytest.mark.corpus
 def test_every_section_of_every_public_file_can_be_shown(corpus, tmp_path):
     shown = 0
-    for path in sorted(corpus.glob("*/*")):
+    for number, path in enumerate(sorted(corpus.glob("*/*"))):
         try:
-            rows = len(convert(path, out := tmp_path / f"{path.parent.name}-{path.name}"))
+            rows = len(convert(path, out := tmp_path / f"out{number}"))
         except ShardmillError:
             continue
         dataset, shown = Sections(str(out)), shown + 1
