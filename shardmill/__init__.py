@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from shardmill.storage.errors import UsageError as UsageError
     from shardmill.writing import write as write
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name loads its module on first use, so that a command pays only for what it needs.
 __getattr__, __dir__ = export_lazily(

@@ -9,4 +9,4 @@ resources:
 images:
   - name: shardmill
     newName: registry.invalid/shardmill # Where you pushed the image of deploy/Dockerfile.
-    newTag: 0.1.0
+    newTag: 0.2.0

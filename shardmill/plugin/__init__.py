@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from shardmill.storage.columns.types import Schema as Schema
     from shardmill.storage.columns.types import Type as Type
     from shardmill.storage.columns.types import arrow_schema as arrow_schema
+    from shardmill.storage.dataset.manifest import Bounds as Bounds
     from shardmill.storage.errors import InputError as InputError
     from shardmill.storage.errors import SnapshotLost as SnapshotLost
     from shardmill.storage.errors import StorageError as StorageError
@@ -77,6 +78,7 @@ __getattr__, __dir__ = export_lazily(
         "storage.columns.conform": "schema_of type_of",
         "storage.columns.encode": "element_type from_numpy",
         "storage.columns.types": "Schema Type arrow_schema",
+        "storage.dataset.manifest": "Bounds",
         "storage.errors": "InputError SnapshotLost StorageError TransientError UsageError",
         "storage.inputs": "InputFile",
         "storage.secrets": "secret_variable secrets_of",
