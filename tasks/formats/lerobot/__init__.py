@@ -164,18 +164,9 @@ class LeRobotReader(ListingReader):
 
     def _column(self, column: pa.Array, feature: FeatureInfo) -> pa.Array:
         if feature.dtype == "image":
-            from shardmill.tasks.formats.media.image import decode_image
-            from shardmill.tasks.formats.media.image.pixels import ImageSettings
+            from shardmill.tasks.formats.tables.pictures import decode_pictures
 
-            settings = ImageSettings(max_expansion=self.settings.max_expansion)
-            files = column.flatten()[column.type.get_field_index("bytes")].to_pylist()
-            if files.count(None) > column.null_count:
-                raise InputError(
-                    "its pictures are not in its data files: save the dataset again with LeRobot"
-                )
-            return array_column(
-                [file and decode_image(file, settings, False, self.reference) for file in files], False
-            )
+            return decode_pictures(column, self.settings.max_expansion, self.reference)
         return shaped(column, feature.shape)
 
 

@@ -50,6 +50,7 @@ class Openable(Protocol):
 
 class ParquetSettings(Settings, frozen=True):
     partitions: bool = True  # Make columns of folders named `key=value`.
+    decode: bool = False  # Turn the Image features of Hugging Face into pixels.
 
 
 class ParquetReader(ColumnarReader):
@@ -63,10 +64,12 @@ class ParquetReader(ColumnarReader):
             is_fine = "int96" in repr(metadata.schema) and _needs_nanoseconds(file, reader)
             schema = None if is_fine else known_schema(arrow.remove_metadata().serialize().to_pybytes())
         unit = "ns" if is_fine else "us"
-        if schema is None:  # A dictionary's names are in the data.
+        if (
+            schema is None or self.settings.decode
+        ):  # A dictionary's names and a picture's shape are in the data.
             with open_parquet(file, unit) as reader:
                 first = next(reader.iter_batches(1, use_threads=False), None)
-                schema = schema_of(adopt(empty_batch(arrow) if first is None else first))
+                schema = schema_of(self._adopt(empty_batch(arrow) if first is None else first, arrow))
         partitions = self._partitions(file, schema.names)
         schema = Record((*schema.fields, *((name, TEXT) for name in partitions))) if partitions else schema
         blocks = row_groups(metadata)
@@ -91,10 +94,21 @@ class ParquetReader(ColumnarReader):
                 if not is_needed:
                     yield batch_of({}, totals(blocks)[1] or 0)
                     continue
-                for batch in map(adopt, read_row_groups(file, reader, blocks, columns)):
+                for stored in read_row_groups(file, reader, blocks, columns):
+                    batch = self._adopt(stored, schema)
                     for name, value in partitions.items():
                         batch = batch.append_column(name, pa.repeat(value, len(batch)))
                     yield batch
+
+    def _adopt(self, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+        """Convert a batch to our types, and decode its pictures if asked to. `schema` is its file's."""
+        if self.settings.decode and len(batch):
+            from shardmill.tasks.formats.tables.pictures import decode_pictures, picture_columns
+
+            for name in set(picture_columns(schema)) & set(batch.schema.names):
+                pixels = decode_pictures(batch[name], self.settings.max_expansion, self.reference)
+                batch = batch.set_column(batch.schema.get_field_index(name), name, pixels)
+        return adopt(batch)
 
     def bounds(self, file: InputFile, split: Split, column: str) -> list[tuple[int, Bounds | None]]:
         share = self.blocks_of(split.detail)

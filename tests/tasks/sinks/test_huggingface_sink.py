@@ -84,6 +84,9 @@ def test_pictures_load_as_pictures_with_the_same_pixels(tmp_path, load):
             assert_array_equal(np.asarray(row[name]), expected[at], strict=True)
         assert row["counts"] == noise(2, 8, 8)[at].tolist()
     assert [row["jpg"] and row["jpg"].format for row in rows] == ["JPEG", None]
+    back = convert(tmp_path / "out", tmp_path / "back", reader_options={"decode": True})
+    for name, expected in pictures.items():
+        assert comparable(back.to_arrow()[name]) == comparable(expected), name
 
 
 @pytest.mark.parametrize(("dtype", "subtype"), [("int16", "PCM_16"), ("float32", "FLOAT")])
@@ -111,7 +114,7 @@ def test_our_reader_gives_back_every_value(tmp_path):
         "huggingface",
         sink_options={"images": ""},
     )
-    table = convert(tmp_path / "out", tmp_path / "back", exclude=["_source"]).to_arrow()
+    table = convert(tmp_path / "out", tmp_path / "back").to_arrow()
     for name, column in columns.items():
         assert comparable(table[name]) == comparable(column), name
 
