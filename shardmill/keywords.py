@@ -99,7 +99,7 @@ class ExportKeywords(ReadKeywords, InspectKeywords, total=False):
     sink_options: dict[str, Any] | None
     """The sink's own settings, such as a table's name."""
     state: str | None
-    """The folder or URL for the job's own records.  [default: within the output]"""
+    """The folder or URL for the job's own records.  [default: the output, if a folder]"""
     mode: Literal["create", "append", "sync", "overwrite", "ignore"] | None
     """What to do if the output holds a dataset.  [default: create]"""
     on_error: Literal["fail", "skip"] | None
