@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import shardmill as sm
+
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
@@ -59,3 +61,8 @@ def test_the_links_resolve(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r":: shardmill\.(\w+)", (ROOT / "docs/reference/python.rst").read_text())
+    assert set(dir(sm)) <= set(listed)
