@@ -4,61 +4,51 @@ import base64
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.storage.columns.arrays import unwrap
 from shardmill.storage.columns.compare import identical
 from shardmill.storage.columns.conform import conform, type_of
-from shardmill.storage.dataset.bounds import stored_dtype
+from shardmill.storage.dataset.parquet_encodings import choose_encoding
 from shardmill.storage.errors import UsageError
 
 _CELLS_AT_ONCE = 1 << 18  # Encoding or decoding takes over ten bytes for each, even for a pixel.
-_SAMPLE_ROWS = 4096
+_CELLS_IN_A_STEP = 8192
+_ELEMENT = ".list.element"
 
 
 def open_writer(
     target: pa.NativeFile, schema: pa.Schema, compression: str, first: pa.RecordBatch | None = None
 ) -> pq.ParquetWriter:
-    """Open a writer whose encodings suit the columns' types and the `first` batch.
-
-    Plain columns get statistics, and a dictionary unless their numbers rarely repeat. The elements of arrays
-    are encoded by their type.
-    """
-    leaves = [leaf for field in schema for leaf in parquet_leaves(field.name, field.type)]
-    plain = {path for path, _ in leaves if ".list.element" not in path}
-    encodings = {path: _encoding(arrow, compression) for path, arrow in leaves if path not in plain}
-    if first is not None:
-        encodings |= {name: "PLAIN" for name in schema.names if _rarely_repeats(first[name])}
+    """Open a writer whose encodings suit the columns' types and the values of the `first` batch."""
+    encodings = {}
+    for field in schema:
+        column = pa.nulls(0, field.type) if first is None else first[field.name]
+        for (path, _), cells in zip(parquet_leaves(field.name, field.type), _leaves(column), strict=True):
+            encodings[path] = choose_encoding(cells, compression, is_element=_ELEMENT in path)
     return pq.ParquetWriter(
         target,
         schema,
         compression=compression,
-        use_dictionary=[path for path, _ in leaves if not encodings.get(path)],
-        write_statistics=sorted(plain),
+        use_dictionary=[path for path, encoding in encodings.items() if not encoding],
+        write_statistics=[path for path in encodings if _ELEMENT not in path],
         column_encoding={path: encoding for path, encoding in encodings.items() if encoding},
+        write_batch_size=_CELLS_IN_A_STEP,
+        max_rows_per_page=_CELLS_AT_ONCE,
     )
 
 
-def _rarely_repeats(column: pa.Array) -> bool:
-    """Whether these numbers would overflow a dictionary, which takes as long as the rest of their writing."""
-    if len(column) < _SAMPLE_ROWS or not stored_dtype(column.type) or column.type.bit_width < 32:
-        return False
-    sample = np.sort(unwrap(column, f"u{column.type.byte_width}")[:: len(column) // _SAMPLE_ROWS])
-    return bool(np.count_nonzero(sample[1:] == sample[:-1]) < len(sample) // 100)
-
-
-def _encoding(arrow: pa.DataType, compression: str) -> str | None:
-    """For the elements of an array. None stands for a dictionary."""
-    # Parquet stores a small integer in four bytes, and an enum without a dictionary loses its order.
-    if arrow in (pa.int8(), pa.uint8()) or pa.types.is_dictionary(arrow):
-        return None
-    if arrow in (pa.int16(), pa.uint16()):
-        return "DELTA_BINARY_PACKED"
-    # Floats compress better byte by byte. DuckDB cannot read that for float16.
-    is_split = arrow in (pa.float32(), pa.float64()) and compression != "none"
-    return "BYTE_STREAM_SPLIT" if is_split else "PLAIN"
+def _leaves(column: pa.Array) -> Iterator[pa.Array]:
+    """Yield the cells of each of a column's `parquet_leaves`."""
+    if isinstance(column, pa.ExtensionArray):
+        yield from _leaves(column.storage)
+    elif pa.types.is_struct(column.type):
+        for place in range(column.type.num_fields):
+            yield from _leaves(column.field(place))
+    elif column.type.num_fields == 1:
+        yield from _leaves(column.values)
+    else:
+        yield column
 
 
 def check_types(schema: pa.Schema) -> None:
@@ -129,7 +119,7 @@ def parquet_leaves(path: str, arrow: pa.DataType) -> Iterator[tuple[str, pa.Data
         for field in arrow:
             yield from parquet_leaves(f"{path}.{field.name}", field.type)
     elif arrow.num_fields == 1:
-        yield from parquet_leaves(f"{path}.list.element", arrow.field(0).type)
+        yield from parquet_leaves(path + _ELEMENT, arrow.field(0).type)
     else:
         yield path, arrow
 
