@@ -28,7 +28,7 @@ def write_netcdf(path, n):
 
 
 WRITERS = {
-    "h5": lambda path, n: write_h5(path, {"n": n}, compression="lzf"),
+    "h5": lambda path, n: write_h5(path, {"n": n}, shuffle=True),
     "nc": write_netcdf,
     "npz": lambda path, n: np.savez(path, n=n),
     "parquet": lambda path, n: pyarrow.parquet.write_table(pa.table({"n": n}), path),

@@ -149,7 +149,7 @@ def test_a_file_that_is_open_for_writing_fails_by_name(tmp_path, out, libver, is
             convert(tmp_path / "in/m.h5", out)
 
 
-@pytest.mark.parametrize("storage", [{}, {"compression": "lzf"}])
+@pytest.mark.parametrize("storage", [{}, {"shuffle": True}])
 @pytest.mark.parametrize(("libver", "chunks"), [("earliest", 8), ("earliest", 400), ("latest", 400)])
 def test_the_plan_counts_the_chunks_that_were_never_written(tmp_path, libver, chunks, storage):
     with h5py.File(tmp_path / "a.h5", "w", libver=libver) as file:

@@ -1,4 +1,4 @@
-"""Undo HDF5's built-in filters, for many chunks at a time."""
+"""Undo HDF5's built-in filters and h5py's LZF, for many chunks at a time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from shardmill.storage.columns.arrays import Integers
 from shardmill.tasks.formats.hdf5.direct.buffers import Octets, allocate_octets
 from shardmill.tasks.formats.hdf5.errors import Corrupt, Unexpected
 
-DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
+DEFLATE, SHUFFLE, FLETCHER32, LZF = 1, 2, 3, 32000
 
 _CHECKSUM_BYTES = 4
 _MERGED_BYTES = 8 << 20  # Merging planes takes copies, which a larger chunk should be spared.
@@ -24,7 +24,7 @@ def can_undo(filters: Sequence[int]) -> bool:
 
     Shuffle alone is left to h5py, since nothing would then show that an edge chunk was stored unfiltered.
     """
-    return set(filters) <= {DEFLATE, SHUFFLE, FLETCHER32} and set(filters) != {SHUFFLE}
+    return set(filters) <= {DEFLATE, SHUFFLE, FLETCHER32, LZF} and set(filters) != {SHUFFLE}
 
 
 def undo(chunks: Any, filters: Sequence[tuple[int, int]], mask: int, size: int) -> Octets:
@@ -32,9 +32,11 @@ def undo(chunks: Any, filters: Sequence[tuple[int, int]], mask: int, size: int) 
     applied = [each for place, each in enumerate(filters) if not mask >> place & 1]
     while applied:
         number, parameter = applied.pop()
-        if number == DEFLATE:
+        if number in (DEFLATE, LZF):
             checksums = sum(earlier == FLETCHER32 for earlier, _ in applied)
-            chunks = _inflate(chunks, size + checksums * _CHECKSUM_BYTES)
+            chunks = (_inflate if number == DEFLATE else _expand_lzf)(
+                chunks, size + checksums * _CHECKSUM_BYTES
+            )
         elif number == SHUFFLE:
             chunks = _unshuffle(_matrix(chunks), parameter)
         else:
@@ -59,6 +61,19 @@ def _inflate(chunks: Any, size: int) -> list[bytearray]:
         return [deflate.zlib_decompress(chunk, size) for chunk in chunks]
     except (deflate.DeflateError, OverflowError):
         raise Unexpected("a compressed chunk is corrupt") from None
+
+
+def _expand_lzf(chunks: Any, size: int) -> list[Any]:
+    """Decode with imagecodecs, which is several times as fast as h5py. Without it, h5py takes over."""
+    # LZF has no checksum, so an edge chunk that was stored unfiltered could pass for a compressed one.
+    if max(map(len, chunks)) >= size:
+        raise Unexpected
+    try:
+        from imagecodecs import lzf_decode
+
+        return [lzf_decode(chunk, out=size) for chunk in chunks]
+    except (ImportError, RuntimeError):
+        raise Unexpected from None
 
 
 def _unshuffle(chunks: Octets, width: int) -> Octets:

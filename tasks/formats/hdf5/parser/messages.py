@@ -19,6 +19,7 @@ PAIR = struct.Struct("<QQ")
 _ATTRIBUTE = struct.Struct("<BBHHH")
 _LINK_HAS_ORDER, _LINK_HAS_KIND, _LINK_HAS_CHARSET = 0x04, 0x08, 0x10
 _FILL_NEVER, _FILL_IS_DEFINED = 1, 0x20
+_FIRST_NAMED_FILTER = 256  # HDF5's own are stored with no name.
 _NULL_SPACE = 2
 
 
@@ -98,7 +99,10 @@ def parse_filters(pipeline: bytes) -> tuple[tuple[int, int], ...]:
         if version == 1:
             number, name_size, parameters = struct.unpack_from("<HHxxH", pipeline, at)
             at, size = at + 8 + _padded(name_size), _padded(4 * parameters)
-        else:  # The filters that we can undo have no name here.
+        elif int.from_bytes(pipeline[at : at + 2], "little") >= _FIRST_NAMED_FILTER:
+            number, name_size, parameters = struct.unpack_from("<HHxxH", pipeline, at)
+            at, size = at + 8 + name_size, 4 * parameters
+        else:
             number, parameters = struct.unpack_from("<HxxH", pipeline, at)
             at, size = at + 6, 4 * parameters
         filters.append((number, struct.unpack_from("<I", pipeline, at)[0] if parameters else 0))

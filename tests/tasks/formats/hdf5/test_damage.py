@@ -61,7 +61,7 @@ def test_a_truncated_file(file, path):
         open_tree(path)
 
 
-@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"compression": "lzf"}])
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"compression": "lzf"}, {"shuffle": True}])
 def test_a_file_that_shrinks_while_it_is_read(path, storage):
     write_h5(path, {"x": VALUES}, **storage)
     with open_tree(path) as tree:
@@ -77,7 +77,7 @@ def test_a_file_that_shrinks_while_it_is_read(path, storage):
         ({"compression": "gzip"}, "x: a compressed chunk is corrupt"),
         ({"fletcher32": True}, "x: a chunk fails its Fletcher-32 checksum"),
         (
-            {"fletcher32": True, "compression": "lzf"},
+            {"fletcher32": True, "compression": "szip"},
             "x: a chunk cannot be decompressed or fails its checksum",
         ),
     ],

@@ -38,7 +38,7 @@ def test_text_and_filters_that_need_h5py(file, path, bucket, s3_server, out):
     names = [f"name {n}" * 20 for n in range(20_000)]
     with file:
         file.create_dataset("name", data=names, dtype=h5py.string_dtype())
-        file.create_dataset("n", data=np.arange(len(names)), compression="lzf")
+        file.create_dataset("n", data=np.arange(len(names)), compression="szip")
     upload(path.parent, bucket)
     s3_server.control()
     table = convert(f"{bucket}/a.h5", out).to_arrow()

@@ -83,17 +83,28 @@ def test_a_checksum_may_come_before_shuffling_and_compression(file, path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"compression": "lzf", "shuffle": True},
         {"compression": "szip"},
         {"scaleoffset": 0},
         {"shuffle": True},
         *map(dict, [hdf5plugin.Blosc(), hdf5plugin.Zstd(), hdf5plugin.LZ4(), hdf5plugin.Bitshuffle()]),
     ],
-    ids=["lzf", "szip", "scaleoffset", "shuffle", "blosc", "zstd", "lz4", "bitshuffle"],
+    ids=["szip", "scaleoffset", "shuffle", "blosc", "zstd", "lz4", "bitshuffle"],
 )
 def test_other_filters(path, options):
     write_h5(path, {"x": VALUES}, chunks=(32, 32), **options)
     assert_holds(cells(path, "x"), VALUES)
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "fletcher32": True}])
+def test_lzf_is_read_directly_or_else_by_h5py(path, monkeypatch, libver, options):
+    values = np.random.default_rng(0).integers(0, 2**32, (50, 40), "u4")
+    values[20:] //= 2**30  # The first chunks do not compress, so they skip the filter.
+    with h5py.File(path, "w", libver=libver) as file:
+        file.create_dataset("x", data=values, chunks=(10, 32), compression="lzf", **options)
+    assert_holds(cells(path, "x", direct=True), values)
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    assert_holds(cells(path, "x"), values)
 
 
 def test_a_plugin_filter_loads_by_itself_or_names_its_extra(path, out, tmp_path, monkeypatch):
@@ -146,7 +157,7 @@ def test_a_plain_file_is_read_without_importing_h5py(file, path, track_order):
 
 
 def test_a_file_that_the_caller_or_another_program_is_reading(path):
-    write_h5(path, {"x": VALUES}, compression="lzf")
+    write_h5(path, {"x": VALUES}, compression="szip")
     with h5py.File(path) as held:  # It takes a shared lock, which we do not disturb.
         dataset = held["x"]
         assert_holds(cells(path, "x"), VALUES)
