@@ -32,8 +32,6 @@ def checksum_of(file: InputFile) -> str:
     """A checksum of a small file, or of evenly spaced samples of a large one, which costs no second pass."""
     with file.open() as blob:
         if blob.size <= WHOLE_CHECKSUM_BYTES:
-            pieces = blob.blocks()
-        else:
-            offsets = [(blob.size - _SAMPLE_BYTES) * number // (_SAMPLES - 1) for number in range(_SAMPLES)]
-            pieces = blob.read_ranges(offsets, [_SAMPLE_BYTES] * _SAMPLES)
-        return xxhash.xxh3_64_hexdigest(b"".join(pieces))
+            return xxhash.xxh3_64_hexdigest(blob.read(0, blob.size) if blob.size else b"")
+        offsets = [(blob.size - _SAMPLE_BYTES) * number // (_SAMPLES - 1) for number in range(_SAMPLES)]
+        return xxhash.xxh3_64_hexdigest(b"".join(blob.read_ranges(offsets, [_SAMPLE_BYTES] * _SAMPLES)))

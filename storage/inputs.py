@@ -11,6 +11,8 @@ from shardmill.storage.naming import path_between
 from shardmill.storage.records import digest
 from shardmill.storage.stores import Blob, Entry, Store, open_store
 
+_DIGITS = re.compile(r"([0-9]+)")
+
 
 class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
     """One version of one input: a file, a folder such as a Zarr store, or a piece of a table or stream."""
@@ -164,8 +166,9 @@ class Failure(msgspec.Struct, frozen=True):
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts `ep2` before `ep10`."""
-    pieces = re.split(r"([0-9]+)", name)
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
+    pieces: list[str | int] = _DIGITS.split(name)
+    pieces[1::2] = map(int, pieces[1::2])
+    return pieces, name
 
 
 def some_of(names: Collection[str], most: int = 3) -> str:

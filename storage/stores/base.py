@@ -61,6 +61,10 @@ class Blob(ABC):
     def read(self, offset: int, size: int) -> bytes:
         return bytes(next(self.read_ranges([offset], [size])))
 
+    def is_locked(self) -> bool:
+        """Whether a program holds an exclusive `flock` on the file, as HDF5 does while it writes."""
+        return False
+
     def blocks(self) -> Iterator[bytes | memoryview]:
         """The whole file, a few megabytes at a time."""
         offsets = range(0, self.size, _BLOCK_BYTES)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
+import io
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -36,6 +38,10 @@ class PosixBlob(Blob):
                 raise EOFError(f"the file ends before byte {offset + buffer.nbytes:,}")
             buffer, offset = buffer[count:], offset + count
 
+    def read(self, offset: int, size: int) -> bytes:
+        data = os.pread(self._file.fileno(), size, offset) if offset + size <= self.size else b""
+        return data if len(data) == size else super().read(offset, size)
+
     def read_ranges(self, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes | memoryview]:
         for offset, size in zip(offsets, sizes, strict=True):
             if offset + size > self.size:
@@ -44,8 +50,18 @@ class PosixBlob(Blob):
             self.read_into(buffer, offset)
             yield buffer
 
+    def is_locked(self) -> bool:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+        except OSError as error:  # Any other error means that the mount has no locks.
+            return isinstance(error, BlockingIOError)
+        return False
+
     def stream(self) -> BinaryIO:
-        return open(self.path, "rb")
+        return open(
+            self.path, "rb", buffering=io.DEFAULT_BUFFER_SIZE
+        )  # Or it would ask if this is a terminal.
 
     def arrow_file(self, *, mapped: bool = False) -> pa.NativeFile:
         import pyarrow as pa
@@ -239,8 +255,6 @@ def _name_if_absent(draft: str, path: str) -> bool:
 
 def _rename_under_lock(draft: str, path: str) -> bool:
     """Put-if-absent for mounts with no hard links, such as exFAT and SMB."""
-    import fcntl
-
     with open(os.path.join(os.path.dirname(path), ".lock"), "wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if os.path.exists(path):

@@ -29,10 +29,9 @@ class FileContents:
         self._blob, self._folder, self._reference = blob, folder, reference
         self._guard = RepeatGuard()
         self._chunked: dict[str, ObjectEntry] = {}  # By path: the datasets that may have chunks.
-        self._parser: Parser | None = None
+        self._base, self._root = superblock.base, None if reference else superblock.root
+        self._parser: Parser | None = None  # Made on the first question: reading rows usually asks none.
         self._library: Library | None = None
-        if superblock.root is not None and not reference:
-            self._parser = Parser(Metadata(blob, superblock.base), superblock.root, self._look_up)
 
     @property
     def library(self) -> "Library":
@@ -84,7 +83,8 @@ class FileContents:
             return self.library.address(group, name)
 
     def _ask(self, question: "Callable[[Parser | Library], _T]") -> _T:
-        if self._parser:
+        if self._root is not None:
+            self._parser = self._parser or Parser(Metadata(self._blob, self._base), self._root, self._look_up)
             try:
                 return question(self._parser)
             except DECLINED:

@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardmill.storage.errors import InputError
@@ -11,6 +12,7 @@ from shardmill.tasks.formats.hdf5.parser.headers import message_kinds
 from shardmill.tasks.formats.hdf5.parser.metadata import UNDEFINED, Metadata, has_checksum
 from shardmill.tasks.formats.hdf5.signature import find_superblock
 
+_ADDRESSES = struct.Struct("<6Q")
 _BEING_WRITTEN = 0b101  # In the plain way, or for SWMR, whose writer holds no lock.
 _CACHE_IMAGE = 0x18  # The type of its message in the superblock's extension.
 
@@ -31,9 +33,7 @@ def read_superblock(blob: Blob) -> Superblock:
         raise InputError("a program has the file open for writing; if none has, run h5clear -s on it")
     width, lengths = head[13:15] if version < 2 else head[9:11]
     start = {0: 24, 1: 28}.get(version, 12)
-    stated_base, extension, end, fourth, _, sixth = (
-        int.from_bytes(head[start + i * width : start + (i + 1) * width], "little") for i in range(6)
-    )
+    stated_base, extension, end, fourth, _, sixth = _addresses(head[start:], width)
     # A user block put in front of a finished file moves its end too.
     if end + base - stated_base > blob.size:
         if version < 2 and fourth < blob.size:
@@ -46,6 +46,12 @@ def read_superblock(blob: Blob) -> Superblock:
         root, is_plain = fourth, version <= 3 and not head[11] and has_checksum(head[:48])
     has_image = version >= 2 and extension != UNDEFINED and _may_have_cache_image(blob, base, extension)
     return Superblock(base, is_64_bit, root if is_plain and is_64_bit else None, has_image)
+
+
+def _addresses(data: bytes, width: int) -> Sequence[int]:
+    if width == 8 and len(data) >= _ADDRESSES.size:
+        return _ADDRESSES.unpack_from(data)
+    return [int.from_bytes(data[place * width : (place + 1) * width], "little") for place in range(6)]
 
 
 def _may_have_cache_image(blob: Blob, base: int, extension: int) -> bool:
