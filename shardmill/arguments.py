@@ -10,10 +10,9 @@ import msgspec
 from shardmill.options import OPTIONS, STEPS
 from shardmill.storage.errors import UsageError
 from shardmill.storage.records import MANIFESTS, digest
-from shardmill.storage.secrets import is_secret
 from shardmill.storage.stores import absolute, open_store
 from shardmill.tasks.inputs.addresses import input_location
-from shardmill.tasks.jobs.options import ReadOptions, RunOptions, WriteOptions, as_setting
+from shardmill.tasks.jobs.options import ReadOptions, RunOptions, WriteOptions, as_settings
 from shardmill.tasks.jobs.query import JoinStep, Query, Scan, with_steps
 from shardmill.tasks.jobs.spec import Action, JobSpec, check_name, new_run
 from shardmill.tasks.jobs.steps import Step
@@ -124,9 +123,7 @@ def _as_stored(name: str, value: Any) -> Any:
     if isinstance(value, str) and option.help.metavar == "SIZE":
         return parse_size(value)
     if isinstance(value, dict) and container is dict:
-        if secret := next(filter(is_secret, map(str, value)), None):
-            raise UsageError(f"{name} are stored, so {secret} cannot be one of them: use the environment")
-        return {key: as_setting(item) for key, item in value.items()}
+        return as_settings(name, value)
     return [value] if isinstance(value, str) and container is tuple else value
 
 

@@ -40,6 +40,8 @@ class ReadKeywords(TypedDict, total=False):
     """Add the columns of the row of this table that has the same key."""
     on: str | Sequence[str] | Mapping[str, str] | None
     """A key of the join: a column's name, or OURS=THEIRS."""
+    join_options: dict[str, Any] | None
+    """The settings of that table's reader, such as a database's table."""
     unique: str | Sequence[str] | None
     """Keep the first row of each value of these columns."""
     sort: str | Sequence[str] | None

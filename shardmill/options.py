@@ -81,6 +81,16 @@ STEPS = (
         Help("A key of the join: a column's name, or OURS=THEIRS.", "KEY"),
     ),
     Option(
+        "join_options",
+        (dict[str, Any],),
+        None,
+        Help(
+            "The settings of that table's reader, such as a database's table.",
+            "NAME=VALUE",
+            flag="--join-option",
+        ),
+    ),
+    Option(
         "unique",
         ("str | Sequence[str]",),
         None,

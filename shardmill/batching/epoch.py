@@ -6,7 +6,6 @@ turn. All of this follows from the options, so processes agree without talking.
 """
 
 import dataclasses
-import operator
 import secrets
 from collections.abc import Iterator
 from typing import Literal, Self, TypeAlias, get_args
@@ -27,7 +26,9 @@ _PURPOSES = get_args(Purpose)
 
 def check_at_least(least: int, **numbers: int) -> None:
     for name, number in numbers.items():
-        if operator.index(number) < least:
+        if not hasattr(number, "__index__"):
+            raise TypeError(f"{name} must be a whole number, not {number!r:.60}")
+        if number < least:
             raise UsageError(f"{name} must be at least {least}, not {number}")
 
 

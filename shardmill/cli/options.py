@@ -64,7 +64,9 @@ class _StepOption(click.Option):
             values, _, order = parsed = parse(args)
             left = {option: iter(values[option.name]) for option in order if isinstance(option, _StepOption)}
             ctx.meta["steps"] = [
-                (option.opts[0][2:], next(left[option])) for option in order if option in left
+                ("set" if option.name == "steps" else option.name, next(left[option]))
+                for option in order
+                if option in left
             ]
             return parsed
 
@@ -110,8 +112,8 @@ def _parameters(option: Option) -> list[click.Option]:
             _StepOption([name], multiple=True, expose_value=False, **texts)
             for name, texts in ((flag, shown), ("--map", mapping))
         ]
-    if option.name in ("join", "on", "unique", "sort", "shuffle"):
-        return [_StepOption([flag], multiple=True, expose_value=False, **shown)]
+    if option.name in ("join", "on", "join_options", "unique", "sort", "shuffle"):
+        return [_StepOption([flag, option.name], multiple=True, expose_value=False, **shown)]
     return [click.Option([flag, option.name], **shown, **_parsing(option))]
 
 

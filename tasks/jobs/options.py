@@ -5,11 +5,14 @@ After a change, run `make keywords`, which rewrites the types that editors see.
 """
 
 import sys
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
+from shardmill.storage.errors import UsageError
 from shardmill.storage.records import FORMAT_VERSION
+from shardmill.storage.secrets import is_secret
 
 
 class Help(NamedTuple):
@@ -105,6 +108,13 @@ class ExportOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkn
     ] = None
 
 
-def as_setting(value: object) -> str:
+def _as_text(value: object) -> str:
     """Return the value of a reader's or a sink's option as the text that the command line would give."""
     return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=str).decode()
+
+
+def as_settings(option: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a reader's or a sink's settings as a job stores them. Raises `UsageError` if one is a secret."""
+    if secret := next(filter(is_secret, map(str, given)), None):
+        raise UsageError(f"{option} are stored, so {secret} cannot be one of them: use the environment")
+    return {str(name): _as_text(value) for name, value in given.items()}

@@ -16,11 +16,10 @@ import msgspec
 from msgspec.structs import replace
 
 from shardmill.storage import records
-from shardmill.storage.columns.types import NULL, Record, Schema, Type
+from shardmill.storage.columns.types import NULL, Record, Schema
 from shardmill.storage.errors import UsageError
 from shardmill.storage.evidence import inode_of
 from shardmill.storage.inputs import Dependency, InputFile
-from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.steps import Call, Map, Step, calls_in
 from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES, Numbered, number, row_bytes
 from shardmill.tasks.query.lazy_columns import Cells
@@ -30,7 +29,8 @@ from shardmill.tasks.query.nodes import input_columns
 from shardmill.tasks.query.reader import FrameReader, raising_faults_of
 from shardmill.tasks.query.replay import Program, Replay
 from shardmill.tasks.query.workspace import Workspace
-from shardmill.tasks.readers.base import Constant, Cut, Layout, Probe, Probed, Reader, Reading, Rows, Split
+from shardmill.tasks.query.wrapping import WrappingReader
+from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 
 _TABLE_SPLIT_BYTES = 4 << 20  # Each range of rows reads its split of the table from the start.
 _SAMPLES = 8  # Of the requests in each batch of the table, whose sizes stand for the others'.
@@ -111,22 +111,16 @@ class _Detail(msgspec.Struct, array_like=True):
     version: str  # Of the files that it loads, so that it is done again if one of them changes.
 
 
-class CatalogueReader(Reader):
+class CatalogueReader(WrappingReader):
     """Gives a table's rows as they are, in splits and batches that suit what they will load."""
 
     def __init__(self, inner: Reader, steps: tuple[Step, ...], loader: Loader, workspace: Workspace) -> None:
-        super().__init__(ReadOptions(), reference=inner.reference)
-        self._inner, self._loader, self._workspace = inner, loader, workspace
+        super().__init__(inner)
+        self._loader, self._workspace = loader, workspace
         self._program = Program(steps, Record.of(dict.fromkeys(input_columns(steps), NULL)))
         self._surveys: dict[tuple[str, bytes], tuple[Schema, list[_Survey]]] = {}
         self._versions: dict[tuple[str, str, str], str] = {}
         self._folders: dict[tuple[int, ...], set[str]] = {}  # Of the tables on each side of the query.
-
-    def probe(self, file: InputFile, section: bytes | None = None) -> Probe:
-        return self._inner.probe(file, section)
-
-    def settle(self, types: frozenset[Type]) -> Type | None:
-        return self._inner.settle(types)
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         for file, _ in files:

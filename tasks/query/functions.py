@@ -53,7 +53,7 @@ def register(function: BatchFunction, name: str) -> None:
 
 def name_of(function: BatchFunction | str) -> str:
     if isinstance(function, str):
-        return function
+        return str(function)
     for name, entry in _registry.items():
         if entry.function is function:
             return name

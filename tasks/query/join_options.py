@@ -2,11 +2,12 @@
 
 import os
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.inputs.addresses import input_location
+from shardmill.tasks.jobs.options import ReadOptions, as_settings
 from shardmill.tasks.jobs.query import JoinKind, JoinStep, Scan
 
 
@@ -14,47 +15,64 @@ def join_options(on: Any, how: str, many: bool, suffix: str) -> dict[str, Any]:
     """Return the fields of a `Join` other than its sides."""
     if how not in typing.get_args(JoinKind):
         raise UsageError(f"there is no {how!r} join: choose from {', '.join(typing.get_args(JoinKind))}")
-    return {"on": _key_pairs(on), "how": how, "many": bool(many), "suffix": checked_suffix(suffix)}
+    return {"on": _key_pairs(on), "how": str(how), "many": bool(many), "suffix": checked_suffix(suffix)}
 
 
 def _key_pairs(on: Any) -> tuple[tuple[str, str], ...]:
-    if isinstance(on, Mapping):
-        pairs = tuple(on.items())
-    else:
-        pairs = tuple((name, name) for name in (on if isinstance(on, list | tuple) else [on]))
+    pairs = tuple(on.items()) if isinstance(on, Mapping) else tuple((name, name) for name in _listed(on))
     if not pairs or not all(isinstance(name, str) and name for pair in pairs for name in pair):
         raise UsageError(
             f"on={on!r:.60} does not name columns: give a name, a list or {{'ours': 'theirs'}}, "
             "after assigning any expression to a column"
         )
-    return pairs
+    return tuple((str(ours), str(theirs)) for ours, theirs in pairs)
 
 
 def parse_joins(written: Iterable[tuple[str, Any]]) -> list[JoinStep]:
-    """Make a step of each `join` option, with the `on` options that follow it."""
-    tables: list[Any] = []
-    keys: list[dict[Any, Any]] = [{}]  # Any that come before the first table are its own too.
+    """Make a step of each `join` option, with the `on` and `join_options` that follow it."""
+    joins: list[list[tuple[str, Any]]] = []  # What comes before the first table is its own too.
     for keyword, given in written:
-        if keyword == "join":
-            keys += [{}] * bool(tables)
-            tables.append(given)
-        elif keyword == "on" and isinstance(given, Mapping):
-            keys[-1] |= given
-        elif keyword == "on":
-            for key in given if isinstance(given, list | tuple) else [given]:
-                ours, _, theirs = str(key).partition("=")
-                keys[-1][ours] = theirs or ours
-    if len(tables) != len([on for on in keys if on]):
+        if keyword in ("join", "on", "join_options"):
+            if not joins or (keyword == "join" and "join" in dict(joins[-1])):
+                joins.append([])
+            joins[-1].append((keyword, given))
+    return list(map(_join_step, joins))
+
+
+def _join_step(options: list[tuple[str, Any]]) -> JoinStep:
+    table = dict(options).get("join")
+    on: dict[Any, Any] = {}
+    settings: dict[str, Any] = {}
+    for keyword, given in options:
+        if keyword == "on":
+            on |= given if isinstance(given, Mapping) else dict(map(_key_pair, _listed(given)))
+        elif keyword == "join_options":
+            settings |= given if isinstance(given, Mapping) else dict([_setting(given)])
+    if table is None or not on:
         raise UsageError("--join and --on go together, as in --join labels.csv --on trace")
-    if not all(isinstance(table, str | os.PathLike) for table in tables):
+    if not isinstance(table, str | os.PathLike):
         raise UsageError("join takes the location of a table: for a frame, use df.join(other, on=...)")
-    return [
-        JoinStep(Scan((input_location(table),)), _key_pairs(on))
-        for table, on in zip(tables, keys, strict=False)
-    ]
+    read = ReadOptions(reader_options=as_settings("join_options", settings))
+    return JoinStep(Scan((input_location(table),), read), _key_pairs(on))
+
+
+def _listed(given: Any) -> Sequence[Any]:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+def _key_pair(text: Any) -> tuple[str, str]:
+    ours, _, theirs = str(text).partition("=")
+    return ours, theirs or ours
+
+
+def _setting(text: Any) -> tuple[str, str]:
+    name, equals, value = str(text).partition("=")
+    if not equals:
+        raise UsageError("--join-option takes NAME=VALUE, as in table=labels")
+    return name, value
 
 
 def checked_suffix(suffix: Any) -> str:
     if not isinstance(suffix, str | None):
         raise UsageError(f"a suffix is text, such as '_right', not {suffix!r:.60}")
-    return suffix or ""
+    return str(suffix or "")

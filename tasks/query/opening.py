@@ -94,9 +94,9 @@ def _with_steps(inner: Reader, steps: tuple[Step, ...], workspace: Workspace) ->
 
 def _open_exchanging(query: Steps, workspace: Workspace, *, reference: bool, trial: bool) -> Reader:
     from shardmill.tasks.query.reordering.readers import open_step
-    from shardmill.tasks.query.reordering.steps import part_steps
+    from shardmill.tasks.query.reordering.steps import around_last_exchange
 
-    before, step, after = part_steps(query.steps)
+    before, step, after = around_last_exchange(query.steps)
     given = with_steps(query.query, before)
     inner = open_query(given, reference=reference, workspace=workspace, trial=trial)
     return _with_steps(open_step(step, given, inner, workspace, trial=trial), after, workspace)

@@ -7,7 +7,7 @@ from typing import Any
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
 from shardmill.storage.stores import absolute
-from shardmill.tasks.jobs.options import as_setting
+from shardmill.tasks.jobs.options import as_settings
 from shardmill.tasks.jobs.steps import Call
 from shardmill.tasks.query.expression import Expr, as_expression, call, col, node_of
 
@@ -53,7 +53,7 @@ def load(
         raise UsageError("root is one folder for all rows: put what differs between them in the file's name")
     options: dict[str, Any] = {} if root is None else {"root": absolute(root)}
     if reader_options:
-        options["reader_options"] = {name: as_setting(value) for name, value in reader_options.items()}
+        options["reader_options"] = as_settings("reader_options", reader_options)
     file = os.fspath(file) if isinstance(file, os.PathLike) else file
     operands = [as_expression(value) for value in (file, path, index)]
     return Expr(Call("load", tuple(map(node_of, operands)), options), operands)

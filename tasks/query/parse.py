@@ -80,7 +80,7 @@ def parse_steps(written: Iterable[tuple[str, Any]]) -> tuple[Step | JoinStep, ..
     joins = iter(parse_joins(written))
     steps: list[Step | JoinStep] = []
     for keyword, given in joined_keys(written):
-        if keyword != "on":
+        if keyword not in ("on", "join_options"):
             steps += [next(joins)] if keyword == "join" else as_stored(_steps(keyword, given))
     return tuple(steps)
 

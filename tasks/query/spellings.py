@@ -25,10 +25,13 @@ REMEDIES = {
 }
 FRAME_REMEDIES = {
     "apply": "use df.map_batches",
+    "drop_duplicates": "use df.unique",
     "dropna": "write df[df.a.notna()]",
+    "merge": "use df.join",
     "query": "use df.filter",
+    "sort_values": "use df.sort",
     **dict.fromkeys(
-        ("groupby", "split", "summary", "to_arrow", "to_pandas", "to_torch", "windows"),
+        ("groupby", "split", "summary", "to_arrow", "to_pandas"),
         "call it on the dataset that df.convert gives",
     ),
 }

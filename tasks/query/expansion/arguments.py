@@ -55,7 +55,7 @@ def windows_of(
         by is None,
         None if on is None else _name(on),
         None if step is None else _step(step),
-        pad,
+        "edge" if pad else None,
     )
 
 
@@ -94,7 +94,7 @@ def describe_expansion(how: Expansion) -> str:
 def _name(name: object) -> str:
     if not isinstance(name, str) or not name:
         raise UsageError(f"{name!r:.60} is not the name of a column")
-    return name
+    return str(name)
 
 
 def _whole(noun: str, value: Any, least: int, most: int) -> int:
@@ -128,7 +128,7 @@ def _step(step: TimeStep) -> int | float | str:
         step = f"{int(delta.astype(np.int64)) * multiple}{unit}"
     if isinstance(step, str):
         time_step(step)
-        return step
+        return str(step)
     if not isinstance(step, int | float | np.integer | np.floating) or not 0 < step < math.inf:
         raise UsageError(f"step must be a number above 0 or a time such as '6h', not {step!r:.60}")
     return _whole("step", step, 1, _MAX_STRIDE) if isinstance(step, int | np.integer) else float(step)

@@ -14,14 +14,13 @@ from shardmill.storage.columns.types import Schema, Type
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.tasks.jobs.expansions import Expansion
-from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.query.expansion.arguments import describe_expansion
 from shardmill.tasks.query.nodes import StepError
 from shardmill.tasks.query.reader import has_rows, subset
+from shardmill.tasks.query.wrapping import WrappingReader
 from shardmill.tasks.readers.base import (
     Cut,
     Layout,
-    Probe,
     Probed,
     Reader,
     Reading,
@@ -32,12 +31,12 @@ How = TypeVar("How", bound=Expansion)
 _TRIAL_BYTES = 64 << 20
 
 
-class ExpandingReader(Reader, Generic[How]):
+class ExpandingReader(WrappingReader, Generic[How]):
     """Makes new rows out of those of another reader, whose probes and decision it keeps."""
 
     def __init__(self, inner: Reader, how: How) -> None:
-        super().__init__(ReadOptions(), reference=inner.reference)
-        self._inner, self._how = inner, how
+        super().__init__(inner)
+        self._how = how
 
     @property
     @abstractmethod
@@ -50,15 +49,6 @@ class ExpandingReader(Reader, Generic[How]):
 
     def _try_on(self, files: Sequence[tuple[InputFile, Cut]], decision: bytes) -> None:
         """Raise `UsageError` if these files, whose columns suit, cannot be what the user meant."""
-
-    def probe(self, file: InputFile, section: bytes | None = None) -> Probe:
-        return self._inner.probe(file, section)
-
-    def settle(self, types: frozenset[Type]) -> Type | None:
-        return self._inner.settle(types)
-
-    def check_append(self, stored: Schema, wider: Schema) -> None:
-        self._inner.check_append(stored, wider)
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         note = f"Then: {describe_expansion(self._how)}."

@@ -15,12 +15,11 @@ from msgspec.structs import replace
 from shardmill.storage import records
 from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.batches import batch_of
-from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Scalar, Schema, Type
+from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Scalar, Schema
 from shardmill.storage.dataset.gaps import gaps_after_keeping
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.storage.stores import open_store
-from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import Query
 from shardmill.tasks.jobs.steps import Exchanging, Sample, Sort, Unique
 from shardmill.tasks.query.describe import describe_step
@@ -33,7 +32,8 @@ from shardmill.tasks.query.reordering.sorted_rows import open_sorted_rows
 from shardmill.tasks.query.reordering.spills import Extent
 from shardmill.tasks.query.sides import in_types_of
 from shardmill.tasks.query.workspace import Request, Workspace
-from shardmill.tasks.readers.base import Constant, Cut, Layout, Probe, Probed, Reader, Reading, Rows, Split
+from shardmill.tasks.query.wrapping import WrappingReader
+from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import only_gaps
 from shardmill.tasks.readers.row_sources import RowSources, naming_sources
 
@@ -74,17 +74,11 @@ def check_keys(step: Exchanging, schemas: Sequence[Schema]) -> None:
             )
 
 
-class _StepReader(Reader):
+class _StepReader(WrappingReader):
     def __init__(self, step: Exchanging, query: Query, inner: Reader, workspace: Workspace) -> None:
-        super().__init__(ReadOptions(), reference=inner.reference)
-        self._step, self._query, self._inner, self._workspace = step, query, inner, workspace
+        super().__init__(inner)
+        self._step, self._query, self._workspace = step, query, workspace
         self._folder = workspace.folder or ""
-
-    def probe(self, file: InputFile, section: bytes | None = None) -> Probe:
-        return self._inner.probe(file, section)
-
-    def settle(self, types: frozenset[Type]) -> Type | None:
-        return self._inner.settle(types)
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         layout = self._inner.arrange(files, None)

@@ -1,4 +1,4 @@
-"""Check the arguments of a shuffle, sort, unique or sample, and part a frame's steps at one."""
+"""Check the arguments of a shuffle, sort, unique or sample, and divide a frame's steps at one."""
 
 import itertools
 import numbers
@@ -11,6 +11,7 @@ from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.steps import (
     Call,
     Column,
+    Drop,
     Exchanging,
     Node,
     Sample,
@@ -20,9 +21,12 @@ from shardmill.tasks.jobs.steps import (
     Step,
     Unique,
     Where,
+    calls,
     changes,
 )
 from shardmill.tasks.query.describe import describe_step
+
+_CARRIED_INDEX = "row_index()"
 
 
 def shuffle_step(seed: Any) -> Shuffle:
@@ -76,18 +80,23 @@ def _names(verb: str, keys: Any) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def part_steps(steps: Sequence[Step]) -> tuple[Sequence[Step], Exchanging, tuple[Step, ...]]:
-    """Return the steps before the last one that needs all the rows, that step, and the steps after it."""
+def around_last_exchange(steps: Sequence[Step]) -> tuple[Sequence[Step], Exchanging, tuple[Step, ...]]:
+    """Return the steps before the last one that needs all the rows, that step, and the steps after it.
+
+    If the later steps call `row_index()`, it is carried to them in a column that the first of them drops.
+    """
     place, last = [(number, step) for number, step in enumerate(steps, 1) if isinstance(step, Exchanging)][-1]
+    before, after = list(steps[: place - 1]), list(steps[place:])
+    added: list[Step] = []
+    if calls("row_index", after):
+        before.append(Set(_CARRIED_INDEX, Call("row_index")))
+        added.append(Drop((_CARRIED_INDEX,)))
 
     def rebased(node: Node) -> Node:
         """Make an expression count the steps from that one."""
         if isinstance(node, Call):
             if node.function == "row_index":
-                raise UsageError(
-                    f"row_index() is not known after `{describe_step(last)}`: "
-                    "assign it to a column before that"
-                )
+                return Column(_CARRIED_INDEX, 0)
             return replace(node, operands=tuple(map(rebased, node.operands)))
         if not isinstance(node, Column) or node.after is None:
             return node
@@ -96,11 +105,11 @@ def part_steps(steps: Sequence[Step]) -> tuple[Sequence[Step], Exchanging, tuple
                 f"the earlier values of {node.name!r} are gone after `{describe_step(last)}`: "
                 "assign them to a column before that"
             )
-        return Column(node.name, max(0, node.after - place))
+        return Column(node.name, max(0, node.after - place) + len(added))
 
     def later(step: Step) -> Step:
         if isinstance(step, Where):
             return Where(rebased(step.condition))
         return Set(step.name, rebased(step.value)) if isinstance(step, Set) else step
 
-    return steps[: place - 1], last, tuple(map(later, steps[place:]))
+    return before, last, (*added, *map(later, after))

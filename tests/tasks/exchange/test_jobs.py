@@ -177,7 +177,6 @@ def test_no_rows_give_an_empty_dataset_with_its_columns(files, out, step):
         (lambda df: df.sort("kk"), "no column 'kk' for `sort by kk`"),
         (lambda df: df.unique("z"), "needs one value for each row"),
         (lambda df: df.shuffle(0).filter("nn > 0"), "no column 'nn'"),
-        (lambda df: df.shuffle(0).filter("row_index() < 3"), "assign it to a column before"),
         (lambda df: df.assign(n=0).sort("k")[df.n > 3], "earlier values of 'n' are gone"),
         (lambda df: df.sort(df.k), "assign any expression to a column first"),
         (lambda df: df.sort(["k", "n"], [True]), "one of those for each key"),
@@ -279,3 +278,16 @@ def test_little_is_held_at_once_where_a_sort_puts_the_largest_rows_together(tmp_
     dataset = convert_frame(sm.read(tmp_path / "in").sort("size"), out, shard_size=1_000_000)
     assert dataset["size"].tolist() == sorted(sizes)
     assert max(loaded) < rows.nbytes / 2
+
+
+def test_row_index_stays_with_its_row_through_every_reordering(files, out):
+    frame = sm.read(files).shuffle(0)
+    frame = frame[frame.row_index() < 7].assign(old=lambda df: df.n).sort("k").sample(1.0)
+    earlier = frame["old"]
+    frame = frame.select("n").assign(at=frame.row_index(), again=earlier)
+    dataset = convert_frame(frame, out)
+    assert [*frame.columns, "_source"] == dataset.columns == ["n", "at", "again", "_source"]
+    assert dataset["at"].tolist() == (dataset["n"] % 10).tolist()
+    assert set(dataset["at"]) == set(range(7))
+    assert dataset["again"].tolist() == dataset["n"].tolist()
+    assert verify(out) == []

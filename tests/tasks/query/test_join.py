@@ -1,8 +1,10 @@
 """`join`: against DuckDB, with every kind of key, and through appends and mistakes."""
 
+import contextlib
 import datetime
 import json
 import os
+import sqlite3
 
 import duckdb
 import numpy as np
@@ -13,6 +15,7 @@ import xarray as xr
 
 import shardmill as sm
 from shardmill.tasks.query import keys, lookup, right_side
+from shardmill.tasks.query.parse import parse_steps
 from support import cli, convert, verify, write_h5, write_numbered
 from support.frames import as_lists, convert_frame, rows_of, stored_rows
 
@@ -262,3 +265,49 @@ def test_either_side_of_a_large_join_may_be_reordered_first(tmp_path, out, monke
     dataset = convert_frame(left.join(right, "n", "inner"), out)
     assert (dataset["m"].tolist(), dataset["_source"].tolist()) == ([70, 20], ["f1.h5", "f0.h5"])
     assert verify(out) == []
+
+
+def test_each_table_of_the_join_option_has_its_own_settings(tmp_path, out):
+    with contextlib.closing(sqlite3.connect(tmp_path / "lab.db")) as database:
+        database.executescript(
+            "create table a (n int, v int); insert into a values (1, 10);"
+            "create table b (n int, w int); insert into b values (0, 20);"
+        )
+    files, url = write_numbered(tmp_path / "in", [2]), f"sqlite:///{tmp_path}/lab.db"
+    joins = [word for name in "ab" for word in ("--join", url, "--join-option", f"table={name}", "--on", "n")]
+    done = cli("convert", files, "-o", out, *joins)
+    assert done.returncode == 0, done.stderr
+    assert sm.open(out)[["v", "w"]].to_arrow().to_pydict() == {"v": [None, 10], "w": [20, None]}
+    assert rows_of(sm.read(files, join=url, on="n", join_options={"table": "b"}), "w") == [20, None]
+
+
+def test_no_reader_s_setting_may_be_a_secret():
+    with pytest.raises(sm.UsageError, match="password cannot be one"):
+        parse_steps([("join", "a.csv"), ("on", "n"), ("join_options", "password=x")])
+    with pytest.raises(sm.UsageError, match="password cannot be one"):
+        sm.load("a.png", reader_options={"password": "x"})
+
+
+def test_numpy_s_strings_serve_as_names(tmp_path, out):
+    n, x, how, suffix, pad = np.array(["n", "x", "inner", "_b", "edge"])
+    frame = sm.read(write_numbered(tmp_path / "in", [2], 2))
+    frame = frame.join(frame, n, how, suffix=suffix).patches(x, 2).windows({x: 2}, by=n, pad=pad)
+    assert convert_frame(frame.sort(n), out)["x_b"].tolist() == [[0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("how", ["load"])
+def test_an_append_that_would_lose_the_spelling_of_stored_cells_is_refused(tmp_path, out, how):
+    write_h5(tmp_path / "x.h5", {"x": [1, 2]})
+    (tmp_path / "b.csv").write_text("n,v\n0,5\n")
+    (folder := tmp_path / "in").mkdir()
+    (folder / "0.csv").write_text("n,country\n0,NA\n")
+    frame, other = sm.read(folder), sm.read(tmp_path / "b.csv")
+    frame = {
+        "join": frame.join(other, "n"),
+        "concat": frame.concat(other),
+        "load": frame.assign(x=sm.load("x.h5", "x", root=tmp_path)),
+    }[how]
+    convert_frame(frame, out)
+    (folder / "1.csv").write_text("n,country\n1,FR\n")
+    with pytest.raises(sm.UsageError, match="'country' holds text in the new files"):
+        convert_frame(frame, out, mode="append")
