@@ -12,4 +12,4 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
     ("name", "least", "most"), [("policy", 0, 0.15), ("forecaster", 0, 0.05), ("cells", 0.95, 1)]
 )
 def test_an_example_learns(tmp_path, name, least, most):
-    assert least <= runpy.run_path(EXAMPLES / f"train_{name}.py")["main"](str(tmp_path)) <= most
+    assert least <= runpy.run_path(str(EXAMPLES / f"train_{name}.py"))["main"](str(tmp_path)) <= most

@@ -78,9 +78,13 @@ def _tables_in_archives(files: Sequence[InputFile]) -> Iterator[tuple[str, str]]
 
 def _marked(folder: str, marks: Mapping[str, Sequence[str]]) -> str | None:
     """The first kind of table whose marks the folder holds."""
-    for kind, globs in marks.items():
-        for below, glob in map(posixpath.split, globs):
-            with contextlib.suppress(OSError):  # A folder above the input may be closed to us.
-                if any(fnmatchcase(name, glob) for name in open_store(folder).names(below)):
-                    return kind
-    return None
+    store = open_store(folder)
+
+    def holds(mark: tuple[str, str]) -> bool:
+        below, glob = posixpath.split(mark[1])
+        with contextlib.suppress(OSError):  # A folder above the input may be closed to us.
+            return any(fnmatchcase(name, glob) for name in store.names(below))
+        return False
+
+    every = [(kind, glob) for kind, globs in marks.items() for glob in globs]
+    return next((kind for kind, _ in itertools.compress(every, store.for_each(holds, every))), None)
