@@ -190,7 +190,7 @@ class Job:
             return None
         from shardmill.tasks.planning.resuming import expected_generation  # It loads Arrow.
 
-        return replace(spec, run=new_run(), options=options, expects=expected_generation(run))
+        return replace(spec, run=new_run(), options=options, expects=expected_generation(run), restarts=0)
 
     def statuses(self, timeout: float | None = None) -> Iterator[Status]:
         """Yield the status until it has the outcome, through any outage or loss of Redis."""

@@ -25,7 +25,7 @@ class StorageError(ShardmillError):
 
 
 class SnapshotLost(StorageError):
-    """The version that a job pinned can no longer be read. A local job starts again, and skips no input."""
+    """The version that a job pinned can no longer be read. The job starts again, and skips no input."""
 
 
 class TransientError(ShardmillError):

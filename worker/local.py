@@ -10,25 +10,22 @@ import msgspec
 
 from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.stores import is_url
-from shardmill.tasks.jobs.spec import JobSpec, new_run
+from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.units import Due, Outcome, Unit
 from shardmill.worker.attempts import REPORT_SECONDS, Reporter, make_attempt, with_workers
 from shardmill.worker.pool import Pool, usable_cpus
-from shardmill.worker.retry import ADVANCE, Attempt, AttemptFailure
+from shardmill.worker.retry import ADVANCE, RESTART_NOTICE, Attempt, AttemptFailure, restart_of
 from shardmill.worker.status import Status
 
 _MOST_WAITING_PROCESSES = 32
-_RESTARTS = 2  # A table that never stands still would restart its job for ever.
-_RESTART_NOTICE = "The version that was being read is gone, so the job starts again on the new one."
 
 
 def run_locally(spec: JobSpec) -> Iterator[Status]:
     """Yield the job's status as it runs. The last has the outcome. This process must be safe to fork."""
     last = yield from _run_once(spec)
-    for _ in range(_RESTARTS):
-        if last.outcome and last.outcome.is_snapshot_lost:
-            yield Status(id=spec.id, output=spec.output, notice=_RESTART_NOTICE)
-            last = yield from _run_once(msgspec.structs.replace(spec, run=new_run()))
+    while last.outcome and (following := restart_of(spec, last.outcome)):
+        yield Status(id=spec.id, output=spec.output, notice=RESTART_NOTICE)
+        last = yield from _run_once(spec := following)
     yield last
 
 

@@ -3,6 +3,9 @@
 import signal
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
+from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.units import Outcome, Unit
 
 ADVANCE = Unit("list", "advance")  # Asks storage what is due.
@@ -13,6 +16,8 @@ BACKOFF_SECONDS = 0.25
 _BASE_SECONDS = 300
 _SERIAL_SECONDS = 3600
 _SLOWEST_BYTES_PER_SECOND = 1e6
+_RESTARTS = 2  # A table that never stands still would restart its job for ever.
+RESTART_NOTICE = "The version that was being read is gone, so the job starts again on the new one."
 
 
 class AttemptFailure(NamedTuple):
@@ -68,6 +73,15 @@ class Attempt(NamedTuple):
         if self.unit.is_parallel:
             return chosen or _BASE_SECONDS + allowance
         return _SERIAL_SECONDS + allowance
+
+
+def restart_of(spec: JobSpec, outcome: Outcome) -> JobSpec | None:
+    """Return the run that takes over from one whose version of a table is gone, or None if the job ends."""
+    # A verification needs the dataset's own version, so a newer one is of no use.
+    if not outcome.is_snapshot_lost or spec.restarts >= _RESTARTS or spec.action == "verify":
+        return None
+    # Every worker that meets the loss names the same run, which sorts before any that a user starts later.
+    return replace(spec, run=f"{int(spec.run, 16) + 1:0{len(spec.run)}x}", restarts=spec.restarts + 1)
 
 
 def retry_delay(failure: AttemptFailure, attempts: int) -> float | None:

@@ -36,6 +36,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     compares_inputs: bool = False  # For verify: also read the inputs again.
     expects: int | None = None  # For a resumed job: the generation that the output must still be at.
     export: Export | None = None
+    restarts: int = 0  # How many runs in a row before this one lost the version that they were reading.
 
     @property
     def inputs(self) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ import msgspec
 from shardmill.storage.errors import StorageError, TransientError, UsageError
 from shardmill.storage.inputs import Failure
 from shardmill.storage.stores import is_url
+from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import Due, Outcome, StageName
 from shardmill.worker.attempts import Reporter, make_attempt, with_workers
@@ -18,7 +19,7 @@ from shardmill.worker.pool import Report
 from shardmill.worker.queue import logs
 from shardmill.worker.queue.earlier_work import NextStage, add_earlier_work
 from shardmill.worker.queue.ledger.records import Submission
-from shardmill.worker.retry import Attempt, AttemptFailure
+from shardmill.worker.retry import Attempt, AttemptFailure, restart_of
 
 
 class Request(NamedTuple):
@@ -33,7 +34,11 @@ class Finished(NamedTuple):
     failures: list[Failure]
 
 
-Result = NextStage | Outcome | Finished | AttemptFailure
+class Restart(NamedTuple):
+    run: str  # Its spec is stored.
+
+
+Result = NextStage | Outcome | Finished | Restart | AttemptFailure
 
 
 def serve(request: Request, report: Report) -> Result:
@@ -55,6 +60,9 @@ def serve(request: Request, report: Report) -> Result:
     try:
         if isinstance(result, Due):
             return add_earlier_work(job, result, request.stage)
+        if isinstance(result, Outcome) and (following := restart_of(_spec(request.job), result)):
+            RunState(following).save()
+            return Restart(following.run)
         if result:
             return result
         failures = job.failures_of(unit.id) if unit.is_parallel else []
@@ -64,8 +72,13 @@ def serve(request: Request, report: Report) -> Result:
 
 
 @functools.lru_cache(maxsize=16)
+def _spec(submission: Submission) -> JobSpec:
+    return RunState.load(submission.output, submission.id, submission.run).spec
+
+
+@functools.lru_cache(maxsize=16)
 def _load(submission: Submission, slots: int) -> RunState:
-    spec = RunState.load(submission.output, submission.id, submission.run).spec
+    spec = _spec(submission)
     return with_workers(spec, spec.options.workers or slots)
 
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from shardmill.tasks.jobs.units import Outcome
 from shardmill.worker.pool import Pool
 from shardmill.worker.queue import logs
-from shardmill.worker.queue.child import Finished, Request, Result, serve
+from shardmill.worker.queue.child import Finished, Request, Restart, Result, serve
 from shardmill.worker.queue.earlier_work import NextStage
 from shardmill.worker.queue.ledger.changes import Lease
 from shardmill.worker.queue.ledger.records import Submission
 from shardmill.worker.queue.ledger.server import QueueError, Server
-from shardmill.worker.retry import ADVANCE, DEATH, Attempt, AttemptFailure, retry_delay
+from shardmill.worker.retry import ADVANCE, DEATH, RESTART_NOTICE, Attempt, AttemptFailure, retry_delay
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +71,9 @@ class Slot:
                     log.warning("failed: %r", failure.cause, extra={"file": failure.file})
                 log.info("%s took %.3f s", ticket.task, time.monotonic() - started)
                 lease.finish(rows, failures)
+            case Restart(run):
+                log.warning(RESTART_NOTICE)
+                lease.restart(run, RESTART_NOTICE)
             case Outcome() as outcome:
                 _conclude(lease, outcome)
             case AttemptFailure() as failure:

@@ -116,6 +116,10 @@ class Lease:
         units = self._server.stage_list([msgspec.json.encode(entry) for entry in entries])
         self._call("begin", stage=first.kind, units=units, probes=probes, figures=figures, plan=plan)
 
+    def restart(self, run: str, message: str) -> None:
+        """Queue another run of the job in place of this one."""
+        self._call("restart", following=msgspec.structs.replace(self.job, run=run), message=message)
+
     def conclude(self, outcome: Outcome) -> None:
         self._record_failures(outcome.failures)
         self._call("conclude", **_ending(outcome))

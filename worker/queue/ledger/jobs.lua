@@ -24,20 +24,24 @@ local function carry_over(job, known)
   on_parts('PERSIST', job.id, JOB_PARTS)
 end
 
+local function start_run(job, known, entry)
+  carry_over(job, known)
+  log_event(job, entry)
+  job.submitted, job.is_resumed = job.submitted or now, job.is_resumed and 1
+  job.state, job.stage, job.queued, job.worked_bytes = 'queued', 'list', 0, 0
+  update(job, job)
+  call('ZADD', ACTIVE, job.submitted, job.id)
+  send_advance(job)
+end
+
 function operations.add(given)
   local job = given.job
   local known = find_job(job.id)
   if known and not given.replace and not (known.ended and known.run < job.run) then
     return false
   end
-  carry_over(job, known)
   local kind = not given.replace and 'restored' or job.is_resumed and 'resumed' or 'submitted'
-  log_event(job, event(kind, given.by))
-  job.submitted, job.is_resumed = job.submitted or now, job.is_resumed and 1
-  job.state, job.stage, job.queued, job.worked_bytes = 'queued', 'list', 0, 0
-  update(job, job)
-  call('ZADD', ACTIVE, job.submitted, job.id)
-  send_advance(job)
+  start_run(job, known, event(kind, given.by))
   return true
 end
 
@@ -88,6 +92,10 @@ operations.retry = as_holder(function(job, ticket, given)
   end
   ticket.state, ticket.due, ticket.holder = 'delayed', now + given.delay, nil
   save(job, ticket)
+end)
+
+operations.restart = as_holder(function(job, ticket, given)
+  start_run(given.following, job, event('retried', ticket.worker, given.message))
 end)
 
 local function count_unit(job, ticket, given)
