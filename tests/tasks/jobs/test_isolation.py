@@ -1,6 +1,7 @@
 """A client that a fork would break works in every kind of job, whatever the caller has done with it."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -64,9 +65,9 @@ def test_an_interpreter_is_reused_until_it_dies_or_the_environment_changes(monke
     assert first == again != os.getpid()
     monkeypatch.setenv("PGPASSWORD", "new")
     (second,) = clients.process_id()
-    process = psutil.Process(second)
-    process.kill()
-    until(lambda: not is_alive(process))
+    os.kill(second, signal.SIGKILL)
+    # It looks dead once its first thread is, but its pipe stays open until the last one is.
+    os.waitid(os.P_PID, second, os.WEXITED | os.WNOWAIT)
     (third,) = clients.process_id()
     assert len({first, second, third}) == 3
 
