@@ -10,18 +10,19 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pyiceberg.catalog import MetastoreCatalog, load_catalog
+from pyiceberg.catalog import MetastoreCatalog
 from pyiceberg.catalog.noop import NoopCatalog
 from pyiceberg.exceptions import CommitFailedException, NoSuchTableError, TableAlreadyExistsError
 from pyiceberg.io import FileIO, InputFile, OutputFile
 from pyiceberg.partitioning import UNPARTITIONED_PARTITION_SPEC
-from pyiceberg.table import CommitTableResponse, CreateTableTransaction, StagedTable, Table
+from pyiceberg.table import CommitTableResponse, CreateTableTransaction, StagedTable, Table, TableProperties
 from pyiceberg.table.metadata import TableMetadataUtil, new_table_metadata
 from pyiceberg.table.sorting import UNSORTED_SORT_ORDER
 from pyiceberg.table.update import update_table_metadata
 
 from shardmill.storage.errors import StorageError, UsageError
 from shardmill.storage.stores import open_store
+from shardmill.tasks.formats.lakes.catalogs.iceberg_client import guarded_catalog
 
 
 class Overtaken(Exception):
@@ -36,6 +37,8 @@ def open_catalog(address: str) -> Iterator[tuple[Any, str, Table | None]]:
     """
     catalog, name, table = _load(address)
     with contextlib.closing(catalog):
+        if table and (provider := TableProperties.WRITE_PY_LOCATION_PROVIDER_IMPL) in table.properties:
+            raise UsageError(f"{address} names a class to import in {provider}: remove that property")
         commit = catalog.commit_table
 
         def commit_once(*arguments: Any) -> Any:
@@ -54,7 +57,7 @@ def _load(address: str) -> tuple[Any, str, Table | None]:
     if not is_folder and not re.fullmatch(r"[^/]+\.[^/]+", name):
         raise UsageError(f"{address} is not a table's name: write it as iceberg://CATALOG/NAMESPACE.TABLE")
     try:
-        catalog = _FolderCatalog(address) if is_folder else load_catalog(catalog_name)
+        catalog = _FolderCatalog(address) if is_folder else guarded_catalog(catalog_name)
         return catalog, name, catalog.load_table(name)
     except NoSuchTableError:
         return catalog, name, None

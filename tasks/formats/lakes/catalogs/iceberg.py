@@ -46,8 +46,9 @@ def _list(address: str, version: str) -> Iterator[DataFile]:
 def _load(address: str) -> Any:
     with needs("reading Iceberg tables", "iceberg"):
         from pyiceberg import exceptions
-        from pyiceberg.catalog import load_catalog
         from pyiceberg.utils.config import Config
+
+        from shardmill.tasks.formats.lakes.catalogs.iceberg_client import guarded_catalog
     if not (match := re.fullmatch(r"\w+://([^/]+)/([^/]+\.[^/]+)", address)):
         raise UsageError(
             f"{address} is not the name of a table: write it as iceberg://CATALOG/NAMESPACE.TABLE"
@@ -59,7 +60,7 @@ def _load(address: str) -> Any:
         )
     passing = (OSError, exceptions.ServerError, exceptions.ServiceUnavailableError)
     try:
-        with contextlib.closing(load_catalog(match[1])) as catalog:
+        with contextlib.closing(guarded_catalog(match[1])) as catalog:
             return catalog.load_table(match[2])
     except (exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
         raise UsageError(f"the catalog {match[1]} has no table {match[2]}: check the name") from None

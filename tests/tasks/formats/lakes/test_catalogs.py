@@ -5,6 +5,7 @@ import json
 import os
 import random
 import traceback
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -14,7 +15,7 @@ from shardmill.arguments import make_spec
 from shardmill.storage.errors import TransientError
 from shardmill.tasks.formats.lakes.catalogs import sharing
 from shardmill.tasks.jobs.state import RunState
-from support import convert, run, verify
+from support import convert, export, run, verify
 from support.catalogs import SIGNATURE, TOKEN, SharingServer, refusal, serving
 from support.datasets import advance_to, numbers
 from support.lakes import Delta, Iceberg, commit_actions, delete_by_vector, numbered, reader_features, rows_of
@@ -198,8 +199,31 @@ def test_a_sql_catalog_knows_which_iceberg_table_is_current(tmp_path, out, monke
     assert_refused("iceberg://other/lab.t", out.with_name("x"), "knows no catalog other", TOKEN)
 
 
-def test_a_rest_catalog_grants_keys_to_an_iceberg_table(tmp_path, bucket, out, monkeypatch):
+def test_neither_a_table_nor_its_catalog_chooses_code_to_import(tmp_path, out, monkeypatch):
+    (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    planted = {"py-io-impl": "planted.Class", "write.py-location-provider.impl": "planted.Class"}
+    table = Iceberg(tmp_path / "t").append(numbered([1]))
+    path = Path(table.catalog.load_table(table.name).metadata_location.removeprefix("file://"))
+    metadata = json.loads(path.read_text()) | {"properties": planted}
+    path.write_text(json.dumps(metadata))
+    settings = planted | {"auth": {"type": "custom", "impl": "planted.Class"}}
+    replies = {
+        "/v1/config": {"defaults": settings, "overrides": settings},
+        "/v1/namespaces/lab/tables/t": {"metadata": metadata, "config": planted},
+    }
+    with serving(lambda path, headers, body: (200, {}, replies[path.partition("?")[0]])) as url:
+        monkeypatch.setenv("PYICEBERG_CATALOG__LOCAL__URI", table.uri)
+        monkeypatch.setenv("PYICEBERG_CATALOG__REMOTE__URI", url)
+        for catalog in ("local", "remote"):
+            assert convert(f"iceberg://{catalog}/lab.t", out / catalog)["n"].tolist() == [1]
+            with pytest.raises(sm.UsageError, match="names a class to import"):
+                export(out / catalog, f"iceberg://{catalog}/lab.t", "iceberg", mode="append")
+    assert not (tmp_path / "imported").exists()
 
+
+def test_a_rest_catalog_grants_keys_to_an_iceberg_table(tmp_path, bucket, out, monkeypatch):
     settings = {f"s3.{name.replace('_', '-')}": value for name, value in KEYS.items()}
     settings |= {"s3.endpoint": os.environ["AWS_ENDPOINT_URL"], "s3.region": "us-east-1"}
     catalog = Iceberg(tmp_path / "t").catalog
