@@ -69,6 +69,25 @@ class SqlContract(ListingContract):
             table.convert(out, mode="append")
         assert sorted(self.convert(table, out, mode="sync")) == [1, 2, 3, 4]
 
+    def test_a_deletion_cannot_mask_a_late_row(self, table, out):
+        table.add([1, 3, 4])
+        table.convert(out)
+        table.remove(1)
+        table.add([2, 5])
+        with pytest.raises(sm.UsageError, match="cannot tell whether it would miss"):
+            table.convert(out, mode="append")
+
+    @pytest.mark.parametrize(("is_vouched", "removed"), [(False, [1, 2]), (True, [1])])
+    def test_append_outlasts_deletions_that_can_mask_nothing(self, table, out, is_vouched, removed):
+        table.options["keys_only_grow"] = is_vouched
+        for numbers in ([1, 2], [3, 4]):
+            table.add(numbers)
+            table.convert(out, mode="append")
+        for number in removed:
+            table.remove(number)
+        table.add([5])
+        assert self.convert(table, out, mode="append") == [1, 2, 3, 4, 5]
+
     def test_names_and_keys_stay_text(self, make_table, out):
         name = "a'b\"c`d; -- %s ?"
         quoted = self.quote + name.replace(self.quote, 2 * self.quote) + self.quote

@@ -4,7 +4,7 @@ Comparing `_id` with `$gte` and `$lt` would match only the ids of one type. Inde
 """
 
 import contextlib
-import itertools
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,6 +21,7 @@ from shardmill.storage.secrets import secrets_of
 from shardmill.storage.values import from_records, in_chunks, settle_inferred
 from shardmill.tasks.formats.batching import in_batches, needs
 from shardmill.tasks.formats.databases.pieces import (
+    Keys,
     piece_name,
     raise_changed,
     refuse_late_rows,
@@ -44,6 +45,9 @@ with needs("reading MongoDB", "mongodb"):
 
 _INDEX = [("_id", 1)]
 _RAW: Any = CodecOptions(RawBSONDocument, datetime_conversion=DatetimeConversion.DATETIME_MS)
+_LENGTH = struct.Struct("<i").unpack_from
+# BSON's codes of types: a string, and where an id ends if it is an ObjectId, an int32 or an int64.
+_STRING, _ID_ENDS = 0x02, {0x07: 21, 0x10: 13, 0x12: 17}
 _SAMPLE_ROWS = 100
 _DECODED_BYTES = BATCH_BYTES // 4  # Documents take several times their size as Python objects.
 
@@ -51,6 +55,7 @@ _DECODED_BYTES = BATCH_BYTES // 4  # Documents take several times their size as 
 class MongoSettings(Settings, frozen=True):
     collection: str = ""
     filter: str = "{}"
+    keys_only_grow: bool = False  # The user vouches that no `_id` comes late, so `append` need not check.
 
     def __post_init__(self) -> None:
         if not isinstance(json_util.loads(self.filter), dict):
@@ -64,6 +69,7 @@ class Block(msgspec.Struct, array_like=True):
     rows: int
     nbytes: int
     checksum: int
+    key_checksum: int  # Of the ids alone.
 
 
 class Pin(msgspec.Struct, frozen=True, array_like=True):
@@ -91,9 +97,8 @@ class MongoReader(ListingReader):
             kept = request.held if request.mode == "append" else []
             after = held[-1].last if kept else b""
             pin, stamp = self._survey(collection, time, after)
-            if after:
-                earlier = collection.count_documents(self._filter) - _rows(pin.blocks)
-                refuse_late_rows(earlier - sum(_rows(one.blocks) for one in held), "_id")
+            if after and not self.settings.keys_only_grow:
+                refuse_late_rows(self._keys_then_and_now(collection, held), "_id")
             if kept and not pin.blocks:
                 return kept
         if held and not kept and stamp == sum(int(listed.stamp) for listed in request.held):
@@ -104,15 +109,42 @@ class MongoReader(ListingReader):
         """Cut the documents past an id into blocks, without decoding them, and add up their hashes."""
         step = rows_in_a_block(collection.with_options(read_concern=ReadConcern()).estimated_document_count())
         blocks: list[Block] = []
-        document = b""
-        documents = itertools.chain.from_iterable(map(_documents, self._find(collection, after)))
-        for document in itertools.dropwhile(lambda one: _id_of(one) == after, documents):
-            if not blocks or blocks[-1].rows == step:
-                blocks.append(block := Block(_id_of(document), 0, 0, 0))
-            block.rows += 1
-            block.nbytes += len(document)
-            block.checksum += xxhash.xxh32_intdigest(document)
-        return Pin(time, blocks, document and _id_of(document)), sum(block.checksum for block in blocks)
+        last = b""
+        for data in self._find(collection, after):
+            documents = _documents(data)
+            if not blocks and documents and _id_of(documents[0]) == after:
+                del documents[0]
+            while documents:
+                if not blocks or blocks[-1].rows == step:
+                    blocks.append(block := Block(_id_of(documents[0]), 0, 0, 0, 0))
+                taken, documents = documents[: step - block.rows], documents[step - block.rows :]
+                block.rows += len(taken)
+                block.nbytes += sum(map(len, taken))
+                block.checksum += sum(map(xxhash.xxh32_intdigest, taken))
+                block.key_checksum += _key_checksum(taken)
+                last = taken[-1]
+        return Pin(time, blocks, last and _id_of(last)), sum(block.checksum for block in blocks)
+
+    def _keys_then_and_now(self, collection: Any, held: Sequence[Pin]) -> Iterator[tuple[Keys, Keys]]:
+        """Summarise the ids in the range of each held piece, as they were read and as they are now."""
+
+        def keys(cursor: Any) -> Keys:
+            sums = [(len(documents), _key_checksum(documents)) for documents in map(_documents, cursor)]
+            return Keys(sum(rows for rows, _ in sums), sum(checksum for _, checksum in sums))
+
+        # An index bound leaves out its upper end, so each last id is looked up on its own.
+        start, previous_end = b"", Keys(0, 0)
+        for pin in (one for one in held if one.last):
+            below = keys(self._find(collection, start, ["_id"]).max(_bound(pin.last)))
+            is_there = any(
+                _id_of(document) == pin.last
+                for data in self._find(collection, pin.last, ["_id"]).limit(1)
+                for document in _documents(data)
+            )
+            end = Keys(1, _key_checksum([pin.last])) if is_there else Keys(0, 0)
+            now = Keys(*(a + b - c for a, b, c in zip(below, end, previous_end, strict=True)))
+            yield Keys(_rows(pin.blocks), sum(block.key_checksum for block in pin.blocks)), now
+            start, previous_end = pin.last, end
 
     def outline(self, file: InputFile) -> Outline:
         blocks = _PIN.decode(file.pin).blocks
@@ -156,10 +188,10 @@ class MongoReader(ListingReader):
     def _filter(self) -> dict[str, Any]:
         return json_util.loads(self.settings.filter)
 
-    def _find(self, collection: Any, first: bytes) -> Any:
+    def _find(self, collection: Any, first: bytes, fields: list[str] | None = None) -> Any:
         """A cursor of undecoded batches, from an id on."""
-        cursor = collection.find_raw_batches(self._filter).hint(_INDEX).sort(_INDEX)
-        return cursor.min(list(RawBSONDocument(first, _RAW).items())) if first else cursor
+        cursor = collection.find_raw_batches(self._filter, fields).hint(_INDEX).sort(_INDEX)
+        return cursor.min(_bound(first)) if first else cursor
 
     @contextlib.contextmanager
     def _collection(self, address: str) -> Iterator[Any]:
@@ -199,11 +231,26 @@ def _rows(blocks: Sequence[Block]) -> int:
     return sum(block.rows for block in blocks)
 
 
-def _documents(data: bytes) -> Iterator[bytes]:
+def _documents(data: bytes) -> list[bytes]:
     """Cut a batch into its documents, each of which begins with its length."""
-    start = 0
-    while start < len(data):
-        yield data[start : (start := start + int.from_bytes(data[start : start + 4], "little"))]
+    documents, start, end = [], 0, len(data)
+    while start < end:
+        documents.append(data[start : (start := start + _LENGTH(data, start)[0])])
+    return documents
+
+
+def _key_checksum(documents: Sequence[bytes]) -> int:
+    """Add up the hashes of the ids. The server stores each as its document's first field."""
+    ids = [one[4:end] if (end := _ID_ENDS.get(one[4])) else _long_id(one) for one in documents]
+    return sum(map(xxhash.xxh32_intdigest, ids))
+
+
+def _long_id(document: bytes) -> bytes:
+    return document[4 : 13 + _LENGTH(document, 9)[0]] if document[4] == _STRING else _id_of(document)[4:-1]
+
+
+def _bound(document: bytes) -> list[tuple[str, Any]]:
+    return list(RawBSONDocument(document, _RAW).items())
 
 
 def _id_of(document: bytes) -> bytes:

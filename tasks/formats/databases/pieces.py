@@ -1,8 +1,8 @@
 """What the readers of tables and collections share: a piece for each append, cut into checked blocks."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, NoReturn
 
 from shardmill.storage.errors import ShardmillError, SnapshotLost, TransientError, UsageError
 from shardmill.tasks.readers.listing import ListedInput
@@ -20,12 +20,25 @@ def piece_name(name: str, held: Sequence[ListedInput]) -> str:
     return f"{name}#{len(held) + 1}" if held else name
 
 
-def refuse_late_rows(count: int, key: str) -> None:
-    """Refuse an append if `count` rows have come that it would miss."""
-    if count > 0:
+class Keys(NamedTuple):
+    """A summary of the keys in a range."""
+
+    rows: int
+    checksum: int  # The sum of their hashes.
+
+
+def refuse_late_rows(ranges: Iterable[tuple[Keys, Keys]], key: str) -> None:
+    """Refuse an append that may miss a row. Each pair is a held range, as it was read and as it is now."""
+    changed = [(then, now) for then, now in ranges if now.rows and now != then]
+    if late := sum(max(now.rows - then.rows, 0) for then, now in changed):
         raise UsageError(
-            f"append takes only rows past the last {key}, and would miss {count:,} new "
-            f"row{'s' * (count > 1)} with an earlier, equal or null {key}: use --mode sync"
+            f"append takes only rows past the last {key}, and would miss {late:,} new "
+            f"row{'s' * (late > 1)} with an earlier, equal or null {key}: use --mode sync"
+        )
+    if changed:
+        raise UsageError(
+            f"rows up to the last {key} have been deleted or given other keys, so append cannot tell whether "
+            "it would miss a new one among them: use --mode sync, which drops the deleted rows too"
         )
 
 

@@ -32,6 +32,7 @@ class SqlSettings(Settings, frozen=True):
     table: str = ""
     query: str = ""
     split_by: str = ""
+    keys_only_grow: bool = False  # The user vouches that no row comes late, so `append` need not check.
 
     def __post_init__(self) -> None:
         if self.table and self.query:
@@ -105,6 +106,10 @@ class Database(contextlib.AbstractContextManager["Database"]):
     def row_hash(self, relation: Relation) -> str:
         """SQL for an integer of at most 32 bits that changes when a row does."""
 
+    def key_hash(self, key: Column) -> str:
+        """SQL for an integer of at most 32 bits that depends on a row's key alone."""
+        return self.row_hash(Relation((key,)))
+
     @abstractmethod
     def key_text(self, key: Column) -> str:
         """SQL that spells a key's value as text, for `literal`."""
@@ -117,8 +122,11 @@ class Database(contextlib.AbstractContextManager["Database"]):
         """SQL that orders rows whose keys are equal."""
         return relation.order or [self.row_hash(relation)]
 
-    def page_bounds(self, relation: Relation) -> tuple[Column, list[str]] | None:
-        """A key and bounds that cut a table with no `split_by`, if all workers can read one snapshot."""
+    def page_sums(self, relation: Relation) -> tuple[Column, Sequence[Sequence[Any]]] | None:
+        """Cut a table with no `split_by`, if all workers can read one snapshot.
+
+        Return the key to cut by, and for each range its last key, its count and its sum of `row_hash`.
+        """
         return None
 
     def share_snapshot(self, version: str) -> None:

@@ -147,14 +147,21 @@ class Postgresql(ArrowDatabase):
     def _table(self) -> str:
         return f"{quote_text(self.quote_table(self.settings.table))}::regclass"
 
-    def page_bounds(self, relation: Relation) -> tuple[Column, list[str]] | None:
+    def page_sums(self, relation: Relation) -> tuple[Column, Sequence[Sequence[Any]]] | None:
         if not relation.file:
             return None
         ((pages,),) = self.values(
             f"SELECT pg_relation_size({self._table()}) / current_setting('block_size')::int"
         )
         step = pages // MOST_BLOCKS + 1
-        return Column("ctid"), [f"({page + step},0)" for page in range(0, pages, step)]
+        # A scan of each range takes a fraction of the time that it takes to find each row's range.
+        return Column("ctid"), self.values(
+            f"SELECT last::text, n, checksum FROM generate_series(0, {pages}, {step}) AS page, "
+            f"CAST(format('(%s,0)', page) AS tid) AS first, "
+            f"CAST(format('(%s,0)', page + {step}) AS tid) AS last, "
+            f"LATERAL (SELECT count(*) AS n, sum({self.row_hash(relation)}) AS checksum FROM {self.source} "
+            "WHERE ctid > first.first AND ctid <= last.last) AS sums WHERE n > 0 ORDER BY page"
+        )
 
     def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
         self._execute("SET LOCAL max_parallel_workers_per_gather = 0")  # They would shuffle the rows.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.formats.databases.pieces import rows_in_a_block
+from shardmill.tasks.formats.databases.pieces import Keys, rows_in_a_block
 from shardmill.tasks.formats.databases.sql.dialect import Column, Database, Relation
 
 _NULLS, _OUTSIDE = -1, -2
@@ -17,6 +17,7 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
     last: str | None  # None for the rows with a null key, or for all rows if there is no key.
     rows: int
     checksum: int  # The sum of the rows' hashes, so those of blocks add up.
+    key_checksum: int = 0  # The same of their `split_by` keys alone.
 
 
 class Piece(msgspec.Struct, frozen=True, array_like=True):
@@ -43,26 +44,17 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
 def survey(database: Database, after: str | None = None, *, has_nulls: bool = True) -> Piece:
     """Describe the rows as they are now, or those whose key is above `after`."""
     relation, name = database.describe(), database.settings.split_by
-    if name:
-        key = next((column for column in relation.columns if column.name == name), None)
-        if key is None:
-            names = ", ".join(column.name for column in relation.columns)
-            raise UsageError(f"there is no column {name!r} for split_by: choose from {names}")
-        bounds = _quantiles(database, key, after)
-    elif pages := database.page_bounds(relation):
-        key, bounds = pages
-    else:
+    if not name:
+        if pages := database.page_sums(relation):
+            return Piece(relation, pages[0], None, [Block(*sums) for sums in pages[1]])
         return Piece(relation, None, None, [Block(None, *_totals(database, relation, ""))])
-
-    column = database.quote(key.name)
-    place = _search(column, [database.literal(key, bound) for bound in bounds], 0, len(bounds))
-    places = (
-        f"SELECT CASE WHEN {column} IS NULL THEN {_NULLS} ELSE {place} END AS sm_block, "
-        f"{database.row_hash(relation)} AS sm_hash FROM {database.source}"
-        + ("" if has_nulls else f" WHERE {_above(database, key, after)}")
-    )
-    sums = f"SELECT sm_block, count(*), sum(sm_hash) FROM ({places}) AS h GROUP BY sm_block"
-    found = {int(number): (int(rows), int(checksum)) for number, rows, checksum in database.values(sums)}
+    key = next((column for column in relation.columns if column.name == name), None)
+    if key is None:
+        names = ", ".join(column.name for column in relation.columns)
+        raise UsageError(f"there is no column {name!r} for split_by: choose from {names}")
+    bounds = _quantiles(database, key, after)
+    where = "" if has_nulls else f"WHERE {_above(database, key, after)}"
+    found = _sums(database, key, bounds, [database.row_hash(relation), database.key_hash(key)], where)
     # Rows above the last bound are for the next append, if they have only just come.
     if found.pop(_OUTSIDE, None) and _greatest(database, key, after) == bounds[-1:]:
         raise UsageError(f"{key.name!r} has values with no place in its order: split_by another column")
@@ -70,13 +62,36 @@ def survey(database: Database, after: str | None = None, *, has_nulls: bool = Tr
     return Piece(relation, key, after, blocks)
 
 
-def count_up_to(database: Database, piece: Piece) -> int:
-    """The number of rows that lie before a piece, with those whose key is null."""
-    assert piece.key
-    condition = f"{database.quote(piece.key.name)} IS NULL"
-    if piece.after is not None:
-        condition += f" OR {_up_to(database, piece.key, piece.after)}"
-    return int(database.values(f"SELECT count(*) FROM {database.source} WHERE {condition}")[0][0])
+def keys_then_and_now(database: Database, key: Column, held: Sequence[Piece]) -> list[tuple[Keys, Keys]]:
+    """Summarise the null keys, and the range of each held piece, as they were read and as they are now."""
+    keyed = [piece for piece in held if piece.last is not None]
+    groups = {_NULLS: [block for piece in held for block in piece.blocks if block.last is None]}
+    groups |= enumerate([block for block in piece.blocks if block.last is not None] for piece in keyed)
+    bounds = [piece.last for piece in keyed if piece.last is not None]
+    found = _sums(database, key, bounds, [database.key_hash(key)], "")
+    return [
+        (
+            Keys(sum(block.rows for block in blocks), sum(block.key_checksum for block in blocks)),
+            Keys(*found.get(number, (0, 0))),
+        )
+        for number, blocks in groups.items()
+    ]
+
+
+def _sums(
+    database: Database, key: Column, bounds: Sequence[str], hashes: Sequence[str], where: str
+) -> dict[int, list[int]]:
+    """For the number of each bound: how many rows lie between it and the one before, and each hash's sum."""
+    column = database.quote(key.name)
+    place = _search(column, [database.literal(key, bound) for bound in bounds], 0, len(bounds))
+    named = {f"sm_hash{number}": sql for number, sql in enumerate(hashes)}
+    rows = (
+        f"SELECT CASE WHEN {column} IS NULL THEN {_NULLS} ELSE {place} END AS sm_block, "
+        f"{', '.join(f'{sql} AS {name}' for name, sql in named.items())} FROM {database.source} {where}"
+    )
+    sums = ", ".join(f"sum({name})" for name in named)
+    found = database.values(f"SELECT sm_block, count(*), {sums} FROM ({rows}) AS h GROUP BY sm_block")
+    return {int(number): [int(cell or 0) for cell in cells] for number, *cells in found}
 
 
 def filters(database: Database, piece: Piece) -> Iterator[str]:

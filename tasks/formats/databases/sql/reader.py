@@ -16,7 +16,13 @@ from shardmill.storage.values import settle_inferred
 from shardmill.tasks.formats.batching import in_batches
 from shardmill.tasks.formats.databases.pieces import piece_name, raise_changed, refuse_late_rows, retrying
 from shardmill.tasks.formats.databases.sql.dialect import Column, SqlSettings, dialect_of
-from shardmill.tasks.formats.databases.sql.ranges import Piece, count_up_to, filters, has_same_rows, survey
+from shardmill.tasks.formats.databases.sql.ranges import (
+    Piece,
+    filters,
+    has_same_rows,
+    keys_then_and_now,
+    survey,
+)
 from shardmill.tasks.jobs.isolation import isolated
 from shardmill.tasks.readers.base import Reading, Split
 from shardmill.tasks.readers.listing import ListedInput, ListingReader, ListingRequest
@@ -106,7 +112,8 @@ def _list(request: ListingRequest, settings: SqlSettings) -> Iterator[ListedInpu
     with dialect_of(request.address)(request.address, settings) as database:
         if held and request.mode == "append" and settings.split_by:
             piece, kept = survey(database, held[-1].last, has_nulls=False), request.held
-            refuse_late_rows(count_up_to(database, piece) - rows, settings.split_by)
+            if piece.key and not settings.keys_only_grow:
+                refuse_late_rows(keys_then_and_now(database, piece.key, held), settings.split_by)
             is_news = bool(piece.blocks)
         else:
             piece = survey(database)

@@ -1,6 +1,7 @@
 """SQLite, through Python's own module. Any column may hold values of any type."""
 
 import sqlite3
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ class Sqlite(Database):
         self.connection = sqlite3.connect(
             f"{self._path.as_uri()}?mode=ro", _LOCK_SECONDS, uri=True, check_same_thread=False
         )
+        self.connection.create_function("sm_crc32", 1, lambda text: zlib.crc32(text.encode()))
         self.connection.execute("BEGIN")
 
     @classmethod
@@ -67,6 +69,13 @@ class Sqlite(Database):
         """SQLite has no hash function, so every row counts as changed when the file is."""
         states = [path.stat() for path in (self._path, Path(f"{self._path}-wal")) if path.exists()]
         return str(int(digest([(one.st_size, one.st_mtime_ns) for one in states if one.st_size])[:7], 16))
+
+    def key_hash(self, key: Column) -> str:
+        """Mix an integer in SQL, since a call to Python for each row is slow."""
+        name = self.quote(key.name)
+        first, second = f"({name} % 2147483647 * 1103515245 + 1)", f"({name} % 2147483629 * 1664525013 + 1)"
+        mixed = f"({first} % 2147483647) * ({second} % 2147483629) % 2147483587"
+        return f"CASE typeof({name}) WHEN 'integer' THEN {mixed} ELSE sm_crc32(quote({name})) END"
 
     def tie_breakers(self, relation: Relation) -> Sequence[str]:
         return relation.order or [self.quote(column.name) for column in relation.columns]

@@ -138,6 +138,22 @@ def test_append_refuses_to_miss_a_late_document(table, out):
         table.convert(out, mode="append")
 
 
+@pytest.mark.parametrize("spell", [int, float, str, bson.Int64, lambda n: bson.ObjectId(f"{n:024}")])
+def test_a_deletion_cannot_mask_a_late_document(table, out, spell):
+    def append(*numbers):
+        table.documents.insert_many({"n": n, "_id": spell(n)} for n in numbers)
+        return table.convert(out, mode="append")["n"].tolist()
+
+    append(0, 1)
+    append(2, 4)
+    table.documents.delete_many({"n": {"$lt": 2}})
+    table.documents.update_many({}, {"$set": {"seen": True}})
+    assert append(5) == [0, 1, 2, 4, 5]
+    table.documents.delete_one({"n": 4})
+    with pytest.raises(sm.UsageError, match="cannot tell whether it would miss"):
+        append(3, 6)
+
+
 def test_a_missing_collection_is_not_an_empty_one(table, out):
     table.options["collection"] = "misspelled"
     with pytest.raises(sm.UsageError, match="no collection 'misspelled'"):
