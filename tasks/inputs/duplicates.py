@@ -3,9 +3,10 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-from shardmill.storage.errors import UsageError
+from shardmill.storage.errors import InputError, UsageError
+from shardmill.storage.evidence import checksum_of
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import is_url
 from shardmill.tasks.readers.format import COMPRESSED_SUFFIX
@@ -16,6 +17,7 @@ SPECIAL = "they are pipes, sockets or devices"
 
 _BACKUP = re.compile(r"(~|\.(bak|backup|part|partial|filepart|crdownload|download|tmp|temp))(/|$)", re.I)
 _MAYBE_BACKUP = re.compile(rf"{_BACKUP.pattern}|\.(old|orig|bak\.?\d+|~\d+~)$", re.I)
+_RECORDING = re.compile(r"(/[^/]+)\1*\.sigmf(-meta)?$")  # `a.sigmf` unpacks to `a/a.sigmf-meta`.
 _MOST_HOPS = 40  # Linux's own limit.
 
 
@@ -28,7 +30,7 @@ def find_unwanted(
     """
     reasons = dict.fromkeys(_find_special(files), SPECIAL)
     reasons |= {location: BACKUPS for location in _find_backups(files, asked_for) if location not in held}
-    links = _find_links([file for file in files if file.location not in reasons])
+    links = _find_links([file for file in files if file.location not in reasons and not file.member])
     return reasons | {link: LINKS for link, target in links.items() if not (link in held and target in held)}
 
 
@@ -105,13 +107,43 @@ def _above(file: InputFile) -> Iterator[str]:
         yield folder
 
 
+def however_packed(location: str) -> str:
+    """Return a key that a file shares with its compressed copy, and a SigMF recording with its archive."""
+    plain = COMPRESSED_SUFFIX.sub("", location)
+    return _RECORDING.sub(r"\1.sigmf", plain) if ".sigmf" in plain else plain
+
+
 def refuse_compressed_twins(files: Sequence[InputFile], held: Collection[str]) -> None:
     """Ask about `a.csv` beside `a.csv.gz`, unless the dataset holds both of their locations already."""
     seen: dict[str, str] = {}
     for location in (file.location for file in files):
-        twin = seen.setdefault(COMPRESSED_SUFFIX.sub("", location), location)
+        twin = seen.setdefault(however_packed(location), location)
         if twin != location and not (twin in held and location in held):
             raise UsageError(
                 f"{twin} and {location} may hold the same rows: choose one with a glob, "
                 "or rename one if they differ"
             )
+
+
+def refuse_copies(files: Iterable[InputFile]) -> None:
+    """Ask about files of one name in several input folders, if their contents seem equal too."""
+    seen: dict[tuple[str, int], InputFile] = {}
+    for file in files:
+        first = seen.setdefault((file.name, file.size), file)
+        if first is not file and _seem_equal(first, file):
+            raise UsageError(
+                f"{first.location} and {file.location} seem to be copies, whose rows would repeat: "
+                "leave one out, or to keep both, give a folder above them or a glob that starts there"
+            )
+
+
+def _seem_equal(first: InputFile, second: InputFile) -> bool:
+    if first.address:
+        return first.stamp == second.stamp
+    try:
+        if not first.marker:
+            return checksum_of(first) == checksum_of(second)
+        ours, theirs = first.open_folder(), second.open_folder()
+        return all(ours.read(entry.key) == theirs.read(entry.key) for entry in ours.walk())
+    except (PermissionError, FileNotFoundError, InputError):  # If it matters, reading it fails and says why.
+        return False

@@ -13,13 +13,19 @@ from shardmill.storage.dataset.manifest import DATA, MANIFESTS, generation_key, 
 from shardmill.storage.errors import UsageError
 from shardmill.storage.evidence import inode_of
 from shardmill.storage.inputs import InputFile, natural_order, some_of
-from shardmill.storage.naming import common_root
+from shardmill.storage.naming import common_root, longer_names
 from shardmill.storage.records import BOOKKEEPING, EXPORTED_CONSTANTS, digest
 from shardmill.storage.stores import Entry, is_url, open_store
 from shardmill.tasks.formats import FORMATS
 from shardmill.tasks.inputs.addresses import reader_of_url
 from shardmill.tasks.inputs.archives import check_expansion, find_unpacked, is_unlisted, open_archives
-from shardmill.tasks.inputs.duplicates import LINKS, find_unwanted, is_backup_name, refuse_compressed_twins
+from shardmill.tasks.inputs.duplicates import (
+    LINKS,
+    find_unwanted,
+    is_backup_name,
+    refuse_compressed_twins,
+    refuse_copies,
+)
 from shardmill.tasks.inputs.recognition import Recogniser, choose_reader, describe_other, files_of_format
 from shardmill.tasks.inputs.tables import list_table, refuse_table_files, table_reader
 from shardmill.tasks.jobs.options import ReadOptions
@@ -65,13 +71,15 @@ def find_inputs(
             f"{inputs[0]} and {other} need different readers: convert them apart, or concat frames"
         )
     held = list(known)
-    if not reader:
-        return _find_files(inputs, output, options, held, mode)
-    options = replace(options, reader=reader)
-    listed = [file for address in readers for file in list_table(address, options, mode, held)]
-    if not held:
-        _refuse_collisions(listed)
-    return Choice(reader, listed, [])
+    if reader:
+        options = replace(options, reader=reader)
+        choice = Choice(reader, [file for at in readers for file in list_table(at, options, mode, held)], [])
+    else:
+        choice = _find_files(inputs, output, options, held, mode)
+    if held or len(inputs) == 1:  # A file that joins a dataset is named once it is known to be new.
+        return choice
+    refuse_copies(choice.files)
+    return choice._replace(files=named_apart(choice.files))
 
 
 def _find_files(
@@ -100,6 +108,7 @@ def _find_files(
     if members:
         matches = [_with_members(match, members) for match in matches]
         found = {file.location: file for match in matches for file in match.files}
+        reasons |= find_unwanted([file for file in found.values() if file.member], asked_for, held)
         reasons |= find_unpacked([file for file in found.values() if file.location not in reasons], held)
         usable = [file for location, file in found.items() if location not in reasons]
     formats = Recogniser(usable)
@@ -133,8 +142,6 @@ def _find_files(
         raise UsageError(f"{some_of(inputs)} holds no {reader} file but links and backups: check the path")
     check_expansion(files, options)
     refuse_compressed_twins(files, {file.location for file in known})
-    if not known:  # A file that joins a dataset is given a name of its own.
-        _refuse_collisions(files)
     others = [file for location, file in found.items() if location not in chosen]
     return Choice(reader, files, [*others, *(file for match in matches for file in match.hidden)], reasons)
 
@@ -291,11 +298,15 @@ class _Namer:
         return file.under(root) if root else file
 
 
-def _refuse_collisions(files: Iterable[InputFile]) -> None:
-    seen: dict[str, InputFile] = {}
-    for file in files:
-        if (other := seen.setdefault(file.name, file)) is not file:
-            raise UsageError(
-                f"{other.location} and {file.location} would both be the source {file.name!r}: "
-                "give a folder above both as the input, or a glob that starts there"
-            )
+def named_apart(files: Iterable[InputFile]) -> list[InputFile]:
+    """Give each file a name that no earlier one has, as appending them in turn would."""
+    taken: set[str] = set()
+    return [take_name(file, taken) for file in files]
+
+
+def take_name(file: InputFile, taken: set[str]) -> InputFile:
+    """Give a file the shortest of its names that is free, and add that to `taken`."""
+    if file.name in taken:
+        file = file.named(next(name for name in longer_names(file.root, file.name) if name not in taken))
+    taken.add(file.name)
+    return file

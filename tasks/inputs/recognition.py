@@ -20,10 +20,9 @@ _PAPERWORK = re.compile(
     r"|dataset_(infos?|dict)\.json",  # Left by Hugging Face and TensorFlow.
     re.IGNORECASE,
 )
-_ARCHIVE = "zip archive"  # In the place of a reader's name.
-_DOCUMENT = re.compile(
-    rb"\[Content_Types|_rels/|xl/|docProps/|mimetype"
-)  # The first member of an office file.
+_ARCHIVE, _UNREADABLE = "zip archive", "unreadable"  # In the place of a reader's name.
+# The first member of an office file.
+_DOCUMENT = re.compile(rb"\[Content_Types|_rels/|xl/|docProps/|mimetype")
 _HEAD_BYTES = 512
 _SHORT_NOTE_BYTES = 4 << 10
 _MOST_LOOKS = 16  # At files of one unknown extension. A million annotations need not all be opened.
@@ -69,8 +68,8 @@ class Recogniser:
         self._signed: dict[str, str] | None = None
 
     def of(self, file: InputFile) -> str | None:
-        found = _by_name(file, FORMATS) or _by_name(file, all_formats()) or self._by_content(file)
-        return None if found == _ARCHIVE else found
+        found = self._find(file)
+        return None if found in (_ARCHIVE, _UNREADABLE) else found
 
     def is_archive(self, file: InputFile) -> bool:
         """Whether a file is a zip archive, and not a format or a document that is stored as one."""
@@ -80,20 +79,27 @@ class Recogniser:
         return is_zip and not _by_name(file, all_formats())
 
     def is_of(self, file: InputFile, reader: str, chosen: Format) -> bool:
+        """Whether a file is in this format. One that cannot be read may be, and so must fail by name."""
         if _by_name(file, {reader: chosen}):
             return True
-        return bool(chosen.signature) and self.of(file) == reader
+        return bool(chosen.signature) and self._find(file) in (reader, _UNREADABLE)
+
+    def _find(self, file: InputFile) -> str | None:
+        return _by_name(file, FORMATS) or _by_name(file, all_formats()) or self._by_content(file)
 
     def _by_content(self, file: InputFile) -> str | None:
         if self._signed is None:
             self._signed, looks = {}, Counter[str]()
             for other in self._files:
                 kind = _kind(other)
-                if kind not in self._signed and looks[kind] < _MOST_LOOKS and not _by_name(other, FORMATS):
+                is_open = self._signed.get(kind) in (None, _UNREADABLE)
+                if is_open and looks[kind] < _MOST_LOOKS and not _by_name(other, FORMATS):
                     looks[kind] += 1
                     if reader := _by_signature(other):
                         self._signed[kind] = reader
-        return self._signed.get(_kind(file))
+        found = self._signed.get(_kind(file))
+        # Those of its extension that can be read are no data, so they must not fail with it.
+        return _by_signature(file) if found == _UNREADABLE else found
 
 
 def _base_name(name: str) -> str:
@@ -124,7 +130,7 @@ def _by_name(file: InputFile, formats: Mapping[str, Format]) -> str | None:
 
 
 def _by_signature(file: InputFile) -> str | None:
-    # One that cannot be opened is passed over, or fails by name later.
+    head = None
     with contextlib.suppress(OSError, InputError), file.open() as blob:
         head = blob.read(0, min(_HEAD_BYTES, blob.size)) if blob.size else b""
         if head.startswith(b"PK\x03\x04"):
@@ -136,7 +142,7 @@ def _by_signature(file: InputFile) -> str | None:
                     return reader
             elif known.signature and re.match(known.signature, head, re.DOTALL):
                 return reader
-    return None
+    return _UNREADABLE if head is None else None
 
 
 def describe_other(files: Sequence[InputFile]) -> str:

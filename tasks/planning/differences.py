@@ -7,8 +7,8 @@ from typing import NamedTuple
 from shardmill.storage import records
 from shardmill.storage.errors import ShardmillError
 from shardmill.storage.inputs import InputFile
-from shardmill.storage.naming import longer_names
 from shardmill.storage.stores import open_store
+from shardmill.tasks.inputs.finding import take_name
 from shardmill.tasks.planning.dependencies import Absorbed, absorbed_by, real_place
 from shardmill.tasks.planning.identity import Match, Place, match_files, place_of, updated_record
 from shardmill.tasks.planning.same_rows import row_comparer
@@ -63,10 +63,10 @@ def find_differences(dataset: StoredDataset, found: Sequence[InputFile], mode: s
             if drawn_on and _is_drawn_on(file, drawn_on):
                 differences.absorbed.append(file)
             else:
-                differences.fresh.append(named := _take_name(file, taken))
+                differences.fresh.append(named := take_name(file, taken))
                 differences.new.append(named)
         elif record.name in misnamed:
-            differences.fresh.append(named := _take_name(file, taken))
+            differences.fresh.append(named := take_name(file, taken))
             differences.renamed[record.name] = named.name
         elif record.name not in staying:
             differences.fresh.append(file.named_like(record))
@@ -100,17 +100,6 @@ def _is_news(record: InputFile, file: InputFile) -> bool:
         record.own.stamp,
         record.own.pin,
     )
-
-
-def named_apart(files: Sequence[InputFile]) -> list[InputFile]:
-    """The files, each with a name that no earlier one has."""
-    taken: set[str] = set()
-    return [_take_name(file, taken) for file in files]
-
-
-def _take_name(file: InputFile, taken: set[str]) -> InputFile:
-    taken.add(name := next(name for name in longer_names(file.root, file.name) if name not in taken))
-    return file.named(name)
 
 
 def _sightings_key(dataset: StoredDataset) -> str:

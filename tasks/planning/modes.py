@@ -6,7 +6,8 @@ from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.storage.records import EXPORTS, digest
 from shardmill.storage.stores import Store
-from shardmill.tasks.inputs.finding import Choice
+from shardmill.tasks.inputs.duplicates import however_packed
+from shardmill.tasks.inputs.finding import Choice, named_apart
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import (
     Query,
@@ -25,7 +26,7 @@ from shardmill.tasks.jobs.query import (
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.planning.comparison import depends_on_all_inputs
 from shardmill.tasks.planning.dependencies import ABSORBED
-from shardmill.tasks.planning.differences import Differences, find_differences, named_apart
+from shardmill.tasks.planning.differences import Differences, find_differences
 from shardmill.tasks.planning.listing import (
     Listing,
     carry_dataset,
@@ -40,7 +41,6 @@ from shardmill.tasks.planning.memory import list_memory
 from shardmill.tasks.planning.merging import list_datasets
 from shardmill.tasks.planning.resuming import check_not_overtaken
 from shardmill.tasks.query.opening import find_query_inputs
-from shardmill.tasks.readers.format import COMPRESSED_SUFFIX
 from shardmill.tasks.readers.stored import StoredDataset
 
 
@@ -184,13 +184,13 @@ def _refuse_rewrites(catalog: Catalog, differences: Differences, found: list[Inp
     addresses = {file.own.address for file in found}
     moved = {file.name for file in differences.moved if file.own.address in addresses}
     addresses = (addresses | {file.own.address for file in catalog.files if file.name in moved}) - {""}
-    unpacked = {COMPRESSED_SUFFIX.sub("", file.location) for file in differences.new}
+    unpacked = {however_packed(file.location) for file in differences.new}
     changed, gone = differences.changed, differences.gone
     if changed:
         problem = f"files in the dataset have changed ({some_of([file.name for file in changed])})"
     elif lost := [file.name for file in gone if file.own.address in addresses]:
         problem = f"the table no longer has {some_of(lost)}, whose rows may now be in other files"
-    elif lost := [file.name for file in gone if COMPRESSED_SUFFIX.sub("", file.location) in unpacked]:
+    elif lost := [file.name for file in gone if however_packed(file.location) in unpacked]:
         problem = f"{some_of(lost)} seems to have been compressed or unpacked, so its rows would repeat"
     else:
         return

@@ -1,5 +1,6 @@
 """What `concat`, `zip` and `join` share: several inputs in one job, each read in its own way."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -51,7 +52,8 @@ def _names(file: InputFile) -> set[str]:
 
 def check_right_side(held: Sequence[InputFile], found: Sequence[InputFile]) -> None:
     """Refuse to extend a joined dataset if its right side has gained or lost a file."""
-    if others := {file.name for file in held} ^ {file.name for file in found}:
+    before, now = (Counter(file.path or file.name for file in files) for files in (held, found))
+    if others := (before - now) + (now - before):
         raise right_side_changed(sorted(others))
 
 

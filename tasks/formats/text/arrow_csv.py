@@ -56,7 +56,7 @@ def _parse(data: bytes, dialect: Dialect, quote: str, options: Any) -> pa.Record
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=dialect.names),
-            _parse_options(dialect.delimiter, quote),
+            _parse_options(dialect.delimiter, quote, keeps_blank_lines=dialect.keeps_blank_lines),
             options,
         )
     except pa.ArrowInvalid:
@@ -66,8 +66,13 @@ def _parse(data: bytes, dialect: Dialect, quote: str, options: Any) -> pa.Record
 
 
 @functools.cache
-def _parse_options(delimiter: str, quote: str) -> pyarrow.csv.ParseOptions:
-    return pyarrow.csv.ParseOptions(delimiter=delimiter, quote_char=quote or False, newlines_in_values=True)
+def _parse_options(delimiter: str, quote: str, *, keeps_blank_lines: bool) -> pyarrow.csv.ParseOptions:
+    return pyarrow.csv.ParseOptions(
+        delimiter=delimiter,
+        quote_char=quote or False,
+        newlines_in_values=True,
+        ignore_empty_lines=not keeps_blank_lines,
+    )
 
 
 @functools.lru_cache(maxsize=16)

@@ -243,7 +243,9 @@ class CsvReader(TextReaderBase):
 
         try:
             for row in reader:
-                if row and not (settings.comment and row[0].startswith(settings.comment)):
+                if not row and dialect.keeps_blank_lines:
+                    rows.append([""])
+                elif row and not (settings.comment and row[0].startswith(settings.comment)):
                     if len(row) == width:
                         rows.append(row)
                     elif "".join(row).strip():

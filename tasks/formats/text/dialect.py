@@ -48,6 +48,7 @@ class Dialect(msgspec.Struct, array_like=True, omit_defaults=True):
     keeps_empty_rows: bool
     units: dict[str, str] = {}  # By column, from a row under the header.
     dates: dict[str, str] = {}  # The pattern of each column whose dates are not in ISO's spelling.
+    keeps_blank_lines: bool = False  # As empty cells, in a file of one column.
 
 
 def dialect_of(detail: bytes) -> Dialect:
@@ -95,7 +96,8 @@ def sniff(
 ) -> tuple[Dialect, list[str]] | None:
     """Work out the dialect, and notes for the user. None if these lines hold no table.
 
-    `usual` is the delimiter that the file's extension suggests. Revision 1 knows no units or local dates.
+    `usual` is the delimiter that the file's extension suggests. Revision 1 knows no units or local dates,
+    and skips all blank lines.
     """
     lines = io.StringIO(text, newline="").readlines()
     first = settings.skip_rows or 0
@@ -146,6 +148,11 @@ def sniff(
     is_numeric = bool(rows) and _is_all_numbers(" ".join(rows[0].cells))
     keeps = settings.empty_rows == "keep" if settings.empty_rows else is_numeric or len(names) == 1
     dialect = Dialect(delimiter, spaced, spelling, names, named, preamble.strip(), body, keeps)
+    # A CSV writer in Windows' text mode ends each line in \r\r\n, which is no blank line.
+    if revision > 1 and len(names) == 1 and keeps and "\r\r\n" not in text:
+        dialect.keeps_blank_lines = True
+        if any(not line.strip("\r\n") for line in lines[top.start :]):
+            notes.append("A blank line is an empty cell of the one column; empty_rows=drop skips such lines.")
     if units:
         dialect.units = {
             name: cell.strip() for name, cell in zip(names, units.cells, strict=False) if cell.strip()

@@ -27,9 +27,9 @@ from shardmill.tasks.readers.tree import Array, Tree
 
 
 class _Claim(NamedTuple):
-    """What one file declares about a column."""
+    """What one item declares about a column."""
 
-    file: str
+    place: str
     declared: Declared
 
 
@@ -60,7 +60,7 @@ class Agreement:
         for file, declarations in self._files.items():
             for path, declared in declarations.variables.items():
                 if (name := local_name(decision.items, path)) in columns:
-                    claims.setdefault(name, []).append(_Claim(file, declared))
+                    claims.setdefault(name, []).append(_Claim(_place(decision, file, path), declared))
         fresh = {name: claims[name] for name in sorted(claims) if name not in settled}
         earlier = decision.standard
         floats = [name for name in fresh if _mixes_integers_and_floats(columns[name])]
@@ -85,9 +85,9 @@ class Agreement:
             owner = local_name(decision.items, path)
             if f"{owner}@{attribute}" in columns or (owner == "data" and f"@{attribute}" in columns):
                 continue  # Each row has its own units beside it.
-            for file, declared in found:
+            for place, declared in found:
                 if not same_units(first.declared.units, declared.units):
-                    raise _other_units(name, (first.file, first.declared.units), (file, declared.units))
+                    raise _other_units(name, (first.place, first.declared.units), (place, declared.units))
             yield name, first.declared.units
 
     def _fills(
@@ -116,18 +116,18 @@ class Agreement:
         self, decision: Decision, claims: dict[str, list[_Claim]], columns: dict[str, Counter[Member]]
     ) -> Iterator[StandardClock]:
         for name in filter(decision.undecoded.__contains__, claims):
-            clocks = {each.clock: file for file, each in reversed(claims[name]) if each.clock}
+            clocks = {each.clock: place for place, each in reversed(claims[name]) if each.clock}
             if not clocks:
                 continue
             first = next(each.clock for _, each in claims[name] if each.clock)
             numbers: list[Fraction] = []
-            for clock, file in clocks.items():
+            for clock, place in clocks.items():
                 change = conversion(clock.units, clock.calendar, first.units, first.calendar)
                 if not change and self._align != "none":
                     ours, theirs = (
                         f"{each.units} ({each.calendar or 'standard'})" for each in (first, clock)
                     )
-                    raise _other_units(name, (clocks[first], ours), (file, theirs))
+                    raise _other_units(name, (clocks[first], ours), (place, theirs))
                 numbers += (*(change or ()), Fraction(clock.scale), Fraction(clock.offset))
             if any(clock.units != first.units for clock in clocks):
                 self.notes.append(f"{name}: counted in {first.units}, as in {clocks[first]}.")
@@ -155,7 +155,7 @@ class Agreement:
         for file, declarations in self._files.items():
             for path, labels in declarations.axes.items():
                 if (name := local_name(decision.items, path)) in labelled:
-                    labelled[name].append(joining.Labelled(file, labels))
+                    labelled[name].append(joining.Labelled(file, _place(decision, file, path), labels))
         has_names = any(each.labels.are_names for found in labelled.values() for each in found)
         for name, files in labelled.items():
             # Beside genes, the option is the answer about those, and tiles of a map stay tiles.
@@ -187,6 +187,12 @@ class Agreement:
         self.notes.append(f"{some_of(sorted(numeric))}: words for a missing number become null.")
         standard = replace(decision.standard, numeric=tuple(sorted(numeric)))
         return replace(decision, demoted=decision.demoted - numeric, standard=standard)
+
+
+def _place(decision: Decision, file: str, path: str) -> str:
+    """Name, for a message, the file that holds a path, and its item if the file has several."""
+    item = decision.items.item_of(path) if decision.items else None
+    return f"{item!r} of {file}" if item else file
 
 
 def _columns(decision: Decision, forms: Sequence[CountedForm]) -> dict[str, Counter[Member]]:

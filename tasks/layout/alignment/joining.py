@@ -17,6 +17,7 @@ _BY_POSITION = ("--align none", "by position, as stored")
 
 class Labelled(NamedTuple):
     file: str
+    place: str  # The file, or an item in it, as messages name it.
     labels: Labels
 
 
@@ -52,11 +53,9 @@ def agree_on(
         moved = [each for each in moved if _is_reordered(each.labels, first.labels)]
     elif moved and (repeating := [each for each in found if not each.labels.are_distinct]):
         raise ask(
-            f"{title!r} differs between files, and repeats a label in {repeating[0].file}", _BY_POSITION
+            f"{title!r} is not the same everywhere, and repeats a label in {repeating[0].place}", _BY_POSITION
         )
-    note = (
-        f"{title}: in {some_of(list({each.file: None for each in moved}))}, put in the order of {first.file}."
-    )
+    note = f"{title}: in {some_of(list({each.place: None for each in moved}))}, put in the order of {first.place}."
     if unlike and others != "kept":
         for each in (each for each in found if unlike.get(each.labels.set_digest) is each):
             labels = _joined(labels, read(each), others, first, each)
@@ -79,7 +78,7 @@ def _is_reordered(labels: Labels, first: Labels) -> bool:
 def _joined(
     ours: list[Label], theirs: list[Label], how: str, first: Labelled, other: Labelled
 ) -> list[Label]:
-    title, files = first.labels.variable, f"{first.file} and {other.file}"
+    title, files = first.labels.variable, f"{first.place} and {other.place}"
     if isinstance(ours[0], str) != isinstance(theirs[0], str):
         raise ask(f"{title!r} is text in one of {files}, and numbers in the other", _BY_POSITION)
     if how == "outer":
@@ -92,6 +91,6 @@ def _joined(
         raise ask(problem, union, ("--align inner", "the labels that all the files share"), _BY_POSITION)
     if not shared:
         raise ask(
-            f"{title!r} has no label in {other.file} that the files before it share", union, _BY_POSITION
+            f"{title!r} has no label in {other.place} that the files before it share", union, _BY_POSITION
         )
     return [label for label in ours if label in shared]

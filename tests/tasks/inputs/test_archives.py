@@ -129,3 +129,9 @@ def test_an_npz_file_with_no_suffix_is_still_one_input(tmp_path, out):
     with (tmp_path / "download").open("wb") as file:
         np.savez(file, x=np.arange(3), y=np.arange(3))
     assert convert(tmp_path, out).sources == ["download"]
+
+
+def test_backups_in_an_archive_are_passed_over(tmp_path, out):
+    content = write_h5(tmp_path / "a.h5", {"n": [1, 2]}).read_bytes()
+    members = dict.fromkeys(["a.h5", "a.h5.bak", "a.h5~", "old.tmp/a.h5"], content)
+    assert convert(pack(tmp_path / "all.zip", members), out).sources == ["all.zip/a.h5"]

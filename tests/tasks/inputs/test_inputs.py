@@ -1,10 +1,12 @@
 import shutil
 
+import numpy as np
 import pytest
+import zarr
 
 import shardmill as sm
 from shardmill.worker.pool import _cpu_quotas
-from support import convert, write_h5
+from support import convert, verify, write_h5
 
 
 @pytest.fixture
@@ -29,9 +31,21 @@ def test_sources_are_named_from_the_input_and_sorted_naturally(tree, out, inputs
     assert convert([tree / name for name in inputs], out).sources == sources
 
 
-def test_two_files_of_one_name_are_refused(tree, out):
-    with pytest.raises(sm.UsageError, match=r"would both be the source 'ep2\.h5'"):
-        convert([tree / "a", tree / "b"], out)
+@pytest.mark.parametrize("suffix", ["h5", "zarr"])
+def test_files_of_one_name_are_named_as_appends_would_unless_they_are_copies(tmp_path, out, suffix):
+    days = [tmp_path / "day1", tmp_path / "day2"]
+    for n, day in enumerate(days, 1):
+        if suffix == "h5":
+            write_h5(day / "scan.h5", {"n": [n, n]})
+        else:
+            zarr.open_group(day / "scan.zarr").create_array("n", data=np.array([n, n]), compressors=None)
+    for mode in ("create", "create", "append", "sync"):
+        dataset = convert(days, out, mode=mode)
+        assert dataset.sources == [f"scan.{suffix}", f"day2/scan.{suffix}"]
+        assert dataset["n"].tolist() == [1, 1, 2, 2]
+    verify(out, sources=True)
+    with pytest.raises(sm.UsageError, match="seem to be copies"):
+        convert([days[0], shutil.copytree(days[0], tmp_path / "backup")], tmp_path / "twice")
 
 
 def test_hdf5_is_recognised_under_any_extension(tree, out):

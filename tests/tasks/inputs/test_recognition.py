@@ -140,3 +140,13 @@ def test_a_dataset_cannot_be_converted_onto_itself(tmp_path, out):
     convert(write_h5(tmp_path / "a.h5", {"x": np.ones(3)}), out)
     with pytest.raises(UsageError, match="both the input and the output"):
         convert(out, out, mode="overwrite")
+
+
+@pytest.mark.parametrize("name", ["scan", "scan.raw"])
+def test_an_unreadable_file_of_no_known_suffix_fails_by_name(tmp_path, out, name):
+    write_h5(tmp_path / "in/a.h5", {"x": np.ones(3)})
+    (tmp_path / "in/notes.raw").write_text("no data")
+    (tmp_path / "in" / name).symlink_to(tmp_path / "absent disk")
+    with pytest.raises(JobError, match=f"(?s)1 of 2 files.*{name}"):
+        convert(tmp_path / "in", out)
+    assert len(convert(tmp_path / "in", out, on_error="skip")) == 3

@@ -287,3 +287,11 @@ def test_loom_genes_are_aligned(tmp_path, out):
         stored = {"matrix": [[ord(gene)] * 5 for gene in genes], "row_attrs/Gene": list(genes)}
         write_h5(tmp_path / f"in/{name}.loom", stored | {"col_attrs/CellID": list("12345")})
     assert convert(tmp_path / "in", out)["matrix"].tolist() == [[120, 121, 122]] * 10
+
+
+def test_the_question_about_units_names_the_groups_of_one_file(tmp_path, out):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for run, units in enumerate(["K", "K", "degC"]):
+            file.create_dataset(f"run{run}/t", data=np.ones(4)).attrs["units"] = units
+    with pytest.raises(UsageError, match=r"'K' in 'run0' of a\.h5, but in 'degC' in 'run2' of a\.h5"):
+        convert(tmp_path / "a.h5", out, groups="*", exclude=["*@units"])

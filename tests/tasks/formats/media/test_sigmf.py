@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import sigmf
 
-from shardmill import JobError
+from shardmill import JobError, UsageError
 from support import convert, verify
 
 DATATYPES = {"cf32_le": "<f4", "cf32_be": ">f4", "ci16_le": "<i2", "ci8": "i1", "cu8": "u1"}
@@ -98,3 +98,15 @@ def test_a_change_to_the_samples_alone_is_a_change(tmp_path, out):
     for values in ([1.0, 2.0], [3.0, 4.0, 5.0]):
         np.array(values, "<f4").tofile(tmp_path / "a.sigmf-data")
         assert convert(tmp_path, out, mode="sync")["samples"][0].tolist() == values
+
+
+@pytest.mark.parametrize("unpacked", ["in/a", "in/a/a"])
+def test_an_archive_beside_its_unpacked_copy_is_a_question(tmp_path, out, unpacked):
+    (tmp_path / unpacked).parent.mkdir(parents=True)
+    record(tmp_path / unpacked, np.arange(8, dtype="<c8")).archive(tmp_path / "in/a.sigmf")
+    with pytest.raises(UsageError, match="may hold the same rows"):
+        convert(tmp_path / "in", out)
+    assert len(convert(tmp_path / "in/*.sigmf", out)) == 1
+    (tmp_path / "in/a.sigmf").unlink()
+    with pytest.raises(UsageError, match="rows would repeat"):
+        convert(tmp_path / "in", out, mode="append")

@@ -3,6 +3,7 @@
 import datetime as dt
 import random
 
+import polars
 import pytest
 
 from shardmill import JobError
@@ -114,3 +115,19 @@ def test_the_result_names_a_late_cell_that_made_a_column_text(tmp_path, out, row
     (tmp_path / "a.csv").write_text("a,b\n" + "1,1.5\n" * rows + "2,NA\n3,oops\n4,more\n")
     outcome = raise_if_failed(run(make_spec("convert", tmp_path / "a.csv", out, shard_size=8000)))
     assert any("'b' stays text: a.csv holds 'oops'" in note for note in outcome.plan.notes)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_blank_line_in_a_file_of_one_column_is_a_missing_value(tmp_path, out, end):
+    values = [None if n % 7 in (0, 1) else n for n in range(400)]
+    path = tmp_path / "a.csv"
+    path.write_bytes(polars.DataFrame({"n": values}).write_csv(line_terminator=end).encode())
+    assert convert(path, out, shard_size=100).to_arrow()["n"].to_pylist() == values
+    verify(out, sources=True)
+    dropped = convert(path, tmp_path / "dropped", reader_options={"empty_rows": "drop"})
+    assert dropped["n"].tolist() == list(filter(None, values))
+
+
+def test_doubled_carriage_returns_are_no_blank_lines(tmp_path, out):
+    (tmp_path / "a.csv").write_bytes(b"n\r\r\n1\r\r\n2\r\r\n")
+    assert convert(tmp_path / "a.csv", out)["n"].tolist() == [1, 2]
