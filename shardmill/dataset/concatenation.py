@@ -14,6 +14,7 @@ from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.columns.unify import TypeConflict
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import some_of
+from shardmill.tasks.layout.alignment.comparing import common_meanings, stored_meanings
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
@@ -22,7 +23,8 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     Types widen as they do between files. If source names collide, each gains its dataset's folder name.
 
     Raises:
-        UsageError: If a column's types have no common one, or only some of the datasets select it.
+        UsageError: If a column's types have no common one, its units or labels differ, or only some of the
+            datasets select it.
 
     Example:
         both = sm.concat([sm.open("monday"), sm.open("tuesday")])
@@ -49,6 +51,14 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
         table = Table(list(snapshots.values()), columns)
     except TypeConflict as conflict:
         raise UsageError(f"the datasets cannot be joined, as {conflict}: select other columns") from None
+    common_meanings(
+        {
+            each.location: {
+                name: known for name, known in stored_meanings(each.catalog).items() if name in columns
+            }
+            for each in snapshots.values()
+        }
+    )
     firsts = dict(
         zip(snapshots, itertools.accumulate((s.rows for s in snapshots.values()), initial=0), strict=False)
     )

@@ -12,8 +12,10 @@ from shardmill.storage.dataset.manifest import Bounds, load_catalog, load_manife
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
+from shardmill.tasks.layout.alignment.comparing import common_meanings, stored_meanings
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading, Rows, Split
 from shardmill.tasks.readers.fills import common_fills
+from shardmill.tasks.readers.meanings import Meaning
 from shardmill.tasks.readers.row_sources import naming_sources
 from shardmill.tasks.readers.stored import StoredDataset, StoredSplit, cut_part, read_stored, unlisted_sources
 from shardmill.tasks.readers.stream import Outline, StreamReader
@@ -56,7 +58,12 @@ class DatasetReader(StreamReader):
         names = "\0".join(sorted(probed.file.name for probed in files))
         layout = earlier or msgspec.structs.replace(super().arrange(files, None), decision=names.encode())
         fills = common_fills(load_dataset(probed.file).manifest.fills for probed in files)
-        return msgspec.structs.replace(layout, fills=fills)
+        places = {probed.file.location: self._meanings(probed.file) for probed in files}
+        return msgspec.structs.replace(layout, fills=fills, meanings=common_meanings(places))
+
+    def _meanings(self, file: InputFile) -> dict[str, Meaning]:
+        stored = {} if self.options.align == "none" else stored_meanings(load_dataset(file).catalog)
+        return {name: meaning for name, meaning in stored.items() if self.keeps(name)}
 
     def batches(self, file: InputFile, detail: bytes, reading: Reading) -> NoReturn:
         raise NotImplementedError("a dataset's batches belong to many sources, so `read` yields them itself")

@@ -1,5 +1,7 @@
 """Decide which zip archives among a job's files to open, and which of their members are inputs."""
 
+import functools
+import itertools
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -14,7 +16,7 @@ from shardmill.tasks.inputs.recognition import Recogniser
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.readers.settings import Settings, parse_settings
 
-UNPACKED = "they are both in an archive and unpacked beside it"
+UNPACKED = "they are both in an archive and unpacked"
 
 
 class Archives(NamedTuple):
@@ -62,12 +64,29 @@ def find_unpacked(files: Sequence[InputFile], held: Collection[str]) -> dict[str
     The member goes, unless a dataset has it among the locations that are `held`.
     """
     loose = {file.location: file for file in files if not file.member}
-    reasons = {}
+    namesakes: dict[str, list[str]] = {}
+    for location in loose:
+        namesakes.setdefault(location.rpartition("/")[2], []).append(location)
+    archives: dict[str, list[InputFile]] = {}
     for member in (file for file in files if file.member and not is_unlisted(file)):
-        folder, stem = member.archive.rpartition("/")[0], member.archive.rpartition(".")[0]
-        for place in (folder, stem):
-            copy = loose.get(f"{place}{member.member}".rstrip("/"))
-            if copy and copy.size == member.size and (member.marker or _stamp_of(copy) == member.stamp):
+        archives.setdefault(member.archive, []).append(member)
+    stamp_of = functools.cache(_stamp_of)
+
+    def copy_in(folder: str, member: InputFile) -> InputFile | None:
+        copy = loose.get(f"{folder}{member.member}".rstrip("/"))
+        is_equal = copy and copy.size == member.size and (member.marker or stamp_of(copy) == member.stamp)
+        return copy if is_equal else None
+
+    reasons = {}
+    for archive, members in archives.items():
+        folders = [archive.rpartition("/")[0], archive.rpartition(".")[0]]
+        if not any(member.marker for member in members):  # Those are compared by size alone.
+            # Away from the archive, equal files may be chance, unless they are all that it holds.
+            first = members[0].member
+            others = (at.removesuffix(first) for at in namesakes.get(first.rpartition("/")[2], ()))
+            folders += (at for at in others if all(copy_in(at, member) for member in members))
+        for member, folder in itertools.product(members, folders):
+            if copy := copy_in(folder, member):
                 reasons[copy.location if member.location in held else member.location] = UNPACKED
     return reasons
 

@@ -76,7 +76,9 @@ def find_inputs(
         choice = Choice(reader, [file for at in readers for file in list_table(at, options, mode, held)], [])
     else:
         choice = _find_files(inputs, output, options, held, mode)
-    if held or len(inputs) == 1:  # A file that joins a dataset is named once it is known to be new.
+    if held:  # Any other file that joins a dataset is named once it is known to be new.
+        return choice._replace(files=_with_lengthened_names(choice.files, held))
+    if len(inputs) == 1:
         return choice
     refuse_copies(choice.files)
     return choice._replace(files=named_apart(choice.files))
@@ -296,6 +298,14 @@ class _Namer:
         above = (root for root in self._roots if location.startswith(f"{root.rstrip('/')}/"))
         root = self._known.get(location) or next(above, None) or (self._named_root if is_named else None)
         return file.under(root) if root else file
+
+
+def _with_lengthened_names(files: list[InputFile], held: Iterable[InputFile]) -> list[InputFile]:
+    """Give back the folders that were put before a held file's name when that was taken."""
+    names = {(file.location, file.path): file.name for file in held if file.name.endswith(f"/{file.path}")}
+    if not names:
+        return files
+    return [file.named(names.get((file.location, file.name), file.name)) for file in files]
 
 
 def named_apart(files: Iterable[InputFile]) -> list[InputFile]:

@@ -81,6 +81,7 @@ class StandardAxis(msgspec.Struct, frozen=True):
     direction: int
     # What becomes of a file with other labels: it is refused, it keeps its own, or it is joined to these.
     others: Literal["refused", "kept", "outer", "inner"]
+    columns: tuple[str, ...] = ()  # Those that had this axis when it was agreed on.
 
 
 class StandardClock(msgspec.Struct, frozen=True):

@@ -8,7 +8,7 @@ import msgspec
 
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.layout import axes, conventions
-from shardmill.tasks.layout.alignment.agreement import Agreement, column_fills
+from shardmill.tasks.layout.alignment.agreement import Agreement, column_fills, column_meanings
 from shardmill.tasks.layout.alignment.conforming import Conformer
 from shardmill.tasks.layout.arrange import Arranger
 from shardmill.tasks.layout.blocks import encode
@@ -74,8 +74,9 @@ class TreeReader(Reader):
             layout = arranger.extend(earlier)
         else:
             layout = arranger.afresh()
-        fills = column_fills(decode_decision(layout.decision), nested=self.options.nest)
-        return msgspec.structs.replace(layout, fills=fills)
+        decision, nested = decode_decision(layout.decision), self.options.nest
+        meanings = {} if self.options.align == "none" else column_meanings(decision, nested=nested)
+        return msgspec.structs.replace(layout, fills=column_fills(decision, nested=nested), meanings=meanings)
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         decided = decode_decision(decision)

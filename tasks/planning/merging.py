@@ -1,6 +1,5 @@
 """The first step of a merge: find the datasets, and tell their sources apart."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable
 
@@ -12,11 +11,9 @@ from shardmill.storage.inputs import some_of
 from shardmill.storage.naming import common_root
 from shardmill.storage.records import digest
 from shardmill.storage.stores import open_store
-from shardmill.tasks.jobs.query import (
-    Scan,
-)
+from shardmill.tasks.jobs.query import Scan
 from shardmill.tasks.jobs.spec import JobSpec
-from shardmill.tasks.layout.alignment.comparing import differences, standard_in
+from shardmill.tasks.layout.alignment.comparing import common_meanings, stored_meanings
 from shardmill.tasks.planning.listing import (
     Listing,
     carry_dataset,
@@ -24,7 +21,6 @@ from shardmill.tasks.planning.listing import (
     kept_by_mode,
     new_listing,
 )
-from shardmill.tasks.readers.base import Layout
 from shardmill.tasks.readers.stored import StoredDataset, rename_span
 
 
@@ -60,18 +56,17 @@ def list_datasets(spec: JobSpec, manifest: Manifest | None) -> Listing | Manifes
 
 
 def _check_meanings(datasets: list[StoredDataset]) -> None:
-    """Refuse datasets whose columns have other units or labels, since a merge copies rows as they are."""
-    standards = {
-        standard_in(msgspec.convert(origin.layout, Layout).decision): dataset.location
-        for dataset in datasets
-        if (origin := dataset.catalog.origin)
-    }
-    for first, second in itertools.combinations(standards, 2):
-        if difference := next(differences(first, second), ""):
-            raise UsageError(
-                f"the columns of {standards[first]} and {standards[second]} do not mean the same, as "
-                f"{difference}: convert their files together"
-            )
+    """Refuse datasets whose columns have other units, labels or fill values, as a merge only copies rows."""
+    common_meanings({dataset.location: stored_meanings(dataset.catalog) for dataset in datasets})
+    seen: dict[str, tuple[int, str]] = {}
+    for dataset in datasets:
+        for name, fill in dataset.manifest.fills.items():
+            first, where = seen.setdefault(name, (fill, dataset.location))
+            if first != fill:
+                raise UsageError(
+                    f"{name!r} has the fill value {first} in {where}, but {fill} in {dataset.location}: "
+                    "convert their files together"
+                )
 
 
 def _sources(dataset: StoredDataset) -> dict[str, tuple[tuple[int, str], int]]:

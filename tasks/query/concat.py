@@ -7,8 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from shardmill.storage.inputs import InputFile
+from shardmill.tasks.layout.alignment.comparing import common_meanings
 from shardmill.tasks.query.sides import CombinedReader, inner, joined_layout, outer_name, renamed, via
-from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading, Rows, Split
+from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading, Role, Rows, Split
 
 
 @functools.lru_cache(maxsize=4)
@@ -23,6 +24,12 @@ def _decision_for(file: InputFile, decision: bytes) -> bytes:
     return layout.decision
 
 
+def _without_words(layout: Layout) -> Layout:
+    """Keep what an append needs of a side's layout. Its words count files, so would have parts redone."""
+    roles = sorted({(role.name, role.role) for role in layout.roles})
+    return replace(layout, sentence="", notes=(), roles=tuple(Role(name, role, "") for name, role in roles))
+
+
 class ConcatReader(CombinedReader):
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         before = _layouts(earlier.decision) if earlier else [None] * len(self.sides)
@@ -30,11 +37,11 @@ class ConcatReader(CombinedReader):
             self.arrange_side(side, layout) if side else layout
             for side, layout in zip(self.by_side(files), before, strict=True)
         ]
-        # Parts are redone when the decision changes, so it leaves out the words, which count files.
-        decision = msgspec.msgpack.encode(
-            [layout and Layout("", layout.decision, fills=layout.fills) for layout in layouts]
-        )
-        return joined_layout(f"The rows of {len(layouts)} frames follow one another.", decision, layouts)
+        places = {f"frame {number}": each.meanings for number, each in enumerate(layouts, 1) if each}
+        meanings = common_meanings({"the rows already stored": earlier.meanings if earlier else {}} | places)
+        decision = msgspec.msgpack.encode([layout and _without_words(layout) for layout in layouts])
+        sentence = f"The rows of {len(layouts)} frames follow one another."
+        return replace(joined_layout(sentence, decision, layouts), meanings=meanings)
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         file = probed.file

@@ -108,6 +108,7 @@ class JoinReader(CombinedReader):
                 decision=msgspec.msgpack.encode(decision),
                 notes=layout.notes + notes,
                 fills=earlier.fills | layout.fills,
+                meanings=earlier.meanings | layout.meanings,
             )
         if not left or not right or len(right) < via(right[0].file).peers:
             return Layout("No row can be joined.")  # A file has failed, and rows would lose their matches.
@@ -116,12 +117,14 @@ class JoinReader(CombinedReader):
         keys = ", ".join(ours if ours == other else f"{ours} = {other}" for ours, other in self._join.on)
         told = (f"{self._join.how} join with {decision.right.label} on {keys}.", *theirs.notes)
         fills = {decision.overlap.renamed.get(name, name): fill for name, fill in theirs.fills.items()}
+        meanings = {decision.overlap.renamed.get(name, name): each for name, each in theirs.meanings.items()}
         return Layout(
             layout.sentence,
             msgspec.msgpack.encode(decision),
             (*layout.roles, *(role for role in theirs.roles if role.role != "column")),
             (*layout.notes, *(_NOTE + note for note in told)),
             (fills if self._join.adds_columns else {}) | layout.fills,
+            (meanings if self._join.adds_columns else {}) | layout.meanings,
         )
 
     def _right_input(self, files: Sequence[Probed], decision: bytes) -> RightInput:

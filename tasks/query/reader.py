@@ -19,10 +19,10 @@ from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.steps import Call, Map, Select, Step, calls
 from shardmill.tasks.query import analysis
 from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES, Analysis, Needs, Numbered, row_bytes
+from shardmill.tasks.query.column_facts import fills_after, meanings_after
 from shardmill.tasks.query.describe import describe_step
 from shardmill.tasks.query.drift import DriftCheck
 from shardmill.tasks.query.evaluate import NeedsRows
-from shardmill.tasks.query.fills import fills_after
 from shardmill.tasks.query.nodes import StepError, input_columns
 from shardmill.tasks.query.regrouping import in_multiples
 from shardmill.tasks.query.replay import Program, Replay
@@ -93,6 +93,7 @@ class FrameReader(Reader):
             decision=msgspec.msgpack.encode(decision),
             notes=(*layout.notes, note),
             fills=fills_after(self._steps, layout.fills),
+            meanings=meanings_after(self._steps, layout.meanings),
         )
 
     def _cuts(self, files: Sequence[Probed], decision: bytes) -> Iterator[tuple[InputFile, Cut]]:

@@ -1,6 +1,5 @@
 """What `concat`, `zip` and `join` share: several inputs in one job, each read in its own way."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -52,8 +51,7 @@ def _names(file: InputFile) -> set[str]:
 
 def check_right_side(held: Sequence[InputFile], found: Sequence[InputFile]) -> None:
     """Refuse to extend a joined dataset if its right side has gained or lost a file."""
-    before, now = (Counter(file.path or file.name for file in files) for files in (held, found))
-    if others := (before - now) + (now - before):
+    if others := {file.name for file in held} ^ {file.name for file in found}:
         raise right_side_changed(sorted(others))
 
 
@@ -143,4 +141,5 @@ def joined_layout(sentence: str, decision: bytes, layouts: Sequence[Layout | Non
     ]
     roles = {(role.name, role.role): role for _, layout in present for role in layout.roles}
     fills = common_fills(layout.fills for _, layout in present)
-    return Layout(sentence, decision, tuple(roles.values()), tuple(notes), fills)
+    meanings = {name: each for _, layout in reversed(present) for name, each in layout.meanings.items()}
+    return Layout(sentence, decision, tuple(roles.values()), tuple(notes), fills, meanings)

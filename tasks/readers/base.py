@@ -19,6 +19,7 @@ from shardmill.storage.dataset.manifest import Bounds
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.units import Role as Role
+from shardmill.tasks.readers.meanings import Meaning
 from shardmill.tasks.readers.remarks import NO_REMARKS, Remarks
 from shardmill.tasks.readers.settings import Settings, parse_settings
 
@@ -48,6 +49,7 @@ class Layout(msgspec.Struct, frozen=True):
     roles: tuple[Role, ...] = ()  # Columns need be listed only to say more than the schema does.
     notes: tuple[str, ...] = ()  # Conventions applied, links not followed, and the like.
     fills: dict[str, int] = {}  # The value that stands for a missing one, in integer columns that have one.
+    meanings: dict[str, Meaning] = {}  # Of the columns whose units or labels are known.
 
 
 class Split(msgspec.Struct, array_like=True):

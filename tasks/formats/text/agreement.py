@@ -8,6 +8,7 @@ from shardmill.storage.columns.types import NULL, TEXT, Record
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.formats.text.dialect import dialect_of
 from shardmill.tasks.readers.base import Layout, Probed, Role
+from shardmill.tasks.readers.meanings import Meaning
 from shardmill.tasks.readers.stream import Outline
 
 _IN = "in "  # Begins the plan's note of a column's units, from which an append reads them back.
@@ -45,7 +46,7 @@ def check_headers(files: Sequence[Probed]) -> None:
 
 def with_units(layout: Layout, files: Sequence[Probed], keeps: Callable[[str], bool]) -> Layout:
     """Note each column's units in the layout, and ask if a file's differ from those noted before."""
-    noted = {role.name: role.note.removeprefix(_IN) for role in layout.roles if role.role == "column"}
+    noted = {role.name: role.note.removeprefix(_IN) for role in layout.roles if role.note.startswith(_IN)}
     known = {name: (unit, "the dataset") for name, unit in noted.items()}
     for file, outline in _outlines(files):
         for name, unit in dialect_of(outline.detail).units.items():
@@ -56,7 +57,8 @@ def with_units(layout: Layout, files: Sequence[Probed], keeps: Callable[[str], b
                     "or give --align none to store the numbers as they are"
                 )
     roles = (Role(name, "column", "", _IN + unit) for name, (unit, _) in known.items() if name not in noted)
-    return msgspec.structs.replace(layout, roles=(*layout.roles, *roles))
+    meanings = {name: Meaning(unit.strip("[]()")) for name, (unit, _) in known.items()}
+    return msgspec.structs.replace(layout, roles=(*layout.roles, *roles), meanings=meanings)
 
 
 def _same_units(first: str, second: str) -> bool:

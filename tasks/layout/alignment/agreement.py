@@ -23,6 +23,7 @@ from shardmill.tasks.layout.declarations import Declared, Standard, StandardAxis
 from shardmill.tasks.layout.forms import CountedForm
 from shardmill.tasks.layout.survey import Survey, SurveyedFile
 from shardmill.tasks.layout.variables import common_type
+from shardmill.tasks.readers.meanings import AxisLabels, Meaning
 from shardmill.tasks.readers.tree import Array, Tree
 
 
@@ -63,9 +64,11 @@ class Agreement:
                     claims.setdefault(name, []).append(_Claim(_place(decision, file, path), declared))
         fresh = {name: claims[name] for name in sorted(claims) if name not in settled}
         earlier = decision.standard
+        # Stored rows that named no units leave them open for the first file that does.
+        unmeasured = {name: claims[name] for name in sorted(claims.keys() - dict(earlier.units).keys())}
         floats = [name for name in fresh if _mixes_integers_and_floats(columns[name])]
         standard = Standard(
-            (*earlier.units, *self._units(decision, fresh, columns)),
+            (*earlier.units, *self._units(decision, unmeasured, columns)),
             (*earlier.fills, *self._fills(earlier, claims, fresh, columns)),
             (*earlier.clocks, *self._clocks(decision, fresh, columns)),
             (*earlier.axes, *self._axes(decision, claims, fresh, columns)),
@@ -144,14 +147,16 @@ class Agreement:
         columns: dict[str, Counter[Member]],
     ) -> Iterator[StandardAxis]:
         """Agree on the labels of each axis of the columns, but for the axis that rows run along."""
-        wanted: set[str] = set()
+        wanted: dict[str, set[str]] = {}  # The columns that have each axis.
         taken = {axis.name for axis in decision.standard.axes}
         for name, found in claims.items() if self._align != "none" else ():
             row_axes = {member.marks.axis for member in columns[name] if name in decision.columns}
             for axis, path in {pair for claim in found for pair in claim.declared.axes.items()}:
-                is_free = name in fresh and axis not in row_axes
-                (wanted if is_free else taken).add(local_name(decision.items, path))
-        labelled: dict[str, list[joining.Labelled]] = {name: [] for name in sorted(wanted - taken)}
+                if name in fresh and axis not in row_axes:
+                    wanted.setdefault(local_name(decision.items, path), set()).add(name)
+                else:
+                    taken.add(local_name(decision.items, path))
+        labelled: dict[str, list[joining.Labelled]] = {name: [] for name in sorted(wanted.keys() - taken)}
         for file, declarations in self._files.items():
             for path, labels in declarations.axes.items():
                 if (name := local_name(decision.items, path)) in labelled:
@@ -162,7 +167,7 @@ class Agreement:
             is_meant = not has_names or any(each.labels.are_names for each in files)
             agreed, note = joining.agree_on(name, files, self._align if is_meant else None, self._open_tree)
             self.notes += filter(None, [note])
-            yield agreed
+            yield replace(agreed, columns=tuple(sorted(wanted[name])))
 
     def allow_missing_words(
         self, decision: Decision, forms: Sequence[CountedForm], surveys: dict[str, Survey]
@@ -241,7 +246,25 @@ def _other_units(name: str, first: tuple[str, str], other: tuple[str, str]) -> U
 
 def column_fills(decision: Decision, *, nested: bool) -> dict[str, int]:
     """Return the standard's fill values by the names of their columns, or of their fields with `--nest`."""
-    fills = {
-        name.removeprefix(decision.table): fill for name, fill in decision.standard.fills if fill is not None
-    }
-    return {name.replace("/", ".") if nested else name: fill for name, fill in fills.items()}
+    fills = decision.standard.fills
+    return {_column_name(decision, name, nested=nested): fill for name, fill in fills if fill is not None}
+
+
+def column_meanings(decision: Decision, *, nested: bool) -> dict[str, Meaning]:
+    """Return the standard's units and labels, under the same names as `column_fills`."""
+    standard = decision.standard
+    meanings = {name: Meaning(units) for name, units in standard.units}
+    meanings |= {clock.name: Meaning(clock.units, clock.calendar) for clock in standard.clocks}
+    for axis in standard.axes:
+        labels = AxisLabels(
+            axis.name, axis.order_digest, axis.set_digest, axis.direction, axis.others == "kept"
+        )
+        for name in axis.columns:
+            meaning = meanings.get(name, Meaning())
+            meanings[name] = replace(meaning, axes=(*meaning.axes, labels))
+    return {_column_name(decision, name, nested=nested): meaning for name, meaning in meanings.items()}
+
+
+def _column_name(decision: Decision, name: str, *, nested: bool) -> str:
+    name = name.removeprefix(decision.table)
+    return name.replace("/", ".") if nested else name

@@ -1,41 +1,59 @@
-"""Tell whether the columns of two stored datasets mean the same, so that their rows can be merged."""
+"""Refuse to put rows from several datasets or frames in one column, if it means something else in each."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
+from shardmill.storage.dataset.manifest import Catalog
+from shardmill.storage.errors import UsageError
 from shardmill.tasks.layout.alignment.clocks import conversion
 from shardmill.tasks.layout.alignment.units import same_units
-from shardmill.tasks.layout.decision import decode_decision
-from shardmill.tasks.layout.declarations import NO_STANDARD, Standard
+from shardmill.tasks.readers.base import Layout
+from shardmill.tasks.readers.meanings import Meaning
+
+_REMEDY = (
+    "convert their files together, which aligns labels; or rescale or drop the column in a frame; "
+    'or to stack the values as they are, concat frames from sm.read(..., align="none")'
+)
 
 
-def standard_in(decision: bytes) -> Standard:
-    """Return the standard in a layout's decision. Only the readers of trees of arrays store one."""
-    try:
-        return decode_decision(decision).standard
-    except msgspec.DecodeError:
-        return NO_STANDARD
+def stored_meanings(catalog: Catalog) -> dict[str, Meaning]:
+    """Return what a dataset's columns mean, if all its rows were read in one way."""
+    return msgspec.convert(catalog.origin.layout, Layout).meanings if catalog.origin else {}
 
 
-def differences(first: Standard, second: Standard) -> Iterator[str]:
-    """Describe each way in which rows held to two standards do not belong in the same columns."""
-    units, fills = dict(first.units), dict(first.fills)
-    for name, theirs in second.units:
-        if not same_units(units.get(name, theirs), theirs):
-            yield f"{name!r} is in {units[name]!r} in one, and in {theirs!r} in the other"
-    for name, fill in second.fills:
-        if fill is not None and fills.get(name) not in (None, fill):
-            yield f"{name!r} has the fill value {fills[name]} in one, and {fill} in the other"
-    clocks = {clock.name: clock for clock in first.clocks}
-    for other in second.clocks:
-        clock = clocks.get(other.name, other)
-        factor, shift = conversion(clock.units, clock.calendar, other.units, other.calendar) or (0, 0)
-        if factor != 1 or shift:
-            yield f"{clock.name!r} is in {clock.units!r} in one, and in {other.units!r} in the other"
+def common_meanings(places: Mapping[str, Mapping[str, Meaning]]) -> dict[str, Meaning]:
+    """Combine the meanings of the columns of several places, which are named as messages name them.
+
+    Raises `UsageError` if two places give a column other units, or other labels along an axis.
+    """
+    found: dict[str, dict[Meaning, str]] = {}
+    for place, meanings in places.items():
+        for name, meaning in meanings.items():
+            found.setdefault(name, {}).setdefault(meaning, place)
+    for name, held in found.items():
+        for first, second in itertools.combinations(held, 2):
+            if difference := next(_differences(first, second), ""):
+                raise UsageError(
+                    f"{name!r} does not mean the same in {held[first]} and {held[second]}, "
+                    f"as {difference}: {_REMEDY}"
+                )
+    return {name: next(iter(held)) for name, held in found.items()}
+
+
+def _differences(first: Meaning, second: Meaning) -> Iterator[str]:
+    if first.units and second.units and not _count_alike(first, second):
+        yield f"it is in {first.units!r} in one, and in {second.units!r} in the other"
     axes = {axis.name: axis for axis in first.axes}
     for axis in second.axes:
         own = axes.get(axis.name, axis)
-        are_tiles = own.others == axis.others == "kept" and own.set_digest != axis.set_digest
+        are_tiles = own.may_differ and axis.may_differ and own.set_digest != axis.set_digest
         if own.direction * axis.direction < 0 if are_tiles else own.order_digest != axis.order_digest:
             yield f"the labels along {axis.name!r} differ, or are in another order"
+
+
+def _count_alike(first: Meaning, second: Meaning) -> bool:
+    if first.calendar is None or second.calendar is None:
+        return same_units(first.units, second.units)
+    return conversion(first.units, first.calendar, second.units, second.calendar) == (1, 0)

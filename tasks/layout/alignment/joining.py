@@ -55,7 +55,7 @@ def agree_on(
         raise ask(
             f"{title!r} is not the same everywhere, and repeats a label in {repeating[0].place}", _BY_POSITION
         )
-    note = f"{title}: in {some_of(list({each.place: None for each in moved}))}, put in the order of {first.place}."
+    note = f"{title}: in {some_of([each.place for each in moved])}, put in the order of {first.place}."
     if unlike and others != "kept":
         for each in (each for each in found if unlike.get(each.labels.set_digest) is each):
             labels = _joined(labels, read(each), others, first, each)

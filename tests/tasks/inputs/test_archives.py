@@ -1,5 +1,6 @@
 """The members of zip archives are inputs like files."""
 
+import shutil
 import zipfile
 
 import numpy as np
@@ -135,3 +136,14 @@ def test_backups_in_an_archive_are_passed_over(tmp_path, out):
     content = write_h5(tmp_path / "a.h5", {"n": [1, 2]}).read_bytes()
     members = dict.fromkeys(["a.h5", "a.h5.bak", "a.h5~", "old.tmp/a.h5"], content)
     assert convert(pack(tmp_path / "all.zip", members), out).sources == ["all.zip/a.h5"]
+
+
+def test_an_archive_that_is_unpacked_whole_in_any_folder_is_read_once(tmp_path, out):
+    (tmp_path / "in").mkdir()
+    archive = pack(tmp_path / "in/all.zip", {"a.csv": "n\n1\n", "day/b.csv": "n\n2\n"})
+    convert(tmp_path / "in", out)
+    shutil.unpack_archive(archive, tmp_path / "in/raw")
+    assert convert(tmp_path / "in", out, mode="append")["n"].tolist() == [1, 2]
+    assert convert(tmp_path / "in", out, mode="overwrite").sources == ["raw/a.csv", "raw/day/b.csv"]
+    (tmp_path / "in/raw/day/b.csv").write_text("n\n3\n")
+    assert convert(tmp_path / "in", out, mode="overwrite")["n"].tolist() == [1, 2, 1, 3]

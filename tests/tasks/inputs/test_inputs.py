@@ -7,6 +7,7 @@ import zarr
 import shardmill as sm
 from shardmill.worker.pool import _cpu_quotas
 from support import convert, verify, write_h5
+from support.frames import convert_frame
 
 
 @pytest.fixture
@@ -59,3 +60,12 @@ def test_a_containers_cpu_quota_is_found(tmp_path):
     (tmp_path / "pod/job/cpu.max").write_text("max 100000\n")
     (tmp_path / "cgroup").write_text("0::/pod/job\n")
     assert list(_cpu_quotas(tmp_path / "cgroup", tmp_path)) == [1.5]
+
+
+def test_a_join_with_namesakes_on_its_right_can_run_again(tmp_path, out):
+    for n in (1, 2):
+        write_h5(tmp_path / f"day{n}/scan.h5", {"n": [n], "twice": [2 * n]})
+    left = sm.read(write_h5(tmp_path / "left.h5", {"n": [2, 1]}))
+    joined = left.join(sm.read([tmp_path / "day1", tmp_path / "day2"]), "n")
+    for mode in ("create", "create", "sync"):
+        assert convert_frame(joined, out, mode=mode)["twice"].tolist() == [4, 2]

@@ -295,3 +295,13 @@ def test_the_question_about_units_names_the_groups_of_one_file(tmp_path, out):
             file.create_dataset(f"run{run}/t", data=np.ones(4)).attrs["units"] = units
     with pytest.raises(UsageError, match=r"'K' in 'run0' of a\.h5, but in 'degC' in 'run2' of a\.h5"):
         convert(tmp_path / "a.h5", out, groups="*", exclude=["*@units"])
+
+
+def test_units_that_an_appended_file_names_first_hold_for_later_ones(tmp_path, out):
+    def append(n, **attributes):
+        write_nc(tmp_path / f"in/{n}.nc", {"t": ("time", [1.0, 2], attributes)})
+        return convert(tmp_path / "in", out, mode="append")
+
+    append(0), append(1, units="K")
+    with pytest.raises(ShardmillError, match="'degC', but in 'K'"):
+        append(2, units="degC")
