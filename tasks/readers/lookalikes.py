@@ -38,7 +38,7 @@ _LOOKALIKES = (
         "save it as CSV",
     ),
     (rb"7z\xbc\xaf|Rar!\x1a|\x1f\x9d", "a compressed archive", "unpack it first"),
-    (rb"PK\x03\x04", "a zip archive", "give it a name that ends in .zip"),
+    (rb"PK\x03\x04", "a zip archive", "unpack it, or give it a name that ends in .zip"),
     (
         rb"([\0-\x34]\0{3}.{8}[\0\x01]\0{3}[\x02-\x40]\0{3}|\0\0[\x03\x04].{9}\0{3}[\0\x01]\0{3}[\x02-\x40])[A-Za-z]",
         "a MAT-file of version 4",

@@ -56,4 +56,5 @@ def _differences(first: Meaning, second: Meaning) -> Iterator[str]:
 def _count_alike(first: Meaning, second: Meaning) -> bool:
     if first.calendar is None or second.calendar is None:
         return same_units(first.units, second.units)
-    return conversion(first.units, first.calendar, second.units, second.calendar) == (1, 0)
+    factor, shift = conversion(first.units, first.calendar, second.units, second.calendar) or (0, 0)
+    return factor == 1 and not shift

@@ -4,9 +4,9 @@ from shardmill.storage.dataset.manifest import Encoding
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.storage.records import digest
+from shardmill.tasks.inputs.finding import named_apart
 from shardmill.tasks.jobs.query import is_linear, with_inputs, with_reader
 from shardmill.tasks.jobs.spec import Export, JobSpec
-from shardmill.tasks.planning.differences import named_apart
 from shardmill.tasks.planning.identity import match_files, place_of
 from shardmill.tasks.planning.listing import ExportGoal, Listing
 from shardmill.tasks.planning.modes import passed_over_notes
