@@ -73,28 +73,18 @@ class LeRobotReader(ListingReader):
 
     def outline(self, file: InputFile) -> Outline:
         info, episode = self._described(file.address)[0], _EPISODE.decode(file.pin)
+        span = msgspec.msgpack.encode((0, episode.length))
         if not episode.length:
-            return Outline(Record(()), 0, 0, msgspec.msgpack.encode((0, 0)))
-        kept = {name: feature for name, feature in info.features.items() if self.keeps(name)}
-        for name, feature in kept.items():
-            if feature.dtype == "video" and any(
-                "is_depth_map" in key and is_set for key, is_set in (feature.info or {}).items()
-            ):
-                raise UsageError(
-                    f"{name!r} is a video of quantised depths, which cannot be read: --exclude it"
-                )
-        notes = ("Cameras that are stored as video are decoded to RGB. Video is lossy.",) * bool(
-            set(kept) & set(episode.videos)
-        )
+            return Outline(Record(()), 0, 0, span)
+        cameras = list(filter(self.keeps, episode.videos))
+        if depths := [name for name in cameras if info.features[name].is_depth]:
+            raise UsageError(
+                f"{depths[0]!r} is a video of quantised depths, which cannot be read: --exclude it"
+            )
+        notes = ("Cameras that are stored as video, which is lossy, are decoded to RGB.",) if cameras else ()
         fields = {name: kind for name, feature in info.features.items() if (kind := _expected_type(feature))}
         schema = Record.of(fields | {"task": TEXT})
-        return Outline(
-            schema,
-            episode.length * _row_bytes(info),
-            episode.length,
-            msgspec.msgpack.encode((0, episode.length)),
-            notes,
-        )
+        return Outline(schema, episode.length * _row_bytes(info), episode.length, span, notes)
 
     def divide(self, file: InputFile, outline: Outline, size: int) -> list[Split]:
         if not (length := outline.rows):
@@ -122,27 +112,20 @@ class LeRobotReader(ListingReader):
             return
         is_wanted = self.keeps if reading.columns is None else reading.columns.__contains__
         features = {name: feature for name, feature in info.features.items() if is_wanted(name)}
-        needed = [*(name for name in features if name not in episode.videos), "timestamp", "task_index"]
-        if missing := [
-            key
-            for key in [
-                episode.data_file,
-                *(episode.videos[name][0] for name in features if name in episode.videos),
-            ]
-            if not store.stat(key)
-        ]:
-            raise InputError(f"its file {missing[0]} is missing: copy it again")
-        rows = self._data.episode_rows(store, episode, list(dict.fromkeys(needed)), start, stop)
+        cameras = {name: video for name, video in episode.videos.items() if name in features}
+        for key in (episode.data_file, *(key for key, _ in cameras.values())):
+            if not store.stat(key):
+                raise InputError(f"its file {key} is missing: copy it again")
+        stored = sorted(features.keys() - cameras.keys() | {"timestamp", "task_index"})
+        rows = self._data.episode_rows(store, episode, stored, start, stop)
         times = arrays.unwrap(rows["timestamp"].combine_chunks().cast(pa.float64()), np.float64)
         with contextlib.ExitStack() as stack:
             videos = {}
-            for name in features.keys() & episode.videos.keys():
+            for name, (key, first) in cameras.items():
                 from shardmill.tasks.formats.lerobot.frames import frames_at
 
-                key, first = episode.videos[name]
-                videos[name] = stack.enter_context(
-                    contextlib.closing(frames_at(store, key, (times + first).tolist(), info.fps))
-                )
+                videos[name] = frames_at(store, key, (times + first).tolist(), info.fps)
+                stack.callback(videos[name].close)
             for batch in rows.to_batches(max(1, BATCH_BYTES // _row_bytes(info))):
                 columns = {
                     name: array_column(list(itertools.islice(videos[name], len(batch))), False)
@@ -185,9 +168,8 @@ def _expected_type(feature: FeatureInfo) -> Type | None:
     if feature.dtype in _CAMERAS:
         if len(shape) != 3 or 3 not in (shape[0], shape[2]):
             return None
-        return array_of(
-            scalar(pa.uint8()), shape if shape[2] == 3 else (*shape[1:], 3)
-        )  # Some list channels first.
+        height, width = shape[:2] if shape[2] == 3 else shape[1:]  # Some datasets list the channels first.
+        return array_of(scalar(pa.uint8()), (height, width, 3))
     if not re.fullmatch(r"bool|string|u?int(8|16|32|64)|float(16|32|64)", feature.dtype):
         return None
     return array_of(scalar(pa.type_for_alias(feature.dtype)), () if shape == (1,) else shape)
@@ -200,14 +182,11 @@ def _row_bytes(info: Info) -> int:
 
 def _constants(info: Info, episode: Episode) -> dict[str, pa.Array]:
     """Return what the metadata says of an episode. A feature's `names` are given as JSON."""
-    splits = {name: span.partition(":") for name, span in info.splits.items()}
-    within = (
-        name
-        for name, (start, _, stop) in splits.items()
-        if f"{start}{stop}".isdecimal()
-        and int(start or 0) <= episode.number < int(stop or info.total_episodes)
-    )
-    words = {"@robot_type": info.robot_type, "@source": episode.source, "@split": next(within, None)}
+    words = {
+        "@robot_type": info.robot_type,
+        "@source": episode.source,
+        "@split": info.split_of(episode.number),
+    }
     words |= {f"{name}@names": json.dumps(each.names) for name, each in info.features.items() if each.names}
     return {"@fps": from_numpy(np.array([float(info.fps)]))} | {
         name: texts([text]) for name, text in words.items() if text

@@ -26,6 +26,10 @@ class FeatureInfo(msgspec.Struct, omit_defaults=True):
     names: Any  # Of its axes or its elements.
     info: dict[str, Any] | None = None  # How a video was encoded.
 
+    @property
+    def is_depth(self) -> bool:
+        return any((self.info or {}).get(key) for key in ("is_depth_map", "video.is_depth_map"))
+
 
 class Info(msgspec.Struct):
     """The contents of meta/info.json."""
@@ -50,6 +54,12 @@ class Info(msgspec.Struct):
     def video_file(self, camera: str, place: Mapping[str, int]) -> str:
         return _filled(self.video_path or "", {"video_key": camera, **place})
 
+    def split_of(self, episode: int) -> str | None:
+        spans = {name: re.fullmatch(r"([0-9]+):([0-9]+)", span) for name, span in self.splits.items()}
+        return next(
+            (name for name, span in spans.items() if span and int(span[1]) <= episode < int(span[2])), None
+        )
+
     def text(self) -> str:
         return json.dumps(msgspec.to_builtins(self), indent=4)
 
@@ -61,6 +71,7 @@ class Episode(msgspec.Struct, array_like=True):
     length: int
     data_file: str
     videos: dict[str, tuple[str, float]]  # By camera: its file, and the time at which the episode begins.
+    tasks: Any  # Frames name theirs by index. This is here so that a change of their text is noticed.
     source: str | None  # What the episode was exported from, if we exported it.
 
 
@@ -129,6 +140,7 @@ def load_episodes(store: Store, info: Info) -> list[Episode]:
             int(row["length"]),
             info.data_file(place("data")),
             videos,
+            row.get("tasks"),
             row.get("source"),
         )
 
@@ -136,7 +148,7 @@ def load_episodes(store: Store, info: Info) -> list[Episode]:
         number = int(row["episode_index"])
         place = {"episode_chunk": number // info.chunks_size, "episode_index": number}
         videos = {camera: (info.video_file(camera, place), 0.0) for camera in cameras}
-        return Episode(number, int(row["length"]), info.data_file(place), videos, None)
+        return Episode(number, int(row["length"]), info.data_file(place), videos, row.get("tasks"), None)
 
     is_current = info.codebase_version == VERSION
     with _reading(store, EPISODES_FOLDER if is_current else (legacy := "meta/episodes.jsonl")):

@@ -20,8 +20,7 @@ def new_card(title: str, license: str | None, columns: Mapping[str, str]) -> str
     lines += [f"| {_escaped(name)} | {_escaped(kind)} |" for name, kind in columns.items()]
     lines += [
         "",
-        "Exported by shardmill, with no loss. Any values that belong to a whole source are in "
-        f"`{EXPORTED_CONSTANTS}/`.",
+        f"Exported by shardmill. Any values that belong to a whole source are in `{EXPORTED_CONSTANTS}/`.",
     ]
     return "\n".join(lines) + "\n"
 

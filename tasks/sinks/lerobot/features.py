@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Container
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
@@ -76,13 +77,14 @@ def features_of(schema: Schema, settings: LeRobotSettings) -> list[Feature]:
                 f"lerobot has no exact form for the {'camera' if is_camera else 'column'} {column!r} "
                 f"({kind}): leave it out with --exclude, or change it with --set"
             )
-        name = settings.names.get(column) or _usual_name(column, is_camera)
+        name = settings.names.get(column) or _usual_name(column, is_camera, kinds)
         if name in _RESERVED or not name.strip(".") or re.search(r"[/\\\0]", name):
             raise UsageError(
                 f"a feature cannot be named {name!r}: rename {column!r} with --sink-option names"
             )
-        form = "plain" if not is_camera else "video" if settings.video else "image"
-        features.append(Feature(column, name, kind, form))  # type: ignore[arg-type]
+        features.append(
+            Feature(column, name, kind, ("video" if settings.video else "image") if is_camera else "plain")
+        )
     for name, count in Counter(feature.name for feature in features).items():
         if count > 1:
             raise UsageError(
@@ -91,12 +93,16 @@ def features_of(schema: Schema, settings: LeRobotSettings) -> list[Feature]:
     return features
 
 
-def _usual_name(column: str, is_camera: bool) -> str:
+def _usual_name(column: str, is_camera: bool, columns: Container[str]) -> str:
     """Name a column as LeRobot's policies expect."""
     name = re.sub(r"^(observations|obs)\.", "observation.", column.replace("/", "."))
     if is_camera and not name.startswith("observation.image"):
         return "observation.images." + name.removeprefix("observation.").removeprefix("images.")
-    return f"original.{name}" if name in _RESERVED else _USUAL_NAMES.get(name, name)
+    if name in _RESERVED:
+        while (name := f"original.{name}") in columns:  # As after an earlier export.
+            pass
+    usual = _USUAL_NAMES.get(name, name)
+    return name if usual in columns else usual
 
 
 def is_encoded(kind: Type) -> bool:

@@ -150,6 +150,14 @@ def test_a_column_gives_tasks_and_one_with_a_reserved_name_is_kept(tmp_path):
     tasks, rows = pd.read_parquet(tmp_path / "out/meta/tasks.parquet"), pd.read_parquet(tmp_path / "out/data")
     assert [tasks.iloc[index].name for index in rows["task_index"]] == ["lift", "drop", "lift"]
     assert rows["original.index"].tolist() == [7, 8, 9]
+    to_lerobot(tmp_path / "out", tmp_path / "again")
+    assert pd.read_parquet(tmp_path / "again/data")["original.index"].tolist() == [7, 8, 9]
+
+
+def test_an_export_to_an_object_store_reads_back_from_there(episodes, tmp_path, bucket):
+    export(tmp_path / "in", f"{bucket}/out", "lerobot", sink_options={"fps": 50}, shard_size=30_000)
+    back = convert(f"{bucket}/out", tmp_path / "back")
+    assert_allclose(back[TOP], joined(episodes, TOP).astype(int), atol=8)
 
 
 @pytest.mark.parametrize(
