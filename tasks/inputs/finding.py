@@ -174,7 +174,7 @@ def _with_inode(file: InputFile) -> InputFile:
 
 
 def has_changed_within(file: InputFile) -> bool:
-    """Like `has_changed`, but it looks at every file of a Zarr store, and not only at the marker."""
+    """Tell whether an input has changed, looking at every file of a Zarr store and not only its marker."""
     own = file.own
     if own.marker not in _MARKERS:
         return own.has_changed()

@@ -107,7 +107,7 @@ def _base_name(name: str) -> str:
 
 
 def _kind(file: InputFile) -> str:
-    """What files of one format share: an extension, so that a damaged one among them still counts."""
+    """Return a file's extension, or else its location. Files of one kind are taken to share a format."""
     _, dot, extension = _base_name(file.name).rpartition(".")
     return dot + extension if dot else file.location
 

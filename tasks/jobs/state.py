@@ -45,7 +45,7 @@ class CommitGoal(msgspec.Struct, frozen=True):
 
 class RunState:
     def __init__(self, spec: JobSpec, goal: CommitGoal | None = None) -> None:
-        """With a `goal`, the run need not `begin`, and so stores nothing to resume it from."""
+        """Open a run's state. With a `goal`, it need not `begin`, and so stores nothing to resume from."""
         self.spec = spec
         self._record = f"{JOBS}/{spec.run}-{spec.id}"
         self._goal = goal

@@ -40,7 +40,7 @@ def real_place(file: InputFile, need: InputFile | None = None) -> Place:
 
 
 def absorbed_by(files: Iterable[InputFile]) -> dict[Place, Absorbed]:
-    """Each file whose rows one of these gives, by its real place."""
+    """Find the files whose rows these inputs give through links, keyed by their real places."""
     return {
         real_place(file, needed): Absorbed(file, needed)
         for file in files

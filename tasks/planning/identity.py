@@ -123,7 +123,7 @@ class _Matcher:
                 return
 
     def _may_have_moved(self, held: InputFile, found: InputFile) -> bool:
-        """A copy under another name is another file for as long as its original stays."""
+        """Whether `found` may be `held` in a new place. A renamed copy is not, while its original stays."""
         if _path(held) == _path(found) or place_of(held) in self._places or held.has_changed():
             return True
         return realpath(held.own.location) == realpath(found.own.location)

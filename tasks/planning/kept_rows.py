@@ -68,7 +68,7 @@ def room_to_rewrite(listing: Listing) -> int:
 
 
 def repack(dataset: StoredDataset, size: int | None) -> Iterator[Slot]:
-    """All of a dataset's rows, with any part larger than `size` cut up."""
+    """List all of a dataset's rows as splits, with any part larger than `size` cut up."""
     if dataset.stays and not dataset.root:
         yield from dataset.catalog.parts
         return

@@ -87,7 +87,7 @@ def settle_and_plan(
 
 
 def make_plan(job: RunState, listing: Listing, probed: list[Probed], exchange: Exchange | None) -> Plan:
-    """Files that turn out not to fit are recorded as failures of the run, and have no say."""
+    """Choose the layout, the schema and the shards. Files that do not fit are recorded as failures."""
     workspace, trial = Workspace(job.workspace), job.spec.action == "inspect"
     reader = open_query(listing.query, workspace=workspace, trial=trial) if listing.fresh else None
     settle = reader.settle if reader else None
@@ -195,7 +195,7 @@ def _same_origin(first: Origin | None, other: Origin | None) -> bool:
 
 
 def _shard_size(job: RunState, listing: Listing, sizes: list[int]) -> int:
-    """The first run's choice stands, so that a resumed job cuts its files in the same places."""
+    """Choose the size of a shard. The first run's stands, so that a resumed job cuts in the same places."""
     if listing.shard_size:
         return listing.shard_size
     total = sum(map(weight, sizes))

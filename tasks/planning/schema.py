@@ -20,7 +20,10 @@ def check_columns(schema: Schema) -> None:
 
 
 def agree(fixed: FilesBySchema, claims: FilesBySchema, settle: Settle | None) -> tuple[Schema, list[Failure]]:
-    """`fixed` are rows already stored, which must fit. Among the files, the majority wins a conflict."""
+    """Find the one schema that holds the files, and fail those that conflict with it.
+
+    `fixed` are rows already stored, which must fit. Among the files, the majority wins a conflict.
+    """
     ranked = sorted(claims, key=lambda schema: (-len(claims[schema]), min(claims[schema])))
     failures: list[Failure] = []
     try:

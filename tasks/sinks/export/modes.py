@@ -62,7 +62,19 @@ def _new_files(
     spec: JobSpec, export: Export, held: Contents, known: list[InputFile], found: list[InputFile]
 ) -> list[InputFile]:
     """Return the files that the output lacks, or raise `UsageError` if the mode does not let them join it."""
-    matches = match_files(known, found, lambda _: False)
+    records = {file.name: file.own for file in known}
+    doubtful: set[str] = set()
+
+    def has_only_moved(file: InputFile) -> bool:
+        """Judge a file whose size and sampled bytes are as recorded. An export's rows cannot be compared."""
+        before, now = records[file.name], file.own
+        if before.location == now.location or not (before.checksum or before.member or before.marker):
+            return False
+        if before.stamp != now.stamp and before.checksum:
+            doubtful.add(now.location)
+        return before.stamp == now.stamp
+
+    matches = match_files(known, found, has_only_moved)
     matched, kept = {place_of(match.found) for match in matches}, {match.held.name for match in matches}
     new = [file for file in found if place_of(file) not in matched]
     changed = [match.held for match in matches if not match.is_same]
@@ -77,6 +89,8 @@ def _new_files(
 
     refuse("these inputs went into it with other settings", [f for f in new if f.own.location in places])
     refuse("its inputs have changed", changed)
+    copies = [file for file in new if file.own.location in doubtful]
+    refuse("these seem to be copies of its inputs", copies, f"leave them out, or {_OVERWRITE}")
     if spec.options.mode == "create":
         refuse("the inputs differ", new, f"use --mode append to add them, or {_OVERWRITE}")
         refuse("some of its inputs are gone", gone)
