@@ -35,6 +35,9 @@ _SETTINGS = {
     "extra_float_digits": "3",
     "client_encoding": "UTF8",
 }
+# A row's transaction as a number, with no slow cast through text. `age` counts back from now, so the age of
+# a fixed id is taken off. The few ids that are permanent all have the greatest age.
+_XMIN = "COALESCE((NULLIF(age(xmin), 2147483647) - (SELECT age('3'::xid)::bigint)) & 4294967295, 0)"
 _MOST_KEPT = 8
 _JOIN_TRIES = 3
 
@@ -174,7 +177,7 @@ class Postgresql(ArrowDatabase):
 
     def row_hash(self, relation: Relation) -> str:
         if relation.file:  # Every new version of a row has another place or transaction.
-            return "hash_record(ROW(xmin, ctid))"
+            return f"(hashtidextended(ctid, {_XMIN}) >> 32)::int"
         return f"hashtext(ROW({self.listed(relation.columns)})::text)"
 
     def key_text(self, key: Column) -> str:

@@ -47,6 +47,23 @@ class TestPages(ListingContract):
         run(spec)
         assert sm.open(out)["k"].tolist() == list(range(ROWS))
 
+    @pytest.mark.parametrize("name", [None, "pg_am"])  # The catalog's rows are of a permanent transaction.
+    def test_other_transactions_and_freezing_are_no_change(self, filled, make_table, out, name):
+        filled.options["table"] = name or filled.name
+        filled.convert(out)
+        make_table().add([1])
+        filled.execute(f"VACUUM FREEZE {filled.name}")
+        assert run(self.spec(filled, out)).state == "unchanged"
+
+    def test_a_row_that_takes_a_deleted_ones_place_is_a_change(self, table, out):
+        table.add([1])
+        table.convert(out)
+        table.execute(f"SELECT pg_terminate_backend(pid, 9000) {HOLDERS}")
+        table.remove(1)
+        table.execute(f"VACUUM {table.name}")
+        table.add([2])
+        assert self.convert(table, out, mode="sync") == [2]
+
     @pytest.mark.parametrize("is_changed", [False, True])
     def test_a_lost_snapshot_matters_only_if_rows_changed(self, filled, out, is_changed):
         spec = self.start(filled, out)
