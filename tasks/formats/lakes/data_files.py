@@ -55,7 +55,9 @@ class DataFilesSettings(Settings, frozen=True):
     outside: bool = False  # Read files that the table names outside its own folder.
 
 
-class _Stored(NamedTuple):
+class Stored(NamedTuple):
+    """A file, as the Parquet reader takes it."""
+
     open: Callable[[], Blob]
 
 
@@ -127,10 +129,10 @@ class DataFilesReader(ColumnarReader, ListingReader):
                 start += len(batch)
 
     @contextlib.contextmanager
-    def _opened(self, address: str, data: DataFile) -> Iterator[tuple[_Stored, pq.ParquetFile, Integers]]:
+    def _opened(self, address: str, data: DataFile) -> Iterator[tuple[Stored, pq.ParquetFile, Integers]]:
         """Open a data file, and find the positions of its deleted rows."""
         open_file = functools.partial(self.open_file, address, version=data.version)
-        stored = _Stored(functools.partial(open_file, data.path))
+        stored = Stored(functools.partial(open_file, data.path))
         try:
             deleted = deleted_rows(data.deletions, open_file)
             with open_parquet(stored, "us") as reader:

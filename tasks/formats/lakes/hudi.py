@@ -34,6 +34,8 @@ from shardmill.tasks.formats.lakes.columns import (
     unpack_template,
     with_notes,
 )
+from shardmill.tasks.formats.lakes.data_files import Stored, open_location
+from shardmill.tasks.formats.tables.parquet import open_parquet, read_row_groups, row_groups
 from shardmill.tasks.jobs.isolation import isolated
 from shardmill.tasks.readers.base import BATCH_BYTES, Reading
 from shardmill.tasks.readers.listing import ListedInput, ListingReader, ListingRequest
@@ -93,9 +95,23 @@ class HudiReader(ListingReader):
     def batches(self, file: InputFile, detail: bytes, reading: Reading) -> Iterator[pa.RecordBatch]:
         piece = _PIN.decode(file.pin)
         template = unpack_template(piece.template)
-        for batch in _scan(file.address, piece) if piece.base else ():
+        if not piece.base:
+            return
+        for batch in _scan(file.address, piece) if piece.logs else _base_rows(file.address, piece, template):
             for rows in in_slices(batch, BATCH_BYTES):
                 yield adopt(project(rows, places_in(rows.schema, template.schema), template))
+
+
+def _base_rows(address: str, piece: _Slice, template: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Read a slice with no logs as plain Parquet, since the client holds a whole row group in memory."""
+    stored = Stored(lambda: open_location(f"{address}/{piece.base}"))
+    try:
+        with open_parquet(stored, "us") as reader:
+            names = reader.schema_arrow.names
+            columns = [names[at] for at in places_in(reader.schema_arrow, template.schema) if at is not None]
+            yield from read_row_groups(stored, reader, row_groups(reader.metadata), columns or names[:1])
+    except FileNotFoundError:
+        raise vanished(address, piece.base) from None
 
 
 def _gives_same_rows(old: ListedInput, new: ListedInput) -> bool:

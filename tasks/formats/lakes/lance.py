@@ -35,7 +35,7 @@ from shardmill.tasks.readers.stream import Outline
 
 _SAMPLE_ROWS = 4
 _MOST_ROWS = 1 << 16  # In a batch.
-_READ_AHEAD_BYTES = 16 << 20
+_BATCHES_IN_A_SCAN = 4  # The client's memory grows with a scan's length, whatever its buffer's size.
 
 
 class LanceSettings(Settings, frozen=True):
@@ -153,16 +153,18 @@ def _scan(address: str, pin: _Pin, rows: _Rows, columns: frozenset[str] | None) 
         return
     names = table.schema.names
     kept = [name for name in names if columns is None or name in columns] or names[:1]
+    stop, window = rows.start + rows.count, rows.step * _BATCHES_IN_A_SCAN
     try:
-        yield from table.get_fragment(pin.fragment).to_batches(
-            columns=None if kept == names else kept,
-            offset=rows.start,
-            limit=rows.count,
-            batch_size=rows.step,
-            batch_readahead=2,
-            io_buffer_size=_READ_AHEAD_BYTES,
-            blob_handling="all_binary",
-        )
+        fragment = table.get_fragment(pin.fragment)
+        for start in range(rows.start, stop, window):
+            yield from fragment.to_batches(
+                columns=None if kept == names else kept,
+                offset=start,
+                limit=min(window, stop - start),
+                batch_size=rows.step,
+                batch_readahead=2,
+                blob_handling="all_binary",
+            )
     except (ValueError, OSError) as error:
         _pinned.__wrapped__(address, pin.version, pin.committed, 0)  # A lost version explains any error.
         raise read_failure(error, address) from None

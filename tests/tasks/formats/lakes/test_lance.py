@@ -41,6 +41,14 @@ def test_sync_follows_renamed_and_computed_columns_and_a_tag_stays_put(tmp_path,
     assert rows_of(tagged) == rows_of(numbered(range(3)))
 
 
+def test_a_long_fragment_is_read_in_several_scans(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("shardmill.tasks.formats.lakes.lance._MOST_ROWS", 3)
+    table = Lance(tmp_path / "t").append(numbered(range(50)))
+    for number in (0, 12, 13, 30):
+        table.delete(number)
+    assert rows_of(convert(table.folder, out)) == rows_of(table.read())
+
+
 def test_a_table_that_is_made_again_is_not_taken_for_the_pinned_one(tmp_path, out):
     table = Lance(tmp_path / "t").append(numbered([1]))
     convert(table.folder, out)
