@@ -141,7 +141,7 @@ def test_hdf5_that_is_stored_reversed_or_in_another_file(tmp_path):
     with h5py.File(tmp_path / "b.h5", "w") as file:
         file.create_dataset("x", values.shape, "f4", external="x.bin")
     for name in ("a.mat", "b.h5"):
-        ds = convert(tmp_path / name, tmp_path / f"out_{name}", axis=1, shard_size=100)
+        ds = convert(tmp_path / name, tmp_path / f"{name}.out", axis=1, shard_size=100)
         assert_array_equal(ds["x"], np.moveaxis(values, 1, 0))
 
 

@@ -18,8 +18,8 @@ def test_every_file_converts_and_matches_its_source(corpus, tmp_path):
     paths = [path for path in sorted((corpus / "hdf5").iterdir()) if path.name not in REFUSED]
     assert len(paths) > 70
     for path in paths:
-        convert(path, tmp_path / path.name)
-        assert verify(tmp_path / path.name) == [], path.name
+        convert(path, tmp_path / f"{path.name}.out")
+        assert verify(tmp_path / f"{path.name}.out") == [], path.name
 
 
 @pytest.mark.parametrize(("name", "cause"), REFUSED.items())
