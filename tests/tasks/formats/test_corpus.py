@@ -23,8 +23,8 @@ def converted(corpus, tmp_path):
         paths = sorted((corpus / format).iterdir())
         assert paths
         for path in paths:
-            dataset = convert(path, tmp_path / path.name)
-            assert verify(tmp_path / path.name) == []
+            dataset = convert(path, tmp_path / f"{path.name}.out")
+            assert verify(tmp_path / f"{path.name}.out") == []
             yield path, dataset
 
     return each
