@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import xxhash
 
 
 def digests(folder: Path) -> dict[str, str]:
-    """A digest of the values under each leaf of the columns, over all Arrow files in name order."""
+    """A digest of the values under each leaf of the columns, over all files in name order."""
     hashes: defaultdict[str, xxhash.xxh3_64] = defaultdict(xxhash.xxh3_64)
-    for path in sorted(folder.rglob("*.arrow")):
+    for path in sorted([*folder.rglob("*.arrow"), *folder.rglob("*.parquet")]):
         for batch in _batches(path):
             for name in set(batch.schema.names) - {"_source"}:
                 for leaf, values in _leaves(name, batch[name]):
@@ -20,6 +21,9 @@ def digests(folder: Path) -> dict[str, str]:
 
 
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:
+    if path.suffix == ".parquet":
+        yield from pq.ParquetFile(path).iter_batches(1024)
+        return
     with pa.memory_map(str(path)) as file:
         file.seek(8 if file.read(6) == b"ARROW1" else 0)  # An IPC file is a stream between two markers.
         yield from pa.ipc.open_stream(file)

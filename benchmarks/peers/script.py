@@ -1,9 +1,10 @@
-"""What a skilled user writes with h5py and pyarrow, a file to a process: script.py INPUT OUTPUT"""
+"""What a skilled user writes with h5py and pyarrow, a file to a process: script.py INPUT OUTPUT [FORMAT]"""
 
 import multiprocessing
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -26,6 +27,14 @@ def to_arrow(values: np.ndarray) -> pa.Array:
     return pa.array(np.ascontiguousarray(values))
 
 
+def open_writer(target: Path, schema: pa.Schema) -> Any:
+    if target.suffix == ".arrow":
+        return pa.ipc.new_file(target, schema)
+    import pyarrow.parquet as pq
+
+    return pq.ParquetWriter(target, schema, compression="zstd")
+
+
 def convert(source: Path, target: Path) -> None:
     with h5py.File(source) as file:
         found: list[tuple[str, h5py.HLObject]] = []
@@ -38,16 +47,17 @@ def convert(source: Path, target: Path) -> None:
             columns = {name: to_arrow(dataset[start : start + step]) for name, dataset in datasets.items()}
             batch = pa.record_batch(columns)
             if writer is None:
-                writer = pa.ipc.new_file(target, batch.schema)
+                writer = open_writer(target, batch.schema)
             writer.write_batch(batch)
         writer.close()
 
 
 def run(convert_file: Callable[[Path, Path], None]) -> None:
     sources, output = sorted(Path(sys.argv[1]).iterdir()), Path(sys.argv[2])
+    suffix = (sys.argv[3:] or ["arrow"])[0]
     output.mkdir()
     with multiprocessing.Pool() as pool:
-        pool.starmap(convert_file, [(source, output / f"{source.stem}.arrow") for source in sources])
+        pool.starmap(convert_file, [(source, output / f"{source.stem}.{suffix}") for source in sources])
 
 
 if __name__ == "__main__":
