@@ -4,8 +4,9 @@ A serial stage ends the run, or stores the next round with the name of the seria
 unit may read what every unit of an earlier round wrote, which is all that an all-to-all exchange needs.
 """
 
+import pkgutil
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardmill.tasks import conversion
 from shardmill.tasks.jobs.faults import Watcher
@@ -14,7 +15,6 @@ from shardmill.tasks.jobs.state import Round, RunState
 from shardmill.tasks.jobs.units import Outcome, StageName, Unit
 from shardmill.tasks.planning.probe import probe_files
 from shardmill.tasks.sinks.convert import convert_shard
-from shardmill.tasks.verify import stages as verification
 
 
 class ParallelStage(NamedTuple):
@@ -23,13 +23,15 @@ class ParallelStage(NamedTuple):
     results: Callable[[RunState], list[str]]
 
 
-def _exchange_rows(job: RunState, unit: Unit, watcher: Watcher) -> None:
-    from shardmill.tasks.exchange.running import run_unit  # Most jobs need none of its modules.
+def _on_demand(name: str) -> Callable[..., Any]:
+    """A function of this package that is imported when it is called, as most jobs never call it."""
+    return lambda *arguments: pkgutil.resolve_name(f"{__package__}.{name}")(*arguments)
 
-    run_unit(job, unit, watcher)
 
-
-_EXCHANGE = ParallelStage(_exchange_rows, lambda job: [f"{job.workspace_key}/receipts", job.own("failures")])
+_EXCHANGE = ParallelStage(
+    _on_demand("exchange.running:run_unit"),
+    lambda job: [f"{job.workspace_key}/receipts", job.own("failures")],
+)
 
 # What the stage "list" does, with which every run begins.
 FIRST_STAGES: dict[Action, Callable[[RunState], Outcome | None]] = {
@@ -37,14 +39,14 @@ FIRST_STAGES: dict[Action, Callable[[RunState], Outcome | None]] = {
     "export": conversion.list_inputs,
     "inspect": conversion.list_inputs,
     "merge": conversion.list_inputs,
-    "verify": verification.list_checks,
+    "verify": _on_demand("verify.stages:list_checks"),
 }
 
 SERIAL_STAGES: dict[StageName, Callable[[RunState, Round], Outcome | None]] = {
     "plan": conversion.plan,
     "commit": conversion.commit,
-    "compare": verification.plan_comparison,
-    "report": verification.report,
+    "compare": _on_demand("verify.stages:plan_comparison"),
+    "report": _on_demand("verify.stages:report"),
 }
 
 PARALLEL_STAGES: dict[StageName, ParallelStage] = {
@@ -54,5 +56,5 @@ PARALLEL_STAGES: dict[StageName, ParallelStage] = {
     "combine": _EXCHANGE,
     "sift": _EXCHANGE,
     "convert": ParallelStage(convert_shard, lambda job: [job.staged("receipts"), job.own("failures")]),
-    "check": ParallelStage(verification.run_check, lambda job: [job.own("failures")]),
+    "check": ParallelStage(_on_demand("verify.stages:run_check"), lambda job: [job.own("failures")]),
 }

@@ -6,6 +6,7 @@ batch functions no other process could import from a notebook. `shardmill.api` c
 """
 
 import contextlib
+import gc
 import os
 import pkgutil
 import signal
@@ -112,7 +113,10 @@ def _serve(function: Callable[[Any], Iterator[Any]], argument: msgspec.Struct, d
 def _main(generator: str, descriptor: int) -> None:
     signal.signal(signal.SIGINT, lambda *_: sys.exit(1))
     declare_clean()
+    gc.disable()  # Imports make no garbage.
     function = pkgutil.resolve_name(generator)
+    gc.freeze()  # Or each forked child would copy every page that its collector visits.
+    gc.enable()
     argument_type = next(iter(typing.get_type_hints(function).values()))
     _serve(function, msgspec.json.decode(sys.stdin.buffer.read(), type=argument_type), descriptor)
 

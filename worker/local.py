@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+import shardmill.tasks.sinks.dataset  # noqa: F401  Loaded once here, or each child would load it.
 from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.stores import is_url
 from shardmill.tasks.jobs.spec import JobSpec

@@ -9,11 +9,11 @@ import msgspec
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.layout import axes, conventions
 from shardmill.tasks.layout.alignment.agreement import Agreement, column_fills, column_meanings
-from shardmill.tasks.layout.alignment.conforming import Conformer
 from shardmill.tasks.layout.arrange import Arranger
 from shardmill.tasks.layout.blocks import encode
 from shardmill.tasks.layout.cutting import Cutter, TreeSplit
 from shardmill.tasks.layout.decision import decode_decision
+from shardmill.tasks.layout.declarations import NO_STANDARD
 from shardmill.tasks.layout.patterns import Pattern
 from shardmill.tasks.layout.reading import TreeSplitRows
 from shardmill.tasks.layout.remarks import complete_remarks
@@ -83,7 +83,10 @@ class TreeReader(Reader):
         file = surveyed(probed)
         survey = regroup(file, decided.items, decided.undecoded, self._selection)
         survey = axes.move_axes(survey, self.options.axis, decided.columns, self._selection)
-        survey = Conformer(decided, file.declarations, self.options).conform(survey, self._selection)
+        if decided.standard != NO_STANDARD:
+            from shardmill.tasks.layout.alignment.conforming import Conformer
+
+            survey = Conformer(decided, file.declarations, self.options).conform(survey, self._selection)
         cutter = Cutter(probed.file.name, decided, size, self._selection, self.tree)
         return cutter.cut(survey, nested=self.options.nest)
 

@@ -1,6 +1,5 @@
 """What `--include`, `--exclude`, `--constant` and `--attach` ask for each variable."""
 
-import difflib
 import fnmatch
 import functools
 import re
@@ -90,6 +89,8 @@ class Selection:
 
 def nothing_matches(option: str, glob: str, names: Sequence[str]) -> UsageError:
     """Make the error for a glob that matches none of these names, suggesting a close one."""
+    import difflib
+
     names = list(dict.fromkeys(names))
     ending = [name for name in names if name.lower().endswith((f"/{glob.lower()}", f"@{glob.lower()}"))]
     close = ending or difflib.get_close_matches(glob, names[:_MOST_COMPARED], 1)

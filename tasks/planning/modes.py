@@ -38,7 +38,6 @@ from shardmill.tasks.planning.listing import (
 )
 from shardmill.tasks.planning.losses import refuse_large_loss, rows_of
 from shardmill.tasks.planning.memory import list_memory
-from shardmill.tasks.planning.merging import list_datasets
 from shardmill.tasks.planning.resuming import check_not_overtaken
 from shardmill.tasks.query.opening import find_query_inputs
 from shardmill.tasks.readers.stored import StoredDataset
@@ -53,6 +52,8 @@ def make_listing(spec: JobSpec, store: Store) -> Listing | Manifest:
     if manifest and mode == "ignore":
         return manifest
     if spec.action == "merge":
+        from shardmill.tasks.planning.merging import list_datasets  # It loads much that only a merge needs.
+
         return list_datasets(spec, manifest)
     if spec.action == "write":
         return list_memory(spec, manifest)

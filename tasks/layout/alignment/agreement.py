@@ -1,4 +1,7 @@
-"""Agree on what each column means from what all the files declare, or ask where they conflict."""
+"""Agree on what each column means from what all the files declare, or ask where they conflict.
+
+Most files declare nothing, so the code for clocks and labels is imported where it is needed.
+"""
 
 import shlex
 from collections import Counter
@@ -12,9 +15,6 @@ from shardmill.storage.columns.types import TEXT, Type
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import natural_order, some_of
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.layout.alignment import joining
-from shardmill.tasks.layout.alignment.clocks import conversion
-from shardmill.tasks.layout.alignment.decoders import are_missing_words
 from shardmill.tasks.layout.alignment.units import same_units
 from shardmill.tasks.layout.blocks import Member, decode_form, unpack
 from shardmill.tasks.layout.conventions.inventory import is_readable, number_dtype
@@ -118,6 +118,8 @@ class Agreement:
     def _clocks(
         self, decision: Decision, claims: dict[str, list[_Claim]], columns: dict[str, Counter[Member]]
     ) -> Iterator[StandardClock]:
+        from shardmill.tasks.layout.alignment.clocks import conversion
+
         for name in filter(decision.undecoded.__contains__, claims):
             clocks = {each.clock: place for place, each in reversed(claims[name]) if each.clock}
             if not clocks:
@@ -147,6 +149,8 @@ class Agreement:
         columns: dict[str, Counter[Member]],
     ) -> Iterator[StandardAxis]:
         """Agree on the labels of each axis of the columns, but for the axis that rows run along."""
+        from shardmill.tasks.layout.alignment import joining
+
         wanted: dict[str, set[str]] = {}  # The columns that have each axis.
         taken = {axis.name for axis in decision.standard.axes}
         for name, found in claims.items() if self._align != "none" else ():
@@ -175,6 +179,8 @@ class Agreement:
         """Make a column of each attribute that is a number but for words such as "None", read as null."""
         if not (self._applies and decision.demoted):
             return decision
+        from shardmill.tasks.layout.alignment.decoders import are_missing_words
+
         types: dict[str, set[Type]] = {name: set() for name in decision.demoted}
         for form in forms:
             for member in form.members:
@@ -236,6 +242,8 @@ def _texts(survey: Survey, names: Collection[str]) -> dict[str, list[Array]]:
 
 
 def _other_units(name: str, first: tuple[str, str], other: tuple[str, str]) -> UsageError:
+    from shardmill.tasks.layout.alignment import joining
+
     return joining.ask(
         f"{name!r} is in {first[1]!r} in {first[0]}, but in {other[1]!r} in {other[0]}",
         ("convert each kind of file apart", "one dataset for each, which a frame can rescale and concat"),
