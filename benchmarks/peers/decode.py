@@ -12,16 +12,15 @@ import h5py
 import imagecodecs
 import numpy as np
 
+HEAP_ID_BYTES = 16  # What a chunk holds for a value of variable length.
+
 
 def decode_dataset(_: str, dataset: h5py.HLObject) -> None:
     if not isinstance(dataset, h5py.Dataset) or not (dataset.compression or dataset.fletcher32):
         return
-    width, is_shuffled = dataset.id.get_type().get_size(), dataset.shuffle
-    size, compression, is_checked = (
-        width * int(np.prod(dataset.chunks)),
-        dataset.compression,
-        dataset.fletcher32,
-    )
+    width = HEAP_ID_BYTES if dataset.dtype.hasobject else dataset.dtype.itemsize
+    size = width * int(np.prod(dataset.chunks))
+    compression, is_shuffled, is_checked = dataset.compression, dataset.shuffle, dataset.fletcher32
     chunks: list[h5py.h5d.StoreInfo] = []
     dataset.id.chunk_iter(chunks.append)
     with open(dataset.file.filename, "rb", buffering=0) as file:
