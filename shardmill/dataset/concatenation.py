@@ -33,7 +33,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     if not pieces or not all(isinstance(piece, Dataset) for piece in pieces):
         raise UsageError(
             "concat takes a list of one or more datasets, as in concat([open(a), open(b)]): "
-            "frames are joined with a.concat(b)"
+            "for frames, write a.concat(b)"
         )
     for piece in pieces:
         piece._refuse_functions("concat")
@@ -50,7 +50,9 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     try:
         table = Table(list(snapshots.values()), columns)
     except TypeConflict as conflict:
-        raise UsageError(f"the datasets cannot be joined, as {conflict}: select other columns") from None
+        raise UsageError(
+            f"the datasets cannot be concatenated, as {conflict}: select other columns"
+        ) from None
     common_meanings(
         {
             each.location: {

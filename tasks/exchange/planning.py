@@ -28,8 +28,8 @@ from shardmill.tasks.exchange.units import (
     SPILLS,
     Combining,
     ExchangePlan,
-    Reading,
-    Receipt,
+    ExchangeReceipt,
+    Ingesting,
     Sifting,
     Task,
     ordering_of,
@@ -42,7 +42,7 @@ from shardmill.tasks.planning.shards import InputSplit, ReceiptIndex, ShardPlan,
 from shardmill.tasks.query.reader import subset
 from shardmill.tasks.query.reordering import spills
 from shardmill.tasks.query.reordering.orders import sample_limit
-from shardmill.tasks.query.reordering.readers import check_keys
+from shardmill.tasks.query.reordering.readers import check_step_keys
 from shardmill.tasks.query.reordering.results import ReadSplit, Result
 from shardmill.tasks.query.reordering.sorted_rows import make_index, open_sorted_rows, read_footer
 from shardmill.tasks.query.reordering.spills import BLOCK, Extent
@@ -81,10 +81,10 @@ class ExchangePlanner:
         self._splits = [split for splits in cuts.splits.values() for split in splits]
         self._schema = self._agreed({}, cuts.claims)
 
-    def _load_receipts(self) -> dict[str, Receipt]:
+    def _load_receipts(self) -> dict[str, ExchangeReceipt]:
         """Load the receipts, and delete any whose file is no longer whole."""
         store, names = self._store, self._store.names(RECEIPTS)
-        found = records.load_all(store, [f"{RECEIPTS}/{name}" for name in names], Receipt)
+        found = records.load_all(store, [f"{RECEIPTS}/{name}" for name in names], ExchangeReceipt)
         sizes = {entry.key: entry.size for entry in store.walk(SPILLS)}
 
         def is_whole(end: Extent | None) -> bool:
@@ -112,7 +112,7 @@ class ExchangePlanner:
         """Return the key of the stored `Result`. Raises `RoundDue` or `InputsRefused` until there is one."""
         step, schema = self._step, self._schema
         if any(split.rows != 0 for split in self._splits):
-            check_keys(step, [schema])
+            check_step_keys(step, [schema])
         else:
             step = self._step = (
                 Shuffle(0) if step.rows == "reorders" else Sample(0, 0)
@@ -172,7 +172,7 @@ class ExchangePlanner:
 
     def _read(
         self, stage: ParallelStageName, splits: list[InputSplit], schema: Schema, is_whole: bool
-    ) -> tuple[ExchangePlan, list[Receipt]]:
+    ) -> tuple[ExchangePlan, list[ExchangeReceipt]]:
         """Return the receipts of a round that reads these splits, all in the one schema that they need."""
         request, only_counts = self._request, stage == "count"
         step = None if only_counts else self._step
@@ -207,7 +207,7 @@ class ExchangePlanner:
                 label = some_of(list(dict.fromkeys(split.file.name for split in own)), 1)
                 unit_id = records.digest(basis, ids[chosen], schema)
                 unit = Unit(stage, unit_id, label, sum(split.nbytes for split in own))
-                work.append((unit, Reading(own, ids[chosen], starts[chosen.start], only_counts)))
+                work.append((unit, Ingesting(own, ids[chosen], starts[chosen.start], only_counts)))
         if work:
             raise RoundDue(request, plan, work)
         return plan, list(filter(None, found))
@@ -220,7 +220,7 @@ class ExchangePlanner:
 
     def _over_ranges(
         self, stage: ParallelStageName, plan: ExchangePlan, tasks: Sequence[Combining | Sifting]
-    ) -> list[Receipt]:
+    ) -> list[ExchangeReceipt]:
         """Return the receipts of a round that reads ranges of sorted rows."""
         ids, work = [records.digest(task) for task in tasks], list[tuple[Unit, Task]]()
         for unit_id, task in zip(ids, tasks, strict=True):
@@ -232,7 +232,7 @@ class ExchangePlanner:
             raise RoundDue(self._request, plan, work)
         return [self._receipts[unit_id] for unit_id in ids]
 
-    def _index(self, plan: ExchangePlan, receipts: list[Receipt]) -> str:
+    def _index(self, plan: ExchangePlan, receipts: list[ExchangeReceipt]) -> str:
         """Return the key of the index of these spills, combining their runs until there are few enough."""
         store, ordering = self._store, ordering_of(self._step, plan.input.schema)
         footers = [receipt.footer for receipt in receipts if receipt.footer]

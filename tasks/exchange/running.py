@@ -13,7 +13,7 @@ import msgspec
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import Failure, InputFile
 from shardmill.tasks.exchange.planning import ExchangePlanner, InputsRefused, RoundDue
-from shardmill.tasks.exchange.units import ExchangePlan, Reading, Task, perform
+from shardmill.tasks.exchange.units import ExchangePlan, Ingesting, Task, perform
 from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import SerialStageName, Unit
@@ -76,7 +76,7 @@ class JobExchanges:
         names = self._names(due.request)
 
         def instructions(task: Task) -> _Instructions:
-            splits = task.splits if isinstance(task, Reading) else []
+            splits = task.splits if isinstance(task, Ingesting) else []
             return _Instructions(task, {split.file.name: names[split.file.name] for split in splits})
 
         self._job.add_round(number, [(unit, instructions(task)) for unit, task in due.work], due.plan, then)

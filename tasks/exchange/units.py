@@ -20,7 +20,7 @@ from shardmill.tasks.planning.shards import InputSplit, ShardPlan
 from shardmill.tasks.query.lazy_columns import source_column
 from shardmill.tasks.query.reordering import spills
 from shardmill.tasks.query.reordering.orders import random_keys, repeats
-from shardmill.tasks.query.reordering.results import PAGE_ROWS, KeptRows
+from shardmill.tasks.query.reordering.results import PAGE_ROWS, KeptPages
 from shardmill.tasks.query.reordering.sorted_rows import open_sorted_rows
 from shardmill.tasks.query.reordering.spills import Extent, Ordering, SpillWriter
 from shardmill.tasks.readers.base import Constant
@@ -43,7 +43,7 @@ class ExchangePlan(msgspec.Struct, frozen=True):
         return self.input.workspace or ""
 
 
-class Reading(msgspec.Struct, frozen=True, tag=True, array_like=True):
+class Ingesting(msgspec.Struct, frozen=True, tag=True, array_like=True):
     """Read a shard of the step's input, to count its rows or also to spill them."""
 
     splits: list[InputSplit]
@@ -68,10 +68,10 @@ class Sifting(msgspec.Struct, frozen=True, tag=True, array_like=True):
     stop: int
 
 
-Task: TypeAlias = Reading | Combining | Sifting
+Task: TypeAlias = Ingesting | Combining | Sifting
 
 
-class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
+class ExchangeReceipt(msgspec.Struct, frozen=True, omit_defaults=True):
     basis: str
     schema: Record
     splits: list[str] = []  # A digest of each split that was read.
@@ -80,7 +80,7 @@ class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
     widened_by: str | None = None
     unmatched: dict[str, int] = {}
     footer: Extent | None = None  # Of its spill, which it ends.
-    kept: KeptRows | None = None
+    kept: KeptPages | None = None
 
 
 def ordering_of(step: Exchanging, schema: Schema) -> Ordering:
@@ -98,13 +98,13 @@ def perform(plan: ExchangePlan, unit_id: str, task: Task, watcher: Watcher) -> l
         return []
     unit = _Unit(store, f"{SPILLS}/{unit_id}-{os.urandom(4).hex()}", plan, watcher)
     match task:
-        case Reading():
+        case Ingesting():
             receipt = unit.read(task)
         case Combining():
             receipt = unit.combine(task)
         case Sifting():
             receipt = unit.sift(task)
-    if not isinstance(receipt, Receipt):
+    if not isinstance(receipt, ExchangeReceipt):
         return receipt
     if not records.save(store, receipt_key, receipt):
         store.delete([unit.key])
@@ -130,7 +130,7 @@ class _Unit(NamedTuple):
             rows, nbytes = rows + len(batch), nbytes + batch.nbytes
             self.watcher.wrote(rows, nbytes)
 
-    def read(self, task: Reading) -> Receipt | list[Failure]:
+    def read(self, task: Ingesting) -> ExchangeReceipt | list[Failure]:
         """Read a shard, again if its rows need a wider schema."""
         given = self.plan.input
         schema, widened_by = given.schema, None
@@ -150,7 +150,7 @@ class _Unit(NamedTuple):
                     return shard.failures
                 schema, widened_by = shard.schema, shard.widened_by
         unmatched = dict(shard.workspace.unmatched)
-        return Receipt(
+        return ExchangeReceipt(
             given.basis, schema, task.ids, shard.split_rows, constants, widened_by, unmatched, footer
         )
 
@@ -188,14 +188,14 @@ class _Unit(NamedTuple):
             write_constants(len(shard.splits))
             return writer.finish(list(sources.numbers)), constants
 
-    def combine(self, task: Combining) -> Receipt:
+    def combine(self, task: Combining) -> ExchangeReceipt:
         given, table = self.plan.input, open_sorted_rows(self.plan.folder, task.index)
         with self._writer(given.schema) as writer:
             for number, batch in enumerate(self._watched(table.read(task.start, task.stop))):
                 writer.append(batch, begins_run=not (task.start or number))
-            return Receipt(given.basis, given.schema, footer=writer.finish())
+            return ExchangeReceipt(given.basis, given.schema, footer=writer.finish())
 
-    def sift(self, task: Sifting) -> Receipt:
+    def sift(self, task: Sifting) -> ExchangeReceipt:
         given, table = self.plan.input, open_sorted_rows(self.plan.folder, task.index)
         ordering, found = ordering_of(self.plan.step, given.schema), []
         last = None
@@ -210,5 +210,5 @@ class _Unit(NamedTuple):
         with self._writer(given.schema) as writer:
             starts = range(0, len(rows), PAGE_ROWS)
             pages = [writer.write(rows[start : start + PAGE_ROWS].tobytes()) for start in starts]
-            kept = KeptRows(pages, rows[::PAGE_ROWS].tolist())
-            return Receipt(given.basis, given.schema, footer=writer.finish(), kept=kept)
+            kept = KeptPages(pages, rows[::PAGE_ROWS].tolist())
+            return ExchangeReceipt(given.basis, given.schema, footer=writer.finish(), kept=kept)

@@ -14,6 +14,7 @@ from shardmill.storage.columns.unify import unify_schemas
 from shardmill.storage.dataset.gaps import gaps_within
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.query.evaluate import SizeCheck
+from shardmill.tasks.query.functions import settle_numbers
 from shardmill.tasks.query.operands import null_column
 from shardmill.tasks.query.replay import Program, Replay
 from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Rows, Split
@@ -132,7 +133,10 @@ def from_rows(program: Program, batches: Iterable[Numbered]) -> Analysis | None:
             first, rest = rest.split(step)
             if replay := Replay(program, *first, size_check):
                 found.append(schema_of(replay.rows().batch))
-                kept, analysis = kept + len(replay), _analysis(replay, unify_schemas(found), size_check)
+                kept, analysis = (
+                    kept + len(replay),
+                    _analysis(replay, unify_schemas(found, settle_numbers), size_check),
+                )
             step = max(1, min(_SAMPLE_ROWS if kept else step * 8, BATCH_BYTES // size_check.widest))
         if analysis:
             break

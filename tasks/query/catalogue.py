@@ -23,7 +23,7 @@ from shardmill.storage.inputs import Dependency, InputFile
 from shardmill.tasks.jobs.steps import Call, Map, Step, calls_in
 from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES, Numbered, number, row_bytes
 from shardmill.tasks.query.lazy_columns import Cells
-from shardmill.tasks.query.load_requests import Request, requests_of, root_of
+from shardmill.tasks.query.load_requests import LoadRequest, requests_of, root_of
 from shardmill.tasks.query.loading import Loader, find_file
 from shardmill.tasks.query.nodes import input_columns
 from shardmill.tasks.query.reader import FrameReader, raising_faults_of
@@ -58,7 +58,9 @@ class _DryRun(Replay):
         self._table = table
         self._pending: list[tuple[Call, list[Cells]]] = []
         self._has_skipped_function = False
-        self.requests: list[tuple[Call, list[tuple[int, Request]]]] = []  # With their places in the batch.
+        self.requests: list[
+            tuple[Call, list[tuple[int, LoadRequest]]]
+        ] = []  # With their places in the batch.
         super().__init__(program, *batch)
         self._collect()
 
@@ -170,7 +172,7 @@ class CatalogueReader(WrappingReader):
             mean, most = mean + sum(sizes) // len(sizes), most + max(sizes)
         survey.mean_bytes, survey.most_bytes = max(mean, survey.mean_bytes), max(most, survey.most_bytes)
 
-    def _version(self, table: InputFile, call: Call, request: Request) -> str:
+    def _version(self, table: InputFile, call: Call, request: LoadRequest) -> str:
         """Record the file that a row names as one that its table needs, and return its stamp."""
         root = root_of(call, table)
         if (key := (table.name, root, request.file)) not in self._versions:

@@ -15,8 +15,9 @@ import pyarrow as pa
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.decode import to_numpy
 from shardmill.storage.columns.encode import from_numpy
+from shardmill.storage.columns.types import Scalar, Type, is_number
 from shardmill.storage.errors import InputError, UsageError
-from shardmill.storage.values import as_numpy, from_column, is_arrow, is_from
+from shardmill.storage.values import FLOAT, as_numpy, from_column, is_arrow, is_from
 from shardmill.tasks.jobs.faults import is_transient
 from shardmill.tasks.jobs.processes import declare_batch_function
 from shardmill.tasks.jobs.steps import Map
@@ -99,6 +100,12 @@ def _use_one_thread(*_once_for: object) -> None:
             library.dynlib.omp_set_max_active_levels(0)  # A fitted model overrides a limit on threads.
 
 
+def settle_numbers(types: frozenset[Type]) -> Type | None:
+    """Return float64 for integers and floats, since a function may give either. Each cast is checked."""
+    arrows = [kind.arrow for kind in types if isinstance(kind, Scalar) and is_number(kind.arrow)]
+    return FLOAT if len(arrows) == len(types) and any(map(pa.types.is_floating, arrows)) else None
+
+
 def apply_function(step: Map, columns: Mapping[str, pa.Array], count: int) -> dict[str, pa.Array]:
     """Call a step's function, `batch_size` rows at a time, and return its new and changed columns."""
     size = step.batch_size or count
@@ -110,7 +117,9 @@ def apply_function(step: Map, columns: Mapping[str, pa.Array], count: int) -> di
         given = {name: column.slice(start, rows) for name, column in columns.items()}
         results.append((given, _apply(step, given, rows), rows))
     return {
-        name: join([made.get(name, given.get(name, pa.nulls(rows))) for given, made, rows in results])
+        name: join(
+            [made.get(name, given.get(name, pa.nulls(rows))) for given, made, rows in results], settle_numbers
+        )
         for name in dict.fromkeys(name for _, made, _ in results for name in made)
     }
 

@@ -74,7 +74,8 @@ class RowsInPlace:
         """Yield the batches of a split with their rows. Those before the row `first` may have no columns."""
         file, split, count = msgspec.structs.astuple(self._splits[number])
         row, schema = int(self._edges[number]), subset(self._schema, self._names)
-        reading = Reading(self._decision, schema, frozenset(schema.names), rows=[range(first - row, count)])
+        needed = [range(first - row, count)] if self._reader.skips_rows else None
+        reading = Reading(self._decision, schema, frozenset(schema.names), rows=needed)
         if file.has_changed():
             raise InputError(f"its partner {file.name} changed while it was read: run again")
         with raising_faults_of(file, named=True):

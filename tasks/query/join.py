@@ -1,8 +1,8 @@
 """Give each row of a frame the columns of the rows that have its key in another.
 
 The left side streams through in its own order, and keeps its sources. The right side is read into a
-`Lookup` while the job is planned, or only its keys are if it can stay in place.
- Its files add no rows of their own, only their constants.
+`KeyLookup` while the job is planned, or only its keys are if it can stay in place. Its files add no rows
+of their own, only their constants.
 """
 
 import contextlib
@@ -27,8 +27,8 @@ from shardmill.tasks.query.regrouping import gathered, scattered
 from shardmill.tasks.query.right_side import (
     SPLIT_BYTES,
     RightInput,
-    Summary,
-    check_keys,
+    RightSummary,
+    check_join_keys,
     open_right_side,
 )
 from shardmill.tasks.query.sides import (
@@ -69,13 +69,19 @@ class JoinReader(CombinedReader):
     ) -> None:
         super().__init__(join.sides, open_side, reference=reference)
         self._join, self._workspace = join, workspace
-        self._opened: dict[bool, tuple[Summary, Matcher]] = {}  # By whether the right side stays in place.
+        self._opened: dict[
+            bool, tuple[RightSummary, Matcher]
+        ] = {}  # By whether the right side stays in place.
 
     def settle(self, types: frozenset[Type]) -> Type | None:
         """Ask the left side alone, since the right one's types are settled before any row is joined."""
         return self._readers[0].settle(types) if 0 in self._readers else None
 
-    def _open(self, right: RightInput) -> tuple[Summary, Matcher]:
+    def check_append(self, stored: Schema, wider: Schema) -> None:
+        if 0 in self._readers:
+            self._readers[0].check_append(stored, wider)
+
+    def _open(self, right: RightInput) -> tuple[RightSummary, Matcher]:
         if right.stays_in_place not in self._opened:
             reader = self.reader_of(right.files[0])
             lookup, summary = open_right_side(self._join, reader, right, self._workspace.folder)
@@ -150,7 +156,7 @@ class JoinReader(CombinedReader):
         filled = [(file, cut) for file, cut in cuts if has_rows(cut)]
         schemas = list(dict.fromkeys(cut.schema for _, cut in filled or cuts))
         if filled:
-            check_keys([name for name in self._join.left_keys if name != SOURCE_COLUMN], schemas, "left")
+            check_join_keys([name for name in self._join.left_keys if name != SOURCE_COLUMN], schemas, "left")
         ours = {name for schema in schemas for name in schema.names}
         decision = replace(decision, overlap=Overlap.between(ours, theirs.names, self._join.suffix))
         if self._try_rows(decision, filled):

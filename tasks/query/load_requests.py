@@ -20,7 +20,7 @@ _ITEM = r" *(\d+|\d*:\d*(:[1-9]\d*)?) *"
 _SUBSCRIPT = re.compile(rf"(.*)\$({_ITEM}(,{_ITEM})*)", re.S)  # SeisBench's `bucket0$3,:3,:6000`.
 
 
-class Request(NamedTuple):
+class LoadRequest(NamedTuple):
     row: int  # Of the table, for messages.
     file: str  # From the root.
     path: str | None
@@ -34,7 +34,7 @@ def root_of(call: Call, table: InputFile) -> str:
 
 def requests_of(
     call: Call, table: InputFile, operands: Sequence[pa.Array], rows: Sequence[int]
-) -> list[Request | None]:
+) -> list[LoadRequest | None]:
     """Return each row's request, or None where one of its arguments is null."""
     given: dict[str, list[Any]] = {}
     for (name, wanted), node, column in zip(_ARGUMENTS.items(), call.operands, operands, strict=True):
@@ -49,7 +49,7 @@ def requests_of(
     ]
 
 
-def _request(row: int, root: str, file: Any, path: Any = None, index: Any = None) -> Request:
+def _request(row: int, root: str, file: Any, path: Any = None, index: Any = None) -> LoadRequest:
     file, path = (text.decode(errors="replace") if isinstance(text, bytes) else text for text in (file, path))
     name = posixpath.normpath(file.removeprefix(root.rstrip("/") + "/"))
     if name.partition("/")[0] in ("", ".", "..") or "://" in file.removeprefix(root) or "\0" in name:
@@ -65,4 +65,4 @@ def _request(row: int, root: str, file: Any, path: Any = None, index: Any = None
             edges = [int(edge) if edge else None for edge in item.split(":")]
             key.append(slice(*edges) if ":" in item else int(item))
     first = key[0] if key and isinstance(key[0], int) else None
-    return Request(row, name, path and path.strip("/"), first, tuple(key[first is not None :]))
+    return LoadRequest(row, name, path and path.strip("/"), first, tuple(key[first is not None :]))

@@ -24,7 +24,7 @@ from shardmill.tasks.jobs.steps import Call
 from shardmill.tasks.layout.reader import TreeReader
 from shardmill.tasks.layout.variables import join_path
 from shardmill.tasks.query.expression import suggest
-from shardmill.tasks.query.load_requests import Request, requests_of, root_of
+from shardmill.tasks.query.load_requests import LoadRequest, requests_of, root_of
 from shardmill.tasks.query.reader import WHOLE_FILE, raising_faults_of
 from shardmill.tasks.readers.base import BATCH_BYTES, Reader, Reading, Rows, probe_whole
 from shardmill.tasks.readers.tree import Array, Group, Link, StepTooLong, Tree, join
@@ -45,12 +45,12 @@ class _OpenFile(NamedTuple):
 class _BadRequest(InputError):
     """A fault of one of the requests for an array, rather than of them all."""
 
-    def __init__(self, request: Request, cause: str) -> None:
+    def __init__(self, request: LoadRequest, cause: str) -> None:
         super().__init__(cause)
         self.request = request
 
 
-def find_file(root: str, request: Request) -> tuple[InputFile, list[InputFile]]:
+def find_file(root: str, request: LoadRequest) -> tuple[InputFile, list[InputFile]]:
     """Return the input that a row names, and the files that it consists of: many, for a Zarr store."""
     store = open_store(root)
     if entry := store.stat(request.file):
@@ -79,7 +79,7 @@ class Loader:
         self, table: InputFile, call: Call, operands: Sequence[pa.Array], rows: Sequence[int]
     ) -> pa.Array:
         """Return the column that a call of `sm.load` gives for these rows of a table."""
-        by_array: dict[tuple[str, str | None], list[tuple[int, Request]]] = {}
+        by_array: dict[tuple[str, str | None], list[tuple[int, LoadRequest]]] = {}
         for place, request in enumerate(requests_of(call, table, operands, rows)):
             if request:
                 by_array.setdefault((request.file, request.path), []).append((place, request))
@@ -91,7 +91,7 @@ class Loader:
                     loaded[place] = value
         return join(loaded)
 
-    def size_of(self, table: InputFile, call: Call, request: Request) -> int:
+    def size_of(self, table: InputFile, call: Call, request: LoadRequest) -> int:
         """Estimate the bytes that a request gives, from its file's metadata."""
         with self._opened(table, call, request) as opened:
             if not opened.tree:
@@ -100,7 +100,7 @@ class Loader:
             return array.nbytes if request.first is None else _slice_bytes(array)
 
     @contextlib.contextmanager
-    def _opened(self, table: InputFile, call: Call, request: Request) -> Iterator[_OpenFile]:
+    def _opened(self, table: InputFile, call: Call, request: LoadRequest) -> Iterator[_OpenFile]:
         """Open the file of a request. Errors in the block are given its name and the table's row."""
         key = root_of(call, table), request.file
         opened = self._open.get(key)
@@ -135,7 +135,7 @@ def _close(files: dict[tuple[str, str], _OpenFile], kept: int) -> None:
             tree.close()
 
 
-def _read(opened: _OpenFile, requests: Sequence[Request]) -> Iterator[pa.Array]:
+def _read(opened: _OpenFile, requests: Sequence[LoadRequest]) -> Iterator[pa.Array]:
     """Yield one row for each request. All of them are for the same array."""
     if not (tree := opened.tree):
         rows = _rows_of_file(opened, requests[0])
@@ -151,14 +151,14 @@ def _read(opened: _OpenFile, requests: Sequence[Request]) -> Iterator[pa.Array]:
         yield _indexed(tree.whole(array) if request.first is None else slices[request.first], request)
 
 
-def _check_indices(requests: Sequence[Request], count: int) -> None:
+def _check_indices(requests: Sequence[LoadRequest], count: int) -> None:
     for request in requests:
         if request.first is not None and request.first >= count:
             name = request.path or "it"
             raise _BadRequest(request, f"{name} has a length of {count:,}, and so no index {request.first:,}")
 
 
-def _array(opened: _OpenFile, tree: Tree, request: Request) -> Array:
+def _array(opened: _OpenFile, tree: Tree, request: LoadRequest) -> Array:
     """Describe the array at a request's path. With no path, the file must hold just one."""
     path = request.path
     if path is None:
@@ -221,7 +221,7 @@ def _slice_bytes(array: Array) -> int:
     return array.nbytes // max(1, array.shape[0] if array.shape else 1)
 
 
-def _indexed(row: pa.Array, request: Request) -> pa.Array:
+def _indexed(row: pa.Array, request: LoadRequest) -> pa.Array:
     """Apply what is left of a request's index to the one row that was read for it."""
     if not request.rest:
         return row
@@ -235,7 +235,7 @@ def _indexed(row: pa.Array, request: Request) -> pa.Array:
         raise _BadRequest(request, f"{request.path} cannot be cut as its path asks: {error}") from None
 
 
-def _rows_of_file(opened: _OpenFile, request: Request) -> pa.Array:
+def _rows_of_file(opened: _OpenFile, request: LoadRequest) -> pa.Array:
     """Read the one column of arrays that a file such as a picture or a sound has."""
     file, reader = opened.file, opened.reader
     if request.path is not None:

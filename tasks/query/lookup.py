@@ -104,7 +104,7 @@ class Matches(NamedTuple):
     counts: Integers
 
 
-class Lookup:
+class KeyLookup:
     """Finds the rows that have given keys, in what `store_rows` and `store_index` have written."""
 
     def __init__(self, store: Store, names: Sequence[str], seed: int) -> None:

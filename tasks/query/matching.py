@@ -1,4 +1,4 @@
-"""Join one batch of the left side with the rows that a `Lookup` finds for it."""
+"""Join one batch of the left side with the rows that a `KeyLookup` finds for it."""
 
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES
 from shardmill.tasks.query.in_place import RowsInPlace
 from shardmill.tasks.query.keys import Keys, are_comparable, shown
 from shardmill.tasks.query.lazy_columns import source_column
-from shardmill.tasks.query.lookup import Lookup, MappedTable, Matches
+from shardmill.tasks.query.lookup import KeyLookup, MappedTable, Matches
 from shardmill.tasks.query.operands import null_column
 from shardmill.tasks.query.overlap import Overlap, columns_of
 from shardmill.tasks.readers.base import Rows
@@ -38,7 +38,7 @@ _COPIES: dict[str, Callable[[Integers], Integers | Mask]] = {
 
 class Matcher(NamedTuple):
     join: Join
-    lookup: Lookup
+    lookup: KeyLookup
     rows: MappedTable | RowsInPlace  # Of the right side.
     schema: Schema  # Of those rows.
     overlap: Overlap

@@ -15,7 +15,6 @@ from shardmill.storage.columns.types import Record, Schema, Type
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import Failure, InputFile
 from shardmill.tasks.jobs.faults import blame
-from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.steps import Call, Map, Select, Step, calls
 from shardmill.tasks.query import analysis
 from shardmill.tasks.query.analysis import FRAME_BATCH_BYTES, Analysis, Needs, Numbered, row_bytes
@@ -23,11 +22,13 @@ from shardmill.tasks.query.column_facts import fills_after, meanings_after
 from shardmill.tasks.query.describe import describe_step
 from shardmill.tasks.query.drift import DriftCheck
 from shardmill.tasks.query.evaluate import NeedsRows
+from shardmill.tasks.query.functions import settle_numbers
 from shardmill.tasks.query.nodes import StepError, input_columns
 from shardmill.tasks.query.regrouping import in_multiples
 from shardmill.tasks.query.replay import Program, Replay
 from shardmill.tasks.query.skipping import with_needed_rows, without_dropped
-from shardmill.tasks.readers.base import Constant, Cut, Layout, Probe, Probed, Reader, Reading, Rows, Split
+from shardmill.tasks.query.wrapping import WrappingReader
+from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import only_gaps
 
 # Gives the column for a table's call of `sm.load`, from its operands and the numbers of their rows.
@@ -56,25 +57,20 @@ def _decode_decision(decision: bytes) -> _Decision:
     return msgspec.msgpack.decode(decision, type=_Decision)
 
 
-class FrameReader(Reader):
+class FrameReader(WrappingReader):
     def __init__(self, inner: Reader, steps: tuple[Step, ...], load: Load | None = None) -> None:
         """With `load`, the steps may call `sm.load`, and `inner` sizes its splits and batches for that."""
-        super().__init__(ReadOptions(), reference=inner.reference)
-        self._inner, self._steps, self._load = inner, steps, load
+        super().__init__(inner)
+        self._steps, self._load = steps, load
         self._filters = any(step.rows == "drops" for step in steps)
         self._analyses: dict[Schema, Analysis] = {}
         self._misfits: dict[Schema, StepError] = {}
         self._samples: dict[tuple[str, ...], list[Analysis]] = {}
         self._seen: dict[str, None] = {}
 
-    def probe(self, file: InputFile, section: bytes | None = None) -> Probe:
-        return self._inner.probe(file, section)
-
     def settle(self, types: frozenset[Type]) -> Type | None:
-        return self._inner.settle(types)
-
-    def check_append(self, stored: Schema, wider: Schema) -> None:
-        self._inner.check_append(stored, wider)
+        has_function = any(isinstance(step, Map) for step in self._steps)
+        return super().settle(types) or (settle_numbers(types) if has_function else None)
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         note = f"Steps: {'; '.join(map(describe_step, self._steps))}."
@@ -141,7 +137,9 @@ class FrameReader(Reader):
         if any(split.start is None for split in cut.splits) and self._counts_rows:
             cut = self._inner.cut(probed, decision, WHOLE_FILE)
             if any(split.start is None and split.is_reordered for split in cut.splits):
-                raise InputError("row_index() is not known once rows are shuffled or sorted: store it before")
+                raise UsageError(
+                    "row_index() is not known for these shuffled or sorted rows: assign it to a column first"
+                )
             if any(split.start is None for split in cut.splits[1:]):
                 raise InputError("its rows cannot be numbered before they are read: convert it first")
         return cut

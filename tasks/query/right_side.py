@@ -1,4 +1,4 @@
-"""Read the right side of a join into a `Lookup`, once for a job, and open that in any of its processes."""
+"""Read the right side of a join into a `KeyLookup`, once for a job, and open that in any of its processes."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ from shardmill.tasks.jobs.query import Join
 from shardmill.tasks.query.expression import suggest
 from shardmill.tasks.query.in_place import CountedSplit
 from shardmill.tasks.query.keys import family
-from shardmill.tasks.query.lookup import Lookup, RepeatedKey, store_index, store_rows
+from shardmill.tasks.query.lookup import KeyLookup, RepeatedKey, store_index, store_rows
 from shardmill.tasks.query.reader import has_rows, raising_faults_of
 from shardmill.tasks.query.sides import via
 from shardmill.tasks.readers.base import Constant, Cut, Reader, Reading, probe_whole
@@ -44,7 +44,7 @@ class RightInput(msgspec.Struct, array_like=True, frozen=True):
         return some_of([file.name for file in self.files], 1)
 
 
-class Summary(msgspec.Struct, frozen=True):
+class RightSummary(msgspec.Struct, frozen=True):
     """What reading showed. It is stored last, and so tells that the lookup is complete."""
 
     schema: Record
@@ -54,8 +54,8 @@ class Summary(msgspec.Struct, frozen=True):
 
 
 class RightSide(NamedTuple):
-    lookup: Lookup
-    summary: Summary
+    lookup: KeyLookup
+    summary: RightSummary
 
 
 class _Widened(Exception):
@@ -68,17 +68,17 @@ def open_right_side(join: Join, reader: Reader, right: RightInput, folder: str |
     if not (side := _open.pop((folder, name), None)):
         with tempfile.TemporaryDirectory(prefix="shardmill-") as private:  # A mapping outlives its file.
             store = open_store(os.path.join(folder or private, name))
-            if not (summary := records.find(store, "summary", Summary)):
+            if not (summary := records.find(store, "summary", RightSummary)):
                 summary = _Builder(join, reader, right).store(store)
                 records.save(store, "summary", summary)
-            side = RightSide(Lookup(store, join.right_keys, summary.seed), summary)
+            side = RightSide(KeyLookup(store, join.right_keys, summary.seed), summary)
     _open[folder, name] = side
     if len(_open) > _MOST_OPEN:
         del _open[next(iter(_open))]
     return side
 
 
-def check_keys(names: Sequence[str], schemas: Sequence[Schema], side: str) -> None:
+def check_join_keys(names: Sequence[str], schemas: Sequence[Schema], side: str) -> None:
     """Raise `UsageError` unless each name is a column of single values in some of these schemas."""
     known = {name: kind for schema in schemas for name, kind in schema.fields}
     for name in names:
@@ -112,10 +112,10 @@ class _Builder:
                 cuts.append((file, self._reader.cut(probed, self._right.decision, SPLIT_BYTES)))
         return cuts
 
-    def store(self, store: Store) -> Summary:
+    def store(self, store: Store) -> RightSummary:
         keys, cuts = self._join.right_keys, [cut for _, cut in self._cuts]
         schema = self._unified([cut.schema for cut in [*filter(has_rows, cuts)] or cuts])
-        check_keys(keys, [schema], "right")
+        check_join_keys(keys, [schema], "right")
         declared = schema
         if not self._stores_all:
             schema = Record(tuple(field for field in schema.fields if field[0] in keys))
@@ -125,7 +125,7 @@ class _Builder:
                 break
             except _Widened as widened:
                 (schema,) = widened.args
-        check_keys(keys, [schema], "right")
+        check_join_keys(keys, [schema], "right")
         try:
             seed = store_index(store, keys, is_unique=self._join.adds_columns and not self._join.many)
         except RepeatedKey as key:
@@ -134,9 +134,9 @@ class _Builder:
                 "pass many=True to get a row for each, or join on more columns"
             ) from None
         if not self._right.stays_in_place:
-            return Summary(schema, seed, list(self._has_constants), [])
+            return RightSummary(schema, seed, list(self._has_constants), [])
         whole = Record.of(dict(declared.fields) | dict(schema.fields))
-        return Summary(whole, seed, list(self._has_constants), self._splits)
+        return RightSummary(whole, seed, list(self._has_constants), self._splits)
 
     def _unified(self, schemas: list[Schema]) -> Schema:
         try:

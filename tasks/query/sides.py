@@ -8,6 +8,7 @@ from shardmill.storage.columns.types import Record, Schema, Type
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, SideInput, some_of
 from shardmill.storage.naming import common_root, marks
+from shardmill.storage.values import FLOAT
 from shardmill.tasks.formats.dataset import load_dataset
 from shardmill.tasks.inputs.finding import Choice
 from shardmill.tasks.jobs.options import ReadOptions
@@ -129,9 +130,13 @@ class CombinedReader(Reader):
         return self.reader_of(file).probe(via(file).file, section)
 
     def settle(self, types: frozenset[Type]) -> Type | None:
-        """Settle on a type only if every side would, so that stored numbers never become text."""
+        """Settle on floats, whose casts are checked, if any side would. Text needs every side to agree."""
         settled = {reader.settle(types) for reader in self._readers.values()}
-        return settled.pop() if len(settled) == 1 else None
+        return FLOAT if FLOAT in settled else settled.pop() if len(settled) == 1 else None
+
+    def check_append(self, stored: Schema, wider: Schema) -> None:
+        for reader in self._readers.values():
+            reader.check_append(stored, wider)
 
 
 def joined_layout(sentence: str, decision: bytes, layouts: Sequence[Layout | None]) -> Layout:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from shardmill.storage.columns.arrays import fixed_rows, fixed_values, record, unwrap, wrap
 from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.types import LONG_DOUBLE, Record, Tensor, Type, is_number
-from shardmill.storage.columns.unify import unify
+from shardmill.storage.columns.unify import Settle, unify
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.readers.remarks import NO_REMARKS, Remarks
 
@@ -150,9 +150,9 @@ def _pick(cells: pa.Array, view: Callable[[NDArray[Any]], NDArray[Any]]) -> pa.A
     return cells.take(wrap(view(np.arange(len(cells))).flatten()))
 
 
-def join(pieces: Sequence[pa.Array]) -> pa.Array:
+def join(pieces: Sequence[pa.Array], settle: Settle | None = None) -> pa.Array:
     """Concatenate cells, of which some may have proved a wider type than others."""
-    common = unify(map(type_of, pieces))
+    common = unify(map(type_of, pieces), settle)
     return pa.concat_arrays([conform(piece, common) for piece in pieces])
 
 

@@ -13,9 +13,9 @@ from shardmill.storage.columns.arrays import Integers, Pieces, offsets_of, wrap
 from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.encode import shape_rows
 from shardmill.storage.columns.types import LONG_DOUBLE, NULL, List, Ragged, Record, Tensor, Type
-from shardmill.storage.columns.unify import unify
 from shardmill.tasks.jobs.expansions import Patches
 from shardmill.tasks.query.nodes import StepError
+from shardmill.tasks.readers.tree import join
 
 
 def array_kinds(name: str, kind: Type) -> list[Tensor | List | Ragged]:
@@ -162,7 +162,7 @@ def _tiles(pieces: Pieces, kind: Type, shape: tuple[int, ...], rows: Integers, c
         row = rows.item(start)
         cells = pieces.values[pieces.offsets.item(row) : pieces.offsets.item(row + 1)]
         found.append(_tiles_in(cells, (1, *shapes[row]), shape, rows[start:stop] * 0, corners[start:stop]))
-    return joined(found)
+    return found[0] if len(found) == 1 else join(found)
 
 
 def _tiles_in(
@@ -176,11 +176,3 @@ def _tiles_in(
     tile = (*shape, *whole[len(shape) + 1 :])
     tiles = sliding_window_view(values.reshape(whole), (1, *tile))[(rows, *corners.T)]
     return shape_rows(wrap(tiles, cells.type) if is_plain else cells.take(wrap(tiles)), len(rows), tile)
-
-
-def joined(columns: list[pa.Array]) -> pa.Array:
-    """Concatenate columns in the one type that holds them all."""
-    if len(columns) == 1:
-        return columns[0]
-    kind = unify(map(type_of, columns))
-    return pa.concat_arrays([conform(column, kind) for column in columns])

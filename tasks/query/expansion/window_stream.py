@@ -17,8 +17,8 @@ from shardmill.storage.errors import InputError
 from shardmill.tasks.jobs.expansions import Windows
 from shardmill.tasks.query.expansion import windows
 from shardmill.tasks.query.expansion.reader import widest_row
-from shardmill.tasks.query.expansion.slices import joined
 from shardmill.tasks.query.overlap import columns_of
+from shardmill.tasks.readers import tree
 from shardmill.tasks.readers.base import (
     BATCH_BYTES,
     Rows,
@@ -60,7 +60,7 @@ class RunTracker:
             name: rows.batch[name] if name in held else pa.nulls(count)
             for name in windows.keys_of(self._rule)
         }:
-            both = {name: joined([self._last_keys.get(name, key[:1]), key]) for name, key in keys.items()}
+            both = {name: tree.join([self._last_keys.get(name, key[:1]), key]) for name, key in keys.items()}
             breaks |= windows.key_breaks(self._rule, batch_of(both))
             self._last_keys = {name: key[-1:] for name, key in keys.items()}
         if self._phase is not None:

@@ -27,7 +27,7 @@ from shardmill.tasks.query.expression import suggest
 from shardmill.tasks.query.keys import family
 from shardmill.tasks.query.reordering import spills
 from shardmill.tasks.query.reordering.orders import random_keys
-from shardmill.tasks.query.reordering.results import KeptRows, ReadSplit, Result
+from shardmill.tasks.query.reordering.results import KeptPages, ReadSplit, Result
 from shardmill.tasks.query.reordering.sorted_rows import open_sorted_rows
 from shardmill.tasks.query.reordering.spills import Extent
 from shardmill.tasks.query.sides import in_types_of
@@ -56,7 +56,7 @@ def open_step(step: Exchanging, query: Query, inner: Reader, workspace: Workspac
     return kind(step, query, inner, workspace)
 
 
-def check_keys(step: Exchanging, schemas: Sequence[Schema]) -> None:
+def check_step_keys(step: Exchanging, schemas: Sequence[Schema]) -> None:
     """Raise `UsageError` unless each of the step's keys is a column of single values in some schema."""
     known = {name: kind for schema in schemas for name, kind in schema.fields}
     for name in step.names if isinstance(step, Sort | Unique) else ():
@@ -104,7 +104,7 @@ class TrialReader(_StepReader):
                 continue
             wanted -= set(schema.names)
         if any(schema.fields for schema in schemas):
-            check_keys(self._step, list(schemas))
+            check_step_keys(self._step, list(schemas))
         return inner
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
@@ -254,5 +254,5 @@ class SelectedReader(_ExchangedReader):
 
 
 @functools.lru_cache(maxsize=2)
-def _kept_lists(folder: str, key: str) -> list[KeptRows]:
-    return records.load(open_store(folder), key, list[KeptRows])
+def _kept_lists(folder: str, key: str) -> list[KeptPages]:
+    return records.load(open_store(folder), key, list[KeptPages])

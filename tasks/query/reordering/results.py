@@ -21,7 +21,7 @@ class ReadSplit(msgspec.Struct, frozen=True, array_like=True):
     constants: Extent | None  # If the split's rows were spilled, and it had any constants.
 
 
-class KeptRows(msgspec.Struct, frozen=True, array_like=True):
+class KeptPages(msgspec.Struct, frozen=True, array_like=True):
     """The numbers of some of the rows that `unique` keeps, stored in ascending pages."""
 
     pages: list[Extent]
@@ -40,5 +40,5 @@ class Result(msgspec.Struct, frozen=True):
     schema: Record
     splits: dict[str, list[ReadSplit]]  # By the name of their input, in order.
     index: str = ""  # For a shuffle or sort: the key of the rows' `Index`.
-    kept: str = ""  # For unique: the key of a list of `KeptRows`.
+    kept: str = ""  # For unique: the key of a list of `KeptPages`.
     limit: int = -1  # For a sample: the greatest random key that is kept.

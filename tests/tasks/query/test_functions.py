@@ -283,3 +283,32 @@ def test_a_function_gets_the_batch_size_that_it_asks_for_however_wide_the_rows(t
     assert batch["twice"].tolist() == (batch["row"] * 2).tolist() == list(range(0, 46, 2))
     with pytest.raises(sm.UsageError, match="batch_size is a number of rows"):
         frame.map_batches(sized, batch_size=0)
+
+
+def halved_when_odd(batch, scale=1):
+    return {"y": [n / 2 if n % 2 else n * scale for n in batch["n"].tolist()]}
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda df: df,
+        lambda df: df.shuffle(0).sort("n"),
+        lambda df: sm.range(5).zip(df),
+        lambda df: df.windows(2, pad="edge").explode(["n", "y"]).unique("n"),
+    ],
+)
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_a_function_may_give_integers_for_one_batch_and_floats_for_another(tmp_path, out, then, batch_size):
+    sm.batch_function(halved_when_odd)
+    frame = sm.read(write_numbered(tmp_path / "in", [1, 3, 1]), rows="slices")[["n"]]
+    frame = then(frame.map_batches(halved_when_odd, batch_size=batch_size))
+    assert convert_frame(frame, out)["y"].tolist() == rows_of(frame, "y") == [0, 0.5, 2, 1.5, 4]
+    assert verify(out) == []
+
+
+def test_a_function_s_integers_are_never_rounded_to_floats(tmp_path, out):
+    sm.batch_function(halved_when_odd)
+    frame = sm.read(write_numbered(tmp_path / "in", [2, 1]), rows="slices")
+    with pytest.raises(sm.JobError, match="do not fit the column's type"):
+        convert_frame(frame.map_batches(halved_when_odd, scale=2**55 + 1), out)

@@ -295,7 +295,7 @@ def test_numpy_s_strings_serve_as_names(tmp_path, out):
     assert convert_frame(frame.sort(n), out)["x_b"].tolist() == [[0, 0], [1, 1]]
 
 
-@pytest.mark.parametrize("how", ["load"])
+@pytest.mark.parametrize("how", ["join", "concat", "load"])
 def test_an_append_that_would_lose_the_spelling_of_stored_cells_is_refused(tmp_path, out, how):
     write_h5(tmp_path / "x.h5", {"x": [1, 2]})
     (tmp_path / "b.csv").write_text("n,v\n0,5\n")
@@ -311,3 +311,21 @@ def test_an_append_that_would_lose_the_spelling_of_stored_cells_is_refused(tmp_p
     (folder / "1.csv").write_text("n,country\n1,FR\n")
     with pytest.raises(sm.UsageError, match="'country' holds text in the new files"):
         convert_frame(frame, out, mode="append")
+
+
+@pytest.mark.parametrize("how", ["patches", "explode", "windows", "selection"])
+def test_a_right_side_of_new_rows_is_read_in_place_from_any_row(tmp_path, out, monkeypatch, how):
+    for name in ("_LARGE_BYTES", "_WIDE_ROW_BYTES"):
+        monkeypatch.setattr(f"shardmill.tasks.query.join.{name}", 0)
+    cells = np.arange(40).reshape(20, 2)
+    right = sm.read(write_h5(tmp_path / "right.h5", {"n": cells[:, 0], "m": cells, "x": cells}, chunks=True))
+    if how == "selection":
+        right = sm.read(convert_frame(right, tmp_path / "stored").subset(slice(None, None, -1)))
+    right, key, wanted = {
+        "patches": (right.patches("x", 2), "n", [24, 25]),
+        "explode": (right.explode(["m", "x"]), "m", 24),
+        "windows": (right.windows({"x": [-1]}), "n", [[22, 23]]),
+        "selection": (right, "n", [24, 25]),
+    }[how]
+    frame = sm.read(write_h5(tmp_path / "left.h5", {"key": [24]}), rows="slices").join(right, {"key": key})
+    assert convert_frame(frame, out)["x"].tolist() == [wanted]
