@@ -324,11 +324,11 @@ class Frame(Batched):
     @property
     def schema(self) -> pa.Schema:
         """The Arrow schema, found from the files' metadata and, if the steps need them, the first rows."""
-        return part_schema(self._stream(trial=True).schema, "arrow")
+        return part_schema(self._stream(trial=True, is_peek=True).schema, "arrow")
 
     @property
     def columns(self) -> list[str]:
-        return list(self._stream(trial=True).schema.names)
+        return list(self._stream(trial=True, is_peek=True).schema.names)
 
     def head(self, count: int = 5, *, format: FormatName = "numpy") -> Any:
         """Return the first `count` rows as one batch, reading no more than they need.
@@ -338,7 +338,7 @@ class Frame(Batched):
         from shardmill.batching.formats import BatchFormat
         from shardmill.frame import rows
 
-        return rows.head(self._stream(), count, BatchFormat(format))
+        return rows.head(self._stream(is_peek=True), count, BatchFormat(format))
 
     def _batch_source(self, columns: Sequence[str] | None, formats: FormatOptions) -> BatchSource:
         from shardmill.frame.rows import FrameBatches
@@ -409,11 +409,11 @@ class Frame(Batched):
             "convert", functools.reduce(Recording.then, steps, self._recording).query(), output, write, run
         )
 
-    def _stream(self, *, trial: bool = False) -> Stream:
+    def _stream(self, *, trial: bool = False, is_peek: bool = False) -> Stream:
         from shardmill.tasks.planning.streaming import Stream
 
         if not exchanges_rows(query := self._recording.query()):
-            return Stream(query)
+            return Stream(query, is_peek=is_peek)
         from shardmill.tasks.exchange.running import private_workspace
 
         return Stream(query, private_workspace(), trial=trial)

@@ -13,6 +13,7 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.query import (
     Query,
+    is_linear,
     with_reader,
 )
 from shardmill.tasks.planning.absences import missing_columns
@@ -32,8 +33,12 @@ from shardmill.tasks.readers.batches import cut_to_fit
 class Stream:
     """Reads the metadata of every file at once, so that a wrong frame fails before its first row."""
 
-    def __init__(self, query: Query, workspace: Workspace | None = None, *, trial: bool = False) -> None:
-        choice = find_query_inputs(query, "")
+    def __init__(
+        self, query: Query, workspace: Workspace | None = None, *, trial: bool = False, is_peek: bool = False
+    ) -> None:
+        """`is_peek` says that only the first rows are wanted, so a database need not be counted."""
+        # A join needs the sizes of its sides.
+        choice = find_query_inputs(query, "", mode="peek" if is_peek and is_linear(query) else "create")
         self._reader = open_query(with_reader(query, choice.reader), workspace=workspace, trial=trial)
         files = without_absorbed([self._probe(file) for file in choice.files])
         layout = self._reader.arrange(files, None)

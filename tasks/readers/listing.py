@@ -31,7 +31,7 @@ class ListedInput(NamedTuple):
 
 class ListingRequest(NamedTuple):
     address: str  # The table's folder, or its URL without secrets: see `secrets_of`.
-    mode: str  # The save mode.
+    mode: str  # The save mode, or "peek" if only the first rows are wanted, and none will be stored.
     held: Sequence[ListedInput]  # What the dataset already has from this address.
 
 

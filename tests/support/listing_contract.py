@@ -114,9 +114,13 @@ class ListingContract:
         self.start(filled, out)
         assert sorted(self.convert(filled, out, shard_size=SMALL)) == list(range(ROWS))
 
+    def test_a_frames_head_has_the_first_rows_and_the_columns_of_a_job(self, filled, out):
+        frame = sm.read(filled.address, reader_options=filled.options)
+        assert frame.head(250)[self.key].tolist() == self.convert(filled, out)[:250]
+        assert frame.columns == sm.open(out).to_arrow().column_names[: len(frame.columns)]
+
     def test_frames_filter_it_and_join_to_it(self, filled, tmp_path):
         frame = sm.read(filled.address, reader_options=filled.options)
-        assert len(frame.head(3)[self.key]) == 3
         assert sorted(self.numbers(convert_frame(frame.filter(f"{self.key} < 2"), tmp_path / "few"))) == [
             0,
             1,

@@ -21,6 +21,7 @@ from shardmill.storage.secrets import secrets_of
 from shardmill.storage.values import from_records, in_chunks, settle_inferred
 from shardmill.tasks.formats.batching import in_batches, needs
 from shardmill.tasks.formats.databases.pieces import (
+    UNPINNED,
     Keys,
     piece_name,
     raise_changed,
@@ -93,6 +94,8 @@ class MongoReader(ListingReader):
                 raise UsageError(f"{request.address} has no collection {latest.name!r}: check its name")
             now = latest.database.command("hello").get("operationTime")
             time = now and (now.time, now.inc)
+            if request.mode == "peek":
+                return [ListedInput(latest.name, UNPINNED, msgspec.msgpack.encode(Pin(time, [], b"")))]
             collection = _at(latest, time)
             kept = request.held if request.mode == "append" else []
             after = held[-1].last if kept else b""
@@ -147,6 +150,8 @@ class MongoReader(ListingReader):
             start, previous_end = pin.last, end
 
     def outline(self, file: InputFile) -> Outline:
+        if file.stamp == UNPINNED:
+            return super().outline(file)
         blocks = _PIN.decode(file.pin).blocks
         with self._collection(file.address) as collection:
             found = (
@@ -160,6 +165,8 @@ class MongoReader(ListingReader):
         )
 
     def divide(self, file: InputFile, outline: Outline, size: int) -> list[Split]:
+        if file.stamp == UNPINNED:
+            return super().divide(file, outline, size)
         groups = list(in_batches(_PIN.decode(file.pin).blocks, lambda block: block.nbytes, size)) or [[]]
         return [
             Split.of(sum(block.nbytes for block in group), _rows(group), msgspec.msgpack.encode(group))
@@ -167,8 +174,18 @@ class MongoReader(ListingReader):
         ]
 
     def batches(self, file: InputFile, detail: bytes, reading: Reading) -> Iterator[pa.RecordBatch]:
-        if not (blocks := msgspec.msgpack.decode(detail, type=list[Block])):
-            return
+        if file.stamp == UNPINNED:
+            yield from self._peek(file, reading.schema)
+        elif blocks := msgspec.msgpack.decode(detail, type=list[Block]):
+            yield from self._read(file, blocks, reading)
+
+    def _peek(self, file: InputFile, schema: Schema) -> Iterator[pa.RecordBatch]:
+        with self._collection(file.address) as collection:
+            cursor = self._find(_at(collection, _PIN.decode(file.pin).time), b"")
+            for data in cursor.batch_size(_SAMPLE_ROWS):
+                yield from _decode(data, schema)
+
+    def _read(self, file: InputFile, blocks: Sequence[Block], reading: Reading) -> Iterator[pa.RecordBatch]:
         rows, checksum = _rows(blocks), sum(block.checksum for block in blocks)
         count = max(2, rows * _DECODED_BYTES // sum(block.nbytes for block in blocks))
         with retrying(file.address), self._collection(file.address) as collection:

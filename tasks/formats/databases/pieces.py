@@ -8,6 +8,7 @@ from shardmill.storage.errors import ShardmillError, SnapshotLost, TransientErro
 from shardmill.tasks.readers.listing import ListedInput
 
 MOST_BLOCKS = 256  # Every split's instructions repeat the list of them.
+UNPINNED = "unpinned"  # The stamp of a peek, which reads the rows as they are, uncounted and unchecked.
 _FEWEST_ROWS = 100
 
 

@@ -168,6 +168,8 @@ class Postgresql(ArrowDatabase):
 
     def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
         self._execute("SET LOCAL max_parallel_workers_per_gather = 0")  # They would shuffle the rows.
+        if not clauses and self._file():  # So would an index that covers the columns.
+            self._execute("SET LOCAL enable_indexonlyscan = off")
         wanted = (sql for column in columns for sql in types.selection(self.quote(column.name), column.kind))
         # Each gets a name that no column has, since ORDER BY would take it for that column.
         listed = ", ".join(f'{sql} AS " {place}"' for place, sql in enumerate(wanted))

@@ -62,6 +62,14 @@ def survey(database: Database, after: str | None = None, *, has_nulls: bool = Tr
     return Piece(relation, key, after, blocks)
 
 
+def unsurveyed(database: Database) -> Piece:
+    """Describe all the rows as one block, with no count or checksum."""
+    relation = database.describe()
+    # Pages are read in their order anyway, and to ask for it would sort the whole table.
+    order = () if relation.file else relation.order
+    return Piece(Relation(relation.columns, order), None, None, [Block(None, 0, 0)])
+
+
 def keys_then_and_now(database: Database, key: Column, held: Sequence[Piece]) -> list[tuple[Keys, Keys]]:
     """Summarise the null keys, and the range of each held piece, as they were read and as they are now."""
     keyed = [piece for piece in held if piece.last is not None]

@@ -14,7 +14,13 @@ from shardmill.storage.inputs import InputFile
 from shardmill.storage.records import digest
 from shardmill.storage.values import settle_inferred
 from shardmill.tasks.formats.batching import in_batches
-from shardmill.tasks.formats.databases.pieces import piece_name, raise_changed, refuse_late_rows, retrying
+from shardmill.tasks.formats.databases.pieces import (
+    UNPINNED,
+    piece_name,
+    raise_changed,
+    refuse_late_rows,
+    retrying,
+)
 from shardmill.tasks.formats.databases.sql.dialect import Column, SqlSettings, dialect_of
 from shardmill.tasks.formats.databases.sql.ranges import (
     Piece,
@@ -22,6 +28,7 @@ from shardmill.tasks.formats.databases.sql.ranges import (
     has_same_rows,
     keys_then_and_now,
     survey,
+    unsurveyed,
 )
 from shardmill.tasks.jobs.isolation import isolated
 from shardmill.tasks.readers.base import Reading, Split
@@ -57,7 +64,10 @@ class SqlReader(ListingReader):
             raise UsageError(
                 f"say what to read from {request.address}: --reader-option table=NAME or query=SQL"
             )
-        return list(_safely(request.address, _list)(request, self.settings))
+        # A warehouse's result may be cut short, which only a count can show.
+        is_peek = request.mode == "peek" and dialect_of(request.address).has_transactions
+        lister = _peek if is_peek and not self.settings.split_by else _list
+        return list(_safely(request.address, lister)(request, self.settings))
 
     def outline(self, file: InputFile) -> Outline:
         piece = _PIECE.decode(file.pin)
@@ -84,7 +94,8 @@ class SqlReader(ListingReader):
         piece, every = whole.between(*msgspec.msgpack.decode(detail)), whole.relation.columns
         is_wanted = self.keeps if reading.columns is None else reading.columns.__contains__
         columns = [column for column in every if is_wanted(column.name)] or [every[0]]
-        version = "" if self.reference else file.stamp  # `verify` compares the rows themselves.
+        # `verify` compares the rows themselves.
+        version = "" if self.reference or file.stamp == UNPINNED else file.stamp
         scan = Scan(file.address, self.settings, version, piece, columns, reading.schema, piece == whole)
         with retrying(file.address):
             yield from _safely(file.address, _scan)(scan)
@@ -123,6 +134,13 @@ def _list(request: ListingRequest, settings: SqlSettings) -> Iterator[ListedInpu
             database.share_snapshot(version)
     new = ListedInput(piece_name(settings.table or "query", kept), version, msgspec.msgpack.encode(piece))
     yield from [*kept, new] if is_news else request.held
+
+
+@isolated
+def _peek(request: ListingRequest, settings: SqlSettings) -> Iterator[ListedInput]:
+    with dialect_of(request.address)(request.address, settings) as database:
+        piece = unsurveyed(database)
+    yield ListedInput(settings.table or "query", UNPINNED, msgspec.msgpack.encode(piece))
 
 
 @isolated

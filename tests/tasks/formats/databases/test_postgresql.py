@@ -141,6 +141,12 @@ def test_keys_of_other_types_lose_nothing(make_table, out, key):
     assert sorted(table.convert(out, shard_size=1000)["n"]) == list(range(300))
 
 
+def test_head_reads_only_the_first_rows(make_table):
+    query = "SELECT n, 1 / (50000000 - n) AS fails_late FROM (SELECT generate_series(0, 50000000) AS n) AS s"
+    frame = sm.read(make_table().address, reader_options={"query": query})
+    assert frame.head(3)["n"].tolist() == [0, 1, 2]
+
+
 def test_an_append_may_bring_more_decimal_places(make_table, out):
     table = make_table("k numeric", split_by="k").insert(["1.5"])
     table.convert(out)

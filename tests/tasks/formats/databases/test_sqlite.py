@@ -101,6 +101,12 @@ def test_a_job_whose_version_is_lost_starts_again_twice(make_table, out, writes)
         assert "is gone: run again" in job.stderr
 
 
+def test_head_reads_only_the_first_rows(make_table):
+    endless = "WITH RECURSIVE s(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM s) SELECT n FROM s"
+    frame = sm.read(make_table().address, reader_options={"query": endless})
+    assert frame.head(3)["n"].tolist() == [0, 1, 2]
+
+
 def test_a_relative_path_is_stored_whole(make_table, tmp_path, out, monkeypatch):
     table = make_table().insert(["1, 1"])
     monkeypatch.chdir(tmp_path)
