@@ -188,9 +188,11 @@ class Job:
         options = parse_options(msgspec.structs.asdict(spec.options) | changes)[-1]
         if not outcome and options == spec.options and options.queue:
             return None
-        from shardmill.tasks.planning.resuming import expected_generation  # It loads Arrow.
+        from shardmill.tasks.planning.resuming import expected_generation  # These load Arrow.
+        from shardmill.tasks.sinks.export.publications import expected_export_generation
 
-        return replace(spec, run=new_run(), options=options, expects=expected_generation(run), restarts=0)
+        expects = expected_export_generation(run) if spec.export else expected_generation(run)
+        return replace(spec, run=new_run(), options=options, expects=expects, restarts=0)
 
     def statuses(self, timeout: float | None = None) -> Iterator[Status]:
         """Yield the status until it has the outcome, through any outage or loss of Redis."""

@@ -12,7 +12,7 @@ from shardmill.storage.stores import Store, open_store
 from shardmill.storage.stores.base import Entry
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.planning.resuming import expected_generation
-from shardmill.tasks.sinks.export.publications import ENDED, latest_publication
+from shardmill.tasks.sinks.export.publications import ENDED, expected_export_generation, latest_publication
 from shardmill.worker.queue.ledger.records import JobStatus, Submission
 
 _FIRST_WAIT_SECONDS, _WAIT_SECONDS = 3, 0.05
@@ -93,9 +93,11 @@ def _read_export(store: Store, job: Submission, may_resume: bool) -> Holding:
     if not (latest := latest_publication(store)):
         return Holding()
     rows = sum(shard.rows for shard in latest.contents.shards)
-    if may_resume and latest.job != job.id and latest.generation > expected_generation(_stored_run(job)):
-        refusal = f"job {job.id} cannot go on, as the later job {latest.job} has committed to {job.place}"
-        return Holding(latest.job, rows, refusal)
+    try:
+        if may_resume:
+            expected_export_generation(_stored_run(job))
+    except UsageError as error:
+        return Holding(latest.job, rows, str(error))
     return Holding(latest.job, rows)
 
 

@@ -34,6 +34,7 @@ class ExportGoal(msgspec.Struct, frozen=True):
     has_splits: bool  # Each side of the query is a split, and has shards of its own.
     schema: Record | None  # Of the exported rows that the new ones join.
     origin: Origin | None  # How those were read, if the new ones must be read alike.
+    follows: str = ""  # The id of the latest commit, if the output records that itself.
 
 
 class Listing(msgspec.Struct, frozen=True):

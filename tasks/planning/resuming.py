@@ -8,8 +8,6 @@ from shardmill.tasks.jobs.state import RunState
 
 def expected_generation(run: RunState) -> int:
     """Return the generation that a run left its output at. Raises `UsageError` if it has moved on."""
-    if run.spec.export:  # Its sink makes the check.
-        return max(run.generation - 1, 0)
     manifest = find_manifest(run.store)
     if manifest is None:
         return 0

@@ -154,7 +154,7 @@ class SinkContract:
     def test_it_replaces_what_it_did_not_write_only_when_told_to(self, folder, tmp_path):
         output = self.output(tmp_path, "out")
         self.export(folder / "a.h5", output, state=str(tmp_path / "another's"))
-        with pytest.raises(UsageError, match="did not export"):
+        with pytest.raises(UsageError, match=r"did not export|already holds"):
             self.export(folder / "b.h5", output)
         self.export(folder / "b.h5", output, mode="overwrite")
         assert self.numbers(output) == [[2, 3]]

@@ -22,6 +22,7 @@ from shardmill.storage.records import digest
 from shardmill.storage.stores import Store, open_store
 from shardmill.tasks.formats.lakes.base import table_name
 from shardmill.tasks.formats.lerobot.metadata import (
+    INFO,
     Episode,
     FeatureInfo,
     Info,
@@ -55,7 +56,8 @@ class LeRobotReader(ListingReader):
 
     def list_inputs(self, request: ListingRequest) -> Sequence[ListedInput]:
         store, name = open_store(request.address), table_name(request.address)
-        episodes = load_episodes(store, load_info(store))
+        # A dataset with no episodes is an input with no rows.
+        episodes = load_episodes(store, load_info(store)) or [Episode(0, 0, INFO, {}, None, None)]
         keys = list({key: None for episode in episodes for key in _files(episode)})
         stamps = dict(zip(keys, store.for_each(functools.partial(_stamp, store), keys), strict=True))
         return [

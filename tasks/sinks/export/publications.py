@@ -5,13 +5,16 @@ import msgspec
 from shardmill.storage import records
 from shardmill.storage.columns.types import Record
 from shardmill.storage.dataset.manifest import Origin, Skipped, generation_key, newest_generation
+from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.records import EXPORTS
 from shardmill.storage.stores import Store
-from shardmill.tasks.jobs.spec import Export
+from shardmill.tasks.jobs.spec import Export, JobSpec
+from shardmill.tasks.jobs.state import RunState
 
 DECIDED = f"{EXPORTS}/decided"  # Each commit's `Publication`, stored before it is carried out.
 ENDED = f"{EXPORTS}/ended"  # Each commit's `Ending`.
+RIVAL_COMMIT = "an export with another state has committed there meanwhile"
 
 
 class Written(msgspec.Struct, frozen=True):
@@ -52,6 +55,8 @@ class Publication(msgspec.Struct, frozen=True):
     moves: dict[str, str] = {}  # From each staged key to its name in the output.
     obsolete: list[str] = []  # Files to delete afterwards.
     detail: bytes = b""  # The sink's own.
+    run: str = ""  # The run of the job that decided it.
+    follows: str = ""  # The commit that the output named as its latest when the inputs were compared with it.
 
 
 class Ending(msgspec.Struct, frozen=True):
@@ -75,3 +80,22 @@ def latest_publication(store: Store) -> Publication | None:
     generation = newest_generation(store, ENDED)
     published = generation and load_ending(store, generation).published
     return load_publication(store, published) if published else None
+
+
+def expected_export_generation(run: RunState) -> int:
+    """Return the generation that a run left its export at. Raises `UsageError` if it has moved on."""
+    latest = latest_publication(run.store)
+    if latest is None:
+        return 0
+    # A run has no generation if it ended before it had looked at the output.
+    is_later = latest.generation >= run.generation if run.generation else latest.run > run.spec.run
+    if is_later and latest.job != run.spec.id:
+        raise overtaken(run.spec, latest)
+    return latest.generation
+
+
+def overtaken(spec: JobSpec, later: Publication) -> UsageError:
+    return UsageError(
+        f"job {spec.id} cannot go on, as the later job {later.job} has committed to "
+        f"{later.export.location}: if you mean to change that export, start the job again by its own command"
+    )

@@ -56,6 +56,7 @@ from shardmill.tasks.sinks.export.publications import (
     latest_publication,
     load_ending,
     load_publication,
+    overtaken,
 )
 from shardmill.tasks.sinks.export.shard import SPLIT_COLUMN, ExportShard, Staging
 from shardmill.tasks.sinks.shard_rows import ShardRows
@@ -111,6 +112,13 @@ class ExportSink(Sink):
     def holds(self, publication: Publication) -> bool:
         """Whether the rows of this commit are still in the output."""
 
+    def recorded(self) -> Publication | None:
+        """Return the latest commit, if the output keeps that record itself. It outlives the job's state.
+
+        A sink that keeps one must refuse to publish an append unless that `follows` the recorded commit.
+        """
+        return None
+
     def stored_type(self, kind: Type) -> Type | None:
         """Return the type that holds this one's values exactly in the output, or None if there is none.
 
@@ -157,18 +165,23 @@ class ExportSink(Sink):
         if self.library and not importlib.util.find_spec(self.library[0]):
             raise UsageError(str(MissingExtraError(f"an export to {self.export.sink}", self.library[1])))
         was_committing = self._carry_out()
-        generation, latest = newest_generation(state, ENDED) + 1, latest_publication(state)
+        generation, own = newest_generation(state, ENDED) + 1, latest_publication(state)
         exists = self.exists()
+        recorded = self.recorded() if exists else None
+        latest = recorded or own
         if latest and exists and latest.export.sink != self.export.sink:
             raise UsageError(
                 f"{self.location} holds an export to {latest.export.sink}: choose another output"
             )
         latest = latest if latest and exists and self.holds(latest) else None
-        if latest and latest.job != spec.id and spec.expects is not None and latest.generation > spec.expects:
-            raise UsageError(
-                f"job {spec.id} cannot go on, as the later job {latest.job} has committed to "
-                f"{self.location}: if you mean to change that export, start the job again by its own command"
-            )
+        if (
+            latest
+            and own
+            and own.job != spec.id
+            and spec.expects is not None
+            and own.generation > spec.expects
+        ):
+            raise overtaken(spec, own)
         if exists and spec.options.mode == "ignore":
             return self._outcome(latest)
         listing = list_export(
@@ -176,7 +189,8 @@ class ExportSink(Sink):
         )
         if listing is None or (was_committing and latest and latest.change == listing.change):
             return self._outcome(latest)
-        return listing
+        assert listing.export
+        return replace(listing, export=replace(listing.export, follows=recorded.id if recorded else ""))
 
     def stored_schema(self, schema: Schema) -> Schema:
         """Return the columns that the output gets for rows of this schema. Raises `UsageError`."""
@@ -264,7 +278,7 @@ class ExportSink(Sink):
         job, goal, failed = self.job, commit.listing.export, commit.skipped
         assert goal
         shards = records.load_all(job.store, [part.file.path for part in commit.parts], Written)
-        latest = latest_publication(job.store)
+        latest = self.recorded() if goal.follows else latest_publication(job.store)
         earlier = latest.contents if latest and goal.mode != "create" else None
         kept = earlier if earlier and goal.schema else Contents(commit.schema, {}, {}, {}, [])
         read = [file for file in commit.listing.fresh if file.name not in failed]
@@ -287,6 +301,8 @@ class ExportSink(Sink):
             self.stored_schema(commit.schema),
             shards,
             contents,
+            run=job.spec.run,
+            follows=goal.follows,
         )
         if not self.is_decided():
             publication = self.prepare(publication, earlier)

@@ -16,7 +16,7 @@ from shardmill.storage.columns.types import Schema, arrow_schema
 from shardmill.storage.errors import TransientError, UsageError
 from shardmill.storage.records import EXPORTED_CONSTANTS
 from shardmill.tasks.sinks.export.folder import FolderSink
-from shardmill.tasks.sinks.export.publications import Contents, Publication
+from shardmill.tasks.sinks.export.publications import RIVAL_COMMIT, Contents, Publication
 
 COMMIT_PROPERTY = "shardmill.commit"  # Holds the publication's id in the table's log.
 NO_VERSION = -1
@@ -41,6 +41,7 @@ class TableChange(msgspec.Struct, frozen=True):
     id: str = ""
     since: int = NO_VERSION  # The table's version when the commit was decided.
     files: list[NewFile] = []
+    follows: str = ""  # As in the publication.
 
     @property
     def schema(self) -> pa.Schema:
@@ -53,6 +54,7 @@ class TableState(msgspec.Struct, frozen=True):
     version: int = NO_VERSION
     standing: Standing = "absent"
     obstacle: str = ""  # Why the table cannot take the change.
+    recorded: str = ""  # The id of the latest export's commit, if the table is in a catalog.
 
 
 def standing_in(log: Iterable[tuple[str | None, bool]], commit_id: str, versions: int) -> Standing:
@@ -121,9 +123,8 @@ class TableSink(FolderSink):
 
     def _refuse_obstacle(self, state: TableState) -> None:
         if state.obstacle:
-            raise UsageError(
-                f"{self.location} cannot take these rows, as {state.obstacle}: export to another table"
-            )
+            remedy = "run this one again" if state.obstacle == RIVAL_COMMIT else "export to another table"
+            raise UsageError(f"{self.location} cannot take these rows, as {state.obstacle}: {remedy}")
 
     def _packed(self, schema: Schema) -> bytes:
         return arrow_schema(schema, self.tensors).serialize().to_pybytes()
@@ -141,4 +142,5 @@ class TableSink(FolderSink):
             publication.id,
             int(publication.detail),
             files,
+            publication.follows,
         )

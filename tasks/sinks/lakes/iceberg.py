@@ -9,12 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardmill.storage import records
 from shardmill.storage.columns.types import Scalar, Type, scalar
 from shardmill.storage.errors import UsageError
 from shardmill.storage.stores import Store, open_store
 from shardmill.tasks.jobs.isolation import isolated
 from shardmill.tasks.sinks.export.columns import other_columns
-from shardmill.tasks.sinks.export.publications import Publication
+from shardmill.tasks.sinks.export.publications import RIVAL_COMMIT, Publication, latest_publication
 from shardmill.tasks.sinks.lakes.base import (
     COMMIT_PROPERTY,
     Standing,
@@ -23,6 +24,8 @@ from shardmill.tasks.sinks.lakes.base import (
     standing_in,
 )
 from shardmill.tasks.sinks.lakes.parquet import ParquetSettings, ParquetTableSink
+
+_RECORDS = f"{records.EXPORTS}/commits"  # In the folder of a catalog's table: publications, by id.
 
 
 class IcebergSettings(ParquetSettings, frozen=True):
@@ -56,8 +59,24 @@ class IcebergSink(ParquetTableSink):
     def exists(self) -> bool:
         return super().exists() if self.folder == self.location else self.look_briefly().version >= 0
 
+    def recorded(self) -> Publication | None:
+        if self.folder == self.location or not (commit_id := self.look_briefly().recorded):
+            return None
+        key, own = f"{_RECORDS}/{commit_id}", latest_publication(self.job.store)
+        found = own if own and own.id == commit_id else records.find(self.store, key, Publication)
+        if not found and self.job.spec.options.mode == "append":
+            raise UsageError(
+                f"{self.folder}/{key}, which lists the inputs that were exported, has gone: "
+                "restore it, or use --mode overwrite"
+            )
+        return found
+
     def publish(self, publication: Publication) -> None:
+        if self.folder != self.location:
+            records.save(self.store, f"{_RECORDS}/{publication.id}", publication)
         super().publish(publication)
+        if publication.follows:
+            self.store.delete([f"{_RECORDS}/{publication.follows}"])
         if self.folder == self.location:  # Each repeat does this, as the commit's process may have died.
             numbers = re.findall(r"v([0-9]+)\.metadata\.json", " ".join(self.store.names("metadata")))
             self.store.write("metadata/version-hint.text", max(numbers, key=int).encode())
@@ -95,10 +114,22 @@ def _look(address: str, change: TableChange) -> Iterator[TableState]:
     from shardmill.tasks.sinks.lakes.iceberg_catalogs import open_catalog
 
     with open_catalog(address) as (_, _, table):
-        if table is None or not change.mode:
-            yield TableState() if table is None else TableState(table.last_sequence_number)
+        if table is None:
+            yield TableState()
+        elif not change.mode:
+            yield TableState(table.last_sequence_number, recorded=_recorded(table))
         else:
             yield TableState(table.last_sequence_number, _standing(table, change), _obstacle(table, change))
+
+
+def _recorded(table: Any) -> str:
+    commit_id = table.properties.get(COMMIT_PROPERTY, "")
+    return commit_id if commit_id.isalnum() else ""  # It becomes the name of a file.
+
+
+def _has_rival(table: Any, change: TableChange) -> bool:
+    """Whether this is an append that was planned before the latest commit, which may have the same rows."""
+    return bool(change.id) and change.mode == "append" and _recorded(table) != change.follows
 
 
 def _standing(table: Any, change: TableChange) -> Standing:
@@ -117,6 +148,8 @@ def _standing(table: Any, change: TableChange) -> Standing:
 
 
 def _obstacle(table: Any, change: TableChange) -> str:
+    if _has_rival(table, change):
+        return RIVAL_COMMIT
     if not table.spec().is_unpartitioned():
         return "it is partitioned"
     if any(field.required for field in table.schema().fields):
@@ -144,7 +177,11 @@ def _commit(address: str, folder: str, change: TableChange) -> Iterator[bool]:
         with open_catalog(address) as (catalog, name, table):
             if table is None:
                 transaction = catalog.create_table_transaction(name, change.schema, folder)
-            elif change.mode == "create" or _standing(table, change) in ("held", "replaced"):
+            elif (
+                change.mode == "create"
+                or _has_rival(table, change)
+                or _standing(table, change) in ("held", "replaced")
+            ):
                 raise Overtaken
             else:
                 transaction = table.transaction()
@@ -154,6 +191,8 @@ def _commit(address: str, folder: str, change: TableChange) -> Iterator[bool]:
                 _replace_columns(transaction, change.schema)
             paths = [f"{folder}/{file.name}" for file in change.files]
             transaction.add_files(paths, {COMMIT_PROPERTY: change.id}, check_duplicate_files=False)
+            if folder != address:  # A property of the table outlives the expiry of its snapshots.
+                transaction.set_properties({COMMIT_PROPERTY: change.id})
             transaction.commit_transaction()
     except Overtaken:
         yield False

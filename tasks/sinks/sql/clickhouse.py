@@ -19,6 +19,7 @@ from shardmill.tasks.formats.databases.sql.clickhouse import Clickhouse, connect
 from shardmill.tasks.sinks.export.shard import ExportShard
 from shardmill.tasks.sinks.sql.database import (
     COMMITS,
+    COMMITS_SCHEMA,
     CONSTANTS,
     CONSTANTS_SCHEMA,
     Destination,
@@ -118,6 +119,7 @@ class ClickhouseDestination(Destination):
             load.mode == "append" and self._comment(self.table) != load.id and bool(self.columns(self.table))
         )
         if is_append:
+            self.check_follows(load)
             self.check_append(load.schema)
         elif load.mode == "create" and self._comment(self.table) not in (None, load.id):
             raise self.created_meanwhile()
@@ -137,10 +139,13 @@ class ClickhouseDestination(Destination):
             else:
                 self._swap(load, gathered, target)
         commits, name = self.quoted(COMMITS), quote_text(self.table)
-        self.execute(f"CREATE TABLE IF NOT EXISTS {commits} (id String, table_name String) {_UNSORTED}")
+        self.execute(f"CREATE TABLE IF NOT EXISTS {commits} ({self.definitions(COMMITS_SCHEMA)}) {_UNSORTED}")
         if not is_append:
             self.execute(f"DELETE FROM {commits} WHERE table_name = {name} AND id != {quote_text(load.id)}")
-        self.execute(f"INSERT INTO {commits} SELECT {quote_text(load.id)}, {name}")
+        self.record(load)
+        if is_append:
+            earlier = quote_text(load.publication.follows)
+            self.execute(f"ALTER TABLE {commits} UPDATE record = '' WHERE id = {earlier}")
 
     def _comment(self, table: str) -> str | None:
         """Return the id of the commit that made a table, or None if there is no such table."""

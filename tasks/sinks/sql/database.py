@@ -1,23 +1,28 @@
 """What the SQL sink needs from each kind of database."""
 
+import base64
 import contextlib
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
+import msgspec
 import pyarrow as pa
 
+from shardmill.storage.columns.batches import batch_of
+from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.types import TEXT, Enum, Record, Scalar, Schema, Type
 from shardmill.storage.errors import UsageError
 from shardmill.storage.stores import Store
 from shardmill.tasks.formats.databases.sql.dialect import Database, name_parts
 from shardmill.tasks.sinks.export.columns import common_type, other_columns
-from shardmill.tasks.sinks.export.publications import Written
+from shardmill.tasks.sinks.export.publications import RIVAL_COMMIT, Publication, Written
 from shardmill.tasks.sinks.export.shard import ExportShard
 from shardmill.tasks.sinks.export.sink import SinkSettings
 
 COMMITS = "shardmill_commits"  # A table of the commits that have been made, by which a repeat is told.
+COMMITS_SCHEMA = Record.of(dict.fromkeys(("id", "table_name", "follows", "record"), TEXT))
 CONSTANTS = "__constants"  # Ends the name of the table beside the exported one.
 CONSTANTS_SCHEMA = Record.of(dict.fromkeys(("source", "name", "type", "value"), TEXT))
 
@@ -44,6 +49,7 @@ class Load(NamedTuple):
     prefix: str  # Begins the name of each table that is staged for it.
     shards: list[Written]
     constants: Iterator[pa.RecordBatch]
+    publication: Publication
 
 
 class Destination(contextlib.AbstractContextManager["Destination"]):
@@ -143,6 +149,28 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
         found = f"SELECT 1 FROM {self.quoted(COMMITS)} WHERE id = {self.text(commit_id)}"
         return bool(self.columns(COMMITS) and self.values(found))
 
+    def _latest_commit(self, column: str) -> str:
+        """Return one column of the table's commit that no other follows, or "" if it has none."""
+        own = f"FROM {self.quoted(COMMITS)} WHERE table_name = {self.text(self.table)}"
+        latest = f"SELECT {column} {own} AND id NOT IN (SELECT follows {own}) ORDER BY id LIMIT 1"
+        found = self.values(latest) if self.columns(COMMITS) else ()
+        return found[0][0] if found else ""
+
+    def recorded(self) -> Publication | None:
+        record = self._latest_commit("record")
+        return msgspec.msgpack.decode(base64.b64decode(record), type=Publication) if record else None
+
+    def record(self, load: Load) -> None:
+        """Add the commit to the table of commits, with the list of all the inputs that are now exported."""
+        record = base64.b64encode(msgspec.msgpack.encode(load.publication)).decode()
+        row = zip(COMMITS_SCHEMA.names, (load.id, self.table, load.publication.follows, record), strict=True)
+        self.insert(COMMITS, [batch_of({name: texts([cell]) for name, cell in row})])
+
+    def check_follows(self, load: Load) -> None:
+        """Refuse an append that was planned before the latest commit, which may have the same rows."""
+        if self._latest_commit("id") not in (load.publication.follows, load.id):
+            raise UsageError(f"the table {self.table} is unchanged, as {RIVAL_COMMIT}: run this one again")
+
     def has_rows(self) -> bool:
         return bool(self.values(f"SELECT 1 FROM {self.quoted(self.table)} LIMIT 1"))
 
@@ -166,11 +194,12 @@ class TransactionalDestination(Destination):
         self.begin()
         if self.has_commit(load.id):
             return
-        self.execute(f"CREATE TABLE IF NOT EXISTS {commits} (id text PRIMARY KEY, table_name text)")
+        self.execute(f"CREATE TABLE IF NOT EXISTS {commits} ({self.definitions(COMMITS_SCHEMA)})")
         held = self.columns(self.table)
         if held and load.mode == "create":
             raise self.created_meanwhile()
         if held and load.mode == "append":
+            self.check_follows(load)
             self.check_append(load.schema)
         else:
             self.execute(f"DELETE FROM {commits} WHERE table_name = {name}")
@@ -188,5 +217,6 @@ class TransactionalDestination(Destination):
                 f"CREATE TABLE IF NOT EXISTS {self.quoted(beside)} ({self.definitions(CONSTANTS_SCHEMA)})"
             )
             self.insert(beside, [batch])
-        self.execute(f"INSERT INTO {commits} VALUES ({self.text(load.id)}, {name})")
+        self.execute(f"UPDATE {commits} SET record = '' WHERE table_name = {name} AND record != ''")
+        self.record(load)
         self.execute("COMMIT")

@@ -114,6 +114,10 @@ class SqlSink(ExportSink):
         with self._connected() as database:
             return database.has_commit(publication.id) and (database.has_rows() or not had_rows)
 
+    def recorded(self) -> Publication | None:
+        with self._connected() as database:
+            return database.recorded()
+
     def write_shard(self, shard: ExportShard) -> None:
         batches = (self._with_json(batch, shard.schema) for batch in shard.batches())
         with self._connected() as database:
@@ -143,7 +147,15 @@ class SqlSink(ExportSink):
         constants = self._constants([key for shard in shards for key in shard.constants])
         with self._connected() as database:
             database.publish(
-                Load(publication.id, publication.mode, publication.columns, prefix, shards, constants)
+                Load(
+                    publication.id,
+                    publication.mode,
+                    publication.columns,
+                    prefix,
+                    shards,
+                    constants,
+                    publication,
+                )
             )
 
     def _constants(self, keys: list[str]) -> Iterator[pa.RecordBatch]:

@@ -5,6 +5,8 @@ import pyarrow as pa
 import pytest
 
 from shardmill.plugin import SinkContract
+from shardmill.plugin.contracts.read_back import comparable
+from shardmill.plugin.contracts.sinks import sample_columns
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.sinks.registry import sink_named
 from support import convert, write_h5
@@ -38,6 +40,17 @@ class TableContract(SinkContract):
             self.export(path, out, mode="append", state=str(tmp_path / "elsewhere"))
         self.export(path, out, mode="overwrite")
         assert self.rows(out) == [[{"t": "5000 ns", "n": (0.5).hex(), "_source": "t.arrow"}]]
+
+    def test_our_reader_reads_back_every_kind_of_column(self, out, tmp_path):
+        columns = {
+            name: column for name, column in sample_columns().items() if name not in self.refuses.split()
+        }
+        with pa.ipc.new_file(path := tmp_path / "all.arrow", pa.table(columns).schema) as writer:
+            writer.write_table(pa.table(columns))
+        self.export(path, out)
+        back = convert(out, tmp_path / "back").to_arrow()
+        found = {name: comparable(back[name].combine_chunks()) for name in columns}
+        assert found == {name: comparable(column) for name, column in columns.items()}
 
     def test_our_reader_reads_it_back_from_each_store(self, place, tmp_path):
         pixels = np.arange(256, dtype="u1").reshape(4, 8, 8)
@@ -93,6 +106,7 @@ class TestIceberg(TableContract):
         with load_catalog("lab", **settings) as catalog:
             catalog.create_namespace("runs")
             self.export(folder / "a.h5", "iceberg://lab/runs.first")
-            for state in ("committed", "unchanged"):
+            for machine, state in enumerate(("committed", "unchanged")):
+                monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / f"machine{machine}"))
                 assert self.export(folder, "iceberg://lab/runs.first", mode="append").state == state
             assert sorted(catalog.load_table("runs.first").scan().to_arrow()["n"].to_pylist()) == [0, 1, 2, 3]

@@ -17,7 +17,7 @@ import shardmill as sm
 from shardmill.plugin import SinkContract
 from shardmill.plugin.contracts.in_process import convert, export, verify
 from shardmill.storage.errors import UsageError
-from tests.support import write_h5
+from tests.support import write_h5, write_numbered
 
 TOP = "observation.images.top"
 
@@ -184,3 +184,9 @@ def test_an_append_must_match_and_shuffled_rows_make_no_episodes(episodes, tmp_p
             to_lerobot(tmp_path / "in/episode_2.hdf5", out, options, mode="append")
     with pytest.raises(UsageError, match="not together"):
         to_lerobot(sm.read(tmp_path / "in").shuffle(seed=0), tmp_path / "shuffled")
+
+
+def test_an_export_with_no_rows_reads_back_as_none(tmp_path):
+    folder, out = write_numbered(tmp_path / "in", [2]), tmp_path / "out"
+    export(folder, out, "lerobot", where="n < 0", sink_options={"fps": 10})
+    assert len(convert(out, tmp_path / "back")) == 0

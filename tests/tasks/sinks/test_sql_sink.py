@@ -11,6 +11,7 @@ import pytest
 
 from shardmill.plugin import SinkContract
 from shardmill.storage.errors import UsageError
+from shardmill.tasks.sinks.sql.sink import SqlSink
 from support import cli, convert, export, write_numbered
 from support.database_servers import IN_URL, PASSWORD, clickhouse_server, postgresql_server
 
@@ -40,6 +41,32 @@ class SqlContract(SinkContract):
             "__source": ["a.h5", "a.h5", "b.h5", "b.h5"],
         }
         assert len(self.query(output, self.tables)) == 3
+
+    def test_the_database_tells_every_machine_what_was_exported(self, folder, tmp_path):
+        output = self.output(tmp_path, "out")
+
+        def append(inputs, machine):
+            return self.export(inputs, output, mode="append", state=str(tmp_path / machine)).state
+
+        assert append(folder / "a.h5", "first") == append(folder, "second") == "committed"
+        assert append(folder, "first") == append(folder, "third") == "unchanged"
+        rows = self.query(output, 'SELECT n FROM "it\'s ""a"" table"')
+        assert sorted(int(n) for (n,) in rows) == [0, 1, 2, 3]
+
+    def test_an_append_that_another_machine_has_overtaken_adds_nothing(self, folder, tmp_path, monkeypatch):
+        self.export(folder / "a.h5", output := self.output(tmp_path, "out"))
+        publish = SqlSink.publish
+
+        def publish_second(sink, publication):
+            monkeypatch.setattr(SqlSink, "publish", publish)
+            self.export(folder, output, mode="append", state=str(tmp_path / "rival"))
+            publish(sink, publication)
+
+        monkeypatch.setattr(SqlSink, "publish", publish_second)
+        with pytest.raises(Exception, match="another state has committed"):
+            self.export(folder, output, mode="append")
+        assert self.export(folder, output, mode="append").state == "unchanged"
+        assert len(self.query(output, 'SELECT n FROM "it\'s ""a"" table"')) == 4
 
 
 class TestSqlite(SqlContract):
