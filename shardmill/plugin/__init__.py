@@ -66,7 +66,7 @@ if TYPE_CHECKING:
     from shardmill.tasks.sinks.export.publications import Publication as Publication
     from shardmill.tasks.sinks.export.shard import ExportShard as ExportShard
     from shardmill.tasks.sinks.export.sink import ExportSink as ExportSink
-    from shardmill.tasks.sinks.export.sink import SinkSettings as SinkSettings
+    from shardmill.tasks.sinks.export.target import SinkSettings as SinkSettings
 
 # Declaring a `Format` loads neither Arrow nor NumPy, and only the contracts need pytest.
 __getattr__, __dir__ = export_lazily(
@@ -97,6 +97,7 @@ __getattr__, __dir__ = export_lazily(
         "tasks.sinks.export.files": "BatchSink RowSink",
         "tasks.sinks.export.publications": "Publication",
         "tasks.sinks.export.shard": "ExportShard",
-        "tasks.sinks.export.sink": "ExportSink SinkSettings",
+        "tasks.sinks.export.sink": "ExportSink",
+        "tasks.sinks.export.target": "SinkSettings",
     },
 )

@@ -34,7 +34,7 @@ from shardmill.storage.errors import UsageError
 from shardmill.tasks.layout.conventions.exported import MARK, NULLS
 from shardmill.tasks.sinks.export.files import BatchSink
 from shardmill.tasks.sinks.export.shard import ExportShard
-from shardmill.tasks.sinks.export.sink import SinkSettings
+from shardmill.tasks.sinks.export.target import SinkSettings
 
 _CHUNK_BYTES = 256 << 10
 _FLOATS = (scalar(pa.float32()), scalar(pa.float64()))

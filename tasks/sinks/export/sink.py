@@ -5,28 +5,13 @@ then on any process may carry it out, any number of times, until its `Ending` is
 """
 
 import contextlib
-import functools
 import importlib.util
 import os
-from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
 
-import msgspec
 from msgspec.structs import replace
 
 from shardmill.storage import records
-from shardmill.storage.columns.types import (
-    SOURCE_COLUMN,
-    TEXT,
-    List,
-    Ragged,
-    Record,
-    Schema,
-    Tensor,
-    TensorEncoding,
-    Type,
-)
 from shardmill.storage.dataset.commit import clear_staging
 from shardmill.storage.dataset.manifest import (
     Part,
@@ -37,14 +22,12 @@ from shardmill.storage.dataset.manifest import (
     newest_generation,
 )
 from shardmill.storage.errors import MissingExtraError, ShardmillError, UsageError
-from shardmill.storage.inputs import Failure, some_of
-from shardmill.storage.stores import Store
+from shardmill.storage.inputs import Failure
 from shardmill.tasks.jobs.state import RunState
-from shardmill.tasks.jobs.units import Outcome, PlanSummary
+from shardmill.tasks.jobs.units import Outcome
 from shardmill.tasks.planning.listing import Listing
 from shardmill.tasks.planning.shards import InputSplit
-from shardmill.tasks.readers.settings import parse_settings
-from shardmill.tasks.sinks.base import Commit, Sink
+from shardmill.tasks.sinks.base import Commit
 from shardmill.tasks.sinks.export.modes import list_export
 from shardmill.tasks.sinks.export.publications import (
     DECIDED,
@@ -58,107 +41,16 @@ from shardmill.tasks.sinks.export.publications import (
     load_publication,
     overtaken,
 )
-from shardmill.tasks.sinks.export.shard import SPLIT_COLUMN, ExportShard, Staging
+from shardmill.tasks.sinks.export.shard import ExportShard
+from shardmill.tasks.sinks.export.target import ExportTarget
 from shardmill.tasks.sinks.shard_rows import ShardRows
 
 
-class SinkSettings(msgspec.Struct, frozen=True, kw_only=True):
-    """A sink's own options. Subclass it with one field, and its default, for each `--sink-option`."""
-
-    source: bool = True  # Whether to write the column `_source`.
-
-
-class ExportSink(Sink):
+class ExportSink(ExportTarget):
     """Writes shards in parallel where no reader sees them, and publishes them all in one step.
 
     A subclass implements `exists`, `holds`, `write_shard` and `publish`, and narrows `stored_type`.
     """
-
-    settings_type: ClassVar[type[SinkSettings]] = SinkSettings
-    modes: ClassVar[tuple[str, ...]] = ("create", "append", "overwrite", "ignore")
-    schemes: ClassVar[tuple[str, ...]] = ()  # Of the URLs that it writes to, besides those of stores.
-    state_folder: ClassVar[str] = ""  # Within an output that is a folder: where the job keeps its state.
-    tensors: ClassVar[TensorEncoding] = "arrow"
-    has_split_column: ClassVar[bool] = True  # Whether a row's split is told by the column `_split`.
-    library: ClassVar[tuple[str, str] | None] = None  # A module that it needs, and the extra that has it.
-    constants_place: ClassVar[str]  # For the plan.
-
-    def __init__(self, job: RunState) -> None:
-        super().__init__(job)
-        assert job.spec.export
-        self.export, self.location = job.spec.export, job.spec.export.location
-
-    @functools.cached_property
-    def settings(self) -> Any:
-        return parse_settings(self.settings_type, self.export.options, self.export.sink, "sink")
-
-    @functools.cached_property
-    def store(self) -> Store:
-        """Where files are staged."""
-        return self.job.store
-
-    # What a subclass provides.
-
-    @classmethod
-    def locate(cls, location: str) -> str:
-        """Check an output, and return it as any process will understand it, whatever its working folder."""
-        return location
-
-    @abstractmethod
-    def exists(self) -> bool:
-        """Whether the output holds any data, whoever wrote it."""
-
-    @abstractmethod
-    def holds(self, publication: Publication) -> bool:
-        """Whether the rows of this commit are still in the output."""
-
-    def recorded(self) -> Publication | None:
-        """Return the latest commit, if the output keeps that record itself. It outlives the job's state.
-
-        A sink that keeps one must refuse to publish an append unless that `follows` the recorded commit.
-        """
-        return None
-
-    def stored_type(self, kind: Type) -> Type | None:
-        """Return the type that holds this one's values exactly in the output, or None if there is none.
-
-        This one keeps every type, and asks again for each that is within an array or a record.
-        """
-        if isinstance(kind, Tensor | List | Ragged):
-            element = self.stored_type(kind.element)
-            return element and replace(kind, element=element)
-        if isinstance(kind, Record):
-            fields = {name: found for name, field in kind.fields if (found := self.stored_type(field))}
-            return Record.of(fields) if fields and len(fields) == len(kind.fields) else None
-        return kind
-
-    def remedy(self) -> str:
-        """Say what to do about a column that has no stored type."""
-        return "leave it out with --exclude, or change it with --set"
-
-    def check_columns(self, schema: Schema, mode: str) -> None:
-        """Raise `UsageError` if the output cannot take columns of these names and stored types."""
-
-    @abstractmethod
-    def write_shard(self, shard: ExportShard) -> bytes | None:
-        """Write all of a shard's batches durably and out of sight. Return what the commit needs to know."""
-
-    def prepare(self, publication: Publication, earlier: Contents | None) -> Publication:
-        """Complete a commit's record before it is decided. `earlier` is what it adds to or replaces."""
-        return publication
-
-    @abstractmethod
-    def publish(self, publication: Publication) -> None:
-        """Bring the new shards into sight. A repeat, even at the same moment, must change nothing.
-
-        Raise `UsageError` only if the commit has not happened and never can. It is then given up.
-        """
-
-    def clear(self, generation: int) -> None:
-        """Delete all that was staged for a commit that has ended."""
-        self.store.delete_folder(self._staging_folder(generation))
-
-    # The job's side.
 
     def compare(self) -> Listing | Outcome:
         spec, state = self.job.spec, self.job.store
@@ -191,51 +83,6 @@ class ExportSink(Sink):
             return self._outcome(latest)
         assert listing.export
         return replace(listing, export=replace(listing.export, follows=recorded.id if recorded else ""))
-
-    def stored_schema(self, schema: Schema) -> Schema:
-        """Return the columns that the output gets for rows of this schema. Raises `UsageError`."""
-        added = [SOURCE_COLUMN] * self.settings.source
-        added += [SPLIT_COLUMN] * (bool(self.export.splits) and self.has_split_column)
-        if taken := set(added) & set(schema.names):
-            raise UsageError(f"the export adds a column {min(taken)}, which the rows have: --exclude it")
-        fields = [*schema.fields, *((name, TEXT) for name in added)]
-        stored = {name: found for name, kind in fields if (found := self.stored_type(kind))}
-        if unfit := [f"{name!r} ({kind})" for name, kind in fields if name not in stored]:
-            raise UsageError(
-                f"{self.export.sink} has no exact form for the column {some_of(unfit)}: {self.remedy()}"
-            )
-        return Record.of(stored)
-
-    def check(self, listing: Listing, schema: Schema) -> None:
-        assert listing.export
-        if not schema.fields:  # Every input has failed, which the job goes on to report.
-            return
-        stored, held = self.stored_schema(schema), listing.export.schema
-        if held and (other := set(stored.fields) - set(self.stored_schema(held).fields)):
-            columns = some_of([f"{name!r} ({kind})" for name, kind in stored.fields if (name, kind) in other])
-            raise UsageError(
-                f"{self.location} has no column {columns}, and an append cannot change its columns: "
-                "export all the inputs with --mode overwrite"
-            )
-        self.check_columns(stored, listing.export.mode)
-
-    def notes(self, schema: Schema, plan: PlanSummary) -> list[str]:
-        stored = dict(self.stored_schema(schema).fields)
-        widened = [
-            f"{name} from {kind} to {stored[name]}"
-            for name, kind in schema.fields
-            if str(stored[name]) != str(kind)
-        ]
-        notes = [f"Widened exactly for {self.export.sink}: {some_of(widened, 20)}."] if widened else []
-        has_constants = plan.reader == "dataset" or any(role.role == "constant" for role in plan.roles)
-        return notes + [f"Any constants go to {self.constants_place}."] * has_constants
-
-    def staging(self, name: str) -> Staging:
-        """Return a place for the files of one attempt, which has this name."""
-        return Staging(self.store, f"{self._staging_folder(self.job.generation)}/{name}")
-
-    def _staging_folder(self, generation: int) -> str:
-        return f".shardmill-staging-{generation:08}"
 
     def write(self, name: str, shard: ShardRows) -> Part:
         first, splits = shard.splits[0], self.export.splits or ("",)

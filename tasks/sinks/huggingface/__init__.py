@@ -32,7 +32,7 @@ from shardmill.tasks.sinks.export.folder import FolderSink
 from shardmill.tasks.sinks.export.hub import ENCODED_FILE, STATE_FOLDER, parquet_file
 from shardmill.tasks.sinks.export.publications import Publication
 from shardmill.tasks.sinks.export.shard import ExportShard
-from shardmill.tasks.sinks.export.sink import SinkSettings
+from shardmill.tasks.sinks.export.target import SinkSettings
 from shardmill.tasks.sinks.huggingface.card import CARD, can_update, new_card, with_splits
 from shardmill.tasks.sinks.huggingface.media import as_pictures, as_sound, picture_columns, sound_columns
 

@@ -15,7 +15,7 @@ from shardmill.storage.dataset.parquet import parquet_leaves, write_row_group
 from shardmill.storage.dataset.parts import ROW_GROUP_BYTES
 from shardmill.tasks.sinks.export.columns import TIMES_REMEDY, common_type
 from shardmill.tasks.sinks.export.shard import ExportShard
-from shardmill.tasks.sinks.export.sink import SinkSettings
+from shardmill.tasks.sinks.export.target import SinkSettings
 from shardmill.tasks.sinks.lakes.base import TableSink
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from shardmill.storage.columns.types import BYTES, SOURCE_COLUMN, TEXT, List, Ragged, Schema, Tensor, Type
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.sinks.export.sink import SinkSettings
+from shardmill.tasks.sinks.export.target import SinkSettings
 
 # LeRobot's own columns, which the commit fills in.
 INDEX_COLUMNS = pa.schema(

@@ -19,7 +19,7 @@ from shardmill.tasks.formats.databases.sql.dialect import Database, name_parts
 from shardmill.tasks.sinks.export.columns import common_type, other_columns
 from shardmill.tasks.sinks.export.publications import RIVAL_COMMIT, Publication, Written
 from shardmill.tasks.sinks.export.shard import ExportShard
-from shardmill.tasks.sinks.export.sink import SinkSettings
+from shardmill.tasks.sinks.export.target import SinkSettings
 
 COMMITS = "shardmill_commits"  # A table of the commits that have been made, by which a repeat is told.
 COMMITS_SCHEMA = Record.of(dict.fromkeys(("id", "table_name", "follows", "record"), TEXT))
