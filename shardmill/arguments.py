@@ -93,8 +93,10 @@ def parse_options(
         steps += parse_steps(written)
     known = [name for group in _OPTION_GROUPS for name in group.__struct_fields__ if name != "revision"]
     if unknown := given.keys() - known:
-        offered = [*known, *_STEP_KEYWORDS]
-        raise UsageError(f"there is no option {min(unknown)!r}: the options are {', '.join(offered)}")
+        raise UsageError(
+            f"there is no option {min(unknown)!r}: the options are {', '.join([*known, *_STEP_KEYWORDS])}. "
+            "Columns are chosen with include, and a format's own settings go in reader_options"
+        )
     return (
         parse_group(ReadOptions, given),
         steps,

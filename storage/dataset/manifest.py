@@ -156,7 +156,10 @@ def load_manifest(store: Store) -> Manifest:
         return manifest
     if any(store.walk(BOOKKEEPING)):
         raise UsageError(f"{store.location} holds an unfinished job and no dataset yet: run that job again")
-    raise UsageError(f"there is no dataset at {store.location}: name the output folder of a finished job")
+    raise UsageError(
+        f"there is no dataset at {store.location}: name the output folder of a finished job. "
+        "For files that are not yet converted, use `shardmill inspect` or shardmill.read"
+    )
 
 
 def load_catalog(store: Store, manifest: Manifest) -> Catalog:

@@ -114,6 +114,12 @@ class Expr:
             "with &, | and ~, as in (df.a > 0) & (df.b < 5)"
         )
 
+    def __format__(self, _: str) -> NoReturn:
+        raise UsageError(
+            f"`{self!r}` has a value for each row, so an f-string cannot hold it: join text with +, as in "
+            "'data/' + df['id'].astype(str), or add !r to print the expression itself"
+        )
+
     def __call__(self, *arguments: Any, **options: Any) -> Expr:
         remedy = FRAME_REMEDIES.get(repr(self), "see help(shardmill.Frame)")
         raise UsageError(f"frames have no method {self!r}, so that names a column: {remedy}")

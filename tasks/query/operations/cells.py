@@ -35,8 +35,12 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
             return _power(*operands) if name == "power" else ufunc(*operands)
         if name in _COMPARISONS:
             return ufunc(*(_comparable(operand, kinds) for operand in operands))
-        if (name, kinds) != ("add", "TT"):
+        if name != "add":
             raise TypeError("it needs numbers, not text: convert the text with astype")
+        if kinds != "TT":
+            raise TypeError(
+                "only one side is text: use astype(str) on the other to join them, or astype(float) to add"
+            )
         if sum(np.strings.str_len(operand).max(initial=0) for operand in operands) > _LONGEST_TEXT:
             raise ValueError(f"the joined text would be longer than {_LONGEST_TEXT:,} characters")
         return ufunc(*(Value(operand).array for operand in operands))

@@ -38,6 +38,25 @@ def test_a_condition_in_an_if_points_to_masks(inputs, use):
         use(sm.read(inputs).snr > 0)
 
 
+def test_a_column_in_an_f_string_is_refused_and_the_remedy_works(inputs):
+    frame = sm.read(inputs)
+    with pytest.raises(sm.UsageError, match=r"f-string cannot hold it.*astype\(str\)"):
+        frame["path"] = f"data/{frame.snr}"
+    assert f"{frame.snr!r}" == "snr"
+    frame["path"] = "data/" + frame["snr"].astype(str)
+    assert frame.head(2)["path"].tolist() == ["data/0", "data/1"]
+
+
+def test_opening_unconverted_files_points_to_read(inputs):
+    with pytest.raises(sm.UsageError, match=r"no dataset.*shardmill inspect.*shardmill\.read"):
+        sm.open(inputs / "a.h5")
+
+
+def test_an_option_of_another_library_points_to_ours(inputs):
+    with pytest.raises(sm.UsageError, match=r"no option 'columns'.*chosen with include"):
+        sm.read(inputs, columns=["x"])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -55,6 +74,8 @@ def test_a_condition_in_an_if_points_to_masks(inputs, use):
         ("y + 300", "300 out of bounds for uint8"),
         ("where(y > 0, y, 300)", "300 out of bounds for uint8"),
         ("name * 3", "needs numbers, not text"),
+        ("'data/' + snr", r"only one side is text: use astype\(str\)"),
+        ("snr + '.png'", r"only one side is text: use astype\(str\)"),
         ("name == 3", "text cannot be compared with a number"),
         ("snr.lower()", "needs text, not int64"),
         ("name.extract('(')", "not a regular expression"),
