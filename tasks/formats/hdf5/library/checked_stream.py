@@ -8,7 +8,7 @@ from shardmill.tasks.formats.hdf5.direct.heap_objects import SIGNATURE, collecti
 
 
 class CheckedStream(io.RawIOBase):
-    """Checks each collection of the global heap, since HDF5 never returns from one with a zeroed split."""
+    """Checks each collection of the global heap, since HDF5 never returns from one with a run of zeros."""
 
     def __init__(self, blob: Blob) -> None:
         self._stream, self._size = blob.stream(), blob.size
