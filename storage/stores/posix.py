@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
-import io
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _WRITE_BACK_BYTES = 8 << 20
+_STREAM_BUFFER_BYTES = 8 << 10  # With no size given, `open` would ask whether the file is a terminal.
 
 
 class PosixBlob(Blob):
@@ -59,9 +59,7 @@ class PosixBlob(Blob):
         return False
 
     def stream(self) -> BinaryIO:
-        return open(
-            self.path, "rb", buffering=io.DEFAULT_BUFFER_SIZE
-        )  # Or it would ask if this is a terminal.
+        return open(self.path, "rb", buffering=_STREAM_BUFFER_BYTES)
 
     def arrow_file(self, *, mapped: bool = False) -> pa.NativeFile:
         import pyarrow as pa
