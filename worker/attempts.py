@@ -3,6 +3,7 @@
 import errno
 import time
 
+import pyarrow as pa
 from msgspec.structs import replace
 
 from shardmill.storage.errors import TransientError
@@ -28,6 +29,8 @@ def make_attempt(job: RunState, attempt: Attempt, reporter: Watcher) -> Due | Ou
     An outage raises `TransientError`. Lack of memory and EIO, which one file may cause, are returned as
     failures of other kinds, so that in the end that file fails and the job goes on.
     """
+    # The parent kills its children, and Arrow's handlers cost a quarter of the parsing of a small CSV file.
+    pa.enable_signal_handlers(False)
     try:
         if attempt.unit == ADVANCE:
             return advance(job)
