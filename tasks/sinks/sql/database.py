@@ -36,6 +36,8 @@ class SqlSinkSettings(SinkSettings, frozen=True):
     def __post_init__(self) -> None:
         if not self.table or "\0" in self.table:
             raise ValueError("table must be a name")
+        if re.search(rf'(^|[."])({COMMITS}"?$|_shardmill_)|{CONSTANTS}"?$', self.table, re.IGNORECASE):
+            raise ValueError("table has a name that exports use for their own tables: choose another")
         if not re.fullmatch(r"[A-Za-z]*MergeTree(\([\w, ]*\))?", self.engine):
             raise ValueError("engine must be of the MergeTree family, with only columns as its arguments")
 
@@ -70,6 +72,11 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
         self.connection.close()
 
     name_parts = staticmethod(name_parts)
+
+    @property
+    def recorded_name(self) -> str:
+        """The table's name in the table of commits, which is the same however the user spells it."""
+        return self.table
 
     def quoted(self, table: str) -> str:
         """Spell the name of a table that is beside the exported one."""
@@ -139,6 +146,11 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
         if self.settings.order_by or self.settings.engine != SqlSinkSettings().engine:
             raise UsageError("the sink options engine and order_by are for ClickHouse: leave them out")
 
+    def check_create(self) -> None:
+        """Raise `UsageError` if the constants would replace a table that no export wrote."""
+        if self.columns(beside := self.table + CONSTANTS) and not self._latest_commit("id"):
+            raise UsageError(f"the table {beside} exists: choose another table, or use --mode overwrite")
+
     def check_append(self, schema: Schema) -> None:
         """Raise `UsageError` unless the table has these columns. It may have others too."""
         held = {name: kind for name, kind in self.columns(self.table).items() if name in schema.names}
@@ -151,7 +163,7 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
 
     def _latest_commit(self, column: str) -> str:
         """Return one column of the table's commit that no other follows, or "" if it has none."""
-        own = f"FROM {self.quoted(COMMITS)} WHERE table_name = {self.text(self.table)}"
+        own = f"FROM {self.quoted(COMMITS)} WHERE table_name = {self.text(self.recorded_name)}"
         latest = f"SELECT {column} {own} AND id NOT IN (SELECT follows {own}) ORDER BY id LIMIT 1"
         found = self.values(latest) if self.columns(COMMITS) else ()
         return found[0][0] if found else ""
@@ -163,7 +175,9 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
     def record(self, load: Load) -> None:
         """Add the commit to the table of commits, with the list of all the inputs that are now exported."""
         record = base64.b64encode(msgspec.msgpack.encode(load.publication)).decode()
-        row = zip(COMMITS_SCHEMA.names, (load.id, self.table, load.publication.follows, record), strict=True)
+        row = zip(
+            COMMITS_SCHEMA.names, (load.id, self.recorded_name, load.publication.follows, record), strict=True
+        )
         self.insert(COMMITS, [batch_of({name: texts([cell]) for name, cell in row})])
 
     def check_follows(self, load: Load) -> None:
@@ -190,7 +204,7 @@ class TransactionalDestination(Destination):
         """Insert a staged shard's rows into the table."""
 
     def publish(self, load: Load) -> None:
-        table, commits, name = self.quoted(self.table), self.quoted(COMMITS), self.text(self.table)
+        table, commits, name = self.quoted(self.table), self.quoted(COMMITS), self.text(self.recorded_name)
         self.begin()
         if self.has_commit(load.id):
             return

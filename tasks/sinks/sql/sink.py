@@ -104,6 +104,8 @@ class SqlSink(ExportSink):
             database.check_columns(schema)
             if mode == "append":
                 database.check_append(schema)
+            elif self.job.spec.options.mode != "overwrite":
+                database.check_create()
 
     def exists(self) -> bool:
         with self._connected() as database:

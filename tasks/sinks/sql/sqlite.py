@@ -25,6 +25,10 @@ class SqliteDestination(TransactionalDestination):
     def name_parts(table: str) -> list[str]:
         return [table]
 
+    @property
+    def recorded_name(self) -> str:
+        return self.table.encode().lower().decode()  # SQLite ignores the case of ASCII letters only.
+
     @classmethod
     def stored_scalar(cls, kind: Scalar | Enum, settings: SqlSinkSettings) -> Type | None:
         if isinstance(kind, Scalar) and pa.types.is_timestamp(kind.arrow) and kind.arrow.unit == "ns":

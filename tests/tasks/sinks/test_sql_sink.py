@@ -96,6 +96,19 @@ class TestSqlite(SqlContract):
         rows = map(dict, connection.execute('SELECT * FROM "it\'s ""a"" table"'))
         return [{name: np.nan if cell == "NaN" else cell for name, cell in row.items()} for row in rows]
 
+    def test_a_name_in_another_case_is_the_same_table(self, folder, tmp_path):
+        export(folder, output := self.output(tmp_path, "out"), "sql")
+        with pytest.raises(UsageError, match="other settings"):
+            export(folder, output, "sql", mode="append", sink_options={"table": "DATA"})
+
+    def test_no_table_is_replaced_for_having_a_name_like_ours(self, folder, tmp_path):
+        self.query(output := self.output(tmp_path, "out"), "CREATE TABLE data__constants (mine)")
+        with pytest.raises(UsageError, match="data__constants exists"):
+            export(folder, output, "sql")
+        for table in ("shardmill_commits", "data__constants", "_shardmill_1"):
+            with pytest.raises(UsageError, match="their own tables"):
+                export(folder, output, "sql", mode="overwrite", sink_options={"table": table})
+
     def test_a_constraint_that_fails_changes_nothing_and_blocks_no_later_export(self, folder, tmp_path):
         output, options = self.output(tmp_path, "out"), {"sink_options": {"source": False}, "mode": "append"}
         self.query(output, "CREATE TABLE data (id INTEGER PRIMARY KEY, n INTEGER CHECK (n < 3))")
