@@ -21,6 +21,7 @@ from shardmill.storage.columns.decode import Values, map_values
 from shardmill.storage.dataset.gaps import NO_GAPS, read_gaps
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs import expansions
+from shardmill.tasks.jobs.query import stored_query
 from shardmill.tasks.query.expansion import windows
 from shardmill.tasks.query.expansion.windows import Anchors
 
@@ -35,6 +36,8 @@ class Windows(View):
         windows.check_windows(
             rule, {name: table.kinds[name] for name in (*view._columns, *windows.keys_of(rule))}
         )
+        for origin in filter(None, (snapshot.catalog.origin for snapshot in table.snapshots)):
+            windows.check_gaps_are_known(rule, stored_query(origin.options))
         edges = _run_edges(table, rows, rule)
         places = windows.anchor_rows(rule, edges, range(len(rows)))
         if len(rows) and not len(places):

@@ -86,7 +86,10 @@ def random_chain(folder, seed):
         ]
     kinds = [join], [load, where, unique], [explode, patches], [windows], [shuffle, sort]
     frame, runs = sm.read(folder / "in"), _runs(rows)
-    for step in rng.permutation([rng.choice(kind) for kind in kinds]):
+    steps = list(rng.permutation([rng.choice(kind) for kind in kinds]))
+    if [step for step in steps if step in (where, sort, windows)] == [where, sort, windows]:
+        steps.remove(windows)  # They would be refused.
+    for step in steps:
         frame, runs = step(frame, runs, folder)
     return frame, _rows(runs)
 

@@ -3,6 +3,7 @@
 A *run* is consecutive rows that no window may leave. A window's *anchor* is its row at offset 0.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from shardmill.storage.columns.encode import shape_rows
 from shardmill.storage.columns.types import NULL, SOURCE_COLUMN, Enum, Scalar, Type, is_number
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.expansions import Offsets, Windows
+from shardmill.tasks.jobs.query import Query, Steps, steps_in, walk
+from shardmill.tasks.jobs.steps import Sample, Sort, Where
 from shardmill.tasks.query.expansion.arguments import time_step
 
 _STEP_TOLERANCE = 0.01  # Of a step, for floats: they seldom hold a frame's time exactly.
@@ -104,6 +107,20 @@ def check_windows(rule: Windows, kinds: Mapping[str, Type]) -> None:
                 f"{rule.on!r} holds {kind}, which cannot advance by {rule.step!r}: "
                 "times take a step such as '6h', and numbers take a number"
             )
+
+
+def check_gaps_are_known(rule: Windows, query: Query) -> None:
+    """Refuse windows that could bridge dropped rows unseen: a sort keeps no record of an earlier filter."""
+    for inner in (each for each in walk(query) if isinstance(each, Steps) and not rule.on):
+        for place, step in enumerate(inner.steps):
+            earlier = (
+                itertools.chain(steps_in(inner.query), inner.steps[:place]) if isinstance(step, Sort) else ()
+            )
+            if any(isinstance(each, Where | Sample) for each in earlier):
+                raise UsageError(
+                    "these rows were filtered and then sorted, so a window could bridge dropped rows: "
+                    "filter after the sort, or give the windows `on` and `step`"
+                )
 
 
 def key_breaks(rule: Windows, keys: pa.RecordBatch) -> Mask:

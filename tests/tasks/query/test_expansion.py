@@ -276,6 +276,17 @@ def test_new_rows_can_be_made_before_and_after_reordering(files):
     assert sorted(mixed) == [[n, n + 1, n + 2] for n in N[:-2] if FILE[n] == FILE[n + 2]] != mixed
 
 
+def test_windows_do_not_bridge_rows_that_were_dropped_before_a_sort(files):
+    frame = sm.read(files).filter("n != 2").sort("n")
+    stored = saved(frame, files)
+    for make in (lambda: stored.windows(2), lambda: frame.windows(2).head()):
+        with pytest.raises(sm.UsageError, match="filtered and then sorted"):
+            make()
+    expected = [[n, n + 1] for n in N[:-1] if FILE[n] == FILE[n + 1] and n not in (1, 2)]
+    assert stored.windows(2, on="n", step=1)[:]["n"].tolist() == expected
+    assert saved(sm.read(files).sort("n").filter("n != 2").windows(2), files)["n"].tolist() == expected
+
+
 def test_rows_that_two_shards_read_are_counted_once_as_unmatched(files, tmp_path, out):
     (tmp_path / "labels.csv").write_text("n,label\n3,a\n")
     frame = sm.read(files).join(sm.read(tmp_path / "labels.csv"), on="n").windows(4)
