@@ -90,7 +90,13 @@ class TableSink(FolderSink):
             self._refuse_obstacle(self.look(TableChange(mode, self._packed(schema))))
 
     def holds(self, publication: Publication) -> bool:
-        return self.look(self._change(publication)).standing in ("held", "unknown")
+        is_held = self.look(self._change(publication)).standing in ("held", "unknown")
+        if not is_held and self.job.spec.options.mode == "append":
+            raise UsageError(
+                f"{self.location} was rolled back or replaced after the last export, so an append cannot "
+                "tell which inputs it holds: export them all with --mode overwrite, which drops its rows"
+            )
+        return is_held
 
     def arrange(self, publication: Publication) -> dict[str, str]:
         keys = [key for shard in publication.shards if shard.rows for key in shard.files]

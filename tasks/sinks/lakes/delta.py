@@ -68,7 +68,9 @@ def _look(location: str, change: TableChange) -> Iterator[TableState]:
 def _replaces_all(entry: dict[str, Any]) -> bool:
     parameters = entry.get("operationParameters") or {}
     is_whole = parameters.get("predicate") in (None, "[]")
-    return is_whole and (parameters.get("mode") == "Overwrite" or entry.get("operation") == "DELETE")
+    return is_whole and (
+        parameters.get("mode") == "Overwrite" or entry.get("operation") in ("DELETE", "RESTORE")
+    )
 
 
 def _obstacle(table: Any, change: TableChange) -> str:

@@ -1,5 +1,8 @@
 """Exports to Lance, Delta and Iceberg, as their own libraries see them."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -84,6 +87,16 @@ class TestDelta(TableContract):
         from deltalake import DeltaTable
 
         return DeltaTable(output).to_pyarrow_table()
+
+    def test_an_append_after_a_rollback_is_refused(self, folder, out):
+        self.export(folder / "a.h5", out)
+        self.export(folder / "b.h5", out, mode="append")
+        restore = "import sys, deltalake; deltalake.DeltaTable(sys.argv[1]).restore(0)"
+        subprocess.run([sys.executable, "-c", restore, out], check=True)
+        before = self.rows(out)
+        with pytest.raises(UsageError, match="rolled back"):
+            self.export(folder, out, mode="append")
+        assert self.rows(out) == before
 
 
 class TestIceberg(TableContract):
