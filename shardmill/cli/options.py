@@ -148,6 +148,3 @@ redis = click.option(
 ignored_redis = click.option("--redis", hidden=True, expose_value=False)
 inputs = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 output = click.option("-o", "--output", metavar="OUT", required=True, help="The dataset's folder or URL.")
-workers = click.option(
-    "--workers", type=click.IntRange(1), metavar="N", help="Processes to use.  [default: one per core]"
-)
