@@ -29,6 +29,14 @@ def measure(command: Command, *, sync: bool = False) -> Measurement:
     return Measurement(*json.loads(subprocess.run(launcher, capture_output=True, check=True).stdout))
 
 
+def evict(folder: Path) -> None:
+    """Drop a folder's files from the page cache, so that the next read comes from the disk. Linux only."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fdatasync(file)  # Pages that are not yet written cannot be evicted.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def race(
     commands: Mapping[str, tuple[Command, Path]], repeats: int, *, sync: bool = False
 ) -> dict[str, Measurement]:
