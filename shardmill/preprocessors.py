@@ -23,8 +23,9 @@ from shardmill.storage.errors import UsageError
 from shardmill.storage.values import from_column, is_from
 from shardmill.tasks.jobs.query import Scan
 from shardmill.tasks.jobs.steps import Set
-from shardmill.tasks.query.nodes import MAX_LITERAL_VALUES, StepError, input_columns
-from shardmill.tasks.query.replay import Program, Replay
+from shardmill.tasks.query.errors import StepError
+from shardmill.tasks.query.expressions.nodes import MAX_LITERAL_VALUES, input_columns
+from shardmill.tasks.query.steps.replay import Program, Replay
 from shardmill.tasks.readers.base import Rows
 
 __all__ = ["Chain", "LabelEncoder", "MinMaxScaler", "OneHotEncoder", "Preprocessor", "StandardScaler", "load"]

@@ -14,9 +14,9 @@ from shardmill.options import takes_options
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.options import RunOptions, WriteOptions
 from shardmill.tasks.jobs.query import Scan
-from shardmill.tasks.query.expression import Expr, as_expression, col
-from shardmill.tasks.query.functions import register
-from shardmill.tasks.query.origins import load
+from shardmill.tasks.query.expressions.expr import Expr, as_expression, col
+from shardmill.tasks.query.expressions.origins import load
+from shardmill.tasks.query.steps.functions import register
 
 if TYPE_CHECKING:
     from shardmill.keywords import ReadKeywords

@@ -22,13 +22,14 @@ from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import Concat, Join, JoinKind, Zip, exchanges_rows
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.steps import Drop, Map, Rename, Select, Set, Where
+from shardmill.tasks.query.combining.overlap import checked_suffix
 from shardmill.tasks.query.expansion.arguments import Pad, TimeStep, WindowLength, patches_of, windows_of
-from shardmill.tasks.query.expression import Expr
-from shardmill.tasks.query.functions import BatchFunction, name_of
-from shardmill.tasks.query.join_options import checked_suffix, join_options
-from shardmill.tasks.query.origins import file_name, group_name
-from shardmill.tasks.query.parse import parse
+from shardmill.tasks.query.expressions.expr import Expr
+from shardmill.tasks.query.expressions.origins import file_name, group_name
+from shardmill.tasks.query.expressions.parse import parse
+from shardmill.tasks.query.joining.arguments import join_options
 from shardmill.tasks.query.reordering.steps import sample_step, shuffle_step, sort_step, unique_step
+from shardmill.tasks.query.steps.functions import BatchFunction, name_of
 
 if TYPE_CHECKING:
     from shardmill.batching.formats import FormatName, FormatOptions

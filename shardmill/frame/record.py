@@ -11,11 +11,18 @@ from shardmill.storage.inputs import some_of
 from shardmill.tasks.jobs.expansions import Expansion
 from shardmill.tasks.jobs.query import Combination, Expand, Join, JoinStep, Query, Scan, with_steps
 from shardmill.tasks.jobs.steps import Column, Map, Node, Step, changes
-from shardmill.tasks.query.describe import describe_step
 from shardmill.tasks.query.expansion.arguments import describe_expansion
-from shardmill.tasks.query.expression import Expr, as_expression, check_lineage, node_of, row_index, unbound
-from shardmill.tasks.query.functions import fingerprint_of
-from shardmill.tasks.query.nodes import as_stored
+from shardmill.tasks.query.expressions.describe import describe_step
+from shardmill.tasks.query.expressions.expr import (
+    Expr,
+    as_expression,
+    check_lineage,
+    node_of,
+    row_index,
+    unbound,
+)
+from shardmill.tasks.query.expressions.nodes import as_stored
+from shardmill.tasks.query.steps.functions import fingerprint_of
 
 
 class Combined(NamedTuple):

@@ -39,7 +39,7 @@ from shardmill.tasks.jobs.units import ParallelStageName, Unit
 from shardmill.tasks.planning.cutting import cut_inputs
 from shardmill.tasks.planning.schema import FilesBySchema, agree
 from shardmill.tasks.planning.shards import InputSplit, ReceiptIndex, ShardPlan, pack
-from shardmill.tasks.query.reader import subset
+from shardmill.tasks.query.columns import subset
 from shardmill.tasks.query.reordering import spills
 from shardmill.tasks.query.reordering.orders import sample_limit
 from shardmill.tasks.query.reordering.readers import check_step_keys

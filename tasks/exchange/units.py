@@ -17,7 +17,7 @@ from shardmill.storage.stores import Store, open_store
 from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.jobs.steps import Exchanging, Shuffle, Sort, Unique
 from shardmill.tasks.planning.shards import InputSplit, ShardPlan
-from shardmill.tasks.query.lazy_columns import source_column
+from shardmill.tasks.query.columns import source_column
 from shardmill.tasks.query.reordering import spills
 from shardmill.tasks.query.reordering.orders import random_keys, repeats
 from shardmill.tasks.query.reordering.results import PAGE_ROWS, KeptPages

@@ -34,7 +34,7 @@ def find_query_inputs(
     base = base_of(query)
     if isinstance(base, Scan):
         return find_inputs(base.inputs, output, base.read, known, mode)
-    from shardmill.tasks.query.sides import check_right_side, combined_choice
+    from shardmill.tasks.query.combining.sides import check_right_side, combined_choice
 
     held = [file.via for file in known if file.via]
     choices = [
@@ -69,25 +69,25 @@ def open_query(
             trial = trial and not isinstance(query.how, Windows)  # Which rows are neighbours matters to them.
             return open_expansion(open_inner(query.query, reference=reference, trial=trial), query, workspace)
         case Concat():
-            from shardmill.tasks.query.concat import ConcatReader
+            from shardmill.tasks.query.combining.concat import ConcatReader
 
             return ConcatReader(query.sides, open_inner, reference=reference)
         case Zip():
-            from shardmill.tasks.query.zip import ZipReader
+            from shardmill.tasks.query.combining.zip import ZipReader
 
             return ZipReader(query, open_inner, reference=reference)
         case Join():
-            from shardmill.tasks.query.join import JoinReader
+            from shardmill.tasks.query.joining.reader import JoinReader
 
             return JoinReader(query, open_inner, workspace, reference=reference)
 
 
 def _with_steps(inner: Reader, steps: tuple[Step, ...], workspace: Workspace) -> Reader:
     if calls("load", steps):
-        from shardmill.tasks.query.catalogue import open_loading
+        from shardmill.tasks.query.loading.reader import open_loading
 
         return open_loading(inner, steps, workspace)
-    from shardmill.tasks.query.reader import FrameReader
+    from shardmill.tasks.query.steps.reader import FrameReader
 
     return FrameReader(inner, steps) if steps else inner
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import shardmill as sm
-from shardmill.tasks.query import replay
+from shardmill.tasks.query.steps import replay
 from support import cli, convert, verify, write_h5, write_numbered
 from support.frames import convert_frame, rows_of
 
@@ -79,7 +79,7 @@ def test_rows_know_their_source_and_their_index_in_it(inputs, out, shard_size):
 
 def test_each_group_counts_its_own_rows(tmp_path, out, monkeypatch):
     write_h5(tmp_path / "a.h5", {f"ep{n}/t": np.arange(length) for n, length in enumerate([3, 1, 4, 2])})
-    monkeypatch.setattr("shardmill.tasks.query.analysis.Needs.batch_rows", 3)
+    monkeypatch.setattr("shardmill.tasks.query.steps.analysis.Needs.batch_rows", 3)
     steps = {"where": "t != 1", "set": ["i=row_index()", "s=_source"]}
     dataset = convert(tmp_path / "a.h5", out, groups="ep*", rows="slices", **steps)
     assert dataset["i"].tolist() == dataset["t"].tolist() == [0, 2, 0, 0, 2, 3, 0]

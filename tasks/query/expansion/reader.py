@@ -1,23 +1,20 @@
 """What the readers share that make new rows out of those of another reader."""
 
 import contextlib
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-import numpy as np
-import pyarrow as pa
 from msgspec.structs import replace
 
 from shardmill.storage.columns.types import Schema, Type
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.tasks.jobs.expansions import Expansion
+from shardmill.tasks.query.columns import subset
+from shardmill.tasks.query.errors import StepError
 from shardmill.tasks.query.expansion.arguments import describe_expansion
-from shardmill.tasks.query.nodes import StepError
-from shardmill.tasks.query.reader import has_rows, subset
-from shardmill.tasks.query.wrapping import WrappingReader
+from shardmill.tasks.query.wrapping import WrappingReader, has_rows
 from shardmill.tasks.readers.base import (
     Cut,
     Layout,
@@ -98,17 +95,3 @@ class ExpandingReader(WrappingReader, Generic[How]):
         names = reading.columns.union(self._named)
         schema = subset(schema, names)
         return reading._replace(schema=schema, columns=names.union(schema.names))
-
-
-def widest_row(column: pa.Array) -> int:
-    """Estimate the bytes of a column's largest row."""
-    arrow = column.type
-    if pa.types.is_struct(arrow):
-        return sum(map(widest_row, column.flatten()))
-    mean = column.nbytes / max(1, len(column))
-    is_bytes = arrow in (pa.large_string(), pa.large_binary())
-    if len(column) and (is_bytes or pa.types.is_large_list(arrow)):
-        offsets = np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, column.offset * 8)
-        sizes = np.diff(offsets)
-        mean *= sizes.max() / sizes.mean() if sizes.any() else 1
-    return math.ceil(mean)

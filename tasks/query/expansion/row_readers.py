@@ -16,14 +16,11 @@ from shardmill.storage.dataset.gaps import gaps_within
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.tasks.jobs.expansions import Explode, Patches
-from shardmill.tasks.query.analysis import row_bytes
+from shardmill.tasks.query.columns import columns_of, null_column, row_bytes, widest_row
+from shardmill.tasks.query.errors import StepError
 from shardmill.tasks.query.expansion import slices
-from shardmill.tasks.query.expansion.reader import ExpandingReader, How, widest_row
-from shardmill.tasks.query.nodes import StepError
-from shardmill.tasks.query.operands import null_column
-from shardmill.tasks.query.overlap import columns_of
-from shardmill.tasks.query.reader import raising_faults_of
-from shardmill.tasks.query.sides import in_types_of
+from shardmill.tasks.query.expansion.reader import ExpandingReader, How
+from shardmill.tasks.query.wrapping import in_types_of, raising_faults_of
 from shardmill.tasks.readers.base import (
     BATCH_BYTES,
     Constant,

@@ -14,7 +14,7 @@ from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.encode import shape_rows
 from shardmill.storage.columns.types import LONG_DOUBLE, NULL, List, Ragged, Record, Tensor, Type
 from shardmill.tasks.jobs.expansions import Patches
-from shardmill.tasks.query.nodes import StepError
+from shardmill.tasks.query.errors import StepError
 from shardmill.tasks.readers.tree import join
 
 
@@ -132,13 +132,19 @@ def no_patch_fits(rule: Patches) -> str:
     return f"no row of {rule.name!r} is as large as the patch {rule.shape}: choose a smaller shape"
 
 
-def cut_tiles(rule: Patches, column: pa.Array, rows: Integers, numbers: Integers) -> dict[str, pa.Array]:
-    """Make the columns of some tiles and their corners. A tile is given by its row and its number there."""
-    grids = _grids(rule, leading_axes({rule.name: column}, len(rule.shape)))[rows]
+def tile_corners(rule: Patches, axes: Integers, numbers: Integers) -> Integers:
+    """Return where some tiles begin, given the first axes of each one's row and its number there."""
+    grids = _grids(rule, axes)
     corners = np.empty_like(grids)
     for axis in reversed(range(len(rule.shape))):
         numbers, places = np.divmod(numbers, grids[:, axis])
         corners[:, axis] = places * rule.stride[axis]
+    return corners
+
+
+def cut_tiles(rule: Patches, column: pa.Array, rows: Integers, numbers: Integers) -> dict[str, pa.Array]:
+    """Make the columns of some tiles and their corners. A tile is given by its row and its number there."""
+    corners = tile_corners(rule, leading_axes({rule.name: column}, len(rule.shape))[rows], numbers)
     kinds = array_kinds(rule.name, type_of(column))
     parts = (
         _tiles(part, kind, rule.shape, rows, corners)

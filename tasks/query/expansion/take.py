@@ -23,13 +23,10 @@ from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.tasks.formats.dataset import load_dataset
 from shardmill.tasks.jobs.expansions import Patches, Take, Windows
-from shardmill.tasks.query.analysis import row_bytes
+from shardmill.tasks.query.columns import columns_of, null_column, row_bytes, subset, widest_row
 from shardmill.tasks.query.expansion import slices, windows
-from shardmill.tasks.query.expansion.reader import ExpandingReader, widest_row
+from shardmill.tasks.query.expansion.reader import ExpandingReader
 from shardmill.tasks.query.expansion.window_reader import unwindowed_reading, windowed_schema
-from shardmill.tasks.query.operands import null_column
-from shardmill.tasks.query.overlap import columns_of
-from shardmill.tasks.query.reader import subset
 from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Cut, Layout, Probed, Reading, Rows, Split
 from shardmill.tasks.readers.row_sources import RowSources
 from shardmill.tasks.readers.stored import select, stored_runs

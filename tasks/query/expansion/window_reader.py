@@ -17,13 +17,13 @@ from shardmill.storage.columns.types import Record, Schema, Tensor, Type, array_
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.expansions import Offsets, Windows
-from shardmill.tasks.query.analysis import row_bytes
+from shardmill.tasks.query.columns import row_bytes, subset
+from shardmill.tasks.query.errors import StepError
 from shardmill.tasks.query.expansion import windows
 from shardmill.tasks.query.expansion.reader import ExpandingReader
 from shardmill.tasks.query.expansion.window_stream import RunTracker, WindowCutter
-from shardmill.tasks.query.nodes import StepError
-from shardmill.tasks.query.reader import raising_faults_of, subset
 from shardmill.tasks.query.workspace import Workspace
+from shardmill.tasks.query.wrapping import raising_faults_of
 from shardmill.tasks.readers.base import (
     Constant,
     Cut,

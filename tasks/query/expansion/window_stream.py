@@ -15,9 +15,8 @@ from shardmill.storage.columns.types import Schema, nullable
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
 from shardmill.storage.errors import InputError
 from shardmill.tasks.jobs.expansions import Windows
+from shardmill.tasks.query.columns import columns_of, widest_row
 from shardmill.tasks.query.expansion import windows
-from shardmill.tasks.query.expansion.reader import widest_row
-from shardmill.tasks.query.overlap import columns_of
 from shardmill.tasks.readers import tree
 from shardmill.tasks.readers.base import (
     BATCH_BYTES,

@@ -22,17 +22,16 @@ from shardmill.storage.inputs import InputFile, some_of
 from shardmill.storage.stores import open_store
 from shardmill.tasks.jobs.query import Query
 from shardmill.tasks.jobs.steps import Exchanging, Sample, Sort, Unique
-from shardmill.tasks.query.describe import describe_step
-from shardmill.tasks.query.expression import suggest
+from shardmill.tasks.query.errors import suggest
+from shardmill.tasks.query.expressions.describe import describe_step
 from shardmill.tasks.query.keys import family
 from shardmill.tasks.query.reordering import spills
 from shardmill.tasks.query.reordering.orders import random_keys
 from shardmill.tasks.query.reordering.results import KeptPages, ReadSplit, Result
 from shardmill.tasks.query.reordering.sorted_rows import open_sorted_rows
 from shardmill.tasks.query.reordering.spills import Extent
-from shardmill.tasks.query.sides import in_types_of
 from shardmill.tasks.query.workspace import Request, Workspace
-from shardmill.tasks.query.wrapping import WrappingReader
+from shardmill.tasks.query.wrapping import WrappingReader, in_types_of
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import only_gaps
 from shardmill.tasks.readers.row_sources import RowSources, naming_sources

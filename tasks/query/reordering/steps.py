@@ -24,7 +24,7 @@ from shardmill.tasks.jobs.steps import (
     calls,
     changes,
 )
-from shardmill.tasks.query.describe import describe_step
+from shardmill.tasks.query.expressions.describe import describe_step
 
 _CARRIED_INDEX = "row_index()"
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import shardmill as sm
-from shardmill.tasks.query import analysis
-from shardmill.tasks.query.operations import OPERATIONS
-from shardmill.tasks.query.operations.base import Value
+from shardmill.tasks.query.expressions.operations import OPERATIONS
+from shardmill.tasks.query.expressions.operations.base import Value
+from shardmill.tasks.query.steps import analysis
 from support import convert, verify
 from support.frames import convert_frame, stored_rows
 

@@ -84,8 +84,8 @@ def two_frames(tmp_path, ours, theirs):
 @pytest.mark.parametrize("seed", range(6))
 def test_zip_pairs_rows_wherever_the_files_and_shards_end(tmp_path, out, monkeypatch, seed):
     generator = np.random.default_rng(seed)
-    monkeypatch.setattr("shardmill.tasks.query.zip._SPLIT_BYTES", 300)
-    monkeypatch.setattr("shardmill.tasks.query.zip._KEPT_BYTES", seed % 2 * 10**6)
+    monkeypatch.setattr("shardmill.tasks.query.combining.zip._SPLIT_BYTES", 300)
+    monkeypatch.setattr("shardmill.tasks.query.combining.zip._KEPT_BYTES", seed % 2 * 10**6)
     edges = (np.sort(generator.integers(0, 61, generator.integers(4))) for _ in "ab")
     first, second = two_frames(tmp_path, *(np.diff([0, *each, 60]) for each in edges))
     dataset = convert_frame(first.zip(second), out, shard_size=int(generator.integers(300, 4000)))

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import shardmill as sm
-from shardmill.tasks.query import functions
+from shardmill.tasks.query.steps import functions
 from support import cli, convert, verify, write_h5, write_numbered
 from support.frames import as_lists, convert_frame, rows_of
 from support.s3 import upload

@@ -14,8 +14,9 @@ import pytest
 import xarray as xr
 
 import shardmill as sm
-from shardmill.tasks.query import keys, lookup, right_side
-from shardmill.tasks.query.parse import parse_steps
+from shardmill.tasks.query import keys
+from shardmill.tasks.query.joining import lookup, right_side
+from shardmill.tasks.query.options import parse_steps
 from support import cli, convert, verify, write_h5, write_numbered
 from support.frames import as_lists, convert_frame, rows_of, stored_rows
 
@@ -46,7 +47,9 @@ def test_a_join_equals_duckdbs(tmp_path, out, monkeypatch, seed):
     for name, value in {"_BLOCK_BYTES": 1, "_PARTITION_ROWS": 9, "_RESIDENT_BYTES": 0}.items():
         monkeypatch.setattr(lookup, name, value if seed % 3 else getattr(lookup, name))
     for name in ("FRAME_BATCH_BYTES", "GATHERED_BYTES"):
-        monkeypatch.setattr(f"shardmill.tasks.query.matching.{name}", int(random.choice([900, 10**6])))
+        monkeypatch.setattr(
+            f"shardmill.tasks.query.joining.matching.{name}", int(random.choice([900, 10**6]))
+        )
     left = pa.table({"n": np.arange(60), **random_keys(random, 60)})
     ragged = [None if size == 3 else [size] * size for size in random.integers(4, size=30).tolist()]
     right = pa.table({"m": np.arange(30), **random_keys(random, 30), "ragged": ragged})
@@ -229,7 +232,7 @@ def test_a_job_reads_the_right_side_once(tmp_path, out, monkeypatch):
 def test_wide_rows_in_the_same_order_are_read_from_their_own_files(tmp_path, out, monkeypatch, seed):
     random, stored, store_rows = np.random.default_rng(seed), [], right_side.store_rows
     for name, value in {"_LARGE_BYTES": 0, "_WIDE_ROW_BYTES": 100}.items():
-        monkeypatch.setattr(f"shardmill.tasks.query.join.{name}", value)
+        monkeypatch.setattr(f"shardmill.tasks.query.joining.reader.{name}", value)
     monkeypatch.setattr(right_side, "SPLIT_BYTES", 3000)
     monkeypatch.setattr(
         right_side, "store_rows", lambda *given: stored.append(given[1].names) or store_rows(*given)
@@ -316,7 +319,7 @@ def test_an_append_that_would_lose_the_spelling_of_stored_cells_is_refused(tmp_p
 @pytest.mark.parametrize("how", ["patches", "explode", "windows", "selection"])
 def test_a_right_side_of_new_rows_is_read_in_place_from_any_row(tmp_path, out, monkeypatch, how):
     for name in ("_LARGE_BYTES", "_WIDE_ROW_BYTES"):
-        monkeypatch.setattr(f"shardmill.tasks.query.join.{name}", 0)
+        monkeypatch.setattr(f"shardmill.tasks.query.joining.reader.{name}", 0)
     cells = np.arange(40).reshape(20, 2)
     right = sm.read(write_h5(tmp_path / "right.h5", {"n": cells[:, 0], "m": cells, "x": cells}, chunks=True))
     if how == "selection":

@@ -13,7 +13,7 @@ from PIL import Image
 
 import shardmill as sm
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.query.loading import Loader
+from shardmill.tasks.query.loading.loader import Loader
 from support import convert, verify, write_h5
 from support.frames import as_lists, convert_frame, rows_of, stored_rows
 
@@ -39,8 +39,10 @@ def write_collection(folder, random):
 def test_each_row_gets_the_slice_that_it_names(tmp_path, out, monkeypatch, seed):
     random = np.random.default_rng(seed)
     arrays = write_collection(tmp_path / "data", random)
-    monkeypatch.setattr("shardmill.tasks.query.catalogue.FRAME_BATCH_BYTES", int(random.choice([150, 10**6])))
-    monkeypatch.setattr("shardmill.tasks.query.loading.BATCH_BYTES", int(random.choice([100, 10**6])))
+    monkeypatch.setattr(
+        "shardmill.tasks.query.loading.reader.FRAME_BATCH_BYTES", int(random.choice([150, 10**6]))
+    )
+    monkeypatch.setattr("shardmill.tasks.query.loading.loader.BATCH_BYTES", int(random.choice([100, 10**6])))
     files, kept = random.choice(list(arrays), 50).tolist(), random.random(50) < 0.7
     indices = pa.array(random.integers(12, size=50), mask=random.random(50) < seed % 2 * 0.3).to_pylist()
     frame = catalogue(tmp_path, file=files, at=indices, kept=kept)
@@ -84,7 +86,7 @@ def test_only_kept_rows_are_loaded_and_a_shard_opens_each_file_once(tmp_path, ou
     frame["x"] = sm.load(frame.file, "x", frame.at)
     frame = frame[frame.file != "absent.h5"]
     opened, loaded, real_open, real_load = Counter(), [], InputFile.open, Loader.load
-    monkeypatch.setattr("shardmill.tasks.query.catalogue.FRAME_BATCH_BYTES", 8000)
+    monkeypatch.setattr("shardmill.tasks.query.loading.reader.FRAME_BATCH_BYTES", 8000)
     monkeypatch.setattr(InputFile, "open", lambda file: opened.update([file.name]) or real_open(file))
     monkeypatch.setattr(Loader, "load", lambda *given: loaded.append(len(given[-1])) or real_load(*given))
     dataset = convert_frame(frame[frame.x[0] % 2 == 0], out, shard_size=10**6)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import shardmill as sm
-from shardmill.tasks.query.operations.times import PARTS
+from shardmill.tasks.query.expressions.operations.times import PARTS
 from support.frames import as_lists, rows_of
 
 

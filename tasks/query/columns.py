@@ -1,0 +1,77 @@
+"""Measure, choose and make the columns that the readers of a query pass to each other."""
+
+import math
+from collections.abc import Container, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.batches import join
+from shardmill.storage.columns.conform import conform
+from shardmill.storage.columns.encode import shape_rows
+from shardmill.storage.columns.types import Record, Scalar, Schema, Tensor, Type, nullable
+from shardmill.tasks.readers.base import Rows
+from shardmill.tasks.readers.row_sources import RowSources, joined_sources
+
+_USUAL_BYTES = 32  # Of a value whose size varies.
+
+
+def row_bytes(kind: Type) -> int:
+    """Estimate the bytes in one row of a type."""
+    match kind:
+        case Record(fields):
+            return sum(row_bytes(field) for _, field in fields)
+        case Tensor(element, shape):
+            return row_bytes(element) * math.prod(shape)
+        case Scalar():
+            try:
+                return max(1, kind.arrow.bit_width // 8)
+            except ValueError:
+                pass
+    return _USUAL_BYTES
+
+
+def widest_row(column: pa.Array) -> int:
+    """Estimate the bytes of a column's largest row."""
+    arrow = column.type
+    if pa.types.is_struct(arrow):
+        return sum(map(widest_row, column.flatten()))
+    mean = column.nbytes / max(1, len(column))
+    is_bytes = arrow in (pa.large_string(), pa.large_binary())
+    if len(column) and (is_bytes or pa.types.is_large_list(arrow)):
+        offsets = np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, column.offset * 8)
+        sizes = np.diff(offsets)
+        mean *= sizes.max() / sizes.mean() if sizes.any() else 1
+    return math.ceil(mean)
+
+
+def subset(schema: Schema, names: Container[str]) -> Schema:
+    """Return the named columns or, if there are none, the smallest, by which to count the rows."""
+    fields = [field for field in schema.fields if field[0] in names]
+    return Record(tuple(fields or sorted(schema.fields, key=lambda field: row_bytes(field[1]))[:1]))
+
+
+def columns_of(batch: pa.RecordBatch) -> dict[str, pa.Array]:
+    return dict(zip(batch.schema.names, batch.columns, strict=True))
+
+
+def null_column(kind: Type, count: int) -> pa.Array:
+    """Make a column of nulls. With no rows it has exactly this type, and otherwise its nullable form."""
+    if count:
+        return conform(pa.nulls(count), nullable(kind))
+    if isinstance(kind, Tensor):
+        return shape_rows(null_column(kind.element, 0), 0, kind.shape)
+    if isinstance(kind, Record):
+        return arrays.record({name: null_column(field, 0) for name, field in kind.fields}, 0)
+    return conform(pa.nulls(0), kind)
+
+
+def source_column(runs: Sequence[tuple[str, int]]) -> pa.Array:
+    return RowSources.of(runs).column()
+
+
+def concatenated(batches: list[Rows]) -> Rows:
+    starts = np.cumsum([0, *(len(each.batch) for each in batches)])
+    gaps = np.unique(np.concatenate([each.gaps + at for each, at in zip(batches, starts, strict=False)]))
+    return Rows(join([each.batch for each in batches]), joined_sources(batches), gaps)

@@ -1,0 +1,1 @@
+"""Combine frames: `concat`, `zip`, and what those share with a join."""

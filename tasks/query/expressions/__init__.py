@@ -1,0 +1,1 @@
+"""Expressions over a row's columns: how they are written, shown and evaluated."""

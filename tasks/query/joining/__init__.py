@@ -1,0 +1,1 @@
+"""Join two frames by key. `reader.py` tells how."""

@@ -1,0 +1,1 @@
+"""`sm.load`: read, for each row of a table, an array out of the file that the row names."""
