@@ -6,7 +6,6 @@ batch functions no other process could import from a notebook. `shardmill.api` c
 """
 
 import contextlib
-import gc
 import os
 import pkgutil
 import signal
@@ -19,7 +18,7 @@ from typing import IO, Any, NoReturn, TypeVar
 import msgspec
 
 from shardmill.storage.errors import ShardmillError, UsageError
-from shardmill.tasks.jobs.processes import declare_clean
+from shardmill.tasks.jobs.processes import declare_clean, importing
 
 T = TypeVar("T")
 
@@ -73,10 +72,12 @@ def in_fork(generator: str, argument: msgspec.Struct, item: type[T]) -> Iterator
 def _serve_as_fork(generator: str, argument: msgspec.Struct, descriptor: int) -> NoReturn:
     """Run the generator and exit. Whatever happens, a fork must not go on with the caller's program."""
     try:
-        import multiprocessing
+        with importing():
+            import multiprocessing
 
+            function = pkgutil.resolve_name(generator)
         multiprocessing.current_process().daemon = False  # A caller in a pool could not start one.
-        _serve(pkgutil.resolve_name(generator), argument, descriptor)
+        _serve(function, argument, descriptor)
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:
@@ -113,10 +114,8 @@ def _serve(function: Callable[[Any], Iterator[Any]], argument: msgspec.Struct, d
 def _main(generator: str, descriptor: int) -> None:
     signal.signal(signal.SIGINT, lambda *_: sys.exit(1))
     declare_clean()
-    gc.disable()  # Imports make no garbage.
-    function = pkgutil.resolve_name(generator)
-    gc.freeze()  # Or each forked child would copy every page that its collector visits.
-    gc.enable()
+    with importing():
+        function = pkgutil.resolve_name(generator)
     argument_type = next(iter(typing.get_type_hints(function).values()))
     _serve(function, msgspec.json.decode(sys.stdin.buffer.read(), type=argument_type), descriptor)
 

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import NoReturn
 
-from shardmill.tasks.jobs.processes import declare_clean
+from shardmill.tasks.jobs.processes import declare_clean, importing
 
 INTERRUPTED = 130
 
@@ -18,7 +18,8 @@ def main() -> NoReturn:
         declare_clean()
         # Each process has a core to itself, so a pool of BLAS threads in each would only slow the start.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        from shardmill.cli.commands import run
+        with importing():
+            from shardmill.cli.commands import run
 
         status = run()
     except KeyboardInterrupt:  # Before a command began, or after it ended.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 from typing import TYPE_CHECKING
 
 import click
 
 from shardmill.cli import INTERRUPTED, options
+from shardmill.tasks.jobs.processes import importing
 
 if TYPE_CHECKING:
     from shardmill.job import Job
@@ -21,13 +21,11 @@ queue_options = options.together(
 
 
 def run_here(spec: JobSpec, output: str, *, as_json: bool) -> int:
-    gc.disable()  # Imports make no garbage, and looking for it is a twentieth of the start.
-    from shardmill.cli.output import print_outcome
-    from shardmill.report.progress import follow
-    from shardmill.worker.local import run_locally
+    with importing():
+        from shardmill.cli.output import print_outcome
+        from shardmill.report.progress import follow
+        from shardmill.worker.local import run_locally
 
-    gc.freeze()  # Or each forked child would copy every page that its collector visits.
-    gc.enable()
     return print_outcome(spec.id, spec.action, output, follow(run_locally(spec)), as_json=as_json)
 
 

@@ -4,7 +4,10 @@ Some clients (deltalake's, Hudi's, Flight SQL's) keep threads, and panic or hang
 has used them. Nothing shows whether a user's code has, so a fork is safe only if its parent is known clean.
 """
 
+import contextlib
+import gc
 import os
+from collections.abc import Iterator
 
 _clean_parent: int | None = None
 _has_batch_functions = False
@@ -34,3 +37,17 @@ def declare_batch_function() -> None:
 
 def has_batch_functions() -> bool:
     return _has_batch_functions
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Hide from the garbage collector all that exists when the block ends. Never use it in a user's process.
+
+    Imports make no garbage, and each fork would copy every page that its collector visits.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
