@@ -1,8 +1,10 @@
 """All that a runner needs: which units are due, how to perform one, and how to give one up.
 
-while isinstance(due := advance(job), Due):
-    for unit in due.units:  # in parallel, in any order
-        perform(job, unit, watcher)
+Every runner does this::
+
+    while isinstance(due := advance(job), Due):
+        for unit in due.units:  # in parallel, in any order
+            perform(job, unit, watcher)
 """
 
 import contextlib
@@ -15,7 +17,7 @@ from shardmill.tasks.jobs.faults import Watcher, is_transient
 from shardmill.tasks.jobs.state import Round, RunState
 from shardmill.tasks.jobs.units import Due, Outcome, Unit
 from shardmill.tasks.sinks.registry import open_sink
-from shardmill.tasks.stages import FIRST_STAGES, PARALLEL_STAGES, SERIAL_STAGES
+from shardmill.tasks.stages import result_folders, run_parallel, run_serial
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ def advance(job: RunState) -> Due | Outcome:
 
 
 def _standing(job: RunState) -> tuple[bool, Round | None]:
+    """Read whether the run's commit is decided, and its latest round."""
     if not job.generation:
         return False, None
     is_decided, last = job.store.together(open_sink(job).is_decided, job.last_round)
@@ -43,7 +46,7 @@ def _due(job: RunState) -> Due:
         return Due([COMMIT])
     if last is None:
         return Due([Unit("list", "0")])
-    folders = PARALLEL_STAGES[last.units[0].kind].results(job) if last.units else []
+    folders = result_folders(job, last.units[0].kind) if last.units else []
     ended = {
         name.removesuffix(".json") for names in job.store.for_each(job.store.names, folders) for name in names
     }
@@ -60,7 +63,7 @@ def perform(job: RunState, unit: Unit, watcher: Watcher, *, is_retry: bool = Fal
         if outcome := job.outcome():  # Another process may have cancelled the run.
             return outcome
         if unit.is_parallel:
-            PARALLEL_STAGES[unit.kind].run(job, unit, _Trail(job, unit, watcher) if is_retry else watcher)
+            run_parallel(job, unit, _Trail(job, unit, watcher) if is_retry else watcher)
             return None
         outcome = _perform_serial(job, unit)
         return outcome and job.conclude(outcome)
@@ -77,15 +80,13 @@ def _perform_serial(job: RunState, unit: Unit) -> Outcome | None:
     is_decided, last = _standing(job)
     if is_decided:
         return open_sink(job).finish()
-    if last is None:
-        return FIRST_STAGES[job.spec.action](job)
-    if unit.id != str(last.number):  # A repeat of a stage that is over.
+    if last and unit.id != str(last.number):  # A repeat of a stage that is over.
         return None
-    return SERIAL_STAGES[last.then](job, last)
+    return run_serial(job, last)
 
 
 class _Trail(Watcher):
-    """Stores the name of each file before it is read, so that a crash or a hang can be laid at its door."""
+    """Stores the name of each file before it is read, so that a crash or a hang can be blamed on it."""
 
     def __init__(self, job: RunState, unit: Unit, watcher: Watcher) -> None:
         self._job, self._key, self._watcher = job, job.own(f"trails/{unit.id}"), watcher
@@ -112,6 +113,7 @@ def give_up(job: RunState, unit: Unit, cause: str) -> Outcome | None:
 
 
 def _fail(job: RunState, error: Exception) -> Outcome:
+    """End the run for this error, or raise `TransientError` if trying again may help."""
     if is_transient(error):
         raise TransientError(str(error) or type(error).__name__) from error
     if isinstance(error, ShardmillError):
