@@ -8,16 +8,19 @@ from shardmill.tasks.jobs.state import RunState
 
 def expected_generation(run: RunState) -> int:
     """Return the generation that a run left its output at. Raises `UsageError` if it has moved on."""
-    manifest = find_manifest(run.store)
-    if manifest is None:
-        return 0
+    if manifest := find_manifest(run.store):
+        refuse_if_overtaken(run, manifest)
+    return manifest.generation if manifest else 0
+
+
+def refuse_if_overtaken(run: RunState, manifest: Manifest) -> None:
+    """Raise `UsageError` if this manifest, the newest of the run's output, is that of a later job."""
     if run.generation:
         is_later = manifest.generation >= run.generation and manifest.change != run.goal.change
     else:  # It ended before it had looked at the output.
         is_later = manifest.run > run.spec.run
     if is_later:
         raise _overtaken(run.spec, manifest)
-    return manifest.generation
 
 
 def check_not_overtaken(spec: JobSpec, manifest: Manifest | None) -> None:
