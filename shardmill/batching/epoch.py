@@ -6,7 +6,7 @@ turn. All of this follows from the options, so processes agree without talking.
 """
 
 import dataclasses
-import secrets
+import os
 from collections.abc import Iterator
 from typing import Literal, Self, TypeAlias, get_args
 
@@ -72,7 +72,11 @@ class Epoch:
 
     def seeded(self) -> Self:
         """The same, with a new random seed if it has none."""
-        return self if self.seed is not None else dataclasses.replace(self, seed=secrets.randbits(63))
+        return (
+            self
+            if self.seed is not None
+            else dataclasses.replace(self, seed=int.from_bytes(os.urandom(8)) >> 1)
+        )
 
     def seed_for(self, purpose: Purpose, number: int = 0) -> Seed:
         """A seed that differs for each epoch, purpose and number."""

@@ -8,7 +8,6 @@ import contextlib
 import copy
 import multiprocessing
 import os
-import secrets
 import shutil
 import tempfile
 import weakref
@@ -65,7 +64,7 @@ class Passes:
     """The count of passes. A copy that is sent to a child process shares it, and any other has its own."""
 
     def __init__(self, count: Count) -> None:
-        self.folder = os.path.join(tempfile.gettempdir(), f"shardmill-{secrets.token_hex(8)}")
+        self.folder = os.path.join(tempfile.gettempdir(), f"shardmill-{os.urandom(8).hex()}")
         self._count = count
         weakref.finalize(self, _remove, self.folder, os.getpid())
 

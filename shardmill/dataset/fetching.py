@@ -1,25 +1,24 @@
 """Read any rows of a table, as Arrow or as NumPy."""
 
 import functools
-import itertools
 import math
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.batching.streams import map_ahead
+from shardmill.dataset.addresses import Addresses, Runs, addresses_of, long_runs
 from shardmill.dataset.cache import Cache
-from shardmill.dataset.extents import Runs
 from shardmill.dataset.gather import Gatherer
 from shardmill.dataset.maps import Maps
-from shardmill.dataset.paging import DiskWatch
+from shardmill.dataset.paging import DiskWatch, will_need
 from shardmill.dataset.remote import RemotePart
 from shardmill.dataset.table import Columns, Rows, Table, as_array, cut, locate
 from shardmill.storage.columns.arrays import Integers, wrap
-from shardmill.storage.columns.batches import join
+from shardmill.storage.columns.batches import batch_of, empty_batch, join, take_column
 from shardmill.storage.columns.decode import Values, to_numpy
 from shardmill.storage.columns.types import NULL, SOURCE_COLUMN, Enum, Record, Scalar, Tensor, Type
 from shardmill.storage.dataset.parts import ROW_GROUP_BYTES, decode_batches, read_batches
@@ -36,7 +35,14 @@ _MOST_MAPS = 4096  # Kept between reads.
 _MOST_MAPS_AT_ONCE = 16_384  # For one read. Linux allows a process 65,530.
 _ONE_PASS_BYTES = 32 << 20
 _CACHE_BYTES = 64 << 20
-_SLICES_PER_TAKE = 8  # What one call of Arrow's `take` costs, in slices of one row.
+
+
+class Located(NamedTuple):
+    """Some of the rows that were asked for: their places among those, and where they lie in a column."""
+
+    places: Integers
+    column: Addresses
+    runs: Runs  # One for each row.
 
 
 class RowFetcher:
@@ -70,29 +76,36 @@ class RowFetcher:
             return True
         return len(cut(rows, self.table.part_edges)) <= _MOST_MAPS_AT_ONCE
 
+    def is_cold(self) -> bool:
+        """Tell whether mapped rows may come from the disk, so that `read_ahead` is worth its cost."""
+        return self.table.is_mapped and self._disk.is_cold()
+
     def read_ahead(self, rows: Rows, columns: Columns, *, whole_blocks: bool = False) -> None:
-        """If mapped rows are about to come from the disk, ask for all of their bytes at once.
+        """Ask the disk for all the bytes of some mapped rows at once, and do not wait for them.
 
         With `whole_blocks`, that is all from the first row to the last in each block.
         """
-        if not (self.table.is_mapped and len(rows) and self._disk.is_cold()) or not self._can_map(rows):
+        if not len(rows) or not self._can_map(rows):
             return
         if isinstance(rows, range):
             follows, self._next_row = rows.start == self._next_row, rows.stop
             if follows or self._is_one_pass or len(rows) > self.rows_in(_SHORT_BYTES, columns):
                 return
-        runs = Runs.of(as_array(rows), self.table.blocks.edges, whole_blocks)
-        if len(runs.blocks) > _MOST_RUNS:
-            runs = Runs.of(as_array(rows), self.table.blocks.edges, bridges_gaps=True)
-        maps = self._current_maps()
+        edges, maps = self.table.blocks.edges, self._current_maps()
+        runs = _covering(rows, edges, whole_blocks)
         served = self._gatherer(columns).will_read(maps, runs)
         if rest := tuple(name for name in columns if name not in (*served, *self.table.listed_columns)):
-            maps.will_read(runs, rest)
+            for alike in cut(rows, self.table.type_edges(rest)):
+                runs = _covering(alike, edges, whole_blocks)
+                found = maps.columns(runs, rest, is_cold=True).values()
+                if extents := [extent for column in found for extent in column.extents(runs)]:
+                    will_need(*map(np.concatenate, zip(*extents, strict=True)))
 
     def numpy(self, rows: Rows, columns: Columns) -> dict[str, Values]:
         """Read rows as NumPy arrays. A range may come as read-only views. Other rows are always a copy."""
         found: dict[str, Values] = {}
-        if self.table.is_mapped and len(rows) and self._can_map(rows):
+        is_gathered = isinstance(rows, range) or long_runs(rows) is None
+        if self.table.is_mapped and len(rows) and is_gathered and self._can_map(rows):
             found = self._gatherer(columns).read(self._current_maps(), rows)
         if SOURCE_COLUMN in columns and self.table.listed_columns:
             found[SOURCE_COLUMN] = self.table.sources.names[self.table.sources.codes_of(rows)]
@@ -104,8 +117,7 @@ class RowFetcher:
     def arrow(self, rows: Rows, columns: Columns) -> pa.RecordBatch:
         """Read rows as one record batch, in the table's types."""
         if not len(rows):
-            schema = self.table.arrow_schema(columns)
-            return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+            return empty_batch(self.table.arrow_schema(columns))
         if SOURCE_COLUMN in columns and self.table.listed_columns:
             # Making this column is far quicker than uniting the parts' dictionaries.
             place = columns.index(SOURCE_COLUMN)
@@ -123,7 +135,8 @@ class RowFetcher:
         if not isinstance(rows, range):
             step = self.rows_in(ROW_GROUP_BYTES if self.table.is_mapped else _CACHE_BYTES, columns)
             for at in range(0, len(rows), step):
-                self.read_ahead(rows[at : at + step], columns)
+                if self.is_cold():
+                    self.read_ahead(rows[at : at + step], columns)
                 yield self.arrow(rows[at : at + step], columns)
             return
         overlaps, row = list(self.table.blocks.overlaps(rows)), rows.start
@@ -161,30 +174,40 @@ class RowFetcher:
     def rows_in(self, nbytes: int, columns: Columns) -> int:
         return max(1, int(nbytes / (self.row_bytes(columns) + 8)))  # Each row also has a number.
 
+    def locate(self, rows: Integers, name: str) -> Iterator[Located]:
+        """Find some rows of a column without copying them. Each result is good until the next is taken."""
+        table = self.table
+        if table.is_mapped and self._can_map(rows) and len(table.type_edges((name,))) == 2:
+            maps, runs = self._current_maps(), Runs.of(rows, table.blocks.edges).singly()
+            yield Located(np.arange(len(rows)), maps.columns(runs, (name,))[name], runs)
+            return
+        for places in _grouped(rows, table.blocks.edges):
+            first, last = rows[places].min(), rows[places].max()
+            column = addresses_of([self.arrow(range(first, last + 1), (name,))[name]])
+            yield Located(places, column, Runs(np.zeros_like(places), rows[places] - first))
+
     def _take(self, rows: Integers, columns: Columns) -> pa.RecordBatch:
         """Read scattered rows. Types are widened last, as widening a block would copy all of it."""
-        table = self.table
-        held = locate(table.blocks.edges, rows)
-        within, order = rows - table.blocks.edges[held], held.argsort(kind="stable")
-        distinct, starts = np.unique(held[order], return_index=True)
-        blocks = distinct.tolist()
-        batches = zip(blocks, self._blocks(blocks, columns), strict=True)
-        if table.is_mapped and len(rows) <= min(len(blocks) * _SLICES_PER_TAKE, _MOST_MAPS_AT_ONCE):
+        table, edges = self.table, self.table.blocks.edges
+        if table.is_mapped and self._can_map(rows):
             if len(table.snapshots) == 1:
-                order = np.arange(len(rows))  # Slices can be joined in any order.
-            by_block, places = dict(batches), zip(held[order].tolist(), within[order].tolist(), strict=True)
-            pieces = ((block, by_block[block].slice(row, 1)) for block, row in places)
-            unite = pa.concat_batches
+                return self._copy(rows, columns)
+            groups = _grouped(rows, table.type_edges(columns))
+            pieces = [self._copy(rows[places], columns) for places in groups]
         else:
-            inner, edges = wrap(within[order]), itertools.pairwise([*starts.tolist(), len(rows)])
-            groups = zip(batches, edges, strict=True)
-            pieces, unite = (
-                ((block, batch.take(inner.slice(a, b - a))) for (block, batch), (a, b) in groups),
-                join,
-            )
-        runs = itertools.groupby(pieces, lambda piece: table.snapshot_of(piece[0]))
-        taken = join([table.fit(unite([piece for _, piece in run]), columns) for _, run in runs])
-        return taken if (order[:-1] < order[1:]).all() else taken.take(wrap(order.argsort()))
+            groups = _grouped(rows, edges)
+            blocks = locate(edges, rows[[places[0] for places in groups]]).tolist()
+            pieces = [
+                table.fit(batch.take(wrap(rows[places] - edges[block])), columns)
+                for places, block, batch in zip(groups, blocks, self._blocks(blocks, columns), strict=True)
+            ]
+        return in_order(pieces, groups)
+
+    def _copy(self, rows: Integers, columns: Columns) -> pa.RecordBatch:
+        """Copy mapped rows that are all stored alike."""
+        maps, runs = self._current_maps(), Runs.of(rows, self.table.blocks.edges)
+        taken = {name: column.take(runs) for name, column in maps.columns(runs, columns).items()}
+        return self.table.fit(batch_of(taken), columns)
 
     def _blocks(self, blocks: list[int], columns: Columns) -> Iterator[pa.RecordBatch]:
         if self.table.is_mapped:
@@ -221,6 +244,30 @@ class RowFetcher:
                 (batch,) = read_batches(snapshot.store, path, numbers, snapshot.held(columns))
             snapshot.check_offsets(self.table.checked(batch, block))
         return batch
+
+
+def _covering(rows: Rows, edges: Integers, whole_blocks: bool) -> Runs:
+    """Return ascending runs that hold these rows: with `whole_blocks`, or if there are many, one a block."""
+    rows = np.sort(as_array(rows))
+    breaks = np.diff(rows) > 1
+    if whole_blocks or np.count_nonzero(breaks) > _MOST_RUNS:
+        breaks = np.diff(locate(edges, rows)) > 0
+    return Runs.between(rows[np.append(True, breaks)], rows[np.append(breaks, True)] + 1, edges)
+
+
+def _grouped(rows: Integers, edges: Integers) -> list[Integers]:
+    """Return the places among some rows of those in each interval that has any."""
+    held = locate(edges, rows)
+    order = held.argsort(kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(held[order])) + 1)
+
+
+def in_order(pieces: list[pa.RecordBatch], places: list[Integers]) -> pa.RecordBatch:
+    """Join batches, and put each of their rows at its place."""
+    order, batch = np.concatenate(places), join(pieces)
+    if (order[:-1] < order[1:]).all():
+        return batch
+    return batch_of({name: take_column(batch[name], order.argsort()) for name in batch.schema.names})
 
 
 def _serialised(batch: pa.RecordBatch) -> pa.Buffer:

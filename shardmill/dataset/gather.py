@@ -1,14 +1,11 @@
-"""Read columns of fixed width straight from the memory maps, by address.
+"""Read columns of fixed width from the memory maps straight into NumPy arrays.
 
-A shuffled batch has rows in hundreds of blocks and many parts. Seen as places in one array that spans
-the whole address space, they are all copied by a single NumPy indexing operation.
+Unlike `Addresses`, this makes no Arrow arrays, parses few blocks, and lets columns share calls.
 """
 
-import ctypes
 import functools
 import itertools
 import math
-import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,18 +14,15 @@ import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from shardmill.dataset.extents import Runs
+from shardmill.dataset.addresses import Runs
 from shardmill.dataset.maps import Maps
+from shardmill.dataset.memory import CACHED_BYTES, copy_bits, copy_bytes, copy_words
 from shardmill.dataset.paging import will_need
 from shardmill.dataset.table import Columns, Rows, Table, locate
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.decode import Values, allocate, join_complex, object_array, set_real, to_numpy
 from shardmill.storage.columns.types import SOURCE_COLUMN, Enum, Record, Scalar, Tensor, Type, arrow_type
 
-_ADDRESS_SPACE = 1 << 48
-_WIDEST_ITEM = (1 << 63) // _ADDRESS_SPACE  # NumPy refuses an array of 2**63 bytes.
-_LONG_ITEM = 2048
-_JOINED_BYTES = 1 << 20
 _FEW_ROWS = 4096  # Up to here, a call for each column costs more than its copy, so columns share calls.
 _FEW_BITS = 8  # Up to here, a row's bits are quickest to fetch one by one.
 _MOST_LAYOUTS = 256
@@ -61,27 +55,25 @@ class _Scattered(NamedTuple):
             return _copy(starts + self.within * (leaf.cells * leaf.dtype.itemsize), leaf)
         first = self.within * leaf.cells
         if leaf.cells <= _FEW_BITS:
-            bits = first[:, None] + np.arange(leaf.cells)
-            octets = _memory(1)[starts[:, None] + (bits >> 3) - 1].view(np.uint8)
-            return (octets >> (bits & 7) & 1).astype(bool).reshape(-1, *leaf.shape)
+            bits = np.frombuffer(copy_bits(starts, first, leaf.cells), np.uint8)
+            cells = np.unpackbits(bits, count=len(first) * leaf.cells, bitorder="little")
+            return cells.view(bool).reshape(-1, *leaf.shape)
         # A row may begin at any bit of a byte, so this can read one byte past its end.
         width = (leaf.cells + 14) // 8
-        octets = _copy(starts + (first >> 3), _Leaf(leaf.number, np.dtype("u1"), (width,), width))
+        octets = copy_bytes(starts + (first >> 3), width).reshape(-1, width)
         shifts = sliding_window_view(np.unpackbits(octets, 1, bitorder="little").view(bool), leaf.cells, 1)
         return shifts[np.arange(len(first)), first & 7].reshape(-1, *leaf.shape)
 
     def numbers(self, leaves: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
         """A row of the result for each of these leaves, which hold one number in each row."""
-        places = self.starts[leaves] >> (dtype.itemsize.bit_length() - 1)
-        places += self.within - 1
-        return _words(dtype.itemsize)[places].view(dtype)
+        return copy_words(self.starts[leaves], self.within, dtype)
 
     def complex(self, real: _Leaf, imag: _Leaf) -> NDArray[Any]:
         """One part of a few rows at a time, so that the copy in between stays in the processor's cache."""
         values = allocate((len(self.within), *real.shape), f"c{real.dtype.itemsize * 2}")
         width = real.cells * real.dtype.itemsize
         reals, imags = self.starts[[real.number, imag.number]] + self.within * width
-        step = max(1, _JOINED_BYTES // width)
+        step = max(1, CACHED_BYTES // width)
         for rows in (slice(start, start + step) for start in range(0, len(values), step)):
             set_real(values[rows], _copy(reals[rows], real))
             values[rows].imag = _copy(imags[rows], imag)
@@ -119,35 +111,8 @@ class _Consecutive(NamedTuple):
 _Build: TypeAlias = Callable[[_Scattered | _Consecutive], Values]
 
 
-@functools.lru_cache(maxsize=256)
-def _memory(width: int) -> NDArray[Any]:
-    """Item `i` is the `width` bytes at address `i + 1`. Index it, and only that, with mapped addresses."""
-    layout = {"data": (1, True), "shape": (_ADDRESS_SPACE - 1,), "strides": (1,), "typestr": f"V{width}"}
-    if width >= _LONG_ITEM:  # NumPy lets go of the GIL to copy rows, but not to copy a few long items.
-        layout |= {"shape": (_ADDRESS_SPACE - 1, width), "strides": (1, 1), "typestr": "u1"}
-    return np.asarray(types.SimpleNamespace(__array_interface__={"version": 3, **layout}))
-
-
-@functools.cache
-def _words(width: int) -> NDArray[Any]:
-    """As `_memory`, but item `i` is at address `(i + 1) * width`. NumPy copies aligned items far faster."""
-    layout = {"data": (width, True), "shape": (_ADDRESS_SPACE // width - 1,), "typestr": f"u{width}"}
-    return np.asarray(types.SimpleNamespace(__array_interface__={"version": 3, **layout}))
-
-
 def _copy(addresses: arrays.Integers, leaf: _Leaf) -> NDArray[Any]:
-    width = leaf.cells * leaf.dtype.itemsize
-    if width <= _WIDEST_ITEM and len(addresses) * width <= _JOINED_BYTES:
-        return _memory(width)[addresses - 1].view(leaf.dtype).reshape(-1, *leaf.shape)
-    rows = allocate((len(addresses), *leaf.shape), leaf.dtype)
-    if width <= _WIDEST_ITEM:  # By pieces, as `malloc` would fault a large result in again for each batch.
-        step = _JOINED_BYTES // width
-        for at in range(0, len(rows), step):
-            rows[at : at + step] = _copy(addresses[at : at + step], leaf)
-        return rows
-    for row, address in zip(range(rows.ctypes.data, 1 << 63, width), addresses.tolist(), strict=False):
-        ctypes.memmove(row, address, width)
-    return rows
+    return copy_bytes(addresses, leaf.cells * leaf.dtype.itemsize).view(leaf.dtype).reshape(-1, *leaf.shape)
 
 
 class Gatherer:
@@ -206,7 +171,7 @@ class Gatherer:
                 self._survey(maps, block)
         leaves = self._offsets.take(runs.blocks, 1) + maps.addresses(self._table.blocks.parts[runs.blocks])
         bits = self._bits[:, None]
-        will_need(leaves + bits * runs.starts // 8, leaves - (-bits * runs.stops // 8))
+        will_need(leaves + bits * runs.starts // 8, leaves - (-bits * (runs.starts + runs.counts) // 8))
         direct = self._direct[runs.blocks]
         return [name for place, name in enumerate(self._builds) if direct[:, place].all()]
 

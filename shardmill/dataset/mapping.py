@@ -12,7 +12,7 @@ from shardmill.batching.formats import BatchFormat, check_names
 from shardmill.storage.columns.decode import Values, map_values, object_array
 from shardmill.storage.errors import UsageError
 
-Function: TypeAlias = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
+Function: TypeAlias = Callable[[dict[str, Any], "np.random.Generator"], Mapping[str, Any]]
 
 _COMPANIONS = (".shape", ".is_pad", ".start")  # What padding, windows and patches add beside a column.
 

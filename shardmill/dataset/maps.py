@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.dataset import extents
-from shardmill.dataset.extents import Extent, Runs
+from shardmill.dataset import footers
+from shardmill.dataset.addresses import Addresses, Runs
+from shardmill.dataset.offsets import index_buffers
 from shardmill.dataset.paging import will_need
 from shardmill.dataset.table import Columns, Table
 from shardmill.storage.columns.arrays import Integers
+from shardmill.storage.columns.types import TensorEncoding, Type
 
 _READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 _MOST_ARRAYS = 1 << 16  # Parsed and kept. They copy no data, but describing each takes about 1 kB.
@@ -31,7 +33,7 @@ class Maps:
         self._messages: dict[int, NDArray[Any]] = {}
         self._readers: dict[int, pa.RecordBatchFileReader] = {}
         self._batches: dict[tuple[int, Columns | None], pa.RecordBatch] = {}
-        self._extents: dict[tuple[int, Columns], list[Extent]] = {}
+        self._columns: dict[tuple[str, Type | None, TensorEncoding], Addresses] = {}
         self._arrays = 0
         self._addresses = np.zeros(len(table.parts), np.int64)
 
@@ -78,34 +80,39 @@ class Maps:
         blocks = list(blocks)
         parts = set(self._table.blocks.parts[blocks].tolist()) - self._messages.keys()
         new = list(map(self.memory, parts))
-        _will_need(memory[-extents.TRAILER_BYTES :] for memory in new)
-        _will_need(memory[extents.footer_start(memory) :] for memory in new)
+        _will_need(memory[-footers.TRAILER_BYTES :] for memory in new)
+        _will_need(memory[footers.footer_start(memory) :] for memory in new)
         _will_need(map(self.header, blocks))
 
     def will_check(self, blocks: Iterable[int], columns: Columns) -> None:
         """Start reading what `batch` looks at: the headers, and then the columns' offsets."""
-        self.will_parse(blocks := [block for block in blocks if (block, columns) not in self._extents])
-        found = (extent for block in blocks for extent in self._extents_of(block, columns))
-        _will_need(extent.buffer for extent in found if extent.is_index)
+        self.will_parse(blocks := list(blocks))
+        found = (column for block in blocks for column in self._unchecked(block, columns).columns)
+        _will_need(buffer for each in found for buffer in index_buffers(each.type, iter(each.buffers())))
 
-    def will_read(self, runs: Runs, columns: Columns) -> None:
-        """Start reading some rows of any columns from the disk."""
-        blocks = runs.blocks.tolist()
-        self.will_check(set(blocks), columns)
-        ranges = [(0, 0)]
-        for block, start, stop in zip(blocks, runs.starts.tolist(), runs.stops.tolist(), strict=True):
-            self.batch(block, columns)  # Offsets are followed only once they have been checked.
-            ranges += [extent.of_rows(start, stop) for extent in self._extents_of(block, columns)]
-        will_need(*zip(*ranges, strict=True))
+    def columns(self, runs: Runs, names: Columns, is_cold: bool = False) -> dict[str, Addresses]:
+        """Find some columns in the blocks of these runs, which all store them alike.
 
-    def _extents_of(self, block: int, columns: Columns) -> list[Extent]:
-        if (found := self._extents.get((block, columns))) is None:
-            found = self._extents[block, columns] = extents.extents(self._unchecked(block, columns))
+        Their addresses are good while this object lives.
+        """
+        snapshot, found = self._table.snapshot_of(runs.blocks.item(0)), {}
+        for name in snapshot.held(names):
+            if (key := (name, snapshot.kinds.get(name), snapshot.encoding.tensors)) not in self._columns:
+                arrow = snapshot.arrow_schema.field(name).type
+                self._columns.setdefault(key, Addresses(arrow, len(self._table.blocks.parts)))
+            found[name] = self._columns[key]
+        new = {block for each in found.values() for block in runs.blocks[~each.known[runs.blocks]].tolist()}
+        if is_cold:
+            self.will_check(new, names)
+        for block in new:
+            batch, memory = self.batch(block, names), self.memory(self._table.blocks.parts.item(block))
+            for name, addresses in found.items():
+                addresses.add(block, batch[name], memory)
         return found
 
     def _keep(self, block: int, columns: Columns | None, batch: pa.RecordBatch) -> None:
         if self._arrays > _MOST_ARRAYS:
-            self._batches, self._extents, self._arrays = {}, {}, 0
+            self._batches, self._arrays = {}, 0
         self._batches[block, columns] = batch
         self._arrays += batch.num_columns
 
@@ -139,7 +146,7 @@ class Maps:
             memory, (snapshot, stored) = self.memory(part), self._table.parts[part]
             with snapshot.reading(stored.file.path):
                 self._readers[part] = self._open(part)
-                dictionaries, batches = extents.messages(memory)
+                dictionaries, batches = footers.messages(memory)
                 if len(batches) < len(stored.batch_rows):
                     raise ValueError(f"it has {len(batches):,} batches instead of {len(stored.batch_rows):,}")
             _will_need(

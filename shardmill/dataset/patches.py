@@ -1,24 +1,25 @@
 """Tiles of the arrays in one column of a dataset."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.batching.epoch import Seed
 from shardmill.batching.formats import check_names
-from shardmill.dataset.fetching import RowFetcher
-from shardmill.dataset.lookups import Lookup
+from shardmill.dataset.addresses import Addresses, Runs
+from shardmill.dataset.fetching import RowFetcher, in_order
+from shardmill.dataset.lookups import Buffer, Lookup
 from shardmill.dataset.sidecars import fetcher_for
-from shardmill.dataset.table import Rows, as_array
+from shardmill.dataset.table import Columns, Rows, as_array, expanded
 from shardmill.dataset.view import View
 from shardmill.report.outcomes import count
-from shardmill.storage.columns.arrays import Integers, offsets_of
-from shardmill.storage.columns.batches import batch_of, join, take_column
+from shardmill.storage.columns import arrays
+from shardmill.storage.columns.arrays import Integers, Pieces, offsets_of, wrap
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.decode import Values, to_numpy
+from shardmill.storage.columns.encode import shape_rows
 from shardmill.storage.columns.types import Tensor, Type, scalar
 from shardmill.storage.columns.unify import unify
 from shardmill.storage.errors import UsageError
@@ -26,7 +27,8 @@ from shardmill.tasks.jobs import expansions
 from shardmill.tasks.query.expansion import slices
 from shardmill.tasks.query.nodes import StepError
 from shardmill.tasks.query.operands import null_column
-from shardmill.tasks.readers.base import BATCH_BYTES
+
+T = TypeVar("T")
 
 
 class Patches(View):
@@ -60,63 +62,106 @@ class Patches(View):
         return {slices.corner_column(self._rule): name} if name in self._columns else {}
 
     def _lookups(self) -> list[Lookup]:
-        rows_at_once = self._reader.rows_in(BATCH_BYTES, self._columns)
-        return [_TileLookup(self._columns, 1, self._rule, self._tile, self._per_row, rows_at_once)]
-
-    def _arrow(self, reader: RowFetcher, items: Rows) -> pa.RecordBatch:
-        return self._lookups()[0].read(lambda rows: reader.arrow(rows, self._columns), items)
-
-    def _numpy(
-        self, reader: RowFetcher, items: Rows, seed: Seed | None = None, is_read_ahead: bool = False
-    ) -> dict[str, Values]:
-        batch, kinds = self._arrow(reader, items), self._kinds
-        return self._batch(
-            items, {name: to_numpy(batch[name], kinds[name]) for name in batch.schema.names}, seed
-        )
-
-    def _read(
-        self, reader: RowFetcher, items: Rows, seed: Seed | None = None, is_read_ahead: bool = False
-    ) -> Any:
-        return self._present(items, [self._arrow(reader, items)], seed)
-
-    def _items(self, reader: RowFetcher, items: Rows) -> list[Any]:
-        if not self._format.is_tabular:
-            return super()._items(reader, items)
-        batch = self._arrow(reader, items)
-        return [self._present(items[at : at + 1], [batch.slice(at, 1)]) for at in range(len(items))]
+        return [_TileLookup(self._columns, rule=self._rule, kinds=self._kinds, per_row=self._per_row)]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class _TileLookup(Lookup):
-    """Reads each row once however many of its tiles are wanted, and few large rows at a time."""
+    """Copies each tile's own cells, and nothing else of its row."""
 
-    rule: Any = None
-    tile: Any = None
-    per_row: int = 1
-    rows_at_once: int = 1
+    rule: expansions.Patches
+    kinds: dict[str, Type]
+    per_row: int
+
+    def rows(self, items: Rows) -> Integers:
+        return as_array(items) // self.per_row
 
     def covered(self, items: Rows) -> Rows:
-        return np.unique(as_array(items) // self.per_row)
+        if isinstance(items, range):
+            return range(items.start // self.per_row, (items.stop - 1) // self.per_row + 1)
+        return np.unique(self.rows(items))
 
-    def read(self, take: Callable[[Rows], pa.RecordBatch], items: Rows) -> pa.RecordBatch:
-        order = as_array(items).argsort(kind="stable")
-        rows, tiles = np.divmod(as_array(items)[order], self.per_row)
-        distinct, pieces = np.unique(rows), []
-        for start in range(0, max(1, len(distinct)), self.rows_at_once):
-            some = distinct[start : start + self.rows_at_once]
-            own = np.isin(rows, some)
-            held = take(range(some[0], some[0] + 1) if len(some) == 1 else some)  # A range is not copied.
-            pieces.append(self._cut(held, some.searchsorted(rows[own]), tiles[own]))
-        batch, places = join(pieces), order.argsort()
-        return batch_of({name: take_column(batch[name], places) for name in batch.schema.names})
+    @property
+    def _repeated(self) -> Columns:
+        return tuple(name for name in self.columns if name != self.rule.name)
 
-    def _cut(self, held: pa.RecordBatch, rows: Integers, tiles: Integers) -> pa.RecordBatch:
-        name = self.rule.name
-        columns = {key: held[key] if key == name else take_column(held[key], rows) for key in self.columns}
-        if name in columns:
-            columns |= slices.cut_tiles(self.rule, held[name], rows, tiles)
-            columns[name] = conform(columns[name], self.tile) if len(rows) else null_column(self.tile, 0)
-        return batch_of(columns)
+    def read_ahead(self, reader: RowFetcher, items: Rows) -> None:
+        reader.read_ahead(self.rows(items), self._repeated)
+
+    def arrow(self, holder: RowFetcher | Buffer, items: Rows) -> pa.RecordBatch:
+        columns = self._tiles(holder, items)
+        if names := self._repeated:
+            columns |= dict(zip(names, holder.arrow(self.rows(items), names).columns, strict=True))
+        return batch_of(self._in_turn(columns))
+
+    def numpy(self, reader: RowFetcher, items: Rows) -> dict[str, Values]:
+        tiles = {name: to_numpy(each, self.kinds[name]) for name, each in self._tiles(reader, items).items()}
+        return self._in_turn(tiles | reader.numpy(self.rows(items), self._repeated))
+
+    def _in_turn(self, columns: dict[str, T]) -> dict[str, T]:
+        """Put columns in the view's order, with the corners last."""
+        return {name: columns[name] for name in self.columns} | columns
+
+    def _tiles(self, holder: RowFetcher | Buffer, items: Rows) -> dict[str, pa.Array]:
+        name, corner = self.rule.name, slices.corner_column(self.rule)
+        if name not in self.columns:
+            return {}
+        if not len(items):
+            return {key: null_column(self.kinds[key], 0) for key in (name, corner)}
+        rows, numbers = np.divmod(as_array(items), self.per_row)
+        pieces, groups = [], []
+        for places, column, runs in holder.locate(rows, name):
+            tiles, corners = _cut(self.rule, column, runs, numbers[places])
+            starts = shape_rows(wrap(corners), len(places), corners.shape[1:])
+            pieces.append(batch_of({name: conform(tiles, self.kinds[name]), corner: starts}))
+            groups.append(places)
+        return dict(zip((name, corner), in_order(pieces, groups).columns, strict=True))
+
+
+def _cut(
+    rule: expansions.Patches, column: Addresses, rows: Runs, numbers: Integers
+) -> tuple[pa.Array, Integers]:
+    """Copy a tile from each of some rows, by its number there. Return the tiles and their corners."""
+    arrow, rank, count = column.arrow, len(rule.shape), len(numbers)
+    if pa.types.is_struct(arrow) and not arrays.is_ragged(arrow):
+        fields = [_cut(rule, child, rows, numbers) for child in column.children]
+        return arrays.record(
+            {field.name: tiles for field, (tiles, _) in zip(arrow, fields, strict=True)}, count
+        ), fields[0][1]
+    cells, whole, axes, axis_offsets = _cells_of(column, rows)
+    leading = axes[axis_offsets[:-1, None] + np.arange(rank)]
+    corners = slices.tile_corners(rule, leading, numbers)
+    # A tile is lines of consecutive cells, each along its last axis and all the row's later ones.
+    strides = np.reshape(whole.counts, (-1, 1)) // leading.cumprod(axis=1)
+    lines = np.indices((*rule.shape[:-1], 1)).reshape(rank, -1)
+    starts = (whole.starts + (corners * strides).sum(axis=1))[:, None] + strides @ lines
+    lengths, each = strides[:, -1] * rule.shape[-1], lines.shape[1]
+    counts = lengths.item(0) if (lengths == lengths[0]).all() else lengths.repeat(each)
+    values = cells.take(Runs(whole.blocks.repeat(each), starts.ravel(), counts))
+    axes[axis_offsets[:-1, None] + np.arange(rank)] = rule.shape
+    shape = axes[: axis_offsets[1]]
+    if (
+        np.array_equal(axis_offsets, np.arange(count + 1) * len(shape))
+        and (axes.reshape(count, -1) == shape).all()
+    ):
+        return shape_rows(values, count, tuple(shape.tolist())), corners
+    return Pieces(values, offsets_of(lengths * each), axes, axis_offsets).as_ragged(), corners
+
+
+def _cells_of(column: Addresses, rows: Runs) -> tuple[Addresses, Runs, Integers, Integers]:
+    """Return a column's cells, where each row's lie, and the rows' shapes as `Pieces` holds them."""
+    if arrays.is_ragged(column.arrow):
+        data, shapes = column.children
+        lengths = shapes.inner(rows)
+        axes = arrays.unwrap(shapes.children[0].take(lengths), np.int64)
+        return data.children[0], data.inner(rows), axes, offsets_of(np.asarray(lengths.counts))
+    shape, edges = arrays.fixed_shape(column.arrow), np.arange(len(rows.blocks) + 1)
+    if not shape:
+        cells = column.inner(rows)
+        return column.children[0], cells, np.array(cells.counts), edges
+    while arrays.fixed_shape(column.arrow):
+        column, rows = column.children[0], column.inner(rows)
+    return column, rows, np.tile(shape, len(rows.blocks)), edges * len(shape)
 
 
 def _tiles_in(view: View, rule: expansions.Patches) -> tuple[Rows, int, Type]:
@@ -134,6 +179,5 @@ def _tiles_in(view: View, rule: expansions.Patches) -> tuple[Rows, int, Type]:
             if len(tiled := np.flatnonzero(found[-1])):
                 seen.add(type_of(slices.cut_tiles(rule, batch.column(0), tiled, tiled * 0)[rule.name]))
         counts, kinds = np.concatenate(found), seen or kinds
-    per_row, offsets = int(counts.max(initial=1)), offsets_of(counts)
-    items = np.repeat(as_array(rows) * per_row - offsets[:-1], counts) + np.arange(offsets[-1])
-    return items, per_row, unify(kinds)
+    per_row = int(counts.max(initial=1))
+    return expanded(as_array(rows) * per_row, counts), per_row, unify(kinds)

@@ -60,7 +60,7 @@ class Schedule:
 
         def load(run: Rows) -> tuple[Rows, Callable[[Rows], Fetched]]:
             held = [(each, Buffer(reader, each.covered(run), each.columns)) for each in self.lookups]
-            return run, lambda items: (items, [each.read(buffer.take, items) for each, buffer in held])
+            return run, lambda items: (items, [each.arrow(buffer, items) for each, buffer in held])
 
         runs = map(_joined, filter(None, map(list, self._by_blocks()))) if epoch.shuffle else self._in_order()
         size = epoch.size
@@ -71,7 +71,7 @@ class Schedule:
             yield from divided((items, batches), size)
 
     def _read_ahead(self, run: Rows) -> Rows:
-        for lookup in self.lookups:
+        for lookup in self.lookups if self.reader.is_cold() else ():
             self.reader.read_ahead(lookup.covered(run), lookup.columns, whole_blocks=True)
         return run
 

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.dataset.cache import Cache
-from shardmill.dataset.fetching import RowFetcher
+from shardmill.dataset.fetching import Located, RowFetcher
 from shardmill.dataset.snapshot import without_caches
 from shardmill.dataset.table import Columns, Rows, Table, as_array, pick
+from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.conform import conform
 from shardmill.storage.columns.decode import Values
@@ -86,6 +87,11 @@ class _ZippedFetcher(RowFetcher):
 
     def arrow(self, rows: Rows, columns: Columns) -> pa.RecordBatch:
         return self._beside(self._main.arrow(rows, self._ours(columns)), rows, columns)
+
+    def locate(self, rows: Integers, name: str) -> Iterator[Located]:
+        if name not in self.table.names:
+            return self._main.locate(rows, name)
+        return self._side.locate(as_array(self.table.partners(rows)), self.table.names[name])
 
     def scan(self, rows: Rows, columns: Columns) -> Iterator[pa.RecordBatch]:
         return self._completed(self._main.scan(rows, self._ours(columns)), rows, columns)

@@ -38,6 +38,12 @@ def pick(rows: Rows, places: Rows) -> Rows:
     return places + rows.start if isinstance(rows, range) else rows[places]
 
 
+def expanded(firsts: Integers, counts: Integers) -> Integers:
+    """Return the numbers of some ranges end to end, given the first of each and its length."""
+    offsets = offsets_of(counts)
+    return np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
+
+
 def locate(edges: Integers, rows: Any) -> Any:
     """Which of the intervals between `edges` holds each row."""
     return edges.searchsorted(rows, "right") - 1
@@ -160,6 +166,13 @@ class Table:
         sizes = np.array([rows for _, part in self.parts for rows in part.batch_rows], np.int64)
         parts = np.repeat(np.arange(len(counts)), counts)
         return Blocks(offsets_of(sizes), parts, np.arange(len(sizes)) - offsets_of(counts)[parts])
+
+    def type_edges(self, columns: Columns) -> Integers:
+        """Return the edges of the ranges of rows within which these columns are all stored alike."""
+        groups = itertools.groupby(
+            self.snapshots, lambda each: (each.encoding.tensors, [each.kinds.get(name) for name in columns])
+        )
+        return offsets_of(np.array([sum(each.rows for each in group) for _, group in groups]))
 
     @functools.cached_property
     def listed_columns(self) -> Columns:

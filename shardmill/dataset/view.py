@@ -260,18 +260,20 @@ class View(Batched):
             else batch
         )
 
-    def _look_up(self, reader: RowFetcher, items: Rows, is_read_ahead: bool) -> list[tuple[Rows, Columns]]:
-        requests = [(lookup.rows(items), lookup.columns) for lookup in self._lookups()]
-        for rows, columns in () if is_read_ahead else requests:
-            reader.read_ahead(rows, columns)
-        return requests
+    def _lookups_for(self, reader: RowFetcher, items: Rows, is_read_ahead: bool = False) -> list[Lookup]:
+        """Return the lookups, having asked the disk for what they will read of some items."""
+        lookups = self._lookups()
+        if not is_read_ahead and reader.is_cold():
+            for lookup in lookups:
+                lookup.read_ahead(reader, items)
+        return lookups
 
     def _numpy(
         self, reader: RowFetcher, items: Rows, seed: Seed | None = None, is_read_ahead: bool = False
     ) -> dict[str, Values]:
         columns: dict[str, Values] = {}
-        for request in self._look_up(reader, items, is_read_ahead):
-            columns |= reader.numpy(*request)
+        for lookup in self._lookups_for(reader, items, is_read_ahead):
+            columns |= lookup.numpy(reader, items)
         return self._batch(items, columns, seed)
 
     def _read(
@@ -280,8 +282,8 @@ class View(Batched):
         """Read some items as one batch."""
         if not self._format.is_tabular:
             return self._format.finish(self._numpy(reader, items, seed, is_read_ahead))
-        requests = self._look_up(reader, items, is_read_ahead)
-        return self._present(items, [reader.arrow(*request) for request in requests], seed)
+        lookups = self._lookups_for(reader, items, is_read_ahead)
+        return self._present(items, [lookup.arrow(reader, items) for lookup in lookups], seed)
 
     def _present(self, items: Rows, batches: list[pa.RecordBatch], seed: Seed | None = None) -> Any:
         """Make one batch in this view's format from the rows of each lookup."""
@@ -298,7 +300,7 @@ class View(Batched):
         """Read some items at once, and hand each over by itself."""
         if not self._format.is_tabular:
             return list(map(self._format.finish, split_rows(self._numpy(reader, items), len(items))))
-        batches = [reader.arrow(*request) for request in self._look_up(reader, items, False)]
+        batches = [lookup.arrow(reader, items) for lookup in self._lookups_for(reader, items)]
         return [self._present(*each) for each in divided((items, batches), 1)]
 
 

@@ -13,10 +13,10 @@ from shardmill.batching.formats import BatchFormat, check_names
 from shardmill.dataset.lookups import Lookup
 from shardmill.dataset.mapping import Function
 from shardmill.dataset.sidecars import fetcher_for
-from shardmill.dataset.table import Rows, Table, as_array, pick
+from shardmill.dataset.table import Rows, Table, as_array, expanded, pick
 from shardmill.dataset.view import View
 from shardmill.report.outcomes import count
-from shardmill.storage.columns.arrays import Integers, offsets_of
+from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.decode import Values, map_values
 from shardmill.storage.dataset.gaps import NO_GAPS, read_gaps
 from shardmill.storage.errors import UsageError
@@ -119,9 +119,7 @@ class _OffsetLookup(Lookup):
             np.sort(np.concatenate([rows + np.clip(each[end], -before, after) for each in stretches]))
             for end in (0, -1)
         )
-        counts = np.minimum(lasts + 1, np.append(firsts[1:], lasts[-1] + 1)) - firsts
-        offsets = offsets_of(counts)
-        return np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
+        return expanded(firsts, np.minimum(lasts + 1, np.append(firsts[1:], lasts[-1] + 1)) - firsts)
 
 
 def _anchors(rule: expansions.Windows, starts: Integers, stops: Integers, items: Rows) -> Anchors:
@@ -138,7 +136,7 @@ def _with_steps(values: Values, length: int) -> Values:
 
 
 def _on_each_step(
-    function: Function, lengths: dict[str, int], batch: dict[str, Values], rng: np.random.Generator
+    function: Function, lengths: dict[str, int], batch: dict[str, Values], rng: "np.random.Generator"
 ) -> dict[str, Values]:
     """Apply a function that expects rows to the steps of windows."""
 

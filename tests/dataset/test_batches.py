@@ -114,14 +114,3 @@ def test_any_stream_can_be_shuffled_and_rebatched(sizes, size, buffer_size):
     batches = list(prefetched(rebatch(shuffled(stream, 0, buffer_size), size), 2))
     assert all(len(batch) == size for batch in batches[:-1])
     assert sorted(n for batch in batches for n in batch["n"].to_pylist()) == list(range(sum(sizes)))
-
-
-def test_a_buffer_in_many_pieces_gives_the_same_batches(stored, monkeypatch):
-    def read():
-        views = (stored["parquet"], stored["lz4"].select(["n", "name", "_source"]).windows(3))
-        return [batch for each in views for batch in each.batches(7, shuffle=True, seed=0)]
-
-    whole = read()
-    monkeypatch.setattr("shardmill.dataset.lookups._WIDE_BYTES", 0)
-    for found, expected in zip(read(), whole, strict=True):
-        assert_same(found, expected)

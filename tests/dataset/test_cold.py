@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardmill as sm
-from shardmill.dataset import extents, paging
+from shardmill.dataset import paging
+from shardmill.dataset.addresses import Runs, addresses_of
+from shardmill.dataset.offsets import index_buffers
 from shardmill.storage.columns.compare import identical
 from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.decode import object_array
@@ -108,9 +110,12 @@ def test_the_extents_of_some_rows_are_enough_to_read_every_kind_of_column(stored
     kept = np.ones(len(part), bool)
     for buffer in filter(None, (buffer for column in batch.columns for buffer in column.buffers())):
         kept[buffer.address - memory.address :][: buffer.size] = False
-    for extent in extents.extents(batch):
-        first, last = extent.of_rows(start, int(rows[-1]) + 1)
-        kept[max(0, first - memory.address) : max(0, last - memory.address)] = True
+    runs = Runs(np.array([0]), np.array([start]), len(rows))
+    for column in batch.columns:
+        extents = [(first.item(), last.item()) for first, last in addresses_of([column]).extents(runs)]
+        indices = index_buffers(column.type, iter(column.buffers()))
+        for first, last in extents + [(each.address, each.address + each.size) for each in indices]:
+            kept[max(0, first - memory.address) : max(0, last - memory.address)] = True
     assert kept.mean() < 0.9
     np.frombuffer(part, "u1")[~kept] = 0
     for name in batch.schema.names:
