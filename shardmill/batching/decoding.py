@@ -1,6 +1,5 @@
 """Turn a batch's encoded pictures into pixels, and its sparse rows into a matrix."""
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -8,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.batching.streams import map_ahead
+from shardmill.batching.streams import THREADS, map_ahead
 from shardmill.storage.columns.decode import object_array
 from shardmill.storage.columns.types import (
     List,
@@ -26,7 +25,6 @@ from shardmill.storage.errors import UsageError
 Names: TypeAlias = str | Iterable[str]
 Dense: TypeAlias = Names | Mapping[str, int]
 
-_THREADS = min(8, os.cpu_count() or 1)
 BYTE = scalar(pa.uint8())
 _UNPADDED = (b"\xff\xd8", b"\x89PNG")  # Neither format ends in a zero.
 
@@ -68,7 +66,9 @@ def decode_pictures(name: str, rows: NDArray[Any], stack: bool) -> NDArray[Any]:
                 f"a row of {name!r} is not a picture that can be decoded ({error}): filter it out"
             ) from None
 
-    pictures: list[Any] = list(map_ahead(decode, rows, 4 * _THREADS * (len(rows) > 1), _THREADS))
+    shares = np.array_split(rows, min(len(rows), 2 * THREADS) or 1)
+    decoded = map_ahead(lambda share: list(map(decode, share)), shares, len(shares) - 1, THREADS)
+    pictures: list[Any] = [picture for share in decoded for picture in share]
     forms = {None if each is None else (each.shape, each.dtype) for each in pictures}
     return np.stack(pictures) if stack and len(forms) == 1 and None not in forms else object_array(pictures)
 

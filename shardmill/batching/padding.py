@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.storage.columns.decode import Values, to_numpy
+from shardmill.storage.columns.decode import Values, allocate, to_numpy
 from shardmill.storage.columns.types import List, Ragged, Record, Type, arrow_type, complex_of, innermost
 from shardmill.storage.errors import UsageError
 
@@ -48,11 +48,14 @@ def _pad(name: str, rows: NDArray[Any], element: Type, fill: float) -> tuple[NDA
     shapes = np.full((len(rows), samples[0].ndim), -1, np.int64)
     if present:
         shapes[list(present)] = [row.shape for row in samples]
-    padded: Any = np.full((len(rows), *shapes.max(0, initial=0)), _filler(name, fill, dtype), dtype)
+    padded: Any = (np.empty if dtype.hasobject else allocate)(
+        (len(rows), *shapes.max(0, initial=0).tolist()), dtype
+    )
+    padded[...] = _filler(name, fill, dtype)
     if any(type(row) is not np.ndarray for row in samples):
         padded = np.ma.MaskedArray(padded)
     for place, row in present.items():
-        padded[(place, *map(slice, row.shape))] = row
+        padded[(place, slice(len(row))) if row.ndim == 1 else (place, *map(slice, row.shape))] = row
     return padded, shapes
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ import pyarrow as pa
 
 from shardmill.storage.columns.arrays import wrap
 from shardmill.storage.columns.batches import join
+
+THREADS = min(8, os.cpu_count() or 1)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,6 +32,12 @@ def shuffled(stream: Iterable[pa.RecordBatch], seed: Any, buffer_size: int) -> I
         count, held = len(held), [join(held)]
         for places in np.array_split(random.permutation(len(held[0])), count):
             yield held[0].take(wrap(places))
+
+
+def in_groups(items: Iterable[T], count: int) -> Iterator[list[T]]:
+    """Yield lists of `count` items, and then one of the rest."""
+    left = iter(items)
+    return iter(lambda: list(itertools.islice(left, count)), [])
 
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T], depth: int, threads: int = 1) -> Iterator[R]:

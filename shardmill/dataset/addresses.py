@@ -45,7 +45,8 @@ class Runs(NamedTuple):
             blocks = expanded(blocks, pieces)
             starts = np.maximum(starts.repeat(pieces), edges[blocks])
             stops = np.minimum(stops.repeat(pieces), edges[blocks + 1])
-        return cls(blocks, starts - edges[blocks], stops - starts)
+        counts = stops - starts
+        return cls(blocks, starts - edges[blocks], counts.item(0) if (counts == counts[0]).all() else counts)
 
     @property
     def total(self) -> int:
@@ -53,6 +54,8 @@ class Runs(NamedTuple):
 
     def singly(self) -> "Runs":
         """Make a run of each row."""
+        if isinstance(self.counts, int) and self.counts == 1:
+            return self
         counts = np.zeros_like(self.starts) + self.counts
         return Runs(self.blocks.repeat(counts), expanded(self.starts, counts))
 
@@ -142,8 +145,8 @@ class Addresses:
             buffers.append(self._copy(1, self._own(runs), self._bits))
         elif self._offset_dtype:
             inner = self.inner(runs)
-            is_single = isinstance(runs.counts, int) and runs.counts == 1
-            offsets = offsets_of(np.asarray((inner if is_single else self.inner(runs.singly())).counts))
+            rows = runs.singly()
+            offsets = offsets_of(np.asarray((inner if rows is runs else self.inner(rows)).counts))
             if offsets[-1] > np.iinfo(self._offset_dtype).max:
                 raise pa.ArrowCapacityError(f"so many rows of {self.arrow} do not fit in one array")
             buffers.append(pa.py_buffer(offsets.astype(self._offset_dtype, copy=False)))

@@ -32,7 +32,7 @@ from shardmill.tasks.query.expansion.arguments import Pad, TimeStep, WindowLengt
 
 if TYPE_CHECKING:
     from shardmill.dataset.patches import Patches
-    from shardmill.tasks.query.expression import Expr
+    from shardmill.tasks.query.expressions.expr import Expr
 
 _CACHE_SIZE = "10GB"
 _SHOWN_ROWS = 5

@@ -2,14 +2,13 @@
 
 import functools
 import math
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.batching.streams import map_ahead
+from shardmill.batching.streams import THREADS, map_ahead
 from shardmill.dataset.addresses import Addresses, Runs, addresses_of, long_runs
 from shardmill.dataset.cache import Cache
 from shardmill.dataset.gather import Gatherer
@@ -25,7 +24,6 @@ from shardmill.storage.dataset.parts import ROW_GROUP_BYTES, decode_batches, rea
 from shardmill.storage.stores import is_url
 from shardmill.tasks.readers.base import BATCH_BYTES
 
-THREADS = min(8, os.cpu_count() or 1)
 _REMOTE_BYTES = 64 << 20  # Asked of an object store at once, as each request mostly waits.
 _LEAST_REMOTE_THREADS = 8
 _MOST_REMOTE_PARTS = 1024  # Whose footers are kept.
@@ -165,7 +163,7 @@ class RowFetcher:
 
     def row_bytes(self, columns: Columns) -> float:
         """About what a row decodes to. Where rows vary in size, each block counts as full."""
-        width = sum(_width(self.table.kinds[name]) for name in columns)
+        width = sum(row_width(self.table.kinds[name]) for name in columns)
         if math.isfinite(width):
             return width
         full = len(self.table.blocks.parts) * self._block_bytes
@@ -295,12 +293,12 @@ class _Recent:
         self._young_bytes += batch.get_total_buffer_size() + 8192
 
 
-def _width(kind: Type) -> float:
+def row_width(kind: Type) -> float:
     """The bytes in a row: infinite if there is no telling."""
     if isinstance(kind, Tensor):
-        return math.prod(kind.shape) * _width(kind.element)
+        return math.prod(kind.shape) * row_width(kind.element)
     if isinstance(kind, Record):
-        return sum(_width(field) for _, field in kind.fields)
+        return sum(row_width(field) for _, field in kind.fields)
     if isinstance(kind, Scalar) and pa.types.is_primitive(kind.arrow) and kind != NULL:
         return max(1, kind.arrow.bit_width // 8)
     return 4 if isinstance(kind, Enum) else math.inf

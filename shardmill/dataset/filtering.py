@@ -10,10 +10,11 @@ from shardmill.storage.columns.batches import in_slices
 from shardmill.storage.columns.types import SOURCE_COLUMN, Record
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.steps import Where, calls
-from shardmill.tasks.query.expression import Expr, check_lineage, node_of
-from shardmill.tasks.query.nodes import StepError, columns_in
-from shardmill.tasks.query.parse import parse
-from shardmill.tasks.query.replay import Program, Replay
+from shardmill.tasks.query.errors import StepError
+from shardmill.tasks.query.expressions.expr import Expr, check_lineage, node_of
+from shardmill.tasks.query.expressions.nodes import columns_in
+from shardmill.tasks.query.expressions.parse import parse
+from shardmill.tasks.query.steps.replay import Program, Replay
 from shardmill.tasks.readers import base
 
 

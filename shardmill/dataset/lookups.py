@@ -39,6 +39,9 @@ class Lookup:
     def numpy(self, reader: RowFetcher, items: Rows) -> dict[str, Values]:
         return reader.numpy(self.rows(items), self.columns)
 
+    def item_bytes(self, reader: RowFetcher) -> float:
+        return (reader.row_bytes(self.columns) + 8) * self.length  # Each row also has a number.
+
     def read_ahead(self, reader: RowFetcher, items: Rows) -> None:
         reader.read_ahead(self.rows(items), self.columns)
 
@@ -48,11 +51,6 @@ class Lookup:
             return range(items.start, items.stop + self.length - 1)
         firsts = np.sort(items)
         return expanded(firsts, np.diff(firsts, append=firsts[-1] + self.length).clip(max=self.length))
-
-
-def items_in(nbytes: int, reader: RowFetcher, lookups: list[Lookup]) -> int:
-    """About how many items fill so many bytes, and at least one."""
-    return max(1, int(nbytes / sum((reader.row_bytes(each.columns) + 8) * each.length for each in lookups)))
 
 
 def divided(fetched: Fetched, size: int) -> Iterator[Fetched]:
@@ -67,7 +65,7 @@ class Buffer:
     """Ascending rows that are read now, each block once, to be handed out later in any order."""
 
     def __init__(self, reader: RowFetcher, rows: Rows, columns: Columns) -> None:
-        self._sources = reader.table.sources
+        self._table = reader.table
         is_run = rows[-1] - rows[0] < len(rows)
         self._rows = range(rows[0], rows[-1] + 1) if is_run else rows
         columns = tuple(name for name in columns if name not in reader.table.listed_columns)
@@ -79,7 +77,10 @@ class Buffer:
         """Copy some of the rows."""
         runs, held = self._runs(rows), self._columns
         return batch_of(
-            {name: held[name].take(runs) if name in held else self._sources.column(rows) for name in columns}
+            {
+                name: held[name].take(runs) if name in held else self._table.sources.column(rows)
+                for name in columns
+            }
         )
 
     def locate(self, rows: Integers, name: str) -> Iterator[Located]:

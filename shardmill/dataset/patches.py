@@ -1,6 +1,7 @@
 """Tiles of the arrays in one column of a dataset."""
 
 import dataclasses
+import math
 from typing import TypeVar
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 
 from shardmill.batching.formats import check_names
 from shardmill.dataset.addresses import Addresses, Runs
-from shardmill.dataset.fetching import RowFetcher, in_order
+from shardmill.dataset.fetching import RowFetcher, in_order, row_width
 from shardmill.dataset.lookups import Buffer, Lookup
 from shardmill.dataset.sidecars import fetcher_for
 from shardmill.dataset.table import Columns, Rows, as_array, expanded
@@ -24,9 +25,9 @@ from shardmill.storage.columns.types import Tensor, Type, scalar
 from shardmill.storage.columns.unify import unify
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs import expansions
+from shardmill.tasks.query.columns import null_column
+from shardmill.tasks.query.errors import StepError
 from shardmill.tasks.query.expansion import slices
-from shardmill.tasks.query.nodes import StepError
-from shardmill.tasks.query.operands import null_column
 
 T = TypeVar("T")
 
@@ -84,6 +85,11 @@ class _TileLookup(Lookup):
     @property
     def _repeated(self) -> Columns:
         return tuple(name for name in self.columns if name != self.rule.name)
+
+    def item_bytes(self, reader: RowFetcher) -> float:
+        tile = min(row_width(self.kinds[self.rule.name]), reader.row_bytes((self.rule.name,)))
+        lines = math.prod(self.rule.shape[:-1])  # Each has an address.
+        return tile + 8 * lines + reader.row_bytes(self._repeated)
 
     def read_ahead(self, reader: RowFetcher, items: Rows) -> None:
         reader.read_ahead(self.rows(items), self._repeated)

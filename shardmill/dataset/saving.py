@@ -18,11 +18,11 @@ from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import Scan, Zip
 from shardmill.tasks.jobs.steps import Rename, Select, Where
-from shardmill.tasks.query.analysis import row_bytes
+from shardmill.tasks.query.columns import row_bytes
 from shardmill.tasks.query.expansion.take import CHUNK_ITEMS, Items, take_of
 from shardmill.tasks.query.expansion.windows import reach_of
-from shardmill.tasks.query.expression import Expr, as_expression, col, node_of, row_index
-from shardmill.tasks.query.nodes import MAX_LITERAL_VALUES
+from shardmill.tasks.query.expressions.expr import Expr, as_expression, col, node_of, row_index
+from shardmill.tasks.query.expressions.nodes import MAX_LITERAL_VALUES
 
 
 def recording_of(view: View, read: ReadOptions) -> Recording:

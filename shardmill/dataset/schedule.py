@@ -9,16 +9,15 @@ import numpy as np
 
 from shardmill.batching import orders
 from shardmill.batching.epoch import Epoch
-from shardmill.batching.streams import map_ahead
+from shardmill.batching.streams import THREADS, map_ahead
 from shardmill.dataset.cache import Cache
-from shardmill.dataset.fetching import THREADS, RowFetcher
-from shardmill.dataset.lookups import Buffer, Fetched, Lookup, divided, items_in
+from shardmill.dataset.fetching import RowFetcher
+from shardmill.dataset.lookups import Buffer, Fetched, Lookup, divided
 from shardmill.dataset.sidecars import fetcher_for
 from shardmill.dataset.table import Rows, as_array, pick
 from shardmill.storage.columns.batches import join
 from shardmill.storage.dataset.parts import ROW_GROUP_BYTES
 
-_TAKEN_BYTES = 1 << 20  # From a buffer at once, as small batches would cost more in calls than in copying.
 _SHARED_BUFFERS = 3  # Workers are at most a buffer or two apart.
 
 T = TypeVar("T")
@@ -51,8 +50,8 @@ class Schedule:
             runs = (pick(items, places) for places in orders.permuted(epoch, len(items)))
         return self.reader, map(_joined, _regrouped(((run, _same) for run in runs), epoch.size))
 
-    def buffered(self, shared_folder: str | None) -> Iterator[Fetched]:
-        """For data that is read a block at a time: each batch's items and rows."""
+    def buffered(self, shared_folder: str | None, at_once: int) -> Iterator[Fetched]:
+        """Yield each batch's items and rows, from buffers of blocks. `at_once` batches share a copy."""
         epoch = self.epoch
         most_shared = _SHARED_BUFFERS * max(epoch.buffer_size, ROW_GROUP_BYTES * THREADS)
         shared = Cache(shared_folder, most_shared) if shared_folder else None
@@ -63,12 +62,10 @@ class Schedule:
             return run, lambda items: (items, [each.arrow(buffer, items) for each, buffer in held])
 
         runs = map(_joined, filter(None, map(list, self._by_blocks()))) if epoch.shuffle else self._in_order()
-        size = epoch.size
-        at_once = size * max(1, items_in(_TAKEN_BYTES, reader, self.lookups) // size)
-        for pieces in _regrouped(map_ahead(load, runs, min(1, epoch.prefetch)), at_once):
+        for pieces in _regrouped(map_ahead(load, runs, min(1, epoch.prefetch)), at_once * epoch.size):
             items = _joined([items for items, _ in pieces])
             batches = [join(list(each)) for each in zip(*(batches for _, batches in pieces), strict=True)]
-            yield from divided((items, batches), size)
+            yield from divided((items, batches), epoch.size)
 
     def _read_ahead(self, run: Rows) -> Rows:
         for lookup in self.lookups if self.reader.is_cold() else ():

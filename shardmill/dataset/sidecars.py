@@ -133,8 +133,8 @@ class Side(NamedTuple):
 
 def zipped(ours: Side, theirs: Side, suffix: str) -> tuple[RowFetcher, Columns]:
     """Return the fetcher and the columns of one side with another beside it."""
-    from shardmill.tasks.query.join_options import checked_suffix
-    from shardmill.tasks.query.overlap import Overlap, columns_of
+    from shardmill.tasks.query.columns import columns_of
+    from shardmill.tasks.query.combining.overlap import Overlap, checked_suffix
 
     if len(ours.rows) != len(theirs.rows):
         raise UsageError(

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.batching.streams import map_ahead
+from shardmill.batching.streams import THREADS, map_ahead
 from shardmill.dataset.display import brief, digits_for, html_table
-from shardmill.dataset.fetching import THREADS
 from shardmill.dataset.sidecars import fetcher_for
 from shardmill.dataset.statistics import Statistics, leaves
 from shardmill.dataset.table import Columns, Rows, Table, cut

@@ -14,23 +14,24 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.batching.decoding import Dense, Names
-from shardmill.batching.epoch import Epoch, Seed
+from shardmill.batching.epoch import Epoch, Seed, check_at_least
 from shardmill.batching.formats import BatchFormat, Dtypes, FormatName, FormatOptions, check_names
 from shardmill.batching.options import Batched
-from shardmill.batching.streams import map_ahead, prefetched
-from shardmill.dataset.fetching import THREADS, RowFetcher
-from shardmill.dataset.lookups import Lookup, divided, items_in
+from shardmill.batching.streams import THREADS, in_groups, map_ahead, prefetched
+from shardmill.dataset.fetching import RowFetcher
+from shardmill.dataset.lookups import Lookup, divided
 from shardmill.dataset.mapping import Function, Keep, apply_functions, check_function
 from shardmill.dataset.schedule import Schedule
 from shardmill.dataset.sidecars import fetcher_for
-from shardmill.dataset.table import Columns, Rows, pick
+from shardmill.dataset.table import Columns, Rows, as_array, pick
 from shardmill.dataset.widths import sparse_width
 from shardmill.storage.columns.decode import Values, split_rows, to_numpy
 from shardmill.storage.columns.types import NULL, Type
 from shardmill.storage.dataset.parts import ROW_GROUP_BYTES
 from shardmill.storage.errors import UsageError
 
-_THREADED_BYTES = 1 << 20  # A smaller batch is read in less time than threads take to swap.
+_GROUP_BYTES = 1 << 20  # A smaller batch is read in less time than threads take to swap.
+_MOST_GROUPED = 64
 
 
 class View(Batched):
@@ -98,6 +99,15 @@ class View(Batched):
             loud = ds.subset(ds["snr"] > 10)
         """
         return self._changed(_rows=self._pick(index))
+
+    def head(self, count: int = 5) -> Any:
+        """Read the first `count` rows as one batch.
+
+        Example:
+            first = ds.head(3)
+        """
+        check_at_least(0, count=count)
+        return self[:count]
 
     def with_format(
         self,
@@ -200,24 +210,56 @@ class View(Batched):
         return len(self)
 
     def _batches(self, epoch: Epoch, shared_folder: str | None = None) -> Iterator[Any]:
+        """Read small batches several at a time, as each would cost more in calls than in copying."""
         if not len(self):
             return
         schedule = Schedule(self._reader, self._rows, self._lookups(), self._fresh_rows, epoch, self._per_row)
         seeds = map(epoch.batch_seed, epoch.steps(len(self)))
-        if not self._reader.table.is_mapped:
-            fetched = zip(schedule.buffered(shared_folder), seeds, strict=True)
-            yield from prefetched((self._present(*each, seed) for each, seed in fetched), epoch.prefetch)
-            return
-        reader, batches = schedule.mapped()
+        fitting = self._items_in(_GROUP_BYTES) // epoch.size
+        # These make batches of unknown size, so only `prefetch` of them may be made in advance.
+        may_grow = self._functions or self._format.decode or self._format.dense
+        count = 1 if may_grow else min(max(1, fitting), _MOST_GROUPED)
+        if self._reader.table.is_mapped:
+            reader, batches = schedule.mapped()
+            read = functools.partial(self._read_group, reader, epoch.shuffle == "blocks")
+            threads = 1 if fitting else min(THREADS, epoch.prefetch)
+            groups = map_ahead(
+                read, in_groups(zip(batches, seeds, strict=True), count), epoch.prefetch, threads
+            )
+        else:
+            fetched = zip(schedule.buffered(shared_folder, max(1, fitting)), seeds, strict=True)
+            groups = prefetched(
+                in_groups((self._present(*each, seed) for each, seed in fetched), count), epoch.prefetch
+            )
+        for group in groups:
+            yield from group
 
-        def read(batch: tuple[Rows, Seed]) -> Any:
-            return self._read(reader, *batch, is_read_ahead=epoch.shuffle == "blocks")
-
-        threads = min(THREADS, epoch.prefetch) if epoch.size > self._items_in(_THREADED_BYTES) else 1
-        yield from map_ahead(read, zip(batches, seeds, strict=True), epoch.prefetch, threads)
+    def _read_group(
+        self, reader: RowFetcher, is_read_ahead: bool, group: list[tuple[Rows, Seed]]
+    ) -> list[Any]:
+        """Read some batches of one size, of which the last may be short."""
+        are_views = isinstance(group[0][0], range) and self._per_row == 1
+        if len(group) == 1 or are_views:
+            return [self._read(reader, items, seed, is_read_ahead) for items, seed in group]
+        batches, seeds = zip(*group, strict=True)
+        every = np.concatenate(list(map(as_array, batches)))
+        lookups = self._lookups_for(reader, every, is_read_ahead)
+        if self._format.is_tabular:
+            fetched = every, [lookup.arrow(reader, every) for lookup in lookups]
+            return [self._present(*each) for each in divided(fetched, len(batches[0]))]
+        pieces = {
+            name: _pieces(values, len(every) * lookup.length, len(batches[0]) * lookup.length)
+            for lookup in lookups
+            for name, values in lookup.numpy(reader, every).items()
+        }
+        return [
+            self._format.finish(self._batch(items, dict(zip(pieces, columns, strict=True)), seed))
+            for items, seed, *columns in zip(batches, seeds, *pieces.values(), strict=True)
+        ]
 
     def _items_in(self, nbytes: int) -> int:
-        return items_in(nbytes, self._reader, self._lookups())
+        """Estimate how many items fill so many bytes. It is at least one."""
+        return max(1, int(nbytes / sum(lookup.item_bytes(self._reader) for lookup in self._lookups())))
 
     def _pick(self, index: Any) -> Rows:
         if isinstance(index, slice):
@@ -302,6 +344,17 @@ class View(Batched):
             return list(map(self._format.finish, split_rows(self._numpy(reader, items), len(items))))
         batches = [lookup.arrow(reader, items) for lookup in self._lookups_for(reader, items)]
         return [self._present(*each) for each in divided((items, batches), 1)]
+
+
+def _pieces(values: Values, total: int, size: int) -> list[Values]:
+    """Cut a column of `total` rows into views of `size`. Only those that have nulls stay masked."""
+    if isinstance(values, dict):
+        fields = {name: _pieces(field, total, size) for name, field in values.items()}
+        return [{name: each[at] for name, each in fields.items()} for at in range(-(-total // size))]
+    pieces: list[Any] = [values[start : start + size] for start in range(0, total, size)]
+    return (
+        pieces if type(values) is np.ndarray else [each if each.mask.any() else each.data for each in pieces]
+    )
 
 
 def _without_nulls(index: Any) -> Any:

@@ -114,3 +114,14 @@ def test_any_stream_can_be_shuffled_and_rebatched(sizes, size, buffer_size):
     batches = list(prefetched(rebatch(shuffled(stream, 0, buffer_size), size), 2))
     assert all(len(batch) == size for batch in batches[:-1])
     assert sorted(n for batch in batches for n in batch["n"].to_pylist()) == list(range(sum(sizes)))
+
+
+def test_only_a_batch_that_has_a_null_is_masked(stored):
+    for batch in stored["arrow"].batches(4, shuffle=True, seed=0, columns=["n", "gaps"]):
+        assert np.ma.isMaskedArray(batch["gaps"]) == bool({2, 30} & set(batch["n"]))
+
+
+def test_head_is_the_first_rows(numbered):
+    assert numbered.head()["n"].tolist() == [0, 1, 2, 3, 4]
+    assert numbered.windows(2).head(1)["n"].tolist() == [[0, 1]]
+    assert len(numbered.with_format("pandas").head(100)) == ROWS
