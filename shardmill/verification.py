@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from shardmill.arguments import Location, make_spec
 from shardmill.outcomes import raise_if_failed
 from shardmill.report.outcomes import blamed
-from shardmill.storage.errors import UsageError
 from shardmill.storage.records import BOOKKEEPING, digest
 from shardmill.storage.stores import absolute, open_store
 from shardmill.tasks.jobs.spec import JobSpec
@@ -19,6 +18,8 @@ from shardmill.tasks.jobs.units import Outcome
 
 
 class Verdict(msgspec.Struct, frozen=True):
+    """What a verification checked, and the problems that it found."""
+
     rows: int
     parts: int
     files: int  # The inputs that were compared.
@@ -35,14 +36,13 @@ class Verdict(msgspec.Struct, frozen=True):
 
 @contextlib.contextmanager
 def verification_spec(dataset: Location, sources: bool, **options: Any) -> Iterator[JobSpec]:
-    """Make the job. On a queue it keeps its state beside the dataset's; here, it writes nothing there."""
+    """Make a verification's spec. Its state is in a temporary folder or, on a queue, in the dataset's."""
     dataset = absolute(dataset)
     with tempfile.TemporaryDirectory(prefix="shardmill-") as state:
         if options.get("queue"):
-            if not open_store(dataset).names(f"{BOOKKEEPING}/manifests"):
-                raise UsageError(
-                    f"there is no dataset at {dataset}: name the output folder of a finished job"
-                )
+            from shardmill.storage.dataset.manifest import load_manifest  # This loads Arrow.
+
+            load_manifest(open_store(dataset))  # A job must leave no state where there is no dataset.
             state = f"{dataset}/{BOOKKEEPING}/verify"
         spec = make_spec("verify", dataset, state, **options)
         yield replace(spec, id=digest(spec.id, sources)[: len(spec.id)], compares_inputs=sources)

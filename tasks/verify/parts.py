@@ -4,7 +4,7 @@ import msgspec
 
 from shardmill.storage.columns.types import part_schema
 from shardmill.storage.dataset import parts
-from shardmill.storage.dataset.manifest import Part
+from shardmill.storage.dataset.manifest import Part, PartFile
 from shardmill.storage.errors import StorageError
 from shardmill.storage.inputs import Failure
 from shardmill.storage.stores import Store, open_store
@@ -14,6 +14,8 @@ from shardmill.tasks.readers.stored import StoredForm
 
 
 class PartCheck(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """The check of a part's checksums, rows, schema and sources."""
+
     part: Part
 
     @property
@@ -27,21 +29,14 @@ class PartCheck(msgspec.Struct, frozen=True, tag=True, array_like=True):
     def run(self, dataset: str, form: StoredForm, watcher: Watcher) -> list[Failure]:
         watcher.reading(self.label)
         store = open_store(dataset)
-        try:
-            for file in self.part.files:
-                if file.path:
-                    parts.check(store, file)
-        except StorageError as error:
-            fault = str(error).removeprefix(f"{store.location}/")
-            return [
-                Failure(
-                    file.path, f"{fault}: restore it from a copy, or replace all rows with --mode overwrite"
-                )
-            ]
-        fault = self._misfit(store, form) if self.part.file.path else ""
+        for file in self.part.files:
+            if file.path and (damage := _damage(store, file)):
+                remedy = "restore it from a copy, or replace all rows with --mode overwrite"
+                return [Failure(file.path, f"{damage}: {remedy}")]
+        fault = self._mismatch(store, form) if self.part.file.path else ""
         return [Failure(self.label, f"{self.label} {fault}")] if fault else []
 
-    def _misfit(self, store: Store, form: StoredForm) -> str:
+    def _mismatch(self, store: Store, form: StoredForm) -> str:
         """Say how the part's contents differ from its record, if they do."""
         part = self.part
         schema, batch_rows = parts.describe(store, part.file.path)
@@ -56,3 +51,14 @@ class PartCheck(msgspec.Struct, frozen=True, tag=True, array_like=True):
             if [*found] != [*joined_runs((span.source, span.rows) for span in part.spans)]:
                 return "has other sources than the catalog says: replace all rows with --mode overwrite"
         return ""
+
+
+def _damage(store: Store, file: PartFile) -> str:
+    """Say how a file differs from the one that was written, if it does."""
+    try:
+        parts.check(store, file)
+    except StorageError as error:
+        if not str(error).startswith(f"{store.location}/{file.path} "):
+            raise  # The store has failed, as with expired credentials. The file may be whole.
+        return str(error).removeprefix(f"{store.location}/")
+    return ""

@@ -1,5 +1,6 @@
 """Compare a shuffled dataset, or the like, with what running its whole query again gives."""
 
+import bisect
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from shardmill.storage import records
 from shardmill.storage.columns.types import Schema
-from shardmill.storage.dataset.manifest import Catalog, Origin, Part
+from shardmill.storage.dataset.manifest import Catalog, Origin
 from shardmill.storage.inputs import Failure
 from shardmill.tasks.jobs.faults import Watcher, blame
 from shardmill.tasks.jobs.query import exchanges_rows, stored_query
@@ -22,7 +23,8 @@ from shardmill.tasks.planning.shards import InputSplit, even_shard_size, weight
 from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.readers.base import Layout, Probed, Reader, Reading, probe_whole
-from shardmill.tasks.readers.stored import StoredRows, StoredSplit
+from shardmill.tasks.readers.stored import StoredDataset, StoredRows, StoredSplit
+from shardmill.tasks.verify.packing import decoded_bytes, packed
 
 
 class RangeComparison(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -59,11 +61,44 @@ class _Stretch(NamedTuple):
     splits: list[InputSplit]
     rows: int
 
+    def weight(self) -> int:
+        return sum(weight(split.nbytes) for split in self.splits)
 
-def range_comparisons(job: RunState, catalog: Catalog, exchange: Exchange) -> list[RangeComparison]:
+
+class _PartIndex:
+    """Finds a dataset's parts by their rows, or by their sources."""
+
+    def __init__(self, dataset: StoredDataset) -> None:
+        self._location, self._parts = dataset.location, dataset.catalog.parts
+        self._edges = list(itertools.accumulate((part.file.rows for part in self._parts), initial=0))
+        self._numbers: dict[str, list[int]] = {}
+        for number, part in enumerate(self._parts):
+            for span in part.spans:
+                self._numbers.setdefault(span.source, []).append(number)
+
+    def between(self, start: int, stop: int) -> Iterator[StoredSplit]:
+        """Yield the stored splits that hold these rows. Their sources are read from the `_source` column."""
+        for number in range(bisect.bisect_right(self._edges, start) - 1, len(self._parts)):
+            first, end = self._edges[number : number + 2]
+            if first >= stop:
+                return
+            if (low := max(start, first)) < (high := min(stop, end)):
+                part = replace(self._parts[number], spans=[], is_interleaved=True)
+                yield StoredSplit(self._location, part, low - first, high - low, False)
+
+    def with_sources_of(self, splits: list[InputSplit]) -> list[StoredSplit]:
+        """Return a stored split of no rows for each part that lists a source of these splits."""
+        sources = {source for split in splits for source in split.split.sources}
+        numbers = {number for source in sources for number in self._numbers.get(source, ())}
+        return [StoredSplit(self._location, self._parts[number], 0, 0, False) for number in numbers]
+
+
+def range_comparisons(job: RunState, dataset: StoredDataset, exchange: Exchange) -> list[RangeComparison]:
     """Plan the query again with the formats' own libraries. If an input fails, there are no checks."""
+    manifest, catalog = dataset.manifest, dataset.catalog
     assert catalog.origin
-    query, nbytes = stored_query(catalog.origin.options), sum(part.file.nbytes for part in catalog.parts)
+    query = stored_query(catalog.origin.options)
+    nbytes = decoded_bytes(manifest.schema, manifest.rows, manifest.nbytes)
     size = even_shard_size(nbytes, job.spec.options.workers or 1)
     workspace = Workspace(job.workspace, lambda request: exchange(size, request))
     reader = open_query(query, reference=True, workspace=workspace)
@@ -76,19 +111,14 @@ def range_comparisons(job: RunState, catalog: Catalog, exchange: Exchange) -> li
     if cuts.failures:
         job.record_failures("plan", cuts.failures)
         return []
-    (dataset,), checks, row = job.spec.inputs, [], 0
-    parts_of: dict[str, list[int]] = {}
-    for number, part in enumerate(catalog.parts):
-        for span in part.spans:
-            parts_of.setdefault(span.source, []).append(number)
-    groups = list(_packed(_stretches(catalog, cuts.splits), size))
+    groups = list(packed(_stretches(catalog, cuts.splits), _Stretch.weight, size))
+    parts, checks, row = _PartIndex(dataset), [], 0
     for group in groups:
-        sources = {source for split in group.splits for source in split.split.sources}
-        parts = [catalog.parts[number] for number in {n for each in sources for n in parts_of.get(each, ())}]
-        listed = [StoredSplit(dataset, part, 0, 0, False) for part in parts]
-        held = list(_between(dataset, catalog.parts, row, None if group is groups[-1] else row + group.rows))
-        checks.append(RangeComparison(group.splits, row, held, listed, decision, job.workspace))
-        row += group.rows
+        splits = [split for stretch in group for split in stretch.splits]
+        stop = manifest.rows if group is groups[-1] else row + sum(stretch.rows for stretch in group)
+        held, listed = list(parts.between(row, stop)), parts.with_sources_of(splits)
+        checks.append(RangeComparison(splits, row, held, listed, decision, job.workspace))
+        row = stop
     return checks
 
 
@@ -110,6 +140,7 @@ def _probed(job: RunState, reader: Reader, catalog: Catalog) -> list[Probed]:
 
 
 def _stretches(catalog: Catalog, by_file: dict[str, list[InputSplit]]) -> list[_Stretch]:
+    """Divide the splits as finely as their rows are known: singly, by file, or not at all."""
     splits = [split for own in by_file.values() for split in own]
     if all(split.rows is not None for split in splits):
         return [_Stretch([split], split.rows or 0) for split in splits]
@@ -117,28 +148,3 @@ def _stretches(catalog: Catalog, by_file: dict[str, list[InputSplit]]) -> list[_
         return [_Stretch(splits, 0)]
     rows = rows_by_file(catalog.parts)
     return [_Stretch(own, rows[name]) for name, own in by_file.items()]
-
-
-def _packed(stretches: list[_Stretch], size: int) -> Iterator[_Stretch]:
-    splits: list[InputSplit] = []
-    rows = filled = 0
-    for each in stretches:
-        nbytes = sum(weight(split.nbytes) for split in each.splits)
-        if splits and filled + nbytes > size:
-            yield _Stretch(splits, rows)
-            splits, rows, filled = [], 0, 0
-        splits += each.splits
-        rows, filled = rows + each.rows, filled + nbytes
-    if splits:
-        yield _Stretch(splits, rows)
-
-
-def _between(dataset: str, parts: list[Part], start: int, stop: int | None) -> Iterator[StoredSplit]:
-    """Yield the splits that hold these rows. Their sources are read from the `_source` column."""
-    edges = itertools.accumulate((part.file.rows for part in parts), initial=0)
-    for part, (first, end) in zip(parts, itertools.pairwise(edges), strict=True):
-        low, high = max(start, first), end if stop is None else min(stop, end)
-        if low < high:
-            yield StoredSplit(
-                dataset, replace(part, spans=[], is_interleaved=True), low - first, high - low, False
-            )

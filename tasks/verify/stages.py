@@ -2,24 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
 from shardmill.storage import records
-from shardmill.storage.dataset.manifest import (
-    DATA,
-    Catalog,
-    Manifest,
-    Origin,
-    Part,
-    load_catalog,
-    load_manifest,
-)
+from shardmill.storage.dataset.manifest import DATA, Origin, Part, load_catalog, load_manifest
 from shardmill.storage.errors import ShardmillError, UsageError
-from shardmill.storage.inputs import Failure
+from shardmill.storage.inputs import Failure, some_of
 from shardmill.storage.stores import open_store
 from shardmill.tasks.jobs.faults import Watcher, is_transient
 from shardmill.tasks.jobs.state import CommitGoal, Round, RunState
@@ -27,17 +19,30 @@ from shardmill.tasks.jobs.units import Outcome, Unit
 from shardmill.tasks.planning.comparison import Comparison, depends_on_all_inputs, splits_of_files
 from shardmill.tasks.planning.shards import even_shard_size, weight
 from shardmill.tasks.readers.stored import StoredDataset, StoredForm
+from shardmill.tasks.verify.packing import decoded_bytes, packed
 from shardmill.tasks.verify.parts import PartCheck
 from shardmill.tasks.verify.reordered import RangeComparison, range_comparisons
 
 Check: TypeAlias = PartCheck | Comparison | RangeComparison
 
 
-class _Verified(msgspec.Struct, frozen=True):
+_PART_COST_BYTES = 2 << 20  # Opening a part takes about as long as hashing this much.
+
+
+class _CheckContext(msgspec.Struct, frozen=True):
     """What all the checks need to know of the dataset."""
 
     form: StoredForm
     origin: Origin | None
+
+
+class _Group(NamedTuple):
+    """The checks of one unit."""
+
+    checks: Sequence[Check]
+    label: str
+    nbytes: int
+    rows: int = 0
 
 
 def list_checks(job: RunState) -> None:
@@ -50,15 +55,14 @@ def list_checks(job: RunState) -> None:
             f"the rows of {dataset} were not all read from files in one way: leave out --sources"
         )
     job.begin(CommitGoal(1))
+    stored = StoredDataset(dataset, manifest, catalog)
     if not job.spec.compares_inputs:
-        _start_checks(job, 1, manifest, catalog, [])
+        _start_checks(job, 1, stored, [])
     elif depends_on_all_inputs(catalog):
-        records.save(job.store, job.own("dataset"), StoredDataset(dataset, manifest, catalog))
+        records.save(job.store, job.own("dataset"), stored)
         job.add_round(1, [], None, "compare")
     else:
-        _start_checks(
-            job, 1, manifest, catalog, _comparisons(dataset, catalog, job.spec.options.workers or 1)
-        )
+        _start_checks(job, 1, stored, _comparisons(stored, job.spec.options.workers or 1))
 
 
 def plan_comparison(job: RunState, last: Round) -> None:
@@ -67,54 +71,81 @@ def plan_comparison(job: RunState, last: Round) -> None:
 
     dataset, number = records.load(job.store, job.own("dataset"), StoredDataset), last.number + 1
     exchanges = JobExchanges(job, dataset.catalog.files)
-    checks = exchanges.attempt(lambda: range_comparisons(job, dataset.catalog, exchanges), number, "compare")
+    checks = exchanges.attempt(lambda: range_comparisons(job, dataset, exchanges), number, "compare")
     if checks is not None:
-        _start_checks(job, number, dataset.manifest, dataset.catalog, checks)
+        _start_checks(job, number, dataset, (_Group([each], each.label, each.nbytes) for each in checks))
 
 
-def _start_checks(
-    job: RunState, number: int, manifest: Manifest, catalog: Catalog, comparisons: Iterable[Check]
-) -> None:
-    """Check the manifest against the folder and the catalog, and start a round with the other checks."""
-    store = open_store(job.spec.inputs[0])
-    strangers = {f"{DATA}/{name}" for name in store.names(DATA)} - {file.path for file in manifest.parts}
-    cause = "is no part of the dataset, but other readers will see it: move it away"
-    failures = [Failure(path, f"{path} {cause}") for path in sorted(strangers)]
-    if [file for file in manifest.parts if file.rows] != [
-        part.file for part in catalog.parts if part.file.rows
-    ]:
-        failures.append(
-            Failure(manifest.catalog, "it lists other parts than the manifest: restore both from a copy")
-        )
-    schema_only = [Part(file, [], [], None) for file in manifest.parts if not file.rows]
-    checks: list[Check] = [PartCheck(part) for part in [*catalog.parts, *schema_only]]
-    failures += itertools.starmap(Failure, job.failures().items())
+def _start_checks(job: RunState, number: int, dataset: StoredDataset, comparisons: Iterable[_Group]) -> None:
+    """Start the round that checks the parts and makes these comparisons."""
+    manifest, catalog = dataset.manifest, dataset.catalog
+    groups = [*_part_checks(dataset, job.spec.options.workers or 1), *comparisons]
+    work = [
+        (Unit("check", f"check{place}", group.label, group.nbytes, group.rows), group.checks)
+        for place, group in enumerate(groups)
+    ]
+    failures = [*_check_listing(dataset), *itertools.starmap(Failure, job.failures().items())]
     totals = Outcome("verified", "", 0, failures, manifest.rows, len(manifest.parts), manifest.nbytes)
     if job.spec.compares_inputs:
-        checks += comparisons
         totals = replace(totals, compared=len(catalog.files))
-    work = [(_unit(place, check), check) for place, check in enumerate(checks)]
-    shared = _Verified(StoredForm(manifest.schema, manifest.encoding), catalog.origin)
-    job.add_round(number, work, shared, "report", for_next=totals)
+    context = _CheckContext(StoredForm(manifest.schema, manifest.encoding), catalog.origin)
+    job.add_round(number, work, context, "report", for_next=totals)
 
 
-def _unit(number: int, check: Check) -> Unit:
-    rows = check.part.file.rows if isinstance(check, PartCheck) else 0
-    return Unit("check", f"check{number}", check.label, check.nbytes, rows)
+def _check_listing(dataset: StoredDataset) -> Iterator[Failure]:
+    """Check that the data folder and the catalog have the parts that the manifest lists, and no others."""
+    listed, found = dataset.manifest.parts, open_store(dataset.location).names(DATA)
+    for path in sorted({f"{DATA}/{name}" for name in found} - {file.path for file in listed}):
+        yield Failure(path, f"{path} is no part of the dataset, but other readers will see it: move it away")
+    catalogued = [part.file for part in dataset.catalog.parts if part.file.rows]
+    if catalogued != [file for file in listed if file.rows]:
+        cause = "it lists other parts than the manifest: restore both from a copy"
+        yield Failure(dataset.manifest.catalog, cause)
+
+
+def _part_checks(dataset: StoredDataset, workers: int) -> Iterator[_Group]:
+    """Check small parts together, since a unit costs more than checking one of them."""
+    schema_only = [Part(file, [], [], None) for file in dataset.manifest.parts if not file.rows]
+    checks = [PartCheck(part) for part in [*dataset.catalog.parts, *schema_only]]
+
+    def cost(check: PartCheck) -> int:
+        return max(check.nbytes, _PART_COST_BYTES)
+
+    for group in packed(checks, cost, even_shard_size(sum(map(cost, checks)), workers)):
+        label, files = some_of([check.label for check in group], 1), [check.part.file for check in group]
+        yield _Group(group, label, sum(file.nbytes for file in files), sum(file.rows for file in files))
+
+
+def _comparisons(dataset: StoredDataset, workers: int) -> Iterator[_Group]:
+    """Compare small files together, and a large one in a share for each worker."""
+    files = {file.name: file for file in dataset.catalog.files}
+    held = splits_of_files(dataset.location, dataset.catalog)
+    weights = {
+        name: weight(sum(decoded_bytes(dataset.manifest.schema, each.rows, each.nbytes) for each in splits))
+        for name, splits in held.items()
+    }
+    size = even_shard_size(sum(weights.values()), workers)
+    for names in packed(held, weights.__getitem__, size):
+        nbytes = sum(weights[name] for name in names)
+        shares = min(workers, math.ceil(nbytes / size))
+        for share in range(shares):
+            comparison = Comparison([(files[name], held[name]) for name in names], share, shares)
+            yield _Group([comparison], comparison.label, nbytes // shares)
 
 
 def run_check(job: RunState, unit: Unit, watcher: Watcher) -> None:
-    """Run one check and store what it found, even if that is nothing."""
-    shared, check = job.shared(unit.table, _Verified), job.instructions(unit, Check)
-    try:
-        if isinstance(check, PartCheck):
-            failures = check.run(job.spec.inputs[0], shared.form, watcher)
-        else:
-            failures = check.run(shared.origin, shared.form.schema, watcher)
-    except (ShardmillError, OSError) as error:
-        if is_transient(error):
-            raise
-        failures = [Failure(check.label, str(error))]
+    """Run a unit's checks and store what they found, even if that is nothing."""
+    context, failures = job.shared(unit.table, _CheckContext), []
+    for check in job.instructions(unit, list[Check]):
+        try:
+            if isinstance(check, PartCheck):
+                failures += check.run(job.spec.inputs[0], context.form, watcher)
+            else:
+                failures += check.run(context.origin, context.form.schema, watcher)
+        except (ShardmillError, OSError) as error:
+            if is_transient(error):
+                raise
+            failures.append(Failure(check.label, str(error)))
     job.record_failures(unit.id, failures)
 
 
@@ -130,22 +161,3 @@ def report(job: RunState, last: Round) -> Outcome:
     outcome = job.conclude(totals)
     job.store.delete_folder(job.own("").rstrip("/"))
     return outcome
-
-
-def _comparisons(dataset: str, catalog: Catalog, workers: int) -> Iterator[Comparison]:
-    """Compare small files together, and a large one in a share for each worker."""
-    ranges = splits_of_files(dataset, catalog)
-    files = {file.name: file for file in catalog.files}
-    weights = {name: weight(sum(stored.nbytes for stored in held)) for name, held in ranges.items()}
-    size = even_shard_size(sum(weights.values()), workers)
-    groups: list[list[str]] = []
-    filled = size
-    for name in ranges:
-        if (filled := filled + weights[name]) > size:
-            groups.append([])
-            filled = weights[name]
-        groups[-1].append(name)
-    for group in groups:
-        shares = min(workers, math.ceil(weights[group[0]] / size))
-        for share in range(shares):
-            yield Comparison([(files[name], ranges[name]) for name in group], share, shares)

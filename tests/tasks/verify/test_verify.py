@@ -4,6 +4,9 @@ import h5py
 import numpy as np
 import pytest
 
+from shardmill.plugin.contracts.in_process import run
+from shardmill.storage.errors import StorageError
+from shardmill.verification import verification_spec
 from support import cli, convert, verify, write_h5, write_numbered
 
 
@@ -67,3 +70,36 @@ def test_every_share_of_a_large_file_is_compared(tmp_path, out, monkeypatch):
     assert verify(out) == []
     edit_unseen(path, lambda file: file["x"].write_direct(np.ones((2, 1024)), None, np.s_[3::1000]))
     assert [problem.split()[2] for problem in verify(out)] == ["3", "1,003"]
+
+
+def units_of(out, sources):
+    with verification_spec(out, sources, workers=2) as spec:
+        outcome = run(spec, performed := [])
+    return [unit for unit in performed if unit.kind == "check"], outcome
+
+
+def test_small_parts_share_units_and_each_damaged_one_is_named(tmp_path, out):
+    convert(write_h5(tmp_path / "a.h5", {"n": np.arange(40)}), out, shard_size=8)
+    damaged = sorted((out / "data").iterdir())[2:4]
+    for path in damaged:
+        path.unlink()
+    units, outcome = units_of(out, sources=False)
+    assert (len(units), sum(unit.rows for unit in units)) == (4, 40)
+    assert [failure.file for failure in outcome.failures] == [f"data/{path.name}" for path in damaged]
+
+
+def test_comparisons_are_sized_and_timed_by_the_rows_however_well_they_compress(tmp_path, out):
+    for name in "abcd":
+        write_h5(tmp_path / f"in/{name}.h5", {"x": np.zeros((600, 1024))})
+    convert(tmp_path / "in", out, format="parquet")
+    units, outcome = units_of(out, sources=True)
+    assert outcome.state == "verified"
+    assert [unit.nbytes for unit in units if unit.label.endswith(".h5")] == [600 * 1024 * 8] * 4
+
+
+def test_refused_credentials_are_not_taken_for_damage(inputs, out, monkeypatch):
+    def refuse(*_):
+        raise StorageError("cannot sign in")
+
+    monkeypatch.setattr("shardmill.storage.dataset.parts.check", refuse)
+    assert {problem.partition(": ")[2] for problem in verify(out, sources=False)} == {"cannot sign in"}
