@@ -24,7 +24,7 @@ def is_secret(name: str) -> bool:
 
 
 def secret_variable(url: str, name: str = "password") -> str:
-    """The environment variable that holds a stored URL's password, or its secret of another name."""
+    """Name the environment variable that holds a stored URL's password, or its secret of another name."""
     scheme, authority, _ = _split(url)
     return f"{_PREFIX}{digest(scheme, authority)[:16].upper()}_{name}"
 
@@ -54,7 +54,7 @@ def remove_secrets(url: str) -> str:
 
 
 def secrets_of(url: str) -> dict[str, str]:
-    """The secrets that this process has for a stored URL, by name: `password`, `token` and so on."""
+    """Return the secrets that this process has for a stored URL, by name: `password`, `token` and so on."""
     prefix = secret_variable(url, "")
     return {name.removeprefix(prefix): value for name, value in os.environ.items() if name.startswith(prefix)}
 
@@ -68,7 +68,7 @@ def redact(text: str) -> str:
 
 
 def _split(url: str) -> tuple[str, str, str]:
-    """A URL's scheme, its login and host, and the rest. `urlsplit` may quote a password in its errors."""
+    """Split a URL into scheme, login and host, and the rest. `urlsplit` may quote a password in errors."""
     scheme, _, rest = url.partition("://")
     authority = re.split("[/?#]", rest)[0]
     return scheme.lower(), authority, rest[len(authority) :]

@@ -16,7 +16,7 @@ def is_url(location: str) -> bool:
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
-    """The location as any process will understand it, whatever its working folder."""
+    """Return a path or URL in the form that any process understands, whatever its working folder."""
     location = os.fspath(location)
     if not is_url(location):
         # `link/..` is the folder above the link's target, as it is for any other program.
@@ -35,6 +35,7 @@ def absolute(location: str | os.PathLike[str]) -> str:
 
 
 def open_store(location: str) -> Store:
+    """Return the store at a path, or at an `s3://`, `gs://` or `az://` URL. It need not exist yet."""
     if not is_url(location):
         return PosixStore(location)
     from shardmill.storage.stores.objects import ObjectStore

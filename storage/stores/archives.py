@@ -1,4 +1,4 @@
-"""Read the members of a zip archive as the files of a store, without unpacking it by name anywhere."""
+"""Read the members of a zip archive as the files of a store. No member is ever written under its name."""
 
 import bisect
 import functools
@@ -48,7 +48,7 @@ class ZipStore(Store):
         self.location, self._prefix = f"{location}/{folder}".rstrip("/"), folder and f"{folder}/"
         above, _, name = location.rpartition("/")
         entry = open_store(above or "/").stat(name)
-        self._archive = entry and _Archive(above or "/", Entry(*entry[:3]))
+        self._archive = entry and _Archive(above or "/", entry)
 
     @property
     def _directory(self) -> _Directory:
@@ -95,6 +95,7 @@ class ZipStore(Store):
 
 
 def crc_stamp(crc: int) -> str:
+    """Return the stamp of a member that has this CRC."""
     return f"crc-{crc:08x}"
 
 

@@ -6,12 +6,15 @@ Keys are relative paths with `/`. A missing key raises `FileNotFoundError`, a fa
 
 from __future__ import annotations
 
+import io
 import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, Self, TypeVar
+
+from shardmill.storage.stores.cursor import Cursor
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -24,12 +27,16 @@ R = TypeVar("R")
 
 
 class Entry(NamedTuple):
+    """A file in a store."""
+
     key: str
     size: int
     stamp: str  # Changes when the content does: a modification time or an ETag.
 
 
 class Writable(Protocol):
+    """A file that `Store.create` is writing."""
+
     def write(self, data: bytes | memoryview, /) -> object: ...
 
 
@@ -37,36 +44,47 @@ class Blob(ABC):
     """One stored file, open for reading at any place. Reading past its end raises `EOFError`."""
 
     size: int
-    path: str | None  # Set when libraries can open the file by name.
+    path: str | None = None  # Set when libraries can open the file by name.
 
     @abstractmethod
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill a writable byte buffer."""
 
     @abstractmethod
-    def read_ranges(self, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes | memoryview]:
-        """Yield the ranges in the order given, in few requests and bounded memory."""
-
-    @abstractmethod
-    def stream(self) -> BinaryIO:
-        """A new seekable file object, for libraries that make many small reads."""
-
-    @abstractmethod
-    def arrow_file(self, *, mapped: bool = False) -> pa.NativeFile:
-        """A new file for pyarrow, memory-mapped where that is asked for and possible."""
-
-    @abstractmethod
     def close(self) -> None: ...
 
+    def read_ranges(self, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes | memoryview]:
+        """Yield the ranges in the order given, in few requests and bounded memory."""
+        for offset, size in zip(offsets, sizes, strict=True):
+            self._check_end(offset + size)  # First, since a damaged header may ask for any size.
+            buffer = memoryview(bytearray(size))
+            self.read_into(buffer, offset)
+            yield buffer
+
     def read(self, offset: int, size: int) -> bytes:
+        """Return `size` bytes from `offset`."""
         return bytes(next(self.read_ranges([offset], [size])))
+
+    def stream(self) -> BinaryIO:
+        """Return a new seekable file object, for libraries that make many small reads."""
+        return io.BufferedReader(Cursor(self.read_into, self.size))
+
+    def arrow_file(self, *, mapped: bool = False) -> pa.NativeFile:
+        """Return a new file for pyarrow, memory-mapped where that is asked for and possible."""
+        import pyarrow as pa
+
+        return pa.PythonFile(self.stream(), "r")
+
+    def _check_end(self, end: int) -> None:
+        if end > self.size:
+            raise EOFError(f"the file ends before byte {end:,}")
 
     def is_locked(self) -> bool:
         """Whether a program holds an exclusive `flock` on the file, as HDF5 does while it writes."""
         return False
 
     def blocks(self) -> Iterator[bytes | memoryview]:
-        """The whole file, a few megabytes at a time."""
+        """Yield the whole file, a few megabytes at a time."""
         offsets = range(0, self.size, _BLOCK_BYTES)
         return self.read_ranges(offsets, [min(_BLOCK_BYTES, self.size - offset) for offset in offsets])
 
@@ -83,25 +101,27 @@ class Store(ABC):
     location: str
 
     @abstractmethod
-    def open(self, key: str) -> Blob: ...
+    def open(self, key: str) -> Blob:
+        """Open a file, to read pieces of it."""
 
     @abstractmethod
-    def read(self, key: str) -> bytes: ...
+    def read(self, key: str) -> bytes:
+        """Return a whole file."""
 
     @abstractmethod
     def stat(self, key: str) -> Entry | None:
-        """The file at `key`, or None if there is none or it is a folder."""
+        """Return the file at `key`, or None if there is none or it is a folder."""
 
     @abstractmethod
     def walk(self, folder: str = "", enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
-        """The files under a folder, in any order, but for those in subfolders that `enter` declines."""
+        """Yield the files under a folder, in any order. Subfolders that `enter` declines are left out."""
 
     @abstractmethod
     def create(self, key: str) -> AbstractContextManager[Writable]:
         """Stream a file in, replacing any at `key`. An exception abandons it."""
 
     def create_scratch(self, key: str) -> AbstractContextManager[Writable]:
-        """As `create`, for a file that need not outlast a power cut because its readers check it."""
+        """Create a file that need not outlast a power cut, because its readers check it."""
         return self.create(key)
 
     @abstractmethod
@@ -139,11 +159,12 @@ class Store(ABC):
         """Delete those of the keys that exist."""
 
     @abstractmethod
-    def delete_folder(self, folder: str) -> None: ...
+    def delete_folder(self, folder: str) -> None:
+        """Delete everything under a folder, if it exists."""
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """The sorted names of a folder's own files, less hidden ones and any that are still being written."""
+        """List a folder's own files in order, without hidden ones and any that are still being written."""
 
     def for_each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Map a function that makes requests of this store: several at once, where each has to wait."""
@@ -161,5 +182,6 @@ class Store(ABC):
         return nullcontext()
 
     def write(self, key: str, data: bytes) -> None:
+        """Write a whole file, replacing any at `key`."""
         with self.create(key) as target:
             target.write(data)

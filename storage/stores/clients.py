@@ -72,12 +72,12 @@ class UnexplainedError(StorageError):
 
 
 def connect(bucket: str, credentials: tuple[tuple[str, str], ...] = ()) -> Any:
-    """This process's obstore client for `scheme://bucket`. `credentials` override the environment's."""
+    """Return this process's obstore client for `scheme://bucket`. `credentials` come before any others."""
     settings = tuple(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_", "AZURE_")))
     return _connect(bucket, os.getpid(), settings, credentials)
 
 
-def open_writer(client: Any, path: str, **options: Any) -> Any:
+def begin_upload(client: Any, path: str, **options: Any) -> Any:
     """Begin an upload, with the copy of obstore that `connect` loaded in this process."""
     return importlib.import_module("obstore").open_writer(client, path, **options)
 

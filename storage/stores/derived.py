@@ -1,66 +1,33 @@
-"""Blobs that are no stored file of their own: a range of another blob, and unpacked copies."""
+"""Blobs that are not stored files themselves: a range of another blob, and copies in memory or on disk."""
 
 from __future__ import annotations
 
-import errno
+import contextlib
 import io
 import os
-import shutil
 import tempfile
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import IO, TYPE_CHECKING, Any, BinaryIO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any, BinaryIO
 
 from shardmill.storage.errors import StorageError
 from shardmill.storage.stores.base import Blob
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-
-class _DerivedBlob(Blob):
-    path = None
-
-    @abstractmethod
-    def _fill(self, buffer: memoryview, offset: int) -> None:
-        """Read bytes that are known to exist."""
-
-    def _check(self, offset: int, size: int) -> None:
-        if offset + size > self.size:
-            raise EOFError(f"the file ends before byte {offset + size:,}")
-
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        self._check(offset, buffer.nbytes)
-        self._fill(buffer, offset)
-
-    def read_ranges(self, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes | memoryview]:
-        for offset, size in zip(offsets, sizes, strict=True):
-            self._check(offset, size)
-            buffer = memoryview(bytearray(size))
-            self._fill(buffer, offset)
-            yield buffer
-
-    def stream(self) -> BinaryIO:
-        return io.BufferedReader(_Cursor(self._fill, self.size))
-
-    def arrow_file(self, *, mapped: bool = False) -> pa.NativeFile:
-        import pyarrow as pa
-
-        return pa.PythonFile(self.stream(), "r")
+from shardmill.storage.stores.cursor import Cursor
+from shardmill.storage.stores.posix import read_exactly
 
 
-class BlobRange(_DerivedBlob):
+class BlobRange(Blob):
     """`size` bytes of another blob, from `start`. Closing it closes the other."""
 
     def __init__(self, whole: Blob, start: int, size: int) -> None:
         self._whole, self._start, self.size = whole, start, size
 
-    def _fill(self, buffer: memoryview, offset: int) -> None:
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        self._check_end(offset + buffer.nbytes)
         self._whole.read_into(buffer, self._start + offset)
 
     def read_ranges(self, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes | memoryview]:
         for offset, size in zip(offsets, sizes, strict=True):
-            self._check(offset, size)
+            self._check_end(offset + size)
         return self._whole.read_ranges([self._start + offset for offset in offsets], sizes)
 
     def stream(self) -> BinaryIO:
@@ -71,17 +38,20 @@ class BlobRange(_DerivedBlob):
             if whole.readinto(buffer) < buffer.nbytes:
                 raise EOFError("the file shrank while it was read")
 
-        return io.BufferedReader(_Cursor(fill, self.size, whole.close))
+        return io.BufferedReader(Cursor(fill, self.size, whole.close))
 
     def close(self) -> None:
         self._whole.close()
 
 
-class MemoryBlob(_DerivedBlob):
+class MemoryBlob(Blob):
+    """Bytes in memory."""
+
     def __init__(self, data: bytes) -> None:
         self._data, self.size = data, len(data)
 
-    def _fill(self, buffer: memoryview, offset: int) -> None:
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        self._check_end(offset + buffer.nbytes)
         buffer[:] = memoryview(self._data)[offset : offset + buffer.nbytes]
 
     def stream(self) -> BinaryIO:
@@ -91,7 +61,7 @@ class MemoryBlob(_DerivedBlob):
         pass
 
 
-class TemporaryBlob(_DerivedBlob):
+class TemporaryBlob(Blob):
     """A local file that has no name, and so cannot outlive the processes that have it open."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -101,27 +71,26 @@ class TemporaryBlob(_DerivedBlob):
     @classmethod
     def of(cls, stream: IO[bytes]) -> TemporaryBlob:
         """Copy the rest of a stream."""
-        try:
-            with tempfile.TemporaryFile() as file:
-                shutil.copyfileobj(stream, file, 1 << 20)
-                file.flush()
-                return cls(file)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            # This is no fault of the input, which must not be skipped for it.
-            raise StorageError(
-                f"{tempfile.gettempdir()} has no room to unpack an input: set TMPDIR to a larger disk"
-            ) from None
+        return cls.of_blocks(iter(lambda: stream.read(1 << 20), b""))
+
+    @classmethod
+    def of_blocks(cls, blocks: Iterable[bytes | memoryview]) -> TemporaryBlob:
+        """Copy a file that arrives in blocks."""
+        with _blaming_the_disk():
+            file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        with file:
+            for block in map(memoryview, blocks):
+                with _blaming_the_disk():
+                    while block:
+                        block = block[file.write(block) :]
+            return cls(file)
 
     def reopen(self) -> TemporaryBlob:
-        """The same bytes, to be closed apart from this blob."""
+        """Return another blob of the same bytes, which is closed apart from this one."""
         return TemporaryBlob(self._file)
 
-    def _fill(self, buffer: memoryview, offset: int) -> None:
-        while buffer.nbytes:
-            count = os.preadv(self._file.fileno(), [buffer], offset)
-            buffer, offset = buffer[count:], offset + count
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        read_exactly(self._file.fileno(), buffer, offset)
 
     def close(self) -> None:
         self._file.close()
@@ -130,32 +99,13 @@ class TemporaryBlob(_DerivedBlob):
         self.close()
 
 
-class _Cursor(io.RawIOBase):
-    """A seekable file over a function that fills a buffer from an offset."""
-
-    def __init__(
-        self, fill: Callable[[memoryview, int], None], size: int, on_close: Callable[[], None] = lambda: None
-    ) -> None:
-        self._fill, self._size, self._on_close, self._position = fill, size, on_close, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
-            raise OSError(errno.EINVAL, "a seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
-        self._fill(target, self._position)
-        self._position += target.nbytes
-        return target.nbytes
-
-    def close(self) -> None:
-        self._on_close()
-        super().close()
+@contextlib.contextmanager
+def _blaming_the_disk() -> Iterator[None]:
+    """Stop the job at a fault of the temporary folder, so that no healthy input is skipped for it."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"cannot copy an input to the temporary folder ({error.strerror}): "
+            "set TMPDIR to a folder with more room"
+        ) from None

@@ -13,11 +13,12 @@ from shardmill.storage.stores.clients import (
     DroppedError,
     RangeIgnoredError,
     UnexplainedError,
+    begin_upload,
     connect,
     explained,
-    open_writer,
 )
-from shardmill.storage.stores.ranges import BLOCK_BYTES, RemoteBlob, concurrently, spooled
+from shardmill.storage.stores.derived import TemporaryBlob
+from shardmill.storage.stores.ranges import BLOCK_BYTES, RemoteBlob, concurrently
 
 _UPLOAD_BYTES = 8 << 20  # An object may have 10,000 of these.
 _UPLOADS_AT_ONCE = 4
@@ -76,7 +77,7 @@ class ObjectStore(Store):
 
     @contextlib.contextmanager
     def _reading(self, key: str) -> Iterator[tuple[Any, str]]:
-        """As `_request`, but a denial counts as absence where a listing shows that there is no such file.
+        """Make a request in which a denial counts as absence, if a listing shows that there is no such file.
 
         S3 denies access to a missing key, if the right to list is limited to a prefix.
         """
@@ -112,7 +113,7 @@ class ObjectStore(Store):
         except EOFError:  # An empty object has no range.
             found, head = {"size": 0, "e_tag": None}, memoryview(b"")
         except RangeIgnoredError:
-            return spooled(self._stream(key))
+            return TemporaryBlob.of_blocks(self._stream(key))
         return RemoteBlob(found["size"], head, functools.partial(self._fetch, key, found["e_tag"]))
 
     def _stream(self, key: str) -> Iterator[memoryview]:
@@ -196,7 +197,7 @@ class ObjectStore(Store):
     @contextlib.contextmanager
     def create(self, key: str) -> Iterator[Writable]:
         with self._request(key) as (client, path):
-            writer = open_writer(client, path, buffer_size=_UPLOAD_BYTES, max_concurrency=_UPLOADS_AT_ONCE)
+            writer = begin_upload(client, path, buffer_size=_UPLOAD_BYTES, max_concurrency=_UPLOADS_AT_ONCE)
         try:
             yield _Upload(writer, f"{self.location}/{key}")
         except BaseException as error:
@@ -262,9 +263,7 @@ class ObjectStore(Store):
                 # it refuses the upload below as busy, and the commit is tried again.
                 size_there = self._metadata(target)["size"]
             if size_there != size:
-                with self.open(key) as blob, self.create(target) as sink:
-                    for block in blob.blocks():
-                        sink.write(block)
+                super().move(key, target)
         except FileNotFoundError:
             if not self.stat(target):  # Otherwise another call has published it and cleared up.
                 raise

@@ -7,7 +7,7 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from stat import S_ISDIR
 from typing import TYPE_CHECKING, BinaryIO
@@ -21,6 +21,14 @@ _WRITE_BACK_BYTES = 8 << 20
 _STREAM_BUFFER_BYTES = 8 << 10  # With no size given, `open` would ask whether the file is a terminal.
 
 
+def read_exactly(descriptor: int, buffer: memoryview, offset: int) -> None:
+    """Fill a buffer from an open file, or raise `EOFError`."""
+    while buffer.nbytes:
+        if not (count := os.preadv(descriptor, [buffer], offset)):
+            raise EOFError(f"the file ends before byte {offset + buffer.nbytes:,}")
+        buffer, offset = buffer[count:], offset + count
+
+
 class PosixBlob(Blob):
     """A local file. It is read with `pread`, because a mapped file that shrinks kills the process."""
 
@@ -32,23 +40,11 @@ class PosixBlob(Blob):
         self.size = os.fstat(self._file.fileno()).st_size
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        while buffer.nbytes:
-            count = os.preadv(self._file.fileno(), [buffer], offset)
-            if not count:
-                raise EOFError(f"the file ends before byte {offset + buffer.nbytes:,}")
-            buffer, offset = buffer[count:], offset + count
+        read_exactly(self._file.fileno(), buffer, offset)
 
     def read(self, offset: int, size: int) -> bytes:
         data = os.pread(self._file.fileno(), size, offset) if offset + size <= self.size else b""
         return data if len(data) == size else super().read(offset, size)
-
-    def read_ranges(self, offsets: Sequence[int], sizes: Sequence[int]) -> Iterator[bytes | memoryview]:
-        for offset, size in zip(offsets, sizes, strict=True):
-            if offset + size > self.size:
-                raise EOFError(f"the file ends before byte {offset + size:,}")
-            buffer = memoryview(bytearray(size))
-            self.read_into(buffer, offset)
-            yield buffer
 
     def is_locked(self) -> bool:
         try:
@@ -213,6 +209,7 @@ class PosixStore(Store):
 
 
 def _cause(error: OSError, path: Path) -> str | None:
+    """Say why a file could not be created at this path."""
     if isinstance(error, FileExistsError | NotADirectoryError):
         return "it is, or lies under, something that is not a folder"
     if isinstance(error, PermissionError):
@@ -240,6 +237,7 @@ def _move(path: str, folder: str, name: str) -> None:
 
 
 def _name_if_absent(draft: str, path: str) -> bool:
+    """Give a draft its name unless that is taken, and say whether this call did."""
     try:
         os.link(draft, path)
     except FileExistsError:
@@ -252,7 +250,7 @@ def _name_if_absent(draft: str, path: str) -> bool:
 
 
 def _rename_under_lock(draft: str, path: str) -> bool:
-    """Put-if-absent for mounts with no hard links, such as exFAT and SMB."""
+    """Do what `_name_if_absent` does, on a mount with no hard links, such as exFAT or SMB."""
     with open(os.path.join(os.path.dirname(path), ".lock"), "wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if os.path.exists(path):

@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import bisect
-import io
 import itertools
-import os
-import tempfile
 import threading
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
-from shardmill.storage.errors import StorageError
 from shardmill.storage.stores.base import Blob, R, T
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from shardmill.storage.stores.cursor import Cursor
 
 BLOCK_BYTES = 16 << 10  # The least that a small read fetches.
 _REQUEST_BYTES = 4 << 20
@@ -63,7 +56,7 @@ class _BlockCache:
         del self._starts[bisect.bisect_left(self._starts, start)]
 
     def prefix(self, start: int, stop: int) -> list[memoryview]:
-        """As much of the start of this range as is held."""
+        """Return as much of the start of this range as is held."""
         pieces = []
         with self._lock:
             while index := bisect.bisect_right(self._starts, start):
@@ -87,7 +80,7 @@ def _fill(buffer: memoryview, pieces: list[memoryview]) -> memoryview:
 
 
 def _plan_requests(ranges: list[Range], allowance: int) -> tuple[list[Range], int]:
-    """The requests that cover sorted ranges, and the bytes of gaps that they cover too.
+    """Return the requests that cover sorted ranges, and how many bytes of gaps they cover too.
 
     They cover each gap that is small beside the range after it, and up to `allowance` bytes of other gaps.
     """
@@ -116,8 +109,6 @@ class RemoteBlob(Blob):
     Where the chunks of several arrays alternate, the gaps of one array are thus the reads of the next.
     """
 
-    path = None
-
     def __init__(self, size: int, head: memoryview, fetch: Callable[[int, int], memoryview]) -> None:
         self.size, self._fetch = size, fetch
         self._cache = _BlockCache()
@@ -139,8 +130,7 @@ class RemoteBlob(Blob):
 
     def _gather(self, ranges: list[Range]) -> list[list[memoryview]]:
         """Return the pieces that make up each range, fetching those that are not cached."""
-        if (end := max(stop for _, stop in ranges)) > self.size:
-            raise EOFError(f"the file ends before byte {end:,}")
+        self._check_end(max(stop for _, stop in ranges))
         held = [self._cache.prefix(*wanted) for wanted in ranges]
         missing = [(start + _length(head), stop) for (start, stop), head in zip(ranges, held, strict=True)]
         missed = sorted(rest for rest in missing if rest[0] < rest[1])
@@ -166,7 +156,7 @@ class RemoteBlob(Blob):
             return _SPECULATIVE_BYTES
         return max(0, min(self.size // _WANTED_PER_WASTED, _SPECULATIVE_BYTES) - max(0, unused))
 
-    def read_cached(self, buffer: memoryview, offset: int) -> None:
+    def _read_cached(self, buffer: memoryview, offset: int) -> None:
         """Fetch a block around a small read. Blocks grow for as long as the reads stay close together."""
         held = self._cache.prefix(offset, offset + buffer.nbytes)
         buffer, offset = _fill(buffer, held), offset + _length(held)
@@ -182,61 +172,8 @@ class RemoteBlob(Blob):
             buffer[:] = block[: buffer.nbytes]
 
     def stream(self) -> BinaryIO:
-        return cast(BinaryIO, _Stream(self))
-
-    def arrow_file(self, *, mapped: bool = False) -> pa.NativeFile:
-        import pyarrow as pa
-
-        return pa.PythonFile(self.stream(), mode="r")
+        # No buffer is added, since it would fetch bytes that nobody asked for.
+        return cast(BinaryIO, Cursor(self._read_cached, self.size))
 
     def close(self) -> None:
         self._cache = _BlockCache()
-
-
-def spooled(blocks: Iterable[memoryview]) -> Blob:
-    """Copy a download to a nameless temporary file, for a server that will only send the whole of it."""
-    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-
-    def fetch(start: int, stop: int) -> memoryview:
-        return memoryview(os.pread(file.fileno(), stop - start, start))
-
-    weakref.finalize(fetch, file.close)
-    for block in blocks:
-        try:
-            while block:
-                block = block[file.write(block) :]
-        except OSError as error:  # No fault of the file that is being read.
-            raise StorageError(f"cannot download to {tempfile.gettempdir()} ({error}): set TMPDIR") from None
-    return RemoteBlob(file.tell(), memoryview(b""), fetch)
-
-
-class _Stream(io.BufferedIOBase):
-    def __init__(self, blob: RemoteBlob) -> None:
-        self._blob, self._position = blob, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._blob.size)[whence]) < 0:
-            raise OSError("cannot seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")[: max(0, self._blob.size - self._position)]
-        self._blob.read_cached(target, self._position)
-        self._position += target.nbytes
-        return target.nbytes
-
-    def read(self, size: int | None = -1) -> bytes:
-        left = max(0, self._blob.size - self._position)
-        buffer = bytearray(left if size is None or size < 0 else min(size, left))
-        self.readinto(buffer)
-        return bytes(buffer)
-
-    def read1(self, size: int = -1) -> bytes:
-        return self.read(size if size >= 0 else BLOCK_BYTES)

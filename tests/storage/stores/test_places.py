@@ -1,5 +1,6 @@
 """Outputs and inputs as operators have them: linked, unmounted, forbidden, and used every hour."""
 
+import gzip
 import os
 import re
 
@@ -13,7 +14,7 @@ from shardmill.storage.stores import absolute, open_store
 from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.schedule import perform
-from support import convert, run
+from support import convert, run, write_h5
 from support.datasets import advance_to, assert_tidy, write_rows
 
 
@@ -118,3 +119,13 @@ def test_a_run_that_waits_is_not_forgotten(folder, out, few_runs_kept):
         convert(folder / "a.h5", out, mode="overwrite")
     assert len(list(out.glob("__shardmill__/jobs/*.spec.json"))) == 3
     assert run(RunState.load(str(out), waiting.spec.id).spec).state == "committed"
+
+
+def test_a_temporary_folder_that_fails_stops_the_job_and_skips_no_input(tmp_path, out, monkeypatch):
+    packed = tmp_path / "in/a.h5.gz"
+    packed.parent.mkdir()
+    packed.write_bytes(gzip.compress(write_h5(tmp_path / "a.h5", {"n": [1, 2]}).read_bytes()))
+    write_h5(tmp_path / "in/b.h5", {"n": [3, 4]})
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+    with pytest.raises(sm.ShardmillError, match="set TMPDIR"):
+        convert(packed.parent, out, on_error="skip")
