@@ -79,7 +79,7 @@ class TemporaryBlob(Blob):
         with _blaming_the_disk():
             file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         with file:
-            for block in map(memoryview, blocks):
+            for block in blocks:
                 with _blaming_the_disk():
                     while block:
                         block = block[file.write(block) :]

@@ -17,7 +17,7 @@ from support.traps import ONE_FILE, hang, hold
 
 # The helper is a fresh process, so it is told of the traps by the module that it starts.
 CALLER = """
-import sys, shardmill as sm, shardmill.api as api
+import sys, numpy, shardmill as sm, shardmill.api as api
 plain = api.in_helper
 api.in_helper = lambda _, *rest: plain("support.trapped:run_locally", *rest)
 try:
