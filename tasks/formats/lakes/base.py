@@ -9,9 +9,12 @@ from shardmill.storage.stores import is_url
 from shardmill.tasks.readers.listing import ListedInput, ListingRequest, SnapshotLost
 
 SENTENCE = "A row is one row of a table."
-# Only an endpoint that the user names can be plain HTTP.
-CLIENT_OPTIONS = {"allow_http": "true"}
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+def client_options(address: str) -> dict[str, str]:
+    """Return the storage options for a table's library. Only an endpoint that the user names can be HTTP."""
+    return {"allow_http": "true"} if is_url(address) else {}
 
 
 def table_name(address: str) -> str:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import natural_order
 from shardmill.tasks.formats.batching import needs
-from shardmill.tasks.formats.lakes.base import CLIENT_OPTIONS, client_failure, unsupported
+from shardmill.tasks.formats.lakes.base import client_failure, client_options, unsupported
 from shardmill.tasks.formats.lakes.columns import FIELD_ID, LOOSE_NAME, pack_template, with_notes
 from shardmill.tasks.formats.lakes.data_files import DataFile, DataFilesReader, DataFilesSettings, path_from
 from shardmill.tasks.formats.lakes.deletions import Deletions
@@ -56,7 +56,7 @@ def delta_files(folder: str, version: int | None, credentials: dict[str, str]) -
         from deltalake import DeltaTable
         from deltalake.exceptions import DeltaError
     try:
-        table = DeltaTable(folder, version, CLIENT_OPTIONS | credentials)
+        table = DeltaTable(folder, version, client_options(folder) | credentials)
     except (DeltaError, OSError) as error:
         which = "the newest version" if version is None else f"version {version}"
         raise client_failure(

@@ -13,12 +13,12 @@ from shardmill.storage.columns.foreign import adopt
 from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.inputs import InputFile, natural_order
 from shardmill.storage.records import digest
-from shardmill.storage.stores import is_url, open_store
+from shardmill.storage.stores import open_store
 from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.formats.lakes.base import (
-    CLIENT_OPTIONS,
     SENTENCE,
     client_failure,
+    client_options,
     read_failure,
     table_name,
     unsupported,
@@ -123,7 +123,7 @@ def _gives_same_rows(old: ListedInput, new: ListedInput) -> bool:
 def _open(address: str) -> Any:
     with needs("reading Hudi tables", "hudi"):
         from hudi import HudiTable
-    return HudiTable(address, CLIENT_OPTIONS if is_url(address) else None)
+    return HudiTable(address, client_options(address))
 
 
 def _check(address: str, properties: Mapping[str, str], allowed: Mapping[str, tuple[str, ...]]) -> None:

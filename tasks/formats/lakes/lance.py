@@ -16,12 +16,11 @@ from shardmill.storage.columns.foreign import adopt
 from shardmill.storage.errors import StorageError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.records import digest
-from shardmill.storage.stores import is_url
 from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.formats.lakes.base import (
-    CLIENT_OPTIONS,
     SENTENCE,
     client_failure,
+    client_options,
     read_failure,
     table_name,
     vanished,
@@ -90,16 +89,17 @@ class LanceReader(ListingReader):
             yield from map(adopt, in_slices(batch, BATCH_BYTES))
 
 
-def _open(address: str, version: int | str | None) -> Any:
+def open_table(address: str, version: int | str | None) -> Any:
+    """Open a Lance table at a version or a tag, or at its newest version."""
     with needs("reading Lance tables", "lance"):
         import lance
-    return lance.dataset(address, version, storage_options=CLIENT_OPTIONS if is_url(address) else None)
+    return lance.dataset(address, version, storage_options=client_options(address))
 
 
 @isolated
 def _fragments(address: str, version: str) -> Iterator[ListedInput]:
     try:
-        table = _open(address, int(version) if version.isdecimal() else version or None)
+        table = open_table(address, int(version) if version.isdecimal() else version or None)
     except (ValueError, OSError) as error:
         which = f"version {version}" if version else "the newest version"
         raise client_failure(
@@ -136,7 +136,7 @@ def _committed(table: Any) -> str:
 def _pinned(address: str, version: int, committed: str, process: int) -> Any:
     """Open a version once in each process."""
     try:
-        if _committed(table := _open(address, version)) == committed:
+        if _committed(table := open_table(address, version)) == committed:
             return table
     except (ValueError, OSError) as error:
         if not re.search("not ?found", str(error), re.IGNORECASE):

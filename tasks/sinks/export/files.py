@@ -37,7 +37,11 @@ class _FileSink(FolderSink):
         return names
 
     def is_replaced(self, name: str) -> bool:
-        return "/" not in name and self._match(name) is not None
+        match = self._match(name)
+        return match is not None and match["folder"].removesuffix("/") in ("", *self.export.splits)
+
+    def looks_exported(self) -> bool:
+        return any(map(self._match, self.names()))
 
     def _match(self, name: str) -> re.Match[str] | None:
         return re.fullmatch(rf"(?P<folder>([^/]+/)?)part-(?P<number>[0-9]+){re.escape(self.extension)}", name)

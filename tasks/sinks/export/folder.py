@@ -27,6 +27,10 @@ class FolderSink(ExportSink):
     def store(self) -> Store:
         return open_store(self.location)
 
+    @functools.cached_property
+    def journal(self) -> Store:
+        return open_store(f"{self.store.location}/{self.state_folder}".removesuffix("/"))
+
     @abstractmethod
     def arrange(self, publication: Publication) -> dict[str, str]:
         """Return the name in the output of each staged key. A file that has that name is replaced.
@@ -35,7 +39,7 @@ class FolderSink(ExportSink):
         """
 
     def is_replaced(self, name: str) -> bool:
-        """Whether `overwrite` deletes this file though no export is known to have written it."""
+        """Whether `overwrite` deletes a file of this name even if the journal does not list it."""
         return False
 
     def names(self) -> Iterator[str]:
@@ -49,17 +53,9 @@ class FolderSink(ExportSink):
         return any(self.names())
 
     def holds(self, publication: Publication) -> bool:
-        missing = set(publication.contents.files) - set(self.names())
-        missing = {name for name in missing if not self.store.stat(name)}
-        if (
-            missing
-            and len(missing) < len(publication.contents.files)
-            and self.job.spec.options.mode
-            in (
-                "create",
-                "append",
-            )
-        ):
+        unlisted = set(publication.contents.files) - set(self.names())
+        missing = [name for name in unlisted if not self.store.stat(name)]
+        if missing and self.job.spec.options.mode in ("create", "append"):
             raise UsageError(f"{self.location} has lost {min(missing)}: restore it, or use --mode overwrite")
         return not missing
 

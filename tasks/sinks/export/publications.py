@@ -1,4 +1,8 @@
-"""The records of an export's commits. They are kept with the job's state, which may be outside the output."""
+"""The journal of an export: a record of each commit, and of all the inputs that the output then holds.
+
+An output that is a folder has the journal within it, so that all jobs share it, wherever their states are.
+The journal of a database is kept with the job's state, and the database stores the latest record too.
+"""
 
 import msgspec
 
@@ -14,7 +18,6 @@ from shardmill.tasks.jobs.state import RunState
 
 DECIDED = f"{EXPORTS}/decided"  # Each commit's `Publication`, stored before it is carried out.
 ENDED = f"{EXPORTS}/ended"  # Each commit's `Ending`.
-RIVAL_COMMIT = "an export with another state has committed there meanwhile"
 
 
 class Written(msgspec.Struct, frozen=True):
@@ -43,7 +46,7 @@ class Contents(msgspec.Struct, frozen=True):
 class Publication(msgspec.Struct, frozen=True):
     """One commit: all that any process needs to carry it out."""
 
-    id: str  # Unique to this commit. A table stores it in its log, so that a repeat can be told.
+    id: str  # Unique to this commit. A table stores it in its log, so that it is not made twice.
     generation: int
     change: str  # As in the listing.
     job: str
@@ -56,7 +59,7 @@ class Publication(msgspec.Struct, frozen=True):
     obsolete: list[str] = []  # Files to delete afterwards.
     detail: bytes = b""  # The sink's own.
     run: str = ""  # The run of the job that decided it.
-    follows: str = ""  # The commit that the output named as its latest when the inputs were compared with it.
+    follows: str = ""  # The id of the commit that a database had as its latest when this job began.
 
 
 class Ending(msgspec.Struct, frozen=True):
@@ -76,7 +79,7 @@ def load_publication(store: Store, generation: int) -> Publication:
 
 
 def latest_publication(store: Store) -> Publication | None:
-    """Return the latest commit that went through."""
+    """Return the latest commit in a journal that went through."""
     generation = newest_generation(store, ENDED)
     published = generation and load_ending(store, generation).published
     return load_publication(store, published) if published else None
@@ -95,6 +98,7 @@ def expected_export_generation(run: RunState) -> int:
 
 
 def overtaken(spec: JobSpec, later: Publication) -> UsageError:
+    """Return the error for an old job that is resumed after a later one has committed."""
     return UsageError(
         f"job {spec.id} cannot go on, as the later job {later.job} has committed to "
         f"{later.export.location}: if you mean to change that export, start the job again by its own command"

@@ -1,6 +1,6 @@
 """The base of every sink that writes another program's format.
 
-The commit is decided by storing its `Publication` with the job's state, which only one writer can do. From
+The commit is decided by storing its `Publication` in the journal, which only one writer can do. From
 then on any process may carry it out, any number of times, until its `Ending` is stored.
 """
 
@@ -53,36 +53,45 @@ class ExportSink(ExportTarget):
     """
 
     def compare(self) -> Listing | Outcome:
-        spec, state = self.job.spec, self.job.store
+        spec = self.job.spec
         if self.library and not importlib.util.find_spec(self.library[0]):
             raise UsageError(str(MissingExtraError(f"an export to {self.export.sink}", self.library[1])))
         was_committing = self._carry_out()
-        generation, own = newest_generation(state, ENDED) + 1, latest_publication(state)
+        generation, own = newest_generation(self.journal, ENDED) + 1, latest_publication(self.journal)
         exists = self.exists()
         recorded = self.recorded() if exists else None
-        latest = recorded or own
-        if latest and exists and latest.export.sink != self.export.sink:
+        held = self._held(recorded or own) if exists else None
+        if held and own and own.job != spec.id and spec.expects is not None and own.generation > spec.expects:
+            raise overtaken(spec, own)
+        if exists and spec.options.mode == "ignore":
+            return self._outcome(held)
+        listing = list_export(spec, self.export, generation, held.contents if held else None, exists=exists)
+        if listing is None or (was_committing and held and held.change == listing.change):
+            return self._outcome(held)
+        if self.journal.location != self.job.store.location:  # The job checks its own store.
+            self.journal.check_write_new()
+        assert listing.export
+        return replace(listing, export=replace(listing.export, follows=recorded.id if recorded else ""))
+
+    def _held(self, latest: Publication | None) -> Publication | None:
+        """Return the latest commit if the output still has its rows. Refuse an append that may repeat any."""
+        if latest and latest.export.sink != self.export.sink:
             raise UsageError(
                 f"{self.location} holds an export to {latest.export.sink}: choose another output"
             )
-        latest = latest if latest and exists and self.holds(latest) else None
+        if latest and self.holds(latest):
+            return latest
         if (
-            latest
-            and own
-            and own.job != spec.id
-            and spec.expects is not None
-            and own.generation > spec.expects
+            self.job.spec.options.mode == "append"
+            and not self.is_empty()
+            and (latest or self.looks_exported())
         ):
-            raise overtaken(spec, own)
-        if exists and spec.options.mode == "ignore":
-            return self._outcome(latest)
-        listing = list_export(
-            spec, self.export, generation, latest.contents if latest else None, exists=exists
-        )
-        if listing is None or (was_committing and latest and latest.change == listing.change):
-            return self._outcome(latest)
-        assert listing.export
-        return replace(listing, export=replace(listing.export, follows=recorded.id if recorded else ""))
+            cause = "was rolled back or replaced after" if latest else "has lost the record of"
+            raise UsageError(
+                f"{self.location} {cause} the last export, so an append cannot tell which inputs it holds: "
+                "export the new ones to another output, or all with --mode overwrite, which drops its rows"
+            )
+        return None
 
     def write(self, name: str, shard: ShardRows) -> Part:
         first, splits = shard.splits[0], self.export.splits or ("",)
@@ -125,7 +134,7 @@ class ExportSink(ExportTarget):
         job, goal, failed = self.job, commit.listing.export, commit.skipped
         assert goal
         shards = records.load_all(job.store, [part.file.path for part in commit.parts], Written)
-        latest = self.recorded() if goal.follows else latest_publication(job.store)
+        latest = self.recorded() if goal.follows else latest_publication(self.journal)
         earlier = latest.contents if latest and goal.mode != "create" else None
         kept = earlier if earlier and goal.schema else Contents(commit.schema, {}, {}, {}, [])
         read = [file for file in commit.listing.fresh if file.name not in failed]
@@ -153,36 +162,36 @@ class ExportSink(ExportTarget):
         )
         if not self.is_decided():
             publication = self.prepare(publication, earlier)
-            records.save(job.store, generation_key(DECIDED, job.generation), publication)
+            records.save(self.journal, generation_key(DECIDED, job.generation), publication)
         return self.finish()
 
     def is_decided(self) -> bool:
-        return newest_generation(self.job.store, DECIDED) >= self.job.generation
+        return newest_generation(self.journal, DECIDED) >= self.job.generation
 
     def is_published(self) -> bool:
-        return newest_generation(self.job.store, ENDED) >= self.job.generation
+        return newest_generation(self.journal, ENDED) >= self.job.generation
 
     def finish(self) -> Outcome:
         job = self.job
         self._carry_out()
         self._clear(job.generation)
-        ending = load_ending(job.store, job.generation)
+        ending = load_ending(self.journal, job.generation)
         if ending.change != job.goal.change:
             return Outcome("failed", f"another job committed to {self.location} first: run this one again", 1)
         if ending.refusal:
             return Outcome("failed", ending.refusal, 1)
-        return replace(self._outcome(latest_publication(job.store)), state="committed")
+        return replace(self._outcome(latest_publication(self.journal)), state="committed")
 
     def _carry_out(self) -> bool:
         """Carry out the commit that was decided, if it has not ended, and say whether there was one."""
-        state = self.job.store
-        generation, ended = newest_generation(state, DECIDED), newest_generation(state, ENDED)
+        journal = self.journal
+        generation, ended = newest_generation(journal, DECIDED), newest_generation(journal, ENDED)
         if generation <= ended:
             if ended:  # Its process may have died before it had cleared up.
                 with contextlib.suppress(OSError):  # A finished output may be read-only.
                     self._clear(ended)
             return False
-        publication = load_publication(state, generation)
+        publication = load_publication(journal, generation)
         if publication.export.sink != self.export.sink:
             raise UsageError(
                 f"{self.location} holds an unfinished export to {publication.export.sink}: run it again"
@@ -190,14 +199,16 @@ class ExportSink(ExportTarget):
         # It may be another job's commit, with other settings.
         export = replace(publication.export, location=self.location)
         owner = type(self)(RunState(replace(self.job.spec, export=export)))
-        published = load_ending(state, generation - 1).published if generation > 1 else 0
+        published = load_ending(journal, generation - 1).published if generation > 1 else 0
         try:
             owner.publish(publication)
             ending = Ending(publication.change, generation)
         except UsageError as error:
             ending = Ending(publication.change, published, str(error))
-        records.save(state, generation_key(ENDED, generation), ending)
-        state.delete(generation_key(DECIDED, old) for old in generations(state, DECIDED) if old < published)
+        records.save(journal, generation_key(ENDED, generation), ending)
+        journal.delete(
+            generation_key(DECIDED, old) for old in generations(journal, DECIDED) if old < published
+        )
         self._clear(generation)
         return True
 

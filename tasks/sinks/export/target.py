@@ -26,10 +26,7 @@ from shardmill.tasks.jobs.units import PlanSummary
 from shardmill.tasks.planning.listing import Listing
 from shardmill.tasks.readers.settings import parse_settings
 from shardmill.tasks.sinks.base import Sink
-from shardmill.tasks.sinks.export.publications import (
-    Contents,
-    Publication,
-)
+from shardmill.tasks.sinks.export.publications import Contents, Publication
 from shardmill.tasks.sinks.export.shard import SPLIT_COLUMN, ExportShard, Staging
 
 
@@ -45,7 +42,7 @@ class ExportTarget(Sink):
     settings_type: ClassVar[type[SinkSettings]] = SinkSettings
     modes: ClassVar[tuple[str, ...]] = ("create", "append", "overwrite", "ignore")
     schemes: ClassVar[tuple[str, ...]] = ()  # Of the URLs that it writes to, besides those of stores.
-    state_folder: ClassVar[str] = ""  # Within an output that is a folder: where the job keeps its state.
+    state_folder: ClassVar[str] = ""  # The subfolder of an output for its journal and a job's state.
     tensors: ClassVar[TensorEncoding] = "arrow"
     has_split_column: ClassVar[bool] = True  # Whether a row's split is told by the column `_split`.
     library: ClassVar[tuple[str, str] | None] = None  # A module that it needs, and the extra that has it.
@@ -65,6 +62,11 @@ class ExportTarget(Sink):
         """Where files are staged."""
         return self.job.store
 
+    @functools.cached_property
+    def journal(self) -> Store:
+        """Where commits are decided and recorded."""
+        return self.job.store
+
     @classmethod
     def locate(cls, location: str) -> str:
         """Check an output, and return it as any process will understand it, whatever its working folder."""
@@ -74,21 +76,29 @@ class ExportTarget(Sink):
     def exists(self) -> bool:
         """Whether the output holds any data, whoever wrote it."""
 
+    def is_empty(self) -> bool:
+        """Whether an output that exists is known to have no rows, so that an append can repeat none."""
+        return False
+
     @abstractmethod
     def holds(self, publication: Publication) -> bool:
         """Whether the rows of this commit are still in the output."""
 
-    def recorded(self) -> Publication | None:
-        """Return the latest commit, if the output keeps that record itself. It outlives the job's state.
+    def looks_exported(self) -> bool:
+        """Whether the output shows signs of an export. If no record of that is left, `append` is refused."""
+        return False
 
-        A sink that keeps one must refuse to publish an append unless that `follows` the recorded commit.
+    def recorded(self) -> Publication | None:
+        """Return the latest commit, if the output stores that apart from the `journal`.
+
+        A sink that does so must refuse to publish an append unless that `follows` the stored commit.
         """
         return None
 
     def stored_type(self, kind: Type) -> Type | None:
-        """Return the type that holds this one's values exactly in the output, or None if there is none.
+        """Return the type that holds the values of `kind` exactly in the output, or None if there is none.
 
-        This one keeps every type, and asks again for each that is within an array or a record.
+        By default a single value keeps its type, and the method is called again for those that are nested.
         """
         if isinstance(kind, Tensor | List | Ragged):
             element = self.stored_type(kind.element)

@@ -146,14 +146,19 @@ class HuggingFaceSink(FolderSink):
             self.settings.title or posixpath.basename(self.location), self.settings.license, columns
         )
 
+    def _card(self) -> str:
+        return self.store.read(CARD).decode(errors="replace") if self.store.stat(CARD) else ""
+
     def _existing_card(self) -> str:
-        card = self.store.read(CARD).decode(errors="replace") if self.store.stat(CARD) else ""
-        if not can_update(card):
+        if not can_update(card := self._card()):
             raise UsageError(
                 f"{self.location} has no {CARD} from an earlier export, to list the new files in: "
                 "choose another output, or use --mode overwrite"
             )
         return card
+
+    def looks_exported(self) -> bool:
+        return can_update(self._card())
 
     def is_replaced(self, name: str) -> bool:
         return _DATA_FILE.fullmatch(name) is not None

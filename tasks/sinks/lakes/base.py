@@ -4,6 +4,7 @@ No table format makes a commit idempotent. So each commit carries its publicatio
 the log was searched for that id, and succeeds only as the very next version after the one that was searched.
 """
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
@@ -16,13 +17,14 @@ from shardmill.storage.columns.types import Schema, arrow_schema
 from shardmill.storage.errors import TransientError, UsageError
 from shardmill.storage.records import EXPORTED_CONSTANTS
 from shardmill.tasks.sinks.export.folder import FolderSink
-from shardmill.tasks.sinks.export.publications import RIVAL_COMMIT, Contents, Publication
+from shardmill.tasks.sinks.export.publications import Contents, Publication
 
 COMMIT_PROPERTY = "shardmill.commit"  # Holds the publication's id in the table's log.
 NO_VERSION = -1
 _MOST_TRIES = 10
+_DATA_FILE = re.compile(r"(data/)?part-[0-9]{5,}-[0-9]{5,}-[0-9a-f]{24}\.\w+")  # As `arrange` names them.
 
-# Of a commit in a table. It is "unknown" if the part of the log that would tell has been cleaned up.
+# Whether a table has a commit's rows. It is "unknown" if that part of the log has been cleaned up.
 Standing: TypeAlias = Literal["absent", "held", "replaced", "unknown"]
 
 
@@ -41,7 +43,6 @@ class TableChange(msgspec.Struct, frozen=True):
     id: str = ""
     since: int = NO_VERSION  # The table's version when the commit was decided.
     files: list[NewFile] = []
-    follows: str = ""  # As in the publication.
 
     @property
     def schema(self) -> pa.Schema:
@@ -54,7 +55,7 @@ class TableState(msgspec.Struct, frozen=True):
     version: int = NO_VERSION
     standing: Standing = "absent"
     obstacle: str = ""  # Why the table cannot take the change.
-    recorded: str = ""  # The id of the latest export's commit, if the table is in a catalog.
+    has_sources: bool = False  # Whether it has rows, and the column `_source`.
 
 
 def standing_in(log: Iterable[tuple[str | None, bool]], commit_id: str, versions: int) -> Standing:
@@ -82,7 +83,7 @@ class TableSink(FolderSink):
         """Commit the change as the version after this one. Return False if another writer has taken that."""
 
     def look_briefly(self) -> TableState:
-        """Read only the number of the table's newest version."""
+        """Read the table's newest version, with no change to judge."""
         return self.look(TableChange("", b""))
 
     def check_columns(self, schema: Schema, mode: str) -> None:
@@ -90,13 +91,10 @@ class TableSink(FolderSink):
             self._refuse_obstacle(self.look(TableChange(mode, self._packed(schema))))
 
     def holds(self, publication: Publication) -> bool:
-        is_held = self.look(self._change(publication)).standing in ("held", "unknown")
-        if not is_held and self.job.spec.options.mode == "append":
-            raise UsageError(
-                f"{self.location} was rolled back or replaced after the last export, so an append cannot "
-                "tell which inputs it holds: export them all with --mode overwrite, which drops its rows"
-            )
-        return is_held
+        return self.look(self._change(publication)).standing in ("held", "unknown")
+
+    def looks_exported(self) -> bool:
+        return any(map(_DATA_FILE.fullmatch, self.names())) or self.look_briefly().has_sources
 
     def arrange(self, publication: Publication) -> dict[str, str]:
         keys = [key for shard in publication.shards if shard.rows for key in shard.files]
@@ -129,8 +127,9 @@ class TableSink(FolderSink):
 
     def _refuse_obstacle(self, state: TableState) -> None:
         if state.obstacle:
-            remedy = "run this one again" if state.obstacle == RIVAL_COMMIT else "export to another table"
-            raise UsageError(f"{self.location} cannot take these rows, as {state.obstacle}: {remedy}")
+            raise UsageError(
+                f"{self.location} cannot take these rows, as {state.obstacle}: export to another table"
+            )
 
     def _packed(self, schema: Schema) -> bytes:
         return arrow_schema(schema, self.tensors).serialize().to_pybytes()
@@ -148,5 +147,4 @@ class TableSink(FolderSink):
             publication.id,
             int(publication.detail),
             files,
-            publication.follows,
         )

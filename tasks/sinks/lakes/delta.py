@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmill.storage.columns.types import Schema
+from shardmill.storage.columns.types import SOURCE_COLUMN, Schema
 from shardmill.storage.dataset.parquet import parquet_leaves
-from shardmill.tasks.formats.lakes.base import CLIENT_OPTIONS
+from shardmill.tasks.formats.lakes.base import client_options
 from shardmill.tasks.jobs.isolation import isolated
 from shardmill.tasks.sinks.export.columns import other_columns, refuse_namesakes
 from shardmill.tasks.sinks.lakes.base import (
@@ -40,22 +40,22 @@ class DeltaSink(ParquetTableSink):
 
 
 def _open(location: str, version: int | None = None) -> Any:
+    """Return the table, or None if there is none."""
     from deltalake import DeltaTable
 
-    return DeltaTable(location, version, CLIENT_OPTIONS)
-
-
-def _newest(location: str) -> Any:
-    from deltalake import DeltaTable
-
-    return _open(location) if DeltaTable.is_deltatable(location, CLIENT_OPTIONS) else None
+    options = client_options(location)
+    return DeltaTable(location, version, options) if DeltaTable.is_deltatable(location, options) else None
 
 
 @isolated
 def _look(location: str, change: TableChange) -> Iterator[TableState]:
-    table = _newest(location)
-    if table is None or not change.mode:
-        yield TableState(NO_VERSION if table is None else table.version())
+    table = _open(location)
+    if table is None:
+        yield TableState()
+        return
+    if not change.mode:
+        has_sources = SOURCE_COLUMN in _types(table.schema().fields) and bool(table.file_uris())
+        yield TableState(table.version(), has_sources=has_sources)
         return
     versions = table.version() - change.since
     log = (
@@ -115,7 +115,11 @@ def _commit(location: str, version: int, change: TableChange) -> Iterator[bool]:
     try:
         if version == NO_VERSION:
             create_table_with_add_actions(
-                location, schema, actions, storage_options=CLIENT_OPTIONS, commit_properties=properties
+                location,
+                schema,
+                actions,
+                storage_options=client_options(location),
+                commit_properties=properties,
             )
         elif _lacks_local_times(table := _open(location, version), change.schema):
             table.alter.add_feature(TableFeatures.TimestampWithoutTimezone, True)
@@ -124,7 +128,7 @@ def _commit(location: str, version: int, change: TableChange) -> Iterator[bool]:
         else:
             table.create_write_transaction(actions, change.mode, schema, commit_properties=properties)
     except (DeltaError, FileExistsError):
-        if (newest := _newest(location)) is None or newest.version() == version:
+        if (newest := _open(location)) is None or newest.version() == version:
             raise
         yield False
     else:

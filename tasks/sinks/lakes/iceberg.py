@@ -9,13 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmill.storage import records
-from shardmill.storage.columns.types import Scalar, Type, scalar
+from shardmill.storage.columns.types import SOURCE_COLUMN, Scalar, Type, scalar
 from shardmill.storage.errors import UsageError
 from shardmill.storage.stores import Store, open_store
+from shardmill.tasks.formats.lakes.data_files import store_location
 from shardmill.tasks.jobs.isolation import isolated
 from shardmill.tasks.sinks.export.columns import other_columns
-from shardmill.tasks.sinks.export.publications import RIVAL_COMMIT, Publication, latest_publication
+from shardmill.tasks.sinks.export.publications import Publication
 from shardmill.tasks.sinks.lakes.base import (
     COMMIT_PROPERTY,
     Standing,
@@ -24,8 +24,6 @@ from shardmill.tasks.sinks.lakes.base import (
     standing_in,
 )
 from shardmill.tasks.sinks.lakes.parquet import ParquetSettings, ParquetTableSink
-
-_RECORDS = f"{records.EXPORTS}/commits"  # In the folder of a catalog's table: publications, by id.
 
 
 class IcebergSettings(ParquetSettings, frozen=True):
@@ -49,7 +47,7 @@ class IcebergSink(ParquetTableSink):
 
     @functools.cached_property
     def store(self) -> Store:
-        return open_store(self.folder.removeprefix("file://").removeprefix("file:"))
+        return open_store(store_location(self.folder))
 
     def stored_type(self, kind: Type) -> Type | None:
         if isinstance(kind, Scalar) and pa.types.is_time(kind.arrow) and kind.arrow.unit != "ns":
@@ -59,24 +57,8 @@ class IcebergSink(ParquetTableSink):
     def exists(self) -> bool:
         return super().exists() if self.folder == self.location else self.look_briefly().version >= 0
 
-    def recorded(self) -> Publication | None:
-        if self.folder == self.location or not (commit_id := self.look_briefly().recorded):
-            return None
-        key, own = f"{_RECORDS}/{commit_id}", latest_publication(self.job.store)
-        found = own if own and own.id == commit_id else records.find(self.store, key, Publication)
-        if not found and self.job.spec.options.mode == "append":
-            raise UsageError(
-                f"{self.folder}/{key}, which lists the inputs that were exported, has gone: "
-                "restore it, or use --mode overwrite"
-            )
-        return found
-
     def publish(self, publication: Publication) -> None:
-        if self.folder != self.location:
-            records.save(self.store, f"{_RECORDS}/{publication.id}", publication)
         super().publish(publication)
-        if publication.follows:
-            self.store.delete([f"{_RECORDS}/{publication.follows}"])
         if self.folder == self.location:  # Each repeat does this, as the commit's process may have died.
             numbers = re.findall(r"v([0-9]+)\.metadata\.json", " ".join(self.store.names("metadata")))
             self.store.write("metadata/version-hint.text", max(numbers, key=int).encode())
@@ -117,39 +99,32 @@ def _look(address: str, change: TableChange) -> Iterator[TableState]:
         if table is None:
             yield TableState()
         elif not change.mode:
-            yield TableState(table.last_sequence_number, recorded=_recorded(table))
+            has_sources = SOURCE_COLUMN in table.schema().column_names and _has_rows(table.current_snapshot())
+            yield TableState(table.last_sequence_number, has_sources=has_sources)
         else:
             yield TableState(table.last_sequence_number, _standing(table, change), _obstacle(table, change))
 
 
-def _recorded(table: Any) -> str:
-    commit_id = table.properties.get(COMMIT_PROPERTY, "")
-    return commit_id if commit_id.isalnum() else ""  # It becomes the name of a file.
-
-
-def _has_rival(table: Any, change: TableChange) -> bool:
-    """Whether this is an append that was planned before the latest commit, which may have the same rows."""
-    return bool(change.id) and change.mode == "append" and _recorded(table) != change.follows
+def _has_rows(snapshot: Any) -> bool:
+    return snapshot is not None and (snapshot.summary or {}).get("total-records") != "0"
 
 
 def _standing(table: Any, change: TableChange) -> Standing:
     from pyiceberg.table.snapshots import ancestors_of
 
-    def entry(snapshot: Any) -> tuple[str | None, bool]:
-        summary = snapshot.summary or {}
-        return summary.get(COMMIT_PROPERTY), summary.get("total-records") == "0"
+    def commit_id(snapshot: Any) -> str | None:
+        return (snapshot.summary or {}).get(COMMIT_PROPERTY)
 
-    line = ancestors_of(table.current_snapshot(), table.metadata)
-    since = max(change.since, 0)
-    log = (entry(each) for each in line if not 0 < (each.sequence_number or 0) <= since)
-    standing = standing_in(log, change.id, table.last_sequence_number - since)
-    is_rolled_back = standing != "held" and any(entry(each)[0] == change.id for each in table.snapshots())
+    since, line = max(change.since, 0), list(ancestors_of(table.current_snapshot(), table.metadata))
+    later = [each for each in line if not 0 < (each.sequence_number or 0) <= since]
+    # If the line reaches back to `since`, no snapshot of it that could be the commit has expired.
+    versions = table.last_sequence_number - since if later == line else len(later)
+    standing = standing_in(((commit_id(each), not _has_rows(each)) for each in later), change.id, versions)
+    is_rolled_back = standing != "held" and change.id in map(commit_id, table.snapshots())
     return "replaced" if is_rolled_back else standing
 
 
 def _obstacle(table: Any, change: TableChange) -> str:
-    if _has_rival(table, change):
-        return RIVAL_COMMIT
     if not table.spec().is_unpartitioned():
         return "it is partitioned"
     if any(field.required for field in table.schema().fields):
@@ -177,11 +152,7 @@ def _commit(address: str, folder: str, change: TableChange) -> Iterator[bool]:
         with open_catalog(address) as (catalog, name, table):
             if table is None:
                 transaction = catalog.create_table_transaction(name, change.schema, folder)
-            elif (
-                change.mode == "create"
-                or _has_rival(table, change)
-                or _standing(table, change) in ("held", "replaced")
-            ):
+            elif change.mode == "create" or _standing(table, change) in ("held", "replaced"):
                 raise Overtaken
             else:
                 transaction = table.transaction()
@@ -191,8 +162,6 @@ def _commit(address: str, folder: str, change: TableChange) -> Iterator[bool]:
                 _replace_columns(transaction, change.schema)
             paths = [f"{folder}/{file.name}" for file in change.files]
             transaction.add_files(paths, {COMMIT_PROPERTY: change.id}, check_duplicate_files=False)
-            if folder != address:  # A property of the table outlives the expiry of its snapshots.
-                transaction.set_properties({COMMIT_PROPERTY: change.id})
             transaction.commit_transaction()
     except Overtaken:
         yield False

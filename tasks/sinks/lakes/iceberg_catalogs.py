@@ -12,7 +12,7 @@ from typing import Any
 
 from pyiceberg.catalog import MetastoreCatalog
 from pyiceberg.catalog.noop import NoopCatalog
-from pyiceberg.exceptions import CommitFailedException, NoSuchTableError, TableAlreadyExistsError
+from pyiceberg.exceptions import CommitFailedException, TableAlreadyExistsError
 from pyiceberg.io import FileIO, InputFile, OutputFile
 from pyiceberg.partitioning import UNPARTITIONED_PARTITION_SPEC
 from pyiceberg.table import CommitTableResponse, CreateTableTransaction, StagedTable, Table, TableProperties
@@ -20,9 +20,10 @@ from pyiceberg.table.metadata import TableMetadataUtil, new_table_metadata
 from pyiceberg.table.sorting import UNSORTED_SORT_ORDER
 from pyiceberg.table.update import update_table_metadata
 
-from shardmill.storage.errors import StorageError, UsageError
+from shardmill.storage.errors import UsageError
 from shardmill.storage.stores import open_store
-from shardmill.tasks.formats.lakes.catalogs.iceberg_client import guarded_catalog
+from shardmill.tasks.formats.lakes.catalogs.iceberg_client import table_in_catalog
+from shardmill.tasks.formats.lakes.data_files import store_location
 
 
 class Overtaken(Exception):
@@ -35,8 +36,8 @@ def open_catalog(address: str) -> Iterator[tuple[Any, str, Table | None]]:
 
     A commit that loses a race raises `Overtaken`. pyiceberg would try again, and so repeat a twin's rows.
     """
-    catalog, name, table = _load(address)
-    with contextlib.closing(catalog):
+    find = table_in_catalog if address.startswith("iceberg://") else _table_in_folder
+    with find(address) as (catalog, name, table):
         if table and (provider := TableProperties.WRITE_PY_LOCATION_PROVIDER_IMPL) in table.properties:
             raise UsageError(f"{address} names a class to import in {provider}: remove that property")
         commit = catalog.commit_table
@@ -51,22 +52,10 @@ def open_catalog(address: str) -> Iterator[tuple[Any, str, Table | None]]:
         yield catalog, name, table
 
 
-def _load(address: str) -> tuple[Any, str, Table | None]:
-    catalog_name, _, name = address.removeprefix("iceberg://").partition("/")
-    is_folder = not address.startswith("iceberg://")
-    if not is_folder and not re.fullmatch(r"[^/]+\.[^/]+", name):
-        raise UsageError(f"{address} is not a table's name: write it as iceberg://CATALOG/NAMESPACE.TABLE")
-    try:
-        catalog = _FolderCatalog(address) if is_folder else guarded_catalog(catalog_name)
-        return catalog, name, catalog.load_table(name)
-    except NoSuchTableError:
-        return catalog, name, None
-    except Exception as error:
-        if is_folder:
-            raise
-        # Its text is left out, as it may quote a token.
-        cause = f"pyiceberg cannot load {address} ({type(error).__name__})"
-        raise StorageError(f"{cause}: check the catalog and its settings") from None
+@contextlib.contextmanager
+def _table_in_folder(folder: str) -> Iterator[tuple[Any, str, Table | None]]:
+    catalog = _FolderCatalog(folder)
+    yield catalog, "", catalog.newest()
 
 
 class _FolderCatalog(NoopCatalog):
@@ -74,17 +63,17 @@ class _FolderCatalog(NoopCatalog):
         super().__init__("folder")
         self._folder, self._store = folder, open_store(folder)
 
-    def load_table(self, identifier: Any) -> Table:
+    def newest(self) -> Table | None:
         names = [name for name in self._store.names("metadata") if ".metadata.json" in name]
         if not all(re.fullmatch(r"v[0-9]+\.metadata\.json", name) for name in names):
             raise UsageError(
                 f"{self._folder} is a table of some catalog: export to iceberg://CATALOG/NAMESPACE.TABLE"
             )
         if not names:
-            raise NoSuchTableError
+            return None
         key = f"metadata/{max(names, key=_number)}"
         metadata = TableMetadataUtil.parse_raw(self._store.read(key).decode())
-        if metadata.location.removeprefix("file://").removeprefix("file:").rstrip("/") != self._folder:
+        if store_location(metadata.location).rstrip("/") != self._folder:
             raise UsageError(f"the table in {self._folder} was moved from {metadata.location}: export anew")
         return Table(("folder", "table"), metadata, f"{self._folder}/{key}", _StoreFiles(), self)
 
@@ -117,7 +106,7 @@ def _number(path: str) -> int:
 class _StoreFile(InputFile, OutputFile):
     def __init__(self, location: str) -> None:
         super().__init__(location)
-        folder, _, self.key = location.removeprefix("file://").removeprefix("file:").rpartition("/")
+        folder, _, self.key = store_location(location).rpartition("/")
         self.store = open_store(folder)
 
     def __len__(self) -> int:

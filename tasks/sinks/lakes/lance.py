@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.storage.columns.types import (
+    SOURCE_COLUMN,
     Scalar,
     Schema,
     Tensor,
@@ -19,8 +20,9 @@ from shardmill.storage.columns.types import (
     scalar,
 )
 from shardmill.storage.errors import UsageError
-from shardmill.storage.stores import is_url, open_store
-from shardmill.tasks.formats.lakes.base import CLIENT_OPTIONS
+from shardmill.storage.stores import open_store
+from shardmill.tasks.formats.lakes.base import client_options
+from shardmill.tasks.formats.lakes.lance import open_table
 from shardmill.tasks.jobs.isolation import isolated
 from shardmill.tasks.jobs.processes import is_fork_of_clean_process
 from shardmill.tasks.readers.base import BATCH_BYTES
@@ -85,17 +87,10 @@ class LanceSink(TableSink):
         return is_committed
 
 
-def _options(location: str) -> dict[str, str] | None:
-    return CLIENT_OPTIONS if is_url(location) else None
-
-
 def _open(location: str, version: int | None = None) -> Any:
     """Return the table, or None if there is none."""
-    import lance
-
-    if not any(name.endswith(".manifest") for name in open_store(location).names("_versions")):
-        return None
-    return lance.dataset(location, version, storage_options=_options(location))
+    exists = any(name.endswith(".manifest") for name in open_store(location).names("_versions"))
+    return open_table(location, version) if exists else None
 
 
 def _write(rows: pa.RecordBatchReader, folder: str, joined: str) -> str:
@@ -110,7 +105,7 @@ def _write(rows: pa.RecordBatchReader, folder: str, joined: str) -> str:
         max_rows_per_file=1 << 31,
         data_cache_bytes=BATCH_BYTES * len(rows.schema),  # Larger pages are slower to put together.
         data_storage_version=None if table is None else table.data_storage_version,
-        storage_options=_options(folder),
+        storage_options=client_options(folder),
     )
     if not fragments:
         return ""
@@ -127,8 +122,12 @@ def _write_spooled(path: str, folder: str, joined: str) -> Iterator[str]:
 @isolated
 def _look(location: str, change: TableChange) -> Iterator[TableState]:
     table = _open(location)
-    if table is None or not change.mode:
-        yield TableState(NO_VERSION if table is None else table.version)
+    if table is None:
+        yield TableState()
+        return
+    if not change.mode:
+        has_sources = SOURCE_COLUMN in table.schema.names and table.count_rows() > 0
+        yield TableState(table.version, has_sources=has_sources)
         return
     since = max(change.since, 0)
     standing = standing_in(_log(table, since), change.id, table.version - since) if change.id else "absent"
@@ -169,7 +168,7 @@ def _commit(location: str, version: int, change: TableChange) -> Iterator[bool]:
         operation = LanceOperation.Overwrite(joined.lance_schema, fragments)
     transaction = Transaction(max(version, 0), operation, transaction_properties={COMMIT_PROPERTY: change.id})
     try:
-        LanceDataset.commit(location, transaction, storage_options=_options(location), max_retries=0)
+        LanceDataset.commit(location, transaction, storage_options=client_options(location), max_retries=0)
     except (OSError, RuntimeError):
         if (newest := _open(location)) is None or newest.version == version:
             raise

@@ -38,7 +38,7 @@ from shardmill.tasks.sinks.export.folder import FolderSink
 from shardmill.tasks.sinks.export.hub import STATE_FOLDER
 from shardmill.tasks.sinks.export.publications import Publication
 from shardmill.tasks.sinks.export.shard import ExportShard
-from shardmill.tasks.sinks.lerobot.assembly import DEFAULT_SPLIT, Assembly, episodes_of
+from shardmill.tasks.sinks.lerobot.assembly import DEFAULT_SPLIT, MARK, Assembly, episode_schemas, episodes_of
 from shardmill.tasks.sinks.lerobot.features import (
     INDEX_COLUMNS,
     Feature,
@@ -191,6 +191,9 @@ class LeRobotSink(FolderSink):
             if split in held.splits and (place or not held.splits[split].endswith(f":{held.total_episodes}")):
                 raise refusal(f"the split {split} is a range of episodes, and others follow it")
         return held
+
+    def looks_exported(self) -> bool:
+        return any(MARK in (schema.metadata or ()) for schema in episode_schemas(self.store))
 
     def is_replaced(self, name: str) -> bool:
         return _LAYOUT_FILE.fullmatch(name) is not None

@@ -15,6 +15,7 @@ from shardmill.storage.columns.encode import texts
 from shardmill.storage.dataset.parquet import write_row_group
 from shardmill.storage.dataset.parts import read_batches
 from shardmill.storage.errors import UsageError
+from shardmill.storage.stores import Store
 from shardmill.tasks.formats.lerobot.metadata import (
     EPISODES_FOLDER,
     INFO,
@@ -30,6 +31,7 @@ from shardmill.tasks.sinks.lerobot.pieces import Piece, data_fields, scattered
 from shardmill.tasks.sinks.lerobot.statistics import Statistics, combine, summarise
 
 DEFAULT_SPLIT = "train"
+MARK = b"shardmill_export"  # A key in the metadata of each file of meta/episodes that an export wrote.
 _NUMBERED_FILE = re.compile(r"(data|meta/episodes|videos/[^/]+)/chunk-(?P<chunk>\d+)/file-(?P<file>\d+)\.\w+")
 _MOST_EPISODES = 1000  # In a data file. Their metadata is held until it is closed.
 # LeRobot reads the tasks with pandas, and expects their text as the index.
@@ -65,6 +67,16 @@ def episodes_of(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield list(episode)
 
 
+def episode_schemas(store: Store) -> Iterator[pa.Schema]:
+    """Yield the schema of each file in a dataset's meta/episodes, the oldest first."""
+    for key in sorted(
+        entry.key for entry in store.walk(EPISODES_FOLDER) if _NUMBERED_FILE.fullmatch(entry.key)
+    ):
+        with store.open(key) as blob, blob.arrow_file() as file:
+            schema = pq.read_schema(file)
+        yield schema
+
+
 class Assembly:
     """Adds episodes to a dataset, which may have none yet.
 
@@ -93,9 +105,7 @@ class Assembly:
         self._statistics = json.loads(store.read(STATISTICS))
         taken = (int(file["chunk"]) * self.info.chunks_size + int(file["file"]) for file in files)
         self._file_number = max(taken, default=-1) + 1
-        if key := min((file[0] for file in files if file[1] == EPISODES_FOLDER), default=None):
-            with store.open(key) as blob, blob.arrow_file() as file:
-                self._record_schema = pq.read_schema(file)  # LeRobot loads all these files as one table.
+        self._record_schema = next(episode_schemas(store), None)  # LeRobot loads them all as one table.
 
     def write(self, episodes: Iterator[list[Piece]]) -> None:
         """Stage the episodes' files, and then the metadata of the whole dataset."""
@@ -116,7 +126,10 @@ class Assembly:
                     ):
                         break
             name = "{}/chunk-{chunk_index:03}/file-{file_index:03}.parquet".format(EPISODES_FOLDER, **place)
-            self._write_table(name, pa.Table.from_pylist(records, self._record_schema))
+            table = pa.Table.from_pylist(records, self._record_schema)
+            self._write_table(
+                name, table.replace_schema_metadata((table.schema.metadata or {}) | {MARK: b"1"})
+            )
         tasks = {"task_index": arrays.wrap(np.arange(len(self._tasks))), TASK: texts(list(self._tasks))}
         self._write_table(TASKS, pa.table(tasks, metadata={"pandas": json.dumps(_PANDAS_INDEX)}))
         self.info.total_tasks = len(self._tasks)

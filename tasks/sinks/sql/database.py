@@ -12,16 +12,16 @@ import pyarrow as pa
 
 from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.encode import texts
-from shardmill.storage.columns.types import TEXT, Enum, Record, Scalar, Schema, Type
+from shardmill.storage.columns.types import SOURCE_COLUMN, TEXT, Enum, Record, Scalar, Schema, Type
 from shardmill.storage.errors import UsageError
 from shardmill.storage.stores import Store
 from shardmill.tasks.formats.databases.sql.dialect import Database, name_parts
 from shardmill.tasks.sinks.export.columns import common_type, other_columns
-from shardmill.tasks.sinks.export.publications import RIVAL_COMMIT, Publication, Written
+from shardmill.tasks.sinks.export.publications import Publication, Written
 from shardmill.tasks.sinks.export.shard import ExportShard
 from shardmill.tasks.sinks.export.target import SinkSettings
 
-COMMITS = "shardmill_commits"  # A table of the commits that have been made, by which a repeat is told.
+COMMITS = "shardmill_commits"  # The table that records each commit, so that none is made twice.
 COMMITS_SCHEMA = Record.of(dict.fromkeys(("id", "table_name", "follows", "record"), TEXT))
 CONSTANTS = "__constants"  # Ends the name of the table beside the exported one.
 CONSTANTS_SCHEMA = Record.of(dict.fromkeys(("source", "name", "type", "value"), TEXT))
@@ -43,15 +43,11 @@ class SqlSinkSettings(SinkSettings, frozen=True):
 
 
 class Load(NamedTuple):
-    """One commit."""
+    """A commit, with what the database needs to find its rows."""
 
-    id: str
-    mode: str
-    schema: Schema
+    commit: Publication
     prefix: str  # Begins the name of each table that is staged for it.
-    shards: list[Written]
     constants: Iterator[pa.RecordBatch]
-    publication: Publication
 
 
 class Destination(contextlib.AbstractContextManager["Destination"]):
@@ -59,6 +55,7 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
 
     dialect: ClassVar[type[Database]]
     errors: ClassVar[tuple[type[Exception], ...]]  # Those of its client.
+    storage: ClassVar[str] = ""  # SQL that ends the definition of a plain table.
 
     connection: Any
 
@@ -81,6 +78,9 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
     def quoted(self, table: str) -> str:
         """Spell the name of a table that is beside the exported one."""
         return ".".join(map(self.dialect.quote, [*self.namespace, table]))
+
+    def text(self, value: str) -> str:
+        return self.dialect.quote_text(value)
 
     def listed(self, names: Iterable[str]) -> str:
         return ", ".join(map(self.dialect.quote, names))
@@ -114,25 +114,31 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
         """Return all the rows of a small result."""
 
     @abstractmethod
-    def text(self, value: str) -> str:
-        """Spell text as a literal."""
-
-    @abstractmethod
     def columns(self, table: str) -> dict[str, str]:
         """Return the type of each column of a table, and none if there is no such table."""
 
     @abstractmethod
     def insert(self, table: str, batches: Iterable[pa.RecordBatch]) -> None: ...
 
-    @abstractmethod
+    def create(self, table: str, schema: Schema) -> None:
+        """Make a table with these columns, unless it exists."""
+        self.execute(
+            f"CREATE TABLE IF NOT EXISTS {self.quoted(table)} ({self.definitions(schema)}) {self.storage}"
+        )
+
     def stage(self, table: str, shard: ExportShard, batches: Iterator[pa.RecordBatch]) -> None:
-        """Store a shard's rows out of sight. `table` is a name that it may use."""
+        """Store a shard's rows out of sight, by default in a new table of this name."""
+        self.create(table, shard.schema)
+        self.insert(table, batches)
 
     def is_staged(self, table: str, rows: int) -> bool:
-        return (
-            bool(self.columns(table))
-            and self.values(f"SELECT count(*) FROM {self.quoted(table)}")[0][0] == rows
-        )
+        counted = f"SELECT count(*) FROM {self.quoted(table)}"
+        return bool(self.columns(table)) and int(self.values(counted)[0][0]) == rows
+
+    def copy_staged(self, load: Load, shard: Written, table: str) -> None:
+        """Insert a staged shard's rows into a table."""
+        names, staged = self.listed(load.commit.columns.names), self.quoted(load.prefix + shard.name)
+        self.execute(f"INSERT INTO {self.quoted(table)} ({names}) SELECT {names} FROM {staged}")
 
     @abstractmethod
     def staged_tables(self, prefix: str) -> list[str]: ...
@@ -148,7 +154,7 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
 
     def check_create(self) -> None:
         """Raise `UsageError` if the constants would replace a table that no export wrote."""
-        if self.columns(beside := self.table + CONSTANTS) and not self._latest_commit("id"):
+        if self.columns(beside := self.table + CONSTANTS) and not self.latest_commit("id"):
             raise UsageError(f"the table {beside} exists: choose another table, or use --mode overwrite")
 
     def check_append(self, schema: Schema) -> None:
@@ -161,7 +167,7 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
         found = f"SELECT 1 FROM {self.quoted(COMMITS)} WHERE id = {self.text(commit_id)}"
         return bool(self.columns(COMMITS) and self.values(found))
 
-    def _latest_commit(self, column: str) -> str:
+    def latest_commit(self, column: str) -> str:
         """Return one column of the table's commit that no other follows, or "" if it has none."""
         own = f"FROM {self.quoted(COMMITS)} WHERE table_name = {self.text(self.recorded_name)}"
         latest = f"SELECT {column} {own} AND id NOT IN (SELECT follows {own}) ORDER BY id LIMIT 1"
@@ -169,24 +175,30 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
         return found[0][0] if found else ""
 
     def recorded(self) -> Publication | None:
-        record = self._latest_commit("record")
+        record = self.latest_commit("record")
         return msgspec.msgpack.decode(base64.b64decode(record), type=Publication) if record else None
 
-    def record(self, load: Load) -> None:
-        """Add the commit to the table of commits, with the list of all the inputs that are now exported."""
-        record = base64.b64encode(msgspec.msgpack.encode(load.publication)).decode()
-        row = zip(
-            COMMITS_SCHEMA.names, (load.id, self.recorded_name, load.publication.follows, record), strict=True
-        )
+    def record(self, commit: Publication, follows: str) -> None:
+        """Add a commit to the table of commits, with the list of all the inputs that are now exported."""
+        record = base64.b64encode(msgspec.msgpack.encode(commit)).decode()
+        row = zip(COMMITS_SCHEMA.names, (commit.id, self.recorded_name, follows, record), strict=True)
         self.insert(COMMITS, [batch_of({name: texts([cell]) for name, cell in row})])
 
-    def check_follows(self, load: Load) -> None:
+    def check_follows(self, commit: Publication) -> None:
         """Refuse an append that was planned before the latest commit, which may have the same rows."""
-        if self._latest_commit("id") not in (load.publication.follows, load.id):
-            raise UsageError(f"the table {self.table} is unchanged, as {RIVAL_COMMIT}: run this one again")
+        if self.latest_commit("id") != commit.follows and not self.has_commit(commit.id):
+            raise UsageError(
+                f"the table {self.table} is unchanged, as an export with another state has committed there "
+                "meanwhile: run this one again"
+            )
 
-    def has_rows(self) -> bool:
-        return bool(self.values(f"SELECT 1 FROM {self.quoted(self.table)} LIMIT 1"))
+    def has_rows(self, condition: str = "1 = 1") -> bool:
+        return bool(self.values(f"SELECT 1 FROM {self.quoted(self.table)} WHERE {condition} LIMIT 1"))
+
+    def has_sources(self) -> bool:
+        """Whether any row of the table has a `_source`."""
+        is_set = f"{self.dialect.quote(SOURCE_COLUMN)} IS NOT NULL"
+        return SOURCE_COLUMN in self.columns(self.table) and self.has_rows(is_set)
 
     def created_meanwhile(self) -> UsageError:
         return UsageError(f"another program has created the table {self.table} meanwhile: choose another")
@@ -199,38 +211,34 @@ class TransactionalDestination(Destination):
     def begin(self) -> None:
         """Start a transaction, once no other export has one."""
 
-    @abstractmethod
-    def take_staged(self, load: Load, shard: Written) -> None:
-        """Insert a staged shard's rows into the table."""
-
     def publish(self, load: Load) -> None:
-        table, commits, name = self.quoted(self.table), self.quoted(COMMITS), self.text(self.recorded_name)
+        commit, name = load.commit, self.text(self.recorded_name)
+        table, commits = self.quoted(self.table), self.quoted(COMMITS)
         self.begin()
-        if self.has_commit(load.id):
+        if self.has_commit(commit.id):
             return
-        self.execute(f"CREATE TABLE IF NOT EXISTS {commits} ({self.definitions(COMMITS_SCHEMA)})")
+        self.create(COMMITS, COMMITS_SCHEMA)
         held = self.columns(self.table)
-        if held and load.mode == "create":
+        if held and commit.mode == "create":
             raise self.created_meanwhile()
-        if held and load.mode == "append":
-            self.check_follows(load)
-            self.check_append(load.schema)
+        if held and commit.mode == "append":
+            self.check_follows(commit)
+            self.check_append(commit.columns)
         else:
             self.execute(f"DELETE FROM {commits} WHERE table_name = {name}")
             self.execute(f"DROP TABLE IF EXISTS {self.quoted(self.table + CONSTANTS)}")
-            if list(held.items()) == [(column, self.declared(kind)) for column, kind in load.schema.fields]:
+            if list(held.items()) == [
+                (column, self.declared(kind)) for column, kind in commit.columns.fields
+            ]:
                 self.execute(f"DELETE FROM {table}")  # So that its indexes, grants and views stay.
             else:
                 self.execute(f"DROP TABLE IF EXISTS {table}")
-                self.execute(f"CREATE TABLE {table} ({self.definitions(load.schema)})")
-        for shard in load.shards:
-            self.take_staged(load, shard)
+                self.create(self.table, commit.columns)
+        for shard in commit.shards:
+            self.copy_staged(load, shard, self.table)
         for batch in load.constants:
-            beside = self.table + CONSTANTS
-            self.execute(
-                f"CREATE TABLE IF NOT EXISTS {self.quoted(beside)} ({self.definitions(CONSTANTS_SCHEMA)})"
-            )
-            self.insert(beside, [batch])
+            self.create(self.table + CONSTANTS, CONSTANTS_SCHEMA)
+            self.insert(self.table + CONSTANTS, [batch])
         self.execute(f"UPDATE {commits} SET record = '' WHERE table_name = {name} AND record != ''")
-        self.record(load)
+        self.record(commit, commit.follows)
         self.execute("COMMIT")

@@ -1,17 +1,16 @@
 """Write a table of PostgreSQL. Each worker copies its shard into a table of its own."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from shardmill.storage.columns.types import List, Scalar, Schema, Tensor, Type, is_number, is_text
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.formats.databases.sql.postgresql import Postgresql, connect, quote_text
-from shardmill.tasks.sinks.export.publications import Written
-from shardmill.tasks.sinks.export.shard import ExportShard
-from shardmill.tasks.sinks.sql.database import CONSTANTS, Load, TransactionalDestination
+from shardmill.tasks.formats.databases.sql.dialect import rows_of
+from shardmill.tasks.formats.databases.sql.postgresql import Postgresql, connect, execute, fetch
+from shardmill.tasks.sinks.sql.database import CONSTANTS, TransactionalDestination
 
 import adbc_driver_manager as adbc  # isort: skip (the reader's module names the extra if this is missing)
 
@@ -55,21 +54,13 @@ class PostgresqlDestination(TransactionalDestination):
         return self.connection
 
     def execute(self, sql: str) -> None:
-        with adbc.AdbcStatement(self.connection) as statement:
-            statement.set_sql_query(sql)
-            statement.execute_update()
+        execute(self.connection, sql)
 
     def values(self, sql: str) -> Sequence[Sequence[Any]]:
-        with adbc.AdbcStatement(self.connection) as statement:
-            statement.set_sql_query(sql)
-            table = pa.RecordBatchReader.from_stream(statement.execute_query()[0]).read_all()
-        return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
-
-    def text(self, value: str) -> str:
-        return quote_text(value)
+        return rows_of(fetch(self.connection, sql))
 
     def columns(self, table: str) -> dict[str, str]:
-        name = quote_text(self.quoted(table))
+        name = self.text(self.quoted(table))
         found = self.values(
             "SELECT attname::text, format_type(atttypid, atttypmod) FROM pg_attribute WHERE attnum > 0 "
             f"AND NOT attisdropped AND attrelid = to_regclass({name}) ORDER BY attnum"
@@ -94,20 +85,12 @@ class PostgresqlDestination(TransactionalDestination):
                 statement.bind_stream(pa.Table.from_batches([batch]))
                 statement.execute_update()
 
-    def stage(self, table: str, shard: ExportShard, batches: Iterator[pa.RecordBatch]) -> None:
-        self.execute(f"CREATE TABLE {self.quoted(table)} ({self.definitions(shard.schema)})")
-        self.insert(table, batches)
-
     def staged_tables(self, prefix: str) -> list[str]:
         found = self.values(
-            f"SELECT tablename::text FROM pg_tables WHERE starts_with(tablename, {quote_text(prefix)})"
+            f"SELECT tablename::text FROM pg_tables WHERE starts_with(tablename, {self.text(prefix)})"
         )
         return list(itertools.chain(*found))
 
     def begin(self) -> None:
         self.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
         self.execute("SELECT pg_advisory_xact_lock(hashtext('shardmill export'))")
-
-    def take_staged(self, load: Load, shard: Written) -> None:
-        names, staged = self.listed(load.schema.names), self.quoted(load.prefix + shard.name)
-        self.execute(f"INSERT INTO {self.quoted(self.table)} ({names}) SELECT {names} FROM {staged}")

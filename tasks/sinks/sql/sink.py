@@ -111,6 +111,14 @@ class SqlSink(ExportSink):
         with self._connected() as database:
             return bool(database.columns(database.table))
 
+    def is_empty(self) -> bool:
+        with self._connected() as database:
+            return not database.has_rows()
+
+    def looks_exported(self) -> bool:
+        with self._connected() as database:
+            return database.has_sources()
+
     def holds(self, publication: Publication) -> bool:
         had_rows = any(shard.rows for shard in publication.contents.shards)
         with self._connected() as database:
@@ -137,7 +145,7 @@ class SqlSink(ExportSink):
             return super().is_staged(written) and database.is_staged(table, written.rows)
 
     def publish(self, publication: Publication) -> None:
-        with contextlib.suppress(_Refused):  # A twin may be ahead, or a reply lost. The next try tells.
+        with contextlib.suppress(_Refused):  # Another process may have made it, or the reply was lost.
             return self._load(publication)
         try:
             self._load(publication)
@@ -145,20 +153,9 @@ class SqlSink(ExportSink):
             raise UsageError(str(error)) from None
 
     def _load(self, publication: Publication) -> None:
-        shards, prefix = publication.shards, self._prefix(publication.generation)
-        constants = self._constants([key for shard in shards for key in shard.constants])
+        constants = self._constants([key for shard in publication.shards for key in shard.constants])
         with self._connected() as database:
-            database.publish(
-                Load(
-                    publication.id,
-                    publication.mode,
-                    publication.columns,
-                    prefix,
-                    shards,
-                    constants,
-                    publication,
-                )
-            )
+            database.publish(Load(publication, self._prefix(publication.generation), constants))
 
     def _constants(self, keys: list[str]) -> Iterator[pa.RecordBatch]:
         def lines() -> Iterator[bytes]:

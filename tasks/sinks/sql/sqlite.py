@@ -8,13 +8,11 @@ import pyarrow as pa
 
 from shardmill.storage.columns.types import Enum, Scalar, Schema, Type, is_text
 from shardmill.storage.errors import TransientError
-from shardmill.tasks.formats.databases.sql.sqlite import Sqlite, path_of
+from shardmill.tasks.formats.databases.sql.sqlite import LOCK_SECONDS, Sqlite, path_of
 from shardmill.tasks.sinks.export.columns import refuse_namesakes
 from shardmill.tasks.sinks.export.publications import Written
 from shardmill.tasks.sinks.export.shard import ExportShard
 from shardmill.tasks.sinks.sql.database import Load, SqlSinkSettings, TransactionalDestination
-
-_LOCK_SECONDS = 60
 
 
 class SqliteDestination(TransactionalDestination):
@@ -53,7 +51,7 @@ class SqliteDestination(TransactionalDestination):
             path.parent.mkdir(parents=True, exist_ok=True)
         # Looking at a database that does not exist must not make one.
         return sqlite3.connect(
-            path if creates or path.exists() else ":memory:", _LOCK_SECONDS, isolation_level=None
+            path if creates or path.exists() else ":memory:", timeout=LOCK_SECONDS, isolation_level=None
         )
 
     def execute(self, sql: str) -> None:
@@ -66,9 +64,6 @@ class SqliteDestination(TransactionalDestination):
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise TransientError(f"another program keeps {path_of(self.address)} locked") from None
             raise
-
-    def text(self, value: str) -> str:
-        return "'" + value.replace("'", "''") + "'"
 
     def columns(self, table: str) -> dict[str, str]:
         found = self.values(f"SELECT name, upper(type) FROM pragma_table_info({self.text(table)})")
@@ -102,10 +97,10 @@ class SqliteDestination(TransactionalDestination):
         self.connection = self.connect(creates=True)
         self.execute("BEGIN IMMEDIATE")
 
-    def take_staged(self, load: Load, shard: Written) -> None:
+    def copy_staged(self, load: Load, shard: Written, table: str) -> None:
         for key in shard.files:
             with self.store.open(key) as blob, blob.arrow_file() as file:
-                self.insert(self.table, pa.ipc.open_stream(file))
+                self.insert(table, pa.ipc.open_stream(file))
 
 
 def _cells(column: pa.Array) -> list[Any]:

@@ -1,12 +1,15 @@
 """An append to an export knows its earlier inputs again."""
 
+import contextlib
 import shutil
+import sqlite3
 
 import numpy as np
 import pytest
 
 from shardmill import Job, UsageError
-from support import export, write_h5, write_numbered
+from shardmill.tasks.sinks.registry import sink_named
+from support import convert, export, write_h5, write_numbered
 
 
 def test_a_large_input_that_has_moved_is_not_exported_twice(tmp_path):
@@ -33,3 +36,88 @@ def test_resume_refuses_at_once_an_export_that_a_later_one_has_overtaken(tmp_pat
     export(folder, out, "hdf5", on_error="skip", mode="overwrite", where="n > 0")
     with pytest.raises(UsageError, match="the later job"):
         job.resume()
+
+
+class Killed(BaseException):
+    pass
+
+
+class Target:
+    """An output of one sink, and two folders of inputs: the first file, and it with a second."""
+
+    def __init__(self, sink, folder):
+        self.sink, self.folder = sink, folder
+        self.location = f"sqlite:///{folder}/out.db" if sink == "sql" else folder / "out"
+        self.both = write_numbered(folder / "in", [2, 2])
+        self.first = self.both / "f0.h5"
+
+    def export(self, inputs, state, mode="append", **options):
+        options |= {"fps": 5} if self.sink == "lerobot" else {}
+        place = str(self.folder / state)
+        return export(inputs, self.location, self.sink, mode=mode, state=place, sink_options=options).state
+
+    def numbers(self):
+        options = {"table": "data"} if self.sink == "sql" else {}
+        back = convert(self.location, self.folder / "back", mode="overwrite", reader_options=options)
+        return sorted(back["n.npy" if self.sink == "webdataset" else "n"].tolist())
+
+    def lose_record(self):
+        if self.sink == "sql":
+            with contextlib.closing(sqlite3.connect(self.folder / "out.db")) as database:
+                database.execute("DROP TABLE shardmill_commits")
+        else:
+            (record,) = self.location.glob("**/__shardmill__")
+            shutil.rmtree(record)
+
+
+@pytest.fixture(
+    params=[
+        *("hdf5", "webdataset", "huggingface", "lerobot", "sql"),
+        *(pytest.param(sink, marks=pytest.mark.services) for sink in ("lance", "delta", "iceberg")),
+    ]
+)
+def target(request, tmp_path):
+    return Target(request.param, tmp_path)
+
+
+def test_the_output_tells_any_state_what_it_holds(target):
+    assert target.export(target.first, "one") == target.export(target.both, "two") == "committed"
+    assert target.export(target.both, "one") == target.export(target.both, "three") == "unchanged"
+    assert target.numbers() == [0, 1, 2, 3]
+
+
+def test_a_commit_that_was_cut_short_is_not_repeated_by_another_state(target, monkeypatch):
+    target.export(target.first, "one")
+    sink = sink_named(target.sink)
+
+    def publish_and_die(*arguments, publish=sink.publish):
+        publish(*arguments)
+        raise Killed
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sink, "publish", publish_and_die)
+        with pytest.raises(Killed):
+            target.export(target.both, "one")
+    target.export(target.both, "two")
+    assert target.export(target.both, "one") == "unchanged"
+    assert target.numbers() == [0, 1, 2, 3]
+
+
+def test_an_append_is_refused_if_the_output_has_lost_its_record(target):
+    # Only the column `_source` marks a database's rows.
+    options = {} if target.sink in ("sql", "lerobot") else {"source": False}
+    target.export(target.first, "one", **options)
+    target.lose_record()
+    for state in ("one", "two"):
+        with pytest.raises(UsageError, match=r"cannot tell which inputs .*--mode overwrite"):
+            target.export(target.both, state, **options)
+    target.export(target.both, "two", "overwrite", **options)
+    assert target.numbers() == [0, 1, 2, 3]
+
+
+def test_an_overwrite_with_no_record_leaves_no_old_file_in_its_splits(tmp_path, out):
+    folder = write_numbered(tmp_path / "in", [2, 2])
+    export({"train": folder}, out, "hdf5", shard_size=1)
+    shutil.rmtree(out / "__shardmill__")
+    export({"train": folder}, out, "hdf5", mode="overwrite")
+    assert [path.name for path in (out / "train").iterdir()] == ["part-00000.h5"]

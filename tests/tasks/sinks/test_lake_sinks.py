@@ -7,18 +7,31 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from shardmill.outcomes import JobError
 from shardmill.plugin import SinkContract
 from shardmill.plugin.contracts.read_back import comparable
 from shardmill.plugin.contracts.sinks import sample_columns
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.sinks.registry import sink_named
-from support import convert, write_h5
+from support import convert, export, write_h5
 
 # Each test loads a table's library in two fresh interpreters.
 pytestmark = pytest.mark.services
 
 
 class TableContract(SinkContract):
+    creation: str  # A program that makes a table at `path`, whose column `n` is -1.
+    rollback: str  # A program that takes the table at `path` back to its first version.
+
+    def test_an_append_after_a_rollback_is_refused(self, folder, out, tmp_path):
+        self.export(folder / "a.h5", out)
+        self.export(folder / "b.h5", out, mode="append")
+        subprocess.run([sys.executable, "-c", f"path = {str(out)!r}\n{self.rollback}"], check=True)
+        for options in ({}, {"state": str(tmp_path / "elsewhere")}):
+            with pytest.raises(UsageError, match="rolled back"):
+                self.export(folder, out, mode="append", **options)
+        assert self.numbers(out) == [[0, 1]]
+
     def test_a_twin_that_read_the_log_too_early_cannot_commit(self, folder, out, monkeypatch):
         sink, answers = sink_named(self.sink), []
         commit = sink.commit_after
@@ -39,10 +52,19 @@ class TableContract(SinkContract):
         times = pa.table({"t": pa.array([5], pa.timestamp("us")), "n": [0.5]})
         with pa.ipc.new_file(path := tmp_path / "t.arrow", times.schema) as writer:
             writer.write_table(times)
-        with pytest.raises(UsageError, match="other columns"):
+        with pytest.raises(JobError, match="float64 here but int64"):
             self.export(path, out, mode="append", state=str(tmp_path / "elsewhere"))
         self.export(path, out, mode="overwrite")
         assert self.rows(out) == [[{"t": "5000 ns", "n": (0.5).hex(), "_source": "t.arrow"}]]
+
+    def test_another_programs_table_takes_an_append_of_its_own_columns(self, folder, out, tmp_path):
+        subprocess.run([sys.executable, "-c", f"path = {str(out)!r}\n{self.creation}"], check=True)
+        with pytest.raises(UsageError, match=r"other columns .*source=false"):
+            self.export(folder, out, mode="append")
+        for state in ("committed", "unchanged"):
+            options = {"sink_options": {"source": False}, "state": str(tmp_path / state)}
+            assert export(folder, out, self.sink, mode="append", **options).state == state
+        assert self.numbers(out) == [[-1, 0, 1, 2, 3]]
 
     def test_our_reader_reads_back_every_kind_of_column(self, out, tmp_path):
         columns = {
@@ -68,6 +90,8 @@ class TableContract(SinkContract):
 
 class TestLance(TableContract):
     sink = "lance"
+    creation = "import lance, pyarrow; lance.write_dataset(pyarrow.table({'n': [-1]}), path)"
+    rollback = "import lance; lance.dataset(path, 1).restore()"
 
     @staticmethod
     def read(output):
@@ -79,6 +103,8 @@ class TestLance(TableContract):
 
 class TestDelta(TableContract):
     sink = "delta"
+    creation = "import deltalake, pyarrow; deltalake.write_deltalake(path, pyarrow.table({'n': [-1]}))"
+    rollback = "import deltalake; deltalake.DeltaTable(path).restore(0)"
     refuses = "nanoseconds duration"
     keeps_order = False
 
@@ -88,19 +114,33 @@ class TestDelta(TableContract):
 
         return DeltaTable(output).to_pyarrow_table()
 
-    def test_an_append_after_a_rollback_is_refused(self, folder, out):
-        self.export(folder / "a.h5", out)
-        self.export(folder / "b.h5", out, mode="append")
-        restore = "import sys, deltalake; deltalake.DeltaTable(sys.argv[1]).restore(0)"
-        subprocess.run([sys.executable, "-c", restore, out], check=True)
-        before = self.rows(out)
-        with pytest.raises(UsageError, match="rolled back"):
-            self.export(folder, out, mode="append")
-        assert self.rows(out) == before
-
 
 class TestIceberg(TableContract):
     sink = "iceberg"
+    creation = """
+from pathlib import Path
+import pyarrow
+from pyiceberg.catalog.memory import InMemoryCatalog
+
+(catalog := InMemoryCatalog("lab")).create_namespace("lab")
+rows = pyarrow.table({"n": [-1]})
+catalog.create_table("lab.t", rows.schema, path).append(rows)
+for number, file in enumerate(sorted(Path(path).glob("metadata/*.json")), 1):
+    file.rename(file.with_name(f"v{number}.metadata.json"))
+"""
+    # The snapshot that was undone expires too, so the table's log no longer shows the rollback.
+    rollback = """
+from pathlib import Path
+from pyiceberg.table import StaticTable
+from pyiceberg.table.update import RemoveSnapshotsUpdate, SetSnapshotRefUpdate, update_table_metadata
+
+metadata = StaticTable.from_metadata(path).metadata
+first, second = (snapshot.snapshot_id for snapshot in metadata.snapshots)
+back = SetSnapshotRefUpdate(ref_name="main", type="branch", snapshot_id=first)
+metadata = update_table_metadata(metadata, (back, RemoveSnapshotsUpdate(snapshot_ids=[second])))
+Path(path, "metadata/v3.metadata.json").write_text(metadata.model_dump_json())
+Path(path, "metadata/version-hint.text").write_text("3")
+"""
     refuses = "nanoseconds duration"
     keeps_order = False
 

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 
+from shardmill.outcomes import JobError
 from shardmill.plugin import SinkContract
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.sinks.sql.sink import SqlSink
@@ -221,6 +222,37 @@ class TestClickhouse(SqlContract):
         return [
             {name: value(name, table[name][row]) for name in table.schema.names} for row in range(len(table))
         ]
+
+    @pytest.mark.parametrize("mode", ["append", "overwrite"])
+    def test_a_kill_at_each_statement_lets_no_other_state_repeat_rows(self, folder, tmp_path, mode):
+        from shardmill.tasks.sinks.sql.clickhouse import ClickhouseDestination
+
+        class Killed(BaseException):
+            pass
+
+        def execute_and_die(database, sql, execute=ClickhouseDestination.execute):
+            execute(database, sql)
+            if not sql.startswith("INSERT") and next(count) == number:
+                raise Killed
+
+        refusals = 0
+        for number in itertools.count():
+            self.export(folder / "a.h5", output := self.output(tmp_path, "out"))
+            count = itertools.count()
+            dying = mock.patch.object(ClickhouseDestination, "execute", execute_and_die)
+            with dying, contextlib.suppress(Killed):
+                self.export(folder, output, mode=mode)
+                break
+            try:
+                self.export(folder, output, mode="append", state=str(tmp_path / f"rival{number}"))
+            except JobError as error:
+                refusals += "has not finished its commit" in str(error)
+                self.export(folder, output, mode=mode)
+            assert self.export(folder, output, mode="append").state == "unchanged"
+            rows = self.query(output, 'SELECT n FROM "it\'s ""a"" table"')
+            assert sorted(int(n) for (n,) in rows) == [0, 1, 2, 3]
+            assert len(self.constants(output)) == 2
+        assert refusals
 
     def test_the_engine_and_the_ordering_are_options(self, folder, tmp_path):
         output, options = (

@@ -51,10 +51,6 @@ def connect(address: str, **keywords: Any) -> Any:
     )
 
 
-def quote_text(text: str) -> str:
-    return f"unhex('{text.encode().hex()}')"
-
-
 class Clickhouse(ArrowDatabase):
     has_transactions = False
 
@@ -64,6 +60,10 @@ class Clickhouse(ArrowDatabase):
     @classmethod
     def quote(cls, name: str) -> str:
         return super().quote(name.replace("\\", "\\\\"))
+
+    @staticmethod
+    def quote_text(text: str) -> str:
+        return f"unhex('{text.encode().hex()}')"
 
     def batches(self, sql: str, **settings: int) -> Iterator[pa.RecordBatch]:
         stream = self.connection.raw_stream(sql, settings=settings, fmt="ArrowStream")
@@ -75,7 +75,7 @@ class Clickhouse(ArrowDatabase):
         columns = tuple(Column(*row[:2]) for row in self.values(f"DESCRIBE (SELECT * FROM {self.source})"))
         if not self.settings.table:
             return Relation(columns)
-        *database, table = map(quote_text, name_parts(self.settings.table))
+        *database, table = map(self.quote_text, name_parts(self.settings.table))
         keys = self.values(
             f"SELECT sorting_key FROM system.tables WHERE name = {table} AND sorting_key != '' "
             f"AND database = {database[0] if database else 'currentDatabase()'}"

@@ -4,7 +4,7 @@ import contextlib
 import csv
 import pkgutil
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -84,6 +84,11 @@ class Database(contextlib.AbstractContextManager["Database"]):
         """Spell the name of a column, or one part of a table's."""
         return f"{cls.quote_mark}{name.replace(cls.quote_mark, cls.quote_mark * 2)}{cls.quote_mark}"
 
+    @staticmethod
+    def quote_text(text: str) -> str:
+        """Spell text as a literal."""
+        return "'" + text.replace("'", "''") + "'"
+
     @classmethod
     def quote_table(cls, name: str) -> str:
         return ".".join(map(cls.quote, name_parts(name)))
@@ -156,8 +161,13 @@ class ArrowDatabase(Database):
         """Yield a statement's result, as one empty batch if it has no rows."""
 
     def values(self, sql: str) -> Sequence[Sequence[Any]]:
-        columns = ([column.to_pylist() for column in batch.columns] for batch in self.batches(sql))
-        return [row for cells in columns for row in zip(*cells, strict=True)]
+        return rows_of(self.batches(sql))
+
+
+def rows_of(batches: Iterable[pa.RecordBatch]) -> Sequence[Sequence[Any]]:
+    """Return the rows of a small result as tuples."""
+    columns = ([column.to_pylist() for column in batch.columns] for batch in batches)
+    return [row for cells in columns for row in zip(*cells, strict=True)]
 
 
 def dialect_of(address: str) -> type[Database]:

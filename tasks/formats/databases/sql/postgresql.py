@@ -50,8 +50,21 @@ def connect(address: str) -> Any:
     return adbc.AdbcConnection(adbc_driver_postgresql.connect(with_parameters(address, secrets_of(address))))
 
 
-def quote_text(text: str) -> str:
-    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
+def execute(connection: Any, sql: str) -> None:
+    """Run a statement that has no result."""
+    with adbc.AdbcStatement(connection) as statement:
+        statement.set_sql_query(sql)
+        statement.execute_update()
+
+
+def fetch(connection: Any, sql: str) -> Iterator[pa.RecordBatch]:
+    """Yield a statement's result, after an empty batch that shows its columns."""
+    with adbc.AdbcStatement(connection) as statement:
+        statement.set_options(**{"adbc.postgresql.batch_size_hint_bytes": str(BATCH_BYTES)})
+        statement.set_sql_query(sql)
+        with pa.RecordBatchReader.from_stream(statement.execute_query()[0]) as reader:
+            yield empty_batch(reader.schema)
+            yield from reader
 
 
 class Postgresql(ArrowDatabase):
@@ -61,24 +74,29 @@ class Postgresql(ArrowDatabase):
         self._address, self.connection = address, connect(address)
         self._begin()
 
+    @staticmethod
+    def quote_text(text: str) -> str:
+        return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
+
     def _begin(self, snapshot: str = "") -> None:
         self._execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
         if snapshot:
-            self._execute(f"SET TRANSACTION SNAPSHOT {quote_text(snapshot)}")
+            self._execute(f"SET TRANSACTION SNAPSHOT {self.quote_text(snapshot)}")
         changes = "".join(f", set_config('{name}', '{value}', true)" for name, value in _SETTINGS.items())
         self._snapshot = self.values(f"SELECT pg_export_snapshot(){changes}")[0][0]
         self._execute("SAVEPOINT unlocked")
 
     def share_snapshot(self, version: str) -> None:
         self._execute("ROLLBACK TO unlocked")
-        self._execute(f"SET LOCAL application_name = {quote_text(_label(version) + self._snapshot)}")
+        self._execute(f"SET LOCAL application_name = {self.quote_text(_label(version) + self._snapshot)}")
         self._execute("SAVEPOINT unlocked")
         self._version = version
 
     def join_snapshot(self, version: str) -> None:
+        label = self.quote_text(_label(version))
         holders = (
             "SELECT application_name FROM pg_stat_activity WHERE datname = current_database() "
-            f"AND usename = session_user AND starts_with(application_name, {quote_text(_label(version))}) "
+            f"AND usename = session_user AND starts_with(application_name, {label}) "
             "ORDER BY backend_start DESC"
         )
         for _ in range(_JOIN_TRIES):
@@ -111,23 +129,15 @@ class Postgresql(ArrowDatabase):
             spare.close()
 
     def _execute(self, sql: str) -> None:
-        with adbc.AdbcStatement(self.connection) as statement:
-            statement.set_sql_query(sql)
-            statement.execute_update()
+        execute(self.connection, sql)
 
     def batches(self, sql: str) -> Iterator[pa.RecordBatch]:
-        with adbc.AdbcStatement(self.connection) as statement:
-            statement.set_options(**{"adbc.postgresql.batch_size_hint_bytes": str(BATCH_BYTES)})
-            statement.set_sql_query(sql)
-            with pa.RecordBatchReader.from_stream(statement.execute_query()[0]) as reader:
-                yield empty_batch(reader.schema)
-                yield from reader
+        return fetch(self.connection, sql)
 
     def describe(self) -> Relation:
         nothing = f"SELECT * FROM {self.source} LIMIT 0"
-        with adbc.AdbcStatement(
-            self.connection
-        ) as statement:  # Running it fails for types with no binary form.
+        # The statement is only prepared, since running it fails for types with no binary form.
+        with adbc.AdbcStatement(self.connection) as statement:
             statement.set_sql_query(nothing)
             names = self.column_names(pa.schema(statement.execute_schema()).names)
         quoted = list(map(self.quote, names))
@@ -148,7 +158,7 @@ class Postgresql(ArrowDatabase):
         return found[0][0] if found else ""
 
     def _table(self) -> str:
-        return f"{quote_text(self.quote_table(self.settings.table))}::regclass"
+        return f"{self.quote_text(self.quote_table(self.settings.table))}::regclass"
 
     def page_sums(self, relation: Relation) -> tuple[Column, Sequence[Sequence[Any]]] | None:
         if not relation.file:
@@ -186,7 +196,7 @@ class Postgresql(ArrowDatabase):
         return f"{self.quote(key.name)}::text"
 
     def literal(self, key: Column, text: str) -> str:
-        return quote_text(text)
+        return self.quote_text(text)
 
 
 def _label(version: str) -> str:

@@ -15,7 +15,7 @@ from shardmill.storage.records import digest
 from shardmill.storage.values import from_values
 from shardmill.tasks.formats.databases.sql.dialect import Column, Database, Relation, fetch_batches
 
-_LOCK_SECONDS = 60
+LOCK_SECONDS = 60  # How long to wait for another program's lock.
 
 
 def path_of(address: str) -> Path:
@@ -32,7 +32,7 @@ class Sqlite(Database):
                 f"there is no file {self._path}: write sqlite:///relative.db or sqlite:////absolute.db"
             )
         self.connection = sqlite3.connect(
-            f"{self._path.as_uri()}?mode=ro", _LOCK_SECONDS, uri=True, check_same_thread=False
+            f"{self._path.as_uri()}?mode=ro", timeout=LOCK_SECONDS, uri=True, check_same_thread=False
         )
         self.connection.create_function("sm_crc32", 1, lambda text: zlib.crc32(text.encode()))
         self.connection.execute("BEGIN")

@@ -18,6 +18,10 @@ class Warehouse(ArrowDatabase):
     survives_fork = False  # Their clients download in threads of their own.
     has_transactions = False
 
+    @staticmethod
+    def quote_text(text: str) -> str:
+        return f"'{text.translate(_ESCAPES)}'"
+
     def describe(self) -> Relation:
         empty = next(self.batches(f"SELECT * FROM {self.source} LIMIT 0"))
         kinds = ("number" * (is_number(arrow) or pa.types.is_decimal(arrow)) for arrow in empty.schema.types)
@@ -33,4 +37,4 @@ class Warehouse(ArrowDatabase):
         return f"CAST({self.quote(key.name)} AS STRING)"
 
     def literal(self, key: Column, text: str) -> str:
-        return str(decimal.Decimal(text)) if key.kind == "number" else f"'{text.translate(_ESCAPES)}'"
+        return str(decimal.Decimal(text)) if key.kind == "number" else self.quote_text(text)

@@ -1,12 +1,10 @@
 """Iceberg tables that a catalog names: `iceberg://CATALOG/NAMESPACE.TABLE`, as pyiceberg is configured."""
 
-import contextlib
 import functools
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from shardmill.storage.errors import StorageError, TransientError, UsageError
+from shardmill.storage.errors import UsageError
 from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.formats.lakes.catalogs.access import Grant, azure_credentials, renewing
@@ -45,30 +43,11 @@ def _list(address: str, version: str) -> Iterator[DataFile]:
 
 def _load(address: str) -> Any:
     with needs("reading Iceberg tables", "iceberg"):
-        from pyiceberg import exceptions
-        from pyiceberg.utils.config import Config
-
-        from shardmill.tasks.formats.lakes.catalogs.iceberg_client import guarded_catalog
-    if not (match := re.fullmatch(r"\w+://([^/]+)/([^/]+\.[^/]+)", address)):
-        raise UsageError(
-            f"{address} is not the name of a table: write it as iceberg://CATALOG/NAMESPACE.TABLE"
-        )
-    if not Config().get_catalog_config(match[1]):
-        raise UsageError(
-            f"pyiceberg knows no catalog {match[1]}: "
-            f"add it to ~/.pyiceberg.yaml, or set PYICEBERG_CATALOG__{match[1].upper()}__URI"
-        )
-    passing = (OSError, exceptions.ServerError, exceptions.ServiceUnavailableError)
-    try:
-        with contextlib.closing(guarded_catalog(match[1])) as catalog:
-            return catalog.load_table(match[2])
-    except (exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
-        raise UsageError(f"the catalog {match[1]} has no table {match[2]}: check the name") from None
-    except Exception as error:  # Its text is left out: it may quote a token, or a reply with keys in it.
-        kind = TransientError if isinstance(error, passing) else StorageError
-        raise kind(
-            f"pyiceberg cannot load {address} ({type(error).__name__}): check the catalog and its settings"
-        ) from None
+        from shardmill.tasks.formats.lakes.catalogs.iceberg_client import table_in_catalog
+    with table_in_catalog(address) as (catalog, name, table):
+        if table is None:
+            raise UsageError(f"the catalog {catalog.name} has no table {name}: check the name")
+        return table
 
 
 def _grant_of(table: Any) -> Grant:
