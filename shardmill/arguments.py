@@ -88,7 +88,7 @@ def parse_options(
     given = {name: _as_stored(name, value) for name, value in keywords.items() if value is not None}
     steps = given.pop("steps", ())  # The command line parses its own, to keep their order.
     if written := [(name, given.pop(name)) for name in list(given) if name in _STEP_KEYWORDS]:
-        from shardmill.tasks.query.parse import parse_steps
+        from shardmill.tasks.query.options import parse_steps
 
         steps += parse_steps(written)
     known = [name for group in _OPTION_GROUPS for name in group.__struct_fields__ if name != "revision"]

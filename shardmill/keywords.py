@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
-from shardmill.tasks.query.expression import Expr
+from shardmill.tasks.query.expressions.expr import Expr
 
 
 class ReadKeywords(TypedDict, total=False):

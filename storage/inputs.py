@@ -7,6 +7,7 @@ from collections.abc import Collection
 import msgspec
 from msgspec.structs import replace
 
+from shardmill.storage.errors import InputError
 from shardmill.storage.naming import path_between
 from shardmill.storage.records import digest
 from shardmill.storage.stores import Blob, Entry, Store, open_store
@@ -92,7 +93,13 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
         """The files that it depends on, as they were recorded, but counted from where it now is."""
         return [need.file if need.file.root else replace(need.file, root=self.folder) for need in self.needs]
 
+    @property
+    def is_nested_archive(self) -> bool:
+        return self.member.lower().endswith(".zip")
+
     def open(self) -> Blob:
+        if self.is_nested_archive:
+            raise InputError("it is a zip archive inside another: unpack the outer one")
         if self.member:
             return _open_zip(self.archive).open(self.member[1:])
         return open_store(self.root).open(self.path or self.name)
@@ -119,7 +126,9 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
             return self.via.file.has_changed()
         if self.address:  # Only its reader can tell, and checks as it reads.
             return False
-        if any(need.has_changed() if need.stamp else need.exists() for need in self.needed_files()):
+        if self.needs and any(
+            need.has_changed() if need.stamp else need.stat() for need in self.needed_files()
+        ):
             return True
         try:
             if self.marker:  # This is asked for every shard, and a folder may hold millions of chunks.

@@ -16,8 +16,6 @@ def main() -> NoReturn:
     try:
         _hide_secrets()
         declare_clean()
-        # Each process has a core to itself, so a pool of BLAS threads in each would only slow the start.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         with importing():
             from shardmill.cli.commands import run
 

@@ -76,7 +76,7 @@ class _StepOption(click.Option):
 def _steps(context: click.Context, _option: click.Parameter, _values: tuple[str, ...]) -> Any:
     if not context.meta["steps"]:
         return None
-    from shardmill.tasks.query.parse import parse_steps
+    from shardmill.tasks.query.options import parse_steps
 
     return parse_steps(context.meta["steps"])
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.tasks.inputs.recognition import Recogniser
+from shardmill.tasks.inputs.walking import members_of
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.readers.settings import Settings, parse_settings
 
@@ -24,12 +25,7 @@ class Archives(NamedTuple):
     voters: list[InputFile]  # The files and members that have a say in the choice of a reader.
 
 
-def open_archives(
-    files: Sequence[InputFile],
-    named: Collection[str],
-    options: ReadOptions,
-    list_members: Callable[[InputFile], list[InputFile]],
-) -> Archives:
+def open_archives(files: Sequence[InputFile], named: Collection[str], options: ReadOptions) -> Archives:
     """List the members of the archives among `files`. `named` are the names that the user gave outright.
 
     Archives that are outweighed by the loose data beside them may be code or a saved model. They have no
@@ -46,7 +42,7 @@ def open_archives(
         has_say = are_main or archive.name in named
         if has_say or archive.name.lower().endswith(".zip"):
             try:
-                members[archive.location] = list_members(archive)
+                members[archive.location] = members_of(archive)
             except InputError:  # Opening this stand-in raises the same error, so the archive fails by name.
                 members[archive.location] = [replace(archive, member="/")]
             voters += members[archive.location] * has_say
@@ -54,14 +50,17 @@ def open_archives(
 
 
 def is_unlisted(file: InputFile) -> bool:
-    """Whether this stands for an archive whose members cannot be listed, and so may be of any format."""
-    return file.member == "/" and not file.marker
+    """Whether this is a damaged or nested archive. Its members may be of any format, so it must fail."""
+    return (file.member == "/" or file.is_nested_archive) and not file.marker
 
 
-def find_unpacked(files: Sequence[InputFile], held: Collection[str]) -> dict[str, str]:
-    """The reason to pass over one of each member and its unpacked copy, by location.
+def find_unpacked(
+    files: Sequence[InputFile], held: Collection[str]
+) -> tuple[dict[str, str], list[tuple[str, str]]]:
+    """Find the members of archives that have also been unpacked.
 
-    The member goes, unless a dataset has it among the locations that are `held`.
+    Return the reason to pass over one of each equal pair, by location: the member goes, unless a dataset has
+    it among the locations that are `held`. Return also the locations of each pair that differs.
     """
     loose = {file.location: file for file in files if not file.member}
     namesakes: dict[str, list[str]] = {}
@@ -73,22 +72,31 @@ def find_unpacked(files: Sequence[InputFile], held: Collection[str]) -> dict[str
     stamp_of = functools.cache(_stamp_of)
 
     def copy_in(folder: str, member: InputFile) -> InputFile | None:
-        copy = loose.get(f"{folder}{member.member}".rstrip("/"))
-        is_equal = copy and copy.size == member.size and (member.marker or stamp_of(copy) == member.stamp)
-        return copy if is_equal else None
+        return loose.get(f"{folder}{member.member}".rstrip("/"))
 
-    reasons = {}
+    def is_equal(copy: InputFile | None, member: InputFile) -> bool:
+        return bool(copy and copy.size == member.size and (member.marker or stamp_of(copy) == member.stamp))
+
+    reasons, explained, unequal = {}, set(), []
     for archive, members in archives.items():
         folders = [archive.rpartition("/")[0], archive.rpartition(".")[0]]
         if not any(member.marker for member in members):  # Those are compared by size alone.
-            # Away from the archive, equal files may be chance, unless they are all that it holds.
+            # Away from the archive, equal files may be chance, unless the folder has all of its names too.
             first = members[0].member
-            others = (at.removesuffix(first) for at in namesakes.get(first.rpartition("/")[2], ()))
-            folders += (at for at in others if all(copy_in(at, member) for member in members))
+            for folder in (at.removesuffix(first) for at in namesakes.get(first.rpartition("/")[2], ())):
+                if all(copy_in(folder, member) for member in members):
+                    equal = sum(is_equal(copy_in(folder, member), member) for member in members)
+                    folders += [folder] * (2 * equal >= len(members))
         for member, folder in itertools.product(members, folders):
-            if copy := copy_in(folder, member):
+            if not (copy := copy_in(folder, member)):
+                continue
+            if is_equal(copy, member):
                 reasons[copy.location if member.location in held else member.location] = UNPACKED
-    return reasons
+                explained.add(copy.location)
+            else:
+                unequal.append((member.location, copy.location))
+    # A file that came out of one archive is no edited copy of its namesake in another.
+    return reasons, [pair for pair in unequal if pair[1] not in explained]
 
 
 def _stamp_of(file: InputFile) -> str:
@@ -101,7 +109,7 @@ def _stamp_of(file: InputFile) -> str:
     return crc_stamp(crc)
 
 
-def check_expansion(files: Iterable[InputFile], options: ReadOptions) -> None:
+def check_declared_sizes(files: Iterable[InputFile], options: ReadOptions) -> None:
     """Refuse an archive whose chosen members declare too many bytes. No member is read past its own."""
     declared = Counter[str]()
     for file in files:

@@ -29,7 +29,7 @@ _MOST_LOOKS = 16  # At files of one unknown extension. A million annotations nee
 
 
 def choose_reader(files: Sequence[InputFile], named: set[str], formats: "Recogniser") -> str:
-    """The one data format among the files. `named` are those given outright, which always count."""
+    """Name the one data format among the files. `named` are those given outright, which always count."""
     held: dict[str, list[str]] = {}
     sizes = Counter[str]()
     for file in files:
@@ -51,7 +51,7 @@ def choose_reader(files: Sequence[InputFile], named: set[str], formats: "Recogni
 def files_of_format(
     files: Sequence[InputFile], reader: str, formats: "Recogniser", *, is_forced: bool
 ) -> list[InputFile]:
-    """Which of the files in a folder to convert. With `is_forced`, the user has named the reader."""
+    """Choose the files of a folder to convert. With `is_forced`, the user has named the reader."""
     chosen = format_named(reader)
     candidates = [file for file in files if not _is_paperwork(file)]
     found = [file for file in candidates if formats.is_of(file, reader, chosen)]
@@ -65,6 +65,7 @@ class Recogniser:
 
     def __init__(self, files: Iterable[InputFile]) -> None:
         self._files = files
+        self._named: dict[tuple[str, str], str | None] = {}
         self._signed: dict[str, str] | None = None
 
     def of(self, file: InputFile) -> str | None:
@@ -73,19 +74,28 @@ class Recogniser:
 
     def is_archive(self, file: InputFile) -> bool:
         """Whether a file is a zip archive, and not a format or a document that is stored as one."""
-        if _by_name(file, FORMATS) or _is_paperwork(file):
+        if _is_paperwork(file) or self._by_name(file):
             return False
-        is_zip = _base_name(file.name).endswith(".zip") or self._by_content(file) == _ARCHIVE
-        return is_zip and not _by_name(file, all_formats())
+        return _base_name(file.name).endswith(".zip") or self._by_content(file) == _ARCHIVE
+
+    def may_be_of_table(self, file: InputFile) -> bool:
+        """Whether a file is of a kind in which Delta, Iceberg, Lance or Hudi keep their rows."""
+        return not _is_paperwork(file) and (self.of(file) == "parquet" or file.name.endswith(".lance"))
 
     def is_of(self, file: InputFile, reader: str, chosen: Format) -> bool:
         """Whether a file is in this format. One that cannot be read may be, and so must fail by name."""
-        if _by_name(file, {reader: chosen}):
+        if self._by_name(file) == reader or _claiming(file, {reader: chosen}):
             return True
         return bool(chosen.signature) and self._find(file) in (reader, _UNREADABLE)
 
     def _find(self, file: InputFile) -> str | None:
-        return _by_name(file, FORMATS) or _by_name(file, all_formats()) or self._by_content(file)
+        return self._by_name(file) or self._by_content(file)
+
+    def _by_name(self, file: InputFile) -> str | None:
+        key = file.marker, _base_name(file.name).partition(".")[2]
+        if key not in self._named:  # Looking for plug-ins takes as long as a tenth of a small job.
+            self._named[key] = _claiming(file, FORMATS) or _claiming(file, all_formats())
+        return self._named[key]
 
     def _by_content(self, file: InputFile) -> str | None:
         if self._signed is None:
@@ -93,7 +103,7 @@ class Recogniser:
             for other in self._files:
                 kind = _kind(other)
                 is_open = self._signed.get(kind) in (None, _UNREADABLE)
-                if is_open and looks[kind] < _MOST_LOOKS and not _by_name(other, FORMATS):
+                if is_open and looks[kind] < _MOST_LOOKS and not self._by_name(other):
                     looks[kind] += 1
                     if reader := _by_signature(other):
                         self._signed[kind] = reader
@@ -117,7 +127,8 @@ def _is_paperwork(file: InputFile) -> bool:
     return is_uncommitted or _PAPERWORK.fullmatch(_base_name(file.name)) is not None
 
 
-def _by_name(file: InputFile, formats: Mapping[str, Format]) -> str | None:
+def _claiming(file: InputFile, formats: Mapping[str, Format]) -> str | None:
+    """Name the first of the formats that claims a file's marker or extension."""
     if file.marker:
         marker = file.marker.partition("/")[0]
         return next((reader for reader, known in formats.items() if marker in known.markers), None)

@@ -14,9 +14,11 @@ _has_batch_functions = False
 
 
 def declare_clean() -> None:
-    """Record that shardmill started this process, which runs no code of the user's and uses no client."""
+    """Record that this process is shardmill's own: it runs no code of the user's and uses no client."""
     global _clean_parent
     _clean_parent = os.getpid()
+    # Each of its forks has a core to itself, so a pool of BLAS threads would only slow the start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def declare_user_code() -> None:

@@ -11,7 +11,7 @@ from shardmill.storage import records
 from shardmill.storage.evidence import checksum_of, current_state
 from shardmill.storage.inputs import Dependency, Failure, InputFile, some_of
 from shardmill.storage.stores import is_url
-from shardmill.tasks.inputs.finding import has_changed_within
+from shardmill.tasks.inputs.walking import has_changed_within
 from shardmill.tasks.jobs.options import RunOptions
 from shardmill.tasks.planning.identity import Place
 from shardmill.tasks.planning.listing import Listing, passed_over_note

@@ -21,11 +21,10 @@ from shardmill.tasks.planning.cutting import cut_inputs
 from shardmill.tasks.planning.dependencies import without_absorbed
 from shardmill.tasks.planning.schema import agree
 from shardmill.tasks.planning.shards import LARGEST_SHARD
-from shardmill.tasks.query.lazy_columns import source_column
+from shardmill.tasks.query.columns import null_column, source_column
 from shardmill.tasks.query.opening import find_query_inputs, open_query
-from shardmill.tasks.query.operands import null_column
-from shardmill.tasks.query.reader import raising_faults_of
 from shardmill.tasks.query.workspace import Workspace
+from shardmill.tasks.query.wrapping import raising_faults_of
 from shardmill.tasks.readers.base import Probed, Reading, Rows, probe_whole
 from shardmill.tasks.readers.batches import cut_to_fit
 

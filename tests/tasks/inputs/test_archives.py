@@ -83,8 +83,28 @@ def test_what_is_unpacked_beside_its_archive_is_read_once(tmp_path, out):
     (folder := tmp_path / "in").mkdir()
     pack(folder / "a.zip", {"a.csv": "n\n1\n", "b.csv": "n\n2\n"})
     (folder / "a.csv").write_text("n\n1\n")
+    assert sorted(convert(folder, out)["n"].tolist()) == [1, 2]
     (folder / "b.csv").write_text("n\n3\n")
-    assert sorted(convert(folder, out)["n"].tolist()) == [1, 2, 3]
+    with pytest.raises(UsageError, match=r"a\.zip/b\.csv and .*in/b\.csv may hold the same rows"):
+        convert(folder, out, mode="append")
+
+
+def test_what_came_out_of_one_archive_is_no_copy_of_its_namesake_in_another(tmp_path, out):
+    (folder := tmp_path / "in").mkdir()
+    pack(folder / "1.zip", {"a.csv": "n\n1\n", "README": "first"})
+    shutil.unpack_archive(pack(folder / "2.zip", {"a.csv": "n\n2\n"}), folder)
+    (folder / "README").write_text("edited")
+    assert convert(folder, out)["n"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "npz", "h5"])
+def test_an_archive_inside_another_fails_by_name_and_can_be_skipped(tmp_path, out, suffix):
+    WRITERS[suffix](path := tmp_path / f"a.{suffix}", np.arange(2))
+    inner = pack(tmp_path / "inner.zip", {path.name: path.read_bytes()})
+    outer = pack(tmp_path / "outer.zip", {each.name: each.read_bytes() for each in (path, inner)})
+    with pytest.raises(JobError, match=r"outer\.zip/inner\.zip.*inside another: unpack"):
+        convert(outer, out)
+    assert convert(outer, out, on_error="skip").sources == [f"outer.zip/a.{suffix}"]
 
 
 def test_a_small_archive_beside_the_data_does_not_choose_the_reader(tmp_path):
@@ -146,4 +166,5 @@ def test_an_archive_that_is_unpacked_whole_in_any_folder_is_read_once(tmp_path, 
     assert convert(tmp_path / "in", out, mode="append")["n"].tolist() == [1, 2]
     assert convert(tmp_path / "in", out, mode="overwrite").sources == ["raw/a.csv", "raw/day/b.csv"]
     (tmp_path / "in/raw/day/b.csv").write_text("n\n3\n")
-    assert convert(tmp_path / "in", out, mode="overwrite")["n"].tolist() == [1, 2, 1, 3]
+    with pytest.raises(UsageError, match="may hold the same rows"):
+        convert(tmp_path / "in", out, mode="overwrite")
