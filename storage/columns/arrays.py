@@ -7,12 +7,22 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from shardmill.storage.columns.types import List, Ragged, Tensor, TensorEncoding, is_number
 
 Integers: TypeAlias = NDArray[np.int64]
 Mask: TypeAlias = NDArray[np.bool_]
+
+_POOLED_BYTES = 64 << 10
+
+
+def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Make an empty array in Arrow's pool, which reuses memory that `malloc` would fault in again."""
+    dtype = np.dtype(dtype)
+    nbytes = math.prod(shape) * dtype.itemsize
+    is_pooled = nbytes >= _POOLED_BYTES and not dtype.hasobject
+    return np.ndarray(shape, dtype, pa.allocate_buffer(nbytes) if is_pooled else None)
 
 
 def wrap(values: NDArray[Any], arrow: pa.DataType | None = None) -> pa.Array:
@@ -35,6 +45,13 @@ def unwrap(array: pa.Array, dtype: np.dtype[Any] | type | str) -> NDArray[Any]:
     if pa.types.is_boolean(array.type):
         return _bits(array.buffers()[1], array.offset, len(array))
     return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * np.dtype(dtype).itemsize)
+
+
+def take(array: pa.Array, rows: Integers) -> pa.Array:
+    """Do as `array.take`, without the 20 ms that importing all of `pyarrow.compute` costs."""
+    from pyarrow._compute import call_function
+
+    return call_function("take", [array, wrap(rows)])
 
 
 def _bits(buffer: pa.Buffer, offset: int, count: int) -> Mask:

@@ -88,7 +88,7 @@ def rebatch(stream: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBa
 
 
 def take_column(column: pa.Array, rows: Integers) -> pa.Array:
-    """Take rows of a column. Arrow's `take` copies an array's elements one by one, and is slow to import."""
+    """Take rows of a column. Arrow's `take` copies an array's elements one by one."""
     arrow = column.type
     if not column.null_count and pa.types.is_struct(arrow):
         fields = {field.name: take_column(column.field(i), rows) for i, field in enumerate(arrow)}
@@ -97,6 +97,6 @@ def take_column(column: pa.Array, rows: Integers) -> pa.Array:
     cells = arrays.fixed_values(column, len(shape))
     is_whole = len(cells) == len(column) * math.prod(shape) > 0 and not cells.null_count
     if not is_whole or not pa.types.is_primitive(cells.type) or pa.types.is_boolean(cells.type):
-        return column.take(wrap(rows))
+        return arrays.take(column, rows)
     taken = arrays.unwrap(cells, f"V{cells.type.byte_width}").reshape(len(column), -1).take(rows, axis=0)
     return arrays.fixed_rows(wrap(taken, cells.type), shape)

@@ -1,15 +1,15 @@
 """Arrow columns back to NumPy, with dtypes as stored and without a copy where the layout allows."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from shardmill.storage.columns import arrays
+from shardmill.storage.columns.arrays import allocate as allocate
 from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.types import (
     LONG_DOUBLE,
@@ -25,8 +25,6 @@ from shardmill.storage.columns.types import (
 from shardmill.storage.columns.unify import unify
 
 Values: TypeAlias = NDArray[Any] | dict[str, "Values"]
-
-_POOLED_BYTES = 64 << 10
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray, kind: Type | None = None) -> Values:
@@ -150,12 +148,6 @@ def set_real(values: NDArray[Any], real: NDArray[Any]) -> None:
         values.view(np.uint64)[...] = real.view(np.uint32)
     else:
         values.real = real
-
-
-def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Make an empty array in Arrow's pool, which reuses memory that `malloc` would fault in again."""
-    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    return np.ndarray(shape, dtype, pa.allocate_buffer(nbytes) if nbytes > _POOLED_BYTES else None)
 
 
 def _long_doubles(exact: pa.Array) -> NDArray[Any]:

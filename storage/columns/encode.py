@@ -15,6 +15,7 @@ from shardmill.storage.columns.unify import unify
 from shardmill.storage.errors import InputError
 
 _ARROW_TIME_UNITS = ("s", "ms", "us", "ns")
+_FEW_VALUES = 100  # So few are quicker to convert one by one.
 
 
 def from_numpy(values: NDArray[Any]) -> pa.Array:
@@ -192,21 +193,30 @@ def _hexadecimal(value: np.longdouble) -> str:
 
 def _padded_bytes(values: NDArray[Any]) -> pa.Array:
     """Convert `S` values, dropping only trailing NULs. Arrow's own conversion cuts at the first NUL."""
-    width, sizes = values.dtype.itemsize, np.strings.str_len(values)
-    if len(data := values.tobytes().translate(None, b"\0")) == sizes.sum():  # No NUL is within a value.
-        return _binary(sizes, data)
-    octets = np.ascontiguousarray(values).view(np.uint8).reshape(len(values), width)
-    return _binary(sizes, octets[np.arange(width) < sizes[:, None]])
+    count, width = len(values), values.dtype.itemsize
+    octets = np.ascontiguousarray(values).view(np.uint8).reshape(count, width)
+    if count > _FEW_VALUES and width < 256:
+        # Unless a NUL is within a value, each can be copied whole, over the padding of the one before.
+        offsets = arrays.offsets_of(np.einsum("ij->i", (octets != 0).view(np.uint8)))
+        data = np.empty(offsets[-1] + width, np.uint8)
+        np.ndarray(offsets[-1] + 1, f"V{width}", data, strides=1)[offsets[:-1]] = octets.view(f"V{width}")[
+            :, 0
+        ]
+        if data[: offsets[-1]].min(initial=1):
+            return _binary(offsets, data[: offsets[-1]])
+    return binaries(values.tolist())
 
 
-def _binary(sizes: NDArray[Any], data: bytes | NDArray[Any]) -> pa.Array:
-    buffers = [None, pa.py_buffer(arrays.offsets_of(sizes)), pa.py_buffer(data)]
-    return pa.Array.from_buffers(pa.large_binary(), len(sizes), buffers)
+def _binary(offsets: arrays.Integers, data: bytes | NDArray[Any]) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
 def as_text(binary: pa.Array) -> pa.Array:
-    """A `large_binary` array as text if all of it is UTF-8, and unchanged if not."""
+    """Return a `large_binary` array as text if all of it is UTF-8, and unchanged if not."""
     text = binary.view(pa.large_string())
+    if len(text) > _FEW_VALUES and np.frombuffer(text.buffers()[2], np.uint8).max(initial=0) < 0x80:
+        return text  # Arrow would check each value by itself.
     try:
         text.validate(full=True)
     except pa.ArrowInvalid:
@@ -215,7 +225,7 @@ def as_text(binary: pa.Array) -> pa.Array:
 
 
 def binaries(values: Sequence[bytes]) -> pa.Array:
-    return _binary(np.fromiter(map(len, values), np.int64, len(values)), b"".join(values))
+    return _binary(arrays.offsets_of(np.fromiter(map(len, values), np.int64, len(values))), b"".join(values))
 
 
 def texts(values: Sequence[str | bytes]) -> pa.Array:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
+from shardmill.storage.columns.arrays import allocate
 from shardmill.tasks.formats.hdf5.cells import is_variable
-from shardmill.tasks.formats.hdf5.direct.buffers import allocate
 from shardmill.tasks.formats.hdf5.places import Chunked, Direct, Indirect, Place, decoded_whole, stored_dtype
 from shardmill.tasks.readers.tree import Array
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.batches import group_small, join
 from shardmill.storage.columns.conform import conform_batch
-from shardmill.storage.columns.types import part_schema
+from shardmill.storage.columns.types import SOURCE_FIELD, part_schema
 from shardmill.storage.dataset import parts
 from shardmill.storage.dataset.bounds import BoundsTracker
 from shardmill.storage.dataset.constants import ConstantWriter
@@ -47,7 +47,7 @@ def write_part(store: Store, keys: tuple[str, str], shard: ShardRows) -> Part:
                 origin = pa.DictionaryArray.from_arrays(arrays.wrap(indices), sources, safe=False)
             if encoding.tensors != "arrow":
                 batch = conform_batch(batch, schema, encoding.tensors)
-            writer.write(pa.RecordBatch.from_arrays([*batch.columns, origin], schema=stored_schema))
+            writer.write(batch.append_column(SOURCE_FIELD, origin))
             rows, nbytes = rows + len(batch), nbytes + batch.get_total_buffer_size()
             shard.watcher.wrote(rows, nbytes)
         if shard.gaps:

@@ -1,36 +1,23 @@
 """Memory for values, and reading scattered bytes into it."""
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.storage.columns.arrays import Integers, offsets_of
+from shardmill.storage.columns.arrays import allocate as allocate
 from shardmill.storage.stores import Blob
 
 Octets: TypeAlias = NDArray[np.uint8]
 
 _T = TypeVar("_T")
-_POOLED_BYTES = 64 << 10
-
-
-def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], *, zeroed: bool = False) -> NDArray[Any]:
-    """Like `np.empty`, but from Arrow's pool, whose pages stay mapped and are reused once released."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _POOLED_BYTES or dtype.hasobject:
-        return np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype)
-    buffer = pa.allocate_buffer(size)
-    if zeroed:
-        np.frombuffer(buffer, np.uint8).fill(0)
-    return np.ndarray(shape, dtype, buffer)
 
 
 def allocate_octets(*shape: int) -> Octets:
-    return allocate(shape, np.dtype(np.uint8))
+    return allocate(shape, np.uint8)
 
 
 def read_extents(blob: "Blob | Prefetched", offsets: Integers, sizes: Integers) -> Octets:

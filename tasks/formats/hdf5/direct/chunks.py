@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.storage.columns.arrays import Integers
+from shardmill.storage.columns.arrays import Integers, allocate
 from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.hdf5.direct.buffers import (
     Octets,
     Prefetched,
-    allocate,
     read_extents,
     read_pieces,
 )

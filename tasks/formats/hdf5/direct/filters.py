@@ -6,16 +6,13 @@ from typing import Any
 import deflate
 import numpy as np
 
-from shardmill.storage.columns.arrays import Integers
+from shardmill.tasks.formats.hdf5.direct import fletcher
 from shardmill.tasks.formats.hdf5.direct.buffers import Octets, allocate_octets
 from shardmill.tasks.formats.hdf5.errors import Corrupt, Unexpected
 
 DEFLATE, SHUFFLE, FLETCHER32, LZF = 1, 2, 3, 32000
 
-_CHECKSUM_BYTES = 4
 _MERGED_BYTES = 8 << 20  # Merging planes takes copies, which a larger chunk should be spared.
-_MODULUS = 65535
-_ROW_WORDS = 1024
 _WRONG_SIZE = "a chunk has the wrong size"
 
 
@@ -35,7 +32,7 @@ def undo(chunks: Any, filters: Sequence[tuple[int, int]], mask: int, size: int) 
         if number in (DEFLATE, LZF):
             checksums = sum(earlier == FLETCHER32 for earlier, _ in applied)
             chunks = (_inflate if number == DEFLATE else _expand_lzf)(
-                chunks, size + checksums * _CHECKSUM_BYTES
+                chunks, size + checksums * fletcher.CHECKSUM_BYTES
             )
         elif number == SHUFFLE:
             chunks = _unshuffle(_matrix(chunks), parameter)
@@ -103,27 +100,10 @@ def _unshuffle(chunks: Octets, width: int) -> Octets:
 
 
 def _verified(chunks: Any) -> list[memoryview]:
+    """Check the Fletcher-32 checksum with which each chunk ends, and return the chunks without it."""
     views = [memoryview(chunk) for chunk in chunks]
-    if min(map(len, views)) <= _CHECKSUM_BYTES:
+    if min(map(len, views)) <= fletcher.CHECKSUM_BYTES:
         raise Corrupt(_WRONG_SIZE)
-    data = [view[:-_CHECKSUM_BYTES] for view in views]
-    stated = np.frombuffer(b"".join([view[-_CHECKSUM_BYTES:] for view in views]), "<u2").reshape(-1, 2)
-    if (_fletcher32(data) != stated % _MODULUS).any():
+    if not fletcher.holds(views):
         raise Unexpected("a chunk fails its Fletcher-32 checksum")
-    return data
-
-
-def _fletcher32(chunks: list[memoryview]) -> Integers:
-    """For each chunk, the sum of its big-endian words and the sum of its running totals."""
-    counts = (np.array(list(map(len, chunks))) + 1) // 2
-    columns = min(int(counts.max()), _ROW_WORDS)
-    rows = -(-int(counts.max()) // columns)
-    zeros, size = memoryview(bytes(2 * rows * columns - 2 * counts.min() + 1)), 2 * rows * columns
-    padded = b"".join([piece for chunk in chunks for piece in (chunk, zeros[: size - len(chunk)])])
-    words = np.frombuffer(padded, "<u2").reshape(len(chunks), rows, columns)
-    by_row = words.sum(axis=2, dtype=np.uint32) % _MODULUS
-    by_column = words.sum(axis=1, dtype=np.uint32 if rows <= _MODULUS else np.int64)
-    total = by_row.sum(axis=1, dtype=np.int64) % _MODULUS
-    weighted = columns * (by_row @ np.arange(rows) % _MODULUS) + by_column @ np.arange(columns)
-    # Swapping a word's bytes multiplies it by 256 under this modulus.
-    return 256 * (np.column_stack([total, counts * total - weighted]) % _MODULUS) % _MODULUS
+    return [view[: -fletcher.CHECKSUM_BYTES] for view in views]

@@ -123,7 +123,7 @@ def _pick(words: Integers, headers: Integers, sizes: Integers) -> Octets:
     spans[:, 1] = spans[:, 0] + sizes[order]
     buffers = [None, pa.py_buffer(spans), pa.py_buffer(words)]
     pieces = pa.Array.from_buffers(pa.large_binary(), spans.size - 1, buffers)
-    return np.frombuffer(pieces.take(arrays.wrap(chosen)).buffers()[2], np.uint8, sizes.sum())
+    return np.frombuffer(arrays.take(pieces, chosen).buffers()[2], np.uint8, sizes.sum())
 
 
 def _stated_extents(signatures: Integers, extents: Integers) -> Integers:

@@ -8,7 +8,6 @@ import pyarrow as pa
 from h5py import h5s, h5t
 from numpy.typing import NDArray
 
-from shardmill.tasks.formats.hdf5.direct.buffers import allocate
 from shardmill.tasks.formats.hdf5.library.conversions import conversion_of
 from shardmill.tasks.formats.hdf5.library.external import Segment, read_segments
 from shardmill.tasks.formats.hdf5.library.links import File
@@ -43,7 +42,7 @@ class ValueFetcher:
         space = self._item.get_space()
         if self._shape:
             space.select_hyperslab(corner, shape)
-        values = allocate(shape, self._dtype, zeroed=True)  # HDF5 may skip cells that were never written.
+        values = np.zeros(shape, self._dtype)  # HDF5 may skip cells that were never written.
         self._item.read(h5s.create_simple(shape), space, values, self._memory)
         return values
 

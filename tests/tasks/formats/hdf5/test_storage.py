@@ -59,14 +59,14 @@ def test_each_chunk_may_skip_filters(file, path):
     assert_holds(cells(path, "x", direct=True), values)
 
 
-@pytest.mark.parametrize("size", [1, 2, 2047, 2048, 2049, 300_001])
+@pytest.mark.parametrize("size", [1, 2, 3, 4095, 4096, 4098, 300_001, 2_200_002])
 @pytest.mark.parametrize("octet", [0, 255, None])
 def test_fletcher32_agrees_with_hdf5(path, size, octet):
-    values = (
-        np.random.default_rng(size).integers(0, 256, 2 * size, "u1") if octet is None else [octet] * 2 * size
-    )
-    write_h5(path, {"x": np.array(values, "u1")}, chunks=(size,), fletcher32=True)
-    assert_holds(cells(path, "x", direct=True), np.array(values, "u1"))
+    values = np.random.default_rng(size).integers(0, 256, 2 * size, "u1")
+    if octet is not None:
+        values[:] = octet
+    write_h5(path, {"x": values}, chunks=(size,), fletcher32=True)
+    assert_holds(cells(path, "x", direct=True), values)
 
 
 def test_a_checksum_may_come_before_shuffling_and_compression(file, path):
