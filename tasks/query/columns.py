@@ -53,6 +53,7 @@ def subset(schema: Schema, names: Container[str]) -> Schema:
 
 
 def columns_of(batch: pa.RecordBatch) -> dict[str, pa.Array]:
+    """Return a batch's columns by name."""
     return dict(zip(batch.schema.names, batch.columns, strict=True))
 
 
@@ -68,10 +69,12 @@ def null_column(kind: Type, count: int) -> pa.Array:
 
 
 def source_column(runs: Sequence[tuple[str, int]]) -> pa.Array:
+    """Make the `_source` column of a batch from its runs."""
     return RowSources.of(runs).column()
 
 
 def concatenated(batches: list[Rows]) -> Rows:
+    """Join batches of one schema, with their sources and gaps."""
     starts = np.cumsum([0, *(len(each.batch) for each in batches)])
     gaps = np.unique(np.concatenate([each.gaps + at for each, at in zip(batches, starts, strict=False)]))
     return Rows(join([each.batch for each in batches]), joined_sources(batches), gaps)

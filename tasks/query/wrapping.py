@@ -1,17 +1,28 @@
 """What the readers of a query share: each is wrapped around the readers of its inputs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+
+import msgspec
 
 from shardmill.storage.columns.types import Record, Schema, Type
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import Failure, InputFile
 from shardmill.tasks.jobs.faults import blame
 from shardmill.tasks.jobs.options import ReadOptions
+from shardmill.tasks.query.columns import subset
 from shardmill.tasks.query.errors import StepError
-from shardmill.tasks.readers.base import Cut, Probe, Reader, Reading
+from shardmill.tasks.readers.base import Constant, Cut, Probe, Reader, Reading, Rows, Split
 
-WHOLE_FILE = 1 << 60  # As a split's size.
+# Sizes to cut a file at: into one split, and into splits whose columns or first rows are to be looked at.
+WHOLE_FILE, TRIAL_BYTES = 1 << 60, 64 << 20
+
+
+class InnerSplit(msgspec.Struct, array_like=True):
+    """The detail of a split that stands for one of the inner reader's, which has these columns."""
+
+    split: Split
+    schema: Record
 
 
 class WrappingReader(Reader):
@@ -32,6 +43,7 @@ class WrappingReader(Reader):
 
 
 def has_rows(cut: Cut) -> bool:
+    """Tell whether a file may have rows."""
     return any(split.rows != 0 for split in cut.splits)
 
 
@@ -51,6 +63,24 @@ def raising_faults_of(file: InputFile, *, named: bool = False) -> Iterator[None]
 
 
 def in_types_of(reading: Reading, schema: Schema) -> Schema:
-    """Return one side's columns with the types that the whole job gives them."""
+    """Return an inner reader's columns with the types that the whole job gives them."""
     kinds = dict(reading.schema.fields)
     return Record(tuple((name, kinds.get(name, kind)) for name, kind in schema.fields))
+
+
+def narrowed(reading: Reading, names: Collection[str] | None) -> Reading:
+    """Ask for only these columns, or for the smallest if the schema has none of them. None asks for all."""
+    if names is None:
+        return reading
+    schema = subset(reading.schema, names)
+    return reading._replace(schema=schema, columns=frozenset([*names, *schema.names]))
+
+
+def with_rows(items: Iterable[Rows | Constant]) -> Iterator[Rows]:
+    """Pass over the constants and the empty batches among what a reader gives."""
+    return (item for item in items if isinstance(item, Rows) and len(item.batch))
+
+
+def read_rows(reader: Reader, file: InputFile, splits: Iterable[Split], reading: Reading) -> Iterator[Rows]:
+    """Yield the rows of several splits of a file."""
+    return with_rows(item for split in splits for item in reader.read(file, split, reading))

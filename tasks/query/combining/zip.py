@@ -30,7 +30,7 @@ from shardmill.tasks.query.combining.sides import (
     renamed,
     via,
 )
-from shardmill.tasks.query.wrapping import in_types_of, raising_faults_of
+from shardmill.tasks.query.wrapping import in_types_of, narrowed, raising_faults_of, read_rows
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import RunQueue
 
@@ -119,7 +119,7 @@ class ZipReader(CombinedReader):
             with raising_faults_of(probed.file, named=True):
                 schema, splits = self.cut(probed, decision, _SPLIT_BYTES)
                 reading = Reading(decision, schema, frozenset())
-                if any(any(_batches(self.read(probed.file, split, reading))) for split in splits):
+                if any(read_rows(self, probed.file, splits, reading)):
                     return
 
     def _counted(self, probed: Probed, decisions: list[bytes]) -> _Counted:
@@ -127,8 +127,8 @@ class ZipReader(CombinedReader):
         reader, decision = self.reader_of(probed.file), decisions[via(probed.file).side]
 
         def count(split: Split) -> int:
-            reading = _reading_for(decision, cut.schema, frozenset())
-            return sum(map(len, _batches(reader.read(via(probed.file).file, split, reading))))
+            reading = narrowed(Reading(decision, cut.schema), ())
+            return sum(len(rows.batch) for rows in read_rows(reader, via(probed.file).file, [split], reading))
 
         with raising_faults_of(probed.file, named=True):
             cut = reader.cut(inner(probed), decision, _SPLIT_BYTES)
@@ -185,8 +185,8 @@ class ZipReader(CombinedReader):
         pairs, detail = _decode(reading.decision), msgspec.msgpack.decode(split.detail, type=_Detail)
         side, wanted = via(file).side, reading.columns
         names = None if wanted is None else wanted.union(pairs.overlap.shared)
-        own = _reading_for(
-            pairs.decisions[side], in_types_of(reading, detail.schema), frozenset() if side else names
+        own = narrowed(
+            Reading(pairs.decisions[side], in_types_of(reading, detail.schema)), () if side else names
         )
         items = renamed(file, self.reader_of(file).read(via(file).file, detail.inner, own))
         if side:
@@ -198,12 +198,13 @@ class ZipReader(CombinedReader):
         fields = (
             (old, kinds.get(pairs.overlap.renamed.get(old, old), kind)) for old, kind in pairs.schema.fields
         )
-        theirs = _reading_for(pairs.decisions[1], Record(tuple(fields)), names)
+        theirs = narrowed(Reading(pairs.decisions[1], Record(tuple(fields))), names)
         return _beside(
             items, self._partners(pairs, theirs, detail.start, detail.stop), pairs.overlap, file.name
         )
 
     def _partners(self, pairs: _Pairs, reading: Reading, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+        """Yield the rows of the second side from `start` to `stop`."""
         edges = pairs.partner_edges
         for number in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
             partner, row, end = pairs.partners[number], edges[number], edges[number + 1]
@@ -225,25 +226,16 @@ class ZipReader(CombinedReader):
 
     def _read_partner(self, partner: _Partner, reading: Reading) -> Iterator[pa.RecordBatch]:
         with raising_faults_of(partner.file, named=True):
-            yield from _batches(
-                self.reader_of(partner.file).read(via(partner.file).file, partner.split, reading)
-            )
-
-
-def _batches(items: Iterable[Rows | Constant]) -> Iterator[pa.RecordBatch]:
-    return (item.batch for item in items if isinstance(item, Rows) and len(item.batch))
-
-
-def _reading_for(decision: bytes, schema: Schema, columns: frozenset[str] | None) -> Reading:
-    if columns is None:
-        return Reading(decision, schema)
-    schema = subset(schema, columns)
-    return Reading(decision, schema, frozenset(schema.names))
+            for rows in read_rows(
+                self.reader_of(partner.file), via(partner.file).file, [partner.split], reading
+            ):
+                yield rows.batch
 
 
 def _beside(
     items: Iterable[Rows | Constant], partners: Iterator[pa.RecordBatch], overlap: Overlap, file: str
 ) -> Iterator[Rows | Constant]:
+    """Give each row the columns of its partner. A batch ends wherever one of either side does."""
     theirs = None
     for item in items:
         if isinstance(item, Constant) or not len(item.batch):

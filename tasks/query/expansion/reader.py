@@ -1,4 +1,4 @@
-"""What the readers share that make new rows out of those of another reader."""
+"""The base of the readers that make new rows."""
 
 import contextlib
 from abc import abstractmethod
@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 from shardmill.storage.columns.types import Schema, Type
 from shardmill.storage.errors import InputError, UsageError
-from shardmill.storage.inputs import InputFile, some_of
+from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.expansions import Expansion
-from shardmill.tasks.query.columns import subset
-from shardmill.tasks.query.errors import StepError
+from shardmill.tasks.query.errors import StepError, no_such_column
 from shardmill.tasks.query.expansion.arguments import describe_expansion
-from shardmill.tasks.query.wrapping import WrappingReader, has_rows
+from shardmill.tasks.query.wrapping import TRIAL_BYTES, WrappingReader, has_rows, narrowed
 from shardmill.tasks.readers.base import (
     Cut,
     Layout,
@@ -24,8 +23,6 @@ from shardmill.tasks.readers.base import (
 )
 
 How = TypeVar("How", bound=Expansion)
-
-_TRIAL_BYTES = 64 << 20
 
 
 class ExpandingReader(WrappingReader, Generic[How]):
@@ -57,13 +54,14 @@ class ExpandingReader(WrappingReader, Generic[How]):
         return replace(layout, notes=(*layout.notes, note))
 
     def _check(self, files: Sequence[Probed], decision: bytes) -> None:
-        """What fits no file is a wrong call. If it fits some, the plan fails the others by name."""
+        """Raise `UsageError` if the expansion fits no file. If it fits some, the others will fail by name."""
         faults, fitting = [], []
         for probed in files:
             with contextlib.suppress(InputError):
-                cut = self._inner.cut(probed, decision, _TRIAL_BYTES)
+                cut = self._inner.cut(probed, decision, TRIAL_BYTES)
                 try:
-                    fitting += [(probed.file, cut)] * (has_rows(cut) and self._fits(cut))
+                    if has_rows(cut) and self._fits(cut):
+                        fitting.append((probed.file, cut))
                 except StepError as error:
                     faults.append(f"{error} (in {probed.file.name})")
         if fitting:
@@ -77,10 +75,7 @@ class ExpandingReader(WrappingReader, Generic[How]):
         kinds = dict(cut.schema.fields)
         try:
             if lacking := [name for name in self._named if name not in kinds]:
-                raise StepError(
-                    f"there is no column {lacking[0]!r} for `{describe_expansion(self._how)}`: "
-                    f"choose from {some_of(kinds, 20)}"
-                )
+                raise StepError(no_such_column(lacking[0], f"`{describe_expansion(self._how)}`", kinds))
             self._check_types(kinds)
         except StepError:
             if has_rows(cut):
@@ -90,8 +85,5 @@ class ExpandingReader(WrappingReader, Generic[How]):
 
     def _narrowed(self, reading: Reading, schema: Schema) -> Reading:
         """Ask the inner reader for those of a file's columns that are wanted, in the types of `schema`."""
-        if reading.columns is None:
-            return reading._replace(schema=schema)
-        names = reading.columns.union(self._named)
-        schema = subset(schema, names)
-        return reading._replace(schema=schema, columns=names.union(schema.names))
+        names = None if reading.columns is None else reading.columns.union(self._named)
+        return narrowed(reading._replace(schema=schema), names)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardmill.storage.columns.arrays import Integers, offsets_of
 from shardmill.storage.columns.batches import batch_of, take_column
 from shardmill.storage.columns.conform import schema_of
-from shardmill.storage.columns.types import Ragged, Record, Schema, Tensor, Type
+from shardmill.storage.columns.types import NULL, Ragged, Record, Schema, Tensor, Type
 from shardmill.storage.dataset.gaps import gaps_within
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, some_of
@@ -20,7 +20,7 @@ from shardmill.tasks.query.columns import columns_of, null_column, row_bytes, wi
 from shardmill.tasks.query.errors import StepError
 from shardmill.tasks.query.expansion import slices
 from shardmill.tasks.query.expansion.reader import ExpandingReader, How
-from shardmill.tasks.query.wrapping import in_types_of, raising_faults_of
+from shardmill.tasks.query.wrapping import InnerSplit, in_types_of, raising_faults_of, with_rows
 from shardmill.tasks.readers.base import (
     BATCH_BYTES,
     Constant,
@@ -36,11 +36,6 @@ from shardmill.tasks.readers.row_sources import RowSources
 
 # Gives the changed columns of some new rows, from the number of the first and the old row of each.
 _Maker: TypeAlias = Callable[[int, Integers], dict[str, pa.Array]]
-
-
-class _Detail(msgspec.Struct, array_like=True):
-    inner: Split
-    schema: Record
 
 
 class _RowByRow(ExpandingReader[How]):
@@ -59,7 +54,8 @@ class _RowByRow(ExpandingReader[How]):
         """Count the rows that each row makes."""
 
     @abstractmethod
-    def _made(self, columns: dict[str, pa.Array], counts: Integers) -> _Maker: ...
+    def _made(self, columns: dict[str, pa.Array], counts: Integers) -> _Maker:
+        """Return the function that makes the changed columns of any stretch of the new rows."""
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         cut = self._inner.cut(probed, decision, size)
@@ -76,7 +72,7 @@ class _RowByRow(ExpandingReader[How]):
             0 if number == 0 else None if number is None or count is None else number * count
             for number in (split.rows, split.start)
         )
-        detail = msgspec.msgpack.encode(_Detail(split, schema))
+        detail = msgspec.msgpack.encode(InnerSplit(split, schema))
         return Split(split.sources, split.nbytes * growth, rows, start, detail)
 
     def _schema(self, file: InputFile, cut: Cut, decision: bytes) -> Schema:
@@ -91,7 +87,7 @@ class _RowByRow(ExpandingReader[How]):
             )
             if any(isinstance(kind, Ragged) for kind in kinds):
                 if (first := self._first_rows(file, cut, decision)) is None:
-                    return Record(tuple(field for field in cut.schema.fields if field[0] not in self._named))
+                    return Record.of(dict(cut.schema.fields) | dict.fromkeys(self._named, NULL))
                 made = columns_of(first)
             else:
                 none = np.empty(0, np.int64)
@@ -107,13 +103,13 @@ class _RowByRow(ExpandingReader[How]):
         reading = self._narrowed(Reading(decision, cut.schema, frozenset()), cut.schema)
         with raising_faults_of(file):
             items = (item for split in cut.splits for item in self._read(file, split, reading))
-            return next((item.batch for item in items if isinstance(item, Rows) and len(item.batch)), None)
+            return next((rows.batch for rows in with_rows(items)), None)
 
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
-        detail = msgspec.msgpack.decode(split.detail, type=_Detail)
+        detail = msgspec.msgpack.decode(split.detail, type=InnerSplit)
         own = {name: kind for name, kind in detail.schema.fields if name in self._named}
         schema = Record.of(dict(in_types_of(reading, detail.schema).fields) | own)
-        return self._read(file, detail.inner, self._narrowed(reading, schema))
+        return self._read(file, detail.split, self._narrowed(reading, schema))
 
     def _read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
         for item in self._inner.read(file, split, reading):

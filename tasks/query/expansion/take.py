@@ -27,6 +27,7 @@ from shardmill.tasks.query.columns import columns_of, null_column, row_bytes, su
 from shardmill.tasks.query.expansion import slices, windows
 from shardmill.tasks.query.expansion.reader import ExpandingReader
 from shardmill.tasks.query.expansion.window_reader import unwindowed_reading, windowed_schema
+from shardmill.tasks.query.wrapping import WHOLE_FILE
 from shardmill.tasks.readers.base import BATCH_BYTES, Constant, Cut, Layout, Probed, Reading, Rows, Split
 from shardmill.tasks.readers.row_sources import RowSources
 from shardmill.tasks.readers.stored import select, stored_runs
@@ -156,7 +157,7 @@ class TakeReader(ExpandingReader[Take]):
         return super().arrange(files, earlier)
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
-        cut, of, stored = self._inner.cut(probed, decision, 1 << 60), self._how.of, _stored(probed.file)
+        cut, of, stored = self._inner.cut(probed, decision, WHOLE_FILE), self._how.of, _stored(probed.file)
         self._fits(cut)
         schema = windowed_schema(of, cut.schema) if isinstance(of, Windows) else cut.schema
         if isinstance(of, Patches):

@@ -17,13 +17,13 @@ from shardmill.storage.columns.types import Record, Schema, Tensor, Type, array_
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.expansions import Offsets, Windows
-from shardmill.tasks.query.columns import row_bytes, subset
+from shardmill.tasks.query.columns import row_bytes
 from shardmill.tasks.query.errors import StepError
 from shardmill.tasks.query.expansion import windows
 from shardmill.tasks.query.expansion.reader import ExpandingReader
 from shardmill.tasks.query.expansion.window_stream import RunTracker, WindowCutter
 from shardmill.tasks.query.workspace import Workspace
-from shardmill.tasks.query.wrapping import raising_faults_of
+from shardmill.tasks.query.wrapping import narrowed, raising_faults_of
 from shardmill.tasks.readers.base import (
     Constant,
     Cut,
@@ -92,7 +92,7 @@ class WindowReader(ExpandingReader[Windows]):
         self, file: InputFile, split: Split, schema: Schema, decision: bytes, runs: RunTracker
     ) -> Iterator[Integers]:
         """Read only what it takes to find each row's place in its run."""
-        reading = _for_columns(Reading(decision, schema), schema, windows.keys_of(self._how))
+        reading = narrowed(Reading(decision, schema), windows.keys_of(self._how))
         found = (
             runs.places(item) for item in self._inner.read(file, split, reading) if isinstance(item, Rows)
         )
@@ -209,9 +209,4 @@ def unwindowed_reading(rule: Windows, reading: Reading, schema: Schema, also: It
     if reading.columns is None:
         return reading._replace(schema=Record.of(kinds))
     wanted = [*reading.columns, *(name.removesuffix(".is_pad") for name in reading.columns), *also]
-    return _for_columns(reading, Record.of(kinds), wanted)
-
-
-def _for_columns(reading: Reading, schema: Schema, names: Sequence[str]) -> Reading:
-    schema = subset(schema, set(names))
-    return reading._replace(schema=schema, columns=frozenset([*names, *schema.names]))
+    return narrowed(reading._replace(schema=Record.of(kinds)), set(wanted))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.tasks.jobs.steps import (
     Column,
     Drop,
@@ -73,13 +74,13 @@ def describe_step(step: Step) -> str:
             return f"map {function}({', '.join(given)})"
 
 
-def column_text(name: str) -> str:
+def _column_text(name: str) -> str:
     return name if name.isidentifier() and not keyword.iskeyword(name) else f"col({name!r})"
 
 
 def describe(node: Node) -> str:
     if isinstance(node, Column):
-        return column_text(node.name) + ("" if node.after is None else f"<before step {node.after + 1}>")
+        return _column_text(node.name) + ("" if node.after is None else f"<before step {node.after + 1}>")
     if isinstance(node, Literal):
         value = literal_value(node)
         if np.size(value) > _MOST_VALUES:
@@ -91,8 +92,9 @@ def describe(node: Node) -> str:
         return f"{_enclosed(node.operands[0])}[{', '.join(map(_index_text, node.options['key']))}]"
     if node.function == "field":
         return f"{_enclosed(node.operands[0])}[{node.options['name']!r}]"
+    is_implied = node.function in ("file_name", "group_name") and node.operands == (Column(SOURCE_COLUMN),)
     arguments = [
-        *map(describe, node.operands),
+        *map(describe, () if is_implied else node.operands),
         *(f"{name}={value!r}" for name, value in node.options.items()),
     ]
     return f"{node.function.replace('absolute', 'abs')}({', '.join(arguments)})"

@@ -13,14 +13,13 @@ from shardmill.tasks.query.expressions.expr import Expr, as_expression, call, co
 
 
 def file_name(*, extension: bool = True) -> Expr:
-    """Take the name of a row's file from its source, which is `folder/file` or `folder/file::group`."""
-    name = call("extract", col(SOURCE_COLUMN), r"(?s)([^/]*?)(?:::.*)?\Z")
-    return name if extension else call("extract", name, r"(?s)(.+?)(?:\.[^.]*)?\Z")
+    """Make the expression for the name of a row's file."""
+    return call("file_name", col(SOURCE_COLUMN), **({} if extension else {"extension": False}))
 
 
 def group_name() -> Expr:
-    """Take the last name in the path of a row's group from its source."""
-    return call("extract", col(SOURCE_COLUMN), r"(?s)::(?:.*/)?(.*)")
+    """Make the expression for the last name in the path of a row's group."""
+    return call("group_name", col(SOURCE_COLUMN))
 
 
 def load(

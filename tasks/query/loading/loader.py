@@ -25,8 +25,8 @@ from shardmill.tasks.layout.reader import TreeReader
 from shardmill.tasks.layout.variables import join_path
 from shardmill.tasks.query.errors import suggest
 from shardmill.tasks.query.loading.requests import LoadRequest, requests_of, root_of
-from shardmill.tasks.query.wrapping import WHOLE_FILE, raising_faults_of
-from shardmill.tasks.readers.base import BATCH_BYTES, Reader, Reading, Rows, probe_whole
+from shardmill.tasks.query.wrapping import WHOLE_FILE, raising_faults_of, read_rows
+from shardmill.tasks.readers.base import BATCH_BYTES, Reader, Reading, probe_whole
 from shardmill.tasks.readers.tree import Array, Group, Link, StepTooLong, Tree, join
 
 MOST_OPEN_FILES = 256  # A process may often open only 1,024, and an HDF5 file can take two.
@@ -248,6 +248,5 @@ def _rows_of_file(opened: _OpenFile, request: LoadRequest) -> pa.Array:
     ]
     if len(names) != 1:
         raise InputError(f"it has the columns {some_of(schema.names)}, not one array: join it instead")
-    items = (item for split in splits for item in reader.read(file, split, Reading(decision, schema)))
-    columns = [item.batch[names[0]] for item in items if isinstance(item, Rows) and len(item.batch)]
+    columns = [rows.batch[names[0]] for rows in read_rows(reader, file, splits, Reading(decision, schema))]
     return columns[0] if len(columns) == 1 else join(columns or [pa.nulls(0)])

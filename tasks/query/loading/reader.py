@@ -26,7 +26,7 @@ from shardmill.tasks.query.expressions.nodes import input_columns
 from shardmill.tasks.query.loading.loader import Loader, find_file
 from shardmill.tasks.query.loading.requests import LoadRequest, requests_of, root_of
 from shardmill.tasks.query.steps.analysis import FRAME_BATCH_BYTES
-from shardmill.tasks.query.steps.lazy_columns import Cells
+from shardmill.tasks.query.steps.lazy_columns import LazyColumn
 from shardmill.tasks.query.steps.numbering import Numbered, number
 from shardmill.tasks.query.steps.reader import FrameReader
 from shardmill.tasks.query.steps.replay import Program, Replay
@@ -58,19 +58,18 @@ class _DryRun(Replay):
 
     def __init__(self, program: Program, batch: Numbered, table: InputFile) -> None:
         self._table = table
-        self._pending: list[tuple[Call, list[Cells]]] = []
+        self._pending: list[tuple[Call, list[LazyColumn]]] = []
         self._has_skipped_function = False
-        self.requests: list[
-            tuple[Call, list[tuple[int, LoadRequest]]]
-        ] = []  # With their places in the batch.
+        # For each call, its requests with their places in the batch.
+        self.requests: list[tuple[Call, list[tuple[int, LoadRequest]]]] = []
         super().__init__(program, *batch)
         self._collect()
 
-    def _load(self, call: Call, operands: list[Cells]) -> Cells:
+    def _load(self, call: Call, operands: list[LazyColumn]) -> LazyColumn:
         if self._has_skipped_function:
             raise UsageError("a load cannot follow a batch function that gets loaded arrays: load first")
         self._pending.append((call, operands))
-        return Cells(self._kept_rows, _not_loaded)
+        return LazyColumn(self._kept_rows, _not_loaded)
 
     def _perform(self, step: Step) -> None:
         try:
@@ -217,8 +216,7 @@ def _ranges(survey: _Survey, schema: Schema, size: int) -> Iterator[Split]:
         chosen = loading[first : first + each]
         start = chosen[0] if first else 0
         stop = loading[first + each] if first + each < len(loading) else survey.rows
-        # The first batch loads one row, since the planner tries the steps on it.
-        edges = [start, *chosen[1:2], *chosen[1 + in_batch :: in_batch], stop]
+        edges = [start, *chosen[in_batch::in_batch], stop]
         names, index = inner.sources, inner.start
         if survey.runs:
             begins, source, index = survey.runs[

@@ -18,11 +18,11 @@ from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Scalar, Schema
 from shardmill.storage.dataset.gaps import gaps_after_keeping
 from shardmill.storage.errors import InputError, UsageError
-from shardmill.storage.inputs import InputFile, some_of
+from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.tasks.jobs.query import Query
 from shardmill.tasks.jobs.steps import Exchanging, Sample, Sort, Unique
-from shardmill.tasks.query.errors import suggest
+from shardmill.tasks.query.errors import no_such_column
 from shardmill.tasks.query.expressions.describe import describe_step
 from shardmill.tasks.query.keys import family
 from shardmill.tasks.query.reordering import spills
@@ -31,12 +31,10 @@ from shardmill.tasks.query.reordering.results import KeptPages, ReadSplit, Resul
 from shardmill.tasks.query.reordering.sorted_rows import open_sorted_rows
 from shardmill.tasks.query.reordering.spills import Extent
 from shardmill.tasks.query.workspace import Request, Workspace
-from shardmill.tasks.query.wrapping import WrappingReader, in_types_of
+from shardmill.tasks.query.wrapping import WHOLE_FILE, WrappingReader, in_types_of
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import only_gaps
 from shardmill.tasks.readers.row_sources import RowSources, naming_sources
-
-_TRIAL_BYTES = 1 << 30
 
 
 class _Decision(msgspec.Struct, array_like=True, frozen=True):
@@ -60,11 +58,7 @@ def check_step_keys(step: Exchanging, schemas: Sequence[Schema]) -> None:
     known = {name: kind for schema in schemas for name, kind in schema.fields}
     for name in step.names if isinstance(step, Sort | Unique) else ():
         if name not in known and name != SOURCE_COLUMN:
-            hint = suggest(name, known) or "if it is a constant of its file, use --attach"
-            raise UsageError(
-                f"there is no column {name!r} for `{describe_step(step)}`: {hint} "
-                f"(the columns are {some_of(list(known), 20)})"
-            )
+            raise UsageError(no_such_column(name, f"`{describe_step(step)}`", known))
         kind = known.get(name)
         if kind and (family(kind) is None or (isinstance(kind, Scalar) and pa.types.is_interval(kind.arrow))):
             raise UsageError(
@@ -98,7 +92,7 @@ class TrialReader(_StepReader):
             if not wanted:
                 break
             try:
-                schemas.add(schema := self._inner.cut(probed, inner, _TRIAL_BYTES).schema)
+                schemas.add(schema := self._inner.cut(probed, inner, WHOLE_FILE).schema)
             except InputError:  # The plan reports it.
                 continue
             wanted -= set(schema.names)

@@ -1,9 +1,10 @@
 """Follow what is known of columns through a frame's steps: their fill values, units and labels."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from shardmill.tasks.jobs.steps import Call, Column, Map, Node, Rename, Select, Set, Step, changes
 from shardmill.tasks.readers.meanings import Meaning
@@ -24,8 +25,8 @@ _MOVING = {
     "flip",
     "roll",
 }
-
-
+# The result of these is in the units of their first operand.
+_SAME_UNITS = {*_MOVING, "sort", "min", "max", "mean", "median", "nanmin", "nanmax", "nanmean", "nanmedian"}
 # Besides NumPy's ufuncs, these leave each cell in its place, so the labels of the axes still hold.
 _CELLWISE = {"clip", "where", "round", "nan_to_num", "real", "imag", "angle"}
 
@@ -36,33 +37,39 @@ def fills_after(steps: Iterable[Step], fills: dict[str, int]) -> dict[str, int]:
     def of_call(function: str, operands: list[int | None]) -> int | None:
         return operands[0] if function in _MOVING else None
 
-    return _follow(steps, fills, of_call, outlasts_functions=True)
+    return _follow(steps, fills, of_call, rewritten=())
 
 
-def meanings_after(steps: Iterable[Step], meanings: dict[str, Meaning]) -> dict[str, Meaning]:
-    """Return the meanings of a frame's columns. Arithmetic keeps the labels of axes, but not the units."""
+def meanings_after(
+    steps: Iterable[Step], meanings: dict[str, Meaning], rewritten: Container[str] | None
+) -> dict[str, Meaning]:
+    """Return the meanings of a frame's columns. Arithmetic keeps the labels of axes, but not the units.
+
+    `rewritten` names the columns that batch functions change, if that is known.
+    """
 
     def of_call(function: str, operands: list[Meaning | None]) -> Meaning | None:
         if function == "astype":
             return operands[0]
+        if function in _SAME_UNITS:
+            return operands[0] and replace(operands[0], axes=())
         if function in _CELLWISE or isinstance(getattr(np, function, None), np.ufunc):
             return next((Meaning(axes=each.axes) for each in operands if each and each.axes), None)
         return None
 
-    return _follow(steps, meanings, of_call, outlasts_functions=False)
+    return _follow(steps, meanings, of_call, rewritten)
 
 
 def _follow(
     steps: Iterable[Step],
     facts: dict[str, _Fact],
     of_call: Callable[[str, list[_Fact | None]], _Fact | None],
-    *,
-    outlasts_functions: bool,
+    rewritten: Container[str] | None,
 ) -> dict[str, _Fact]:
     """Carry a fact about each column, or each field of a record, through the steps.
 
-    `of_call` gives the fact about a function's result from those about its operands. With
-    `outlasts_functions`, a batch function is taken to leave the facts as they are.
+    `of_call` gives the fact about a function's result from those about its operands. A batch function
+    ends the facts about the `rewritten` columns, or about all if that is None.
     """
     history = [facts]  # After each number of steps, since an expression may name an earlier state.
 
@@ -80,7 +87,13 @@ def _follow(
             after[step.name] = fact
         elif isinstance(step, Rename):
             after |= {new: before[old] for old, new in step.names.items() if old in before}
-        history.append(before if outlasts_functions and isinstance(step, Map) else after)
+        elif isinstance(step, Map) and rewritten is not None:
+            after = {
+                name: fact
+                for name, fact in before.items()
+                if name not in rewritten and name.partition(".")[0] not in rewritten
+            }
+        history.append(after)
     return history[-1]
 
 

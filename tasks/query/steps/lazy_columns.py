@@ -26,6 +26,7 @@ class KeptRows:
         self.filters: list[Integers] = []  # Each indexes the rows that the one before it left.
 
     def keep(self, rows: Integers) -> None:
+        """Keep these among the rows that are left."""
         if len(rows) < self.count:
             self.count = len(rows)
             self.filters.append(rows)
@@ -37,44 +38,45 @@ class KeptRows:
             rows = later if rows is None else rows[later]
         return rows
 
-    def _kept(self, every: Integers) -> Integers:
-        rows = self.since(0)
-        return every if rows is None else every[rows]
-
     def row_indices(self) -> Value:
+        """Return each kept row's index in its source."""
         if not self._firsts:  # After a shuffle they are not known, and only messages ask for them.
             return Value(np.arange(self.count))
         counts = [count for _, count in self._runs]
         edges = offsets_of(np.array(counts))
-        return Value(self._kept(np.arange(edges[-1]) + np.repeat(self._firsts - edges[:-1], counts)))
+        every, rows = np.arange(edges[-1]) + np.repeat(self._firsts - edges[:-1], counts), self.since(0)
+        return Value(every if rows is None else every[rows])
 
     def runs(self) -> Sequence[tuple[str, int]]:
         rows = self.since(0)
         return self._runs if rows is None else RowSources.of(self._runs).take(rows)
 
 
-class Cells:
+class LazyColumn:
+    """A column that `make` computes when it is first used. Later filters then take their rows from it."""
+
     def __init__(
-        self, kept_rows: KeptRows, make: Callable[[], Value | pa.Array], uses: Sequence["Cells"] = ()
+        self, kept_rows: KeptRows, make: Callable[[], Value | pa.Array], uses: Sequence["LazyColumn"] = ()
     ) -> None:
         self._kept_rows, self._make = kept_rows, make
         self._made: Any = None
         self._decoded: Value | Jagged | None = None
-        self._filters = 0
+        self._filters = 0  # How many of the batch's filters `_made` has been through.
         self.reads: frozenset[str] = frozenset().union(*(cells.reads for cells in uses))  # Input columns.
         self.copy_of: str | None = None  # The input column that this is, unchanged.
         self._chain: int = 1 + max((cells._chain for cells in uses), default=0)
         if self._chain > _LONGEST_CHAIN:
-            self._settle()
+            self._computed()
 
     @classmethod
-    def given(cls, kept_rows: KeptRows, column: pa.Array, reads: frozenset[str]) -> "Cells":
+    def given(cls, kept_rows: KeptRows, column: pa.Array, reads: frozenset[str]) -> "LazyColumn":
+        """Wrap a column that already exists."""
         cells = cls(kept_rows, lambda: column)
         cells.reads = reads
-        cells._settle()
+        cells._computed()
         return cells
 
-    def _settle(self) -> Any:
+    def _computed(self) -> Any:
         if self._made is None:
             self._made, self._chain = self._make(), 0
             del self._make  # And with it the columns that only this one needed.
@@ -85,11 +87,11 @@ class Cells:
         return self._made
 
     def arrow(self) -> pa.Array:
-        made = self._settle()
+        made = self._computed()
         return encode(made, self._kept_rows.count) if isinstance(made, Value) else made
 
     def operand(self) -> Value | Jagged:
-        made = self._settle()
+        made = self._computed()
         if self._decoded is None:
             self._decoded = made if isinstance(made, Value) else decode(made)
         return self._decoded

@@ -28,14 +28,20 @@ from shardmill.tasks.query.steps.drift import DriftCheck
 from shardmill.tasks.query.steps.functions import settle_numbers
 from shardmill.tasks.query.steps.numbering import Numbered, in_multiples, number
 from shardmill.tasks.query.steps.replay import Program, Replay
-from shardmill.tasks.query.wrapping import WHOLE_FILE, WrappingReader, has_rows, raising_faults_of
+from shardmill.tasks.query.wrapping import (
+    TRIAL_BYTES,
+    WHOLE_FILE,
+    WrappingReader,
+    has_rows,
+    narrowed,
+    raising_faults_of,
+)
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import only_gaps
 
 # Gives the column for a table's call of `sm.load`, from its operands and the numbers of their rows.
 Load: TypeAlias = Callable[[InputFile, Call, Sequence[pa.Array], Sequence[int]], pa.Array]
 
-_TRIAL_BYTES = 64 << 20
 _MOST_SAMPLES = 8  # Of files with the same columns. Where others differ, the job widens its schema.
 
 
@@ -58,6 +64,8 @@ def _decode_decision(decision: bytes) -> _Decision:
 
 
 class FrameReader(WrappingReader):
+    """Gives the inner reader's rows after some steps. It reads only the columns that those need."""
+
     def __init__(self, inner: Reader, steps: tuple[Step, ...], load: Load | None = None) -> None:
         """With `load`, the steps may call `sm.load`, and `inner` sizes its splits and batches for that."""
         super().__init__(inner)
@@ -78,18 +86,19 @@ class FrameReader(WrappingReader):
             inner, named = msgspec.structs.astuple(_decode_decision(earlier.decision))
             notes = tuple(other for other in earlier.notes if other != note)
             layout = self._inner.arrange(files, replace(earlier, decision=inner, notes=notes))
-            decision = _Decision(layout.decision, named)
+            decision, found = _Decision(layout.decision, named), None
         else:
             layout = self._inner.arrange(files, None)
             files = sorted(files, key=lambda probed: probed.file.name)
             decision = _Decision(layout.decision, self._find_named(files, layout.decision))
-            self._check(files, decision)
+            found = self._check(files, decision)
+        meanings = meanings_after(self._steps, layout.meanings, found.rewritten if found else None)
         return replace(
             layout,
             decision=msgspec.msgpack.encode(decision),
             notes=(*layout.notes, note),
             fills=fills_after(self._steps, layout.fills),
-            meanings=meanings_after(self._steps, layout.meanings),
+            meanings=(earlier.meanings if earlier else {}) | meanings,
         )
 
     def _cuts(self, files: Sequence[Probed], decision: bytes) -> Iterator[tuple[InputFile, Cut]]:
@@ -97,7 +106,7 @@ class FrameReader(WrappingReader):
         empty: list[tuple[InputFile, Cut]] | None = []
         for probed in files:
             with contextlib.suppress(InputError):
-                cut = self._cut_inner(probed, decision, _TRIAL_BYTES)
+                cut = self._cut_inner(probed, decision, TRIAL_BYTES)
                 if has_rows(cut):
                     empty = None
                     yield probed.file, cut
@@ -106,6 +115,7 @@ class FrameReader(WrappingReader):
         yield from sorted(empty or (), key=lambda entry: -len(entry[1].schema.fields))
 
     def _find_named(self, files: Sequence[Probed], decision: bytes) -> Record:
+        """Find the type of each input column that the steps name, in the first file that has it."""
         wanted: dict[str, Type | None] = dict.fromkeys(input_columns(self._steps))
         for _, cut in self._cuts(files, decision):
             self._seen |= dict.fromkeys(cut.schema.names)
@@ -114,14 +124,13 @@ class FrameReader(WrappingReader):
                 break
         return Record.of({name: kind for name, kind in wanted.items() if kind is not None})
 
-    def _check(self, files: Sequence[Probed], decision: _Decision) -> None:
-        """Raise `UsageError` if the steps fit no file. If they fit some, the others will fail by name."""
+    def _check(self, files: Sequence[Probed], decision: _Decision) -> Analysis | None:
+        """Analyse the first file that the steps fit. The others will fail by name, unless none fits."""
         faults: list[str] = []
         samples = 0
         for file, cut in self._cuts(files, decision.inner):
             try:
-                self._analyse(file, cut, decision)
-                return
+                return self._analyse(file, cut, decision)
             except StepError as error:
                 faults.append(f"{error} (in {file.name})")
                 samples += cut.schema not in self._misfits
@@ -131,8 +140,10 @@ class FrameReader(WrappingReader):
                 break
         if faults:
             raise UsageError(faults[0])
+        return None
 
     def _cut_inner(self, probed: Probed, decision: bytes, size: int) -> Cut:
+        """Cut a file so that, if the steps call `row_index()`, each split knows its first row's index."""
         cut = self._inner.cut(probed, decision, size)
         if any(split.start is None for split in cut.splits) and self._counts_rows:
             cut = self._inner.cut(probed, decision, WHOLE_FILE)
@@ -153,6 +164,7 @@ class FrameReader(WrappingReader):
         return Program(self._steps, decision.named, list(self._seen), load)
 
     def _analyse(self, file: InputFile, cut: Cut, decision: _Decision) -> Analysis | None:
+        """Find what the steps make of a file. Returns None if that takes rows, and they keep none."""
         schema = cut.schema
         if schema in self._misfits:
             raise self._misfits[schema]
@@ -211,7 +223,9 @@ class FrameReader(WrappingReader):
             )
             for split in cut.splits
         ]
-        return Cut(found.schema if found else Record(()), splits)
+        if found:
+            return Cut(found.schema, splits)
+        return Cut(analysis.schema_without_rows(self._program(probed.file, decided), cut.schema), splits)
 
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
         decision = _decode_decision(reading.decision)
@@ -247,8 +261,7 @@ def _inner_reading(decision: _Decision, detail: _Detail, reading: Reading) -> Re
     needs, kinds = detail.needs, dict(reading.schema.fields)
     passing = {old: kinds[new] for new, old in (needs.copies if needs else {}).items() if new in kinds}
     schema = Record(tuple((name, passing.get(name, kind)) for name, kind in detail.schema.fields))
+    inner = Reading(decision.inner, schema, batch_bytes=FRAME_BATCH_BYTES)
     if not detail.is_closed and reading.columns is None:
-        return Reading(decision.inner, schema, None, FRAME_BATCH_BYTES)
-    names = needs.columns(reading.columns) if needs else set()
-    schema = subset(schema, names)
-    return Reading(decision.inner, schema, frozenset([*names, *schema.names]), FRAME_BATCH_BYTES)
+        return inner
+    return narrowed(inner, needs.columns(reading.columns) if needs else ())

@@ -12,17 +12,16 @@ from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Type
 from shardmill.storage.dataset.gaps import gaps_after_keeping
 from shardmill.storage.errors import UsageError
-from shardmill.storage.inputs import some_of
 from shardmill.tasks.jobs.steps import Call, Column, Drop, Map, Node, Rename, Select, Set, Step, Where
-from shardmill.tasks.query.columns import null_column, source_column
-from shardmill.tasks.query.errors import StepError, suggest
-from shardmill.tasks.query.expressions.describe import column_text, describe, describe_step
+from shardmill.tasks.query.columns import columns_of, null_column, source_column
+from shardmill.tasks.query.errors import StepError, no_such_column, suggest
+from shardmill.tasks.query.expressions.describe import describe, describe_step
 from shardmill.tasks.query.expressions.evaluate import FAULTS, NeedsRows, SizeCheck, evaluate
 from shardmill.tasks.query.expressions.nodes import columns_in
 from shardmill.tasks.query.expressions.operands import field_of
 from shardmill.tasks.query.expressions.operations.base import Value
 from shardmill.tasks.query.steps.functions import apply_function
-from shardmill.tasks.query.steps.lazy_columns import Cells, KeptRows
+from shardmill.tasks.query.steps.lazy_columns import KeptRows, LazyColumn
 from shardmill.tasks.readers.base import Rows
 
 
@@ -49,18 +48,18 @@ class Replay:
     ) -> None:
         self._program, self._size_check = program, size_check
         self._kept_rows = kept_rows = KeptRows(rows.runs, firsts)
-        self._source = Cells(kept_rows, lambda: source_column(kept_rows.runs()))
+        self._source = LazyColumn(kept_rows, lambda: source_column(kept_rows.runs()))
         self._gaps, self._given_rows = rows.gaps, len(rows.batch)
-        self._before: dict[int, dict[str, Cells]] = {}
-        self.columns: dict[str, Cells] = {}
+        self._before: dict[int, dict[str, LazyColumn]] = {}
+        self.columns: dict[str, LazyColumn] = {}
         self.always_reads: frozenset[str] = frozenset()  # Whichever columns are wanted.
-        given = dict(zip(rows.batch.schema.names, rows.batch.columns, strict=True))
+        given = columns_of(rows.batch)
         for name, column in given.items():
-            self.columns[name] = Cells.given(kept_rows, column, frozenset([name]))
+            self.columns[name] = LazyColumn.given(kept_rows, column, frozenset([name]))
             self.columns[name].copy_of = name
         for name, kind in program.named.fields:
             if name not in given:
-                self.columns[name] = Cells(kept_rows, functools.partial(_nulls, kind, kept_rows))
+                self.columns[name] = LazyColumn(kept_rows, functools.partial(_nulls, kind, kept_rows))
                 self.columns[name].reads = frozenset([name])
         for number, step in enumerate(program.steps):
             if number in program.looks_back:
@@ -95,7 +94,7 @@ class Replay:
         if SOURCE_COLUMN in self.columns or (isinstance(step, Drop | Rename) and SOURCE_COLUMN in step.names):
             raise UsageError(f"{SOURCE_COLUMN} records each row's origin and cannot change: use another name")
 
-    def _lookup(self, column: Column, step: Step) -> Cells:
+    def _lookup(self, column: Column, step: Step) -> LazyColumn:
         columns = self.columns if column.after is None else self._before[column.after]
         if column.name in columns:
             return columns[column.name]
@@ -105,18 +104,14 @@ class Replay:
             hint = "an earlier step removed or renamed it"
         else:
             hint = suggest(column.name, [*self._program.others, *columns])
-        names = some_of([column_text(name) for name in columns], 20)
-        raise UsageError(
-            f"there is no column {column.name!r} for `{describe_step(step):.200}`: "
-            f"{hint or 'if it is a constant of its file, use --attach'} (the columns are {names})"
-        )
+        raise UsageError(no_such_column(column.name, f"`{describe_step(step):.200}`", columns, hint))
 
-    def _leaf(self, node: Node, step: Step) -> Cells | None:
+    def _leaf(self, node: Node, step: Step) -> LazyColumn | None:
         """Return the cells of a node that stands for a whole column, or None if it must be evaluated."""
         if isinstance(node, Column):
             return self._lookup(node, step)
         if isinstance(node, Call) and node.function == "row_index":
-            return Cells(self._kept_rows, self._kept_rows.row_indices)
+            return LazyColumn(self._kept_rows, self._kept_rows.row_indices)
         if isinstance(node, Call) and node.function == "load":
             return self._load(node, [self._cells(operand, step) for operand in node.operands])
         if (
@@ -129,10 +124,10 @@ class Replay:
                 with _naming(node):
                     return field_of(owner.arrow(), node.options["name"])
 
-            return Cells(self._kept_rows, make, [owner])
+            return LazyColumn(self._kept_rows, make, [owner])
         return None
 
-    def _load(self, call: Call, operands: list[Cells]) -> Cells:
+    def _load(self, call: Call, operands: list[LazyColumn]) -> LazyColumn:
         kept_rows, load = self._kept_rows, self._program.load
 
         def make() -> pa.Array:
@@ -141,24 +136,21 @@ class Replay:
             assert load
             return load(call, [cells.arrow() for cells in operands], kept_rows.row_indices().data.tolist())
 
-        return Cells(kept_rows, make, operands)
+        return LazyColumn(kept_rows, make, operands)
 
-    def _leaves(self, node: Node, step: Step) -> Iterator[tuple[Node, Cells]]:
+    def _leaves(self, node: Node, step: Step) -> Iterator[tuple[Node, LazyColumn]]:
         if cells := self._leaf(node, step):
             yield node, cells
         elif isinstance(node, Call):
             for operand in node.operands:
                 yield from self._leaves(operand, step)
 
-    def _cells(self, node: Node, step: Step) -> Cells:
+    def _cells(self, node: Node, step: Step) -> LazyColumn:
         leaves = list(self._leaves(node, step))
         if leaves and leaves[0][0] is node:
             return leaves[0][1]
-
-        kept_rows, size_check = (
-            self._kept_rows,
-            self._size_check,
-        )  # Not `self`: a cycle would keep the batch alive.
+        # The closure must not hold `self`: that cycle would keep the batch alive.
+        kept_rows, size_check = self._kept_rows, self._size_check
 
         def make() -> Value | pa.Array:
             operands = {}
@@ -167,9 +159,9 @@ class Replay:
                     operands[id(leaf)] = cells.operand()
             return evaluate(node, operands, kept_rows.count, size_check)
 
-        return Cells(self._kept_rows, make, [cells for _, cells in leaves])
+        return LazyColumn(self._kept_rows, make, [cells for _, cells in leaves])
 
-    def _filter(self, condition: Cells, step: Where) -> None:
+    def _filter(self, condition: LazyColumn, step: Where) -> None:
         self.always_reads |= condition.reads
         with _naming(step.condition):
             value = condition.operand()
@@ -189,11 +181,16 @@ class Replay:
         self.always_reads = self.always_reads.union(*(cells.reads for cells in given.values()))
         made = apply_function(step, {name: cells.arrow() for name, cells in given.items()}, len(self))
         for name, column in made.items():
-            if name in self.columns:  # The function may leave it alone in another batch.
-                self.always_reads |= self.columns[name].reads
-            self.columns[name] = Cells.given(self._kept_rows, column, frozenset())
+            self._replace(name, column)
+
+    def _replace(self, name: str, column: pa.Array) -> None:
+        """Take in a column that a batch function has returned."""
+        if name in self.columns:  # The function may leave it alone in another batch.
+            self.always_reads |= self.columns[name].reads
+        self.columns[name] = LazyColumn.given(self._kept_rows, column, frozenset())
 
     def rows(self, wanted: Container[str] | None = None) -> Rows:
+        """Compute the result, or only its `wanted` columns."""
         columns = {
             name: cells.arrow() for name, cells in self.columns.items() if wanted is None or name in wanted
         }

@@ -64,3 +64,22 @@ def test_the_units_of_csv_files_are_compared(tmp_path):
         (tmp_path / f"{name}.csv").write_text(f"t,p\n{unit},hPa\n1.5,2\n2.5,3\n")
     with pytest.raises(sm.UsageError, match="'K' in one"):
         sm.read(tmp_path / "a.csv").concat(sm.read(tmp_path / "b.csv")).schema  # noqa: B018
+
+
+@sm.batch_function
+def with_mean(batch):
+    return batch | {"mean": batch["t"].mean(axis=1)}
+
+
+@sm.batch_function
+def in_kelvin(batch):
+    return {"t": batch["t"] + 273.15}
+
+
+def test_units_outlast_an_index_and_a_function_that_leaves_their_column_alone(tmp_path):
+    kelvin = sm.read(write_map(tmp_path / "a.nc"))
+    warm = sm.read(write_map(tmp_path / "b.nc", units="degC"))
+    for step in (lambda df: df.map_batches(with_mean), lambda df: df.assign(t=df["t"][1:].max())):
+        with pytest.raises(sm.UsageError, match="'K' in one"):
+            step(kelvin).concat(step(warm)).schema  # noqa: B018
+    assert kelvin.concat(warm.map_batches(in_kelvin)).columns == kelvin.columns

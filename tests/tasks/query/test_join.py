@@ -128,6 +128,7 @@ def test_the_names_of_files_and_groups_are_keys(tmp_path):
     frame = sm.read(
         tmp_path / "in", groups="data/*", rows="whole", set={"stem": "file_name(extension=False)"}
     )
+    assert "stem = file_name(extension=False)" in repr(frame)
     (row, other) = frame.assign(file=frame.file_name(), group=frame.group_name())
     assert [row["file"], row["stem"], row["group"], other["group"]] == ["a.b.h5", "a.b", "one", "two.x"]
     plain = table_frame(tmp_path, "plain", n=[1])

@@ -92,7 +92,7 @@ def test_only_kept_rows_are_loaded_and_a_shard_opens_each_file_once(tmp_path, ou
     dataset = convert_frame(frame[frame.x[0] % 2 == 0], out, shard_size=10**6)
     assert dataset["at"].tolist() == [at for at in range(0, 150, 2) if at % 3 != 2]
     assert (opened["a.h5"], opened["b.h5"]) == (2, 2)  # By the planner, and by the one shard.
-    assert (sum(loaded), max(loaded)) == (1 + 100, 10)
+    assert (sum(loaded), max(loaded)) == (10 + 100, 10)  # The planner tries the first batch.
 
 
 def test_a_small_table_is_sharded_by_what_it_loads_even_after_a_join(tmp_path, out):
@@ -149,14 +149,29 @@ def test_loaded_files_are_inputs_that_verify_and_sync_follow(tmp_path, out):
 
 
 def test_a_repair_costs_only_the_shards_that_load_the_repaired_file(tmp_path, out):
-    for number in range(20):
+    for number in range(40):
         write_h5(tmp_path / f"{number}.h5", {"x": np.full(1000, number)})
-    whole = (tmp_path / "1.h5").read_bytes()
-    (tmp_path / "1.h5").write_bytes(b"damaged")
-    frame, performed = catalogue(tmp_path, file=[f"{number}.h5" for number in range(20)]), []
+    whole = (tmp_path / "37.h5").read_bytes()
+    (tmp_path / "37.h5").write_bytes(b"damaged")
+    frame, performed = catalogue(tmp_path, file=[f"{number}.h5" for number in range(40)]), []
     frame["x"] = sm.load(frame.file, "x")
-    with pytest.raises(sm.JobError, match=r"row 1 names 1\.h5"):
+    with pytest.raises(sm.JobError, match=r"row 37 names 37\.h5"):
         convert_frame(frame, out, shard_size=40_000)
-    (tmp_path / "1.h5").write_bytes(whole)
-    assert convert_frame(frame, out, performed, shard_size=40_000)["x"][:, 0].tolist() == list(range(20))
+    (tmp_path / "37.h5").write_bytes(whole)
+    assert convert_frame(frame, out, performed, shard_size=40_000)["x"][:, 0].tolist() == list(range(40))
     assert [unit.kind for unit in performed].count("convert") == 1
+
+
+def test_a_frame_that_keeps_no_row_keeps_its_columns(tmp_path, out):
+    frame = catalogue(tmp_path, file=["absent.npy"], n=[1])
+    frame["x"] = sm.load(frame["file"])
+    frame["peak"] = frame["x"].max()
+    dataset = convert_frame(frame.filter("n > 1"), out)
+    assert (len(dataset), dataset.schema.names[:4]) == (0, ["file", "n", "x", "peak"])
+
+
+def test_the_plan_knows_that_loaded_arrays_differ_in_shape(tmp_path):
+    for size in (2, 3):
+        np.save(tmp_path / f"{size}.npy", np.ones(size))
+    frame = catalogue(tmp_path, file=["2.npy", "3.npy"])
+    assert frame.assign(x=sm.load(frame["file"])).schema.field("x").type == pa.large_list(pa.float64())

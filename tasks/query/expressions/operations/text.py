@@ -56,6 +56,19 @@ def extract(text: Value, pattern: str) -> Value:
     return with_nulls(data.reshape(text.data.shape), unmatched.reshape(text.data.shape) | text.nulls)
 
 
+@operation(on_values)
+def file_name(source: Value, *, extension: bool = True) -> Value:
+    """Return the file's name in a source, which is `folder/file` or `folder/file::group`."""
+    name = extract(source, r"(?s)([^/]*?)(?:::.*)?\Z")
+    return name if extension else extract(name, r"(?s)(.+?)(?:\.[^.]*)?\Z")
+
+
+@operation(on_values)
+def group_name(source: Value) -> Value:
+    """Return the last name in the path of a source's group. Null if it has no group."""
+    return extract(source, r"(?s)::(?:.*/)?(.*)")
+
+
 def _search(text: Value, pattern: str) -> tuple[list[re.Match[str] | None], Array]:
     """Search each run of equal text, such as a source's name, once. Return the matches and lengths."""
     try:
