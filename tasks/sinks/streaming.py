@@ -1,4 +1,4 @@
-"""Commit a stream of batches that can be read only once, and so has no plan and no shards to redo."""
+"""Write and commit a stream of batches. It can be read only once, so it has no plan and no resume."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from shardmill.storage.columns.types import (
     scalar,
 )
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
-from shardmill.storage.dataset.manifest import Part
+from shardmill.storage.dataset.manifest import Part, find_manifest
 from shardmill.storage.errors import InputError, ShardmillError, TransientError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.values import NUMBERS, settle_inferred
@@ -27,9 +27,7 @@ from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.state import CommitGoal, RunState
 from shardmill.tasks.jobs.units import Outcome
-from shardmill.tasks.planning.listing import (
-    Listing,
-)
+from shardmill.tasks.planning.listing import Listing
 from shardmill.tasks.planning.schema import check_columns
 from shardmill.tasks.planning.shards import LARGEST_SHARD, InputSplit, ShardPlan
 from shardmill.tasks.readers.base import Rows, Split
@@ -38,7 +36,11 @@ from shardmill.tasks.sinks.base import Commit, Sink
 from shardmill.tasks.sinks.registry import open_sink
 from shardmill.tasks.sinks.shard_rows import ShardRows
 
-_MOST_LOOKS = 20
+_MOST_TRIES = 20
+
+
+class OvertakenError(ShardmillError):
+    """Another writer committed first, so the output holds none of these batches."""
 
 
 class _Stream:
@@ -56,7 +58,7 @@ class _Stream:
             if SOURCE_COLUMN in batch.schema.names:
                 raise InputError(f"the column name {SOURCE_COLUMN} is kept for each row's origin: rename it")
             found = schema_of(batch)
-            if len(batch) or not self._known:  # Data with no rows has a say only if there is no other.
+            if len(batch) or not self._known:  # An empty batch counts only if no rows have come.
                 check_columns(found)
                 _refuse_stray_lists(self.schema, found)
                 self.schema = unify_schemas([*self._known, found], _settle)
@@ -91,7 +93,7 @@ def write_batches(spec: JobSpec, batches: Iterator[pa.RecordBatch]) -> None:
     job.store.check_write_new()
     sink, written = open_sink(job), list[Part]()
     try:
-        job.store.write(job.own("writing"), b"")  # Or another writer that gives up would clear the staging.
+        job.store.write(job.own("writing"), b"")  # Keeps a failing rival from clearing the staging.
         outcome = sink.commit(_write(sink, listing, batches, written))
     except BaseException as error:
         if not sink.is_decided():
@@ -104,12 +106,14 @@ def write_batches(spec: JobSpec, batches: Iterator[pa.RecordBatch]) -> None:
         if not isinstance(error, OSError | ShardmillError):
             raise
     if outcome.exit_status:
-        raise ShardmillError(outcome.message)
+        manifest = find_manifest(job.store)
+        is_overtaken = manifest and manifest.change_at(job.generation) not in (None, job.goal.change)
+        raise (OvertakenError if is_overtaken else ShardmillError)(outcome.message)
 
 
 def _compared(spec: JobSpec) -> Listing | Outcome:
-    """Look at the output again if another writer commits meanwhile. No batch has been taken yet."""
-    for _ in range(_MOST_LOOKS):
+    """Compare the job with its output, again if another writer commits meanwhile."""
+    for _ in range(_MOST_TRIES):
         with contextlib.suppress(TransientError):
             return open_sink(RunState(spec)).compare()
     return open_sink(RunState(spec)).compare()
@@ -143,7 +147,7 @@ def _write(sink: Sink, listing: Listing, batches: Iterator[pa.RecordBatch], writ
 
 
 def _refuse_stray_lists(known: Schema, found: Schema) -> None:
-    """Between files a single value counts as an array of rank 0. Among Python's lists it is a mistake."""
+    """Refuse a column that has lists in one batch and single values in another, which files may have."""
     earlier = dict(known.fields)
     for name, kind in found.fields:
         kinds = [earlier.get(name, NULL), kind]
@@ -153,7 +157,7 @@ def _refuse_stray_lists(known: Schema, found: Schema) -> None:
 
 
 def _settle(types: frozenset[Type]) -> Type | None:
-    """Python's numbers declare no width, so batches of them may differ. Each cast is checked."""
+    """Choose one type for Python's numbers or times, whose inferred type may differ between batches."""
     if types <= set(NUMBERS):
         return settle_inferred(types)
     arrows = [kind.arrow for kind in types if isinstance(kind, Scalar)]
