@@ -6,10 +6,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.queue_scale import add_past_jobs, submit_shards
+from benchmarks.queue_scale import submit_shards
+from shardmill.tasks.jobs.units import Outcome
+from shardmill.worker.queue.ledger.changes import add_job, cancel_job
+from shardmill.worker.queue.ledger.records import Submission
+from shardmill.worker.queue.ledger.server import Server
 from tests.support.dashboard import Dashboard
 from tests.support.servers import RedisServer, Worker, until
 
+_PAST_JOBS = 1000
 _REPEATS = 20
 _PATIENCE_SECONDS = 3600
 _JOB_PAGES = [
@@ -24,6 +29,15 @@ _JOB_PAGES = [
     "/metrics",
 ]
 _DATASET_PAGES = [f"/jobs/ID/dataset{section}" for section in ("", "/rows", "/statistics", "/constants")]
+
+
+def add_past_jobs(url: str) -> None:
+    server = Server(url)
+    for number in range(_PAST_JOBS):
+        places = {"inputs": f"/lab/run-{number}/raw", "output": f"/lab/run-{number}/arrow"}
+        job = Submission(id=f"{number:012x}", run="0", action="convert", queue="past", **places)
+        add_job(server, job)
+        cancel_job(server, job.id, Outcome("cancelled", exit_status=1))
 
 
 def report(dashboard: Dashboard, pages: list[str], job_id: str, when: str) -> None:

@@ -1,10 +1,9 @@
-"""Cost per unit, Redis's memory, fairness and the monitor's speed, under jobs of many one-row shards."""
+"""A unit's cost, Redis's memory, and a small job's wait, under a job of many one-row shards."""
 
 import argparse
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import h5py
@@ -14,14 +13,9 @@ import pyarrow.dataset
 
 import shardmill as sm
 from benchmarks.measure import SHARDMILL, measure
-from shardmill.tasks.jobs.units import Outcome
 from shardmill.worker.pool import usable_cpus
-from shardmill.worker.queue.ledger.changes import add_job, cancel_job
-from shardmill.worker.queue.ledger.records import Submission
-from shardmill.worker.queue.ledger.server import Server
 from tests.support.servers import RedisServer, Worker, until
 
-_PAST_JOBS = 1000
 _PATIENCE_SECONDS = 3600
 
 
@@ -32,38 +26,12 @@ def submit_shards(folder: Path, shards: int, url: str) -> sm.Job:
     return sm.submit(source, folder / f"{shards}", shard_size=8, redis=url)
 
 
-def add_past_jobs(url: str) -> None:
-    server = Server(url)
-    for number in range(_PAST_JOBS):
-        places = {"inputs": f"/lab/run-{number}/raw", "output": f"/lab/run-{number}/arrow"}
-        job = Submission(id=f"{number:012x}", run="0", action="convert", queue="past", **places)
-        add_job(server, job)
-        cancel_job(server, job.id, Outcome("cancelled", exit_status=1))
-
-
-def milliseconds(call: Callable[[], object]) -> float:
-    times = []
-    for _ in range(9):
-        started = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times) * 1000
-
-
-def time_monitor(redis: RedisServer, job_id: str) -> dict[str, float]:
-    times = {name: milliseconds(getattr(redis.monitor, name)) for name in ("jobs", "workers", "backlogs")}
-    for name in ("job", "plan", "unit_states", "samples", "slowest", "running", "causes"):
-        times[name] = milliseconds(lambda name=name: getattr(redis.monitor, name)(job_id))
-    return times
-
-
 def cpu_seconds(processes: list[psutil.Process]) -> np.ndarray:
     return np.array([sum(process.cpu_times()[:2]) for process in processes])
 
 
 def run(folder: Path, shards: int) -> dict[str, str]:
     with RedisServer(folder) as redis, Worker(redis.url, folder, slots=usable_cpus()).ready() as worker:
-        add_past_jobs(redis.url)
         idle_memory = redis.client.info()["used_memory"]
         job = submit_shards(folder, shards, redis.url)
         until(lambda: job.status().stage == "convert", _PATIENCE_SECONDS)
@@ -74,7 +42,6 @@ def run(folder: Path, shards: int) -> dict[str, str]:
 
         small = submit_shards(folder, 10, redis.url)
         until(small.outcome)
-        views = time_monitor(redis, job.id)
         while job.status().stage == "convert":
             time.sleep(0.1)
         converted, cpu = time.time(), (cpu_seconds(processes) - cpu_before) / shards * 1000
@@ -82,18 +49,15 @@ def run(folder: Path, shards: int) -> dict[str, str]:
         assert np.array_equal(
             pyarrow.dataset.dataset(f"{job.output}/data", format="arrow").to_table()["n"], np.arange(shards)
         )
-        large, little, slowest = job.status(), small.status(), max(views, key=views.__getitem__)
-        assert large.units == shards
+        little = small.status()
+        assert job.status().units == shards
         return {
             "Units a second": f"{shards / (converted - planned):,.0f}",
             "Redis's CPU for a unit": f"{cpu[0]:.2f} ms",
             "A slot's CPU for a unit, with Celery": f"{cpu[1:].sum():.2f} ms",
             "Redis's memory": f"{memory / 1e6:.1f} MB",
-            "Listing and planning": f"{planned - large.submitted:.1f} s",
-            "Committing": f"{large.ended - converted:.1f} s",
             "A 10-shard job behind it starts in": f"{little.started - little.submitted:.2f} s",
             "and ends in": f"{little.ended - little.submitted:.2f} s",
-            f"Slowest view, with {_PAST_JOBS:,} past jobs": f"{views[slowest]:.1f} ms ({slowest})",
         }
 
 

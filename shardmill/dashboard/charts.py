@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardmill.dashboard.jobs import count_states
-from shardmill.worker.queue.ledger.records import Sample
+from shardmill.worker.queue.ledger.records import ProgressSample
 
 _MOST_TILES = 600
 _MOST_STEPS = 60
@@ -27,7 +27,7 @@ class Throughput(NamedTuple):
 
 
 def shard_map(letters: str) -> list[Tile]:
-    """A tile for each unit or, if they are many, for each run of them. No failure is hidden in a run."""
+    """Make a tile for each unit or, if they are many, for each run of them. No run hides a failure."""
     step, tiles = math.ceil(len(letters) / _MOST_TILES) or 1, []
     for start in range(0, len(letters), step):
         counts = count_states(letters[start : start + step])
@@ -36,8 +36,8 @@ def shard_map(letters: str) -> list[Tile]:
     return tiles
 
 
-def throughput(samples: Sequence[Sample]) -> Throughput | None:
-    """None until there is an interval to measure."""
+def throughput(samples: Sequence[ProgressSample]) -> Throughput | None:
+    """Chart a job's rate over time, or return None until there is an interval to measure."""
     if len(samples) < 2:
         return None
     step = max(len(samples) // _MOST_STEPS, min(_SAMPLES_PER_STEP, len(samples) // 8), 1)
@@ -49,7 +49,7 @@ def throughput(samples: Sequence[Sample]) -> Throughput | None:
 
 
 def trace(values: Sequence[float | None], low: float, high: float) -> str:
-    """Evenly spaced values, with a gap at each None."""
+    """Return the SVG path through evenly spaced values, with a gap at each None."""
     return _path([place / max(len(values) - 1, 1) for place in range(len(values))], values, low, high)
 
 

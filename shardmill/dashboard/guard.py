@@ -1,4 +1,4 @@
-"""Which requests are answered: by their Host, their token, and the site that sent them."""
+"""Decide which requests are answered, by their Host, their token, and the site that sent them."""
 
 import hmac
 import ipaddress
@@ -40,6 +40,7 @@ class Guard:
         self._cookie, self._session = f"shardmill-{digest[:8]}", digest[8:]
 
     def check_sender(self, request: Request) -> None:
+        """Refuse a Host that is not ours, and an action that another site sent."""
         host = _host_name(request.headers.get("host", ""))
         if not self._is_ours(host):
             raise HTTPException(
@@ -49,6 +50,7 @@ class Guard:
             raise HTTPException(403, "this action came from another site: use the dashboard's own buttons")
 
     def check_visitor(self, request: Request) -> None:
+        """Refuse a visitor without the token or, if there is none, another user of this machine."""
         if self._token:
             if not self._shows_token(request):
                 raise _unauthorised("this dashboard needs its token: send `Authorization: Bearer TOKEN`")
@@ -58,6 +60,7 @@ class Guard:
             )
 
     def sign_in(self, request: Request, token: str, response: Response) -> None:
+        """Set the session's cookie on the response, if the token is right."""
         if not self._is_token(_encoded(token.strip())):
             raise _unauthorised("that is not this dashboard's token")
         is_https = request.headers.get("origin", "").startswith("https:")
@@ -77,7 +80,7 @@ class Guard:
         return hmac.compare_digest(given, _encoded(self._token))
 
     def _is_ours(self, host: str) -> bool:
-        """Another site can point a name of its own at us, but not an address."""
+        """Whether we answer to this Host. Another site can point a name at us, but not an address."""
         try:
             return host in self._names or ipaddress.ip_address(host).is_loopback or not self._is_local
         except ValueError:
@@ -85,12 +88,12 @@ class Guard:
 
 
 def _host_name(text: str) -> str:
-    """The name or address alone, from a Host header or a pasted URL."""
+    """Return the name or address alone, from a Host header or a pasted URL."""
     return re.sub(r"^https?://|(:\d+)?/?$", "", text.lower()).strip("[]").removesuffix(".")
 
 
 def _is_cross_site(request: Request) -> bool:
-    """Browsers send at least one of these headers with an action. Other programs send neither."""
+    """Whether a browser says that another site sent the request. Other programs say nothing."""
     if site := request.headers.get("sec-fetch-site"):
         return site != "same-origin"
     origin = request.headers.get("origin")

@@ -1,4 +1,4 @@
-"""What the dashboard tells of the queue, and what it can do to a job."""
+"""Gather what the dashboard shows of the queue, and cancel or resume its jobs."""
 
 import re
 import time
@@ -18,12 +18,12 @@ from shardmill.worker.queue.ledger.records import (
     Activity,
     Backlog,
     Cause,
-    Event,
     Figures,
+    JobEvent,
     JobPage,
     JobStatus,
     LedgerState,
-    Sample,
+    ProgressSample,
     StageStart,
     WorkerStatus,
 )
@@ -36,8 +36,8 @@ JOBS_PER_PAGE = 15
 FAILURES_PER_PAGE = 200
 
 
-class Listing(msgspec.Struct, frozen=True):
-    """The piece of a list that an address asks for."""
+class JobSearch(msgspec.Struct, frozen=True):
+    """Which jobs, or which failed files, a request asks for."""
 
     offset: Annotated[int, msgspec.Meta(ge=0, le=1 << 31)] = 0
     limit: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 50
@@ -49,7 +49,9 @@ class BusyWorker(WorkerStatus, frozen=True, kw_only=True):
     running: list[Activity]
 
 
-class Overview(msgspec.Struct):
+class QueueOverview(msgspec.Struct):
+    """All that the front page shows."""
+
     page: JobPage
     everything: JobPage  # For its counts, which no search narrows.
     rate: float  # Bytes a second, over all active jobs.
@@ -64,14 +66,16 @@ class StageTime(msgspec.Struct):
 
 
 class JobReport(JobStatus, frozen=True, kw_only=True):
+    """All that a job's page shows."""
+
     notice: str  # What holds it up.
     actions: list[Action]
     holding: Holding
     plan: PlanSummary | None  # Its totals include what the output keeps, as the job's figures do.
     stages: list[StageTime]
-    events: list[Event]
+    events: list[JobEvent]
     unit_states: str  # A letter of `UNIT_STATES` for each unit.
-    samples: list[Sample]
+    samples: list[ProgressSample]
     running_units: list[Activity]
     slowest: list[Activity]
     causes: list[Cause]
@@ -84,12 +88,12 @@ class Jobs:
         self._server, self._is_read_only = server, is_read_only
         self.monitor = Monitor(server)
 
-    def page(self, listing: Listing) -> JobPage:
-        return self.monitor.jobs(listing.offset, listing.limit, search=listing.q, state=listing.state or "")
+    def page(self, search: JobSearch) -> JobPage:
+        return self.monitor.jobs(search.offset, search.limit, search=search.q, state=search.state or "")
 
-    def overview(self, listing: Listing) -> Overview:
-        return Overview(
-            self.page(replace(listing, limit=JOBS_PER_PAGE)),
+    def overview(self, search: JobSearch) -> QueueOverview:
+        return QueueOverview(
+            self.page(replace(search, limit=JOBS_PER_PAGE)),
             self.monitor.jobs(limit=0),
             sum(job.rate for job in self.monitor.active_jobs()),
             self.workers(),
@@ -172,6 +176,7 @@ class Jobs:
 
 
 def _whole_plan(plan: PlanSummary, job: JobStatus) -> PlanSummary:
+    """Add what the output keeps to a plan's totals."""
     rows = None if plan.rows is None else plan.rows + job.kept_rows
     return replace(plan, rows=rows, nbytes=plan.nbytes + job.kept_bytes, shards=plan.shards + job.kept_parts)
 
@@ -186,6 +191,7 @@ def _stage_times(starts: list[StageStart], job: JobStatus) -> list[StageTime]:
 
 
 def _actions(job: JobStatus) -> list[Action]:
+    """Return the actions that a job's state allows."""
     if job.is_active:
         return ["cancel"]
     if job.state in ("failed", "cancelled"):
@@ -194,4 +200,5 @@ def _actions(job: JobStatus) -> list[Action]:
 
 
 def count_states(letters: str) -> Counter[str]:
+    """Count the units in each state, from their letters."""
     return Counter({state: letters.count(letter) for letter, state in UNIT_STATES.items()})

@@ -2,16 +2,17 @@
 
 import functools
 import threading
+from collections.abc import Callable
 
 import msgspec
 
 from shardmill.storage import records
-from shardmill.storage.dataset.manifest import MANIFESTS, generation_key, newest_generation
+from shardmill.storage.dataset.manifest import MANIFESTS, Manifest, generation_key, newest_generation
 from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.stores import Store, open_store
 from shardmill.storage.stores.base import Entry
 from shardmill.tasks.jobs.state import RunState
-from shardmill.tasks.planning.resuming import expected_generation
+from shardmill.tasks.planning.resuming import refuse_if_overtaken
 from shardmill.tasks.sinks.export.publications import ENDED, expected_export_generation, latest_publication
 from shardmill.worker.queue.ledger.records import JobStatus, Submission
 
@@ -22,7 +23,7 @@ _MOST_WATCHED = 256
 class Holding(msgspec.Struct, frozen=True):
     """What a job's output holds now."""
 
-    job: str | None = None  # That which last committed to it. None if none has.
+    job: str | None = None  # The job that last committed to it, if any has.
     rows: int = 0
     refusal: str = ""  # Why the job cannot be resumed, if it cannot.
     problem: str = ""  # Why storage could not be asked. The other fields then say nothing.
@@ -69,43 +70,37 @@ class _PartRows(msgspec.Struct, gc=False):
     rows: int
 
 
-class _Committed(msgspec.Struct):
-    """The fields of a manifest that are needed here. Reading all of it takes several times as long."""
+class _BriefManifest(Manifest, frozen=True, kw_only=True):
+    """A manifest that has only the rows of each part. It is read ten times as fast."""
 
-    job: str
-    parts: list[_PartRows]
+    parts: list[_PartRows]  # type: ignore[assignment]
 
 
 def _read_dataset(store: Store, job: Submission, may_resume: bool) -> Holding:
     if not (generation := newest_generation(store)):
         return Holding()
-    latest = records.load(store, generation_key(MANIFESTS, generation), _Committed)
-    rows = sum(part.rows for part in latest.parts)
-    try:
-        if may_resume:
-            expected_generation(_stored_run(job))
-    except UsageError as error:
-        return Holding(latest.job, rows, str(error))
-    return Holding(latest.job, rows)
+    latest = records.load(store, generation_key(MANIFESTS, generation), _BriefManifest)
+    refusal = _refusal(job, lambda run: refuse_if_overtaken(run, latest)) if may_resume else ""
+    return Holding(latest.job, latest.rows, refusal)
 
 
 def _read_export(store: Store, job: Submission, may_resume: bool) -> Holding:
     if not (latest := latest_publication(store)):
         return Holding()
-    rows = sum(shard.rows for shard in latest.contents.shards)
+    refusal = _refusal(job, expected_export_generation) if may_resume else ""
+    return Holding(latest.job, sum(shard.rows for shard in latest.contents.shards), refusal)
+
+
+def _refusal(job: Submission, check: Callable[[RunState], object]) -> str:
+    """Return why `check` refuses to resume the job's stored run, if it does."""
     try:
-        if may_resume:
-            expected_export_generation(_stored_run(job))
+        check(RunState.load(job.output, job.id, job.run))
     except UsageError as error:
-        return Holding(latest.job, rows, str(error))
-    return Holding(latest.job, rows)
-
-
-def _stored_run(job: Submission) -> RunState:
-    return RunState.load(job.output, job.id, job.run)
+        return str(error)
+    return ""
 
 
 @functools.lru_cache(_MOST_WATCHED)
 def _watch(job: Submission, _state: str, may_resume: bool) -> _Watch:
-    """The state is part of the key, so that no look from before a commit is shown after it."""
+    """Return the watch on a job's output. Each state has its own, so no look outlasts a commit."""
     return _Watch(job, may_resume)

@@ -1,4 +1,4 @@
-"""Which user of this machine is at the other end of a loopback connection."""
+"""Find out which user of this machine is at the other end of a loopback connection."""
 
 import contextlib
 import ipaddress
@@ -16,7 +16,7 @@ class _Socket(NamedTuple):
 
 
 def peer_user(client: tuple[str, int], server_port: int) -> int | None:
-    """The user's id, or -1 if the client has hung up. None if the system does not say: only Linux does."""
+    """Return the client's user id, or -1 if it has hung up. Only Linux says: elsewhere it is None."""
     address, port = ipaddress.ip_address(client[0]), f":{server_port:04X}"
     forms = [address.packed]
     if address.version == 4:  # An IPv6 socket can make an IPv4 connection too.
@@ -34,7 +34,7 @@ def peer_user(client: tuple[str, int], server_port: int) -> int | None:
 
 
 def _sockets(port: str) -> Iterator[_Socket]:
-    """Those with this port at either end."""
+    """Yield the sockets that have this port at either end."""
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError), open(f"/proc/net/{table}") as lines:
             for line in (line for line in lines if f"{port} " in line):

@@ -19,7 +19,7 @@ _GRACE_SECONDS = 3
 
 
 class Dashboard:
-    """Takes its port at once. It serves the jobs of `redis`, the dataset at `location`, or both."""
+    """A server for the jobs of `redis`, the dataset at `location`, or both. It takes its port at once."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Dashboard:
                 f"cannot listen on {host}:{port} ({os.strerror(error.errno or 0)}): "
                 "choose another --host or --port"
             ) from None
-        # Or an answer's body would wait 40 ms for its headers to be acknowledged.
+        # Without this, an answer's body would wait 40 ms for its headers to be acknowledged.
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         name = socket.gethostname() if address.is_unspecified else f"[{host}]" if ":" in host else host
         self.url = f"http://{name}:{self._listener.getsockname()[1]}/"

@@ -21,9 +21,10 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from shardmill.dashboard.datasets.examiner import Examiner, Section, Window
+from shardmill.dashboard.datasets.questions import Section, Viewport
+from shardmill.dashboard.datasets.supervision import SupervisedChild
 from shardmill.dashboard.guard import HEADERS, Guard
-from shardmill.dashboard.jobs import FAILURES_PER_PAGE, Jobs, Listing
+from shardmill.dashboard.jobs import FAILURES_PER_PAGE, Jobs, JobSearch
 from shardmill.dashboard.metrics import LedgerCollector
 from shardmill.dashboard.pages import Pages
 from shardmill.dashboard.parameters import parameters
@@ -40,11 +41,13 @@ _ROUTER_WORDS = {
 
 
 class Site:
+    """The routes, and the guard and error pages around them."""
+
     def __init__(
         self, redis: Server | None, location: str | None, guard: Guard, *, is_read_only: bool
     ) -> None:
         self._jobs = Jobs(redis, is_read_only=is_read_only) if redis else None
-        self._location, self._guard, self._examiner = location, guard, Examiner()
+        self._location, self._guard, self._child = location, guard, SupervisedChild()
         self._pages = Pages(
             redis=redis and redis.address,
             has_dataset=location is not None,
@@ -77,14 +80,14 @@ class Site:
 
     def _queue_routes(self, jobs: Jobs) -> list[Route]:
         def overview(request: Request) -> Response:
-            listing = parameters(request, Listing)
-            return self._pages.render(request, "overview", overview=jobs.overview(listing), listing=listing)
+            search = parameters(request, JobSearch)
+            return self._pages.render(request, "overview", overview=jobs.overview(search), search=search)
 
         def job(request: Request) -> Response:
             return self._pages.render(request, "job", job=jobs.report(request.path_params["id"]))
 
         def failures(request: Request) -> Response:
-            job, offset = jobs.find(request.path_params["id"]), parameters(request, Listing).offset
+            job, offset = jobs.find(request.path_params["id"]), parameters(request, JobSearch).offset
             found = by_cause(jobs.monitor.failures(job.id, offset, FAILURES_PER_PAGE))
             return self._pages.render(request, "failures", job=job, offset=offset, causes=found)
 
@@ -102,7 +105,7 @@ class Site:
             Route("/jobs/{id}", job),
             Route("/jobs/{id}/failures", failures),
             Route("/metrics", metrics),
-            Route("/api/jobs", lambda request: _json(jobs.page(parameters(request, Listing)))),
+            Route("/api/jobs", lambda request: _json(jobs.page(parameters(request, JobSearch)))),
             api("/api/workers", jobs.workers),
             api("/api/workers/lost", jobs.monitor.lost_workers),
             api("/api/queues", jobs.monitor.backlogs),
@@ -115,10 +118,7 @@ class Site:
         ]
 
     def _dataset_routes(self, path: str) -> list[Route]:
-        sections: dict[str, Section | None] = {
-            path: None,
-            **{f"{path}/{name}": name for name in get_args(Section)},
-        }
+        sections = {path: None} | {f"{path}/{name}": name for name in get_args(Section)}
         return [
             Route(prefix + place, functools.partial(self._dataset, section))
             for place, section in sections.items()
@@ -130,13 +130,17 @@ class Site:
 
         No request names a location: it is a known job's output, or the one that we were given.
         """
-        window, location, job_id = parameters(request, Window), self._location, request.path_params.get("id")
+        viewport, location, job_id = (
+            parameters(request, Viewport),
+            self._location,
+            request.path_params.get("id"),
+        )
         if self._jobs and job_id:
             location = await run_in_threadpool(self._jobs.dataset_of, job_id)
         assert location
         found, problem = None, None
         try:
-            found = await self._examiner.read(section or "schema", location, window)
+            found = await self._child.read(section or "schema", location, viewport)
         except ShardmillError as error:
             if section is None or _wants_json(request):
                 raise
@@ -146,7 +150,7 @@ class Site:
         values = {
             "found": found,
             "problem": problem,
-            "window": window,
+            "viewport": viewport,
             "location": location,
             "job_id": job_id,
         }
@@ -173,6 +177,7 @@ class Site:
         return response
 
     async def _guarded(self, request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
+        """Answer a request if the guard lets it in, and add the security headers."""
         path = request.scope["path"]
         try:
             if path != "/healthz":
@@ -188,13 +193,11 @@ class Site:
         return response
 
     def _refuse(self, request: Request, error: Exception) -> Response:
+        """Turn an error into JSON, the sign-in page or an error page."""
         status, message, headers = 503 if isinstance(error, QueueError) else 409, str(error), None
         if isinstance(error, HTTPException):
-            status, message, headers = (
-                error.status_code,
-                _ROUTER_WORDS.get(error.detail, error.detail),
-                error.headers,
-            )
+            status, headers = error.status_code, error.headers
+            message = _ROUTER_WORDS.get(error.detail, error.detail)
         if _wants_json(request):
             response = _json({"error": message}, status)
         elif status == HTTPStatus.UNAUTHORIZED:
@@ -211,13 +214,13 @@ class Site:
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
-        await self._examiner.start()
+        await self._child.start()
         yield
-        await self._examiner.stop()
+        await self._child.stop()
 
 
 async def _health(_: Request) -> Response:
-    """Redis has no say, because restarting the dashboard would not bring it back."""
+    """Answer even without Redis, because restarting the dashboard would not bring it back."""
     return _json({"status": "ok"})
 
 

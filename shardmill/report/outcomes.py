@@ -13,10 +13,12 @@ _MOST_LINES = 200  # For each role.
 
 
 def count(number: int, noun: str) -> str:
+    """Write a number with its noun, as in `1 row` or `2,000 rows`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def size(nbytes: float) -> str:
+    """Write a number of bytes in decimal units, as in `1.5 GB`."""
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if nbytes < 999.5 or unit == "TB":
             break
@@ -25,12 +27,12 @@ def size(nbytes: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not be able to steer a terminal."""
+    """Escape control characters, so that a name from a file cannot steer a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Aligned columns. An unusually long cell pushes only its own row along."""
+    """Lay out rows in aligned columns. An unusually long cell pushes only its own row along."""
     widths = [
         max((len(cell) for cell in cells if len(cell) <= 48), default=0) for cells in zip(*rows, strict=True)
     ]
@@ -38,7 +40,7 @@ def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def by_cause(failures: Iterable[Failure]) -> dict[str, list[str]]:
-    """The files that failed for each cause, the commonest cause first."""
+    """Group the files that failed by their cause, the commonest cause first."""
     files: dict[str, list[str]] = {}
     for failure in failures:
         files.setdefault(failure.cause, []).append(failure.file)
@@ -51,6 +53,7 @@ def blamed(files: str, cause: str) -> str:
 
 
 def failure_lines(failures: Iterable[Failure]) -> list[str]:
+    """List failures with a line for each cause."""
     lines = [f"  {blamed(some_of(files, _MOST_NAMES), cause)}" for cause, files in by_cause(failures).items()]
     if len(lines) > _MOST_CAUSES:
         lines[_MOST_CAUSES:] = [
@@ -60,6 +63,7 @@ def failure_lines(failures: Iterable[Failure]) -> list[str]:
 
 
 def short_plan(plan: PlanSummary) -> list[str]:
+    """Sum up a plan in the few lines that a job prints as it starts."""
     lines = [plan.sentence]
     for role, heading in (("column", "Columns"), ("constant", "Constants"), ("excluded", "Excluded")):
         named = [f"{r.name} {r.type}" if role == "column" else r.name for r in plan.roles if r.role == role]
@@ -69,6 +73,7 @@ def short_plan(plan: PlanSummary) -> list[str]:
 
 
 def full_plan(plan: PlanSummary) -> list[str]:
+    """Write out a plan as `inspect` prints it."""
     shown = _fold(plan.roles)
     lines = [
         plan.sentence,
@@ -88,7 +93,7 @@ def full_plan(plan: PlanSummary) -> list[str]:
 
 
 def _fold(roles: Sequence[Role]) -> list[Role]:
-    """One line for each kind of bookkeeping, which has no type, and for like attributes of many datasets."""
+    """Shorten a list of roles: like bookkeeping, and like attributes of many datasets, share a line."""
     attributes = {role for role in roles if role.role == "constant" and role.name.find("@") > 0}
     families: dict[str, dict[Role, list[Role]]] = {}
     for role in roles:
@@ -108,6 +113,7 @@ def _fold(roles: Sequence[Role]) -> list[Role]:
 
 
 def _family_lines(family: Role, members: list[Role]) -> list[Role]:
+    """Return the one line for a family of roles, or its members if they are few."""
     if len(members) <= (1 if family.name else _MOST_UNFOLDED):
         return members
     name = f"{family.name} ({len(members):,})" if family.name else some_of([each.name for each in members], 2)
@@ -122,6 +128,7 @@ def _totals(plan: PlanSummary) -> str:
 
 
 def success_line(outcome: Outcome, output: str) -> str:
+    """Say what a job that succeeded has written or verified."""
     if outcome.state == "verified":
         compared = f", and every value matches its input in {count(outcome.compared, 'file')}"
         whole = f"{count(outcome.rows, 'row')} in {count(outcome.parts, 'part')} are whole"
@@ -135,7 +142,7 @@ def success_line(outcome: Outcome, output: str) -> str:
 
 
 def change_lines(outcome: Outcome) -> list[str]:
-    """The files and rows that an append or a sync added, redid and dropped."""
+    """List the files and rows that an append or a sync added, redid and dropped."""
     if not (changes := outcome.changes):
         return []
     kinds = (
@@ -151,6 +158,7 @@ def change_lines(outcome: Outcome) -> list[str]:
 
 
 def unmatched_lines(unmatched: Mapping[str, int]) -> list[str]:
+    """Say how many rows found no match in each join."""
     return [f"{count(rows, 'row')} found no match in {table}." for table, rows in unmatched.items() if rows]
 
 

@@ -25,13 +25,14 @@ _LINE_EVERY_SECONDS = 5
 
 
 def say(*lines: str) -> None:
+    """Print lines on standard error, with control characters escaped."""
     print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
 
 
 def follow(
     statuses: Iterable[Status], *, visible: bool = True, with_plan: bool = True, with_changes: bool = False
 ) -> Outcome:
-    """Consume a job's statuses up to its outcome."""
+    """Show a job's statuses until one has the outcome, and return that."""
     with _Display(with_plan) as display:
         for status in statuses:
             if visible:
@@ -86,6 +87,7 @@ class _Display(contextlib.ExitStack):
 
 
 def describe(status: Status, bytes_per_second: float) -> str:
+    """Say in one line what a job is doing and how far it is."""
     text = STAGES[status.stage].doing
     if status.stage == "probe":
         return f"{text}: {status.units_done:,} of {status.units:,} batches of files"
@@ -101,6 +103,7 @@ def describe(status: Status, bytes_per_second: float) -> str:
 
 @contextlib.contextmanager
 def _bar() -> Iterator[Callable[[str, float | None], None]]:
+    """Show a progress bar, and give the function that draws it with a text and a share."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 

@@ -6,6 +6,8 @@ from shardmill.tasks.jobs.units import StageName
 
 
 class StageWords(NamedTuple):
+    """How one stage is spoken of."""
+
     doing: str
     unit: str = "shard"  # What one of its units is called, if it is parallel.
     is_early_pass: bool = False  # Whether it goes over the data, and a later stage will do so again.

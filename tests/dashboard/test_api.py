@@ -10,14 +10,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import shardmill as sm
 from shardmill.dashboard.charts import shard_map, throughput, trace
-from shardmill.dashboard.names import short_inputs, short_names
-from shardmill.dashboard.pages import duration, number, sentence
+from shardmill.dashboard.formatting import duration, number, sentence
+from shardmill.dashboard.short_names import short_inputs, short_names
 from shardmill.exporting import export_spec
 from shardmill.job import submit_spec
 from shardmill.report.stages import STAGES
 from shardmill.tasks.jobs.units import StageName
 from shardmill.verification import verification_spec
-from shardmill.worker.queue.ledger.records import Sample
+from shardmill.worker.queue.ledger.records import ProgressSample
 from support import convert
 from support.dashboard import Dashboard
 from support.servers import shards_done, until
@@ -139,7 +139,7 @@ def test_the_map_covers_every_shard_and_hides_no_failure(units, data):
 
 @pytest.mark.parametrize("many", [2, 3, 17, 240])
 def test_a_steady_job_has_a_level_chart(many):
-    chart = throughput([Sample(10 + step / 2, step, step * 500) for step in range(many)])
+    chart = throughput([ProgressSample(10 + step / 2, step, step * 500) for step in range(many)])
     assert (chart.peak, chart.start, chart.end) == (1000, 10, 10 + (many - 1) / 2)
     assert set(re.findall(r" ([\d.]+)", chart.path)) == {"0.0"}
 

@@ -21,12 +21,13 @@ from hypothesis.extra import numpy as arrays
 from PIL import Image
 
 import shardmill as sm
-from shardmill.dashboard.datasets import examiner, sections
-from shardmill.dashboard.datasets.examiner import Examiner, Window
+from shardmill.dashboard.datasets import sections, supervision
 from shardmill.dashboard.datasets.pictures import LARGE, SMALL, draw
 from shardmill.dashboard.datasets.previews import preview
+from shardmill.dashboard.datasets.questions import Viewport
 from shardmill.dashboard.datasets.sections import Sections
 from shardmill.dashboard.datasets.spelling import LINES_PER_PAGE, spell
+from shardmill.dashboard.datasets.supervision import SupervisedChild
 from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.errors import ShardmillError
@@ -184,7 +185,7 @@ def test_images_and_signals_are_drawn_however_hdf5_holds_them(tmp_path, out):
             photos[row] = np.frombuffer(jpeg.getvalue(), np.uint8)
             signals[row] = 1j * np.arange(50 + row, dtype=np.complex64)
     convert(path, out)
-    opaque, photo, signal = Sections(str(out)).rows(Window())["rows"][1]["cells"]
+    opaque, photo, signal = Sections(str(out)).rows(Viewport())["rows"][1]["cells"]
     assert [cell.pictures[0].label for cell in (opaque, photo, signal)] == ["PNG", "JPEG", "magnitude"]
     assert signal.pictures[0].lines == [list(range(51))]
 
@@ -240,11 +241,11 @@ def test_a_row_of_any_size_is_drawn_in_little_memory(shape):
 @pytest.mark.parametrize("format", ["arrow", "parquet"])
 def test_statistics_are_exact_or_say_that_they_are_of_a_sample(tmp_path, out, monkeypatch, format):
     dataset = convert(write_numbered(tmp_path / "in", [1000] * 10), out, format=format, shard_size=40_000)
-    whole = Sections(str(out)).statistics(Window())
+    whole = Sections(str(out)).statistics(Viewport())
     assert (whole["measured"], whole["columns"]["n"]["mean"]) == (10_000, dataset["n"].mean())
 
     monkeypatch.setattr(sections, "_SAMPLE_BYTES", 100_000)
-    sample = Sections(str(out)).statistics(Window())
+    sample = Sections(str(out)).statistics(Viewport())
     assert 1000 < sample["measured"] == sample["columns"]["n"]["count"] <= 2500
     assert sample["columns"]["n"]["min"] == 0
     assert sample["columns"]["n"]["max"] > 9000
@@ -256,7 +257,7 @@ def test_a_sample_weighs_batches_by_their_rows(tmp_path, out, monkeypatch, compr
         write_h5(tmp_path / f"in/f{index:02}.h5", {"x": np.full(rows, index, float)})
     dataset = convert(tmp_path / "in", out, shard_size=16_000, compression=compression)
     monkeypatch.setattr(sections, "_SAMPLE_BYTES", 140_000)
-    found = Sections(str(out)).statistics(Window())
+    found = Sections(str(out)).statistics(Viewport())
     assert found["measured"] < found["total"]
     assert found["columns"]["x"]["mean"] == pytest.approx(dataset["x"].mean(), rel=0.02)
 
@@ -269,9 +270,9 @@ def test_statistics_and_pictures_pass_over_a_fill_value(tmp_path, out):
         )
     assert convert(tmp_path / "a.nc", out)["v"].min() == -9999
     dataset = Sections(str(out))
-    figures = dataset.statistics(Window())["columns"]["v"]
+    figures = dataset.statistics(Viewport())["columns"]["v"]
     assert [figures[name] for name in ("count", "nulls", "min", "mean")] == [40, 20, 0, 19.5]
-    (picture,) = dataset.rows(Window())["rows"][1]["cells"][0].pictures
+    (picture,) = dataset.rows(Viewport())["rows"][1]["cells"][0].pictures
     assert (picture.low, picture.high) == (20, 39)
 
 
@@ -287,33 +288,36 @@ def test_long_lists_are_paged_and_searched(tmp_path, out):
     convert(tmp_path / "in", out, on_error="skip", exclude="e*")
     dataset = Sections(str(out))
     for name, last in (("constants", "249"), ("skipped", "249"), ("excluded", "ECEJ")):
-        first, second = (dataset.constants(Window(list=name, offset=offset)) for offset in (0, 200))
+        first, second = (dataset.constants(Viewport(list=name, offset=offset)) for offset in (0, 200))
         assert (len(first[name]), first["pages"][name]["next"]) == (200, 200)
         assert (len(second[name]), second["pages"][name]["next"]) == (50, None)
-        assert dataset.constants(Window(list=name, q=last))[name] == second[name][-1:]
+        assert dataset.constants(Viewport(list=name, q=last))[name] == second[name][-1:]
 
 
 def test_a_column_too_large_to_unpack_does_not_hide_the_others(out, monkeypatch):
     sm.write({"n": [7], "huge": np.zeros((1, 1000), np.complex64)}, out, compression="zstd")
     monkeypatch.setattr(sections, "_LARGEST_UNPACKED_ROW", 1000)
     dataset = Sections(str(out))
-    assert [cell.text for cell in dataset.rows(Window())["rows"][0]["cells"]] == ["7", "too large to preview"]
-    assert dataset.statistics(Window())["too_large"] == ["huge"]
+    assert [cell.text for cell in dataset.rows(Viewport())["rows"][0]["cells"]] == [
+        "7",
+        "too large to preview",
+    ]
+    assert dataset.statistics(Viewport())["too_large"] == ["huge"]
 
 
 def test_the_fields_of_wide_records_come_a_page_at_a_time(out):
     sm.write([{"event": {f"f{index}": index for index in range(50)}}], out)
-    dataset, window, names = Sections(str(out)), Window(column=40), [f"event.f{n}" for n in range(40, 50)]
-    assert [column["name"] for column in dataset.schema(window)["columns"]] == names
-    assert [cell.text for cell in dataset.rows(window)["rows"][0]["cells"]] == list(map(str, range(40, 50)))
-    assert list(dataset.statistics(window)["columns"]) == names
+    dataset, viewport, names = Sections(str(out)), Viewport(column=40), [f"event.f{n}" for n in range(40, 50)]
+    assert [column["name"] for column in dataset.schema(viewport)["columns"]] == names
+    assert [cell.text for cell in dataset.rows(viewport)["rows"][0]["cells"]] == list(map(str, range(40, 50)))
+    assert list(dataset.statistics(viewport)["columns"]) == names
 
 
 def test_a_dataset_with_no_rows_has_every_section(out):
     sm.write({"n": np.zeros(0)}, out)
     dataset = Sections(str(out))
-    assert dataset.rows(Window())["rows"] == dataset.constants(Window())["constants"] == []
-    assert dataset.statistics(Window())["columns"]["n"]["count"] == 0
+    assert dataset.rows(Viewport())["rows"] == dataset.constants(Viewport())["constants"] == []
+    assert dataset.statistics(Viewport())["columns"]["n"]["count"] == 0
 
 
 @pytest.mark.parametrize(
@@ -328,17 +332,17 @@ def test_a_read_past_its_limits_is_stopped_and_the_next_is_answered(out, monkeyp
 
     async def read_twice(reader):
         child = await reader.start()
-        monkeypatch.setattr(examiner, name, limit)
+        monkeypatch.setattr(supervision, name, limit)
         with pytest.raises(ShardmillError, match=words):
-            await reader.read("rows", str(out), Window())
+            await reader.read("rows", str(out), Viewport())
         await child.wait()
         monkeypatch.undo()
-        schema = await reader.read("schema", str(out), Window())
+        schema = await reader.read("schema", str(out), Viewport())
         await reader.stop()
         return schema
 
     with ThreadPoolExecutor() as pool:  # The shared browser has an event loop in this thread.
-        assert pool.submit(asyncio.run, read_twice(Examiner())).result()["rows"] == 1
+        assert pool.submit(asyncio.run, read_twice(SupervisedChild())).result()["rows"] == 1
 
 
 @pytest.mark.corpus
@@ -350,10 +354,12 @@ def test_every_section_of_every_public_file_can_be_shown(corpus, tmp_path):
         except ShardmillError:
             continue
         dataset, shown = Sections(str(out)), shown + 1
-        assert len(dataset.rows(Window(limit=2))["rows"]) == min(rows, 2), path
+        assert len(dataset.rows(Viewport(limit=2))["rows"]) == min(rows, 2), path
         for section in (dataset.schema, dataset.rows, dataset.statistics, dataset.constants):
-            assert len(msgspec.json.encode(section(Window(limit=1)))) < 20e6, path
-        values = [Window(constant=constant["name"]) for constant in dataset.constants(Window())["constants"]]
-        values += [Window(cell=column["name"]) for column in dataset.schema(Window())["columns"] if rows]
-        assert all(dataset.value(window)["lines"] for window in values), path
+            assert len(msgspec.json.encode(section(Viewport(limit=1)))) < 20e6, path
+        values = [
+            Viewport(constant=constant["name"]) for constant in dataset.constants(Viewport())["constants"]
+        ]
+        values += [Viewport(cell=column["name"]) for column in dataset.schema(Viewport())["columns"] if rows]
+        assert all(dataset.value(viewport)["lines"] for viewport in values), path
     assert shown > 100

@@ -10,9 +10,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shardmill as sm
+from shardmill.dashboard.formatting import share
 from shardmill.dashboard.jobs import Jobs
-from shardmill.dashboard.pages import share
-from shardmill.worker.queue.child import Request, serve
+from shardmill.worker.queue.child import UnitRequest, serve
 from shardmill.worker.queue.ledger.server import Server
 from shardmill.worker.queue.slot import Slot, Timing
 from support import write_h5
@@ -25,7 +25,7 @@ TO_THE_END = 1000
 
 class SlotInThisProcess(Slot):
     def _supervise(self, lease, attempt):
-        return serve(Request(lease.job, attempt, lease.slots, lease.stage), lambda _: None)
+        return serve(UnitRequest(lease.job, attempt, lease.slots, lease.stage), lambda _: None)
 
 
 @pytest.fixture(scope="module")

@@ -50,7 +50,7 @@ def test_the_first_write_after_it_succeeds(pair):
     server = Server(pair.url)
     server.check()
     pair.fail_over()
-    assert pair.new.client.lrange(server.stage_list([b"item"]), 0, -1) == [b"item"]
+    assert pair.new.client.lrange(server.upload_list([b"item"]), 0, -1) == [b"item"]
 
 
 def test_a_demoted_server_that_refuses_even_reads_is_left(pair):

@@ -66,7 +66,11 @@ def test_a_file_that_fails_twice_counts_once(server):
     claim(server, "0").finish(0, [Failure("a.h5", "damaged"), Failure("b.h5", "damaged")])
     claim(server, "1").finish(0, [Failure("a.h5", "damaged")])
     (cause,) = Monitor(server).causes(ID)
-    assert (cause.count, cause.files, Monitor(server).unit_states(ID)) == (2, ["a.h5", "b.h5"], "ffwww")
+    assert (cause.count, cause.files, Monitor(server).figures(ID).unit_states) == (
+        2,
+        ["a.h5", "b.h5"],
+        "ffwww",
+    )
 
 
 def test_cancelling_stops_the_running_units_and_the_queued_ones(server):

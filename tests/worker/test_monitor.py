@@ -47,7 +47,7 @@ def test_progress_counts_finished_units_and_what_running_ones_have_written(fleet
     job = fleet.monitor.job("a")
     assert (job.units, job.units_done, job.running, job.failed_files) == (6, 3, 1, 1)
     assert (job.rows, job.nbytes, job.total_bytes) == (24, 240, 600)  # A failed shard wrote nothing.
-    assert fleet.monitor.unit_states("a") == "ddfrww"
+    assert fleet.monitor.figures("a").unit_states == "ddfrww"
     (running,) = fleet.monitor.running()
     assert (running.label, running.worker, running.nbytes, running.total_bytes) == ("f3.h5", "me", 40, 100)
     assert {unit.label for unit in fleet.monitor.slowest("a")} == {"f1.h5", "f2.h5"}
@@ -66,7 +66,7 @@ def test_a_lapsed_lease_changes_nothing(fleet, server):
     holder = claim(server, "u0")
     lapsed.finish(10, [])
     lapsed.conclude(CANCELLED)
-    assert (fleet.monitor.job("a").state, fleet.monitor.unit_states("a")) == ("running", "rw")
+    assert (fleet.monitor.job("a").state, fleet.monitor.figures("a").unit_states) == ("running", "rw")
     holder.finish(10, [])
     holder.finish(10, [])
     assert fleet.monitor.job("a").units_done == 1
@@ -125,4 +125,4 @@ def test_a_real_worker_shows_its_slots_memory_and_unit(shared, inputs, out):
     assert shared.monitor.plan(job.id).shards == 6
     inputs.release("f2.h5")
     job.wait(PATIENCE)
-    assert shared.monitor.unit_states(job.id) == "dddddd"
+    assert shared.monitor.figures(job.id).unit_states == "dddddd"

@@ -22,26 +22,32 @@ from shardmill.worker.queue.ledger.records import Submission
 from shardmill.worker.retry import Attempt, AttemptFailure, restart_of
 
 
-class Request(NamedTuple):
+class UnitRequest(NamedTuple):
+    """What a slot asks its child to do."""
+
     job: Submission
     attempt: Attempt
     slots: int
     stage: StageName  # The latest that the job has begun.
 
 
-class Finished(NamedTuple):
+class UnitFinished(NamedTuple):
+    """A unit has ended, and the job goes on."""
+
     rows: int
     failures: list[Failure]
 
 
-class Restart(NamedTuple):
-    run: str  # Its spec is stored.
+class RunRestart(NamedTuple):
+    """The job must start again as another run, whose spec is stored."""
+
+    run: str
 
 
-Result = NextStage | Outcome | Finished | Restart | AttemptFailure
+UnitResult = NextStage | Outcome | UnitFinished | RunRestart | AttemptFailure
 
 
-def serve(request: Request, report: Report) -> Result:
+def serve(request: UnitRequest, report: Report) -> UnitResult:
     """Load the job from its output, and make one attempt at the unit."""
     unit, reporter = request.attempt.unit, Reporter(report)
     logs.set_subject(request.job.id, unit)
@@ -62,13 +68,13 @@ def serve(request: Request, report: Report) -> Result:
             return add_earlier_work(job, result, request.stage)
         if isinstance(result, Outcome) and (following := restart_of(_spec(request.job), result)):
             RunState(following).save()
-            return Restart(following.run)
+            return RunRestart(following.run)
         if result:
             return result
         failures = job.failures_of(unit.id) if unit.is_parallel else []
     except OSError as error:
         raise TransientError(str(error)) from error
-    return Finished(reporter.rows if unit.rows is None else unit.rows, failures)
+    return UnitFinished(reporter.rows if unit.rows is None else unit.rows, failures)
 
 
 @functools.lru_cache(maxsize=16)
@@ -83,7 +89,7 @@ def _load(submission: Submission, slots: int) -> RunState:
 
 
 def _missing_folder(job: RunState, outcome: Outcome) -> str | None:
-    """The folder of an input that the outcome complains of, if it may just not be mounted here."""
+    """Return the folder of an input that the outcome complains of, if this machine lacks it."""
     paths = (path for path in job.spec.inputs if path in outcome.message and not is_url(path))
     folders = (os.path.dirname(re.split(r"[*?\[]", path)[0]) for path in paths)
     return next((folder for folder in folders if not os.path.isdir(folder)), None)

@@ -18,6 +18,8 @@ from shardmill.worker.queue.ledger.records import NOTHING_KEPT, Kept
 
 
 class NextStage(NamedTuple):
+    """The units that are due, and the parts that the output keeps."""
+
     due: Due
     kept: Kept = NOTHING_KEPT
 
@@ -49,11 +51,13 @@ def add_earlier_work(job: RunState, due: Due, stage: StageName) -> NextStage:
 
 
 def _with_rows(job: RunState, unit: Unit) -> Unit:
+    """Give a finished unit the rows that its receipt counts."""
     receipt = records.find(job.store, job.staged(f"receipts/{unit.id}.json"), Receipt)
     return replace(unit, rows=receipt.part.file.rows) if receipt else unit
 
 
 def _kept(job: RunState, table: str) -> Kept:
+    """Count the parts of the output that the plan in this table leaves as they are."""
     planned = records.find(job.store, f"{table}.then", _Planned) if table and job.generation > 1 else None
     if planned is None:
         return NOTHING_KEPT

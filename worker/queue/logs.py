@@ -10,12 +10,14 @@ _subject: dict[str, str] = {}
 
 
 def set_subject(job_id: str | None = None, unit: Unit | None = None) -> None:
+    """Name the job and unit in the lines that follow or, with no arguments, name none."""
     _subject.clear()
     if job_id and unit:
         _subject.update(job=job_id, unit=unit.id, **{"file": unit.label} if unit.label else {})
 
 
 def configure(*, as_json: bool) -> None:
+    """Send the log to standard error, as text or as JSON lines."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)

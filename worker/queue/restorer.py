@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class JobRestorer:
+    """The supervisor's copy of the active jobs."""
+
     def __init__(self, server: Server) -> None:
         self._server = server
         self._jobs: dict[str, Submission] = {}
@@ -42,6 +44,7 @@ class JobRestorer:
                 self._learn(job_id)
 
     def _learn(self, job_id: str) -> None:
+        """Copy a job from Redis, or forget it if it has ended."""
         job = Monitor(self._server).job(job_id)
         if job and job.is_active:
             self._jobs[job_id] = job.submission

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from shardmill.tasks.jobs.units import Outcome
 from shardmill.worker.pool import Pool
 from shardmill.worker.queue import logs
-from shardmill.worker.queue.child import Finished, Request, Restart, Result, serve
+from shardmill.worker.queue.child import RunRestart, UnitFinished, UnitRequest, UnitResult, serve
 from shardmill.worker.queue.earlier_work import NextStage
 from shardmill.worker.queue.ledger.changes import Lease
 from shardmill.worker.queue.ledger.records import Submission
@@ -22,11 +22,14 @@ log = logging.getLogger(__name__)
 
 
 class Timing(NamedTuple):
+    """A worker's lease and grace period."""
+
     lease: float  # Seconds of silence after which a unit is given to another worker.
     grace: float  # Seconds that running units get to finish when the worker is told to stop.
 
     @property
     def tick(self) -> float:
+        """The seconds between two renewals of a lease."""
         return min(self.lease / 6, 0.5)
 
 
@@ -45,10 +48,12 @@ class Slot:
         self._must_hand_back = True
 
     def end_child(self) -> None:
+        """Kill the child. The next unit gets a new one."""
         self._pool.__exit__()
         self._pool = Pool(1, serve)
 
     def run(self, job_id: str, unit_id: str) -> None:
+        """Run the unit that a message names, unless another slot has claimed it."""
         try:
             if lease := Lease.claim(self._server, job_id, unit_id, self._worker, self._timing.lease):
                 logs.set_subject(job_id, lease.unit)
@@ -66,12 +71,12 @@ class Slot:
         match self._supervise(lease, attempt):
             case NextStage(due, kept):
                 lease.begin(due, kept)
-            case Finished(rows, failures):
+            case UnitFinished(rows, failures):
                 for failure in failures:
                     log.warning("failed: %r", failure.cause, extra={"file": failure.file})
                 log.info("%s took %.3f s", ticket.task, time.monotonic() - started)
                 lease.finish(rows, failures)
-            case Restart(run):
+            case RunRestart(run):
                 log.warning(RESTART_NOTICE)
                 lease.restart(run, RESTART_NOTICE)
             case Outcome() as outcome:
@@ -83,7 +88,7 @@ class Slot:
                 log.info("stopped before the unit's end")
                 lease.retry(attempt, "")
 
-    def _supervise(self, lease: Lease, attempt: Attempt) -> Result | None:
+    def _supervise(self, lease: Lease, attempt: Attempt) -> UnitResult | None:
         """Run the attempt in the child, renewing its lease. None means that the job or the worker ended."""
         deaths = lease.ticket.deaths
         if retry_delay(DEATH, deaths) is None:
@@ -92,7 +97,7 @@ class Slot:
             attempt = attempt._replace(lost_to=DEATH.cause)
         # Deaths use up no tries, but from the second on the unit records each file, as any retry does.
         attempt = attempt._replace(failed=attempt.failed or int(deaths > 1))
-        request = Request(lease.job, attempt, lease.slots, lease.stage)
+        request = UnitRequest(lease.job, attempt, lease.slots, lease.stage)
         self._pool.start(None, request, attempt.time_limit(lease.job.time_limit))
         progress, renew_at = (0, 0), time.monotonic() + self._timing.tick
         while not self._must_hand_back:
@@ -108,6 +113,7 @@ class Slot:
 
 
 def _is_wanted(lease: Lease, progress: tuple[int, int]) -> bool:
+    """Renew the lease, and return whether the unit should go on."""
     try:
         return lease.renew(*progress)
     except QueueError:  # The receipt will count, whatever Redis has missed.

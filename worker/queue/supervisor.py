@@ -89,7 +89,7 @@ class Supervisor:
                 self._slots[number], self._began[number] = process, time.monotonic()
 
     def _note_exit(self, number: int, status: int) -> None:
-        """Log that a slot has ended. Raise if slots keep failing to start, lest the worker look healthy."""
+        """Log that a slot has ended. Raise if slots keep failing to start, so that the worker exits."""
         is_early = time.monotonic() - self._began[number] < _START_SECONDS
         self._failed_starts = (
             self._failed_starts + 1 if is_early and status > 0 and not self._is_cut_off else 0
@@ -99,6 +99,7 @@ class Supervisor:
         log.warning("slot %d ended with status %d, and is started again", number, status)
 
     def _consume(self, number: int) -> None:
+        """Be one slot: take units from Celery until told to stop."""
         for stop_signal in _STOP_SIGNALS:
             signal.signal(stop_signal, lambda *_: self._consumer.stop())
         signal.signal(_HAND_BACK, lambda *_: self._slot.hand_back())
@@ -109,6 +110,7 @@ class Supervisor:
             self._slot.end_child()
 
     def _tick(self) -> None:
+        """Touch the heartbeat file, report to Redis, and restore the jobs that it has lost."""
         if self._heartbeat:
             with contextlib.suppress(OSError):  # A full disk is for the probe to notice.
                 self._heartbeat.touch()
@@ -137,6 +139,7 @@ class Supervisor:
         return self._memory
 
     def _stop(self) -> None:
+        """Let running units finish, then have them handed back, and then kill the slots."""
         log.info("stopping: running units have %g s to finish, or until the next signal", self._timing.grace)
         self._signal_slots(signal.SIGTERM)
         self._await_slots(self._timing.grace, until_requests=2)

@@ -1,1 +1,1 @@
-"""The sections of a dataset's page. All but `examiner` run in a child process."""
+"""The sections of a dataset's page. They are made in a child process, which `supervision` runs."""

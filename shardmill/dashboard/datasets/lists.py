@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from shardmill.dashboard.datasets.examiner import ListName, Window
+from shardmill.dashboard.datasets.questions import ListName, Viewport
 
 T = TypeVar("T")
 
@@ -11,20 +11,20 @@ _NAMES_PER_PAGE = 200
 
 
 class Lists:
-    """Cuts a page from each of several lists. The window searches and pages one of them."""
+    """Cuts a page from each of several lists. The viewport searches and pages one of them."""
 
-    def __init__(self, window: Window) -> None:
-        self._window = window
+    def __init__(self, viewport: Viewport) -> None:
+        self._viewport = viewport
         self.pages: dict[str, dict[str, Any]] = {}
 
     def page(self, name: ListName, items: Iterable[T], text_of: Callable[[T], str]) -> list[T]:
         """Return a list's page, and note in `pages` where it lies."""
-        window = self._window if self._window.list == name else Window()
-        first, end = window.offset, window.offset + _NAMES_PER_PAGE
+        viewport = self._viewport if self._viewport.list == name else Viewport()
+        first, end = viewport.offset, viewport.offset + _NAMES_PER_PAGE
         kept, total, matching = [], 0, 0
         for item in items:
             total += 1
-            if matches(text_of(item), window.q):
+            if matches(text_of(item), viewport.q):
                 if first <= matching < end:
                     kept.append(item)
                 matching += 1
@@ -40,4 +40,5 @@ class Lists:
 
 
 def matches(text: str, search: str) -> bool:
+    """Whether the text has the search in it, in any case."""
     return search.strip().casefold() in text.casefold()

@@ -28,6 +28,8 @@ _PHASE = [(40, 26, 66), (70, 110, 200), (236, 232, 236), (204, 92, 70), (40, 26,
 
 
 class Picture(msgspec.Struct, frozen=True):
+    """One drawing of an array, as lines or a PNG, with what its caption says."""
+
     kind: Literal["lines", "image", "heat"]
     label: str  # What of the value it shows, if not simply all of it.
     low: float | None = None  # The range of the values that it stands for.
@@ -50,9 +52,9 @@ class _Scale(NamedTuple):
 
     @classmethod
     def of(cls, surface: Surface, low: float, high: float) -> "_Scale":
-        if surface.name == "phase":
+        if surface.aspect == "phase":
             return cls(-math.pi, math.pi, -math.pi)
-        if surface.name != "magnitude":
+        if surface.aspect != "magnitude":
             return cls(low, high, low)
         # From zero, or the rounding errors in a steady tone would fill the picture.
         return cls(high if high - low <= surface.rounding * high else low, high, 0)
@@ -63,11 +65,11 @@ def draw(planes: Sequence[NDArray[Any]], side: int, fill: int | None = None) -> 
     """Draw an array of real numbers, or the two parts of a complex one. `fill` is left blank."""
     index, label = _face(planes[0].shape, may_be_colour=len(planes) == 1)
     pictures = []
-    for name in ("",) if len(planes) == 1 else ("magnitude", "phase"):
-        surface = Surface(tuple(planes), name, fill)
-        picture = _draw_face(surface.changed(lambda plane: plane[index]), _joined(name, label), side)
+    for aspect in ("",) if len(planes) == 1 else ("magnitude", "phase"):
+        surface = Surface(tuple(planes), aspect, fill)
+        picture = _draw_face(surface.changed(lambda plane: plane[index]), _joined(aspect, label), side)
         drawn, whole = (picture.low, picture.high), None
-        if label and name != "phase" and surface.is_scannable:
+        if label and aspect != "phase" and surface.is_scannable:
             low, high, _ = _Scale.of(surface, *surface.range())
             whole = None if (low, high) == drawn or math.isnan(low) else (low, high)
         digits = max(digits_for(each, picture.digits) for each in (drawn, whole or ()))
@@ -76,6 +78,7 @@ def draw(planes: Sequence[NDArray[Any]], side: int, fill: int | None = None) -> 
 
 
 def _draw_face(face: Surface, label: str, side: int) -> Picture:
+    """Draw the line, plane or colour image that `_face` chose."""
     shape = face.shape
     if len(shape) == 3 and not _is_colour(shape):
         face = face.changed(lambda plane: np.moveaxis(plane, 0, -1))
@@ -134,10 +137,12 @@ def _steps(shape: tuple[int, ...], side: int) -> tuple[int, int]:
 
 
 def _width(image: Image.Image, side: int) -> int:
+    """Return the width at which an image is shown."""
     return math.ceil(min(side * 2, side * 3 / 4 * image.width / image.height))
 
 
 def _scaled(values: Floats, low: float, high: float) -> Floats:
+    """Map values from the range between `low` and `high` to that between 0 and 1."""
     return np.nan_to_num((values / 2 - low / 2) / (high / 2 - low / 2))
 
 
@@ -168,19 +173,19 @@ def _image(face: Surface, label: str, side: int) -> Picture:
 def _map(face: Surface, label: str, side: int) -> Picture:
     """Draw a plane as a heat map or in grey, so that a line one value wide still shows."""
     down, across = _steps(face.shape, side)
-    if face.name == "phase":  # Angles have no extremes.
+    if face.aspect == "phase":  # Angles have no extremes.
         lows = highs = face.floats(np.s_[::down, ::across])
     else:
         lows, highs = face.extremes(math.ceil(face.shape[0] / down), math.ceil(face.shape[1] / across))
     values, (low, high, floor) = most_telling(lows, highs), _Scale.of(face, *finite_range(lows, highs))
-    if not face.name and face.planes[0].dtype == np.uint8 and high > _MOST_LABEL:
+    if not face.aspect and face.planes[0].dtype == np.uint8 and high > _MOST_LABEL:
         image = Image.fromarray(np.nan_to_num(values).astype(np.uint8))
         return Picture("image", label, low, high, _png(image), width=_width(image, side))
     shades, positive = _scaled(values, floor, high).clip(0, 1), values[values > 0]
     if low >= 0 and positive.size and high > _LOG_SPREAD * (median := float(np.median(positive))):
         logs = np.log1p(values / median)
         shades, label = _scaled(logs, *finite_range(logs)), _joined(label, "log")
-    stops = np.array(_PHASE if face.name == "phase" else _HEAT)
+    stops = np.array(_PHASE if face.aspect == "phase" else _HEAT)
     palette = [np.interp(np.linspace(0, len(stops) - 1, 255), range(len(stops)), part) for part in stops.T]
     image = Image.fromarray(np.where(np.isfinite(values), np.rint(shades * 254), 255).astype(np.uint8))
     image.putpalette(np.stack(palette, axis=1).astype(np.uint8).tobytes() + bytes(3))

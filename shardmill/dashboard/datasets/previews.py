@@ -1,4 +1,4 @@
-"""One value of any type and size, in a few words and pictures."""
+"""Preview one value of any type and size, in a few words and pictures."""
 
 from typing import Any
 

@@ -19,7 +19,7 @@ class Surface(NamedTuple):
     """Real numbers, or the magnitudes or phases of complex ones. Each is worked out only when it is read."""
 
     planes: tuple[NDArray[Any], ...]  # The numbers, or their real and imaginary parts.
-    name: str = ""  # "magnitude" or "phase", if they are complex.
+    aspect: str = ""  # "magnitude" or "phase", if they are complex.
     fill: int | None = None  # Stands for a missing value.
 
     @property
@@ -34,16 +34,17 @@ class Surface(NamedTuple):
 
     @property
     def is_scannable(self) -> bool:
-        return math.prod(self.shape) <= _MOST_SCANNED[self.name]
+        return math.prod(self.shape) <= _MOST_SCANNED[self.aspect]
 
     def changed(self, view: Callable[[NDArray[Any]], NDArray[Any]]) -> "Surface":
+        """Return the same surface with each plane sliced or transposed by `view`."""
         return self._replace(planes=tuple(map(view, self.planes)))
 
     def scannable(self) -> "Surface":
         """Return all of a plane or image, or as many evenly spread values as there is time to read."""
         if self.is_scannable:
             return self
-        excess, (height, width) = math.prod(self.shape) / _MOST_SCANNED[self.name], self.shape[:2]
+        excess, (height, width) = math.prod(self.shape) / _MOST_SCANNED[self.aspect], self.shape[:2]
         shorter = min(math.ceil(math.sqrt(excess)), max(min(height, width) // 64, 1))
         down, across = (shorter, math.ceil(excess / shorter))[:: 1 if height <= width else -1]
         return self.changed(lambda plane: plane[::down, ::across])
@@ -52,8 +53,8 @@ class Surface(NamedTuple):
         """Read some of the values, with NaN for whatever cannot be drawn."""
         parts = [np.ma.filled(plane[index].astype(np.float64), np.nan) for plane in self.planes]
         values: Floats = parts[0]
-        if self.name:
-            values = np.hypot(*parts) if self.name == "magnitude" else np.arctan2(parts[1], parts[0])
+        if self.aspect:
+            values = np.hypot(*parts) if self.aspect == "magnitude" else np.arctan2(parts[1], parts[0])
         elif self.fill is not None:
             values[values == self.fill] = np.nan
         values[np.isinf(values)] = np.nan

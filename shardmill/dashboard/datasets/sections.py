@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.batching.formats import check_names
-from shardmill.dashboard.datasets.examiner import Window
 from shardmill.dashboard.datasets.lists import Lists, matches
 from shardmill.dashboard.datasets.pictures import LARGE, SMALL
 from shardmill.dashboard.datasets.previews import Preview, preview
+from shardmill.dashboard.datasets.questions import Viewport
 from shardmill.dashboard.datasets.sampling import sample
 from shardmill.dashboard.datasets.spelling import LINES_PER_PAGE, spell
 from shardmill.dataset.core import open
@@ -63,7 +63,7 @@ class Sections:
         self._statistics = functools.lru_cache(maxsize=8)(self._measure)
         self._passing = functools.lru_cache(maxsize=1)(self._filter)
 
-    def schema(self, window: Window) -> dict[str, Any]:
+    def schema(self, viewport: Viewport) -> dict[str, Any]:
         """Give the dataset's size and a page of its columns, from the manifest alone."""
         snapshot = self._snapshot
         return {
@@ -73,16 +73,16 @@ class Sections:
             "nbytes": snapshot.nbytes,
             "encoding": snapshot.encoding,
             "column_count": len(self._fields),
-            "matching": len(self._found(window)),
+            "matching": len(self._found(viewport)),
             "columns_per_page": COLUMNS_PER_PAGE,
-            "columns": [{"name": field.name, "type": str(field.kind)} for field in self._shown(window)],
+            "columns": [{"name": field.name, "type": str(field.kind)} for field in self._shown(viewport)],
         }
 
-    def rows(self, window: Window) -> dict[str, Any]:
+    def rows(self, viewport: Viewport) -> dict[str, Any]:
         """Give a page of the rows that pass the filter, and the rows at which its neighbours start."""
-        table, fields = self._table, self._shown(window)
-        passing, place = self._locate(window)
-        numbers, side = passing[place : place + window.limit], SMALL if window.limit > 1 else LARGE
+        table, fields = self._table, self._shown(viewport)
+        passing, place = self._locate(viewport)
+        numbers, side = passing[place : place + viewport.limit], SMALL if viewport.limit > 1 else LARGE
         # A block at a time, because each may be one huge row.
         cells = [row for run in cut(numbers, table.blocks.edges) for row in self._previews(run, fields, side)]
         sources = table.sources.names[table.sources.codes_of(numbers)]
@@ -90,8 +90,8 @@ class Sections:
             "commit": self._snapshot.identity,
             "total": table.rows,
             "matching": len(passing),
-            "previous": int(passing[max(place - window.limit, 0)]) if place else None,
-            "next": int(passing[place + window.limit]) if place + window.limit < len(passing) else None,
+            "previous": int(passing[max(place - viewport.limit, 0)]) if place else None,
+            "next": int(passing[place + viewport.limit]) if place + viewport.limit < len(passing) else None,
             "columns": [field.name for field in fields],
             "rows": [
                 {"number": number, "source": source, "cells": row}
@@ -99,16 +99,16 @@ class Sections:
             ],
         }
 
-    def statistics(self, window: Window) -> dict[str, Any]:
+    def statistics(self, viewport: Viewport) -> dict[str, Any]:
         """Measure the columns on show, in the rows that pass the filter or in a sample of them."""
-        return self._statistics(Window(where=window.where, find=window.find, column=window.column))
+        return self._statistics(Viewport(where=viewport.where, find=viewport.find, column=viewport.column))
 
-    def constants(self, window: Window) -> dict[str, Any]:
+    def constants(self, viewport: Viewport) -> dict[str, Any]:
         """Give a page of one source's constants, and of each list of what was read or left out."""
-        catalog, sources, source = self._snapshot.catalog, self._table.sources.origins, self._source(window)
+        catalog, sources, source = self._snapshot.catalog, self._table.sources.origins, self._source(viewport)
         layout = msgspec.convert(catalog.origin.layout, Layout) if catalog.origin else Layout("")
         excluded = [role for role in layout.roles if role.role == "excluded"]
-        lists, stored = Lists(window), self._snapshot.constants(source) if source else ()
+        lists, stored = Lists(viewport), self._snapshot.constants(source) if source else ()
         constants = lists.page("constants", stored, lambda constant: constant[0])
         skipped = lists.page("skipped", catalog.skipped, lambda entry: f"{entry.file.name} {entry.cause}")
         return {
@@ -128,16 +128,16 @@ class Sections:
             "pages": lists.pages,
         }
 
-    def value(self, window: Window) -> dict[str, Any]:
+    def value(self, viewport: Viewport) -> dict[str, Any]:
         """Give one constant or cell in full, a page of lines at a time."""
-        if window.constant is not None:
-            name, owner, fill = window.constant, self._source(window), None
+        if viewport.constant is not None:
+            name, owner, fill = viewport.constant, self._source(viewport), None
             cell = self._constant(owner, name)
             kind = type_of(cell)
         else:
-            name, owner = window.cell or "", f"row {window.row:,}"
-            (cell, kind), fill = self._cell(window.row, name), self._snapshot.fills.get(name)
-        lines, line_count = spell(cell, kind, window.line)
+            name, owner = viewport.cell or "", f"row {viewport.row:,}"
+            (cell, kind), fill = self._cell(viewport.row, name), self._snapshot.fills.get(name)
+        lines, line_count = spell(cell, kind, viewport.line)
         return {
             "commit": self._snapshot.identity,
             "name": name,
@@ -149,29 +149,33 @@ class Sections:
             "lines_per_page": LINES_PER_PAGE,
         }
 
-    def _found(self, window: Window) -> list[Field]:
-        return [field for field in self._fields if matches(field.name, window.find)]
+    def _found(self, viewport: Viewport) -> list[Field]:
+        """Return the fields that the column search finds."""
+        return [field for field in self._fields if matches(field.name, viewport.find)]
 
-    def _shown(self, window: Window) -> list[Field]:
-        return self._found(window)[window.column : window.column + COLUMNS_PER_PAGE]
+    def _shown(self, viewport: Viewport) -> list[Field]:
+        """Return the page of those fields that is on show."""
+        return self._found(viewport)[viewport.column : viewport.column + COLUMNS_PER_PAGE]
 
     def _filter(self, where: str) -> Rows:
         return self._dataset.filter(where)._rows if where.strip() else range(self._table.rows)
 
-    def _locate(self, window: Window) -> tuple[Rows, int]:
+    def _locate(self, viewport: Viewport) -> tuple[Rows, int]:
         """Return the rows that pass the filter, and the place among them of the first on show."""
-        passing = self._passing(window.where)
-        place = window.start if isinstance(passing, range) else int(np.searchsorted(passing, window.start))
+        passing = self._passing(viewport.where)
+        place = (
+            viewport.start if isinstance(passing, range) else int(np.searchsorted(passing, viewport.start))
+        )
         return passing, max(min(place, len(passing) - 1), 0)
 
-    def _source(self, window: Window) -> str | None:
+    def _source(self, viewport: Viewport) -> str | None:
         """Return the source that was chosen, or else that of the first row on show."""
         sources = self._table.sources
-        if window.source:
-            check_names([window.source], sources.origins, "source")
-            return window.source
+        if viewport.source:
+            check_names([viewport.source], sources.origins, "source")
+            return viewport.source
         with contextlib.suppress(UsageError):  # The rows say what is wrong with the filter.
-            passing, place = self._locate(window)
+            passing, place = self._locate(viewport)
             if len(passing):
                 return str(sources.names[sources.codes_of(passing[place : place + 1])[0]])
         return next(iter(sources.origins), None)
@@ -202,6 +206,7 @@ class Sections:
         )
 
     def _previews(self, rows: Rows, fields: list[Field], side: int) -> Iterator[list[Preview]]:
+        """Yield the previews of each of these rows."""
         columns, fills = self._readable(fields), self._snapshot.fills
         batch = RowFetcher(self._table, is_one_pass=True).arrow(rows, columns or (SOURCE_COLUMN,))
         for row in (batch.slice(place, 1) for place in range(len(batch))):
@@ -212,8 +217,8 @@ class Sections:
                 for f in fields
             ]
 
-    def _measure(self, window: Window) -> dict[str, Any]:
-        table, fields, passing = self._table, self._shown(window), self._passing(window.where)
+    def _measure(self, viewport: Viewport) -> dict[str, Any]:
+        table, fields, passing = self._table, self._shown(viewport), self._passing(viewport.where)
         widths = self._row_bytes(self._readable(fields))
         columns = tuple(name for name, width in widths.items() if width <= _SAMPLE_BYTES)
         fitting = _SAMPLE_BYTES / (sum(widths[name] for name in columns) + 1)
@@ -241,6 +246,7 @@ class Sections:
 
 
 def _fields(path: tuple[str, ...], record: Record) -> Iterator[Field]:
+    """Yield the columns, with each record replaced by its fields."""
     for name, kind in record.fields:
         if isinstance(kind, Record) and kind.fields and not kind.is_complex and kind != LONG_DOUBLE:
             yield from _fields((*path, name), kind)

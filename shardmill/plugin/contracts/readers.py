@@ -36,6 +36,7 @@ class ReaderContract:
         return dataset.to_arrow()["n"].to_pylist()
 
     def truncate(self, path):
+        """Cut a file short, so that it is no longer valid."""
         os.truncate(path, path.stat().st_size * 2 // 3 | 1)
 
     def numbers_of(self, index):

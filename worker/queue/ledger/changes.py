@@ -31,6 +31,7 @@ def cancel_job(server: Server, job_id: str, outcome: Outcome) -> bool:
 
 
 def _ending(outcome: Outcome) -> dict[str, Any]:
+    """Return what the script needs to end a job with this outcome."""
     totals: dict[str, Any] = {"state": outcome.state, "message": outcome.message}
     if not outcome.exit_status:
         totals |= {"rows": outcome.rows, "nbytes": outcome.nbytes, "total_bytes": outcome.nbytes}
@@ -89,11 +90,13 @@ class Lease:
         return self._call("renew", rows=rows, nbytes=nbytes, lease=self._seconds) != "over"
 
     def retry(self, attempt: Attempt, message: str) -> None:
+        """Hand the unit back, to be sent again after the attempt's delay."""
         self._call(
             "retry", attempts=attempt.failed, lost_to=attempt.lost_to, delay=attempt.delay, message=message
         )
 
     def finish(self, rows: int, failures: Sequence[Failure]) -> None:
+        """Record that the unit has ended. One with failures adds no rows or bytes."""
         self._record_failures(failures)
         rows, nbytes = (0, 0) if failures else (rows, self.unit.nbytes)
         self._call("finish", rows=rows, nbytes=nbytes, has_failed=bool(failures))
@@ -113,7 +116,7 @@ class Lease:
         if due.plan:
             self._record_failures(due.plan.failures)
             plan = msgspec.json.encode(msgspec.structs.replace(due.plan, failures=[])).decode()
-        units = self._server.stage_list([msgspec.json.encode(entry) for entry in entries])
+        units = self._server.upload_list([msgspec.json.encode(entry) for entry in entries])
         self._call("begin", stage=first.kind, units=units, probes=probes, figures=figures, plan=plan)
 
     def restart(self, run: str, message: str) -> None:
@@ -121,6 +124,7 @@ class Lease:
         self._call("restart", following=msgspec.structs.replace(self.job, run=run), message=message)
 
     def conclude(self, outcome: Outcome) -> None:
+        """End the job with this outcome."""
         self._record_failures(outcome.failures)
         self._call("conclude", **_ending(outcome))
 

@@ -18,10 +18,10 @@ local function carry_over(job, known)
     call('ZREM', ended_as(known.state), job.id)
   end
   call('DEL', key(job.id))
-  on_parts('UNLINK', job.id, WORKING_PARTS)
-  on_parts('UNLINK', job.id, RUN_PARTS)
-  on_parts(is_carried and 'PERSIST' or 'UNLINK', job.id, PLAN_PARTS)
-  on_parts('PERSIST', job.id, JOB_PARTS)
+  on_keys('UNLINK', job.id, WORKING_KEYS)
+  on_keys('UNLINK', job.id, RUN_KEYS)
+  on_keys(is_carried and 'PERSIST' or 'UNLINK', job.id, PLAN_KEYS)
+  on_keys('PERSIST', job.id, JOB_KEYS)
 end
 
 local function start_run(job, known, entry)
@@ -127,7 +127,7 @@ end)
 
 local function count_round(job, figures)
   if figures.counted ~= job.counted then
-    update(job, { worked_bytes = 0 }) -- Or data that passes through two stages would count twice.
+    update(job, { worked_bytes = 0 }) -- Data that passes through two stages counts once.
   end
   update(job, figures)
   call('UNLINK', key(job.id, 'plan')) -- An earlier run's plan says nothing of this round.
@@ -169,10 +169,10 @@ local function conclude(job, given)
   update(job, { ended = now, queued = 0, rate = seconds > 0 and (job.worked_bytes or 0) / seconds or 0 })
   update(job, given.totals)
   call('SET', key(job.id, 'outcome'), given.outcome)
-  on_parts('UNLINK', job.id, WORKING_PARTS)
+  on_keys('UNLINK', job.id, WORKING_KEYS)
   call('EXPIRE', key(job.id), KEEP_SECONDS)
-  for _, parts in ipairs({ RUN_PARTS, PLAN_PARTS, JOB_PARTS }) do
-    on_parts('EXPIRE', job.id, parts, KEEP_SECONDS)
+  for _, suffixes in ipairs({ RUN_KEYS, PLAN_KEYS, JOB_KEYS }) do
+    on_keys('EXPIRE', job.id, suffixes, KEEP_SECONDS)
   end
   call('ZREM', ACTIVE, job.id)
   for _, index in ipairs({ ENDED, ended_as(job.state) }) do

@@ -15,11 +15,11 @@ from shardmill.worker.queue.ledger.records import (
     Activity,
     Backlog,
     Cause,
-    Event,
     Figures,
+    JobEvent,
     JobPage,
     JobStatus,
-    Sample,
+    ProgressSample,
     StageStart,
     Ticket,
     WorkerStatus,
@@ -51,32 +51,30 @@ class Monitor:
         """
         if not search and not state:
             counts = self._call("count_jobs", dict[str, int], states=LEDGER_STATES)
-            return _page(counts, "", self._statuses(offset=offset, limit=limit))
+            return _page(counts, "", self._list("jobs", JobStatus, offset=offset, limit=limit))
         found = dict(self._search(search.casefold().split()))
         ids = [job_id for job_id in found if state in ("", found[job_id])]
-        return _page(Counter(found.values()), state, self._statuses(ids=ids[offset : offset + limit]))
+        shown = self._list("jobs", JobStatus, ids=ids[offset : offset + limit])
+        return _page(Counter(found.values()), state, shown)
 
     def _search(self, words: list[str]) -> Iterator[tuple[str, str]]:
         """Yield the id and state of each match. Redis serves others between two stretches of the list."""
         for offset in itertools.count(0, _AT_ONCE):
-            if not (entries := self._call("index", list[list[Any]] | None, offset=offset, limit=_AT_ONCE)):
+            if not (entries := self._list("index", list[Any], offset=offset, limit=_AT_ONCE)):
                 return
             for job_id, state, *fields in entries:
                 text = " ".join(filter(None, [job_id, *fields])).casefold()
                 if all(word in text for word in words):
                     yield job_id, state
 
-    def _statuses(self, **given: Any) -> list[JobStatus]:
-        return self._call("jobs", list[JobStatus] | None, **given) or []
-
     def active_jobs(self) -> list[JobStatus]:
-        return self._statuses(offset=0)
+        return self._list("jobs", JobStatus, offset=0)
 
     def job(self, job_id: str) -> JobStatus | None:
         return self._call("job", JobStatus | None, job=job_id)
 
     def plan(self, job_id: str) -> PlanSummary | None:
-        """The plan, less its failures, which `causes` has."""
+        """Return a job's plan without its failures, which `causes` has."""
         return self._record(job_id, "plan", PlanSummary)
 
     def outcome(self, job_id: str) -> Outcome | None:
@@ -90,51 +88,47 @@ class Monitor:
         plan = msgspec.json.decode(found.plan, type=PlanSummary | None)
         return Figures(found.status, plan, letters.decode()) if found.status else None
 
-    def unit_states(self, job_id: str) -> str:
-        figures = self.figures(job_id)
-        return figures.unit_states if figures else ""
-
-    def samples(self, job_id: str) -> list[Sample]:
-        """Up to 240, evenly spread over the conversion so far."""
-        return self._call("series", list[Sample] | None, job=job_id, part="samples") or []
+    def samples(self, job_id: str) -> list[ProgressSample]:
+        """Return up to 240 samples of a job's progress, evenly spread over the stage so far."""
+        return self._list("series", ProgressSample, job=job_id, suffix="samples")
 
     def stages(self, job_id: str) -> list[StageStart]:
-        """The stages that the latest run has begun, in order. A new plan repeats some."""
-        return self._call("series", list[StageStart] | None, job=job_id, part="stages") or []
+        """Return the stages that the latest run has begun, in order. A new plan repeats some."""
+        return self._list("series", StageStart, job=job_id, suffix="stages")
 
-    def events(self, job_id: str) -> list[Event]:
-        """The latest hundred events of all the job's runs, oldest first."""
-        found = self._call("events", list[tuple[float, Any, str, str]] | None, job=job_id) or []
-        return [Event(*entry) for entry in sorted(set(found))]
+    def events(self, job_id: str) -> list[JobEvent]:
+        """Return the latest hundred events of all the job's runs, oldest first."""
+        found = self._list("events", tuple[float, Any, str, str], job=job_id)
+        return [JobEvent(*entry) for entry in sorted(set(found))]
 
     def slowest(self, job_id: str) -> list[Activity]:
-        """The twenty finished shards that took longest, slowest first."""
+        """Return the twenty finished shards that took longest, slowest first."""
         return self._activities("slowest", job_id)
 
     def running(self, job_id: str | None = None) -> list[Activity]:
-        """The running units of one job or of all, oldest first."""
+        """Return the running units of one job or of all, oldest first."""
         return self._activities("running", job_id)
 
     def causes(self, job_id: str, limit: int = 50) -> list[Cause]:
-        """Why files have failed so far, the commonest cause first."""
-        return self._call("causes", list[Cause] | None, job=job_id, limit=limit) or []
+        """Return why files have failed so far, the commonest cause first."""
+        return self._list("causes", Cause, job=job_id, limit=limit)
 
     def failures(self, job_id: str, offset: int, limit: int) -> list[Failure]:
-        """A stretch of the files that have failed so far, in which those of one cause lie together."""
-        return self._call("failures", list[Failure] | None, job=job_id, offset=offset, limit=limit) or []
+        """Return a page of the files that have failed so far. Those of one cause lie together."""
+        return self._list("failures", Failure, job=job_id, offset=offset, limit=limit)
 
     def lost_workers(self) -> list[WorkerStatus]:
-        """The workers that stopped answering in the last day without saying so, the latest first."""
-        lost = self._call("lost_workers", list[WorkerStatus] | None) or []
+        """Return the workers that stopped answering in the last day, the latest first."""
+        lost = self._list("lost_workers", WorkerStatus)
         return sorted(lost, key=lambda worker: (-worker.seen, worker.name))
 
     def workers(self) -> list[WorkerStatus]:
-        """The live workers. Each `Activity` of `running` names its own."""
+        """Return the live workers, by name."""
         workers = self._call("workers", dict[str, WorkerStatus])
         return [workers[name] for name in sorted(workers)]
 
     def backlogs(self) -> list[Backlog]:
-        """One for each queue that has a job or a worker."""
+        """Return the backlog of each queue that has a job or a worker."""
         queues: dict[str, Backlog] = {}
         for job in self.active_jobs():
             backlog = queues.setdefault(job.queue, Backlog(job.queue))
@@ -148,12 +142,16 @@ class Monitor:
                 backlog.slots += worker.slots
         return [queues[name] for name in sorted(queues)]
 
-    def _record(self, job_id: str, part: str, kind: type[T]) -> T | None:
-        text = self._call("part", job=job_id, part=part)
+    def _list(self, operation: str, item: type[T], **given: Any) -> list[T]:
+        """Run an operation that answers with a list. Lua has no empty list, and sends null instead."""
+        return self._call(operation, list[item] | None, **given) or []  # type: ignore[valid-type]
+
+    def _record(self, job_id: str, suffix: str, kind: type[T]) -> T | None:
+        text = self._call("text", job=job_id, suffix=suffix)
         return msgspec.json.decode(text, type=kind) if text else None
 
     def _activities(self, operation: str, job_id: str | None) -> list[Activity]:
-        found = self._call(operation, list[tuple[str, Ticket, float]] | None, job=job_id) or []
+        found = self._list(operation, tuple[str, Ticket, float], job=job_id)
         return sorted((_activity(*entry) for entry in found), key=lambda activity: -activity.seconds)
 
 

@@ -35,6 +35,7 @@ local function size_windows(jobs)
   end
 end
 
+-- Send again each ticket whose message is lost, whose lease has run out, or whose delay is over.
 local function resend_overdue(job, tickets, messages, grace, is_after_gap)
   local queued = 0
   for _, ticket in pairs(tickets) do
@@ -71,6 +72,7 @@ local function add_sample(job, rows, nbytes)
   update(job, { sampled = now, sample_step = step })
 end
 
+-- Update a job's rate, which is a moving average, and its samples.
 local function measure(job, tickets)
   local rows, nbytes = progress(job, tickets)
   local seconds = now - job.measured
@@ -104,7 +106,7 @@ local function reconcile(grace, is_after_gap)
   end
 end
 
--- Returns the run of each active job.
+-- Record that a worker is alive, reconcile if that is due, and return the run of each active job.
 function operations.tick(given)
   local worker = given.worker
   worker.seen, worker.due = now, now + given.lease

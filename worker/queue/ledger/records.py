@@ -1,4 +1,4 @@
-"""What the ledger holds and tells. Times are seconds since the epoch, on Redis's clock."""
+"""The ledger's records. Times are seconds since the epoch, on Redis's clock."""
 
 import re
 from typing import Literal, NamedTuple, TypeAlias, get_args
@@ -21,6 +21,7 @@ LEDGER_STATES: tuple[str, ...] = get_args(LedgerState)
 
 
 def check_queue(name: str) -> str:
+    """Return the name, or raise `UsageError` if a queue cannot have it."""
     if not re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII):
         raise UsageError(f"{name!r} cannot name a queue: use letters, digits, '.', '_' and '-'")
     return name
@@ -60,6 +61,8 @@ NOTHING_KEPT = Kept(0, 0, 0)
 
 
 class JobStatus(Submission, frozen=True, kw_only=True, omit_defaults=False):
+    """A job's state, stage, counts, rate and times at one moment."""
+
     state: State
     stage: StageName = "list"
     probes: int = 0  # Batches of files.
@@ -73,7 +76,7 @@ class JobStatus(Submission, frozen=True, kw_only=True, omit_defaults=False):
     rows: int = 0
     nbytes: int = 0
     total_bytes: int = 0
-    kept_parts: int = 0  # How much of them is `Kept`.
+    kept_parts: int = 0  # The `kept_` figures are the share of these that the output held already.
     kept_rows: int = 0
     kept_bytes: int = 0
     rate: float = 0  # Bytes a second: recent while units run, and the run's mean once it has ended.
@@ -115,7 +118,7 @@ class Figures(msgspec.Struct, frozen=True):
     unit_states: str  # A letter for each unit that the status counts: waiting, running, done or failed.
 
 
-class Event(msgspec.Struct, frozen=True):
+class JobEvent(msgspec.Struct, frozen=True):
     """An entry in a job's log."""
 
     time: float
@@ -125,6 +128,8 @@ class Event(msgspec.Struct, frozen=True):
 
 
 class StageStart(msgspec.Struct, frozen=True, array_like=True):
+    """When a run began a stage."""
+
     stage: StageName
     time: float
 
@@ -162,6 +167,8 @@ class Activity(msgspec.Struct, frozen=True):
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):
+    """What a worker reports of itself at each tick."""
+
     name: str
     queues: list[str]
     slots: int
@@ -171,6 +178,8 @@ class WorkerStatus(msgspec.Struct, frozen=True):
 
 
 class Backlog(msgspec.Struct):
+    """The work that waits on one queue, and the workers that serve it."""
+
     queue: str
     jobs: int = 0
     units: int = 0  # Known, and neither running nor done.
@@ -179,7 +188,7 @@ class Backlog(msgspec.Struct):
     slots: int = 0
 
 
-class Sample(msgspec.Struct, frozen=True, array_like=True):
+class ProgressSample(msgspec.Struct, frozen=True, array_like=True):
     """A job's totals at one moment. They fall back if a failed file makes it plan again."""
 
     time: float
@@ -188,6 +197,8 @@ class Sample(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Cause(msgspec.Struct, frozen=True):
+    """One reason for which files of a job have failed."""
+
     cause: str
     count: int
     files: list[str]  # The first twenty.
@@ -195,6 +206,8 @@ class Cause(msgspec.Struct, frozen=True):
 
 
 class JobPage(msgspec.Struct, frozen=True):
+    """A page of the list of jobs, with the counts of the whole list."""
+
     active: int
     total: int
     counts: dict[str, int]  # By state. A search narrows them, and a choice of state does not.

@@ -56,9 +56,9 @@ class Server:
             reply = self._script(args=[operation, arguments])
         return msgspec.json.decode(reply, type=answer, strict=False)
 
-    def stage_list(self, items: list[bytes]) -> str:
+    def upload_list(self, items: list[bytes]) -> str:
         """Upload a list in pieces, so that Redis serves others meanwhile. It expires unless it is kept."""
-        key = f"{PREFIX}staged:{os.urandom(8).hex()}"
+        key = f"{PREFIX}upload:{os.urandom(8).hex()}"
         with self._errors():
             for start in range(0, len(items), 2000):
                 self._client.rpush(key, *items[start : start + 2000])
@@ -66,6 +66,7 @@ class Server:
         return key
 
     def check(self) -> None:
+        """Raise `QueueError` unless Redis answers."""
         with self._errors():
             self._client.ping()
 
@@ -98,6 +99,7 @@ def _user() -> str:
 
 
 def _parse(url: str) -> dict[str, Any]:
+    """Return redis-py's settings for a URL, or raise `UsageError`."""
     # The URL and the parser's complaint may both hold the password, so neither is repeated.
     with contextlib.suppress(ValueError, TypeError, redis.RedisError):
         parts, settings = urlsplit(url), redis.connection.parse_url(url)

@@ -6,19 +6,20 @@
 
 local ACTIVE, ENDED, WORKERS = PREFIX .. 'active', PREFIX .. 'ended', PREFIX .. 'workers'
 local SLOTS, WINDOWS = PREFIX .. 'slots', PREFIX .. 'windows'
--- A job's keys, by how long they last: to its run's end, to its next run, through a resume, and always.
-local WORKING_PARTS = { 'tickets', 'waiting' }
-local RUN_PARTS = { 'outcome', 'samples', 'stages', 'failed', 'cause_counts', 'cause_numbers', 'cause_texts' }
-local PLAN_PARTS = { 'plan', 'states', 'slowest' }
-local JOB_PARTS = { 'events' }
+-- The suffixes of a job's keys, by how long they last:
+-- to its run's end, to its next run, through a resume, and always.
+local WORKING_KEYS = { 'tickets', 'waiting' }
+local RUN_KEYS = { 'outcome', 'samples', 'stages', 'failed', 'cause_counts', 'cause_numbers', 'cause_texts' }
+local PLAN_KEYS = { 'plan', 'states', 'slowest' }
+local JOB_KEYS = { 'events' }
 local KEEP_SECONDS = 7 * 24 * 3600
 local SMALLEST_WINDOW = 2
 
 local now = clock[1] + math.floor(clock[2] / 1000) / 1000
 local operations = {}
 
-local function key(id, part)
-  return PREFIX .. 'job:' .. id .. (part and ':' .. part or '')
+local function key(id, suffix)
+  return PREFIX .. 'job:' .. id .. (suffix and ':' .. suffix or '')
 end
 
 -- The ended jobs that are in one state. `ENDED` has them all.
@@ -88,11 +89,12 @@ local function send_next(job, is_urgent)
   return entry
 end
 
--- Ask storage what is due.
+-- Send the unit that asks storage what is due.
 local function send_advance(job, is_urgent)
   send(job, { id = 'advance', task = 'advance' }, is_urgent)
 end
 
+-- Send units until the job has its share of waiting messages or, if none are left, ask what is due next.
 local function fill_window(job)
   local window = tonumber(call('HGET', WINDOWS, job.queue)) or SMALLEST_WINDOW
   while tonumber(job.queued) < window and send_next(job) do
@@ -102,9 +104,9 @@ local function fill_window(job)
   end
 end
 
-local function on_parts(command, id, parts, ...)
-  for _, part in ipairs(parts) do
-    call(command, key(id, part), ...)
+local function on_keys(command, id, suffixes, ...)
+  for _, suffix in ipairs(suffixes) do
+    call(command, key(id, suffix), ...)
   end
 end
 

@@ -84,12 +84,12 @@ function operations.figures(given)
   }
 end
 
-function operations.part(given)
-  return call('GET', key(given.job, given.part))
+function operations.text(given)
+  return call('GET', key(given.job, given.suffix))
 end
 
 function operations.series(given)
-  return list(decoded(call('LRANGE', key(given.job, given.part), 0, -1)))
+  return list(decoded(call('LRANGE', key(given.job, given.suffix), 0, -1)))
 end
 
 function operations.events(given)

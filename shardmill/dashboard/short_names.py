@@ -29,7 +29,7 @@ def _shorten(parts: list[str], group: list[list[str]]) -> str:
 
 
 def short_inputs(listed: Iterable[str]) -> dict[str, str]:
-    """Like `short_names`, for each job's list of inputs, of which it shows the first."""
+    """Return a short name for each job's list of inputs. It shows only the first input."""
     firsts = {inputs: re.split(r", (?=/|\w+://)", inputs)[0] for inputs in listed}
     names = short_names(first for first in firsts.values() if not _is_plain(first))
     return {

@@ -1,7 +1,7 @@
 """Read datasets in a child process, under limits of time and memory.
 
-What a compressed row or a constant unpacks to is known only once it has been read. So is whether a mount
-hangs. Neither may take the dashboard down, nor hold up its other pages.
+A compressed row may unpack to any size, and a mount may hang. Neither can be known beforehand, and neither
+may take the dashboard down or hold up its other pages.
 """
 
 import asyncio
@@ -9,18 +9,14 @@ import contextlib
 import sys
 import time
 from asyncio.subprocess import PIPE, Process
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Any
 
 import msgspec
 import psutil
 
+from shardmill.dashboard.datasets.questions import Answer, Question, Section, Viewport
 from shardmill.report.outcomes import size
 from shardmill.storage.errors import ShardmillError
-
-Section: TypeAlias = Literal["schema", "rows", "statistics", "constants", "value"]
-ListName: TypeAlias = Literal["constants", "sources", "skipped", "excluded", "notes"]
-Place: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
-Words: TypeAlias = Annotated[str, msgspec.Meta(max_length=2000)]
 
 _MOST_SECONDS = 30
 _MOST_BYTES = 10**9
@@ -28,37 +24,8 @@ _MOST_ANSWER_BYTES = 1 << 28
 _CHECK_SECONDS = 0.02
 
 
-class Window(msgspec.Struct, frozen=True):
-    """The piece of a dataset that is on show."""
-
-    start: Place = 0  # The first row.
-    limit: Annotated[int, msgspec.Meta(ge=1, le=50)] = 10  # A single row gets larger pictures.
-    where: Words = ""  # A condition on rows, as for `Dataset.filter`.
-    find: Words = ""  # Part of the name of each column on show.
-    column: Place = 0  # The first of those columns.
-    source: str | None = None  # Whose constants. By default, those of the first row on show.
-    list: ListName = "constants"  # The list that `q` searches and `offset` pages.
-    q: Words = ""
-    offset: Place = 0
-    constant: str | None = None  # The value that is open in full: this constant, or `cell` of `row`.
-    cell: str | None = None
-    row: Place = 0
-    line: Place = 0  # The first line of that value.
-
-
-class Question(msgspec.Struct, frozen=True):
-    section: Section
-    location: str
-    window: Window
-
-
-class Answer(msgspec.Struct, frozen=True):
-    found: Any = None
-    problem: str | None = None
-
-
-class Examiner:
-    """Asks one question at a time. A child that was stopped is replaced for the next one."""
+class SupervisedChild:
+    """The child process, which gets one question at a time. If it is stopped, the next gets a new one."""
 
     def __init__(self) -> None:
         self._child: Process | None = None
@@ -82,13 +49,13 @@ class Examiner:
             with contextlib.suppress(TimeoutError):  # A hung mount can delay even this.
                 await asyncio.wait_for(child.wait(), 1)
 
-    async def read(self, section: Section, location: str, window: Window) -> Any:
-        """A section of the dataset's page, in plain values. Raises `ShardmillError` with any problem."""
+    async def read(self, section: Section, location: str, viewport: Viewport) -> Any:
+        """Return a section of the dataset's page as plain values, or raise `ShardmillError`."""
         async with self._turn:
             try:
-                line = await self._ask(await self.start(), Question(section, location, window))
+                line = await self._ask(await self.start(), Question(section, location, viewport))
             except BaseException:
-                await self.stop()  # Or its late answer would be taken for the next one.
+                await self.stop()  # Its late answer must not be taken for the next one.
                 raise
         answer = msgspec.json.decode(line, type=Answer)
         if answer.problem is not None:
@@ -111,7 +78,7 @@ class Examiner:
 
 
 def _own_bytes(child: Process) -> int:
-    """Less the pages of mapped files, on systems that tell them apart."""
+    """Return the child's memory, without the pages of mapped files where the system tells them apart."""
     try:
         memory = psutil.Process(child.pid).memory_info()
     except psutil.NoSuchProcess:
