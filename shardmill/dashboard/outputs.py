@@ -13,7 +13,8 @@ from shardmill.storage.stores import Store, open_store
 from shardmill.storage.stores.base import Entry
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.planning.resuming import refuse_if_overtaken
-from shardmill.tasks.sinks.export.publications import ENDED, expected_export_generation, latest_publication
+from shardmill.tasks.sinks.export.publications import ENDED, latest_publication
+from shardmill.tasks.sinks.export.resuming import expected_export_generation, open_journal
 from shardmill.worker.queue.ledger.records import JobStatus, Submission
 
 _FIRST_WAIT_SECONDS, _WAIT_SECONDS = 3, 0.05
@@ -43,6 +44,7 @@ class _Watch:
     def __init__(self, job: Submission, may_resume: bool) -> None:
         self._job, self._may_resume, self._lock = job, may_resume, threading.Lock()
         self._thread: threading.Thread | None = None
+        self._store: Store | None = None
         self._holding = Holding(problem="storage is slow to answer")
         self._commits: list[Entry] | None = None  # As they were when `_holding` was read.
 
@@ -59,11 +61,16 @@ class _Watch:
         job = self._job
         folder, read = (ENDED, _read_export) if job.sink else (MANIFESTS, _read_dataset)
         try:
-            store = open_store(job.output if job.sink else job.place)
-            if (commits := list(store.walk(folder))) != self._commits:
-                self._holding, self._commits = read(store, job, self._may_resume), commits
+            self._store = self._store or _open_commits(job)
+            if (commits := list(self._store.walk(folder))) != self._commits:
+                self._holding, self._commits = read(self._store, job, self._may_resume), commits
         except (OSError, ShardmillError) as error:
             self._holding, self._commits = Holding(problem=str(error)), None
+
+
+def _open_commits(job: Submission) -> Store:
+    """Return the store in which the commits to a job's output are recorded."""
+    return open_journal(RunState.load(job.output)) if job.sink else open_store(job.place)
 
 
 class _PartRows(msgspec.Struct, gc=False):

@@ -13,6 +13,7 @@ from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import Due, StageName, Unit
 from shardmill.tasks.planning.listing import ExportGoal
 from shardmill.tasks.sinks.export.publications import Written, latest_publication
+from shardmill.tasks.sinks.export.resuming import open_journal
 from shardmill.worker.queue.ledger.changes import misses_round
 from shardmill.worker.queue.ledger.records import NOTHING_KEPT, Kept
 
@@ -62,6 +63,6 @@ def _kept(job: RunState, table: str) -> Kept:
     if planned is None:
         return NOTHING_KEPT
     files: Sequence[PartFile | Written] = [entry.file for entry in planned.order if isinstance(entry, Part)]
-    if (goal := planned.listing.export) and goal.schema and (latest := latest_publication(job.store)):
+    if (goal := planned.listing.export) and goal.schema and (latest := latest_publication(open_journal(job))):
         files = latest.contents.shards
     return Kept(len(files), sum(file.rows for file in files), sum(file.nbytes for file in files))
