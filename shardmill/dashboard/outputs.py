@@ -35,7 +35,8 @@ def find_holding(job: JobStatus, *, may_resume: bool) -> Holding:
 
     With `may_resume`, also find out whether a later commit bars the job from going on.
     """
-    return _watch(job.submission, job.state, may_resume).look()
+    may_be_overtaken = may_resume and job.action != "verify"
+    return _watch(job.submission, job.state, may_be_overtaken).look()
 
 
 class _Watch:
