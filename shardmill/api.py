@@ -19,7 +19,7 @@ from shardmill.tasks.jobs.query import Scan, calls_functions
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.units import Outcome, PlanSummary
 from shardmill.verification import Verdict, verification_spec
-from shardmill.worker.helper import in_fork, in_helper
+from shardmill.worker.helper import in_fork, in_helper, is_untouched
 from shardmill.worker.status import Status
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def convert(
     Example:
         ds = sm.convert("samples", "out", exclude="image", format="parquet")
     """
-    return run_and_open(make_spec("convert", inputs, output, **options), progress=progress)
+    return _write_dataset(make_spec("convert", inputs, output, **options), progress)
 
 
 @takes_options("write")
@@ -76,7 +76,7 @@ def merge(
     Example:
         ds = sm.merge(["out"], "packed", compression="zstd")
     """
-    return run_and_open(make_spec("merge", datasets, output, **options), progress=progress, redis=redis)
+    return _write_dataset(make_spec("merge", datasets, output, **options), progress, redis)
 
 
 @takes_options("inspect")
@@ -96,7 +96,7 @@ def inspect(inputs: Inputs, **options: Unpack[InspectKeywords]) -> PlanSummary:
         print(sm.inspect("samples").sentence)
     """
     with tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
-        outcome = raise_if_failed(_run(make_spec("inspect", inputs, scratch, **options), progress=False))
+        outcome = raise_if_failed(_run(make_spec("inspect", inputs, scratch, **options), False))
     assert outcome.plan
     return outcome.plan
 
@@ -127,12 +127,7 @@ def verify(
         print(sm.verify("out", sources=True).rows)
     """
     with verification_spec(dataset, sources, workers=workers, queue=queue) as spec:
-        if queue:
-            from shardmill.job import submit_spec
-
-            outcome = follow(submit_spec(spec, redis).statuses(), visible=progress)
-        else:
-            outcome = _run(spec, progress=progress)
+        outcome = _run(spec, progress, redis)
     verdict = Verdict.of(outcome)
     if verdict.problems:
         raise StorageError("\n  ".join([outcome.message, *verdict.problems]))
@@ -140,28 +135,32 @@ def verify(
 
 
 def run_and_open(spec: JobSpec, *, progress: bool, redis: str | None = None) -> Dataset:
-    """Run a job to its end, here or on its queue, and open its dataset."""
-    if spec.options.queue:
-        from shardmill.job import submit_spec
-
-        return submit_spec(spec, redis).wait(progress=progress)
-    raise_if_failed(_run(spec, progress=progress, then_import="shardmill.dataset"))
-    return shardmill.open(spec.output)
+    """Run a frame's job to its end, here or on its queue, and open its dataset."""
+    return _write_dataset(spec, progress, redis, is_frame=True)
 
 
 def run_to_end(spec: JobSpec, *, progress: bool, redis: str | None = None) -> Outcome:
     """Run a job that leaves no dataset, here or on its queue. Raises `UsageError` or `JobError`."""
+    return raise_if_failed(_run(spec, progress, redis))
+
+
+def _write_dataset(
+    spec: JobSpec, progress: bool, redis: str | None = None, is_frame: bool = False
+) -> Dataset:
+    raise_if_failed(_run(spec, progress, redis, is_frame))
+    return shardmill.open(spec.output)
+
+
+def _run(spec: JobSpec, progress: bool, redis: str | None = None, is_frame: bool = False) -> Outcome:
+    """Follow a job to its end, on its queue or else in a helper process."""
     if spec.options.queue:
         from shardmill.job import submit_spec
 
-        return raise_if_failed(follow(submit_spec(spec, redis).statuses(), visible=progress))
-    return raise_if_failed(_run(spec, progress=progress))
-
-
-def _run(spec: JobSpec, *, progress: bool, then_import: str = __name__) -> Outcome:
-    helper = in_fork if _must_fork(spec) or _is_quicker_forked(spec) else in_helper
+        return follow(submit_spec(spec, redis).statuses(), visible=progress, with_changes=True)
+    helper = in_fork if _must_fork(spec) or _may_fork(spec, is_frame) else in_helper
     with helper("shardmill.worker.local:run_locally", spec, Status) as statuses:
-        importlib.import_module(then_import)  # While the helper starts, this process would only wait.
+        if spec.action in ("convert", "merge"):  # While the helper starts, this process would only wait.
+            importlib.import_module("shardmill.dataset")
         return follow(statuses, visible=progress, with_changes=True)
 
 
@@ -173,9 +172,12 @@ def _must_fork(spec: JobSpec) -> bool:
     return has_batch_functions() and (inherits_steps or calls_functions(spec.query))
 
 
-def _is_quicker_forked(spec: JobSpec) -> bool:
-    """Whether to fork for a frame's job, which saves loading NumPy and Arrow again.
+def _may_fork(spec: JobSpec, is_frame: bool) -> bool:
+    """Whether to fork, which saves loading again what this process has loaded.
 
-    macOS's libraries do not survive a fork, and another thread may hold a lock at the moment of one.
+    macOS's libraries do not survive a fork, and another thread may hold a lock at the moment of one. A call
+    on plain files also stays clear of whatever the caller has done with h5py, and of a large caller's memory.
     """
-    return not isinstance(spec.query, Scan) and sys.platform == "linux" and threading.active_count() == 1
+    if is_frame or not isinstance(spec.query, Scan):
+        return sys.platform == "linux" and threading.active_count() == 1
+    return is_untouched()

@@ -189,7 +189,7 @@ class Job:
         if not outcome and options == spec.options and options.queue:
             return None
         from shardmill.tasks.planning.resuming import expected_generation  # These load Arrow.
-        from shardmill.tasks.sinks.export.publications import expected_export_generation
+        from shardmill.tasks.sinks.export.resuming import expected_export_generation
 
         expects = expected_export_generation(run) if spec.export else expected_generation(run)
         return replace(spec, run=new_run(), options=options, expects=expects, restarts=0)

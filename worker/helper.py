@@ -2,7 +2,8 @@
 
 A caller may have threads, which makes forking it unsafe, and may have no `__main__` guard, which rules out
 spawning it again. So the helper is usually a fresh interpreter. It is a fork of the caller for frames, whose
-batch functions no other process could import from a notebook. `shardmill.api` chooses.
+batch functions no other process could import from a notebook, and where that is as safe as a fresh start.
+`shardmill.api` chooses.
 """
 
 import contextlib
@@ -23,11 +24,16 @@ from shardmill.tasks.jobs.processes import declare_clean, importing
 T = TypeVar("T")
 
 
+def is_untouched() -> bool:
+    """Whether this process has neither NumPy nor a second thread, so that a fork of it is as good as new."""
+    threads = "/proc/self/task"  # It shows the threads of compiled libraries too.
+    return "numpy" not in sys.modules and os.path.isdir(threads) and len(os.listdir(threads)) == 1
+
+
 @contextlib.contextmanager
 def in_helper(generator: str, argument: msgspec.Struct, item: type[T]) -> Iterator[Iterator[T]]:
     """Run `module:function` in a fresh interpreter, and give its items. It stops when the block ends."""
-    # Each child has a core to itself, so a pool of BLAS threads in each would only slow the start.
-    environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     ours, theirs = os.pipe()  # Not standard output, where users' functions and C libraries may print.
     command = [sys.executable, "-P", "-m", __name__, generator, str(theirs)]
     with (
@@ -50,8 +56,11 @@ def in_fork(generator: str, argument: msgspec.Struct, item: type[T]) -> Iterator
     ours, theirs = os.pipe()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()  # Or the copy would write the same text again.
+    is_clean = is_untouched()
     if not (helper := os.fork()):
         os.close(ours)
+        if is_clean:
+            declare_clean()
         _serve_as_fork(generator, argument, theirs)
     os.close(theirs)
     statuses: list[int] = []

@@ -82,11 +82,14 @@ class SourceCodes:
 
     def of(self, runs: Sequence[tuple[str, int]]) -> NDArray[np.int32]:
         """Return the number of each row's source."""
-        sources, numbers = RowSources.of(runs), self.numbers
-        if sources.names is not self._last[0]:
-            known = [numbers.setdefault(name, len(numbers)) for name in sources.names]
-            self._last = sources.names, np.array(known, np.int32)
-        return self._last[1].take(sources.codes)
+        if not isinstance(runs, RowSources):
+            return self._numbered(source for source, _ in runs).repeat([count for _, count in runs])
+        if runs.names is not self._last[0]:
+            self._last = runs.names, self._numbered(runs.names)
+        return self._last[1].take(runs.codes)
+
+    def _numbered(self, names: Iterable[str]) -> NDArray[np.int32]:
+        return np.array([self.numbers.setdefault(name, len(self.numbers)) for name in names], np.int32)
 
 
 def from_columns(columns: Iterable[pa.DictionaryArray], renamed: Mapping[str, str]) -> Iterator[RowSources]:
