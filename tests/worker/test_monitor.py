@@ -111,7 +111,7 @@ def test_pages_list_active_jobs_and_then_ended_ones(fleet, server):
 
 
 def test_an_unknown_job_gives_nothing(fleet):
-    for view in ("job", "plan", "outcome", "unit_states", "samples", "slowest", "running", "causes"):
+    for view in ("job", "plan", "outcome", "figures", "samples", "slowest", "running", "causes"):
         assert not getattr(fleet.monitor, view)("0123456789ab")
 
 
