@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardmill.storage.errors import InputError
 from shardmill.tasks.formats.batching import needs
-from shardmill.tasks.formats.media.image.pixels import MODES, Form, Pixels
+from shardmill.tasks.formats.media.image.pixels import MODES, Form, Pixels, by_strips
 from shardmill.tasks.readers.settings import FREE_EXPANSION, Settings
 
 with needs("Reading images", "image"):
@@ -83,6 +83,13 @@ class CommonPicture:
             self._settings.check_expansion(image.width * image.height * self.count, self._stored, "its image")
             image.load()
         self._form = self._form._replace(orientation=self._orientation())  # A PNG may tell it last.
+        return by_strips(image.height, image.width, self._strip)
+
+    def _strip(self, top: int, bottom: int) -> Pixels:
+        image = self._image
+        if bottom - top < image.height:
+            with self._strict():
+                image = image.crop((0, top, image.width, bottom))
         pixels = np.asarray(image if image.mode == self._mode or self._raw else image.convert(self._mode))
         return pixels.astype(self._form.dtype, copy=False)
 

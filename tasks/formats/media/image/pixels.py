@@ -1,7 +1,7 @@
 """Turn an image's stored pixels into the row that was asked for: upright, in one mode and of one size."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ with needs("Reading images", "image"):
 Pixels: TypeAlias = NDArray[Any]
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_STRIP_PIXELS = 1 << 20
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -70,7 +71,7 @@ def rows_of(picture: Picture, pages: range, settings: ImageSettings) -> Iterator
 def finish(pixels: Pixels, form: Form, settings: ImageSettings) -> Pixels:
     pixels = upright(pixels, form.orientation)
     if settings.mode:
-        pixels = _converted(pixels, form.mode, settings.mode)
+        pixels = _in_mode(pixels, form.mode, settings.mode)
     return _resized(pixels, settings.size) if settings.size else pixels
 
 
@@ -82,11 +83,28 @@ def upright(pixels: Pixels, orientation: int) -> Pixels:
     return pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
 
 
-def _converted(pixels: Pixels, mode: str, wanted: str) -> Pixels:
-    channels = math.prod(pixels.shape[2:])
-    mode = mode or MODES.get(channels, "")
+def by_strips(height: int, width: int, make: Callable[[int, int], Pixels]) -> Pixels:
+    """Make a picture a strip of lines at a time, so that the copies on the way stay small."""
+    step = max(1, _STRIP_PIXELS // max(1, width))
+    first = make(0, min(step, height))
+    if height <= step:
+        return first
+    pixels = np.empty((height, *first.shape[1:]), first.dtype)
+    for top in range(0, height, step):
+        pixels[top : top + step] = make(top, min(top + step, height)) if top else first
+    return pixels
+
+
+def _in_mode(pixels: Pixels, mode: str, wanted: str) -> Pixels:
+    mode = mode or MODES.get(math.prod(pixels.shape[2:]), "")
     if mode == wanted:
         return pixels
+    height, width = pixels.shape[:2]
+    return by_strips(height, width, lambda top, bottom: _converted(pixels[top:bottom], mode, wanted))
+
+
+def _converted(pixels: Pixels, mode: str, wanted: str) -> Pixels:
+    channels = math.prod(pixels.shape[2:])
     if mode == "1":
         pixels, mode = pixels * np.uint8(255), "L"
     if pixels.dtype == np.uint8 and mode in Image.MODES:

@@ -307,3 +307,15 @@ def test_a_dicom_file_that_begins_as_a_tiff_is_not_called_damaged(tmp_path, out)
     (tmp_path / "a.dcm").write_bytes(b"II*\0\xff\xff\0\0".ljust(128, b"\0") + b"DICM\x02" + bytes(400))
     with pytest.raises(sm.JobError, match="no image file but DICOM"):
         convert(tmp_path / "a.dcm", out)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "P", "1"])
+def test_a_picture_of_many_strips_equals_pillow_s(tmp_path, out, monkeypatch, mode):
+    monkeypatch.setattr("shardmill.tasks.formats.media.image.pixels._STRIP_PIXELS", 30)
+    pixels = np.random.default_rng(0).integers(256, size=(11, 9, 3), dtype="u1")
+    Image.fromarray(pixels).convert(mode).save(
+        path := tmp_path / "a.png", transparency=(1, 2, 3) if mode == "RGB" else 1
+    )
+    with Image.open(path) as image:
+        wanted = np.asarray(image.convert("RGBA").convert("L"))
+    assert np.array_equal(sm.read(path, reader_options={"mode": "L"}).head(1)["image"][0], wanted)
