@@ -9,7 +9,6 @@ brackets are the bytes that the disk delivered over the bytes of the rows. It ne
 import argparse
 import math
 import multiprocessing
-import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -20,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 import shardmill as sm
+from benchmarks.measure import evict
 
 BATCH = 256
 WRITTEN_AT_ONCE = 1024
@@ -152,12 +152,11 @@ def _disk_bytes() -> int:
 def set_cache(place: Path, cache: str) -> int:
     """Evict or load the files, and return their size."""
     files = [path for path in place.rglob("*") if path.is_file()]
-    for path in files if cache != "as-is" else ():
+    if cache == "cold":
+        evict(place)
+    for path in files if cache == "warm" else ():
         with path.open("rb", buffering=0) as file:
-            os.fdatasync(file)  # Pages that are not yet written cannot be evicted.
-            if cache == "cold":
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            while cache == "warm" and file.read(1 << 24):
+            while file.read(1 << 24):
                 pass
     return sum(path.stat().st_size for path in files)
 

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.storage.columns.decode import Values, allocate, to_numpy
+from shardmill.storage.columns.arrays import allocate
+from shardmill.storage.columns.decode import Values, to_numpy
 from shardmill.storage.columns.types import List, Ragged, Record, Type, arrow_type, complex_of, innermost
 from shardmill.storage.errors import UsageError
 

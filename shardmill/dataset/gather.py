@@ -20,7 +20,8 @@ from shardmill.dataset.memory import CACHED_BYTES, copy_bits, copy_bytes, copy_w
 from shardmill.dataset.paging import will_need
 from shardmill.dataset.table import Columns, Rows, Table, locate
 from shardmill.storage.columns import arrays
-from shardmill.storage.columns.decode import Values, allocate, join_complex, object_array, set_real, to_numpy
+from shardmill.storage.columns.arrays import allocate
+from shardmill.storage.columns.decode import Values, join_complex, object_array, set_real, to_numpy
 from shardmill.storage.columns.types import SOURCE_COLUMN, Enum, Record, Scalar, Tensor, Type, arrow_type
 
 _FEW_ROWS = 4096  # Up to here, a call for each column costs more than its copy, so columns share calls.

@@ -15,8 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.storage.columns.arrays import Integers, offsets_of
-from shardmill.storage.columns.decode import allocate
+from shardmill.storage.columns.arrays import Integers, allocate, offsets_of
 
 CACHED_BYTES = 1 << 20  # A temporary copy of this size stays in the processor's cache.
 

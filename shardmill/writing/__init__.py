@@ -9,8 +9,8 @@ from shardmill.arguments import Location, parse_options, spec_of
 from shardmill.options import GROUPS, takes_options
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.tasks.jobs.query import Scan
-from shardmill.tasks.sinks.streaming import write_batches
-from shardmill.writing.batches import batches_of
+from shardmill.tasks.sinks.streaming import OvertakenError, write_batches
+from shardmill.writing.batches import batches_of, is_in_memory
 
 if TYPE_CHECKING:
     from shardmill.dataset import Dataset
@@ -28,7 +28,8 @@ def write(
 ) -> Dataset:
     """Write data from memory, or from a stream, as a dataset, and open it.
 
-    The data is read once, a batch at a time.
+    The data is read a batch at a time. If another writer commits to the output meanwhile, arrays, tables and
+    lists are written again after it. A stream cannot be read twice, so then the call fails and adds nothing.
 
     Args:
         data: An array, a dict of columns, an iterable of rows, a database cursor, anything with
@@ -47,9 +48,14 @@ def write(
     if unknown := options.keys() - {option.name for option in GROUPS["store"]}:
         raise UsageError(f"write has no option {min(unknown)!r}: see help(shardmill.write)")
     *_, write, run = parse_options(dict(options))
-    spec = spec_of("write", Scan((source,) if source else ()), output, write, run)
-    try:
-        write_batches(spec, batches_of(data, batched=batched))
-    except InputError as error:
-        raise UsageError(f"nothing was written: {error}") from None
-    return shardmill.open(spec.output)
+    while True:  # It goes round only when another writer has committed, so one of them always gets on.
+        spec = spec_of("write", Scan((source,) if source else ()), output, write, run)
+        try:
+            write_batches(spec, batches_of(data, batched=batched))
+        except InputError as error:
+            raise UsageError(f"nothing was written: {error}") from None
+        except OvertakenError:
+            if batched or not is_in_memory(data):
+                raise
+        else:
+            return shardmill.open(spec.output)

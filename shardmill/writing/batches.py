@@ -49,6 +49,13 @@ def batches_of(data: Any, *, batched: bool = False) -> Iterator[pa.RecordBatch]:
         yield from _rows(data)
 
 
+def is_in_memory(data: Any) -> bool:
+    """Tell whether reading the data again is sure to give the same rows."""
+    if isinstance(data, Sequence):  # Of rows or of tables, which may themselves be streams.
+        return not (data and hasattr(data[0], "columns")) or all(map(is_in_memory, data))
+    return isinstance(data, Mapping) or (hasattr(type(data), "shape") and hasattr(data, "__len__"))
+
+
 def _is_unknown_frame(data: Any) -> bool:
     """Whether data has named columns. As one array they would share a type, and as rows be only names."""
     kind = type(data)

@@ -107,6 +107,8 @@ def accelerate():
     assert set(map(len, loaders.values())) == {7}
     found = {name: [numbers(loader) for _ in range(3)] for name, loader in loaders.items()}
     found["resumed"] = interrupted(*(prepared(loader_of(seed=0), use_stateful_dataloader=True) for _ in "ab"))
+    with pytest.raises(ValueError, match="split_batches"):  # Accelerate itself needs a `batch_size` for that.
+        prepared(loader_of(), split_batches=True)
     refused = {
         "leave that setting out": prepared(loader_of(), dispatch_batches=False),
         "give no world_size": prepared(loader_of(seed=0, rank=RANK, world_size=2)),

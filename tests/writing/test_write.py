@@ -269,3 +269,22 @@ def test_cursors_with_their_own_rows_or_no_iterator(tmp_path):
 def test_lists_among_other_values_are_refused_in_whichever_batch_they_come(out, values):
     with pytest.raises(sm.UsageError, match="'v' holds"):
         sm.write({"v": values}, out)
+
+
+def test_a_writer_that_is_overtaken_goes_again_unless_its_data_is_a_stream(out):
+    class Overtaken(list):
+        def __getitem__(self, rows):
+            if rivals:
+                sm.write({"n": [rivals.pop()]}, out, mode="append")
+            return super().__getitem__(rows)
+
+    def stream():
+        sm.write({"n": [4]}, out, mode="append")
+        yield {"n": 5}
+
+    rivals = [1]
+    sm.write({"n": [0]}, out)
+    assert sm.write({"n": Overtaken([2, 3])}, out, mode="append")["n"].tolist() == [0, 1, 2, 3]
+    with pytest.raises(sm.ShardmillError, match="another job committed"):
+        sm.write(stream(), out, mode="append")
+    assert sm.open(out)["n"].tolist() == [0, 1, 2, 3, 4]
