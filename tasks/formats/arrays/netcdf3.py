@@ -1,6 +1,7 @@
 """netCDF-3 files as trees. Rows are read by ranges of bytes, from a disk or an object store."""
 
 import functools
+import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,18 +12,15 @@ from numpy.typing import NDArray
 
 from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.stores import Blob
+from shardmill.tasks.formats.arrays.flat import CHEAP_GAP_BYTES, FlatArray, read_runs
 from shardmill.tasks.formats.arrays.netcdf3_header import Attribute, Attributes, read_header
 from shardmill.tasks.formats.arrays.slabs import describe, describe_attribute
 from shardmill.tasks.formats.batching import needs
-from shardmill.tasks.formats.hdf5.direct.buffers import allocate, allocate_octets, read_extents
 from shardmill.tasks.readers.tree import Array, Group, Tree, join
-
-_CHEAP_GAP_BYTES = 8 << 10  # Reading through this much of other variables costs less than another read.
-_SPAN_BYTES = 1 << 20
 
 
 class Netcdf3Tree(Tree):
-    """A variable's dimensions are given as `_ARRAY_DIMENSIONS`, the attribute that Zarr has for them."""
+    """A netCDF-3 file. Each variable lists its dimensions in `_ARRAY_DIMENSIONS`, as it would in Zarr."""
 
     is_netcdf = True
 
@@ -62,35 +60,29 @@ class Netcdf3Tree(Tree):
             return super().cells(arrays)
         return _as_cells(tuple(self._attributes(array.path)[array.attribute or ""] for array in arrays))
 
+    def cells_along(self, array: Array, axis: int, start: int, stop: int) -> pa.Array:
+        variable = self._header.variables[array.path]
+        stride, (length, *rest) = self._header.stride(variable), variable.shape
+        if self._uses_library or variable.row_bytes < min(stride, CHEAP_GAP_BYTES):
+            return super().cells_along(array, axis, start, stop)
+        if stride == variable.row_bytes:
+            flat = FlatArray(self._blob, variable.offset, variable.shape, variable.dtype)
+            return from_numpy(flat.read(start, stop, axis).reshape(-1))
+        offsets = range(variable.offset, variable.offset + length * stride, stride)
+        records = (FlatArray(self._blob, offset, tuple(rest), variable.dtype) for offset in offsets)
+        return from_numpy(np.stack([each.read(start, stop, axis - 1) for each in records], 1).reshape(-1))
+
     def _rows(self, name: str, start: int, stop: int) -> NDArray[Any]:
         """Read some rows of a variable. A scalar counts as one row."""
         variable = self._header.variables[name]
         shape = (stop - start, *variable.shape[1:])
-        if start == stop:
-            return np.empty(shape, variable.dtype)
-        if self._uses_library:
+        if self._uses_library and start < stop:
             return np.reshape(self._library[name][slice(start, stop) if variable.shape else ...], shape)
-        stride = self._header.stride(variable)
-        octets = self._read_strided(
-            variable.offset + start * stride, stop - start, variable.row_bytes, stride
+        stride, width = self._header.stride(variable), math.prod(shape[1:])
+        runs = read_runs(
+            self._blob, variable.offset + start * stride, variable.dtype, shape[0], width, stride
         )
-        values = allocate(shape, variable.dtype.newbyteorder("="))
-        values[...] = np.ndarray(shape, variable.dtype, octets)
-        return values
-
-    def _read_strided(self, offset: int, count: int, size: int, stride: int) -> NDArray[np.uint8]:
-        """Read `count` pieces of `size` bytes that begin `stride` bytes apart."""
-        if size == stride:
-            return read_extents(self._blob, np.array([offset]), np.array([count * size]))
-        if stride - size > _CHEAP_GAP_BYTES:
-            return read_extents(self._blob, offset + stride * np.arange(count), np.full(count, size))
-        pieces, step = allocate_octets(count, size), max(1, _SPAN_BYTES // stride)
-        for at in range(0, count, step):
-            target = pieces[at : at + step]
-            span = allocate_octets((len(target) - 1) * stride + size)
-            self._blob.read_into(span.data, offset + at * stride)
-            target.view(f"V{size}")[:, 0] = np.ndarray(len(target), f"V{size}", span, strides=(stride,))
-        return pieces
+        return runs.reshape(shape)
 
     @functools.cached_property
     def _library(self) -> Any:

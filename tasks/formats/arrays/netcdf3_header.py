@@ -1,6 +1,7 @@
 """Parse the header of a netCDF-3 file: the classic, 64-bit offset and 64-bit data (CDF-5) formats.
 
-The netCDF library does not say where a variable's bytes are, and reads a truncated file as zeros.
+No library will do. netCDF4 cannot read ranges of an object store, and reads a truncated file as zeros. SciPy
+cannot read CDF-5, and either maps a local file or loads all of it.
 """
 
 import math
@@ -64,8 +65,10 @@ _latest: tuple[int, bytes, NetcdfHeader] | None = None
 def read_header(blob: Blob) -> NetcdfHeader:
     """Parse the header, and check that the file holds all the data that it describes."""
     global _latest
-    if _latest and _latest[0] == blob.size and blob.read(0, len(_latest[1])) == _latest[1]:
-        return _latest[2]
+    if latest := _latest:  # Another thread may replace it.
+        size, stored, header = latest
+        if size == blob.size and blob.read(0, len(stored)) == stored:
+            return header
     with blob.stream() as stream:
         header = _Parser(stream, blob.size).header()
         stored = blob.read(0, stream.tell())

@@ -1,14 +1,13 @@
 """NumPy's `.npy` and `.npz` files, as trees. A `.npy` file holds the one array `data`."""
 
 import ast
-import contextlib
 import functools
 import io
 import math
 import struct
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 import deflate
@@ -19,14 +18,20 @@ from numpy.typing import NDArray
 from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.formats.arrays.slabs import SLAB_BYTES, ArrayReader, describe, in_steps, unreadable
+from shardmill.storage.stores import Blob
+from shardmill.storage.stores.derived import BlobRange, MemoryBlob, TemporaryBlob
+from shardmill.tasks.formats.arrays.flat import FlatArray
+from shardmill.tasks.formats.arrays.slabs import ArrayReader, describe, unreadable
 from shardmill.tasks.readers.base import Probe
 from shardmill.tasks.readers.tree import Array, Group, Tree
 
 _MAGIC = b"\x93NUMPY"
-_LONGEST_HEADER = 1 << 20
-_SMALL_BYTES = 4 << 20  # Of an archive's member that is inflated in one go, which is far quicker.
-_CHEAP_GAP_BYTES = 16 << 10  # Reading through this much costs no more than another read.
+_USUAL_HEADER, _LONGEST_HEADER = 128, 1 << 20
+_SMALL_BYTES = (
+    4 << 20
+)  # A member of an archive up to this size is inflated in one call, which is far quicker.
+_LOCAL_HEADER = struct.Struct("<26xHH")  # Of a zip member. It ends in the lengths of two fields that follow.
+_ENCRYPTED = 0x01
 
 
 class _Header(NamedTuple):
@@ -35,33 +40,38 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
     size: int
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
 
 class NumpyTree(Tree):
+    """An `.npy` file, or an `.npz` archive of them whose folders are groups."""
+
     def __init__(self, file: InputFile, *, reference: bool = False) -> None:
-        self._reference = reference
-        with contextlib.ExitStack() as stack:
-            self._blob = stack.enter_context(file.open())
-            self._zip: zipfile.ZipFile | None = None
-            self._entries: dict[str, zipfile.ZipInfo] = {}
+        self._blob, self._reference = file.open(), reference
+        self._stream: IO[bytes] | None = None  # Of an archive.
+        self._entries: dict[str, zipfile.ZipInfo] = {}
+        self._unpacked: dict[str, Blob] = {}
+        try:
             if not self._blob.size:
                 raise InputError("the file is empty (0 bytes): copy it again or leave it out")
-            if self._blob.read(0, min(2, self._blob.size)) == b"PK":
-                try:
-                    self._zip = zipfile.ZipFile(stack.enter_context(self._blob.stream()))
-                except zipfile.BadZipFile:
-                    raise InputError("the archive is cut short or damaged: copy it again") from None
-                entries = (entry for entry in self._zip.infolist() if not entry.is_dir())
-                self._entries = {entry.filename.removesuffix(".npy").strip("/"): entry for entry in entries}
-            self._stack = stack.pop_all()
+            self._head = _first_bytes(self._blob, _USUAL_HEADER)
+            if self._head.startswith(b"PK"):
+                self._open_archive()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open_archive(self) -> None:
+        self._stream = self._blob.stream()
+        try:
+            self._zip = zipfile.ZipFile(self._stream)
+        except zipfile.BadZipFile:
+            raise InputError("the archive is cut short or damaged: copy it again") from None
+        entries = (entry for entry in self._zip.infolist() if not entry.is_dir())
+        self._entries = {entry.filename.removesuffix(".npy").strip("/"): entry for entry in entries}
 
     @functools.cached_property
     def _groups(self) -> dict[str, dict[str, None]]:
         groups: dict[str, dict[str, None]] = {"": {}}
-        for path in self._entries if self._zip else ["data"]:
+        for path in self._entries if self._stream else ["data"]:
             while path:
                 path, _, name = path.rpartition("/")
                 groups.setdefault(path, {})[name] = None
@@ -76,15 +86,14 @@ class NumpyTree(Tree):
         if path in self._groups:
             return Group(path)
         entry = self._entries.get(path)
-        with self._zip.open(entry) if self._zip and entry else self._blob.stream() as stream:
-            header = _read_header(stream)
-        if header is None:
+        if not (header := self._header(path)):
             if not entry:
                 raise InputError("it is no NumPy file, or is a pickle, which is never loaded: leave it out")
             return unreadable(path, "it is no NumPy array")
         if header.dtype.hasobject:
             return unreadable(path, "it holds pickled Python objects, which are never loaded", header.shape)
-        if spare := (entry.file_size if entry else self._blob.size) - header.size - header.nbytes:
+        expected = header.size + math.prod(header.shape) * header.dtype.itemsize
+        if spare := (entry.file_size if entry else self._blob.size) - expected:
             raise InputError(
                 f"{path!r} is cut short by {-spare:,} bytes: copy the file again"
                 if spare < 0
@@ -93,71 +102,109 @@ class NumpyTree(Tree):
         is_deflated = entry and entry.compress_type != zipfile.ZIP_STORED and header.shape
         return describe(path, header.shape, header.dtype, max(1, header.shape[0]) if is_deflated else 1)
 
+    def _header(self, path: str) -> _Header | None:
+        if not self._stream:
+            return _read_header(self._head, self._blob)
+        with self._zip.open(self._entries[path]) as stream:
+            return _read_header(stream.read(_USUAL_HEADER), stream)
+
     def attributes(self, path: str) -> list[Array]:
         return []
 
     def slices(self, array: Array, start: int, stop: int, step: int) -> Iterator[pa.Array]:
-        with self._open(array.path, is_part=(stop - start,) != (array.shape or ())[:1]) as stream:
-            header = _read_header(stream)
-            assert header
-            read = _row_reader(stream, header)
-            if header.is_fortran:
-                slab = max(step, SLAB_BYTES * header.shape[0] // max(1, header.nbytes))
-                yield from in_steps(read, start, stop, step, slab)
-            else:
-                yield from (from_numpy(read(at, min(at + step, stop))) for at in range(start, stop, step))
+        steps = ((at, min(at + step, stop)) for at in range(start, stop, step))
+        is_part = (stop - start,) != (array.shape or ())[:1]
+        if self._reference and self._blob.path and array.nbytes and not self._stream:
+            yield from (from_numpy(self._mapped()[low:high].copy()) for low, high in steps)
+        elif header := self._streamed_header(array.path, is_part=is_part):
+            row_shape = header.shape[1:]
+            row_bytes = math.prod(row_shape) * header.dtype.itemsize
+            with self._zip.open(self._entries[array.path]) as stream:
+                stream.seek(header.size + start * row_bytes)
+                for low, high in steps:
+                    data = stream.read((high - low) * row_bytes)
+                    yield from_numpy(np.ndarray((high - low, *row_shape), header.dtype, data))
+        else:
+            yield from self._flat(array.path, is_part=is_part).slices(start, stop, step)
+
+    def _mapped(self) -> NDArray[Any]:
+        return np.asarray(np.load(self._blob.path or "", "r", max_header_size=_LONGEST_HEADER))
+
+    def _streamed_header(self, path: str, *, is_part: bool) -> _Header | None:
+        """Return the header of a large member of an archive, if its rows are best read as a stream."""
+        entry = self._entries.get(path)
+        if not entry or entry.file_size <= _SMALL_BYTES or (is_part and _is_stored(entry)):
+            return None
+        header = self._header(path)
+        return None if header and header.is_fortran else header
 
     def cells_along(self, array: Array, axis: int, start: int, stop: int) -> pa.Array:
-        with self._open(array.path, is_part=stop - start < (array.shape or ())[axis]) as stream:
-            header = _read_header(stream)
-            assert header
-            return from_numpy(_row_reader(stream, header, axis)(start, stop).reshape(-1))
+        flat = self._flat(array.path, is_part=stop - start < (array.shape or ())[axis])
+        return from_numpy(flat.read(start, stop, axis).reshape(-1))
 
     def whole(self, array: Array) -> pa.Array:
-        with self._open(array.path) as stream:
-            if self._reference:
+        entry = self._entries.get(array.path)
+        if self._reference or (entry and entry.file_size > _SMALL_BYTES):
+            with self._zip.open(entry) if entry else self._blob.stream() as stream:
                 return from_numpy(np.lib.format.read_array(stream, max_header_size=_LONGEST_HEADER)[None])
-            header = _read_header(stream)
-            assert header
-            values = _read(stream, header.dtype, math.prod(header.shape))
-            return from_numpy(values.reshape(header.shape, order="F" if header.is_fortran else "C")[None])
+        return from_numpy(self._flat(array.path).whole()[None])
 
-    def _open(self, path: str, *, is_part: bool = False) -> IO[bytes]:
-        """Open a stream at an array's header. Its CRC is checked unless only a part of it is wanted."""
-        if not self._zip:
-            return self._blob.stream()
+    def _flat(self, path: str, *, is_part: bool = False) -> FlatArray:
+        blob = self._member(path, is_part=is_part) if self._stream else self._blob
+        header = _read_header(_first_bytes(blob, _USUAL_HEADER) if self._stream else self._head, blob)
+        if not header:
+            raise InputError("it changed while it was being read: run again once it is complete")
+        return FlatArray(blob, header.size, header.shape, header.dtype, header.is_fortran)
+
+    def _member(self, path: str, *, is_part: bool) -> Blob:
+        """Open a member of the archive. Its CRC is checked, unless part of it is read where it lies."""
         entry = self._entries[path]
-        is_stored, is_small = entry.compress_type == zipfile.ZIP_STORED, entry.file_size <= _SMALL_BYTES
-        is_known = (
-            entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) and not entry.flag_bits & 1
-        )
-        if self._reference or not is_known or not (is_small or (is_stored and is_part)):
-            return self._zip.open(entry)
-        start = (
-            entry.header_offset + 30 + sum(struct.unpack("<HH", self._blob.read(entry.header_offset + 26, 4)))
-        )
-        if is_stored and is_part:
-            stream = self._blob.stream()
-            stream.seek(start)
-            return stream
-        data = self._blob.read(start, entry.compress_size)
-        content = data if is_stored else deflate.deflate_decompress(data, entry.file_size)
+        if is_part and _is_stored(entry):
+            return BlobRange(self._blob, self._start_of(entry), entry.file_size)
+        if entry.file_size > _SMALL_BYTES:
+            if path not in self._unpacked:
+                with self._zip.open(entry) as stream:
+                    self._unpacked[path] = TemporaryBlob.of(stream)
+            return self._unpacked[path]
+        is_deflated = entry.compress_type == zipfile.ZIP_DEFLATED and not entry.flag_bits & _ENCRYPTED
+        if self._reference or not (is_deflated or _is_stored(entry)):
+            return MemoryBlob(self._zip.read(entry))
+        data = self._blob.read(self._start_of(entry), entry.compress_size)
+        content = deflate.deflate_decompress(data, entry.file_size) if is_deflated else data
         if deflate.crc32(content) != entry.CRC:
             raise InputError(f"{path!r} does not match its CRC: copy the file again")
-        return io.BytesIO(content)
+        return MemoryBlob(content)
+
+    def _start_of(self, entry: zipfile.ZipInfo) -> int:
+        lengths = _LOCAL_HEADER.unpack(self._blob.read(entry.header_offset, _LOCAL_HEADER.size))
+        return entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
 
     def close(self) -> None:
-        self._stack.close()
+        for opened in (self._stream, self._blob, *self._unpacked.values()):
+            if opened:
+                opened.close()
 
 
-def _read_header(stream: IO[bytes]) -> _Header | None:
-    start = stream.read(10)
-    if not start.startswith(_MAGIC) or len(start) < 10:
+def _is_stored(entry: zipfile.ZipInfo) -> bool:
+    return entry.compress_type == zipfile.ZIP_STORED and not entry.flag_bits & _ENCRYPTED
+
+
+def _first_bytes(blob: Blob, count: int) -> bytes:
+    return blob.read(0, min(count, blob.size))
+
+
+def _read_header(head: bytes, source: Blob | IO[bytes]) -> _Header | None:
+    """Parse an array's header, if it has one, from the first bytes of `source` and any more that it needs."""
+    if not head.startswith(_MAGIC) or len(head) < 10:
         return None
-    start += stream.read(2 if start[6] > 1 else 0)
-    if (length := int.from_bytes(start[8:], "little")) > _LONGEST_HEADER:
+    prefix = 12 if head[6] > 1 else 10
+    if (size := prefix + int.from_bytes(head[8:prefix], "little")) > _LONGEST_HEADER:
         raise InputError("an array's header is over the limit of 1 MiB: check that the file is whole")
-    return _parse_header(start + stream.read(length))
+    if size > len(head):
+        head = (
+            _first_bytes(source, size) if isinstance(source, Blob) else head + source.read(size - len(head))
+        )
+    return _parse_header(head[:size])
 
 
 @functools.lru_cache(maxsize=256)
@@ -172,46 +219,6 @@ def _parse_header(header: bytes) -> _Header:
             return _Header(*read(io.BytesIO(header[8:]), _LONGEST_HEADER), len(header))
     except (ValueError, SyntaxError, KeyError):
         raise InputError("an array's header is cut short or damaged: copy the file again") from None
-
-
-def _read(stream: IO[bytes], dtype: np.dtype[Any], count: int) -> NDArray[Any]:
-    size = count * dtype.itemsize
-    return np.frombuffer(stream.read(size), dtype, count) if size else np.empty(count, dtype)
-
-
-def _row_reader(stream: IO[bytes], header: _Header, axis: int = 0) -> Callable[[int, int], NDArray[Any]]:
-    """Make a function that reads a range of an axis, and gives it with that axis first."""
-    dtype, base = header.dtype, stream.tell()
-    shape, axis = (
-        (header.shape[::-1], len(header.shape) - 1 - axis) if header.is_fortran else (header.shape, axis)
-    )
-    # The file is `width` lines, each with a run of cells for every place along the axis.
-    width, length, run = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-
-    def read_at(place: int, count: int) -> NDArray[Any]:
-        stream.seek(base + place * run * dtype.itemsize)
-        return _read(stream, dtype, count * run)
-
-    def read_lines(start: int, stop: int) -> NDArray[Any]:
-        if width == 1:
-            return read_at(start, stop - start)
-        lines = np.empty((width, (stop - start) * run), dtype)
-        if (length - (stop - start)) * run * dtype.itemsize > _CHEAP_GAP_BYTES:
-            for line in range(width):
-                lines[line] = read_at(line * length + start, stop - start)
-        else:
-            step = max(1, (4 << 20) // max(1, length * run * dtype.itemsize))
-            for line in range(0, width, step):
-                count = min(step, width - line)
-                whole = read_at(line * length, count * length).reshape(count, length * run)
-                lines[line : line + count] = whole[:, start * run : stop * run]
-        return lines
-
-    def read(start: int, stop: int) -> NDArray[Any]:
-        values = read_lines(start, stop).reshape(*shape[:axis], stop - start, *shape[axis + 1 :])
-        return np.moveaxis(values, axis, -1).T if header.is_fortran else np.moveaxis(values, axis, 0)
-
-    return read
 
 
 class NumpyReader(ArrayReader):

@@ -78,9 +78,9 @@ def in_steps(
             if sum(map(len, held)) == step:
                 yield from_numpy(np.concatenate(held))
                 held = []
-        whole = len(rows) - len(rows) % step
-        yield from (from_numpy(rows[at : at + step]) for at in range(0, whole, step))
-        if whole < len(rows):
-            held.append(rows[whole:].copy())
+        ready = len(rows) - (len(rows) % step if start < stop else 0)
+        yield from (from_numpy(rows[at : at + step]) for at in range(0, ready, step))
+        if ready < len(rows):
+            held.append(rows[ready:].copy())  # A view would keep all of the slab.
     if held:
         yield from_numpy(np.concatenate(held))

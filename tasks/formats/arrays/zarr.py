@@ -4,35 +4,36 @@ import json
 import math
 import posixpath
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.encode import from_numpy, shape_rows
-from shardmill.storage.columns.types import BYTES, NULL
-from shardmill.storage.errors import InputError, MissingExtraError
+from shardmill.storage.columns.types import BYTES
+from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile, natural_order
 from shardmill.storage.stores import Store, is_url
 from shardmill.storage.values import from_values
 from shardmill.tasks.formats.arrays.slabs import SLAB_BYTES, ArrayReader, describe, in_steps, unreadable
-from shardmill.tasks.readers.base import BATCH_BYTES
+from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.readers.remarks import Remarks
 from shardmill.tasks.readers.tree import Array, Group, Tree
 
-try:
+with needs("reading Zarr", "zarr"):
     import zarr
     from zarr.abc import store as zarr_store
-except ImportError:
-    raise MissingExtraError("reading Zarr", "zarr") from None
+
+    from shardmill.tasks.formats.arrays.zarr_chunks import ZarrChunks
 
 _LARGEST_CHUNK = 2 << 30
 
 
-class _Chunks(zarr_store.Store):
+class _StoreAdapter(zarr_store.Store):
     """Lets Zarr read through our stores, and so from any URL that shardmill can open."""
 
     supports_writes = supports_deletes = supports_listing = False
@@ -73,15 +74,16 @@ class _Chunks(zarr_store.Store):
 
 
 class ZarrTree(Tree):
+    """A Zarr store. One that is a single array holds it as `data`, since the root of a tree is a group."""
+
     def __init__(self, file: InputFile, *, reference: bool = False) -> None:
         if not file.marker:
             file.open().close()  # A damaged archive says so.
             raise InputError("it is a file, and a Zarr store is a folder or a zip archive: name that")
         self._store = file.open_folder()
-        self._chunks = _Chunks(self._store)
+        self._adapter, self._reference = _StoreAdapter(self._store), reference
         self._markers = ("zarr.json",) if file.marker == "zarr.json" else (".zarray", ".zgroup")
         self._opened: dict[str, Any] = {}
-        # The root of a tree is a group, so a store that is one array holds it as `data`.
         self._is_bare = not isinstance(self._open(""), dict)
 
     def _open(self, key: str) -> Any:
@@ -105,7 +107,7 @@ class ZarrTree(Tree):
             return "it holds pickled Python objects, which are never loaded"
         try:
             with warnings.catch_warnings(action="ignore"):  # That a type or a codec is not yet standard.
-                return zarr.Array.from_dict(zarr.storage.StorePath(self._chunks, key), metadata)
+                return zarr.Array.from_dict(zarr.storage.StorePath(self._adapter, key), metadata)
         except (ValueError, TypeError, KeyError) as error:
             return f"Zarr cannot open it ({error})"
 
@@ -146,7 +148,7 @@ class ZarrTree(Tree):
             return {}
         if isinstance(node, dict):
             return node
-        # Of these two, xarray keeps one in each version's own metadata. Both versions are to read alike.
+        # xarray keeps dimensions in version 3's own metadata, and the fill value in version 2's.
         found = dict(node.attrs)
         if dimensions := getattr(node.metadata, "dimension_names", None):
             found.setdefault("_ARRAY_DIMENSIONS", list(dimensions))
@@ -159,29 +161,31 @@ class ZarrTree(Tree):
         found = []
         for name, value in self._attributes(path).items():
             cells, shape = _cells(name, value)
-            is_void = value is None
-            found.append(
-                Array(
-                    path, name, None if is_void else shape, NULL if is_void else type_of(cells), cells.nbytes
-                )
-            )
+            found.append(Array(path, name, None if value is None else shape, type_of(cells), cells.nbytes))
         return found
 
     def slices(self, array: Array, start: int, stop: int, step: int) -> Iterator[pa.Array]:
         node = self._at(array.path)
         row_bytes, chunk_rows = max(1, array.nbytes // max(1, node.shape[0])), max(1, node.chunks[0])
-        slab = max(1, 2 * BATCH_BYTES // (chunk_rows * row_bytes)) * chunk_rows
+        slab = math.ceil(step / chunk_rows) * chunk_rows  # Rows that are decoded at once.
         slab = min(slab, max(1, max(SLAB_BYTES, math.prod(node.chunks) * node.dtype.itemsize) // row_bytes))
-        return in_steps(lambda first, last: node[first:last], start, stop, step, slab)
+        return in_steps(self._range_reader(node), start, stop, step, slab)
 
     def cells_along(self, array: Array, axis: int, start: int, stop: int) -> pa.Array:
-        values = self._at(array.path)[(*[slice(None)] * axis, slice(start, stop))]
+        values = self._range_reader(self._at(array.path))(start, stop, axis)
         return from_numpy(np.moveaxis(values, axis, 0).reshape(-1))
+
+    def _range_reader(self, node: Any) -> Callable[..., NDArray[Any]]:
+        """Return a function that reads a range of one axis, as `ZarrChunks.read` does."""
+        if not self._reference and (chunks := ZarrChunks.of(self._store, node)):
+            return chunks.read
+        return lambda start, stop, axis=0: node[(*[slice(None)] * axis, slice(start, stop))]
 
     def whole(self, array: Array) -> pa.Array:
         if array.attribute is None:
             node = self._at(array.path)
-            return from_numpy(np.asarray(node[...], node.dtype)[None])
+            values = self._range_reader(node)(0, node.shape[0]) if node.shape else node[...]
+            return from_numpy(np.asarray(values, node.dtype)[None])
         cells, shape = _cells(array.attribute, self._attributes(array.path)[array.attribute])
         return shape_rows(cells, 1, shape)
 
@@ -204,13 +208,12 @@ class ZarrTree(Tree):
 
 
 def _cells(name: str, value: Any) -> tuple[pa.Array, tuple[int, ...]]:
-    """An attribute's cells and shape. What is neither one value nor a list of them is kept as JSON text."""
+    """Return an attribute's cells and shape. Nested lists and objects are kept as JSON text."""
     if isinstance(value, list | tuple) and not any(isinstance(item, list | dict | None) for item in value):
         return from_values(value, name, lenient=True), (len(value),)
-    is_nested = isinstance(value, list | tuple | dict)
-    return from_values(
-        [json.dumps(value, ensure_ascii=False) if is_nested else value], name, lenient=True
-    ), ()
+    if isinstance(value, list | tuple | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    return from_values([value], name, lenient=True), ()
 
 
 class ZarrReader(ArrayReader):

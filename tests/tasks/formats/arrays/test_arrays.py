@@ -1,7 +1,9 @@
 import json
 import os
+import types
 import zipfile
 
+import numcodecs
 import numpy as np
 import pytest
 import zarr
@@ -10,8 +12,9 @@ from hypothesis import strategies as st
 
 from shardmill.outcomes import JobError
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.formats.arrays import npy
+from shardmill.tasks.formats.arrays import flat, npy
 from shardmill.tasks.formats.arrays.slabs import in_steps
+from shardmill.tasks.formats.arrays.zarr_chunks import ZarrChunks
 from shardmill.tasks.readers import settings
 from support import convert, inspect, verify
 from support.contract import ReaderContract
@@ -78,11 +81,55 @@ def test_arrays_come_back_as_numpy_loads_them(tmp_path, out, name, save, rows):
 
 @pytest.mark.parametrize("gap", [0, 1 << 20])
 def test_fortran_order_is_read_in_slabs(tmp_path, out, monkeypatch, gap):
-    monkeypatch.setattr(npy, "SLAB_BYTES", 1)
-    monkeypatch.setattr(npy, "_CHEAP_GAP_BYTES", gap)
+    monkeypatch.setattr(flat, "SLAB_BYTES", 1)
+    monkeypatch.setattr(flat, "CHEAP_GAP_BYTES", gap)
     values = np.asfortranarray(np.arange(900_000).reshape(-1, 5, 4))
     np.save(tmp_path / "a.npy", values)
     np.testing.assert_array_equal(convert(tmp_path / "a.npy", out, shard_size="5MB")["data"], values)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("options", [{}, {"shard_size": 2000}, {"axis": 1}, {"rows": "whole"}])
+def test_large_members_of_an_archive_are_read_in_any_order(tmp_path, out, monkeypatch, save, order, options):
+    monkeypatch.setattr(npy, "_SMALL_BYTES", 0)
+    save(tmp_path / "a.npz", x=np.asarray(CUBE, order=order))
+    expected = CUBE[None] if "rows" in options else np.moveaxis(CUBE, options.get("axis", 0), 0)
+    np.testing.assert_array_equal(convert(tmp_path / "a.npz", out, **options)["x"], expected)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_chunks_decode_as_zarr_decodes_them(seed):
+    rng, memory = np.random.default_rng(seed), {}
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    dtype, shape = (
+        pick("?", "u1", ">i2", "<i4", ">f4", "f8", ">c8"),
+        rng.integers(1, 9, pick(1, 2, 3)).tolist(),
+    )
+    if seed % 2:
+        filters = [numcodecs.Delta(dtype)] * (dtype == "<i4")
+        codec = pick(None, numcodecs.Zlib(), numcodecs.Blosc(), numcodecs.LZ4())
+        settings = {"zarr_format": 2, "compressors": codec, "filters": filters, "order": pick("C", "F")}
+    else:
+        codec = pick(None, zarr.codecs.ZstdCodec(), zarr.codecs.BloscCodec(), zarr.codecs.GzipCodec())
+        settings = {"compressors": codec, "serializer": zarr.codecs.BytesCodec(endian=pick("big", "little"))}
+    chunks, fill = rng.integers(1, 6, len(shape)).tolist(), pick(None, 1)
+    array = zarr.create_array(memory, shape=shape, dtype=dtype, chunks=chunks, fill_value=fill, **settings)
+    array[2:] = rng.integers(0, 100, shape).astype(dtype)[2:]
+
+    def read(key):
+        if key not in memory:
+            raise FileNotFoundError(key)
+        return memory[key].to_bytes()
+
+    store = types.SimpleNamespace(read=read, for_each=lambda function, items: list(map(function, items)))
+    for axis, length in enumerate(shape):
+        start, stop = sorted(rng.choice(length + 1, 2, replace=False).tolist())
+        expected = array[(*[slice(None)] * axis, slice(start, stop))]
+        np.testing.assert_array_equal(ZarrChunks.of(store, array).read(start, stop, axis), expected)
 
 
 @given(*[st.integers(1, 12)] * 4)

@@ -1,6 +1,7 @@
 """MAT-files of version 5 give what SciPy wrote, and what the same variables give in version 7.3."""
 
 import struct
+import tracemalloc
 from pathlib import Path
 
 import hdf5storage
@@ -9,6 +10,7 @@ import pytest
 import scipy.io
 
 from shardmill.outcomes import JobError
+from shardmill.tasks.formats.arrays import spill
 from support import convert, verify
 from support.contract import ReaderContract
 
@@ -31,6 +33,25 @@ class TestMat5(ReaderContract):
         assert sum(unit.kind == "convert" for unit in performed) == 1
 
 
+@pytest.fixture(params=[spill.HELD_BYTES, 0], ids=["held", "spilled"])
+def _with_and_without_room(request, monkeypatch):
+    monkeypatch.setattr(spill, "HELD_BYTES", request.param)
+
+
+def test_memory_holds_one_variable_at_a_time(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(spill, "HELD_BYTES", 1 << 16)
+    values = np.arange(500_000.0).reshape(-1, 50)
+    scipy.io.savemat(tmp_path / "a.mat", {f"v{letter}": values for letter in "abcdefghijklmnop"})
+    convert(BY_MATLAB / "testminus_7.4_GLNX86.mat", tmp_path / "imports")
+    tracemalloc.start()
+    dataset = convert(tmp_path / "a.mat", out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6 * values.nbytes
+    np.testing.assert_array_equal(dataset["vp"], values)
+
+
+@pytest.mark.usefixtures("_with_and_without_room")
 @pytest.mark.parametrize("seed", range(10))
 def test_arrays_keep_their_class_and_axes(tmp_path, out, seed):
     rng = np.random.default_rng(seed)
@@ -47,6 +68,7 @@ def test_arrays_keep_their_class_and_axes(tmp_path, out, seed):
     assert verify(out) == []
 
 
+@pytest.mark.usefixtures("_with_and_without_room")
 def test_text_cells_and_structs_read_as_in_version_7_3_and_mix_with_it(tmp_path, out):
     variables = {
         "name": "Zoë",
