@@ -8,6 +8,7 @@ from shardmill.storage.columns.types import Record
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.layout.forms import CountedForm
 from shardmill.tasks.layout.patterns import groups_holding, words
+from shardmill.tasks.layout.questions import ask_about_rows
 from shardmill.tasks.layout.siblings import ROW_SHARE, SHORT_AXIS
 from shardmill.tasks.layout.variables import is_text
 
@@ -16,12 +17,6 @@ _BOUNDARIES = {"indptr", "offset", "offsets", "edges"}
 _LABELS = {"class", "classes", "label", "labels", "target", "targets"}
 _COLOURS = (1, 3, 4)
 _SPLIT = re.compile("(train|test|val|dev|eval)(?:ing|id|idation|uation|set)?")
-
-
-def ask(problem: str, *readings: tuple[str, str]) -> UsageError:
-    """Make the error that states a problem and lists its readings, each as (options, meaning)."""
-    choices = "".join(f"\n  {option}: {meaning}" for option, meaning in readings)
-    return UsageError(f"what a row is cannot be told, as {problem}. Choose one:{choices}")
 
 
 def _option(option: str, names: Sequence[str]) -> str:
@@ -34,7 +29,7 @@ def unrelated_files(first: CountedForm, other: CountedForm) -> UsageError:
     """Make the question for two kinds of file that have no main dataset in common."""
     assert first.main
     assert other.main
-    return ask(
+    return ask_about_rows(
         f"the files share no main dataset: {first.example} has {first.describe(first.main)} "
         f"and {other.example} has {other.describe(other.main)}",
         *_join_on_coordinate(first, other),
@@ -94,7 +89,7 @@ def check_last_axis(forms: Sequence[CountedForm], main: str) -> None:
         return
     for name in first.arrays:
         if all(_shares_last_axis(form, main, name) for form in forms if name in form.arrays):
-            raise ask(
+            raise ask_about_rows(
                 f"{first.describe(main)} and {first.describe(name)} may hold samples along their last axis",
                 ("--axis -1", "a row for each slice along the last axis"),
                 ("--rows slices", f"a row for each slice along the first axis of {main!r}"),
@@ -156,7 +151,7 @@ def _has_many_lengths(form: CountedForm, main: str, name: str) -> bool:
 
 def _off_by_one(form: CountedForm, main: str, name: str) -> UsageError:
     longer, shorter = sorted((main, name), key=lambda each: -form.shape(each)[0])
-    return ask(
+    return ask_about_rows(
         f"{form.describe(longer)} is always one longer than {form.describe(shorter)}",
         ("--rows whole", "one row for each file, with every step of both"),
         (_option("constant", _as_long(form, longer)), f"a row for each slice of {shorter!r}"),
@@ -182,7 +177,7 @@ def _label_or_coordinate(form: CountedForm, main: str, name: str) -> UsageError:
     slot = form.slot(name)
     square = next(each for each, member in form.arrays.items() if slot in (member.slots or ())[1:])
     doubtful = [each for each in _as_long(form, main) if each != main and _may_be_coordinate(form, each)]
-    return ask(
+    return ask_about_rows(
         f"{form.describe(name)} could label the rows of {form.describe(square)} or another of its axes",
         ("--rows slices", f"{name!r} has a value for each row"),
         (_option("constant", doubtful), "a coordinate, which is stored once"),
@@ -225,7 +220,7 @@ def _two_tables(form: CountedForm, main: str, name: str) -> UsageError:
     readings = [(_choice(form, each), f"a row for each slice of {each!r}") for each in (main, name)]
     if pattern := groups_holding(main, [name]):
         readings.append((_option("groups", [str(pattern)]), "the rows of both, with their group in _source"))
-    return ask(
+    return ask_about_rows(
         f"{form.describe(main)} and {form.describe(name)} belong to two tables",
         *readings,
         ("--rows whole", "one row for each file, holding both"),

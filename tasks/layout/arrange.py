@@ -16,7 +16,7 @@ from shardmill.tasks.layout.forms import CountedForm, count_forms
 from shardmill.tasks.layout.patterns import Pattern
 from shardmill.tasks.layout.selection import Selection, lineage, nothing_matches
 from shardmill.tasks.layout.survey import Survey, SurveyedFile, regroup
-from shardmill.tasks.layout.variables import ANY_MEANING, STORED
+from shardmill.tasks.layout.variables import ANY_DECODING, STORED
 from shardmill.tasks.readers.base import Layout
 
 
@@ -46,11 +46,11 @@ class Arranger:
         is_auto = options.rows == "auto" and not options.groups
         grouping = self._find_items() if is_auto else self._group(Pattern.parse(options.groups))
         self._check_options(grouping)
-        if undecoded := _decoded_differently(grouping.items):
-            grouping = self._group(grouping.pattern, undecoded)._replace(are_siblings=grouping.are_siblings)
+        if decodings := _reconciled_decodings(grouping.items):
+            grouping = self._group(grouping.pattern, decodings)._replace(are_siblings=grouping.are_siblings)
         decision = self._choose_rows(self._along_rows(grouping), is_auto and options.axis is None)
         grouping = self._along_rows(grouping, decision.columns)
-        decision = _with_meanings_and_axes(grouping.items, decision, dict.fromkeys(undecoded, STORED))
+        decision = _with_decodings_and_axes(grouping.items, decision, decodings)
         self._check_columns(grouping, decision)
         surveys = dict(zip((file.name for file in self._files), grouping.surveys, strict=True))
         decision = self._agreement.settle(decision, grouping.items)
@@ -92,11 +92,12 @@ class Arranger:
         def is_settled(name: str) -> bool:
             return name in named or describe.collapsed(name) in named
 
-        grouping = self._group(decision.items, decision.undecoded)
-        meanings = dict(decision.meanings)
-        if undecoded := _decoded_differently(grouping.items) - named:
-            meanings |= dict.fromkeys(undecoded, STORED)
-            grouping = self._group(decision.items, decision.undecoded | undecoded)
+        decodings = dict(decision.decodings)
+        grouping = self._group(decision.items, decodings)
+        reconciled = _reconciled_decodings(grouping.items)
+        if new_names := reconciled.keys() - named:
+            decodings |= {name: reconciled[name] for name in new_names}
+            grouping = self._group(decision.items, decodings)
         forms = self._along_rows(grouping).items
         if decision.mains and self._options.rows == "auto":
             forms, mains = rules.find_related(forms, decision.mains, named)
@@ -115,7 +116,7 @@ class Arranger:
         if (moved := self._along_rows(grouping, decision.columns)) is not grouping:
             names = {form.example for form in forms}
             forms = [form for form in moved.items if form.example in names]
-        decision = _with_meanings_and_axes(forms, decision, meanings, named)
+        decision = _with_decodings_and_axes(forms, decision, decodings, named)
         decision = self._agreement.settle(decision, forms, named)
         fresh = [
             role for role in describe.roles(decision, forms, grouping.outside) if not is_settled(role.name)
@@ -125,16 +126,17 @@ class Arranger:
         )
         return Layout(earlier.sentence, encode(decision), (*earlier.roles, *fresh), tuple(notes))
 
-    def _group(self, pattern: Pattern, undecoded: Collection[str] = ()) -> Grouping:
-        """Group every file by a pattern, keeping the datasets named in `undecoded` as stored."""
+    def _group(self, pattern: Pattern, decodings: dict[str, str] | None = None) -> Grouping:
+        """Group every file by a pattern, and give datasets these decodings as `regroup` does."""
+        pairs = tuple((decodings or {}).items())
         return self._counted(
-            pattern, [regroup(file, pattern, undecoded, self._selection) for file in self._files]
+            pattern, [regroup(each, pattern, pairs, self._selection) for each in self._files]
         )
 
     def _along_rows(self, grouping: Grouping, columns: Collection[str] | None = None) -> Grouping:
         """Move the row axis to the front of these columns, or by default of all that might be columns."""
         axis = self._options.axis
-        if axis is None and not any(axes.declares_axis(form.members) for form in grouping.items):
+        if axis is None and not any(axes.declares_axis(form.encoded) for form in grouping.items):
             return grouping
         surveys = [axes.move_axes(survey, axis, columns, self._selection) for survey in grouping.surveys]
         return self._counted(grouping.pattern, surveys)._replace(are_siblings=grouping.are_siblings)
@@ -181,31 +183,39 @@ class Arranger:
         return any(survey.pattern.item_of(member.path) for member in decode_form(survey.outside.forms[0]))
 
 
-def _decoded_differently(forms: Sequence[CountedForm]) -> frozenset[str]:
-    """Name the datasets whose values are decoded to one meaning in some items and to another in others."""
-    seen: dict[str, set[str]] = {}
+def _reconciled_decodings(forms: Sequence[CountedForm]) -> dict[str, str]:
+    """Choose a decoding for each dataset whose items differ in it: one that all can take, or "as stored"."""
+    seen: dict[str, set[tuple[str, str]]] = {}
     for form in forms:
         for member in form.members:
-            if member.attribute is None and member.is_kept and member.marks.meaning != ANY_MEANING:
-                seen.setdefault(member.name, set()).add(member.marks.meaning)
-    return frozenset(name for name, meanings in seen.items() if len(meanings) > 1)
+            marks = member.marks
+            if member.attribute is None and member.is_kept and marks.decoding != ANY_DECODING:
+                seen.setdefault(member.name, set()).add(
+                    (marks.decoding, marks.latent_decoding or marks.decoding)
+                )
+    chosen = {}
+    for name, pairs in seen.items():
+        own, possible = map(set, zip(*pairs, strict=True))
+        if len(own) > 1:
+            chosen[name] = possible.pop() if len(possible) == 1 else STORED
+    return chosen
 
 
-def _with_meanings_and_axes(
+def _with_decodings_and_axes(
     forms: Sequence[CountedForm], decision: Decision, known: dict[str, str], settled: Collection[str] = ()
 ) -> Decision:
-    """Record each column's meaning and the order of its axes, which later files must keep to."""
-    meanings: dict[str, str] = {}
+    """Record each column's decoding and the order of its axes, which later files must keep to."""
+    decodings: dict[str, str] = {}
     orders = Counter[tuple[str, tuple[str, ...]]]()
     for form in forms:
         for member, role in zip(form.members, decision.roles(form.members, is_item=True), strict=True):
             if role not in ("column", "attached") or member.name in settled:
                 continue
-            if member.marks.meaning not in ("", ANY_MEANING):
-                meanings[member.name] = member.marks.meaning
+            if member.marks.decoding not in ("", ANY_DECODING):
+                decodings[member.name] = member.marks.decoding
             if len(member.marks.axes) > 1:
                 orders[member.name, member.marks.axes] += form.count
     usual = dict(order for order, _ in reversed(orders.most_common())) | dict(decision.axes)
     return replace(
-        decision, meanings=tuple(sorted((meanings | known).items())), axes=tuple(sorted(usual.items()))
+        decision, decodings=tuple(sorted((decodings | known).items())), axes=tuple(sorted(usual.items()))
     )

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from shardmill.storage.columns.types import Record, Schema, Type
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import some_of
+from shardmill.tasks.layout import episodes
 from shardmill.tasks.layout.blocks import EMPTY_SLOT, SINGLE_SLOT, Form, Member, decode_form
 from shardmill.tasks.layout.decision import Decision
-from shardmill.tasks.layout.variables import ANY_MEANING, STORED
+from shardmill.tasks.layout.variables import ANY_DECODING, STORED
 
 
 class Assignment(NamedTuple):
@@ -21,6 +22,8 @@ class Assignment(NamedTuple):
     rows_slot: int  # Where in an item's sizes its number of rows is.
     fault: str  # Why items of this form cannot be converted, if they cannot.
     uneven: tuple[int, ...]  # The column that gives the number of rows, and one that disagrees.
+    has_episodes: bool
+    typed_slots: frozenset[int]  # Those whose lengths are part of a column's type.
 
     def check(self, item: str, sizes: tuple[int, ...]) -> None:
         """Raise `InputError` if the item with this path and these sizes does not fit the decision."""
@@ -52,11 +55,15 @@ def assign(form: bytes, decision: Decision, is_item: bool = True) -> Assignment:
     rows_slot, uneven = _rows_slot(members, list(columns.values()), decision)
     fault = (
         _unreadable(members)
-        or _other_meaning([members[place] for place in columns.values()], decision)
+        or _other_decoding([members[place] for place in columns.values()], decision)
         or _transposed([members[place] for place in columns.values()], decision)
         or (_lacks_main(members, decision) if is_item else "")
     )
-    return Assignment(members, columns, attached, constants, rows_slot, fault, uneven)
+    has_episodes = not decision.whole and episodes.are_in(members)
+    typed = [(members[place].slots or ())[not decision.whole :] for place in columns.values()]
+    typed += [members[place].slots or () for place in attached.values()]
+    slots = frozenset().union(*typed)
+    return Assignment(members, columns, attached, constants, rows_slot, fault, uneven, has_episodes, slots)
 
 
 def _rows_slot(members: Form, columns: list[int], decision: Decision) -> tuple[int, tuple[int, ...]]:
@@ -74,11 +81,11 @@ def _unreadable(members: Form) -> str:
     return f"{member.name}: {member.problem} (--exclude {member.name!r} converts the rest)" if member else ""
 
 
-def _other_meaning(columns: list[Member], decision: Decision) -> str:
-    meanings = dict(decision.meanings)
+def _other_decoding(columns: list[Member], decision: Decision) -> str:
+    decodings = dict(decision.decodings)
     for member in columns:
-        expected = meanings.get(member.name, "")
-        if expected != STORED and member.marks.meaning not in (expected, ANY_MEANING):
+        expected = decodings.get(member.name, "")
+        if expected != STORED and member.marks.decoding not in (expected, ANY_DECODING):
             return (
                 f"{member.name!r} cannot be decoded as it was in the rows already stored "
                 f"({member.marks.note or 'it is a plain value here'}): convert all the files together"
@@ -107,9 +114,16 @@ def _lacks_main(members: Form, decision: Decision) -> str:
     return f"it has {some_of(arrays)} but, unlike the others, no {decision.mains[0]!r}: convert it apart"
 
 
-@functools.lru_cache(maxsize=4096)
 def item_schema(form: bytes, decision: Decision, sizes: tuple[int | None, ...]) -> Schema:
     """Return the schema of an item's rows. None in `sizes` stands for a length that varies."""
+    typed = assign(
+        form, decision
+    ).typed_slots  # Items that differ only in their other lengths share the work.
+    return _schema(form, decision, tuple([size if slot in typed else 0 for slot, size in enumerate(sizes)]))
+
+
+@functools.lru_cache(maxsize=4096)
+def _schema(form: bytes, decision: Decision, sizes: tuple[int | None, ...]) -> Schema:
     assignment = assign(form, decision)
     members, skipped_axes = assignment.form, 0 if decision.whole else 1
     types: dict[str, Type] = {

@@ -4,6 +4,7 @@ Once the items are known, each column's row axis is moved to the front of its sh
 layout code sees rows along axis 0. `MovedAxes` reads such arrays. Constants keep their stored order.
 """
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
@@ -14,11 +15,11 @@ from shardmill.storage.columns.encode import shape_rows
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import some_of
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.layout.blocks import Block, Contents, Member, decode_form, pack, unpack
+from shardmill.tasks.layout.blocks import ItemBlock, UnpackedItem, decode_form, pack_items, unpack_items
 from shardmill.tasks.layout.forms import CountedForm
 from shardmill.tasks.layout.selection import Selection
 from shardmill.tasks.layout.survey import Survey
-from shardmill.tasks.layout.variables import Decoder, Marks, Variable, name_of
+from shardmill.tasks.layout.variables import Decoder, Marks, Variable, name_of, path_within
 from shardmill.tasks.readers.tree import Array, Group, Link, Tree, join
 
 Axis: TypeAlias = int | str | None  # A number, a dimension's name, or None for what conventions declare.
@@ -56,37 +57,38 @@ def check_axis(options: ReadOptions, forms: Sequence[CountedForm]) -> None:
 def move_axes(survey: Survey, axis: Axis, columns: Collection[str] | None, selection: Selection) -> Survey:
     """Put the row axis first in these columns of every item, or with None, in all that might be columns."""
 
-    def moved(block: Block) -> Block:
-        if axis is None and not any(declares_axis(decode_form(form)) for form in block.forms):
+    def moved(block: ItemBlock) -> ItemBlock:
+        if axis is None and not any(map(declares_axis, block.forms)):
             return block
-        return pack([_moved_item(item, axis, columns) for item in unpack(block)], selection)
+        return pack_items([_moved_item(item, axis, columns) for item in unpack_items(block)], selection)
 
     if survey.pattern:
         return replace(survey, blocks=[moved(block) for block in survey.blocks])
     return replace(survey, outside=moved(survey.outside))
 
 
-def declares_axis(members: Sequence[Member]) -> bool:
-    return any(member.marks.row_axis for member in members)
+@functools.lru_cache(maxsize=4096)
+def declares_axis(form: bytes) -> bool:
+    """Whether a convention says of some member that its rows run along a later axis."""
+    return any(member.marks.row_axis for member in decode_form(form))
 
 
-def _moved_item(item: Contents, axis: Axis, columns: Collection[str] | None) -> Contents:
-    skip = len(item.path) + bool(item.path)
+def _moved_item(item: UnpackedItem, axis: Axis, columns: Collection[str] | None) -> UnpackedItem:
     arrays = {
         place: each
         for place, each in enumerate(item.variables)
         if each.attribute is None
         and each.shape
-        and (columns is None or name_of(each.path[skip:], None) in columns)
+        and (columns is None or name_of(path_within(item.path, each.path), None) in columns)
     }
-    found = {place: row_axis(axis, len(each.shape or ()), each.marks) for place, each in arrays.items()}
+    found = {place: row_axis(axis, each.rank, each.marks) for place, each in arrays.items()}
     moved = {place: _moved(arrays[place], index) for place, index in found.items() if index is not None}
     variables = [moved.get(place, each) for place, each in enumerate(item.variables)]
     if axis is None:
-        return Contents(item.path, variables)
+        return UnpackedItem(item.path, variables)
     # The user's choice overrules what conventions say. An array without the axis, or with only one,
     # can be a column if it is as long as the others.
-    wide = [each for each in moved.values() if len(each.shape or ()) > 1]
+    wide = [each for each in moved.values() if each.rank > 1]
     lengths = {(each.shape or ())[:1] for each in wide or moved.values()}
     for place, each in arrays.items():
         if not moved and columns is not None and 0 not in (each.shape or ()):
@@ -95,7 +97,7 @@ def _moved_item(item: Contents, axis: Axis, columns: Collection[str] | None) -> 
             variables[place] = variables[place].marked(use="aside")
         elif each.marks.use != "coordinate":
             variables[place] = variables[place].marked(use="")
-    return Contents(item.path, variables)
+    return UnpackedItem(item.path, variables)
 
 
 def _moved(variable: Variable, axis: int) -> Variable:

@@ -13,9 +13,16 @@ import msgspec
 import pyarrow as pa
 
 from shardmill.storage.columns.types import Type, array_of, nullable
-from shardmill.tasks.layout.conventions import load_decoder
 from shardmill.tasks.layout.selection import Selected, Selection
-from shardmill.tasks.layout.variables import Marks, Variable, join_path, name_of
+from shardmill.tasks.layout.variables import (
+    Marks,
+    Variable,
+    join_path,
+    load_decoder,
+    name_of,
+    path_within,
+    save_decoder,
+)
 from shardmill.tasks.readers.tree import Array
 
 EMPTY_SLOT, SINGLE_SLOT = 0, 1  # These always stand for the lengths 0 and 1.
@@ -65,7 +72,7 @@ class Item(msgspec.Struct, frozen=True, array_like=True, gc=False):
     nbytes: int  # Of what is kept and can be read.
 
 
-class Block(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class ItemBlock(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Consecutive items of one file."""
 
     forms: list[bytes]
@@ -85,7 +92,7 @@ class _Place(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     decoder: bytes = b""
 
 
-class Contents(NamedTuple):
+class UnpackedItem(NamedTuple):
     """An item, unpacked. Its variables have their whole paths, in the order of its form."""
 
     path: str
@@ -111,43 +118,38 @@ def common_sizes(sizes: Iterable[tuple[int, ...]]) -> tuple[int | None, ...]:
     return tuple(each[0] if len(set(each)) == 1 else None for each in zip(*sizes, strict=True))
 
 
-def pack(items: Sequence[Contents], selection: Selection) -> Block:
+def pack_items(items: Sequence[UnpackedItem], selection: Selection) -> ItemBlock:
     """Pack items into one block, noting what the user's globs select."""
-    forms: dict[Form, int] = {}
+    forms: dict[bytes, int] = {}
     weights: list[list[int]] = []
     packed, places = [], []
     for path, variables in items:
-        slots = {0: EMPTY_SLOT, 1: SINGLE_SLOT}
-        skip = len(path) + bool(path)
-        form = tuple([_member(variable, variable.path[skip:], slots, selection) for variable in variables])
-        own = [variable.nbytes * member.is_kept for variable, member in zip(variables, form, strict=True)]
-        number = forms.setdefault(form, len(forms))
+        slots, members, own, nbytes = {0: EMPTY_SLOT, 1: SINGLE_SLOT}, [], [], 0
+        for variable in variables:
+            members.append(member := _member(variable, path_within(path, variable.path), slots, selection))
+            own.append(weight := variable.nbytes if member.is_kept else 0)
+            nbytes += 0 if member.problem else weight
+        number = forms.setdefault(encode(members), len(forms))
         if number == len(weights):
             weights.append(own)
         else:
             weights[number] = list(map(operator.add, weights[number], own))
-        nbytes = sum([size for size, member in zip(own, form, strict=True) if not member.problem])
         packed.append(Item(path, number, tuple(slots), nbytes))
         places.append(_places(variables))
     data, inflated = encode(places), 0
     if len(items) > 1 and len(data) > _COMPRESS_FROM_BYTES:
         data, inflated = pa.Codec("zstd", 1).compress(data, asbytes=True), len(data)
-    return Block([encode(form) for form in forms], packed, weights, data, inflated)
+    return ItemBlock(list(forms), packed, weights, data, inflated)
 
 
 def _member(variable: Variable, path: str, slots: dict[int, int], selection: Selection) -> Member:
-    shape, stored = variable.shape, variable.stored
-    axes = shape and tuple([slots.setdefault(size, len(slots)) for size in shape])
-    problem = next(filter(None, [array.problem for array in stored]), "")
-    return Member(
-        path,
-        variable.attribute,
-        axes,
-        variable.element,
-        variable.marks,
-        selection.of(variable, path),
-        problem,
-    )
+    """Describe a variable without its lengths, adding any new ones to `slots`."""
+    axes = variable.shape and tuple([slots.setdefault(size, len(slots)) for size in variable.shape])
+    problem = ""
+    for array in variable.stored:
+        problem = problem or array.problem
+    selected = selection.of(variable, path)
+    return Member(path, variable.attribute, axes, variable.element, variable.marks, selected, problem)
 
 
 def _places(variables: list[Variable]) -> tuple[list[_Place], list[Array]]:
@@ -158,19 +160,18 @@ def _places(variables: list[Variable]) -> tuple[list[_Place], list[Array]]:
             places.append(_Place(variable.nbytes, variable.stored[0].chunk_rows, variable.stored[0].place))
         else:
             stored = tuple(shared.setdefault(array, len(shared)) for array in variable.stored)
-            decoder = encode(variable.decoder) if variable.decoder else b""
-            places.append(_Place(variable.nbytes, 0, b"", stored, decoder))
+            places.append(_Place(variable.nbytes, 0, b"", stored, save_decoder(variable.decoder)))
     return places, list(shared)
 
 
-def unpack(block: Block) -> list[Contents]:
+def unpack_items(block: ItemBlock) -> list[UnpackedItem]:
     """Rebuild the items of a block, with all that reading them needs."""
     data = block.places
     if block.inflated:
         data = pa.Codec("zstd").decompress(data, block.inflated, asbytes=True)
     forms = [decode_form(form) for form in block.forms]
     return [
-        Contents(
+        UnpackedItem(
             item.path, [_variable(item, *each, shared) for each in zip(forms[item.form], places, strict=True)]
         )
         for item, (places, shared) in zip(block.items, _PLACES.decode(data), strict=True)
@@ -185,4 +186,4 @@ def _variable(item: Item, member: Member, place: _Place, shared: list[Array]) ->
         stored: tuple[Array, ...] = (Array(*described, place.chunk_rows, place.place, member.problem),)
     else:
         stored = tuple([shared[number] for number in place.stored])
-    return Variable(*described, stored, load_decoder(place.decoder) if place.decoder else None, member.marks)
+    return Variable(*described, stored, load_decoder(place.decoder), member.marks)

@@ -14,14 +14,14 @@ from shardmill.storage.errors import InputError
 from shardmill.tasks.layout import episodes, row_limits
 from shardmill.tasks.layout.assignment import Assignment, assign, item_schema
 from shardmill.tasks.layout.blocks import (
-    Block,
-    Contents,
     Item,
+    ItemBlock,
+    UnpackedItem,
     common_sizes,
     encode,
-    pack,
+    pack_items,
     source_name,
-    unpack,
+    unpack_items,
 )
 from shardmill.tasks.layout.decision import Decision
 from shardmill.tasks.layout.nesting import nest
@@ -37,9 +37,9 @@ Fields: TypeAlias = tuple[tuple[str, Type], ...]
 class TreeSplit(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """What one split reads."""
 
-    block: Block
+    block: ItemBlock
     is_outside: bool = False  # The block is what lies outside the file's items.
-    attached: Block | None = None  # From outside the items, to repeat on their rows.
+    attached: ItemBlock | None = None  # From outside the items, to repeat on their rows.
     rows: tuple[int, int] | None = None  # Of the block's one item, if not all of them.
     runs: episodes.Runs = []  # The sources of those rows, if they are the steps of episodes.
 
@@ -50,15 +50,10 @@ class Cutter:
     def __init__(
         self, file: str, decision: Decision, size: int, selection: Selection, tree: type[Tree]
     ) -> None:
-        self._file, self._decision, self._size, self._selection, self._tree = (
-            file,
-            decision,
-            size,
-            selection,
-            tree,
-        )
+        self._file, self._decision, self._size = file, decision, size
+        self._selection, self._tree = selection, tree
         self._attached: list[Variable] = []
-        self._attached_block: Block | None = None
+        self._attached_block: ItemBlock | None = None
 
     def cut(self, survey: Survey, *, nested: bool) -> Cut:
         if self._decision.items:
@@ -80,18 +75,20 @@ class Cutter:
                 f"unlike the others, it has nothing that matches {self._decision.items}: convert it apart"
             )
         if assignment.attached or item.nbytes > row_limits.MAX_ROW_CELLS:
-            variables = unpack(block)[0].variables
+            variables = unpack_items(block)[0].variables
             for place in assignment.constants:
                 row_limits.check_constant(variables[place])
             self._attached = [variables[place] for place in assignment.attached.values()]
-            self._attached_block = pack([Contents("", self._attached)], self._selection)
+            self._attached_block = pack_items([UnpackedItem("", self._attached)], self._selection)
         columns = tuple((name, form[place].type(item.sizes)) for name, place in assignment.attached.items())
         if survey.blocks and not assignment.constants:
             return columns, []
         return columns, [Split([self._file], item.nbytes, 0, 0, encode(TreeSplit(block, is_outside=True)))]
 
-    def _schema(self, blocks: Sequence[Block]) -> Schema:
+    def _schema(self, blocks: Sequence[ItemBlock]) -> Schema:
         """Unify the schemas of the items. Those with no rows are ignored, unless none has any."""
+        if len(blocks) == 1 and len(blocks[0].items) == 1:
+            return item_schema(blocks[0].forms[0], self._decision, blocks[0].items[0].sizes)
         found: dict[tuple[bool, bytes], list[Item]] = {}
         for block in blocks:
             slots = [assign(form, self._decision).rows_slot for form in block.forms]
@@ -101,29 +98,30 @@ class Cutter:
         schemas: dict[Schema, str] = {}
         for (is_filled, form), items in found.items():
             if is_filled == has_rows:
-                sizes = items[0].sizes if len(items) == 1 else common_sizes({item.sizes for item in items})
+                sizes = common_sizes({item.sizes for item in items})
                 schemas.setdefault(item_schema(form, self._decision, sizes), items[0].path)
         return next(iter(schemas)) if len(schemas) == 1 else _unify(schemas)
 
-    def _splits(self, block: Block) -> Iterator[Split]:
+    def _splits(self, block: ItemBlock) -> Iterator[Split]:
         """Cut a block into runs of whole items, and into ranges of any item that is larger than a split."""
         assignments = [assign(form, self._decision) for form in block.forms]
+        rows, nbytes, is_plain = [], 0, not self._attached
         for item in block.items:
-            assignments[item.form].check(item.path, item.sizes)
-        rows = [item.sizes[assignments[item.form].rows_slot] for item in block.items]
-        nbytes = sum(item.nbytes for item in block.items)
-        attaches = self._attached or any(assignment.attached for assignment in assignments)
-        has_episodes = not self._decision.whole and any(episodes.are_in(each.form) for each in assignments)
-        if nbytes <= min(self._size, row_limits.MAX_ROW_CELLS) and not (attaches or has_episodes):
+            assignment = assignments[item.form]
+            assignment.check(item.path, item.sizes)
+            rows.append(item.sizes[assignment.rows_slot])
+            nbytes += item.nbytes
+            is_plain = is_plain and not (assignment.attached or assignment.has_episodes)
+        if is_plain and nbytes <= min(self._size, row_limits.MAX_ROW_CELLS):
             sources = [source_name(self._file, item.path) for item in block.items]
             yield Split(sources, nbytes, sum(rows), 0, encode(TreeSplit(block)))
             return
-        run: list[Contents] = []
+        run: list[UnpackedItem] = []
         run_rows = run_bytes = 0
-        for item, contents, count in zip(block.items, unpack(block), rows, strict=True):
+        for item, contents, count in zip(block.items, unpack_items(block), rows, strict=True):
             assignment = assignments[item.form]
             nbytes = item.nbytes + count * self._check_row(contents, assignment)
-            ends = episodes.ends_in(contents, count) if has_episodes else None
+            ends = episodes.ends_in(contents, count) if assignment.has_episodes else None
             if run and (run_bytes + nbytes > self._size or ends is not None):
                 yield self._split(run, run_bytes, run_rows)
                 run, run_rows, run_bytes = [], 0, 0
@@ -135,7 +133,7 @@ class Cutter:
         if run:
             yield self._split(run, run_bytes, run_rows)
 
-    def _check_row(self, item: Contents, assignment: Assignment) -> int:
+    def _check_row(self, item: UnpackedItem, assignment: Assignment) -> int:
         """Refuse a row or a constant that is too large, and return the bytes attached to each row."""
         columns = [item.variables[place] for place in assignment.columns.values()]
         attached = [*self._attached, *(item.variables[place] for place in assignment.attached.values())]
@@ -147,13 +145,13 @@ class Cutter:
             row_limits.check_constant(item.variables[place])
         return sum(variable.nbytes for variable in attached)
 
-    def _split(self, items: list[Contents], nbytes: int, rows: int) -> Split:
-        tree_split = TreeSplit(pack(items, self._selection), False, self._attached_block)
+    def _split(self, items: list[UnpackedItem], nbytes: int, rows: int) -> Split:
+        tree_split = TreeSplit(pack_items(items, self._selection), False, self._attached_block)
         sources = [source_name(self._file, item.path) for item in items]
         return Split(sources, nbytes, rows, 0, encode(tree_split))
 
     def _ranges(
-        self, item: Contents, assignment: Assignment, rows: int, nbytes: int, ends: Integers | None
+        self, item: UnpackedItem, assignment: Assignment, rows: int, nbytes: int, ends: Integers | None
     ) -> Iterator[Split]:
         """Cut a large item into ranges, at chunk edges of its largest column. The first has the constants."""
         columns = [item.variables[place] for place in assignment.columns.values()]
@@ -165,7 +163,7 @@ class Cutter:
             variables = [self._narrow(variable, start, stop, narrowed) for variable in columns]
             others = assignment.attached.values() if start else assignment.constants
             variables += (item.variables[place] for place in others)
-            block = pack([Contents(item.path, variables)], self._selection)
+            block = pack_items([UnpackedItem(item.path, variables)], self._selection)
             detail = TreeSplit(block, False, self._attached_block, (start, stop))
             sources, first = [source_name(self._file, item.path)], start
             if ends is not None:  # The item's own source then holds only its constants.

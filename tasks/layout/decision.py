@@ -25,14 +25,14 @@ class Decision(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True)
     columns: frozenset[str] = frozenset()  # The datasets that are cut.
     table: str = ""  # The prefix that all those share, which is left off the columns' names.
     demoted: frozenset[str] = frozenset()  # Attributes that would be columns if one type held them.
-    meanings: tuple[tuple[str, str], ...] = ()  # By column, unless its values are plain.
+    decodings: tuple[tuple[str, str], ...] = msgspec.field(default=(), name="meanings")  # Unless plain.
     axes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # By column: its dimensions in most items.
     standard: Standard = NO_STANDARD  # The units, labels and fill values that every file is held to.
 
     @property
     def undecoded(self) -> frozenset[str]:
         """The datasets that are kept as stored in every file, as some file's could not be decoded."""
-        return frozenset(name for name, meaning in self.meanings if meaning == STORED)
+        return frozenset(name for name, decoding in self.decodings if decoding == STORED)
 
     def roles(self, form: Form, *, is_item: bool) -> list[RoleKind]:
         """Return the role of each member. What lies outside every item is never a column."""

@@ -4,13 +4,13 @@ Conventions fill in a file's `Declarations` when it is probed. They differ from 
 kept apart from forms, which many files share. The `alignment` package agrees on a `Standard` from them.
 """
 
-from typing import Literal, Self, TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 
 from shardmill.storage.columns.types import Type
 from shardmill.tasks.layout.patterns import Pattern
-from shardmill.tasks.layout.variables import name_of
+from shardmill.tasks.layout.variables import name_of, path_within
 from shardmill.tasks.readers.tree import Array
 
 Label: TypeAlias = str | int | float
@@ -32,9 +32,7 @@ class Declared(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
     units_attribute: str = ""  # The full name of the attribute that gives them.
     fills: tuple[int | float, ...] = ()  # Stored values that stand for no value, unless they are decoded.
     clock: Clock | None = None
-    axes: dict[
-        str, str
-    ] = {}  # For each name in its `Marks.axes` that has labels, a key of `Declarations.axes`.
+    axes: dict[str, str] = {}  # From each name in its `Marks.axes` that has labels to their path.
     shape_of: tuple[tuple[str, int], ...] = ()  # It lists these lengths, of the axes with these names.
 
 
@@ -58,16 +56,6 @@ class Declarations(msgspec.Struct, array_like=True, omit_defaults=True):
 
     variables: dict[str, Declared] = {}
     axes: dict[str, Labels] = {}
-
-    @classmethod
-    def of_sections(cls, sections: list[Self]) -> Self:
-        """Join the declarations of a file that was probed in sections."""
-        if len(sections) == 1:
-            return sections[0]
-        return cls(
-            {name: each for section in sections for name, each in section.variables.items()},
-            {path: each for section in sections for path, each in section.axes.items()},
-        )
 
 
 class StandardAxis(msgspec.Struct, frozen=True):
@@ -113,4 +101,4 @@ NO_STANDARD = Standard()
 def local_name(items: Pattern, path: str) -> str:
     """Name a dataset as it is known within its item. One that is in no item gets a leading slash."""
     item = items.item_of(path) if items else ""
-    return f"/{path}" if item is None else name_of(path[len(item) + bool(item) :], None)
+    return f"/{path}" if item is None else name_of(path_within(item, path), None)

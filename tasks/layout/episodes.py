@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from shardmill.storage.columns.arrays import Integers
-from shardmill.tasks.layout.blocks import Contents, Form, source_name
+from shardmill.tasks.layout.blocks import Form, UnpackedItem, source_name
 from shardmill.tasks.layout.variables import Decoder, Variable, join_path
 from shardmill.tasks.readers.base import Rows
 
@@ -32,7 +32,7 @@ def are_in(form: Form) -> bool:
     return any(member.marks.convention == NAME for member in form)
 
 
-def ends_in(item: Contents, rows: int) -> Integers | None:
+def ends_in(item: UnpackedItem, rows: int) -> Integers | None:
     """Return where an item's episodes end, if its rows are their steps."""
     decoders = (each.decoder for each in item.variables if isinstance(each.decoder, Boundaries))
     found = (np.frombuffer(decoder.ends, "<i8") for decoder in decoders)

@@ -4,7 +4,14 @@ import functools
 import operator
 from collections.abc import Iterable
 
-from shardmill.tasks.layout.blocks import EMPTY_SLOT, Block, Member, common_sizes, decode_form, source_name
+from shardmill.tasks.layout.blocks import (
+    EMPTY_SLOT,
+    ItemBlock,
+    Member,
+    common_sizes,
+    decode_form,
+    source_name,
+)
 from shardmill.tasks.layout.variables import is_text
 
 
@@ -87,7 +94,7 @@ class CountedForm:
         return f"{name!r} {self.shape(name)}"
 
 
-def count_forms(files: Iterable[tuple[str, list[Block]]]) -> list[CountedForm]:
+def count_forms(files: Iterable[tuple[str, list[ItemBlock]]]) -> list[CountedForm]:
     """Count the items of these files by form.
 
     The most common form comes first, and then the one with most bytes, so that the files' names never settle

@@ -9,7 +9,7 @@ import xxhash
 from shardmill.storage.errors import InputError
 from shardmill.tasks.layout.declarations import Label, Labels
 from shardmill.tasks.layout.fetching import Values
-from shardmill.tasks.layout.variables import Variable
+from shardmill.tasks.layout.variables import Variable, save_decoder
 from shardmill.tasks.readers.tree import Tree
 
 MOST_LABELS = 1 << 20  # A longer axis is not compared between files.
@@ -20,7 +20,7 @@ def describe_labels(tree: Tree, variable: Variable, *, are_names: bool) -> Label
 
     Text is always names. With `are_names` so are numbers, unless they only count the places.
     """
-    if len(variable.shape or ()) != 1 or not 0 < (count := (variable.shape or ())[0]) <= MOST_LABELS:
+    if variable.rank != 1 or not 0 < (count := variable.length) <= MOST_LABELS:
         return None
     try:
         values = read_labels(tree, variable, are_names=are_names)
@@ -35,10 +35,10 @@ def describe_labels(tree: Tree, variable: Variable, *, are_names: bool) -> Label
         variable.name,
         variable.stored,
         variable.element,
-        msgspec.msgpack.encode(variable.decoder) if variable.decoder else b"",
+        save_decoder(variable.decoder),
         count,
-        order_digest=digest(values),
-        set_digest=digest(ordered),
+        order_digest=digest_labels(values),
+        set_digest=digest_labels(ordered),
         are_names=kinds == {str} or (are_names and not only_count),
         are_distinct=are_distinct,
         direction=direction(values) if are_distinct else 0,
@@ -63,7 +63,7 @@ def _plain(label: Label | bytes) -> Label:
     return int(label) if isinstance(label, float) and label.is_integer() and abs(label) < 2**63 else label
 
 
-def digest(labels: Sequence[Label]) -> bytes:
+def digest_labels(labels: Sequence[Label]) -> bytes:
     return xxhash.xxh3_128_digest(msgspec.msgpack.encode(labels))
 
 

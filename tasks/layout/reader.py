@@ -13,7 +13,7 @@ from shardmill.tasks.layout.arrange import Arranger
 from shardmill.tasks.layout.blocks import encode
 from shardmill.tasks.layout.cutting import Cutter, TreeSplit
 from shardmill.tasks.layout.decision import decode_decision
-from shardmill.tasks.layout.declarations import NO_STANDARD
+from shardmill.tasks.layout.declarations import NO_STANDARD, Declarations
 from shardmill.tasks.layout.patterns import Pattern
 from shardmill.tasks.layout.reading import TreeSplitRows
 from shardmill.tasks.layout.remarks import complete_remarks
@@ -43,17 +43,17 @@ class TreeReader(Reader):
         return self.tree(file, reference=self.reference)
 
     def probe(self, file: InputFile, section: bytes | None = None) -> Probe:
-        part = msgspec.msgpack.decode(section, type=Section) if section else None
+        asked = msgspec.msgpack.decode(section, type=Section) if section else None
         with self.open_tree(file) as tree:
 
             def may_stop(group: str) -> bool:
-                return part is None and (self.options.raw or conventions.may_divide(tree, group))
+                return asked is None and conventions.may_divide(tree, group, self.options)
 
-            variables, sections = Walk(tree, self._selection).run(part.paths if part else [""], may_stop)
+            variables, sections = Walk(tree, self._selection).run(asked.paths if asked else [""], may_stop)
             variables, declarations = conventions.apply(tree, variables, self.options)
             remarks = complete_remarks(tree.remarks(), variables, self._selection)
         variables = with_distinct_names(variables)
-        items, declined = self._guess_items(variables, part)
+        items, declined = self._guess_items(variables, asked)
         survey = gather(variables, items, self._selection)
         survey.declined, survey.declarations = declined, declarations
         return Probe(survey.nbytes, encode(survey), [encode(each) for each in sections], remarks)
@@ -81,12 +81,13 @@ class TreeReader(Reader):
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         decided = decode_decision(decision)
         file = surveyed(probed)
-        survey = regroup(file, decided.items, decided.undecoded, self._selection)
+        survey = regroup(file, decided.items, decided.decodings, self._selection)
         survey = axes.move_axes(survey, self.options.axis, decided.columns, self._selection)
         if decided.standard != NO_STANDARD:
             from shardmill.tasks.layout.alignment.conforming import Conformer
 
-            survey = Conformer(decided, file.declarations, self.options).conform(survey, self._selection)
+            conformer = Conformer(decided, file.declarations or Declarations(), self.options)
+            survey = conformer.conform(survey, self._selection)
         cutter = Cutter(probed.file.name, decided, size, self._selection, self.tree)
         return cutter.cut(survey, nested=self.options.nest)
 

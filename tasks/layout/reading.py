@@ -13,7 +13,7 @@ from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.types import array_of
 from shardmill.tasks.layout import episodes
 from shardmill.tasks.layout.assignment import Assignment, assign
-from shardmill.tasks.layout.blocks import source_name, unpack
+from shardmill.tasks.layout.blocks import source_name, unpack_items
 from shardmill.tasks.layout.cutting import TreeSplit, chunk_rows
 from shardmill.tasks.layout.decision import decode_decision
 from shardmill.tasks.layout.fetching import Values
@@ -74,7 +74,7 @@ class TreeSplitRows:
         block = tree_split.block
         assignments = [assign(form, self._decision, not tree_split.is_outside) for form in block.forms]
         items = []
-        for item, (path, variables) in zip(block.items, unpack(block), strict=True):
+        for item, (path, variables) in zip(block.items, unpack_items(block), strict=True):
             assignment = assignments[item.form]
             rows = item.sizes[assignment.rows_slot]
             repeated = sum(variables[place].nbytes for place in assignment.attached.values())
@@ -82,7 +82,9 @@ class TreeSplitRows:
                 _Item(source_name(file, path), variables, assignment, rows, item.nbytes + rows * repeated)
             )
         if tree_split.attached:
-            wanted = [each for each in unpack(tree_split.attached)[0].variables if self._is_wanted(each.name)]
+            wanted = [
+                each for each in unpack_items(tree_split.attached)[0].variables if self._is_wanted(each.name)
+            ]
             self._outside = {variable.name: self._values().whole(variable) for variable in wanted}
         for run in self._runs(items):
             if not (tree_split.rows and tree_split.rows[0]):

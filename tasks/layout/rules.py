@@ -90,8 +90,8 @@ def as_whole(forms: Sequence[CountedForm], decision: Decision) -> Decision:
     decision = replace(decision, whole=True)
     types: dict[str, set[Type]] = {}
     for form in forms:
-        for member, part in zip(form.members, decision.roles(form.members, is_item=True), strict=True):
-            if part == "column" and member.attribute is not None:
+        for member, role in zip(form.members, decision.roles(form.members, is_item=True), strict=True):
+            if role == "column" and member.attribute is not None:
                 types.setdefault(member.name, set()).add(member.type(form.common_sizes))
     return replace(
         decision, demoted=frozenset(name for name, kinds in types.items() if not common_type(kinds))

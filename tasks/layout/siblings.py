@@ -147,7 +147,7 @@ def _alike(nodes: list[_Node]) -> list[_Node]:
 
 def _contents(node: _Node) -> dict[str | int, int]:
     if node.dataset:
-        return {len(node.dataset.shape or ()): node.nbytes}
+        return {node.dataset.rank: node.nbytes}
     return {path: dataset.nbytes for path, dataset in node.datasets()}
 
 
@@ -175,7 +175,7 @@ def _are_columns(nodes: list[_Node], segment: str, datasets: Sequence[Variable])
     for node, main in zip(nodes, mains, strict=True):
         lengths.setdefault(node.parent, set()).add((main.shape or ())[:1])
     most_lengths = max(map(len, lengths.values()))
-    is_few, rank = len(nodes) < MANY_SIBLINGS * len(lengths), len(mains[0].shape or ())
+    is_few, rank = len(nodes) < MANY_SIBLINGS * len(lengths), mains[0].rank
     if nodes[0].dataset:
         if any(main.marks.axis or main.marks.label for main in mains):
             return True

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from shardmill.storage.columns.types import BYTES, NULL, TEXT, Type, arrow_type
+from shardmill.storage.columns.arrays import unwrap
+from shardmill.storage.columns.types import BYTES, NULL, TEXT, Scalar, Type, arrow_type, is_number
 from shardmill.storage.columns.unify import TypeConflict, unify
 from shardmill.tasks.readers.tree import Array
 
 if TYPE_CHECKING:
     from shardmill.tasks.layout.fetching import Values
 
-# Two meanings are special. Any other is a convention's own word, and the empty one is a plain value.
+# Two values of `Marks.decoding` are special. Any other is a convention's own word, or empty for plain values.
 STORED = "as stored"
-ANY_MEANING = "anything"
+ANY_DECODING = "anything"
 
 Use = Literal[
     "",
@@ -41,7 +46,8 @@ class Marks(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, ca
     use: Use = ""
     axes: tuple[str, ...] = ()  # Their names, as far as they are known.
     label: str = ""  # Its name within its table, which ends its path.
-    meaning: str = ""  # Values with different meanings never share a column.
+    decoding: str = ""  # What it was decoded as. Values that were decoded differently never share a column.
+    latent_decoding: str = ""  # One that this item cannot prove, and takes if other items have it.
     row_axis: int = 0  # The axis that rows run along, unless `--axis` says otherwise.
 
     @property
@@ -66,7 +72,7 @@ class Decoder(msgspec.Struct, frozen=True, array_like=True, tag=True):
             batches = values.stored_cells(variable.stored[0], rows)
             return (self.convert(cells, variable, check=values.reference) for cells in batches)
         cells = self.convert(values.tree.cells(variable.stored[:1]), variable, check=values.reference)
-        return in_steps(cells, variable, rows)
+        return cells_in_steps(cells, variable, rows)
 
     def convert(self, cells: pa.Array, variable: Variable, *, check: bool) -> pa.Array:
         """Decode a batch of stored cells. With `check`, fail unless the result recovers them."""
@@ -79,6 +85,32 @@ class Decoder(msgspec.Struct, frozen=True, array_like=True, tag=True):
             shape=array.shape, element=array.element, nbytes=array.nbytes, decoder=Decoder()
         )
         return stored.marked(note="kept as stored, as it cannot be decoded in one way in every file")
+
+
+_SAVED_DECODER = msgspec.msgpack.Decoder(tuple[str, str, msgspec.Raw])
+
+
+def save_decoder(decoder: Decoder | None) -> bytes:
+    """Encode a decoder with the place of its class, so that loading it imports only its own convention."""
+    if decoder is None:
+        return b""
+    kind = type(decoder)
+    return msgspec.msgpack.encode((kind.__module__.removeprefix(f"{__package__}."), kind.__name__, decoder))
+
+
+def load_decoder(saved: bytes) -> Decoder | None:
+    if not saved:
+        return None
+    module, name, fields = _SAVED_DECODER.decode(saved)
+    return _reader_of(module, name).decode(fields)
+
+
+@functools.cache
+def _reader_of(module: str, name: str) -> msgspec.msgpack.Decoder[Decoder]:
+    kind = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    if not issubclass(kind, Decoder):
+        raise TypeError(f"{name} is no decoder")
+    return msgspec.msgpack.Decoder(kind)
 
 
 class Variable(msgspec.Struct, frozen=True, gc=False):
@@ -107,17 +139,28 @@ class Variable(msgspec.Struct, frozen=True, gc=False):
         return name_of(self.path, self.attribute)
 
     @property
+    def rank(self) -> int:
+        return len(self.shape or ())
+
+    @property
+    def length(self) -> int:
+        """The length of its first axis, or 0 if it has none."""
+        return self.shape[0] if self.shape else 0
+
+    @property
     def arrow(self) -> pa.DataType:
         return arrow_type(self.element)
 
     def but(self, **changes: Any) -> Variable:
+        """Return a copy with other values in these fields."""
         return msgspec.structs.replace(self, **changes)
 
     def marked(self, **changes: Any) -> Variable:
+        """Return a copy with other values in these fields of its `marks`."""
         return self.but(marks=msgspec.structs.replace(self.marks, **changes))
 
 
-def in_steps(cells: pa.Array, variable: Variable, rows: range) -> Iterator[pa.Array]:
+def cells_in_steps(cells: pa.Array, variable: Variable, rows: range) -> Iterator[pa.Array]:
     """Cut all of a variable's flat cells into those of `rows.step` rows at a time."""
     width = math.prod((variable.shape or ())[1:])
     return (cells[start * width : min(rows.stop, start + rows.step) * width] for start in rows)
@@ -149,11 +192,32 @@ def with_distinct_names(variables: list[Variable]) -> list[Variable]:
     return distinct
 
 
+def is_readable(variable: Variable) -> bool:
+    return variable.shape is not None and bool(variable.stored) and not variable.stored[0].problem
+
+
+@functools.lru_cache(maxsize=256)
+def number_dtype(element: Type) -> np.dtype[Any] | None:
+    if isinstance(element, Scalar) and is_number(element.arrow):
+        return np.dtype(element.arrow.to_pandas_dtype())
+    return None
+
+
+def is_integer(element: Type) -> bool:
+    return isinstance(element, Scalar) and pa.types.is_integer(element.arrow)
+
+
+def numbers(cells: pa.Array) -> NDArray[Any]:
+    """View flat Arrow numbers as a NumPy array."""
+    return unwrap(cells, cells.type.to_pandas_dtype())
+
+
 def is_text(element: Type) -> bool:
     return element in (TEXT, BYTES)
 
 
 def common_type(types: Iterable[Type]) -> Type | None:
+    """Return the type that holds all of these exactly, if there is one."""
     try:
         return unify(types)
     except TypeConflict:
@@ -162,3 +226,8 @@ def common_type(types: Iterable[Type]) -> Type | None:
 
 def join_path(group: str, name: str) -> str:
     return f"{group}/{name}" if group and name else group or name
+
+
+def path_within(group: str, path: str) -> str:
+    """Return the rest of a path that is at or under a group."""
+    return path[len(group) + 1 :] if group else path

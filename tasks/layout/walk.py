@@ -1,5 +1,6 @@
 """List what a tree holds, in natural order. A very wide tree is left to sections that run in parallel."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from shardmill.tasks.readers.tree import Array, Link, Tree
 WIDE_GROUP = 2048  # More members of one group than this are probed in sections.
 _LONG_WALK = 20_000  # After this many variables, so are as few as `MANY_SIBLINGS`.
 _FEWEST_SECTIONS, _LARGEST_SECTION = 16, 4096
+
+cached_natural_order = functools.lru_cache(maxsize=4096)(natural_order)  # Files repeat their names.
 
 
 class Section(msgspec.Struct, array_like=True):
@@ -46,10 +49,11 @@ class Walk(NamedTuple):
         pending = paths[::-1]
         while pending:
             path = pending.pop()
-            names = self._visit(path, variables)
+            if not (names := self._visit(path, variables)):
+                continue
             if len(names) > (WIDE_GROUP if len(variables) < _LONG_WALK else MANY_SIBLINGS) and may_stop(path):
                 return variables, _sections(path, names, pending[::-1])
-            pending += (join_path(path, name) for name in reversed(names))
+            pending += [join_path(path, name) for name in reversed(names)]
         return variables, []
 
     def _visit(self, path: str, variables: list[Variable]) -> list[str]:
@@ -68,7 +72,7 @@ class Walk(NamedTuple):
         if isinstance(node, Array):
             return []
         row_limits.check_depth(path)
-        return sorted(self.tree.members(path), key=natural_order)
+        return sorted(self.tree.members(path), key=cached_natural_order)
 
 
 def _sections(group: str, names: list[str], later: list[str]) -> list[Section]:

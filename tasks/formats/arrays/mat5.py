@@ -13,7 +13,7 @@ from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.arrays.mat5_loading import Inexact, Mat5File
-from shardmill.tasks.formats.arrays.slabs import describe, describe_attribute, unreadable
+from shardmill.tasks.formats.arrays.slabs import describe_array, describe_attribute, unreadable
 from shardmill.tasks.formats.arrays.spill import KeptArrays
 from shardmill.tasks.formats.hdf5.places import Indirect, encode_place
 from shardmill.tasks.layout.conventions.matlab import REFERENCES
@@ -46,7 +46,7 @@ class Mat5Tree(Tree):
             if path in nodes.problems:
                 self._nodes[path] = unreadable(path, nodes.problems[path])
             elif (values := nodes.arrays.get(path)) is not None:
-                self._nodes[path] = describe(path, values.shape, values.dtype, max(1, len(values)))
+                self._nodes[path] = describe_array(path, values.shape, values.dtype, max(1, len(values)))
                 self._arrays.add(path, values, may_spill=may_spill)
             else:
                 self._groups.setdefault(path, {})

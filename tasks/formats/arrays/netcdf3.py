@@ -14,7 +14,7 @@ from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.arrays.flat import CHEAP_GAP_BYTES, FlatArray, read_runs
 from shardmill.tasks.formats.arrays.netcdf3_header import Attribute, Attributes, read_header
-from shardmill.tasks.formats.arrays.slabs import describe, describe_attribute
+from shardmill.tasks.formats.arrays.slabs import describe_array, describe_attribute
 from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.readers.tree import Array, Group, Tree, join
 
@@ -35,7 +35,7 @@ class Netcdf3Tree(Tree):
         if not path:
             return Group(path)
         variable = self._header.variables[path]
-        return describe(path, variable.shape, variable.dtype)
+        return describe_array(path, variable.shape, variable.dtype)
 
     def _attributes(self, path: str) -> Attributes:
         return self._header.variables[path].attributes if path else self._header.attributes

@@ -21,7 +21,7 @@ from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import Blob
 from shardmill.storage.stores.derived import BlobRange, MemoryBlob, TemporaryBlob
 from shardmill.tasks.formats.arrays.flat import FlatArray
-from shardmill.tasks.formats.arrays.slabs import ArrayReader, describe, unreadable
+from shardmill.tasks.formats.arrays.slabs import ArrayReader, describe_array, unreadable
 from shardmill.tasks.readers.base import Probe
 from shardmill.tasks.readers.tree import Array, Group, Tree
 
@@ -100,7 +100,7 @@ class NumpyTree(Tree):
                 else f"{spare:,} bytes follow {path!r}, perhaps more arrays: save those with numpy.savez"
             )
         is_deflated = entry and entry.compress_type != zipfile.ZIP_STORED and header.shape
-        return describe(path, header.shape, header.dtype, max(1, header.shape[0]) if is_deflated else 1)
+        return describe_array(path, header.shape, header.dtype, max(1, header.shape[0]) if is_deflated else 1)
 
     def _header(self, path: str) -> _Header | None:
         if not self._stream:
@@ -173,7 +173,7 @@ class NumpyTree(Tree):
         content = deflate.deflate_decompress(data, entry.file_size) if is_deflated else data
         if deflate.crc32(content) != entry.CRC:
             raise InputError(f"{path!r} does not match its CRC: copy the file again")
-        return MemoryBlob(content)
+        return MemoryBlob(bytes(content))
 
     def _start_of(self, entry: zipfile.ZipInfo) -> int:
         lengths = _LOCAL_HEADER.unpack(self._blob.read(entry.header_offset, _LOCAL_HEADER.size))

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from shardmill.storage.columns.encode import element_type, from_numpy
 from shardmill.storage.columns.types import NULL
 from shardmill.storage.errors import InputError
-from shardmill.tasks.layout.ambiguity import ask
+from shardmill.tasks.layout.blocks import EMPTY_SLOT, decode_form
+from shardmill.tasks.layout.questions import ask_about_rows
 from shardmill.tasks.layout.reader import TreeReader
-from shardmill.tasks.layout.survey import surveyed, variables_of
+from shardmill.tasks.layout.survey import surveyed
 from shardmill.tasks.readers.base import Layout, Probed
 from shardmill.tasks.readers.tree import Array
 
@@ -36,11 +37,13 @@ def _check_ranks(files: Sequence[Probed]) -> None:
     """Ask what to do with nameless arrays of different ranks, such as `X.npy` and `y.npy`."""
     ranks: dict[int, str] = {}
     for file in {file.probes[0].detail: file for file in files}.values():
-        held = [one for one in variables_of([surveyed(file).surveys[0].outside]) if one.attribute is None]
-        if [one.path for one in held] == ["data"] and (shape := held[0].shape) and shape[0]:
+        outside = surveyed(file).surveys[0].outside
+        held = [each for each in decode_form(outside.forms[0]) if each.attribute is None]
+        if [each.path for each in held] == ["data"] and (slots := held[0].slots) and slots[0] != EMPTY_SLOT:
+            shape = tuple(outside.items[0].sizes[slot] for slot in slots)
             ranks.setdefault(len(shape), f"{file.file.name} has the shape {shape}")
     if len(ranks) > 1:
-        raise ask(
+        raise ask_about_rows(
             f"the files hold different things: {' and '.join(ranks.values())}",
             ("convert each kind of file apart", "one dataset for each"),
             ("--rows slices", "stack their rows in one column"),
@@ -48,7 +51,7 @@ def _check_ranks(files: Sequence[Probed]) -> None:
         )
 
 
-def describe(path: str, shape: tuple[int, ...], dtype: np.dtype[Any], chunk_rows: int = 1) -> Array:
+def describe_array(path: str, shape: tuple[int, ...], dtype: np.dtype[Any], chunk_rows: int = 1) -> Array:
     nbytes = dtype.itemsize * math.prod(shape)
     try:
         return Array(path, None, shape, _element_type(dtype), nbytes, chunk_rows)

@@ -49,7 +49,7 @@ class KeptArrays:
             self._blob = self._opened.enter_context(TemporaryBlob(self._file))
         offset, step = self._blob.size, max(1, _WRITE_BYTES * len(values) // values.nbytes)
         for at in range(0, len(values), step):
-            self._file.write(np.ascontiguousarray(values[at : at + step]))
+            self._file.write(values[at : at + step].tobytes())
         self._file.flush()
         self._blob.size += values.nbytes
         return FlatArray(self._blob, offset, values.shape, values.dtype)

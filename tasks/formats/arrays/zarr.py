@@ -19,7 +19,7 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile, natural_order
 from shardmill.storage.stores import Store, is_url
 from shardmill.storage.values import from_values
-from shardmill.tasks.formats.arrays.slabs import SLAB_BYTES, ArrayReader, describe, in_steps, unreadable
+from shardmill.tasks.formats.arrays.slabs import SLAB_BYTES, ArrayReader, describe_array, in_steps, unreadable
 from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.readers.remarks import Remarks
 from shardmill.tasks.readers.tree import Array, Group, Tree
@@ -139,7 +139,7 @@ class ZarrTree(Tree):
             return unreadable(path, node)
         if math.prod(node.chunks) * node.dtype.itemsize > _LARGEST_CHUNK:
             return unreadable(path, "its chunks are over the limit of 2 GiB", node.shape)
-        array = describe(path, node.shape, node.dtype, node.chunks[0] if node.shape else 1)
+        array = describe_array(path, node.shape, node.dtype, node.chunks[0] if node.shape else 1)
         return msgspec.structs.replace(array, element=BYTES) if node.dtype.kind == "O" else array
 
     def _attributes(self, path: str) -> dict[str, Any]:

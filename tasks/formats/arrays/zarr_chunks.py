@@ -48,7 +48,7 @@ class ZarrChunks:
     def read(self, start: int, stop: int, axis: int = 0) -> NDArray[Any]:
         """Read a range of one axis, and all of the others."""
         bounds = [(start, stop) if at == axis else (0, length) for at, length in enumerate(self._shape)]
-        overlaps = [_overlaps(*bound, size) for bound, size in zip(bounds, self._chunk, strict=True)]
+        overlaps = [_overlaps(low, high, size) for (low, high), size in zip(bounds, self._chunk, strict=True)]
         pieces = [tuple(zip(*piece, strict=True)) for piece in itertools.product(*overlaps)]
         if len(pieces) == 1:
             index, within_chunk, _ = pieces[0]

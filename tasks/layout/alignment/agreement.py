@@ -16,13 +16,13 @@ from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import natural_order, some_of
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.layout.alignment.units import same_units
-from shardmill.tasks.layout.blocks import Member, decode_form, unpack
-from shardmill.tasks.layout.conventions.inventory import is_readable, number_dtype
+from shardmill.tasks.layout.blocks import Member, decode_form, unpack_items
 from shardmill.tasks.layout.decision import Decision
 from shardmill.tasks.layout.declarations import Declared, Standard, StandardAxis, StandardClock, local_name
 from shardmill.tasks.layout.forms import CountedForm
+from shardmill.tasks.layout.questions import ask_about_meaning
 from shardmill.tasks.layout.survey import Survey, SurveyedFile
-from shardmill.tasks.layout.variables import common_type
+from shardmill.tasks.layout.variables import common_type, is_readable, number_dtype
 from shardmill.tasks.readers.meanings import AxisLabels, Meaning
 from shardmill.tasks.readers.tree import Array, Tree
 
@@ -40,9 +40,8 @@ class Agreement:
     def __init__(
         self, files: Sequence[SurveyedFile], options: ReadOptions, open_tree: Callable[[str], Tree]
     ) -> None:
-        self._files = {
-            file.name: file.declarations for file in sorted(files, key=lambda file: natural_order(file.name))
-        }
+        declared = {file.name: found for file in files if (found := file.declarations)}
+        self._files = {name: declared[name] for name in sorted(declared, key=natural_order)}
         self._align, self._open_tree = options.align, open_tree
         self._applies = options.revision > 1 and not options.raw  # Release 0.1 held files to no standard.
         self.notes: list[str] = []  # For the plan: what is done to bring the files into line.
@@ -234,7 +233,7 @@ def _texts(survey: Survey, names: Collection[str]) -> dict[str, list[Array]]:
             for form in block.forms
         ]
         if any(name in each for each in places for name in names):
-            for item, contents in zip(block.items, unpack(block), strict=True):
+            for item, contents in zip(block.items, unpack_items(block), strict=True):
                 for name, place in places[item.form].items():
                     if name in names and is_readable(variable := contents.variables[place]):
                         found.setdefault(name, []).append(variable.stored[0])
@@ -242,9 +241,7 @@ def _texts(survey: Survey, names: Collection[str]) -> dict[str, list[Array]]:
 
 
 def _other_units(name: str, first: tuple[str, str], other: tuple[str, str]) -> UsageError:
-    from shardmill.tasks.layout.alignment import joining
-
-    return joining.ask(
+    return ask_about_meaning(
         f"{name!r} is in {first[1]!r} in {first[0]}, but in {other[1]!r} in {other[0]}",
         ("convert each kind of file apart", "one dataset for each, which a frame can rescale and concat"),
         (f"--exclude {shlex.quote(name)}", "convert the rest"),

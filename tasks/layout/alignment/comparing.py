@@ -7,7 +7,6 @@ import msgspec
 
 from shardmill.storage.dataset.manifest import Catalog
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.layout.alignment.clocks import conversion
 from shardmill.tasks.layout.alignment.units import same_units
 from shardmill.tasks.readers.base import Layout
 from shardmill.tasks.readers.meanings import Meaning
@@ -56,5 +55,7 @@ def _differences(first: Meaning, second: Meaning) -> Iterator[str]:
 def _count_alike(first: Meaning, second: Meaning) -> bool:
     if first.calendar is None or second.calendar is None:
         return same_units(first.units, second.units)
+    from shardmill.tasks.layout.alignment.clocks import conversion  # It loads CF, which few jobs need.
+
     factor, shift = conversion(first.units, first.calendar, second.units, second.calendar) or (0, 0)
     return factor == 1 and not shift

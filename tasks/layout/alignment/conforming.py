@@ -11,8 +11,7 @@ from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.layout.alignment.clocks import conversion
 from shardmill.tasks.layout.alignment.decoders import Aligned, MissingWord, Restated, standard_labels
 from shardmill.tasks.layout.alignment.units import same_units
-from shardmill.tasks.layout.blocks import Block, Contents, decode_form, pack, unpack
-from shardmill.tasks.layout.conventions.inventory import is_integer, is_readable, number_dtype
+from shardmill.tasks.layout.blocks import ItemBlock, UnpackedItem, decode_form, pack_items, unpack_items
 from shardmill.tasks.layout.conventions.ragged import RaggedRows
 from shardmill.tasks.layout.conventions.wrappers import Recoded
 from shardmill.tasks.layout.decision import Decision
@@ -27,7 +26,14 @@ from shardmill.tasks.layout.declarations import (
 )
 from shardmill.tasks.layout.selection import Selection
 from shardmill.tasks.layout.survey import Survey
-from shardmill.tasks.layout.variables import Variable, name_of
+from shardmill.tasks.layout.variables import (
+    Variable,
+    is_integer,
+    is_readable,
+    name_of,
+    number_dtype,
+    path_within,
+)
 
 _REMEDY = "convert all the files together, with --mode overwrite"
 
@@ -70,18 +76,18 @@ class Conformer:
         if not (is_changed or self._decision.standard.numeric):
             return survey
 
-        def conformed(block: Block) -> Block:
+        def conformed(block: ItemBlock) -> ItemBlock:
             if not (is_changed or self._has_words(block)):
                 return block
             items = [
-                Contents(item.path, [self._conform(each, item.path) for each in item.variables])
-                for item in unpack(block)
+                UnpackedItem(item.path, [self._conform(each, item.path) for each in item.variables])
+                for item in unpack_items(block)
             ]
-            return pack(items, selection)
+            return pack_items(items, selection)
 
         return replace(survey, outside=conformed(survey.outside), blocks=list(map(conformed, survey.blocks)))
 
-    def _has_words(self, block: Block) -> bool:
+    def _has_words(self, block: ItemBlock) -> bool:
         numeric = self._decision.standard.numeric
         members = (member for form in block.forms for member in decode_form(form))
         return bool(numeric) and any(each.element == TEXT and each.name in numeric for each in members)
@@ -92,7 +98,7 @@ class Conformer:
         if variable.attribute == "units" and variable.path in self._clocks:
             clock, *change = self._clocks[variable.path]
             return variable if change == [1, 0] else variable.but(decoder=Restated([clock.units]))
-        name = name_of(variable.path[len(item) + bool(item) :], variable.attribute)
+        name = name_of(path_within(item, variable.path), variable.attribute)
         if variable.element == TEXT and name in self._decision.standard.numeric:
             return variable.but(element=NULL, decoder=MissingWord())
         if not (declared := self._declared.get(variable.name)):

@@ -16,11 +16,11 @@ from shardmill.storage.columns.conform import conform
 from shardmill.storage.columns.encode import texts
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import some_of
-from shardmill.tasks.layout.conventions import load_decoder, sparse
+from shardmill.tasks.layout.conventions import sparse
 from shardmill.tasks.layout.conventions.wrappers import Reshaping, pick
 from shardmill.tasks.layout.declarations import Label, Labels, StandardAxis
 from shardmill.tasks.layout.labels import read_labels
-from shardmill.tasks.layout.variables import Decoder, Variable, in_steps
+from shardmill.tasks.layout.variables import Decoder, Variable, cells_in_steps, load_decoder
 from shardmill.tasks.readers.tree import Tree
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Aligned(Reshaping, frozen=True):
             width = self.axes[-1][2].count
             batches = (sparse.take_columns(cells, sparse_places, width, variable) for cells in batches)
         if 0 in places:
-            return in_steps(pick(next(batches), self.inner_shape, places), variable, rows)
+            return cells_in_steps(pick(next(batches), self.inner_shape, places), variable, rows)
         return (pick(cells, (len(cells) // max(1, math.prod(widths)), *widths), places) for cells in batches)
 
 
@@ -87,7 +87,7 @@ def _misfit(labels: Labels, problem: str) -> InputError:
 
 def load_labels(tree: Tree, labels: Labels) -> list[Label]:
     """Read the labels that a probe described."""
-    decoder = load_decoder(labels.decoder) if labels.decoder else None
+    decoder = load_decoder(labels.decoder)
     variable = Variable(labels.variable, None, (labels.count,), labels.element, 0, labels.stored, decoder)
     return read_labels(tree, variable, are_names=labels.are_names)
 
@@ -109,7 +109,7 @@ class Restated(Decoder, frozen=True):
     def cells(self, values: Values, variable: Variable, rows: range) -> Iterator[pa.Array]:
         stated = standard_labels(values.standard.axis(self.axis)) if self.axis else self.values
         cells = texts(list(map(str, stated))) if isinstance(stated[0], str) else arrays.wrap(np.array(stated))
-        return in_steps(conform(cells, variable.element), variable, rows)
+        return cells_in_steps(conform(cells, variable.element), variable, rows)
 
 
 class MissingWord(Decoder, frozen=True):

@@ -5,11 +5,11 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import some_of
 from shardmill.tasks.layout.alignment.decoders import load_labels
 from shardmill.tasks.layout.declarations import Label, Labels, StandardAxis
-from shardmill.tasks.layout.labels import digest
+from shardmill.tasks.layout.labels import digest_labels
+from shardmill.tasks.layout.questions import ask_about_meaning
 from shardmill.tasks.readers.tree import Tree
 
 _BY_POSITION = ("--align none", "by position, as stored")
@@ -19,12 +19,6 @@ class Labelled(NamedTuple):
     file: str
     place: str  # The file, or an item in it, as messages name it.
     labels: Labels
-
-
-def ask(problem: str, *answers: tuple[str, str]) -> UsageError:
-    """Make the error that states a conflict between files and lists its answers, as (options, meaning)."""
-    choices = "".join(f"\n  {option}: {meaning}" for option, meaning in answers)
-    return UsageError(f"a column would not mean the same in every row, as {problem}. Choose one:{choices}")
 
 
 def agree_on(
@@ -52,7 +46,7 @@ def agree_on(
     if others == "kept":
         moved = [each for each in moved if _is_reordered(each.labels, first.labels)]
     elif moved and (repeating := [each for each in found if not each.labels.are_distinct]):
-        raise ask(
+        raise ask_about_meaning(
             f"{title!r} is not the same everywhere, and repeats a label in {repeating[0].place}", _BY_POSITION
         )
     note = f"{title}: in {some_of([each.place for each in moved])}, put in the order of {first.place}."
@@ -65,7 +59,13 @@ def agree_on(
         note = f"{title}: the {len(labels):,} labels that {which}."
     encoded = msgspec.msgpack.encode(labels)
     axis = StandardAxis(
-        name, encoded, len(labels), digest(labels), digest(sorted(labels)), first.labels.direction, others
+        name,
+        encoded,
+        len(labels),
+        digest_labels(labels),
+        digest_labels(sorted(labels)),
+        first.labels.direction,
+        others,
     )
     return axis, note if moved else ""
 
@@ -80,7 +80,9 @@ def _joined(
 ) -> list[Label]:
     title, files = first.labels.variable, f"{first.place} and {other.place}"
     if isinstance(ours[0], str) != isinstance(theirs[0], str):
-        raise ask(f"{title!r} is text in one of {files}, and numbers in the other", _BY_POSITION)
+        raise ask_about_meaning(
+            f"{title!r} is text in one of {files}, and numbers in the other", _BY_POSITION
+        )
     if how == "outer":
         return list(dict.fromkeys(ours + theirs))
     shared = set(ours).intersection(theirs)
@@ -88,9 +90,11 @@ def _joined(
     if how == "refused":
         odd = [str(label) for label in ours + theirs if label not in shared]
         problem = f"{title!r} differs between {files}: only one has {some_of(odd)}"
-        raise ask(problem, union, ("--align inner", "the labels that all the files share"), _BY_POSITION)
+        raise ask_about_meaning(
+            problem, union, ("--align inner", "the labels that all the files share"), _BY_POSITION
+        )
     if not shared:
-        raise ask(
+        raise ask_about_meaning(
             f"{title!r} has no label in {other.place} that the files before it share", union, _BY_POSITION
         )
     return [label for label in ours if label in shared]

@@ -55,8 +55,8 @@ def _powers(units: str) -> dict[str, int]:
 
 
 def _symbol(word: str) -> str:
-    """Case tells short symbols apart, as with mV and MV, but not words."""
-    lower = word.lower()
-    if len(word) <= 3:
-        return _SYMBOLS.get(lower, word)
-    return _SYMBOLS.get(lower, _SYMBOLS.get(lower.removesuffix("s"), lower.removesuffix("s")))
+    """Return the usual symbol for a word. Case counts in a symbol, such as mV or MOhm, but not in a word."""
+    lower, is_short = word.lower(), len(word) <= 3
+    singular = lower if is_short else lower.removesuffix("s")
+    is_word = not is_short and (word.islower() or word.isupper() or word.istitle())
+    return _SYMBOLS.get(lower, _SYMBOLS.get(singular, singular if is_word else word))

@@ -2,9 +2,9 @@
 
 from shardmill.storage.columns.types import Enum
 from shardmill.tasks.layout.conventions import sparse
-from shardmill.tasks.layout.conventions.columns import Column, category_type
-from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, is_readable
-from shardmill.tasks.layout.variables import Marks, Variable, join_path
+from shardmill.tasks.layout.conventions.columns import TableColumn, category_type
+from shardmill.tasks.layout.conventions.inventory import Inventory
+from shardmill.tasks.layout.variables import Marks, Variable, is_integer, is_readable, join_path
 
 NAME = "AnnData"
 
@@ -71,7 +71,7 @@ def _categorical(inventory: Inventory, path: str, codes_path: str, categories_pa
         return False
     codes, categories = pair
     element = category_type(inventory.tree, categories.stored[0], None, categories.element)
-    stored, decoder = (*codes.stored, *categories.stored), Column(is_coded=True)
+    stored, decoder = (*codes.stored, *categories.stored), TableColumn(is_coded=True)
     column = codes.but(path=path, element=element, stored=stored, decoder=decoder)
     inventory.absorb([codes], column, NAME, "decoded into categories")
     # Categories that an enum does not name may be unused, and so stay as a constant.
@@ -89,6 +89,6 @@ def _nullable(inventory: Inventory, path: str) -> bool:
         return False
     values, mask = pair
     stored = (*values.stored, *mask.stored)
-    column = values.but(path=path, stored=stored, decoder=Column(is_masked=True))
+    column = values.but(path=path, stored=stored, decoder=TableColumn(is_masked=True))
     inventory.absorb(pair, column, NAME, "decoded into one column with nulls")
     return True

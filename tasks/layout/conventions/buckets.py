@@ -11,5 +11,5 @@ _BUCKET = re.compile(r"bucket_?\d+")
 
 def apply(inventory: Inventory) -> None:
     for dataset in inventory.unclaimed(inventory.datasets.values()):
-        if len(dataset.shape or ()) > 1 and _BUCKET.fullmatch(dataset.path.rpartition("/")[2]):
+        if dataset.rank > 1 and _BUCKET.fullmatch(dataset.path.rpartition("/")[2]):
             inventory.remark(dataset, convention=NAME, use="bucket")

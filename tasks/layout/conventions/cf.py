@@ -21,11 +21,20 @@ from shardmill.tasks.layout.conventions.cf_values import (
     can_recover,
     holds_characters,
 )
-from shardmill.tasks.layout.conventions.inventory import Inventory, is_readable, number_dtype, numbers
+from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.conventions.wrappers import Transcoded
 from shardmill.tasks.layout.declarations import Clock
 from shardmill.tasks.layout.fetching import Values
-from shardmill.tasks.layout.variables import Decoder, Use, Variable, is_text, join_path
+from shardmill.tasks.layout.variables import (
+    Decoder,
+    Use,
+    Variable,
+    is_readable,
+    is_text,
+    join_path,
+    number_dtype,
+    numbers,
+)
 from shardmill.tasks.readers.base import BATCH_BYTES
 
 NAME = "CF/netCDF"
@@ -153,7 +162,7 @@ class _File:
         axes = self.dimensions.get(variable.path, [])
         if variable.path in self.encodings:
             return True
-        if len(axes) < len(variable.shape or ()):
+        if len(axes) < variable.rank:
             return bool(axes)  # A coordinate does not list its other dimensions.
         return axes[-1] not in self._counting_dimensions
 
@@ -188,7 +197,7 @@ class _File:
             # For the case that the times stay numbers, because of this file or another.
             inventory.declare(variable, clock=Clock(units, calendar, scale, offset), fills=packed.fills)
             times, unit = plan_times(units, calendar, packed, self._batches(variable))
-            return _decoded(variable, times, pa.timestamp(unit), "decoded as times", meaning="time")
+            return _decoded(variable, times, pa.timestamp(unit), "decoded as times", decoding="time")
         factors = [
             inventory.attributes(path)[name] for name in _PACKING if name in inventory.attributes(path)
         ]
@@ -252,8 +261,8 @@ def _is_empty_text(variable: Variable) -> bool:
 
 
 def _decoded(
-    variable: Variable, decoder: Decoder, arrow: pa.DataType, note: str, meaning: str = ""
+    variable: Variable, decoder: Decoder, arrow: pa.DataType, note: str, decoding: str = ""
 ) -> Variable:
     nbytes = math.prod(variable.shape or ()) * arrow.byte_width
     variable = variable.but(element=scalar(arrow), nbytes=nbytes, decoder=decoder)
-    return variable.marked(convention=NAME, note=note, meaning=meaning)
+    return variable.marked(convention=NAME, note=note, decoding=decoding)

@@ -1,8 +1,9 @@
 """CF's contiguous ragged arrays: a row for each profile, station or trajectory, holding its observations."""
 
 from shardmill.tasks.layout.conventions.cf import NAME
-from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, is_readable
+from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.conventions.ragged import Index, install, ragged
+from shardmill.tasks.layout.variables import is_integer, is_readable
 
 
 def apply(inventory: Inventory) -> None:
@@ -10,14 +11,14 @@ def apply(inventory: Inventory) -> None:
         if path not in inventory.datasets:
             continue
         counts = inventory.current(inventory.datasets[path])[0]
-        if not (is_readable(counts) and is_integer(counts.element) and len(counts.shape or ()) == 1):
+        if not (is_readable(counts) and is_integer(counts.element) and counts.rank == 1):
             continue
         found = [
             (stored, flat)
             for stored in inventory.datasets_under(path.rpartition("/")[0])
             if (flat := inventory.current(stored)[0]).shape and flat.marks.axis == dimension
         ]
-        index, lengths = Index(counts, "counts"), {(flat.shape or (0,))[0] for _, flat in found}
+        index, lengths = Index(counts, "counts"), {flat.length for _, flat in found}
         fits = lengths == {index.total(inventory.tree, max(lengths, default=0))}
         for stored, flat in found:
             if fits:

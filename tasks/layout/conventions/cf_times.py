@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from shardmill.storage.columns.encode import with_nulls
 from shardmill.tasks.layout.conventions.cf_values import Packed
-from shardmill.tasks.layout.conventions.inventory import numbers
-from shardmill.tasks.layout.variables import Decoder, Variable
+from shardmill.tasks.layout.variables import Decoder, Variable, numbers
 
 _SECOND, DAY = 10**9, 86_400 * 10**9
 _NANOSECONDS = {

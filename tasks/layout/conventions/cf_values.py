@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.errors import InputError
-from shardmill.tasks.layout.conventions.inventory import numbers
-from shardmill.tasks.layout.variables import Decoder, Variable
+from shardmill.tasks.layout.variables import Decoder, Variable, numbers
 
 
 class Reinterpreted(Decoder, frozen=True):

@@ -2,8 +2,8 @@
 
 from shardmill.storage.columns.types import TEXT
 from shardmill.tasks.layout.conventions import CHANNEL_LISTS
-from shardmill.tasks.layout.conventions.inventory import Inventory, number_dtype
-from shardmill.tasks.layout.variables import Variable
+from shardmill.tasks.layout.conventions.inventory import Inventory
+from shardmill.tasks.layout.variables import Variable, number_dtype
 
 
 def apply(inventory: Inventory) -> None:
@@ -13,11 +13,11 @@ def apply(inventory: Inventory) -> None:
         group, _, name = path.rpartition("/")
         if name in CHANNEL_LISTS:
             lists.append((group, dataset))
-        elif len(dataset.shape or ()) > 1 and number_dtype(dataset.element) is not None:
+        elif dataset.rank > 1 and number_dtype(dataset.element) is not None:
             arrays.setdefault(group, []).append(path)
             arrays[path] = [path]
     for owner, names in lists:
-        if names.element == TEXT and len(names.shape or ()) == 1 and not inventory.is_claimed(names):
+        if names.element == TEXT and names.rank == 1 and not inventory.is_claimed(names):
             _label(inventory, names, arrays.get(owner, []))
 
 

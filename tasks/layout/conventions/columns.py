@@ -14,8 +14,7 @@ from shardmill.storage.columns.conform import conform
 from shardmill.storage.columns.encode import texts, with_nulls
 from shardmill.storage.columns.types import TEXT, Enum, Record, Scalar, Tensor, Type, is_number
 from shardmill.storage.errors import InputError
-from shardmill.tasks.layout.conventions.inventory import numbers
-from shardmill.tasks.layout.variables import Decoder, Variable
+from shardmill.tasks.layout.variables import Decoder, Variable, numbers
 from shardmill.tasks.readers.tree import Array, Tree
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ _MOST_NAMES = 10_000  # An enum's names are part of the schema, so more categori
 _NOT_A_TIME = np.iinfo(np.int64).min
 
 
-class Column(Decoder, frozen=True, omit_defaults=True):
+class TableColumn(Decoder, frozen=True, omit_defaults=True):
     """Reads one column. Stored integers become bools or times if that is the variable's type."""
 
     field: str | None = None  # Of a compound.
@@ -59,11 +58,7 @@ class Column(Decoder, frozen=True, omit_defaults=True):
                 import pyarrow.compute as pc
 
                 mask = pc.is_in(cells, texts([self.missing_text]).view(cells.type))
-            yield (
-                cells
-                if mask is None
-                else _without(cells, arrays.unwrap(mask, mask.type.to_pandas_dtype()) != 0)
-            )
+            yield cells if mask is None else _without(cells, numbers(mask) != 0)
 
     def undone(self, variable: Variable) -> Variable:
         return variable

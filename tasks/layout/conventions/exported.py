@@ -1,7 +1,7 @@
 """Files that `shardmill export` wrote: every dataset is a column, and some have a mask of their nulls."""
 
 from shardmill.storage.columns.types import SOURCE_COLUMN, apart_from_source
-from shardmill.tasks.layout.conventions.columns import Column
+from shardmill.tasks.layout.conventions.columns import TableColumn
 from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.variables import Decoder
 
@@ -18,7 +18,7 @@ def apply(inventory: Inventory) -> None:
             continue
         column = dataset.marked(use="rows")
         if (mask := datasets.get(path + NULLS)) and mask.shape == dataset.shape:
-            column = column.but(stored=(*dataset.stored, *mask.stored), decoder=Column(is_masked=True))
+            column = column.but(stored=(*dataset.stored, *mask.stored), decoder=TableColumn(is_masked=True))
             inventory.absorb([dataset, mask], column, NAME, "decoded into one column with nulls")
         elif apart_from_source(path) != path:
             column = column.but(path=apart_from_source(path), decoder=Decoder())

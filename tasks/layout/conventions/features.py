@@ -3,10 +3,10 @@
 import re
 
 from shardmill.storage.columns.types import TEXT, Record
-from shardmill.tasks.layout.conventions.columns import Column
+from shardmill.tasks.layout.conventions.columns import TableColumn
 from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.conventions.sparse import SparseRows
-from shardmill.tasks.layout.variables import Variable, join_path
+from shardmill.tasks.layout.variables import Variable, join_path, path_within
 from shardmill.tasks.readers.tree import Array, Group, Link
 
 _AXIS = "feature"
@@ -59,7 +59,7 @@ def _index(inventory: Inventory, table: str) -> Variable | None:
     """Find the names in AnnData's table of variables: a column of a group or, in early versions, a field."""
     node = _node(inventory, table)
     if isinstance(node, Array) and isinstance(node.element, Record) and "index" in node.element.names:
-        return Variable.of(node).but(path=f"{table}.index", element=TEXT, decoder=Column("index"))
+        return Variable.of(node).but(path=f"{table}.index", element=TEXT, decoder=TableColumn("index"))
     for mark in inventory.tree.attributes(table) if isinstance(node, Group) else ():
         if mark.attribute == "_index":
             path = join_path(table, "".join(map(str, inventory.read(Variable.of(mark)))))
@@ -96,9 +96,9 @@ def _label(
     along = []
     for dataset in inventory.datasets_under(root):
         variable, *others = inventory.current(dataset) or [Variable.mention("")]
-        path = variable.path[len(root) + bool(root) :]
+        path = path_within(root, variable.path)
         places = next((places for pattern, places in patterns.items() if re.fullmatch(pattern, path)), ())
-        rank = len(variable.shape or ()) + isinstance(variable.decoder, SparseRows)
+        rank = variable.rank + isinstance(variable.decoder, SparseRows)
         if places and max(places) < rank and "/categories" not in path and "__categories" not in path:
             axes = tuple(
                 _AXIS if place in places else variable.marks.axis for place in range(max(places) + 1)

@@ -9,14 +9,24 @@ import numpy as np
 
 from shardmill.storage.errors import InputError
 from shardmill.tasks.layout import episodes
-from shardmill.tasks.layout.conventions.index_names import Candidate, candidates, nouns
+from shardmill.tasks.layout.conventions.index_candidates import Candidate, candidates
+from shardmill.tasks.layout.conventions.index_names import nouns
 from shardmill.tasks.layout.conventions.inventory import Inventory
-from shardmill.tasks.layout.conventions.ragged import Index, RowStarts, install, integers, ragged, with_end
+from shardmill.tasks.layout.conventions.ragged import (
+    Index,
+    RowStarts,
+    install,
+    integers,
+    lone_index,
+    ragged,
+    with_end,
+)
 from shardmill.tasks.layout.patterns import has_number
-from shardmill.tasks.layout.variables import ANY_MEANING, Variable
+from shardmill.tasks.layout.variables import ANY_DECODING, Variable
 
 NAME = "ragged array"
 
+_ROW_STARTS = "row starts"
 _EPISODES = nouns("episode ep traj trajectory demo rollout")
 _ROWS = nouns(
     "cell doc document entry event example graph item jet molecule profile read sample seq sequence"
@@ -53,12 +63,29 @@ def apply(inventory: Inventory) -> None:
                 search.try_index(candidate)
 
 
+def as_one_row(variable: Variable) -> Variable:
+    """Give a variable its latent decoding: the flat array of an item's only row, or that row's offsets."""
+    if variable.marks.latent_decoding == _ROW_STARTS:
+        return _row_starts(variable).marked(latent_decoding="")
+    return _guessed_column(variable, lone_index(variable)).marked(latent_decoding="")
+
+
+def _ragged_decoding(flat: Variable) -> str:
+    return f"ragged {flat.marks.decoding}"
+
+
+def _guessed_column(flat: Variable, index: Index) -> Variable:
+    return ragged(flat, index, is_guess=True, convention=NAME, decoding=_ragged_decoding(flat), axes=())
+
+
+def _row_starts(offsets: Variable) -> Variable:
+    starts = offsets.but(shape=(offsets.length - 1,), decoder=RowStarts())
+    decoding = _ROW_STARTS if starts.length else ANY_DECODING
+    return starts.marked(convention=NAME, note="where each row starts in the flat array", decoding=decoding)
+
+
 def _parent(path: str) -> str:
     return path.rpartition("/")[0]
-
-
-def _length(variable: Variable) -> int:
-    return (variable.shape or (0,))[0]
 
 
 def _is_named(array: Variable, candidate: Candidate) -> bool:
@@ -109,9 +136,16 @@ class _Search:
         elif not index.rows:
             # An empty file cannot show which of its arrays are ragged, so it agrees with any other file.
             for array in arrays:
-                self._inventory.remark(array, meaning=ANY_MEANING)
+                self._inventory.remark(array, decoding=ANY_DECODING)
             self._keep_offsets(index)
-        elif index.rows > 1:
+        elif index.rows == 1:
+            # Any count of an array's slices looks like this, so it is an index only if other items prove it.
+            for array in arrays:
+                flat = self._inventory.current(array)[0]
+                self._inventory.remark(array, latent_decoding=_ragged_decoding(flat))
+            if arrays and index.kind == "offsets" and index.variable.decoder is None:
+                self._inventory.remark(index.variable, latent_decoding=_ROW_STARTS)
+        else:
             self._divide(index, self._indexed(candidate, index, arrays, is_inside=bool(inside)))
 
     def _prove(self, candidate: Candidate) -> tuple[Index, int] | None:
@@ -119,9 +153,9 @@ class _Search:
         targets = [each for each in self._nearby if each is not candidate.dataset]
         if _needs_name(candidate) and not (_is_of_episodes(candidate) or self._starts(candidate)):
             targets = [each for each in targets if _is_named(each, candidate)]
-        lengths = set(map(_length, targets))
+        lengths = {each.length for each in targets}
         if candidate.holds == "positions":  # A longer one more likely says which row each slice belongs to.
-            lengths = {length for length in lengths if length > _length(candidate.series) or not length}
+            lengths = {length for length in lengths if length > candidate.series.length or not length}
         if not lengths:
             return None
         index = self._as_index(candidate)
@@ -136,7 +170,7 @@ class _Search:
     def _gives_only_starts(self, candidate: Candidate, index: Index, total: int) -> bool:
         """Whether offsets that reach an array's length are the starts of rows, of which the last is empty."""
         indexes = [each.dataset.path for each in self._siblings]
-        others = {_length(each) for each in self._inside if each.path not in indexes} - {total}
+        others = {each.length for each in self._inside if each.path not in indexes} - {total}
         has_columns = index.kind == "offsets" and index.rows + 1 in others and index.rows not in others
         return has_columns or candidate.holds == "starts"
 
@@ -156,20 +190,20 @@ class _Search:
     def _is_free(self, dataset: Variable) -> bool:
         """Whether nothing has yet said how a dataset relates to the rows."""
         now = self._inventory.decoded(dataset.path)
-        if not now or now.path != dataset.path or _length(now) != _length(dataset):
+        if not now or now.path != dataset.path or now.length != dataset.length:
             return False
         return not now.marks.use and now.marks.convention != NAME
 
     def _free(self, arrays: list[Variable], candidate: Candidate, length: int) -> list[Variable]:
-        others = (each for each in arrays if each is not candidate.dataset and _length(each) == length)
+        others = (each for each in arrays if each is not candidate.dataset and each.length == length)
         return [each for each in others if self._is_free(each)]
 
     def _as_index(self, candidate: Candidate) -> Index:
-        series, length = candidate.series, _length(candidate.series)
+        series, length = candidate.series, candidate.series.length
         if candidate.holds in ("counts", "lengths"):
             return Index(series, "counts")
         # A first entry of 0 is where the first row starts, or else where an empty first row ends.
-        has_shorter = length - 1 in map(_length, self._inside)
+        has_shorter = any(each.length == length - 1 for each in self._inside)
         may_be_offsets = candidate.holds in ("offsets", "starts") or (
             candidate.holds == "positions" and has_shorter
         )
@@ -198,7 +232,7 @@ class _Search:
         if not arrays or sum(each.nbytes for each in arrays) > index.rows * _LARGEST_ROW_BYTES:
             return []
         named = [each for each in arrays if _is_named(each, candidate)]
-        if _length(arrays[0]) == index.rows:  # The rows' other columns have that length too.
+        if arrays[0].length == index.rows:  # The rows' other columns have that length too.
             return arrays if len(arrays) == 1 and index.kind == "offsets" else named
         # The jets of a file may number the same as its muons, which have an index of their own.
         unnamed = [each for each in arrays if not any(_is_named(each, other) for other in self._siblings)]
@@ -209,27 +243,20 @@ class _Search:
 
     def _has_bins(self, counts: Index) -> bool:
         """Whether counts lie beside their bins or classes, so that they only add up to the samples."""
-        beside = (each for each in self._inside if _length(each) - counts.rows in (0, 1))
+        beside = (each for each in self._inside if each.length - counts.rows in (0, 1))
         return any(nouns(each.path) & (_SECTIONS | {"edge"}) for each in beside)
 
     def _divide(self, index: Index, arrays: list[Variable]) -> None:
         for array in arrays:
             flat = self._inventory.current(array)[0]
-            meaning = f"ragged {flat.marks.meaning}"
-            column = ragged(flat, index, is_guess=True, convention=NAME, meaning=meaning, axes=())
-            install(self._inventory, array, column)
+            install(self._inventory, array, _guessed_column(flat, index))
         if arrays:
             self._keep_offsets(index)
 
     def _keep_offsets(self, index: Index) -> None:
         """Make offsets as long as the rows, so that they are a column as ends and counts are."""
         if index.kind == "offsets" and index.variable.decoder is None:
-            starts = index.variable.but(shape=(index.rows,), decoder=RowStarts())
-            meaning = "row starts" if index.rows else ANY_MEANING
-            note = "where each row starts in the flat array"
-            self._inventory.replace(
-                index.variable, starts.marked(convention=NAME, note=note, meaning=meaning)
-            )
+            self._inventory.replace(index.variable, _row_starts(index.variable))
 
     def _mark_episodes(self, dataset: Variable, index: Index, steps: list[Variable]) -> None:
         if steps and index.rows:

@@ -5,15 +5,12 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 from msgspec.structs import replace
 
-from shardmill.storage.columns.arrays import unwrap
-from shardmill.storage.columns.types import TEXT, Scalar, Type, is_number
+from shardmill.storage.columns.types import TEXT
 from shardmill.tasks.layout.declarations import Declarations, Declared
 from shardmill.tasks.layout.labels import describe_labels
-from shardmill.tasks.layout.variables import STORED, Marks, Variable
+from shardmill.tasks.layout.variables import STORED, Marks, Variable, is_readable
 from shardmill.tasks.readers.tree import Tree
 
 Key = tuple[str, str | None]
@@ -140,7 +137,7 @@ class Inventory:
 
     def keep_stored(self, variable: Variable, convention: str, reason: str, **marks: str) -> None:
         self.remark(
-            variable, convention=convention, note=f"kept as stored, as {reason}", meaning=STORED, **marks
+            variable, convention=convention, note=f"kept as stored, as {reason}", decoding=STORED, **marks
         )
 
     def discard(self, variables: Iterable[Variable], convention: str, note: str = "") -> None:
@@ -165,22 +162,3 @@ class Inventory:
         for variable in self.unclaimed(variables):
             self.replace(variable, *mention)
             mention = []
-
-
-def is_readable(variable: Variable) -> bool:
-    return variable.shape is not None and bool(variable.stored) and not variable.stored[0].problem
-
-
-@functools.lru_cache(maxsize=256)
-def number_dtype(element: Type) -> np.dtype[Any] | None:
-    if isinstance(element, Scalar) and is_number(element.arrow):
-        return np.dtype(element.arrow.to_pandas_dtype())
-    return None
-
-
-def is_integer(element: Type) -> bool:
-    return isinstance(element, Scalar) and pa.types.is_integer(element.arrow)
-
-
-def numbers(cells: pa.Array) -> np.ndarray[Any, Any]:
-    return unwrap(cells, cells.type.to_pandas_dtype())

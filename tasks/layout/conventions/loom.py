@@ -7,7 +7,7 @@ NAME = "Loom"
 
 def apply(inventory: Inventory) -> None:
     matrix = inventory.datasets.get("matrix")
-    if not (matrix and len(matrix.shape or ()) == 2 and inventory.under("col_attrs")):
+    if not (matrix and matrix.rank == 2 and inventory.under("col_attrs")):
         return
     for dataset in inventory.datasets.values():
         group = dataset.path.partition("/")[0]

@@ -8,15 +8,17 @@ import pyarrow as pa
 from shardmill.storage.columns.types import NULL, TEXT, Type, array_of, scalar
 from shardmill.storage.errors import InputError
 from shardmill.tasks.layout import row_limits
-from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, is_readable
-from shardmill.tasks.layout.conventions.matlab_arrays import Cells, Item, Matrix, Text
+from shardmill.tasks.layout.conventions.inventory import Inventory
+from shardmill.tasks.layout.conventions.matlab_arrays import CellArray, CellItem, Matrix, Text
 from shardmill.tasks.layout.variables import (
-    ANY_MEANING,
+    ANY_DECODING,
     STORED,
     Decoder,
     Marks,
     Variable,
     common_type,
+    is_integer,
+    is_readable,
     join_path,
 )
 
@@ -28,7 +30,7 @@ _ELEMENTS = {"double": "float64", "single": "float32", "logical": "bool", "canon
 _ELEMENTS |= {name: name for name in _INTEGERS}
 _MARKS = ("MATLAB_class", "MATLAB_empty", "MATLAB_int_decode", "MATLAB_fields", "MATLAB_global", "H5PATH")
 _ORDER = "in MATLAB's order of axes"
-_NOTES = ("", "", _ORDER, f"{_ORDER}; if the samples run along the last, use --raw")  # By rank.
+_NOTES = ("", "", _ORDER, f"{_ORDER}; if the samples run along the last, use --axis -1")  # By rank.
 _SMALL_BYTES = 1 << 20
 _MOST_COPIES = 100_000  # Cells that share items could otherwise multiply without end.
 
@@ -74,7 +76,7 @@ class _File:
         if reason := self._obstacle(variable):
             return [
                 moved.marked(
-                    convention=NAME, note=f"kept as stored, as {reason}", use="whole", meaning=STORED
+                    convention=NAME, note=f"kept as stored, as {reason}", use="whole", decoding=STORED
                 )
             ]
         if variable.attribute in _MARKS or (cells and (variable.attribute or "").startswith("Python.")):
@@ -111,7 +113,7 @@ class _File:
             return None
         element: Type = scalar(pa.type_for_alias(_ELEMENTS[kind])) if kind in _ELEMENTS else NULL
         if any(self._inventory.values(variable.path, "MATLAB_empty")) and is_integer(variable.element):
-            marks = Marks(NAME, "decoded as empty", meaning=ANY_MEANING)
+            marks = Marks(NAME, "decoded as empty", decoding=ANY_DECODING)
             if kind == "char":
                 return variable.but(shape=(), element=TEXT, decoder=Text(is_empty=True), marks=marks)
             sizes = tuple(self._inventory.read(variable))
@@ -127,9 +129,9 @@ class _File:
             )
         if kind not in _ELEMENTS:
             return None
-        shape, meaning = _squeezed(sizes)
+        shape, decoding = _squeezed(sizes)
         element = element if kind == "logical" and is_integer(variable.element) else variable.element
-        marks = Marks(NAME, _NOTES[min(len(shape), 3)], meaning=meaning)
+        marks = Marks(NAME, _NOTES[min(len(shape), 3)], decoding=decoding)
         array = variable.stored[0]
         if len(shape) > 1 or (array.nbytes > _SMALL_BYTES and sizes[0] > 1):
             array = self._inventory.tree.transposed(array)
@@ -141,14 +143,16 @@ class _File:
         if not stored_order or not all(map(self._inventory.under, stored_order)):
             return []
         targets = np.array(stored_order, object).reshape(variable.shape or ()).T
-        shape, meaning = _squeezed(targets.shape)
+        shape, decoding = _squeezed(targets.shape)
         if (items := self._items(list(targets.flat))) is not None:
             kinds = (NULL if sizes is None else array_of(kind, sizes) for sizes, kind, *_ in items)
             if element := common_type(kinds):
                 nbytes = sum(item[-1].nbytes for item in items)
                 self.used.update(stored_order)
-                marks = Marks(NAME, "its cells gathered into one array", meaning=meaning)
-                return [Variable(path, None, shape, element, nbytes, variable.stored, Cells(items), marks)]
+                marks = Marks(NAME, "its cells gathered into one array", decoding=decoding)
+                return [
+                    Variable(path, None, shape, element, nbytes, variable.stored, CellArray(items), marks)
+                ]
         found = []
         for place, target in np.ndenumerate(targets.reshape(shape or 1)):
             item = join_path(path, ",".join(str(index + 1) for index in place))
@@ -156,7 +160,7 @@ class _File:
                 found += self.decode(each, item + each.path.removeprefix(target), cells)
         return found
 
-    def _items(self, targets: list[str]) -> list[Item] | None:
+    def _items(self, targets: list[str]) -> list[CellItem] | None:
         """Describe the items of a cell array, or return None unless they are all arrays."""
         found = []
         for target in targets:
@@ -165,8 +169,8 @@ class _File:
                 return None
             found.append(array)
         # Among vectors, a scalar is a vector of one.
-        is_vectors = any(len(each.shape or ()) == 1 and each.element != TEXT for each in found)
-        items: list[Item] = []
+        is_vectors = any(each.rank == 1 and each.element != TEXT for each in found)
+        items: list[CellItem] = []
         for each in found:
             assert isinstance(each.decoder, Matrix | Text)
             shape = None if each.shape == (0, 0) else (1,) if is_vectors and each.shape == () else each.shape

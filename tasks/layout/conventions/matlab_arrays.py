@@ -13,8 +13,7 @@ from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.types import Type
 from shardmill.storage.columns.unify import unify
-from shardmill.tasks.layout.conventions.inventory import numbers
-from shardmill.tasks.layout.variables import Decoder, Variable
+from shardmill.tasks.layout.variables import Decoder, Variable, numbers
 from shardmill.tasks.readers.tree import Array
 
 if TYPE_CHECKING:
@@ -61,13 +60,13 @@ class Text(Decoder, frozen=True):
         return variable
 
 
-Item = tuple[tuple[int, ...] | None, Type, Matrix | Text, Array]
+CellItem = tuple[tuple[int, ...] | None, Type, Matrix | Text, Array]
 
 
-class Cells(Decoder, frozen=True):
+class CellArray(Decoder, frozen=True):
     """A cell array whose items one type holds. An item that is `[]` has no shape, and is null."""
 
-    items: list[Item]  # In C order.
+    items: list[CellItem]  # In C order.
 
     def keeps_rows(self, variable: Variable) -> bool:
         return False

@@ -3,9 +3,9 @@
 from shardmill.tasks.layout.conventions.cf import NAME
 from shardmill.tasks.layout.conventions.cf_fills import ATTRIBUTES, fills_of, is_netcdf
 from shardmill.tasks.layout.conventions.cf_values import Packed
-from shardmill.tasks.layout.conventions.inventory import Inventory, number_dtype
+from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.conventions.wrappers import Padded, Recoded
-from shardmill.tasks.layout.variables import STORED, Variable
+from shardmill.tasks.layout.variables import STORED, Variable, number_dtype
 
 
 def apply(inventory: Inventory) -> None:
@@ -45,7 +45,7 @@ def _without_fills(
 ) -> tuple[Variable, int | None]:
     """Turn the fill values of floats into NaN. Integers keep theirs, which is declared and returned."""
     dtype = number_dtype(variable.element)
-    if dtype is None or isinstance(variable.decoder, Packed) or variable.marks.meaning == STORED:
+    if dtype is None or isinstance(variable.decoder, Packed) or variable.marks.decoding == STORED:
         return variable, None
     # A sensor that saturates gives the default of the narrow and unsigned types as a true value.
     is_default_safe = dtype.kind != "u" and dtype.itemsize >= 4

@@ -1,8 +1,8 @@
 """Neurodata Without Borders: the columns of a table share their rows, and an indexed one is ragged."""
 
-from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, is_readable
+from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.conventions.ragged import Index, ragged
-from shardmill.tasks.layout.variables import Variable, join_path
+from shardmill.tasks.layout.variables import Variable, is_integer, is_readable, join_path
 
 NAME = "NWB"
 
@@ -41,7 +41,7 @@ def _with_indexes(inventory: Inventory, stored: Variable) -> Variable:
     column = inventory.current(stored)[0]
     for each in _indexes(inventory, stored):
         index, length = Index(each, "ends"), (column.shape or (-1,))[0]
-        is_usable = is_readable(each) and is_integer(each.element) and len(each.shape or ()) == 1
+        is_usable = is_readable(each) and is_integer(each.element) and each.rank == 1
         if not is_usable or index.total(inventory.tree, length) != length:
             inventory.keep_stored(stored, NAME, f"{each.path} does not fit it")
             return column.but(shape=None)

@@ -5,9 +5,9 @@ import re
 
 import pyarrow as pa
 
-from shardmill.tasks.layout.conventions.inventory import Inventory, number_dtype
+from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.conventions.wrappers import Recoded
-from shardmill.tasks.layout.variables import Variable
+from shardmill.tasks.layout.variables import Variable, number_dtype
 
 NAME = "ODIM"
 

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from shardmill.storage.columns.types import NULL, TEXT, Record, Type, arrow_type, scalar
 from shardmill.storage.inputs import some_of
-from shardmill.tasks.layout.conventions.columns import Column, category_type, cell_type
-from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, is_readable
+from shardmill.tasks.layout.conventions.columns import TableColumn, category_type, cell_type
+from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.conventions.pandas_values import as_periods, pickled_columns
-from shardmill.tasks.layout.conventions.pickles import Call, looks_pickled, read_plain
+from shardmill.tasks.layout.conventions.pickles import PickledCall, looks_pickled, read_plain
 from shardmill.tasks.layout.conventions.pytables import PICKLE_NOTE, as_pickle, meant_type
-from shardmill.tasks.layout.variables import Decoder, Marks, Variable, join_path
+from shardmill.tasks.layout.variables import Decoder, Marks, Variable, is_integer, is_readable, join_path
 
 NAME = "pandas"
 
@@ -71,7 +71,7 @@ def _element(stored: Type, dtype: str, zone: Any) -> Type:
         return stored
     if time[1] == "timedelta":
         return scalar(pa.duration(time[2] or "ns"))
-    if isinstance(zone, Call):
+    if isinstance(zone, PickledCall):
         zone = next(iter(zone.arguments), "UTC") if type(zone.arguments) is tuple else "UTC"
     zone = zone or time[3]
     is_named = isinstance(zone, str) and re.fullmatch(r"[A-Z][\w/+-]*", zone)
@@ -195,7 +195,7 @@ class _Frame:
                 if codes:
                     self._index.append((f"{name}_code", self._split(codes, 1)[0]))
             elif codes and not self._is_empty(codes):
-                stored, decoder = (*codes.stored, *values.stored), Column(is_coded=True)
+                stored, decoder = (*codes.stored, *values.stored), TableColumn(is_coded=True)
                 coded = codes.but(element=self._meant(values), stored=stored, decoder=decoder)
                 self._index.append((name, self._with_periods(coded, self._frequency(values))))
             else:
@@ -231,7 +231,7 @@ class _Frame:
         column = block.but(
             shape=(block.shape or ())[:1], element=self._meant(block), nbytes=block.nbytes // width
         )
-        return [column.but(decoder=Column(None, place, width)) for place in range(width)]
+        return [column.but(decoder=TableColumn(None, place, width)) for place in range(width)]
 
     def _table(self) -> list[str]:
         table, info = self._dataset("table"), self._plain(self._group, "info") or {}
@@ -262,7 +262,7 @@ class _Frame:
         dtype = inventory.text(table.path, f"{field}_dtype") or inventory.text(table.path, f"{field}_kind")
         nbytes = table.nbytes // sum(cell_type(kind)[1] for _, kind in table.element.fields)
         column = table.but(element=_element(stored, dtype, zone), nbytes=nbytes)
-        decoder = Column(field, 0, width)
+        decoder = TableColumn(field, 0, width)
         if inventory.text(table.path, f"{field}_meta") == "category":
             categories = self._dataset(f"meta/{field}/meta/table")
             self._categories.append(categories.path.removesuffix("/table"))

@@ -15,11 +15,10 @@ from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.encode import from_numpy, texts
 from shardmill.storage.columns.types import List, scalar
 from shardmill.storage.errors import InputError
-from shardmill.tasks.layout.conventions.inventory import numbers
-from shardmill.tasks.layout.conventions.pickles import Call, Global, parse
+from shardmill.tasks.layout.conventions.pickles import PickledCall, PickledName, parse
 from shardmill.tasks.layout.conventions.wrappers import Wrapper
 from shardmill.tasks.layout.fetching import Values, spread
-from shardmill.tasks.layout.variables import Decoder, Variable, in_steps
+from shardmill.tasks.layout.variables import Decoder, Variable, cells_in_steps, numbers
 from shardmill.tasks.readers.tree import Array, Tree
 
 _LARGEST_PICKLE = 64 << 20  # Parsing takes about ten times as much memory.
@@ -55,7 +54,7 @@ class Periods(Wrapper, frozen=True):
 
 def as_periods(counts: Variable, frequency: object) -> Variable:
     """Decode the counts of an index of periods, if its pickled frequency is one that pandas gives periods."""
-    if not (isinstance(frequency, Call) and isinstance(frequency.function, Global)):
+    if not (isinstance(frequency, PickledCall) and isinstance(frequency.function, PickledName)):
         return counts
     name, arguments = frequency.function.name, frequency.arguments
     # After the multiple and a flag comes the month that ends a year, or the day that ends a week.
@@ -89,7 +88,7 @@ class PickledColumn(Decoder, frozen=True):
         column = plain_columns(values.tree, variable.stored[0])[self.place]
         if column is None:
             raise InputError("it changed while it was being read: run again once it is complete")
-        return in_steps(conform(column, variable.element), variable, rows)
+        return cells_in_steps(conform(column, variable.element), variable, rows)
 
     def undone(self, variable: Variable) -> Variable:
         return variable
@@ -118,9 +117,9 @@ def plain_columns(tree: Tree, block: Array) -> list[pa.Array | None]:
 def _parsed_columns(pickled: bytes) -> list[pa.Array | None]:
     """Find the cells in a pickled array, whose state is a version, a shape, a type, an order and a list."""
     match parse(pickled, with_bytes=True)[1]:
-        case Call((_, (int() as rows,), _, _, list() as cells)) if rows == len(cells):
+        case PickledCall((_, (int() as rows,), _, _, list() as cells)) if rows == len(cells):
             return [_column(cells)]
-        case Call((_, (int() as rows, int() as width), _, _, list() as cells)) if (
+        case PickledCall((_, (int() as rows, int() as width), _, _, list() as cells)) if (
             0 < rows * width == len(cells)
         ):
             return [_column(cells[place::width]) for place in range(width)]
@@ -149,5 +148,5 @@ def _is_missing(cell: object) -> bool:
     return (
         cell is None
         or (type(cell) is float and math.isnan(cell))
-        or (type(cell) is Global and cell.name == "NA")
+        or (type(cell) is PickledName and cell.name == "NA")
     )

@@ -10,14 +10,14 @@ _LITERALS = ("INT", "LONG", "FLOAT", "STRING", "UNICODE", "BYTES")
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 
 
-class Call(NamedTuple):
+class PickledCall(NamedTuple):
     """Stands for whatever a pickle would have built by running code."""
 
     arguments: object = ()  # Or the state that the object would then have been given.
     function: object = None
 
 
-class Global(NamedTuple):
+class PickledName(NamedTuple):
     """Stands for a class, function or constant that a pickle would have imported."""
 
     name: str  # Without its module.
@@ -29,7 +29,7 @@ def looks_pickled(text: str) -> bool:
 
 
 def read_plain(text: str) -> Any:
-    """What a pickle holds, with a `Call` for each object. Any other text is returned as it is."""
+    """What a pickle holds, with a `PickledCall` for each object. Any other text is returned as it is."""
     return _parse(text)[1] if looks_pickled(text) else text
 
 
@@ -80,7 +80,7 @@ class _Machine:
         elif name in _CONSTANTS:
             stack.append(_CONSTANTS[name])
         elif name == "GLOBAL":
-            stack.append(Global(argument.rpartition(" ")[2]))
+            stack.append(PickledName(argument.rpartition(" ")[2]))
         else:
             operands = self._pop([each.name for each in opcode.stack_before])
             stack += [_build(name, operands)] * len(opcode.stack_after)
@@ -103,7 +103,7 @@ def _is_literal(name: str) -> bool:
 
 def _build(name: str, operands: list[Any]) -> Any:
     if name == "STACK_GLOBAL" and isinstance(operands[1], str):
-        return Global(operands[1])
+        return PickledName(operands[1])
     if "TUPLE" in name:
         return tuple(operands)
     if name.endswith("LIST"):
@@ -115,7 +115,7 @@ def _build(name: str, operands: list[Any]) -> Any:
     elif name.startswith("SETITEM") and isinstance(operands[0], dict):
         operands[0] |= _entries(operands[1:])
     else:
-        return Call(operands[-1], operands[0]) if operands else Call()
+        return PickledCall(operands[-1], operands[0]) if operands else PickledCall()
     return operands[0]
 
 

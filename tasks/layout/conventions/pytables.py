@@ -11,9 +11,9 @@ from shardmill.storage.columns import arrays
 from shardmill.storage.columns.conform import conform
 from shardmill.storage.columns.encode import binaries, shape_rows, texts
 from shardmill.storage.columns.types import BYTES, TEXT, List, Record, Tensor, Type, arrow_type, scalar
-from shardmill.tasks.layout.conventions.inventory import Inventory, is_readable, numbers
+from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.conventions.pickles import looks_pickled
-from shardmill.tasks.layout.variables import Decoder, Variable
+from shardmill.tasks.layout.variables import Decoder, Variable, is_readable, numbers
 
 NAME = "PyTables"
 PICKLE_NOTE = "a pickle, which is never run, kept as bytes"
@@ -101,7 +101,7 @@ def _decode_attribute(inventory: Inventory, attribute: Variable) -> None:
 
 def as_pickle(variable: Variable) -> Variable:
     return variable.but(element=BYTES, decoder=Strings()).marked(
-        convention=NAME, note=PICKLE_NOTE, meaning="pickle"
+        convention=NAME, note=PICKLE_NOTE, decoding="pickle"
     )
 
 

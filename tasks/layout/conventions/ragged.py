@@ -17,10 +17,9 @@ from shardmill.storage.columns import arrays
 from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.types import LONG_DOUBLE, Record, Type, array_of, nullable, scalar
 from shardmill.storage.errors import InputError
-from shardmill.tasks.layout.conventions import load_decoder
-from shardmill.tasks.layout.conventions.inventory import Inventory, numbers
+from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.fetching import Values
-from shardmill.tasks.layout.variables import Decoder, Variable
+from shardmill.tasks.layout.variables import Decoder, Variable, load_decoder, numbers, save_decoder
 from shardmill.tasks.readers.base import BATCH_BYTES
 from shardmill.tasks.readers.tree import Array, StepTooLong, Tree, join
 
@@ -36,7 +35,7 @@ class Index(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return (self.variable.shape or (0,))[0] - (self.kind == "offsets")
+        return self.variable.length - (self.kind == "offsets")
 
     def ends(self, tree: Tree) -> Iterator[arrays.Integers]:
         """Yield where each row ends in the flat array, in batches."""
@@ -74,7 +73,7 @@ def integers(tree: Tree, variable: Variable, start: int = 0) -> Iterator[arrays.
 
 
 def _step(variable: Variable) -> int:
-    return max(1, BATCH_BYTES * (variable.shape or (0,))[0] // max(1, variable.stored[0].nbytes))
+    return max(1, BATCH_BYTES * variable.length // max(1, variable.stored[0].nbytes))
 
 
 def _as_integers(cells: pa.Array) -> arrays.Integers:
@@ -83,7 +82,7 @@ def _as_integers(cells: pa.Array) -> arrays.Integers:
 
 
 def _batches(values: Values, variable: Variable, start: int, step: int) -> Iterator[pa.Array]:
-    stop = (variable.shape or (0,))[0]
+    stop = variable.length
     while start < stop:
         # Readers that share `Values` must advance together, and these go at their own pace.
         own = Values(values.tree, values.standard, reference=values.reference)
@@ -123,11 +122,11 @@ class _Inner(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, variable: Variable) -> _Inner:
-        decoder = msgspec.msgpack.encode(variable.decoder) if variable.decoder else b""
+        decoder = save_decoder(variable.decoder)
         return cls(variable.shape or (), variable.element, variable.nbytes, decoder, variable.marks.axes)
 
     def variable(self, outer: Variable, stored: tuple[Array, ...]) -> Variable:
-        decoder = load_decoder(self.decoder) if self.decoder else None
+        decoder = load_decoder(self.decoder)
         return outer.but(
             shape=self.shape, element=self.element, nbytes=self.nbytes, stored=stored, decoder=decoder
         ).marked(axes=self.axes)
@@ -250,5 +249,19 @@ class WithEnd(Decoder, frozen=True):
 
 def with_end(starts: Variable, end: int) -> Variable:
     """Make offsets of a plain dataset that gives only where each row starts."""
-    length = (starts.shape or (0,))[0]
+    length = starts.length
     return starts.but(shape=(length + 1,), element=scalar(pa.int64()), decoder=WithEnd(end))
+
+
+class LoneCount(Decoder, frozen=True):
+    """The one entry of an index that makes a single row of a whole flat array."""
+
+    count: int
+
+    def cells(self, values: Values, variable: Variable, rows: range) -> Iterator[pa.Array]:
+        return iter([arrays.wrap(np.array([self.count], np.int64))])
+
+
+def lone_index(flat: Variable) -> Index:
+    count = Variable("its length", None, (1,), scalar(pa.int64()), 8, flat.stored[:1], LoneCount(flat.length))
+    return Index(count, "counts")

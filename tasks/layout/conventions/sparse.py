@@ -12,8 +12,16 @@ from shardmill.storage.columns import arrays
 from shardmill.storage.columns.conform import conform
 from shardmill.storage.columns.types import List, Record, scalar
 from shardmill.storage.errors import InputError
-from shardmill.tasks.layout.conventions.inventory import Inventory, is_integer, is_readable, numbers
-from shardmill.tasks.layout.variables import Decoder, Marks, Variable, join_path
+from shardmill.tasks.layout.conventions.inventory import Inventory
+from shardmill.tasks.layout.variables import (
+    Decoder,
+    Marks,
+    Variable,
+    is_integer,
+    is_readable,
+    join_path,
+    numbers,
+)
 from shardmill.tasks.readers.tree import Array, Tree, join
 
 if TYPE_CHECKING:
@@ -94,7 +102,7 @@ def _transposed(tree: Tree, variable: Variable, rows: range) -> tuple[arrays.Int
     for low in range(0, edges[-1], _WINDOW_CELLS):
         high = min(low + _WINDOW_CELLS, int(edges[-1]))
         found = numbers(_read(tree, indices, low, high)).astype(np.int64)
-        if found.min() < 0 or found.max() >= (variable.shape or (0,))[0]:
+        if found.min() < 0 or found.max() >= variable.length:
             raise _damaged(variable)
         kept = np.flatnonzero((found >= rows.start) & (found < rows.stop))
         owners.append(found[kept] - rows.start)
@@ -149,7 +157,7 @@ def decode(
     if (
         pointers.shape != ((columns if is_by_column else rows) + 1,)
         or indices.shape != data.shape
-        or len(data.shape or ()) != 1
+        or data.rank != 1
     ):
         return False
     # By column, the stored indices count rows, and their type may be too narrow to count columns.

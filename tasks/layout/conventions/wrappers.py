@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -16,9 +15,7 @@ from shardmill.storage.columns.conform import conform
 from shardmill.storage.columns.encode import texts, with_nulls
 from shardmill.storage.columns.types import Type, is_number, scalar
 from shardmill.storage.errors import InputError
-from shardmill.tasks.layout.conventions import load_decoder
-from shardmill.tasks.layout.conventions.inventory import numbers
-from shardmill.tasks.layout.variables import Decoder, Variable
+from shardmill.tasks.layout.variables import Decoder, Variable, load_decoder, numbers, save_decoder
 
 if TYPE_CHECKING:
     from shardmill.tasks.layout.fetching import Values
@@ -33,12 +30,11 @@ class Wrapper(Decoder, frozen=True):
     @classmethod
     def around(cls, variable: Variable, *fields: Any) -> Variable:
         """Add this step, with its own `fields`, to a variable."""
-        inner = msgspec.msgpack.encode(variable.decoder or Decoder())
-        return variable.but(decoder=cls(variable.element, inner, *fields))
+        return variable.but(decoder=cls(variable.element, save_decoder(variable.decoder), *fields))
 
     def inner(self, variable: Variable) -> tuple[Decoder, Variable]:
         """The variable without this step, and its decoder."""
-        decoder = load_decoder(self.inner_decoder)
+        decoder = load_decoder(self.inner_decoder) or Decoder()
         return decoder, variable.but(element=self.inner_element, decoder=decoder)
 
     def inner_cells(self, values: Values, variable: Variable, rows: range) -> Iterator[pa.Array]:

@@ -68,3 +68,23 @@ def test_text_that_is_not_utf8_in_one_constant_leaves_the_others_text(tmp_path, 
         file["t1/x"].attrs["unit"], file["t2/x"].attrs["unit"] = np.bytes_(b"\xb5V"), np.bytes_(b"mV")
     ds = convert(tmp_path / "a.h5", out, align="none")
     assert [ds.constants(source)["x@unit"] for source in ds.sources] == [b"\xb5V", "mV"]
+
+
+@pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_CLASSIC"])
+def test_a_crowd_of_netcdf_variables_is_still_aligned_by_its_coordinates(tmp_path, out, kind):
+    import netCDF4
+
+    for name, levels in {"a": [500, 850], "b": [850, 500]}.items():
+        with netCDF4.Dataset(tmp_path / f"{name}.nc", "w", format=kind) as file:
+            file.createDimension("time", 3)
+            file.createDimension("level", 2)
+            file.createVariable("level", "i4", ["level"])[:] = levels
+            for word in WORDS:
+                file.createVariable(word, "f4", ["time", "level"])[:] = [levels] * 3
+    assert convert(tmp_path / "*.nc", out)["aa"].tolist() == [[500, 850]] * 6
+
+
+def test_a_crowd_of_exported_columns_keeps_its_nulls(tmp_path, out):
+    masked = {"zz": [1, 0], "zz.is_null": [False, True]}
+    path = write_h5(tmp_path / "a.h5", dict.fromkeys(WORDS, (1, 2)) | masked, {"shardmill_export": 1})
+    assert convert(path, out).to_arrow()["zz"].to_pylist() == [1, None]

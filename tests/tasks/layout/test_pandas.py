@@ -10,7 +10,7 @@ import tables
 from numpy.testing import assert_array_equal
 
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.layout.conventions.pickles import Call, Global, read_plain
+from shardmill.tasks.layout.conventions.pickles import PickledCall, PickledName, read_plain
 from support import convert, inspect
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Pp]ickle", "ignore::pandas.errors.PerformanceWarning")
@@ -139,7 +139,7 @@ def test_plain_pickles_are_read_in_every_protocol(protocol):
     assert found == {
         "names": names,
         "again": names,
-        "other": Call((0, 3, 1), Global("range" if protocol > 2 else "xrange")),
+        "other": PickledCall((0, 3, 1), PickledName("range" if protocol > 2 else "xrange")),
     }
 
 

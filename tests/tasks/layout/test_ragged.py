@@ -211,3 +211,26 @@ def test_the_plan_says_when_episode_ends_do_not_fit(tmp_path):
 def test_offsets_as_long_as_the_other_columns_may_end_in_an_empty_row(tmp_path, out):
     ds = convert(write_h5(tmp_path / "a.h5", {"x": FLAT, "offsets": [0, 4, 11], "id": [7, 8, 9]}), out)
     assert [len(row) for row in ds["x"]] == [4, 7, 0]
+
+
+@pytest.mark.parametrize("is_appended", [False, True])
+@pytest.mark.parametrize("hits", [0, 1, 5])
+@pytest.mark.parametrize("index", ["n_hits", "hit_offsets"])
+def test_a_file_of_one_row_is_ragged_if_the_others_are(tmp_path, out, index, hits, is_appended):
+    def write(name, counts):
+        values = counts if index == "n_hits" else np.cumsum([0, *counts])
+        flat = np.arange(sum(counts), dtype="f8")
+        write_h5(tmp_path / "in" / name, {"hits": flat, "charge": -flat, index: values})
+
+    write("a.h5", [3, 0, 40])
+    if is_appended:
+        convert(tmp_path / "in", out)
+    write("b.h5", [hits])
+    ds = convert(tmp_path / "in", out, mode="append" if is_appended else "create")
+    assert [len(row) for row in ds["hits"]] == [3, 0, 40, hits]
+    assert ds[3]["charge"].tolist() == [-float(n) for n in range(hits)]
+    assert ds[index].tolist() == ([3, 0, 40, hits] if index == "n_hits" else [0, 3, 3, 0])
+
+
+def test_a_lone_count_in_every_file_is_no_index(tmp_path, out):
+    assert len(convert(write_h5(tmp_path / "a.h5", {"hits": np.ones(50), "n_hits": [50]}), out)) == 50
