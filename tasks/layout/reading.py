@@ -22,7 +22,7 @@ from shardmill.tasks.layout.variables import Variable
 from shardmill.tasks.readers.base import Constant, Reading, Rows
 from shardmill.tasks.readers.tree import StepTooLong, Tree
 
-_LEAST_SKIPPED_BYTES = 64 << 10  # A shorter stretch is read sooner than passed over.
+_LEAST_SKIPPED_BYTES = 64 << 10  # Reading through a shorter stretch costs less than skipping it.
 _LEAST_COLUMN_BYTES, _WIDE_BATCH_BYTES = 32 << 10, 16 << 20
 
 
@@ -60,12 +60,16 @@ def _struct(lengths: list[int], fields: dict[str, _Field]) -> _Field:
     return _Field(arrays.record(columns, sum(lengths), absent), is_held)
 
 
+def _repeated(row: pa.Array, count: int) -> pa.Array:
+    return arrays.take(row, np.zeros(count, np.int64))
+
+
 class TreeSplitRows:
     """Reads one split from an open tree."""
 
     def __init__(self, tree: Tree, reading: Reading, *, nested: bool, reference: bool) -> None:
         self._tree, self._decision, self._wanted = tree, decode_decision(reading.decision), reading.columns
-        self._batch_bytes, self._reading = reading.batch_bytes, reading
+        self._reading = reading
         self._row = 0  # Of the split, at which the next item starts.
         self._nested, self._reference = nested, reference
         self._outside: dict[str, pa.Array] = {}  # What is attached from outside the items.
@@ -139,7 +143,7 @@ class TreeSplitRows:
         start = filled = 0
         for stop, item in enumerate(items):
             nbytes = item.nbytes + item.rows * outside
-            if stop > start and filled + nbytes > self._batch_bytes:
+            if stop > start and filled + nbytes > self._reading.batch_bytes:
                 yield items[start:stop]
                 start, filled = stop, 0
             filled += nbytes
@@ -169,13 +173,14 @@ class TreeSplitRows:
         row_bytes = sum(each.nbytes for each in columns.values()) / item.rows
         row_bytes += sum(row.nbytes for row in attached.values())
         # With hundreds of columns, what each costs in every batch would swamp a small one.
-        batch_bytes = max(self._batch_bytes, min(_LEAST_COLUMN_BYTES * len(columns), _WIDE_BATCH_BYTES))
+        batch_bytes = max(
+            self._reading.batch_bytes, min(_LEAST_COLUMN_BYTES * len(columns), _WIDE_BATCH_BYTES)
+        )
         step, chunk = max(1, int(batch_bytes / max(1, row_bytes))), chunk_rows(columns.values())
         while start < stop:
+            rows = range(start, stop, step - step % chunk or step)  # Whole chunks, where a batch holds one.
             try:
-                for batch, count in self._batches(
-                    columns, attached, range(start, stop, step - step % chunk or step)
-                ):
+                for batch, count in self._batches(columns, attached, rows):
                     start += count
                     yield self._rows(batch, [item], [count])
             except StepTooLong as error:
@@ -189,9 +194,7 @@ class TreeSplitRows:
     ) -> Iterator[tuple[dict[str, pa.Array], int]]:
         values, longest = self._values(), min(rows.step, rows.stop - rows.start)
         streams = {name: values.slices(variable, rows) for name, variable in columns.items()}
-        repeated = {
-            name: row.take(arrays.wrap(np.zeros(longest, np.int64))) for name, row in attached.items()
-        }
+        repeated = {name: _repeated(row, longest) for name, row in attached.items()}
         for start in rows:
             count = min(rows.step, rows.stop - start)
             batch = {name: next(stream) for name, stream in streams.items()}
@@ -204,21 +207,20 @@ class TreeSplitRows:
         batch: dict[str, pa.Array] = {}
         for name in filter(self._is_wanted, {name: None for each in assignments for name in each.columns}):
             variables = [item.column(name) for item in items]
-            is_whole = self._decision.whole
-            batch[name] = (
-                values.whole_column(variables) if is_whole else values.sliced_column(variables, lengths)
-            )
+            if self._decision.whole:
+                batch[name] = values.whole_column(variables)
+            else:
+                batch[name] = values.sliced_column(variables, lengths)
         owners = np.repeat(np.arange(len(items)), lengths)
         for name in filter(self._is_wanted, {name: None for each in assignments for name in each.attached}):
-            batch[name] = values.whole_column([item.attached(name) for item in items]).take(
-                arrays.wrap(owners)
-            )
+            batch[name] = arrays.take(values.whole_column([item.attached(name) for item in items]), owners)
         for name, row in self._outside.items():
             if name not in batch:
-                batch[name] = row.take(arrays.wrap(np.zeros_like(owners)))
+                batch[name] = _repeated(row, len(owners))
         return self._rows(batch, items, lengths)
 
     def _rows(self, columns: dict[str, pa.Array], items: list[_Item], lengths: list[int]) -> Rows:
+        """Make a batch of columns that hold `lengths` rows of each item."""
         runs, count = [(item.source, rows) for item, rows in zip(items, lengths, strict=True)], sum(lengths)
         if self._nested:
             fields = {

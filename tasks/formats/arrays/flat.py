@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.storage.columns.arrays import allocate
 from shardmill.storage.columns.encode import from_numpy
 from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.arrays.slabs import SLAB_BYTES, in_steps
-from shardmill.tasks.formats.hdf5.direct.buffers import allocate, read_extents
+from shardmill.tasks.formats.hdf5.direct.buffers import read_extents
 
 CHEAP_GAP_BYTES = 8 << 10  # Reading through this many unwanted bytes costs less than another read.
 _SPAN_BYTES = 1 << 20

@@ -12,9 +12,9 @@ import numcodecs
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmill.storage.columns.arrays import allocate
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Store
-from shardmill.tasks.formats.hdf5.direct.buffers import allocate
 
 _COMPRESSORS = {"ZstdCodec": numcodecs.Zstd, "BloscCodec": numcodecs.Blosc, "GzipCodec": numcodecs.GZip}
 

@@ -69,7 +69,7 @@ class TableColumn(Decoder, frozen=True, omit_defaults=True):
             return cells
         if is_number(cells.type):
             return arrays.wrap(numbers(cells)[self.place :: self.width])
-        return cells.take(arrays.wrap(np.arange(self.place, len(cells), self.width)))
+        return arrays.take(cells, np.arange(self.place, len(cells), self.width))
 
 
 def _flat(rows: pa.Array) -> pa.Array:

@@ -107,7 +107,7 @@ def _transposed(tree: Tree, variable: Variable, rows: range) -> tuple[arrays.Int
         kept = np.flatnonzero((found >= rows.start) & (found < rows.stop))
         owners.append(found[kept] - rows.start)
         columns.append(np.searchsorted(edges, kept + low, "right") - 1)
-        cells.append(_read(tree, data, low, high).take(arrays.wrap(kept)))
+        cells.append(arrays.take(_read(tree, data, low, high), kept))
     owner = np.concatenate(owners)
     order = np.argsort(owner, kind="stable")
     offsets = arrays.offsets_of(np.bincount(owner, minlength=rows.stop - rows.start))
@@ -115,7 +115,7 @@ def _transposed(tree: Tree, variable: Variable, rows: range) -> tuple[arrays.Int
     assert isinstance(variable.element, Record)
     lists = dict(variable.element.fields)["indices"]
     assert isinstance(lists, List)
-    return offsets, conform(places, lists.element), join(cells).take(arrays.wrap(order))
+    return offsets, conform(places, lists.element), arrays.take(join(cells), order)
 
 
 def take_columns(rows: pa.Array, places: arrays.Integers, width: int, variable: Variable) -> pa.Array:
@@ -134,7 +134,7 @@ def take_columns(rows: pa.Array, places: arrays.Integers, width: int, variable: 
     kept = np.flatnonzero(new >= 0)
     kept = kept[np.argsort(owners[kept] * len(places) + new[kept], kind="stable")]
     offsets = arrays.offsets_of(np.bincount(owners[kept], minlength=len(rows)))
-    data = arrays.take_apart(rows.field("data"), data_type).values.take(arrays.wrap(kept))
+    data = arrays.take(arrays.take_apart(rows.field("data"), data_type).values, kept)
     parts = {"indices": conform(arrays.wrap(new[kept]), index_type.element), "data": data}
     return arrays.record({name: arrays.list_rows(part, offsets) for name, part in parts.items()}, len(rows))
 
