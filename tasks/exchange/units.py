@@ -18,8 +18,9 @@ from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.jobs.steps import Exchanging, Shuffle, Sort, Unique
 from shardmill.tasks.planning.shards import InputSplit, ShardPlan
 from shardmill.tasks.query.columns import source_column
+from shardmill.tasks.query.keys import repeats
 from shardmill.tasks.query.reordering import spills
-from shardmill.tasks.query.reordering.orders import random_keys, repeats
+from shardmill.tasks.query.reordering.orders import random_keys
 from shardmill.tasks.query.reordering.results import PAGE_ROWS, KeptPages
 from shardmill.tasks.query.reordering.sorted_rows import open_sorted_rows
 from shardmill.tasks.query.reordering.spills import Extent, Ordering, SpillWriter
@@ -167,7 +168,7 @@ class _Unit(NamedTuple):
         def hold(constant: Constant) -> None:
             if not isinstance(step, Unique):
                 write_constants(number := len(shard.split_rows) - 1)
-                value = spills.as_stream(spills.numbered([constant.value]))
+                value = spills.as_stream(spills.by_numbers([constant.value]))
                 held.setdefault(number, []).append((constant.source, constant.name, value))
 
         def tagged() -> Iterator[pa.RecordBatch]:
@@ -179,7 +180,7 @@ class _Unit(NamedTuple):
                 elif SOURCE_COLUMN in getattr(step, "names", ()):
                     columns.append(source_column(runs).dictionary_decode().cast(pa.large_string()))
                 tags = np.arange(row, stop) if isinstance(step, Unique) else sources.of(runs)
-                yield spills.numbered([*columns, wrap(tags)])
+                yield spills.by_numbers([*columns, wrap(tags)])
                 row = stop
 
         with self._writer(shard.schema) as writer:

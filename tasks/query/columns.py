@@ -1,13 +1,14 @@
 """Measure, choose and make the columns that the readers of a query pass to each other."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
-from shardmill.storage.columns.batches import join
+from shardmill.storage.columns.arrays import Integers
+from shardmill.storage.columns.batches import join, take_column
 from shardmill.storage.columns.conform import conform
 from shardmill.storage.columns.encode import shape_rows
 from shardmill.storage.columns.types import Record, Scalar, Schema, Tensor, Type, nullable
@@ -78,3 +79,16 @@ def concatenated(batches: list[Rows]) -> Rows:
     starts = np.cumsum([0, *(len(each.batch) for each in batches)])
     gaps = np.unique(np.concatenate([each.gaps + at for each, at in zip(batches, starts, strict=False)]))
     return Rows(join([each.batch for each in batches]), joined_sources(batches), gaps)
+
+
+def divided(rows: Integers, edges: Integers) -> Iterator[tuple[int, Integers]]:
+    """Yield each interval that holds some of the ascending rows, with those rows counted from its start."""
+    places = rows.searchsorted(edges)
+    for number in np.flatnonzero(np.diff(places)).tolist():
+        yield number, rows[places[number] : places[number + 1]] - edges[number]
+
+
+def take_rows(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
+    """Take these rows of every column."""
+    columns = [take_column(column, rows) for column in batch.columns]
+    return pa.RecordBatch.from_arrays(columns, schema=batch.schema)

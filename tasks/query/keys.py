@@ -16,7 +16,7 @@ from shardmill.storage.columns.types import NULL, Enum, Scalar, Type, is_number,
 from shardmill.storage.columns.unify import TypeConflict, unify
 
 _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-_NEGATIVE, _FRACTION = 1, 2  # What a number's 64 bits stand for, if not an unsigned integer.
+_LARGE, _FRACTION = np.uint64(1), np.uint64(2)  # Kinds of number: a whole one past int64, and any other.
 
 
 class Keys(NamedTuple):
@@ -33,7 +33,7 @@ class Keys(NamedTuple):
                 absent |= nulls
         return cls([] if absent.all() else [word for column in columns for word in _words(column)], absent)
 
-    def take(self, rows: NDArray[Any]) -> "Keys":
+    def take(self, rows: NDArray[Any] | slice) -> "Keys":
         return Keys([word[rows] for word in self.words], self.absent[rows])
 
     def matches(self, other: "Keys") -> Mask:
@@ -43,7 +43,12 @@ class Keys(NamedTuple):
             same &= ours == theirs
         return same
 
+    def equals(self, other: "Keys") -> Mask:
+        """Return which rows of one column are equal on both sides, where a null equals a null."""
+        return self.matches(other) | (self.absent & other.absent)
+
     def hashes(self, seed: int) -> NDArray[np.uint64]:
+        """Hash each row. Every step of the mixing can be undone, which `have_distinct_hashes` relies on."""
         mixed = np.full(len(self.absent), seed, np.uint64)
         for word in self.words:
             if word.dtype == object:
@@ -69,6 +74,7 @@ def family(kind: Type) -> str | None:
 
 
 def are_comparable(ours: Type, theirs: Type) -> bool:
+    """Tell whether values of one type can equal those of the other."""
     families = {family(kind) for kind in (ours, theirs) if kind != NULL}
     return len(families) < 2 and None not in families
 
@@ -94,22 +100,39 @@ def _words(column: pa.Array) -> list[NDArray[Any]]:
 
 
 def _number_words(values: NDArray[Any]) -> list[NDArray[Any]]:
-    signs = (values < 0).astype(np.uint64) * _NEGATIVE
+    """Return each number's 64 bits, and what they stand for: 0 for an int64, `_LARGE` or `_FRACTION`."""
+    if values.dtype == np.uint64:
+        return [values, (values >> np.uint64(63)) * _LARGE]
     if values.dtype.kind != "f":
-        return [values.astype(np.uint64), signs]
+        return [values.astype(np.int64, copy=False).view(np.uint64), np.zeros(len(values), np.uint64)]
     values = np.where(np.isnan(values), np.nan, values.astype(np.float64))  # NaN has many bit patterns.
     is_whole = (values == np.floor(values)) & (values >= -(2.0**63)) & (values < 2.0**64)
     sizes = np.where(is_whole, abs(values), 0).astype(np.uint64)
-    whole = np.where(signs, -sizes, sizes)
-    return [np.where(is_whole, whole, values.view(np.uint64)), np.where(is_whole, signs, _FRACTION)]
+    return [
+        np.where(is_whole, np.where(values < 0, -sizes, sizes), values.view(np.uint64)),
+        np.where(is_whole, (values >= 2.0**63) * _LARGE, _FRACTION),
+    ]
+
+
+def have_distinct_hashes(columns: Sequence[pa.Array]) -> bool:
+    """Tell whether these are one column of integers that fit int64, no two of which share a hash."""
+    return len(columns) == 1 and pa.types.is_integer(columns[0].type) and columns[0].type != pa.uint64()
+
+
+def repeats(columns: Sequence[pa.Array]) -> Mask:
+    """Return whether each row after the first has the key of the row before it. A null equals a null."""
+    same = np.ones(len(columns[0]) - 1, bool)
+    for column in columns:
+        keys = Keys.of([column])
+        same &= keys.take(slice(-1)).equals(keys.take(slice(1, None)))
+    return same
 
 
 def first_mismatch(ours: pa.Array, theirs: pa.Array) -> int | None:
     """Return the first row in which two columns of one length differ. Here a null equals a null."""
     kinds = type_of(ours), type_of(theirs)
     if are_comparable(*kinds):
-        left, right = Keys.of([ours]), Keys.of([theirs])
-        differs = ~(left.matches(right) | (left.absent & right.absent))
+        differs = ~Keys.of([ours]).equals(Keys.of([theirs]))
         return int(differs.argmax()) if differs.any() else None
     try:
         common = unify(kinds)

@@ -23,7 +23,7 @@ from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.tasks.formats.dataset import load_dataset
 from shardmill.tasks.jobs.expansions import Patches, Take, Windows
-from shardmill.tasks.query.columns import columns_of, null_column, row_bytes, subset, widest_row
+from shardmill.tasks.query.columns import columns_of, divided, null_column, row_bytes, subset, widest_row
 from shardmill.tasks.query.expansion import slices, windows
 from shardmill.tasks.query.expansion.reader import ExpandingReader
 from shardmill.tasks.query.expansion.window_reader import unwindowed_reading, windowed_schema
@@ -105,9 +105,9 @@ class _Stored:
     def read(self, rows: Integers, schema: Schema) -> pa.RecordBatch:
         """Read ascending rows, opening each part and decoding each batch once."""
         pieces = []
-        for number, within in _divided(rows, self._part_edges):
+        for number, within in divided(rows, self._part_edges):
             part = self.parts[number]
-            wanted = dict(_divided(within, offsets_of(np.array(part.batch_rows))))
+            wanted = dict(divided(within, offsets_of(np.array(part.batch_rows))))
             batches = read_batches(self._store, part.file.path, list(wanted), schema.names)
             for own, batch in zip(wanted.values(), batches, strict=True):
                 columns = columns_of(conform_batch(batch, schema))
@@ -116,13 +116,6 @@ class _Stored:
         return (
             join(pieces) if pieces else batch_of({name: null_column(kind, 0) for name, kind in schema.fields})
         )
-
-
-def _divided(rows: Integers, edges: Integers) -> Iterator[tuple[int, Integers]]:
-    """Yield each interval that holds some of the ascending rows, with those rows counted from its start."""
-    places = rows.searchsorted(edges)
-    for number in np.flatnonzero(np.diff(places)).tolist():
-        yield number, rows[places[number] : places[number + 1]] - edges[number]
 
 
 _stored = functools.lru_cache(maxsize=1)(_Stored)

@@ -20,6 +20,7 @@ from shardmill.tasks.jobs.expansions import Offsets, Windows
 from shardmill.tasks.jobs.query import Query, Steps, steps_in, walk
 from shardmill.tasks.jobs.steps import Sample, Sort, Where
 from shardmill.tasks.query.expansion.arguments import time_step
+from shardmill.tasks.query.keys import repeats
 
 _STEP_TOLERANCE = 0.01  # Of a step, for floats: they seldom hold a frame's time exactly.
 
@@ -125,12 +126,7 @@ def check_gaps_are_known(rule: Windows, query: Query) -> None:
 
 def key_breaks(rule: Windows, keys: pa.RecordBatch) -> Mask:
     """Tell for each row but the first whether its keys part it from the row before."""
-    breaks = np.zeros(len(keys) - 1, bool)
-    for name in rule.by:
-        values: Any = to_numpy(keys[name])
-        absent, plain = np.ma.getmaskarray(values), np.asarray(values)
-        absent = absent | (plain != plain)  # NaN and NaT
-        breaks |= np.where(absent[1:] | absent[:-1], absent[1:] != absent[:-1], plain[1:] != plain[:-1])
+    breaks = ~repeats([keys[name] for name in rule.by]) if rule.by else np.zeros(len(keys) - 1, bool)
     if rule.on and rule.step:
         breaks |= ~_advances(to_numpy(keys[rule.on]), rule.step)
     return breaks

@@ -17,8 +17,9 @@ from shardmill.tasks.layout.fetching import spread
 from shardmill.tasks.query.columns import columns_of, null_column, source_column
 from shardmill.tasks.query.combining.overlap import Overlap
 from shardmill.tasks.query.joining.in_place import RowsInPlace
-from shardmill.tasks.query.joining.lookup import KeyLookup, MappedTable, Matches
-from shardmill.tasks.query.keys import Keys, are_comparable, shown
+from shardmill.tasks.query.joining.lookup import KeyLookup, Matches
+from shardmill.tasks.query.joining.mapped import MappedTable
+from shardmill.tasks.query.keys import are_comparable, shown
 from shardmill.tasks.query.steps.analysis import FRAME_BATCH_BYTES
 from shardmill.tasks.readers.base import Rows
 from shardmill.tasks.readers.batches import only_gaps
@@ -36,6 +37,8 @@ _COPIES: dict[str, Callable[[Integers], Integers | Mask]] = {
 
 
 class Matcher(NamedTuple):
+    """An open right side, and how its rows are to be joined."""
+
     join: Join
     lookup: KeyLookup
     rows: MappedTable | RowsInPlace  # Of the right side.
@@ -65,7 +68,7 @@ class Matcher(NamedTuple):
                     f"{shown([column], 0)}, and {kinds[theirs]} on the right, as in "
                     f"{self.lookup.some_key()}: convert one with astype"
                 )
-        return keys, self.lookup.find(Keys.of(keys))
+        return keys, self.lookup.find(keys, finds_all=self.join.many)
 
     def joined(
         self, rows: Rows, matches: Matches, wanted: Collection[str] | None, file: str
@@ -92,22 +95,27 @@ class Matcher(NamedTuple):
                 for name, column in columns_of(rows.batch).items()
             }
             if names:
-                entries = matches.starts[owners] + places - edges[owners]
-                columns = self._with_partners(columns, entries, matches.counts[owners] > 0, names, file)
+                is_matched = matches.counts[owners] > 0
+                partners = matches.rows[owners][is_matched]
+                if not is_one_each and self.join.many and len(partners):
+                    partners = self.lookup.rows_at(
+                        (matches.entries[owners] + places - edges[owners])[is_matched]
+                    )
+                columns = self._with_partners(columns, partners, is_matched, names, file)
             yield Rows(batch_of(columns, len(places)), sources.take(owners), gaps_within(gaps, start, stop))
 
     def _with_partners(
-        self, ours: dict[str, pa.Array], entries: Integers, is_matched: Mask, names: list[str], file: str
+        self, ours: dict[str, pa.Array], partners: Integers, is_matched: Mask, names: list[str], file: str
     ) -> dict[str, pa.Array]:
-        """Add the columns of the rows at these entries of the index, with nulls where there is no match."""
+        """Add the columns of these rows of the right side, with nulls where there is no match."""
         if not len(found := np.flatnonzero(is_matched)):
             kinds = dict(self.schema.fields)
             return self.overlap.combine(
-                ours, {name: null_column(kinds[name], len(entries)) for name in names}
+                ours, {name: null_column(kinds[name], len(is_matched)) for name in names}
             )
-        theirs = dict(zip(names, self.rows.take(self.lookup.rows_at(entries[found]), names), strict=True))
+        theirs = dict(zip(names, self.rows.take(partners, names), strict=True))
         shared = {name: take_column(ours[name], found) for name in self.overlap.shared if name in ours}
         self.overlap.check(shared, theirs, file)
-        if len(found) < len(entries):
+        if len(found) < len(is_matched):
             theirs = {name: spread(column, is_matched) for name, column in theirs.items()}
         return self.overlap.combine(ours, theirs)

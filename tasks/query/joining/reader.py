@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from shardmill.storage import records
@@ -39,7 +40,14 @@ from shardmill.tasks.query.joining.right_side import (
 )
 from shardmill.tasks.query.keys import Keys, shown
 from shardmill.tasks.query.workspace import Workspace
-from shardmill.tasks.query.wrapping import has_rows, in_types_of, raising_faults_of
+from shardmill.tasks.query.wrapping import (
+    InnerSplit,
+    has_rows,
+    in_types_of,
+    narrowed,
+    raising_faults_of,
+    read_rows,
+)
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 
 _NOTE = "Join: "
@@ -50,11 +58,6 @@ class _Decision(msgspec.Struct, array_like=True, frozen=True):
     left: bytes
     right: RightInput
     overlap: Overlap = Overlap()
-
-
-class _Detail(msgspec.Struct, array_like=True):
-    inner: Split
-    schema: Record
 
 
 @functools.lru_cache(maxsize=4)
@@ -68,9 +71,7 @@ class JoinReader(CombinedReader):
     ) -> None:
         super().__init__(join.sides, open_side, reference=reference)
         self._join, self._workspace = join, workspace
-        self._opened: dict[
-            bool, tuple[RightSummary, Matcher]
-        ] = {}  # By whether the right side stays in place.
+        self._opened: dict[bool, tuple[RightSummary, Matcher]] = {}  # By `stays_in_place`.
 
     def settle(self, types: frozenset[Type]) -> Type | None:
         """Ask the left side alone, since the right one's types are settled before any row is joined."""
@@ -171,16 +172,13 @@ class JoinReader(CombinedReader):
         example, has_rows, is_complete = "no key at all", False, True
         for file, (schema, splits) in cuts:
             reading = self._left_reading(decision, schema, frozenset())
-            items = (
-                item for split in splits for item in self.reader_of(file).read(via(file).file, split, reading)
-            )
             try:
                 with raising_faults_of(file):
-                    for item in (item for item in items if isinstance(item, Rows) and len(item.batch)):
+                    for item in read_rows(self.reader_of(file), via(file).file, splits, reading):
                         keys, matches = matcher.find(item)
                         if matches.counts.any() or not self._join.adds_columns:
                             next(matcher.joined(item, matches, frozenset(), file.name), None)
-                            return matcher.lookup.is_in_order(matches)
+                            return bool((np.diff(matches.rows[matches.counts > 0]) >= 0).all())
                         if not (absent := Keys.of(keys).absent).all() and not has_rows:
                             example = shown(keys, int(absent.argmin()))
                         has_rows = True
@@ -218,7 +216,7 @@ class JoinReader(CombinedReader):
                 split.nbytes * growth,
                 split.rows if keeps_rows or split.rows == 0 else None,
                 split.start if keeps_rows else None,
-                msgspec.msgpack.encode(_Detail(split, schema)),
+                msgspec.msgpack.encode(InnerSplit(split, schema)),
             )
             for split in splits
         ]
@@ -237,31 +235,28 @@ class JoinReader(CombinedReader):
                     [outer_name(file, source) for source in split.sources],
                     is_read * split.nbytes * row_bytes(smallest) // max(1, row_bytes(schema)),
                     rows=0,
-                    detail=msgspec.msgpack.encode(_Detail(split, smallest)) if is_read else b"",
+                    detail=msgspec.msgpack.encode(InnerSplit(split, smallest)) if is_read else b"",
                 )
                 for split in splits
             ],
         )
 
     def _left_reading(self, decision: _Decision, schema: Schema, wanted: frozenset[str] | None) -> Reading:
-        if wanted is None:
-            return Reading(decision.left, schema)
-        added = self._matcher(decision).added.names
-        names = wanted.difference(added).union(self._join.left_keys, decision.overlap.shared) - {
-            SOURCE_COLUMN
-        }
-        schema = subset(schema, names)
-        return Reading(decision.left, schema, names.union(schema.names))
+        """Ask the left side for its part of the `wanted` columns, its keys and the shared columns."""
+        if wanted is not None:
+            wanted = wanted.difference(self._matcher(decision).added.names)
+            wanted = wanted.union(self._join.left_keys, decision.overlap.shared) - {SOURCE_COLUMN}
+        return narrowed(Reading(decision.left, schema), wanted)
 
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
         if not split.detail:
             return
-        decision, detail = _decode(reading.decision), msgspec.msgpack.decode(split.detail, type=_Detail)
+        decision, detail = _decode(reading.decision), msgspec.msgpack.decode(split.detail, type=InnerSplit)
         if via(file).side:
-            own = Reading(decision.right.decision, detail.schema, frozenset(detail.schema.names))
+            own = narrowed(Reading(decision.right.decision, detail.schema), ())
         else:
             own = self._left_reading(decision, in_types_of(reading, detail.schema), reading.columns)
-        items = renamed(file, self.reader_of(file).read(via(file).file, detail.inner, own))
+        items = renamed(file, self.reader_of(file).read(via(file).file, detail.split, own))
         if via(file).side:
             yield from (item for item in items if isinstance(item, Constant))
             return

@@ -1,4 +1,4 @@
-"""Put rows in order by their keys, find repeated keys, and give each row a random key."""
+"""Put rows in order by their keys, and give each row a random key."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,8 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from shardmill.storage.columns.arrays import Integers, Mask, unwrap
+from shardmill.storage.columns.arrays import Integers, unwrap
 from shardmill.storage.columns.batches import batch_of
-from shardmill.tasks.query.keys import Keys
 
 _KEYS_AT_ONCE = 1 << 16
 
@@ -50,7 +49,7 @@ def sample_limit(seed: int, rows: int, count: int) -> int:
 def stable_order(keys: Sequence[pa.Array], descending: Sequence[bool]) -> Integers:
     """Return the rows in the order of their keys. In either direction, NaN and then null come last."""
     if len(keys) == 1 and (words := _as_words(keys[0])) is not None:
-        return _order_of_words(~words if descending[0] else words)
+        return order_of_words(~words if descending[0] else words)
     import pyarrow.compute as pc
 
     columns = {str(number): _comparable(column) for number, column in enumerate(keys)}
@@ -71,7 +70,7 @@ def _comparable(column: pa.Array) -> pa.Array:
 def _as_words(column: pa.Array) -> NDArray[np.uint64] | None:
     """Return unsigned integers that sort as the column does, if it has only numbers or times."""
     arrow = column.type
-    if column.null_count or not len(column):
+    if column.null_count:
         return None
     values: NDArray[Any]
     if pa.types.is_unsigned_integer(arrow):
@@ -88,8 +87,10 @@ def _as_words(column: pa.Array) -> NDArray[np.uint64] | None:
     return values.view(np.uint64) ^ np.uint64(1 << 63)
 
 
-def _order_of_words(words: NDArray[np.uint64]) -> Integers:
-    """Sort each word together with its row's number, which is several times faster than `argsort`."""
+def order_of_words(words: NDArray[np.uint64]) -> Integers:
+    """Do a stable `argsort` several times faster, by sorting each word together with its row's number."""
+    if not len(words):
+        return np.empty(0, np.int64)
     row_bits, packed = len(words).bit_length(), words - words.min()
     lost_bits = max(0, int(packed.max()).bit_length() + row_bits - 64)
     packed >>= np.uint64(lost_bits)
@@ -103,13 +104,3 @@ def _order_of_words(words: NDArray[np.uint64]) -> Integers:
         places = np.flatnonzero(np.append(ties, False) | np.append(False, ties))
         order[places] = order[places][words[order[places]].argsort(kind="stable")]
     return order
-
-
-def repeats(keys: Sequence[pa.Array]) -> Mask:
-    """Return whether each row after the first has the key of the row before it. A null equals a null."""
-    same = np.ones(len(keys[0]) - 1, bool)
-    for column in keys:
-        words, absent = Keys.of([column])
-        earlier, later = (Keys([word[rows] for word in words], absent[rows]) for rows in np.s_[:-1, 1:])
-        same &= earlier.matches(later) | (earlier.absent & later.absent)
-    return same

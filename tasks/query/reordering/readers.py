@@ -22,6 +22,7 @@ from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.tasks.jobs.query import Query
 from shardmill.tasks.jobs.steps import Exchanging, Sample, Sort, Unique
+from shardmill.tasks.query.columns import take_rows
 from shardmill.tasks.query.errors import no_such_column
 from shardmill.tasks.query.expressions.describe import describe_step
 from shardmill.tasks.query.keys import family
@@ -229,7 +230,7 @@ class SelectedReader(_ExchangedReader):
                 kept = listed[slice(*listed.searchsorted([row, row + count]))] - row
             gaps, row = gaps_after_keeping(item.gaps, count, kept), row + count
             if len(kept):
-                yield Rows(spills.take_rows(item.batch, kept), RowSources.of(item.runs).take(kept), gaps)
+                yield Rows(take_rows(item.batch, kept), RowSources.of(item.runs).take(kept), gaps)
             else:
                 yield from only_gaps(gaps)
         if row != stop:

@@ -18,6 +18,7 @@ from shardmill.storage.columns.arrays import Integers, offsets_of, wrap
 from shardmill.storage.columns.batches import join
 from shardmill.storage.columns.encode import texts
 from shardmill.storage.stores import Store, open_store
+from shardmill.tasks.query.columns import take_rows
 from shardmill.tasks.query.reordering import spills
 from shardmill.tasks.query.reordering.orders import stable_order
 from shardmill.tasks.query.reordering.spills import BLOCK, Extent, Footer, Ordering
@@ -54,7 +55,7 @@ def make_index(
             header = footer.header
             end_keys.append(spills.from_stream(footer.end_keys))
     order = stable_order(join(end_keys).columns, ordering.descending).tobytes() if end_keys else b""
-    names = spills.as_stream(spills.numbered([texts(sources)]))
+    names = spills.as_stream(spills.by_numbers([texts(sources)]))
     files = [footer.key for footer in footers]
     return Index(ordering, files, list(first_tags), header, np.concatenate(blocks).tobytes(), order, names)
 
@@ -135,7 +136,7 @@ class SortedRows:
                 order = order[: (order == first).argmax()]
             order, step = order[start - before : stop - before], spills.rows_in(held, BATCH_BYTES)
             for row in range(0, len(order), step):
-                yield from spills.even_slices(spills.take_rows(held, order[row : row + step]), BATCH_BYTES)
+                yield from spills.even_slices(take_rows(held, order[row : row + step]), BATCH_BYTES)
             start, low = start + len(order), high
             del held, order
 
@@ -162,7 +163,7 @@ class SortedRows:
         batch = join(list(pa.ipc.open_stream(buffer)))
         tags = spills.tags_of(batch)
         tags = tags + np.repeat(np.array(index.first_tags, tags.dtype)[blocks["file"]], blocks["rows"])
-        return spills.numbered([*batch.columns[:-1], wrap(tags)])
+        return spills.by_numbers([*batch.columns[:-1], wrap(tags)])
 
 
 def _by_file(blocks: np.ndarray) -> list[np.ndarray]:

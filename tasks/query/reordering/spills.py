@@ -12,9 +12,10 @@ import pyarrow as pa
 import xxhash
 
 from shardmill.storage.columns.arrays import offsets_of, unwrap
-from shardmill.storage.columns.batches import batch_of, join, take_column
+from shardmill.storage.columns.batches import batch_of, join
 from shardmill.storage.errors import StorageError
 from shardmill.storage.stores import Store, Writable
+from shardmill.tasks.query.columns import take_rows
 from shardmill.tasks.query.reordering.orders import stable_order
 from shardmill.tasks.readers.base import BATCH_BYTES
 
@@ -89,14 +90,9 @@ def from_stream(data: bytes) -> pa.RecordBatch:
     return pa.ipc.open_stream(data).read_next_batch()
 
 
-def numbered(columns: Sequence[pa.Array]) -> pa.RecordBatch:
+def by_numbers(columns: Sequence[pa.Array]) -> pa.RecordBatch:
     """Make a batch whose columns are named by their numbers, so that none can clash with a key or a tag."""
     return batch_of({str(number): column for number, column in enumerate(columns)})
-
-
-def take_rows(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
-    columns = [take_column(column, rows) for column in batch.columns]
-    return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
 
 
 def rows_in(batch: pa.RecordBatch, nbytes: int) -> int:
@@ -161,7 +157,7 @@ class SpillWriter:
         blocks, tag_bytes = list(even_slices(batch, self._block_bytes)), batch[-1].type.byte_width
         edges = offsets_of(np.array(list(map(len, blocks))))
         ends = np.stack([edges[:-1], edges[1:] - 1], axis=1).ravel()
-        self._end_keys.append(take_rows(numbered(self._ordering.keys_of(batch)), ends))
+        self._end_keys.append(take_rows(by_numbers(self._ordering.keys_of(batch)), ends))
         for start, block in zip(edges.tolist(), blocks, strict=False):
             extent = self.write(memoryview(block.serialize()))
             place = extent.offset, extent.size, len(block), tags_at + start * tag_bytes

@@ -15,7 +15,7 @@ import xarray as xr
 
 import shardmill as sm
 from shardmill.tasks.query import keys
-from shardmill.tasks.query.joining import lookup, right_side
+from shardmill.tasks.query.joining import mapped, right_side
 from shardmill.tasks.query.options import parse_steps
 from support import cli, convert, verify, write_h5, write_numbered
 from support.frames import as_lists, convert_frame, rows_of, stored_rows
@@ -34,6 +34,15 @@ def table_frame(tmp_path, name, **columns):
     return write_table(tmp_path / name, pa.table(columns))
 
 
+SMALL_LOOKUP = {
+    "joining.mapped._BLOCK_BYTES": 1,
+    "joining.mapped._RESIDENT_BYTES": 0,
+    "joining.lookup._SPILL_BLOCK_BYTES": 48,
+    "reordering.spills.RUN_BYTES": 300,
+    "reordering.sorted_rows.BATCH_BYTES": 48,
+}
+
+
 def random_keys(random, count):
     return {
         "k": pa.array(random.integers(-3, 4, count), mask=random.random(count) < 0.1),
@@ -44,8 +53,8 @@ def random_keys(random, count):
 @pytest.mark.parametrize("seed", range(12))
 def test_a_join_equals_duckdbs(tmp_path, out, monkeypatch, seed):
     random, how = np.random.default_rng(seed), ["left", "inner", "semi", "anti"][seed % 4]
-    for name, value in {"_BLOCK_BYTES": 1, "_PARTITION_ROWS": 9, "_RESIDENT_BYTES": 0}.items():
-        monkeypatch.setattr(lookup, name, value if seed % 3 else getattr(lookup, name))
+    for name in SMALL_LOOKUP if seed % 3 else ():
+        monkeypatch.setattr(f"shardmill.tasks.query.{name}", SMALL_LOOKUP[name])
     for name in ("FRAME_BATCH_BYTES", "GATHERED_BYTES"):
         monkeypatch.setattr(
             f"shardmill.tasks.query.joining.matching.{name}", int(random.choice([900, 10**6]))
@@ -97,7 +106,7 @@ def test_keys_with_one_hash_are_told_apart(tmp_path, monkeypatch):
     monkeypatch.setattr(
         keys.Keys, "hashes", lambda self, seed: self.words[0] % 8 if seed else real(self, 0) * 0
     )
-    right = table_frame(tmp_path, "right", k=[1, 2], m=[10, 20])
+    right = table_frame(tmp_path, "right", k=[1.0, 2.0], m=[10, 20])
     assert as_lists(rows_of(table_frame(tmp_path, "left", k=[2, 9, 1]).join(right, "k"), "m")) == [
         20,
         None,
@@ -207,7 +216,7 @@ def test_the_command_joins_among_its_steps_and_counts_the_rows_with_no_match(tmp
 
 
 def test_a_large_lookup_gives_batches_of_the_usual_size(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(lookup, "_RESIDENT_BYTES", 0)
+    monkeypatch.setattr(mapped, "_RESIDENT_BYTES", 0)
     right = table_frame(tmp_path, "right", n=np.arange(0, 90, 2), m=np.arange(45))
     frame = sm.read(write_numbered(tmp_path / "in", [90], width=50_000)).join(right, "n", "inner")
     dataset = convert_frame(frame, out, shard_size=10**8)
@@ -263,7 +272,7 @@ def test_files_of_different_variables_on_one_coordinate_are_offered_the_join(tmp
 
 
 def test_either_side_of_a_large_join_may_be_reordered_first(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(lookup, "_RESIDENT_BYTES", 0)
+    monkeypatch.setattr(mapped, "_RESIDENT_BYTES", 0)
     left = sm.read(write_numbered(tmp_path / "in", [5, 5])).sort("n", descending=True)
     right = table_frame(tmp_path, "right", n=[7, 2, 7], m=[70, 20, 71]).unique("n").shuffle(seed=0)
     dataset = convert_frame(left.join(right, "n", "inner"), out)
