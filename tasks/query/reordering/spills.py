@@ -12,12 +12,11 @@ import pyarrow as pa
 import xxhash
 
 from shardmill.storage.columns.arrays import offsets_of, unwrap
-from shardmill.storage.columns.batches import batch_of, join
+from shardmill.storage.columns.batches import batch_of, join, take_column
 from shardmill.storage.errors import StorageError
 from shardmill.storage.stores import Store, Writable
 from shardmill.tasks.query.columns import take_rows
 from shardmill.tasks.query.reordering.orders import stable_order
-from shardmill.tasks.readers.base import BATCH_BYTES
 
 RUN_BYTES = 48 << 20  # Sorted in memory at once, which takes about three times as much.
 ROW_OVERHEAD_BYTES = 16  # What sorting needs for each row, however narrow.
@@ -138,16 +137,13 @@ class SpillWriter:
             self._write_run()
 
     def _write_run(self) -> None:
-        run = join(self._held)
+        # A column at a time stays in the processor's cache from its joining to its sorting.
+        pieces = list(zip(*(batch.columns for batch in self._held), strict=True))
         self._held, self._held_bytes = [], 0
-        order = stable_order(self._ordering.keys_of(run), self._ordering.descending)
-        # The tags are also stored apart, so that a part's sources can be known before its rows are read.
-        tags = tags_of(run)
-        tags_at, step = self.write(tags[order].data.cast("B")).offset, rows_in(run, BATCH_BYTES)
-        for start in range(0, len(run), step):
-            self._write_blocks(
-                take_rows(run, order[start : start + step]), tags_at + start * tags.itemsize, not start
-            )
+        keys = [pa.concat_arrays(pieces[number]) for number in self._ordering.keys]
+        order = stable_order(keys, self._ordering.descending)
+        run = [take_column(pa.concat_arrays(pieces.pop(0)), order) for _ in range(len(pieces))]
+        self.append(by_numbers(run), begins_run=True)
 
     def append(self, batch: pa.RecordBatch, *, begins_run: bool) -> None:
         self._write_blocks(batch, self.write(tags_of(batch).data.cast("B")).offset, begins_run)
