@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from shardmill.storage.columns.compare import identical
 from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.dataset.parquet_encodings import choose_encoding
+from shardmill.storage.dataset.parquet_tensors import TensorWriter, is_mostly_tensors
 from shardmill.storage.errors import UsageError
 
 _CELLS_AT_ONCE = 1 << 18  # Encoding or decoding takes over ten bytes for each, even for a pixel.
@@ -26,7 +27,8 @@ def open_writer(
         column = pa.nulls(0, field.type) if first is None else first[field.name]
         for (path, _), cells in zip(parquet_leaves(field.name, field.type), _leaves(column), strict=True):
             encodings[path] = choose_encoding(cells, compression, is_element=_ELEMENT in path)
-    return pq.ParquetWriter(
+    has_tensors = first is not None and is_mostly_tensors(pa.Table.from_batches([first]), len(encodings))
+    return (TensorWriter if has_tensors else pq.ParquetWriter)(
         target,
         schema,
         compression=compression,

@@ -13,9 +13,8 @@ from shardmill.storage.columns.arrays import unwrap
 from shardmill.storage.dataset.bounds import stored_dtype
 
 _SAMPLE = 4096
-_LARGEST_DICTIONARY = (
-    100_000  # Values. Filling one that then overflows takes as long as the rest of the writing.
-)
+_LARGEST_DICTIONARY = 100_000  # Values. Filling one that then overflows takes as long as all the rest.
+_MOST_REPEATS = 0.4  # The share of values that equal the one before, past which run lengths are smaller.
 
 
 def choose_encoding(cells: pa.Array, compression: str, *, is_element: bool) -> str | None:
@@ -41,6 +40,18 @@ def choose_encoding(cells: pa.Array, compression: str, *, is_element: bool) -> s
     # Floats compress better byte by byte. DuckDB cannot read that for float16.
     is_split = is_element and dtype in ("float32", "float64") and compression != "none"
     return "BYTE_STREAM_SPLIT" if is_split else "PLAIN"
+
+
+def least_of_narrow_range(cells: pa.ChunkedArray) -> int | None:
+    """Return the least of integers that span at most 256 values, unless they come in runs. Otherwise None."""
+    if not pa.types.is_integer(cells.type):
+        return None
+    chunks = [unwrap(chunk, str(cells.type)) for chunk in cells.chunks if len(chunk)]
+    sample = chunks[len(chunks) // 2][: 16 * _SAMPLE]
+    if np.mean(sample[1:] == sample[:-1]) > _MOST_REPEATS or int(sample.max()) - int(sample.min()) > 255:
+        return None
+    least, greatest = min(int(chunk.min()) for chunk in chunks), max(int(chunk.max()) for chunk in chunks)
+    return least if greatest - least <= 255 else None
 
 
 def _changes_slowly(sample: NDArray[Any], following: NDArray[Any]) -> bool:

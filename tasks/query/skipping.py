@@ -16,11 +16,14 @@ from shardmill.storage.dataset.bounds import stored_dtype
 from shardmill.storage.dataset.manifest import Bounds
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.steps import Call, Column, Drop, Literal, Node, Rename, Select, Set, Step, Where
-from shardmill.tasks.query.analysis import Needs, Numbered, number, row_bytes
-from shardmill.tasks.query.evaluate import evaluate
-from shardmill.tasks.query.nodes import StepError, input_columns
-from shardmill.tasks.query.operands import decode
-from shardmill.tasks.query.replay import Program, Replay
+from shardmill.tasks.query.columns import row_bytes
+from shardmill.tasks.query.errors import StepError
+from shardmill.tasks.query.expressions.evaluate import evaluate
+from shardmill.tasks.query.expressions.nodes import input_columns
+from shardmill.tasks.query.expressions.operands import decode
+from shardmill.tasks.query.steps.analysis import Needs
+from shardmill.tasks.query.steps.numbering import Numbered, number
+from shardmill.tasks.query.steps.replay import Program, Replay
 from shardmill.tasks.readers.base import Constant, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import only_gaps
 

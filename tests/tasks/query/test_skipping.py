@@ -10,7 +10,7 @@ import shardmill as sm
 from shardmill.storage.dataset.gaps import read_gaps
 from shardmill.storage.dataset.manifest import load_catalog, load_manifest
 from shardmill.storage.stores import open_store
-from shardmill.tasks.query import reader
+from shardmill.tasks.query.steps import reader
 from support import convert, verify, write_h5
 from support.frames import convert_frame, rows_of
 
