@@ -32,6 +32,7 @@ def cpu_seconds(processes: list[psutil.Process]) -> np.ndarray:
 
 def run(folder: Path, shards: int) -> dict[str, str]:
     with RedisServer(folder) as redis, Worker(redis.url, folder, slots=usable_cpus()).ready() as worker:
+        submit_shards(folder, 2, redis.url).wait(progress=False)  # Warms the workers and Redis.
         idle_memory = redis.client.info()["used_memory"]
         job = submit_shards(folder, shards, redis.url)
         until(lambda: job.status().stage == "convert", _PATIENCE_SECONDS)

@@ -61,9 +61,9 @@ function operations.claim(given)
 end
 
 -- An operation that only a ticket's holder may do. The answer says how the caller stands.
-local function as_holder(operation)
+local function as_holder(operation, find)
   return function(given)
-    local job = find_job(given.job)
+    local job = (find or find_job)(given.job)
     if job and (job.ended or job.run ~= given.run) then
       return 'over'
     end
@@ -76,10 +76,16 @@ local function as_holder(operation)
   end
 end
 
+-- Renewals are most of a busy fleet's calls, so they read only these fields of the job.
+local function find_run(id)
+  local run, ended = unpack(call('HMGET', key(id), 'run', 'ended'))
+  return run and { id = id, run = run, ended = ended }
+end
+
 operations.renew = as_holder(function(job, ticket, given)
   ticket.seen, ticket.due, ticket.rows, ticket.nbytes = now, now + given.lease, given.rows, given.nbytes
   save(job, ticket)
-end)
+end, find_run)
 
 operations.retry = as_holder(function(job, ticket, given)
   ticket.attempts, ticket.lost_to = given.attempts, given.lost_to
