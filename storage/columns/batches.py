@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
@@ -89,6 +90,12 @@ def rebatch(stream: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBa
 
 def take_column(column: pa.Array, rows: Integers) -> pa.Array:
     """Take rows of a column. Arrow's `take` copies an array's elements one by one."""
+    if (
+        len(rows)
+        and 0 <= rows[0] == rows[-1] + 1 - len(rows) <= len(column) - len(rows)
+        and (np.diff(rows) == 1).all()
+    ):
+        return pa.concat_arrays([column.slice(rows[0], len(rows))])  # A copy, so that the rest can be freed.
     arrow = column.type
     if not column.null_count and pa.types.is_struct(arrow):
         fields = {field.name: take_column(column.field(i), rows) for i, field in enumerate(arrow)}

@@ -143,12 +143,17 @@ def with_nulls(values: NDArray[Any], arrow: pa.DataType, absent: arrays.Mask) ->
 def _enum(codes: NDArray[Any], members: dict[str, int]) -> pa.Array:
     names = {code: name for name, code in members.items()}
     known = np.array(sorted(names), codes.dtype.newbyteorder("="))
-    strays = np.unique(codes[~np.isin(codes, known)])  # HDF5 allows them, and unwritten rows hold 0.
-    every = np.concatenate([known, strays])
-    order = np.argsort(every)
-    indices = order[np.searchsorted(every[order], codes)].astype(np.int32)
-    labels = tuple(names.get(code, f"<{code}>") for code in every.tolist())
-    return pa.DictionaryArray.from_arrays(arrays.wrap(indices), arrays.labels(labels), safe=False)
+    if np.array_equal(known, np.arange(len(known))) and 0 <= codes.min(initial=0) <= codes.max(
+        initial=0
+    ) < len(known):
+        every, indices = known, codes  # As most enums are numbered.
+    else:
+        strays = np.unique(codes[~np.isin(codes, known)])  # HDF5 allows them, and unwritten rows hold 0.
+        every = np.concatenate([known, strays])
+        order = np.argsort(every)
+        indices = order[np.searchsorted(every[order], codes)]
+    labels = arrays.labels(tuple(names.get(code, f"<{code}>") for code in every.tolist()))
+    return pa.DictionaryArray.from_arrays(arrays.wrap(indices.astype(np.int32)), labels, safe=False)
 
 
 def _times(values: NDArray[Any]) -> pa.Array:
@@ -194,14 +199,13 @@ def _hexadecimal(value: np.longdouble) -> str:
 def _padded_bytes(values: NDArray[Any]) -> pa.Array:
     """Convert `S` values, dropping only trailing NULs. Arrow's own conversion cuts at the first NUL."""
     count, width = len(values), values.dtype.itemsize
-    octets = np.ascontiguousarray(values).view(np.uint8).reshape(count, width)
-    if count > _FEW_VALUES and width < 256:
+    if count > _FEW_VALUES and 0 < width < 256:
+        cells = np.ascontiguousarray(values).view(f"V{width}")
+        is_used = cells.view(np.uint8).reshape(count, width) != 0
         # Unless a NUL is within a value, each can be copied whole, over the padding of the one before.
-        offsets = arrays.offsets_of(np.einsum("ij->i", (octets != 0).view(np.uint8)))
+        offsets = arrays.offsets_of(np.einsum("ij->i", is_used.view(np.uint8)))
         data = np.empty(offsets[-1] + width, np.uint8)
-        np.ndarray(offsets[-1] + 1, f"V{width}", data, strides=1)[offsets[:-1]] = octets.view(f"V{width}")[
-            :, 0
-        ]
+        np.ndarray(offsets[-1] + 1, f"V{width}", data, strides=1)[offsets[:-1]] = cells
         if data[: offsets[-1]].min(initial=1):
             return _binary(offsets, data[: offsets[-1]])
     return binaries(values.tolist())

@@ -73,15 +73,17 @@ def _packed(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _without_padding(values: NDArray[Any], ending: str) -> NDArray[Any]:
-    """Fixed text as HDF5 reads it: up to the first NUL, or without trailing spaces."""
+    """Return fixed-length text as HDF5 reads it: up to the first NUL, or without trailing spaces."""
     text = np.array(values, order="C")
     octets = text.view(np.uint8).reshape(-1, values.itemsize)
-    if ending == "nul":
-        stray = (octets[:, :-1] == 0) & (octets[:, 1:] != 0)
-        if stray.any():
-            octets[np.logical_or.accumulate(octets == 0, axis=1)] = 0
-    else:
+    if ending == "spaces":
         octets[np.logical_and.accumulate(octets[:, ::-1] == ord(" "), axis=1)[:, ::-1]] = 0
+        return text
+    is_nul = octets.reshape(-1) == 0
+    follows_nul = is_nul[:-1] > is_nul[1:]
+    follows_nul[values.itemsize - 1 :: values.itemsize] = False  # These begin the next value.
+    if follows_nul.any():
+        octets[np.logical_or.accumulate(octets == 0, axis=1)] = 0
     return text
 
 

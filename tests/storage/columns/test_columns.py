@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
+from shardmill.storage.columns.batches import take_column
 from shardmill.storage.columns.compare import first_difference, identical
 from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.decode import map_values, to_numpy
@@ -103,6 +104,29 @@ def test_nested_compounds_become_dicts_of_arrays():
 
 def test_text_keeps_inner_nuls():
     assert list(to_numpy(from_numpy(np.array([b"a\0b", b""], "S5")))) == ["a\0b", ""]
+
+
+@given(st.lists(st.text("a\0é").map(str.encode) | st.binary(), min_size=1), st.sampled_from([0, 1, 255, 256]))
+def test_long_columns_of_fixed_text_are_as_numpy_reads_them(texts, width):
+    values = np.random.default_rng(0).choice(np.array(texts, f"S{width}"), 300)[::2]
+    column = from_numpy(values)
+    column.validate(full=True)
+    assert column.cast(pa.large_binary()).to_pylist() == values.tolist()
+    is_utf8 = all(text == text.decode(errors="ignore").encode() for text in values.tolist())
+    assert column.type == (pa.large_string() if is_utf8 else pa.large_binary())
+
+
+@given(st.lists(st.integers(-1, 3)))
+def test_an_enum_that_counts_from_zero_names_each_code(codes):
+    column = from_numpy(np.array(codes, np.dtype(">i2", metadata={"enum": {"b": 1, "a": 0, "c": 2}})))
+    assert column.to_pylist() == ["abc"[code] if 0 <= code < 3 else f"<{code}>" for code in codes]
+
+
+@pytest.mark.parametrize("rows", [[], [3], [1, 2, 3], [1, 3, 2, 4], [2, 2], range(5)])
+def test_taking_rows_agrees_with_arrow(rows):
+    for values in (np.arange(10).reshape(5, 2), np.array(list("abcde")), np.arange(5) * 1j):
+        column = from_numpy(values)
+        assert take_column(column, np.array(rows, np.int64)) == column.take(pa.array(rows, pa.int64()))
 
 
 def test_an_enum_keeps_unused_names_and_codes_with_no_name():

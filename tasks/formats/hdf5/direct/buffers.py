@@ -7,8 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.storage.columns.arrays import Integers, offsets_of
-from shardmill.storage.columns.arrays import allocate as allocate
+from shardmill.storage.columns.arrays import Integers, allocate, offsets_of
 from shardmill.storage.stores import Blob
 
 Octets: TypeAlias = NDArray[np.uint8]

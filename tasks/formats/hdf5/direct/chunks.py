@@ -1,10 +1,11 @@
 """Assemble rows from chunks."""
 
+import bisect
 import contextlib
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +26,22 @@ from shardmill.tasks.formats.hdf5.places import Chunked, stored_dtype
 _DECODE_BYTES = 256 << 10  # Small chunks are decoded together, but no more than stay in the cache.
 _LOCAL_FETCH_BYTES, _REMOTE_FETCH_BYTES = 512 << 10, 16 << 20
 _MOST_CHUNKS = 1 << 15  # At once, since each costs some Python objects.
+_LOOKED_UP_CHUNKS = 64  # At least, in a local file, since a look-up costs as much as decoding a small chunk.
+
+
+class _FoundChunks(NamedTuple):
+    """The chunks that were written in rows `first` to `last` of the grid."""
+
+    first: int
+    last: int
+    rows: list[int]
+    keys: Keys
+    places: Integers
 
 
 class ChunkReader:
+    """Reads rows of one chunked dataset. Its chunks form a grid, with an axis for each of the dataset's."""
+
     def __init__(self, blob: Blob, place: Chunked, shape: tuple[int, ...]) -> None:
         self._blob, self._place = Prefetched(blob), place
         self._index = ChunkIndex(self._blob, place)
@@ -38,12 +52,15 @@ class ChunkReader:
         self._grid = [-(-length // size) for length, size in zip(shape[1:], across, strict=True)]
         # A chunk may be larger than the dataset; only the part of it that can hold data is kept.
         self._tile = list(map(min, across, shape[1:]))
+        self._width = [count * size for count, size in zip(self._grid, self._tile, strict=True)]
+        self._found: _FoundChunks | None = None
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        """Rows `start` to `stop`, each chunk that holds any of them decoded once."""
-        width = [count * size for count, size in zip(self._grid, self._tile, strict=True)]
-        rows = self._assemble(start, stop, (stop - start, *width))
-        return np.ndarray((stop - start, *width), self._dtype, rows)[:, *map(slice, self._shape[1:])]
+        """Read rows `start` to `stop`, decoding each chunk that holds any of them once."""
+        padded = (stop - start, *self._width)
+        return np.ndarray(padded, self._dtype, self._assemble(start, stop, padded))[
+            :, *map(slice, self._shape[1:])
+        ]
 
     def _assemble(self, start: int, stop: int, padded: tuple[int, ...]) -> NDArray[Any]:
         height, span = self._height, max(1, _MOST_CHUNKS // math.prod(self._grid))
@@ -61,24 +78,32 @@ class ChunkReader:
             for some, decoded in self._decode(keys, low, high):
                 cells = np.ndarray((len(decoded), *self._decoded_shape(low, high)), self._cell, decoded)
                 kept = slice(low, high) if self._place.filters else slice(None)
-                _scatter(tiles, tuple(places[some].T), cells[:, kept, *map(slice, self._tile)])
+                corners = (places[some, 0] - first, *places[some].T[1:])
+                _scatter(tiles, corners, cells[:, kept, *map(slice, self._tile)])
         return rows
 
     def _decoded_shape(self, low: int, high: int) -> tuple[int, ...]:
         return self._place.chunk if self._place.filters else (high - low, *self._place.chunk[1:])
 
     def _chunks(self, first: int, last: int) -> tuple[Keys, Integers]:
-        """The chunks in some rows of the grid, and where each is within those rows."""
+        """Return the chunks in some rows of the grid, and the place of each in the grid."""
+        if self._found is None or not self._found.first <= first <= last <= self._found.last:
+            ahead = _LOOKED_UP_CHUNKS // math.prod(self._grid) if self._blob.path else 0
+            self._found = self._look_up(first, max(last, first + ahead))
+        _, _, rows, keys, places = self._found
+        wanted = slice(bisect.bisect_left(rows, first), bisect.bisect_left(rows, last))
+        return keys[wanted], places[wanted]
+
+    def _look_up(self, first: int, last: int) -> _FoundChunks:
         keys = self._index.covering(first * self._height, last * self._height)
         places, misaligned = np.divmod(keys["first"], self._place.chunk)
-        places[:, 0] -= first
         try:
-            numbers = np.ravel_multi_index(tuple(places.T), (last - first, *self._grid))
+            numbers = np.ravel_multi_index((places[:, 0] - first, *places.T[1:]), (last - first, *self._grid))
         except ValueError:
             raise Unexpected from None
         if np.count_nonzero(misaligned) or np.count_nonzero(numbers[1:] <= numbers[:-1]):
             raise Unexpected
-        return keys, places
+        return _FoundChunks(first, last, places[:, 0].tolist(), keys, places)
 
     def _without_assembly(self, start: int, stop: int) -> Octets | None:
         """Read rows from chunks that hold whole rows, with no copy into place.
@@ -99,7 +124,7 @@ class ChunkReader:
             pieces = [decoded.reshape(-1) for _, decoded in self._decode(keys, 0, height)]
             octets = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
             return octets[(start - first * height) * row_bytes :]
-        tops = (places[:, 0] + first) * height
+        tops = places[:, 0] * height
         return self._read_unfiltered(keys, np.maximum(start - tops, 0), np.minimum(stop - tops, height))
 
     def _read_unfiltered(self, keys: Keys, lows: Integers, highs: Integers) -> Octets:

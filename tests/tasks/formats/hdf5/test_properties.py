@@ -115,6 +115,7 @@ def test_any_range_of_rows_reads_as_written_on_both_paths(seed, tmp_path, monkey
         monkeypatch.setattr(read_ahead, "_LOCAL", read_ahead._Sizes(64, 2000, 4000, 40))
         for name in ("_DECODE_BYTES", "_LOCAL_FETCH_BYTES", "_MOST_CHUNKS"):
             monkeypatch.setattr(chunks, name, 50)
+        monkeypatch.setattr(chunks, "_LOOKED_UP_CHUNKS", 5)
     for number in range(8):
         written = write_random(rng, path := tmp_path / f"{number}.h5")
         start, stop = sorted(rng.choice(len(written["a"]) + 1, 2, replace=False).tolist())
