@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardmill.batching.epoch import Epoch, check_at_least
 from shardmill.batching.options import BatchSource
 from shardmill.batching.passes import Count, Passes, Place
+from shardmill.batching.sending import WorkerBatch
 from shardmill.batching.trainers import WITHOUT_PREPARE, Trainer, check_dealable, find_trainer
 from shardmill.storage.errors import UsageError
 
@@ -190,7 +191,7 @@ class _Pass:
         if progress.trainer.deals_to > 1:
             check_dealable(batch)
         progress.batches += 1
-        return batch
+        return WorkerBatch(batch) if isinstance(batch, dict) and get_worker_info() else batch
 
     def state_dict(self) -> dict[str, Any]:
         return self._progress.state()

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.batching.formats import check_names
-from shardmill.dataset.addresses import Addresses, Runs
+from shardmill.dataset.addresses import Addresses, Runs, addresses_of
 from shardmill.dataset.fetching import RowFetcher, in_order, row_width
 from shardmill.dataset.lookups import Buffer, Lookup
 from shardmill.dataset.sidecars import fetcher_for
@@ -183,7 +183,8 @@ def _tiles_in(view: View, rule: expansions.Patches) -> tuple[Rows, int, Type]:
         for batch in fetcher_for(view._reader.table, is_one_pass=True).scan(rows, (rule.name,)):
             found.append(slices.tile_counts(rule, batch.column(0)))
             if len(tiled := np.flatnonzero(found[-1])):
-                seen.add(type_of(slices.cut_tiles(rule, batch.column(0), tiled, tiled * 0)[rule.name]))
+                column, zeros = addresses_of([batch.column(0)]), np.zeros_like(tiled)
+                seen.add(type_of(_cut(rule, column, Runs(zeros, tiled), zeros)[0]))
         counts, kinds = np.concatenate(found), seen or kinds
     per_row = int(counts.max(initial=1))
     return expanded(as_array(rows) * per_row, counts), per_row, unify(kinds)

@@ -111,3 +111,25 @@ def test_the_example_learns_to_tell_complex_signals_apart(tmp_path):
     subprocess.run([sys.executable, EXAMPLES / "make_samples.py", "samples"], cwd=tmp_path, check=True)
     command = [sys.executable, EXAMPLES / "train_signals.py", "samples", "out"]
     assert float(subprocess.check_output(command, cwd=tmp_path).split()[-1]) > 0.9
+
+
+def assert_same_tensors(found, expected):
+    assert type(found) is type(expected)
+    if isinstance(expected, dict):
+        assert list(found) == list(expected)
+        found, expected = list(found.values()), list(expected.values())
+    if isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            assert_same_tensors(*pair)
+    elif isinstance(expected, torch.Tensor):
+        assert_same(found.numpy(), expected.numpy())
+    else:
+        assert found == expected
+
+
+def test_a_worker_s_batches_arrive_as_they_were_made(stored):
+    for view, size in [(stored["arrow"], 16), (stored["arrow"].select(["n", "hits"]).windows(2), 40)]:
+        loader = DataLoader(
+            view.to_torch(size), batch_size=None, num_workers=1, multiprocessing_context="fork"
+        )
+        assert_same_tensors(list(loader), list(view.batches(size, format="torch")))
