@@ -6,6 +6,7 @@ Comparing `_id` with `$gte` and `$lt` would match only the ids of one type. Inde
 import contextlib
 import struct
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
@@ -40,7 +41,8 @@ with needs("reading MongoDB", "mongodb"):
     import pymongo
     from bson import json_util
     from bson.codec_options import CodecOptions, DatetimeConversion, TypeRegistry
-    from bson.raw_bson import RawBSONDocument
+    from bson.raw_bson import _RAW_ARRAY_BSON_OPTIONS, RawBSONDocument
+    from pymongo.cursor import RawBatchCursor
     from pymongo.errors import OperationFailure
     from pymongo.read_concern import ReadConcern
 
@@ -50,6 +52,7 @@ _LENGTH = struct.Struct("<i").unpack_from
 # BSON's codes of types: a string, and where an id ends if it is an ObjectId, an int32 or an int64.
 _STRING, _ID_ENDS = 0x02, {0x07: 21, 0x10: 13, 0x12: 17}
 _SAMPLE_ROWS = 100
+_SURVEYED_ROWS = 20_000  # In one reply, so that the server and the client can work at once.
 _DECODED_BYTES = BATCH_BYTES // 4  # Documents take several times their size as Python objects.
 
 
@@ -113,7 +116,7 @@ class MongoReader(ListingReader):
         step = rows_in_a_block(collection.with_options(read_concern=ReadConcern()).estimated_document_count())
         blocks: list[Block] = []
         last = b""
-        for data in self._find(collection, after):
+        for data in _one_ahead(self._find(collection, after).batch_size(_SURVEYED_ROWS)):
             documents = _documents(data)
             if not blocks and documents and _id_of(documents[0]) == after:
                 del documents[0]
@@ -207,7 +210,7 @@ class MongoReader(ListingReader):
 
     def _find(self, collection: Any, first: bytes, fields: list[str] | None = None) -> Any:
         """A cursor of undecoded batches, from an id on."""
-        cursor = collection.find_raw_batches(self._filter, fields).hint(_INDEX).sort(_INDEX)
+        cursor = _RawBatches(collection, self._filter, fields).hint(_INDEX).sort(_INDEX)
         return cursor.min(_bound(first)) if first else cursor
 
     @contextlib.contextmanager
@@ -221,6 +224,17 @@ class MongoReader(ListingReader):
             yield client.get_default_database()[self.settings.collection]
 
 
+class _RawBatches(RawBatchCursor[Any]):
+    """The cursor of `find_raw_batches`, which itself makes an object for each document and throws it away."""
+
+    def _unpack_response(self, response: Any, *_: Any, **__: Any) -> Any:
+        reply = dict(RawBSONDocument(response.payload_document))
+        if "cursor" in reply:
+            reply["cursor"] = dict(bson.decode(reply["cursor"].raw, _RAW_ARRAY_BSON_OPTIONS))
+            bson._convert_raw_document_lists_to_streams(reply)
+        return [reply]
+
+
 class _AtClusterTime(ReadConcern):
     """PyMongo's own snapshot sessions cannot be given a time."""
 
@@ -231,6 +245,15 @@ class _AtClusterTime(ReadConcern):
     @property
     def document(self) -> dict[str, Any]:
         return {"level": "snapshot", "atClusterTime": self._time}
+
+
+def _one_ahead(cursor: Iterator[bytes]) -> Iterator[bytes]:
+    """Yield a cursor's batches, and have the server prepare the next one meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        following = pool.submit(next, cursor, b"")
+        while data := following.result():
+            following = pool.submit(next, cursor, b"")
+            yield data
 
 
 def _at(collection: Any, time: tuple[int, int] | None) -> Any:

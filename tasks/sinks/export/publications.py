@@ -14,7 +14,6 @@ from shardmill.storage.inputs import InputFile
 from shardmill.storage.records import EXPORTS
 from shardmill.storage.stores import Store
 from shardmill.tasks.jobs.spec import Export, JobSpec
-from shardmill.tasks.jobs.state import RunState
 
 DECIDED = f"{EXPORTS}/decided"  # Each commit's `Publication`, stored before it is carried out.
 ENDED = f"{EXPORTS}/ended"  # Each commit's `Ending`.
@@ -83,18 +82,6 @@ def latest_publication(store: Store) -> Publication | None:
     generation = newest_generation(store, ENDED)
     published = generation and load_ending(store, generation).published
     return load_publication(store, published) if published else None
-
-
-def expected_export_generation(run: RunState) -> int:
-    """Return the generation that a run left its export at. Raises `UsageError` if it has moved on."""
-    latest = latest_publication(run.store)
-    if latest is None:
-        return 0
-    # A run has no generation if it ended before it had looked at the output.
-    is_later = latest.generation >= run.generation if run.generation else latest.run > run.spec.run
-    if is_later and latest.job != run.spec.id:
-        raise overtaken(run.spec, latest)
-    return latest.generation
 
 
 def overtaken(spec: JobSpec, later: Publication) -> UsageError:

@@ -5,7 +5,7 @@ import csv
 import pkgutil
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -14,6 +14,8 @@ from shardmill.storage.columns.types import Schema
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.readers.base import BATCH_BYTES
 from shardmill.tasks.readers.settings import Settings
+
+T = TypeVar("T")
 
 _DIALECTS = {
     "sqlite": "sqlite:Sqlite",
@@ -180,12 +182,12 @@ def name_parts(table: str) -> list[str]:
 
 
 def fetch_batches(
-    cursor: Any, convert: Callable[[Iterator[Sequence[Any]]], pa.RecordBatch]
+    fetch: Callable[[int], Sequence[T]], convert: Callable[[Sequence[T]], pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """Yield the rows of a DB-API cursor, in batches that `convert` makes from each column's values."""
+    """Yield batches of about `BATCH_BYTES`. `fetch` returns up to so many rows, and none at the end."""
     count = 1
-    while rows := cursor.fetchmany(count):
-        batch = convert(zip(*rows, strict=True))
+    while rows := fetch(count):
+        batch = convert(rows)
         fitting = len(batch) * BATCH_BYTES // (batch.nbytes + 8 * len(batch) * batch.num_columns)
         count = max(1, min(fitting, 8 * count, _MOST_FETCHED_ROWS))
         yield batch

@@ -1,12 +1,16 @@
 """MySQL, through PyMySQL. Values arrive as the server spells them, and Arrow parses whole columns."""
 
 import decimal
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from shardmill.storage.columns import arrays
 from shardmill.storage.columns.batches import batch_of
+from shardmill.storage.columns.encode import with_nulls
 from shardmill.storage.columns.types import Schema
 from shardmill.storage.values import from_values
 from shardmill.tasks.formats.batching import needs
@@ -18,6 +22,9 @@ with needs("reading MySQL", "mysql"):
     from pymysql.constants import FIELD_TYPE, FLAG
 
 _BINARY_CHARSET = 63
+# A cell's first byte is its length, or else it marks a null or says how many more bytes hold the length.
+_NULL_MARK = 251
+_LENGTH_BYTES = np.array([0] * 252 + [2, 3, 8])
 _INTEGER_BITS = {
     FIELD_TYPE.TINY: 8,
     FIELD_TYPE.SHORT: 16,
@@ -43,7 +50,7 @@ _NUMBERS = ("int", "uint", "float", "double", "decimal", "bit")
 _SELECTIONS = {"float": "({} + 0e0)", "bit": "({} + 0)"}
 
 
-def connect(address: str, **keywords: Any) -> Any:
+def connect(address: str) -> Any:
     """Connect by a URL. What it leaves out comes from the `[client]` section of `~/.my.cnf`."""
     login = login_of(address, ("unix_socket", "ssl_ca", "ssl_cert", "ssl_key", "ssl_key_password"))
     is_verified = "ssl_ca" in login.parameters or None
@@ -57,7 +64,9 @@ def connect(address: str, **keywords: Any) -> Any:
         read_default_file="~/.my.cnf",
         ssl_verify_cert=is_verified,
         ssl_verify_identity=is_verified,
-        **login.parameters | keywords,
+        conv=pymysql.converters.encoders,  # With no decoders, values stay bytes.
+        use_unicode=False,
+        **login.parameters,
     )
 
 
@@ -65,7 +74,7 @@ class Mysql(Database):
     quote_mark = "`"
 
     def open(self, address: str) -> None:
-        self.connection = connect(address, conv=pymysql.converters.encoders, use_unicode=False)
+        self.connection = connect(address)
         # A batch function may keep the server waiting for long.
         self.values("SET time_zone = '+00:00', net_write_timeout = 3600")
         self.values("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
@@ -95,17 +104,21 @@ class Mysql(Database):
         return _SELECTIONS.get(column.kind, "{}").format(self.quote(column.name))
 
     def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
-        def convert(cells: Iterator[Sequence[Any]]) -> pa.RecordBatch:
+        def convert(rows: Sequence[bytes]) -> pa.RecordBatch:
             return batch_of(
-                {one.name: _parse(one, values) for one, values in zip(columns, cells, strict=True)}
+                {one.name: _parse(one, cells) for one, cells in zip(columns, _cut(rows), strict=False)}
             )
 
-        yield convert(() for _ in columns)
+        yield batch_of({one.name: _parse(one, pa.nulls(0, pa.large_binary())) for one in columns})
         cursor = self.connection.cursor(pymysql.cursors.SSCursor)
         cursor.execute(f"SELECT {', '.join(map(self._selection, columns))} FROM {self.source} {clauses}")
+        packets = iter(self.connection._read_packet, None)
+        rows = (
+            one.get_all_data() for one in itertools.takewhile(lambda one: not one.is_eof_packet(), packets)
+        )
         try:
-            yield from fetch_batches(cursor, convert)
-        finally:  # If the caller stops early, the cursor would fetch all the rest just to close.
+            yield from fetch_batches(lambda count: list(itertools.islice(rows, count)), convert)
+        finally:  # Or the cursor, as it closes, would wait for more rows.
             cursor._result.unbuffered_active = False
 
     def row_hash(self, relation: Relation) -> str:
@@ -134,11 +147,29 @@ def _kind(field: Any) -> str:
     )
 
 
-def _parse(column: Column, values: Sequence[bytes | None]) -> pa.Array:
+def _cut(rows: Sequence[bytes]) -> Iterator[pa.Array]:
+    """Cut rows, as the server sends them, into one column of bytes after another.
+
+    A cell is its length and then its bytes. PyMySQL would take several calls for each.
+    """
+    data = np.frombuffer(b"".join([*rows, bytes(8)]), np.uint8)
+    following = np.ndarray(len(data) - 8, "<i8", data, 1, (1,))  # The eight bytes after each, as a number.
+    stops = arrays.offsets_of(np.fromiter(map(len, rows), np.int64))[:-1]
+    while True:
+        marks = data[stops]
+        widths = _LENGTH_BYTES[marks]
+        starts = stops + 1 + widths
+        stops = starts + np.where(marks < _NULL_MARK, marks, following[stops] & ~(-1 << 8 * widths))
+        # Every other element of this array is a cell, and the rest are the gaps between them.
+        buffers = [None, pa.py_buffer(np.stack([starts, stops], axis=1)), pa.py_buffer(data)]
+        spaced = pa.Array.from_buffers(pa.large_binary(), 2 * len(rows) - 1, buffers)
+        yield spaced.take(with_nulls(np.arange(0, len(spaced), 2), pa.int64(), marks == _NULL_MARK))
+
+
+def _parse(column: Column, cells: pa.Array) -> pa.Array:
     if column.kind == "duration[us]":
-        counts = [value and _microseconds(value) for value in values]
+        counts = [cell and _microseconds(cell) for cell in cells.to_pylist()]
         return from_values(counts, column.name).cast(pa.int64()).cast(pa.duration("us"))
-    cells = from_values(values, column.name).cast(pa.large_binary())
     if column.kind == "large_binary":
         return cells
     text = cells.cast(pa.large_string())

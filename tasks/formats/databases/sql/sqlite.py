@@ -57,13 +57,13 @@ class Sqlite(Database):
     def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
         names, hints = [column.name for column in columns], dict(schema.fields)
 
-        def convert(cells: Iterator[Sequence[Any]]) -> pa.RecordBatch:
-            found = zip(names, cells, strict=True)
+        def convert(rows: Sequence[Sequence[Any]]) -> pa.RecordBatch:
+            found = zip(names, zip(*rows, strict=True), strict=True)
             return batch_of({name: _column(values, name, hints.get(name, NULL)) for name, values in found})
 
         yield batch_of(dict.fromkeys(names, pa.nulls(0)))
         sql = f"SELECT {self.listed(columns)} FROM {self.source} {clauses}"
-        yield from fetch_batches(self.connection.execute(sql), convert)
+        yield from fetch_batches(self.connection.execute(sql).fetchmany, convert)
 
     def row_hash(self, relation: Relation) -> str:
         """SQLite has no hash function, so every row counts as changed when the file is."""

@@ -66,6 +66,17 @@ TYPES = [
 ]
 
 
+def test_cells_of_every_length_are_cut_apart(make_table, out):
+    sizes = [0, 1, 250, 251, None, 255, 2**16 - 1, 2**16, 2**24 - 9, 2**24, 3]
+    table = make_table("n INT PRIMARY KEY, cell LONGBLOB, last INT")
+    table.insert(
+        f"{n}, repeat(x'fb', {'NULL' if size is None else size}), {-n}" for n, size in enumerate(sizes)
+    )
+    found = table.convert(out).to_arrow()
+    assert found["cell"].to_pylist() == [None if size is None else b"\xfb" * size for size in sizes]
+    assert found["last"].to_pylist() == [-n for n in range(len(sizes))]
+
+
 def test_types_stay_exact(make_table, out):
     table = make_table(", ".join(f"c{place} {kind}" for place, (kind, _, _) in enumerate(TYPES)))
     table.insert([", ".join(str(cell) for _, cell, _ in TYPES), ", ".join(["NULL"] * len(TYPES))])
