@@ -70,7 +70,7 @@ class Values:
         """Read every cell of variables that have values and one element type."""
         if all(variable.decoder is None for variable in variables):
             return self.tree.cells([variable.stored[0] for variable in variables])
-        return join([self._own_cells(variable) for variable in variables])
+        return _joined([self._own_cells(variable) for variable in variables])
 
     def _own_cells(self, variable: Variable) -> pa.Array:
         shape = variable.shape or (1,)
@@ -100,7 +100,7 @@ class Values:
                 return shape_rows(self.cells(variables), len(variables), shapes[0])
             if _is_flat(element):
                 return ragged_rows(self.cells(variables), shapes, None)
-        return join([self.whole(variable) for variable in variables])
+        return _joined([self.whole(variable) for variable in variables])
 
     def sliced_column(self, variables: Sequence[Variable | None], lengths: Sequence[int]) -> pa.Array:
         """Read the rows of each variable in turn. None gives as many nulls as its place in `lengths` says."""
@@ -116,6 +116,10 @@ class Values:
         if len(present) == len(variables):
             return rows
         return spread(rows, np.repeat([variable is not None for variable in variables], lengths))
+
+
+def _joined(pieces: list[pa.Array]) -> pa.Array:
+    return pieces[0] if len(pieces) == 1 else join(pieces)  # Which would copy it.
 
 
 def _is_flat(element: Type) -> bool:

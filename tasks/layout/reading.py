@@ -158,9 +158,12 @@ class TreeSplitRows:
                 alike.setdefault((name, variable.element, variable.shape), []).append((item.source, variable))
         for (name, *_), found in alike.items():
             values, first = self._values(), found[0][1]
+            if len(found) == 1:
+                yield Constant(found[0][0], name, values.whole(first))
+                continue
             rows = values.whole_column([variable for _, variable in found])
             # One value that is not UTF-8 must not turn the others into bytes.
-            is_sound = len(found) == 1 or type_of(rows) == array_of(first.element, first.shape or ())
+            is_sound = type_of(rows) == array_of(first.element, first.shape or ())
             for row, (source, variable) in enumerate(found):
                 yield Constant(source, name, rows.slice(row, 1) if is_sound else values.whole(variable))
 

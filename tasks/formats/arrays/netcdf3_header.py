@@ -4,8 +4,9 @@ No library will do. netCDF4 cannot read ranges of an object store, and reads a t
 cannot read CDF-5, and either maps a local file or loads all of it.
 """
 
+import functools
 import math
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,9 @@ from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.hdf5.errors import damaged, truncated
 
 _DIMENSIONS, _VARIABLES, _ATTRIBUTES = 10, 11, 12
-_TYPES = ("i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8")  # Numbered from 1.
+# Numbered from 1.
+_TYPES = tuple(map(np.dtype, ("i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8")))
+_USUAL_HEADER_BYTES = 8 << 10
 
 
 class Attribute(NamedTuple):
@@ -23,10 +26,6 @@ class Attribute(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     data: bytes
-
-    @classmethod
-    def of(cls, values: NDArray[Any]) -> "Attribute":
-        return cls(values.dtype, values.shape, values.tobytes())
 
     @property
     def values(self) -> NDArray[Any]:
@@ -69,22 +68,25 @@ def read_header(blob: Blob) -> NetcdfHeader:
         size, stored, header = latest
         if size == blob.size and blob.read(0, len(stored)) == stored:
             return header
-    with blob.stream() as stream:
-        header = _Parser(stream, blob.size).header()
-        stored = blob.read(0, stream.tell())
+    parser = _Parser(blob)
+    header = parser.header()
     for name, variable in header.variables.items():
         rows = variable.shape[0] if variable.shape else 1
         if rows and variable.offset + (rows - 1) * header.stride(variable) + variable.row_bytes > blob.size:
             raise truncated(f"it ends before the last value of {name}")
-    _latest = blob.size, stored, header
+    _latest = blob.size, parser.parsed, header
     return header
 
 
 class _Parser:
-    def __init__(self, stream: BinaryIO, size: int) -> None:
-        self._stream, self._size, self._left = stream, size, size
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._data, self._at = blob, b"", 0
         version = self._bytes(4)[3]
         self._count_bytes, self._offset_bytes = 8 if version == 5 else 4, 4 if version == 1 else 8
+
+    @property
+    def parsed(self) -> bytes:
+        return self._data[: self._at]
 
     def header(self) -> NetcdfHeader:
         records = self._count()
@@ -95,7 +97,7 @@ class _Parser:
         sizes = [variable.row_bytes for variable in in_records.values()]
         record_bytes = sizes[0] if len(sizes) == 1 else sum(map(_padded, sizes))
         if in_records and records == 256**self._count_bytes - 1:  # It was streamed, so its size tells.
-            records = (self._size - min(variable.offset for variable in in_records.values())) // record_bytes
+            records = (self._blob.size - min(each.offset for each in in_records.values())) // record_bytes
         for name, variable in in_records.items():
             variables[name] = variable._replace(shape=(max(0, records), *variable.shape[1:]))
         return NetcdfHeader(attributes, variables, record_bytes)
@@ -112,7 +114,7 @@ class _Parser:
         self._count()  # Its size, which overflows for large variables.
         offset = int.from_bytes(self._bytes(self._offset_bytes))
         if names:
-            attributes["_ARRAY_DIMENSIONS"] = Attribute.of(np.array(names))
+            attributes["_ARRAY_DIMENSIONS"] = _text_attribute(names)
         return NetcdfVariable(shape, dtype, attributes, offset, shape[:1] == (0,))
 
     def _attributes(self) -> Attributes:
@@ -122,7 +124,7 @@ class _Parser:
         dtype = self._dtype()
         count = self._count()
         data = self._bytes(count * dtype.itemsize)
-        return Attribute.of(np.array(data)) if dtype.kind == "S" else Attribute(dtype, (count,), data)
+        return _text_attribute(data) if dtype.kind == "S" else Attribute(dtype, (count,), data)
 
     def _list(self, tag: int) -> range:
         found, length = int.from_bytes(self._bytes(4)), self._count()
@@ -133,7 +135,7 @@ class _Parser:
     def _dtype(self) -> np.dtype[Any]:
         if not 1 <= (number := int.from_bytes(self._bytes(4))) <= len(_TYPES):
             raise damaged("its netCDF header names an unknown type")
-        return np.dtype(_TYPES[number - 1])
+        return _TYPES[number - 1]
 
     def _name(self) -> str:
         if not (name := self._bytes(self._count()).rstrip(b"\0")):
@@ -144,10 +146,19 @@ class _Parser:
         return int.from_bytes(self._bytes(self._count_bytes))
 
     def _bytes(self, count: int) -> bytes:
-        self._left -= _padded(count)
-        if self._left < 0:
-            raise truncated("it ends inside its header")
-        return self._stream.read(_padded(count))[:count]
+        start = self._at
+        self._at += count + -count % 4
+        if self._at > len(self._data):
+            if self._at > self._blob.size:
+                raise truncated("it ends inside its header")
+            self._data = self._blob.read(0, min(self._blob.size, 2 * self._at + _USUAL_HEADER_BYTES))
+        return self._data[start : start + count]
+
+
+@functools.lru_cache(maxsize=1024)
+def _text_attribute(text: bytes | tuple[str, ...]) -> Attribute:
+    values = np.array(text)
+    return Attribute(values.dtype, values.shape, values.tobytes())
 
 
 def _padded(size: int) -> int:

@@ -5,6 +5,7 @@ Zarr's own reading hands every chunk to an event loop and a pool of threads, whi
 
 import itertools
 import posixpath
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,7 +75,7 @@ class ZarrChunks:
                 data = codec.decode(data)
             cells = numcodecs.compat.ensure_contiguous_ndarray(data).view(self._dtype)
             return cells.reshape(self._chunk, order=self._order)
-        except Exception as error:  # Each codec raises errors of its own.
+        except (RuntimeError, ValueError, OSError, EOFError, zlib.error) as error:
             raise InputError(f"the chunk {key} is cut short or damaged ({error}): copy it again") from None
 
 

@@ -16,6 +16,7 @@ from shardmill.tasks.layout.conventions.cf_fills import fills_of
 from shardmill.tasks.layout.conventions.cf_times import UNITS, Undecodable, plan_times
 from shardmill.tasks.layout.conventions.cf_values import (
     Characters,
+    DimensionList,
     Packed,
     Reinterpreted,
     can_recover,
@@ -57,15 +58,17 @@ def apply(inventory: Inventory) -> None:
         inventory.discard(inventory.under(path), NAME)
     for name in _BOOKKEEPING:
         inventory.discard(inventory.having(name).values(), NAME)
+    for attribute in inventory.unclaimed(file.dimension_lists):
+        listed = file.dimension_lists[attribute]
+        if listed and all(scales and all(isinstance(path, str) for path in scales) for scales in listed):
+            inventory.replace(attribute, attribute.but(decoder=DimensionList(listed)))
     named = [path for path in file.scales if inventory.text(path, "NAME") == path.rpartition("/")[2]]
     inventory.discard_attributes(["CLASS"], file.scales, NAME)
     inventory.discard_attributes(["NAME"], named, NAME)
     marked = {*file.dimensions, *file.time_units}.union(*map(inventory.having, _RECODING))
     marked.update(file.encodings)
     marked.update(path for path in inventory.datasets if _CLASH_PREFIX in path)
-    for variable in inventory.unclaimed(
-        inventory.datasets[path] for path in marked & inventory.datasets.keys()
-    ):
+    for variable in inventory.unclaimed(each for path, each in inventory.datasets.items() if path in marked):
         try:
             inventory.replace(variable, file.decode(variable) if is_readable(variable) else variable)
         except Undecodable as reason:
@@ -88,6 +91,7 @@ class _File:
         self.placeholders = {
             path for path in self.scales if inventory.text(path, "NAME").startswith(_PLACEHOLDER)
         }
+        self.dimension_lists: dict[Variable, list[Any]] = {}
         self.dimensions = self._dimensions()
         self.time_units = {
             path: path for path, units in inventory.texts("units").items() if UNITS.fullmatch(units)
@@ -118,9 +122,8 @@ class _File:
         found = {path: [path] for path in self.scales}
         for path, attribute in inventory.having("DIMENSION_LIST").items():
             if isinstance(attribute.element, List):
-                found[path] = [
-                    str((scales or [""])[0] or "").lstrip("/") for scales in inventory.read(attribute)
-                ]
+                listed = self.dimension_lists[attribute] = inventory.read(attribute)
+                found[path] = [str((scales or [""])[0] or "").lstrip("/") for scales in listed]
         for path, attribute in inventory.having("_ARRAY_DIMENSIONS").items():
             found[path] = [
                 join_path(path.rpartition("/")[0], str(name)) for name in inventory.read(attribute)
@@ -198,9 +201,7 @@ class _File:
             inventory.declare(variable, clock=Clock(units, calendar, scale, offset), fills=packed.fills)
             times, unit = plan_times(units, calendar, packed, self._batches(variable))
             return _decoded(variable, times, pa.timestamp(unit), "decoded as times", decoding="time")
-        factors = [
-            inventory.attributes(path)[name] for name in _PACKING if name in inventory.attributes(path)
-        ]
+        factors = list(filter(None, map(inventory.attributes(path).get, _PACKING)))
         if factors and (kind != "f" or (scale, offset) != (1, 0)):
             wide = self._unpacked_dtype(variable, packed, {str(factor.element) for factor in factors})
             packed = replace(packed, unpacked=wide)

@@ -1,5 +1,6 @@
 """CF's times: numbers in units such as `hours since 1900-01-01`."""
 
+import functools
 import math
 import re
 from collections.abc import Iterable
@@ -69,10 +70,11 @@ class Times(Decoder, frozen=True):
         return whole.astype(np.int64) * self.step + np.rint((counts - whole) * self.step).astype(np.int64)
 
     def is_exact(self, counts: NDArray[Any]) -> bool:
+        """Whether the timestamps of these counts would give the counts back."""
+        if counts.dtype.kind != "f":
+            return True
         whole, rest = np.divmod(self._offsets(counts), self.step)
-        return counts.dtype.kind != "f" or np.array_equal(
-            (whole + rest / self.step).astype(counts.dtype), counts
-        )
+        return np.array_equal((whole + rest / self.step).astype(counts.dtype), counts)
 
 
 def plan_times(units: str, calendar: str, packed: Packed, batches: Iterable[pa.Array]) -> tuple[Times, str]:
@@ -103,6 +105,7 @@ def _wrapped(ticks: int) -> int:
     return (ticks + 2**63) % 2**64 - 2**63
 
 
+@functools.lru_cache(maxsize=256)
 def _parse(units: str, calendar: str) -> tuple[int, int, float]:
     """Return the unit, the epoch, and the earliest time that Arrow's calendar shares, in nanoseconds."""
     if calendar not in ("standard", "gregorian", "proleptic_gregorian"):

@@ -1,8 +1,7 @@
 """CF's encodings of numbers and text: packing, `_Unsigned` and arrays of characters."""
 
-from __future__ import annotations
-
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.storage.columns import arrays
-from shardmill.storage.columns.encode import from_numpy
+from shardmill.storage.columns.encode import from_numpy, texts
 from shardmill.storage.errors import InputError
-from shardmill.tasks.layout.variables import Decoder, Variable, numbers
+from shardmill.tasks.layout.fetching import Values
+from shardmill.tasks.layout.variables import Decoder, Variable, cells_in_steps, numbers
 
 
 class Reinterpreted(Decoder, frozen=True):
@@ -58,9 +58,8 @@ class Packed(Decoder, frozen=True):
 def can_recover(dtype: str, scale: float, offset: float, largest: float) -> bool:
     """Whether rounding moves no value by half a step, if no stored integer is larger than `largest`."""
     floats, size = np.finfo(dtype), 2 * abs(scale) * largest + abs(offset)
-    return size * float(floats.eps) < abs(scale) / 2 and float(floats.tiny) < abs(scale) < size < float(
-        floats.max
-    )
+    is_in_range = float(floats.tiny) < abs(scale) < size < float(floats.max)
+    return is_in_range and size * float(floats.eps) < abs(scale) / 2
 
 
 class Characters(Decoder, frozen=True):
@@ -73,6 +72,19 @@ class Characters(Decoder, frozen=True):
         characters = np.zeros(len(cells), np.uint8)
         characters[np.diff(edges) > 0] = np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
         return from_numpy(characters.view(f"S{width}"))
+
+
+class DimensionList(Decoder, frozen=True):
+    """A dataset's `DIMENSION_LIST` as the probe read it, since following its references again is slow."""
+
+    scales: list[list[str]]  # The paths of each axis's scales.
+
+    def cells(self, values: Values, variable: Variable, rows: range) -> Iterator[pa.Array]:
+        if values.reference:
+            return super().cells(values, variable, rows)
+        paths = texts([path for paths in self.scales for path in paths])
+        offsets = arrays.offsets_of(np.array(list(map(len, self.scales))))
+        return cells_in_steps(arrays.list_rows(paths, offsets), variable, rows)
 
 
 def holds_characters(variable: Variable) -> bool:

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from shardmill.storage.errors import ShardmillError
 from shardmill.tasks.layout.conventions import cf
-from support import convert, inspect, verify
+from support import convert, inspect, verify, write_h5
 from support.netcdf import write_nc
 
 
@@ -208,3 +208,13 @@ def test_a_file_with_its_dimensions_in_another_order_fails_by_name(tmp_path, out
 def test_a_map_whose_dimensions_are_only_named_is_one_row(tmp_path, out):
     path = write_nc(tmp_path / "a.nc", {"height": ("lat lon", np.ones((6, 8)), {})})
     assert convert(path, out)["height"].shape == (1, 6, 8)
+
+
+def test_a_dimension_list_is_a_constant_that_names_the_scales(tmp_path, out):
+    path = write_h5(tmp_path / "a.h5", {"u": np.ones((9, 2)), "t": np.arange(9), "x": [0, 5]})
+    with h5py.File(path, "a") as file:
+        for axis, name in enumerate("tx"):
+            file[name].make_scale()
+            file["u"].dims[axis].attach_scale(file[name])
+    listed = convert(path, out).constants("a.h5")["u@DIMENSION_LIST"]
+    assert [list(scales) for scales in listed] == [["/t"], ["/x"]]

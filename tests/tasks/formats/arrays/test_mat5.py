@@ -69,6 +69,15 @@ def test_arrays_keep_their_class_and_axes(tmp_path, out, seed):
 
 
 @pytest.mark.usefixtures("_with_and_without_room")
+@pytest.mark.parametrize("options", [{"axis": 1}, {"axis": -1}, {"raw": True}, {"raw": True, "axis": 1}])
+def test_rows_run_along_any_axis(tmp_path, out, options):
+    values = np.arange(5 * 6 * 7.0).reshape(5, 6, 7)
+    scipy.io.savemat(tmp_path / "a.mat", {"x": values})
+    expected = np.moveaxis(values.T if "raw" in options else values, options.get("axis", 0), 0)
+    np.testing.assert_array_equal(convert(tmp_path / "a.mat", out, **options)["x"], expected)
+
+
+@pytest.mark.usefixtures("_with_and_without_room")
 def test_text_cells_and_structs_read_as_in_version_7_3_and_mix_with_it(tmp_path, out):
     variables = {
         "name": "Zoë",

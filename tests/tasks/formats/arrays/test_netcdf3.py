@@ -118,3 +118,16 @@ def test_a_compressed_file_may_not_expand_without_bound(tmp_path, out, monkeypat
     (tmp_path / "a.nc.gz").write_bytes(gzip.compress(b"CDF\x01" + bytes(8 << 20)))
     with pytest.raises(JobError, match="max_expansion"):
         convert(tmp_path / "a.nc.gz", out)
+
+
+@pytest.mark.parametrize("records", [None, 3])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_a_later_axis_of_long_rows_is_read_where_it_lies(tmp_path, out, records, axis):
+    values = np.arange(3 * 70 * 50, dtype="i4").reshape(3, 70, 50)
+    with netCDF4.Dataset(tmp_path / "a.nc", "w", format="NETCDF3_CLASSIC") as file:
+        for name, size in {"step": records, "a": 70, "b": 50}.items():
+            file.createDimension(name, size)
+        for name, sign in {"up": 1, "down": -1}.items():
+            file.createVariable(name, "i4", ("step", "a", "b"))[:] = sign * values
+    dataset = convert(tmp_path / "a.nc", out, axis=axis, shard_size=30_000)
+    np.testing.assert_array_equal(dataset["down"], np.moveaxis(-values, axis, 0))
