@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardmill.storage.columns.batches import empty_batch
 from shardmill.storage.columns.compare import identical
 from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.dataset.parquet_encodings import choose_encoding
@@ -19,16 +20,16 @@ _ELEMENT = ".list.element"
 
 
 def open_writer(
-    target: pa.NativeFile, schema: pa.Schema, compression: str, first: pa.RecordBatch | None = None
+    target: pa.NativeFile, schema: pa.Schema, compression: str, first: pa.RecordBatch | pa.Table | None = None
 ) -> pq.ParquetWriter:
     """Open a writer whose encodings suit the columns' types and the values of the `first` batch."""
+    sample = _as_table(empty_batch(schema) if first is None else first)
     encodings = {}
-    for field in schema:
-        column = pa.nulls(0, field.type) if first is None else first[field.name]
+    for field, chunks in zip(schema, sample.columns, strict=True):
+        column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
         for (path, _), cells in zip(parquet_leaves(field.name, field.type), _leaves(column), strict=True):
             encodings[path] = choose_encoding(cells, compression, is_element=_ELEMENT in path)
-    has_tensors = first is not None and is_mostly_tensors(pa.Table.from_batches([first]), len(encodings))
-    return (TensorWriter if has_tensors else pq.ParquetWriter)(
+    return (TensorWriter if is_mostly_tensors(sample, len(encodings)) else pq.ParquetWriter)(
         target,
         schema,
         compression=compression,
@@ -71,31 +72,36 @@ def _is_writable(schema: pa.Schema) -> bool:
     return True
 
 
-def write_row_group(writer: pq.ParquetWriter, batch: pa.RecordBatch) -> None:
-    _check_values(batch)
-    table = pa.Table.from_arrays(list(map(_in_steps, batch.columns)), schema=batch.schema)
-    writer.write_table(table, row_group_size=len(batch))
-
-
-def _in_steps(column: pa.Array) -> pa.Array | pa.ChunkedArray:
-    """The writer encodes one chunk at a time."""
-    if (nbytes := column.get_total_buffer_size()) <= _CELLS_AT_ONCE:
-        return column
-    step = max(1, len(column) * _CELLS_AT_ONCE // nbytes)
-    return pa.chunked_array([column.slice(row, step) for row in range(0, len(column), step)], column.type)
-
-
-def _check_values(batch: pa.RecordBatch) -> None:
-    """Parquet counts dates in days and has no unit of seconds, so it cannot hold every such value."""
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if _may_not_fit(column.type) and not _survives(column):
+def write_row_group(writer: pq.ParquetWriter, rows: pa.RecordBatch | pa.Table) -> None:
+    """Write rows as one row group. Raises `UsageError` if Parquet would alter one of their times."""
+    table = _as_table(rows)
+    for field, column in zip(table.schema, table.columns, strict=True):
+        if _may_not_fit(field.type) and not all(map(_survives, column.chunks)):
             raise UsageError(
-                f"Parquet cannot hold all the times in the column {name!r} exactly: use --format arrow"
+                f"Parquet cannot hold all the times in the column {field.name!r} exactly: use --format arrow"
             )
+    columns = [
+        pa.chunked_array([piece for chunk in column.chunks for piece in _in_steps(chunk)], column.type)
+        for column in table.columns
+    ]
+    writer.write_table(pa.Table.from_arrays(columns, schema=table.schema), row_group_size=len(table))
+
+
+def _as_table(rows: pa.RecordBatch | pa.Table) -> pa.Table:
+    return rows if isinstance(rows, pa.Table) else pa.Table.from_batches([rows])
+
+
+def _in_steps(column: pa.Array) -> list[pa.Array]:
+    """Cut a column into slices, since the writer's memory grows with the slice that it is encoding."""
+    step = max(1, len(column) * _CELLS_AT_ONCE // max(1, column.get_total_buffer_size()))
+    return (
+        [column.slice(row, step) for row in range(0, len(column), step)] if step < len(column) else [column]
+    )
 
 
 @functools.lru_cache(maxsize=4096)
 def _may_not_fit(arrow: pa.DataType) -> bool:
+    """Whether a type has times that Parquet may alter, as it counts dates in days and has no seconds."""
     return any(
         pa.types.is_date64(leaf) or (pa.types.is_timestamp(leaf) and leaf.unit == "s")
         for _, leaf in parquet_leaves("", arrow)
@@ -103,6 +109,7 @@ def _may_not_fit(arrow: pa.DataType) -> bool:
 
 
 def _survives(column: pa.Array) -> bool:
+    """Whether a column reads back from Parquet as it was written."""
     target = pa.BufferOutputStream()
     try:
         pq.write_table(pa.table([column], ["column"]), target, compression="none")
