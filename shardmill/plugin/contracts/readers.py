@@ -16,11 +16,11 @@ class ReaderContract:
     Subclass it under a name that begins with `Test`, set `reader` and `suffix`, and implement `write`.
     """
 
-    reader: str  # The name that `--reader` takes.
-    suffix: str  # Of the files that `write` makes, with the dot.
-    rows_in_a_file = 40  # Set 1 where a file is a row.
-    has_one_schema = False  # If set, `write_wider` is not needed.
-    splits_files = False  # Whether one large file is shared among shards.
+    reader: str  #: The name that `--reader` takes.
+    suffix: str  #: The suffix of the files that `write` makes, with the dot.
+    rows_in_a_file = 40  #: Set it to 1 if a file is one row.
+    has_one_schema = False  #: Whether all files have the same columns and types. If not, write `write_wider`.
+    splits_files = False  #: Whether the reader divides a large file among shards.
     rows_in_a_large_file = 4000
 
     def write(self, path, numbers):
@@ -36,7 +36,7 @@ class ReaderContract:
         return dataset.to_arrow()["n"].to_pylist()
 
     def truncate(self, path):
-        """Cut a file short, so that it is no longer valid."""
+        """Cut off the last third of a file. Override it if that may leave a valid one."""
         os.truncate(path, path.stat().st_size * 2 // 3 | 1)
 
     def numbers_of(self, index):

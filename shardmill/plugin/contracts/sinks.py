@@ -68,10 +68,10 @@ class SinkContract:
     Subclass it under a name that begins with `Test`, set `sink` and `refuses`, and implement `read`.
     """
 
-    sink: str  # The name that `--to` takes.
+    sink: str  #: The name that `--to` takes.
     sink_options = {}  # noqa: RUF012 (never changed)
-    refuses = ""  # The names of the `sample_columns` that the format has no exact form for.
-    keeps_order = True  # Whether `read` gives the rows in the order of writing.
+    refuses = ""  #: The names of the `sample_columns` that the format has no exact form for.
+    keeps_order = True  #: Whether `read` gives the rows in the order of writing.
 
     @staticmethod
     def read(output):
