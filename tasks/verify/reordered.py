@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from shardmill.storage import records
 from shardmill.storage.columns.types import Schema
 from shardmill.storage.dataset.manifest import Catalog, Origin
-from shardmill.storage.inputs import Failure
+from shardmill.storage.inputs import Failure, InputFile, some_of
 from shardmill.tasks.jobs.faults import Watcher, blame
 from shardmill.tasks.jobs.query import exchanges_rows, stored_query
 from shardmill.tasks.jobs.state import RunState
@@ -22,9 +22,33 @@ from shardmill.tasks.planning.plan import Exchange
 from shardmill.tasks.planning.shards import InputSplit, even_shard_size, weight
 from shardmill.tasks.query.opening import open_query
 from shardmill.tasks.query.workspace import Workspace
-from shardmill.tasks.readers.base import Layout, Probed, Reader, Reading, probe_whole
+from shardmill.tasks.readers.base import Layout, Probed, Reading, probe_whole
 from shardmill.tasks.readers.stored import StoredDataset, StoredRows, StoredSplit
 from shardmill.tasks.verify.packing import decoded_bytes, packed
+
+
+class ProbeCheck(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """Checks that some inputs are unchanged, and stores their probes for `range_comparisons`."""
+
+    files: list[InputFile]
+    number: int
+
+    @property
+    def label(self) -> str:
+        return some_of([file.name for file in self.files], 1)
+
+    def run(self, job: RunState, origin: Origin, watcher: Watcher) -> list[Failure]:
+        reader = open_query(stored_query(origin.options), reference=True)
+        probed, failures = [], list[Failure]()
+        for file in self.files:
+            watcher.reading(file.name)
+            if file.has_changed():
+                failures.append(Failure(file.name, f"{file.location} {CHANGED}"))
+                continue
+            with blame(file, failures):
+                probed.append(probe_whole(reader, file))
+        records.save(job.store, job.own(f"probes/{self.number:06}"), probed)
+        return failures
 
 
 class RangeComparison(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -95,6 +119,8 @@ class _PartIndex:
 
 def range_comparisons(job: RunState, dataset: StoredDataset, exchange: Exchange) -> list[RangeComparison]:
     """Plan the query again with the formats' own libraries. If an input fails, there are no checks."""
+    if job.failures():
+        return []
     manifest, catalog = dataset.manifest, dataset.catalog
     assert catalog.origin
     query = stored_query(catalog.origin.options)
@@ -102,9 +128,8 @@ def range_comparisons(job: RunState, dataset: StoredDataset, exchange: Exchange)
     size = even_shard_size(nbytes, job.spec.options.workers or 1)
     workspace = Workspace(job.workspace, lambda request: exchange(size, request))
     reader = open_query(query, reference=True, workspace=workspace)
-    probed = _probed(job, reader, catalog)
-    if job.failures():
-        return []
+    keys = [job.own(f"probes/{name}") for name in job.store.names(job.own("probes"))]
+    probed = list(itertools.chain(*records.load_all(job.store, keys, list[Probed])))
     stored = msgspec.convert(catalog.origin.layout, Layout)
     decision = (reader.arrange(probed, None) if exchanges_rows(query) else stored).decision
     cuts = cut_inputs(reader, probed, decision, size)
@@ -120,23 +145,6 @@ def range_comparisons(job: RunState, dataset: StoredDataset, exchange: Exchange)
         checks.append(RangeComparison(splits, row, held, listed, decision, job.workspace))
         row = stop
     return checks
-
-
-def _probed(job: RunState, reader: Reader, catalog: Catalog) -> list[Probed]:
-    """Probe the inputs once for the run, and record those that fail."""
-    if found := records.find(job.store, key := job.own("probes"), list[Probed]):
-        return found
-    probed, failures = [], list[Failure]()
-    for file in catalog.files:
-        if file.has_changed():
-            failures.append(Failure(file.name, f"{file.location} {CHANGED}"))
-            continue
-        with blame(file, failures):
-            probed.append(probe_whole(reader, file))
-    if failures:
-        job.record_failures("plan", failures)
-    records.save(job.store, key, probed)
-    return probed
 
 
 def _stretches(catalog: Catalog, by_file: dict[str, list[InputSplit]]) -> list[_Stretch]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from shardmill.storage import records
 from shardmill.storage.dataset.manifest import DATA, Origin, Part, load_catalog, load_manifest
 from shardmill.storage.errors import ShardmillError, UsageError
-from shardmill.storage.inputs import Failure, some_of
+from shardmill.storage.inputs import Failure, InputFile, some_of
 from shardmill.storage.stores import open_store
 from shardmill.tasks.jobs.faults import Watcher, is_transient
 from shardmill.tasks.jobs.state import CommitGoal, Round, RunState
@@ -21,11 +21,12 @@ from shardmill.tasks.planning.shards import even_shard_size, weight
 from shardmill.tasks.readers.stored import StoredDataset, StoredForm
 from shardmill.tasks.verify.packing import decoded_bytes, packed
 from shardmill.tasks.verify.parts import PartCheck
-from shardmill.tasks.verify.reordered import RangeComparison, range_comparisons
+from shardmill.tasks.verify.reordered import ProbeCheck, RangeComparison, range_comparisons
 
-Check: TypeAlias = PartCheck | Comparison | RangeComparison
+Check: TypeAlias = PartCheck | ProbeCheck | Comparison | RangeComparison
 
 
+_FILES_IN_A_PROBE = 128
 _PART_COST_BYTES = 2 << 20  # Opening a part takes about as long as hashing this much.
 
 
@@ -34,6 +35,10 @@ class _CheckContext(msgspec.Struct, frozen=True):
 
     form: StoredForm
     origin: Origin | None
+
+    @classmethod
+    def of(cls, dataset: StoredDataset) -> Self:
+        return cls(StoredForm(dataset.manifest.schema, dataset.manifest.encoding), dataset.catalog.origin)
 
 
 class _Group(NamedTuple):
@@ -46,7 +51,7 @@ class _Group(NamedTuple):
 
 
 def list_checks(job: RunState) -> None:
-    """Start the round with the checks, or first have a shuffled dataset's rows exchanged again."""
+    """Start the round with the checks. For a shuffled dataset, first probe the inputs for its exchange."""
     (dataset,) = job.spec.inputs
     manifest = load_manifest(store := open_store(dataset))
     catalog = load_catalog(store, manifest)
@@ -60,7 +65,7 @@ def list_checks(job: RunState) -> None:
         _start_checks(job, 1, stored, [])
     elif depends_on_all_inputs(catalog):
         records.save(job.store, job.own("dataset"), stored)
-        job.add_round(1, [], None, "compare")
+        job.add_round(1, _units("probe", _probe_checks(catalog.files)), _CheckContext.of(stored), "compare")
     else:
         _start_checks(job, 1, stored, _comparisons(stored, job.spec.options.workers or 1))
 
@@ -80,16 +85,19 @@ def _start_checks(job: RunState, number: int, dataset: StoredDataset, comparison
     """Start the round that checks the parts and makes these comparisons."""
     manifest, catalog = dataset.manifest, dataset.catalog
     groups = [*_part_checks(dataset, job.spec.options.workers or 1), *comparisons]
-    work = [
-        (Unit("check", f"check{place}", group.label, group.nbytes, group.rows), group.checks)
-        for place, group in enumerate(groups)
-    ]
     failures = [*_check_listing(dataset), *itertools.starmap(Failure, job.failures().items())]
     totals = Outcome("verified", "", 0, failures, manifest.rows, len(manifest.parts), manifest.nbytes)
     if job.spec.compares_inputs:
         totals = replace(totals, compared=len(catalog.files))
-    context = _CheckContext(StoredForm(manifest.schema, manifest.encoding), catalog.origin)
-    job.add_round(number, work, context, "report", for_next=totals)
+    job.add_round(number, _units("check", groups), _CheckContext.of(dataset), "report", for_next=totals)
+
+
+def _units(prefix: str, groups: Iterable[_Group]) -> list[tuple[Unit, Sequence[Check]]]:
+    """Make a unit of each group. The prefix keeps its id apart from those of other rounds."""
+    return [
+        (Unit("check", f"{prefix}{place}", group.label, group.nbytes, group.rows), group.checks)
+        for place, group in enumerate(groups)
+    ]
 
 
 def _check_listing(dataset: StoredDataset) -> Iterator[Failure]:
@@ -116,6 +124,12 @@ def _part_checks(dataset: StoredDataset, workers: int) -> Iterator[_Group]:
         yield _Group(group, label, sum(file.nbytes for file in files), sum(file.rows for file in files))
 
 
+def _probe_checks(files: list[InputFile]) -> Iterator[_Group]:
+    for number, start in enumerate(range(0, len(files), _FILES_IN_A_PROBE)):
+        check = ProbeCheck(files[start : start + _FILES_IN_A_PROBE], number)
+        yield _Group([check], check.label, sum(file.size for file in check.files))
+
+
 def _comparisons(dataset: StoredDataset, workers: int) -> Iterator[_Group]:
     """Compare small files together, and a large one in a share for each worker."""
     files = {file.name: file for file in dataset.catalog.files}
@@ -140,6 +154,8 @@ def run_check(job: RunState, unit: Unit, watcher: Watcher) -> None:
         try:
             if isinstance(check, PartCheck):
                 failures += check.run(job.spec.inputs[0], context.form, watcher)
+            elif isinstance(check, ProbeCheck):
+                failures += check.run(job, context.origin, watcher)
             else:
                 failures += check.run(context.origin, context.form.schema, watcher)
         except (ShardmillError, OSError) as error:

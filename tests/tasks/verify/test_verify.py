@@ -103,3 +103,14 @@ def test_refused_credentials_are_not_taken_for_damage(inputs, out, monkeypatch):
 
     monkeypatch.setattr("shardmill.storage.dataset.parts.check", refuse)
     assert {problem.partition(": ")[2] for problem in verify(out, sources=False)} == {"cannot sign in"}
+
+
+def test_a_shuffles_inputs_are_probed_by_several_units(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("shardmill.tasks.verify.stages._FILES_IN_A_PROBE", 1)
+    folder = write_numbered(tmp_path / "in", [5] * 12)
+    convert(folder, out, shuffle=1)
+    units, outcome = units_of(out, sources=True)
+    assert (outcome.state, sum(unit.id.startswith("probe") for unit in units)) == ("verified", 12)
+    (folder / "f10.h5").unlink()
+    (problem,) = verify(out)
+    assert "f10.h5 has changed or gone" in problem
