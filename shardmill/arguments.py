@@ -9,6 +9,7 @@ import msgspec
 
 from shardmill.options import OPTIONS, STEPS
 from shardmill.storage.errors import UsageError
+from shardmill.storage.inputs import natural_order
 from shardmill.storage.records import MANIFESTS, digest
 from shardmill.storage.stores import absolute, open_store
 from shardmill.tasks.inputs.addresses import input_location
@@ -45,13 +46,31 @@ def spec_of(
     action: Action, query: Query, output: Location, write: WriteOptions, options: RunOptions
 ) -> JobSpec:
     """Make the spec of a new run, whose job's id follows from all that shapes the result."""
-    check_name(output := absolute(output))
+    check_name(output := absolute(not_empty(output, "the output")))
+    check_storable(query, write, options)
     if action in ("convert", "merge"):
         _refuse_file_name(output, write)
     job_id = digest(action, query, output, write)[:12]
     return JobSpec(
         id=job_id, run=new_run(), action=action, query=query, output=output, write=write, options=options
     )
+
+
+def not_empty(location: Location, what: str) -> Location:
+    """Refuse what an unset variable leaves in a script, which would stand for the working folder."""
+    if not os.fspath(location):
+        raise UsageError(f"{what} is empty text: give a path or a URL, or . for the working folder")
+    return location
+
+
+def check_storable(*settings: msgspec.Struct) -> None:
+    """Refuse settings that a job's records cannot hold."""
+    try:
+        msgspec.msgpack.encode(settings)
+    except OverflowError:
+        raise UsageError("a number among the options does not fit in 64 bits: give a smaller one") from None
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{error.object!a} is not UTF-8 text: correct that option") from None
 
 
 def _refuse_file_name(output: str, write: WriteOptions) -> None:
@@ -68,7 +87,8 @@ def locate(inputs: Inputs) -> tuple[str, ...]:
     locations = tuple(map(_location, inputs if is_many else [inputs]))  # type: ignore[arg-type]
     if not locations:
         raise UsageError("no input was given: name a file, a folder, a glob or a URL")
-    return locations
+    # The order of a set differs from run to run, and would make each run another job.
+    return tuple(sorted(locations, key=natural_order)) if isinstance(inputs, set | frozenset) else locations
 
 
 def _location(given: Any) -> str:
@@ -77,7 +97,7 @@ def _location(given: Any) -> str:
             "an input is a path, a URL or a dataset, not rows: "
             "store arrays with shardmill.write, and run a frame with its own convert"
         )
-    check_name(location := input_location(given))
+    check_name(location := input_location(not_empty(given, "an input")))
     return location
 
 
@@ -124,6 +144,8 @@ def _as_stored(name: str, value: Any) -> Any:
     container = get_origin(option.kinds[0])
     if isinstance(value, str) and option.help.metavar == "SIZE":
         return parse_size(value)
+    if isinstance(value, float) and value.is_integer() and option.help.metavar == "SIZE":
+        return int(value)
     if isinstance(value, dict) and container is dict:
         return as_settings(name, value)
     return [value] if isinstance(value, str) and container is tuple else value

@@ -180,7 +180,7 @@ class Job:
         if unknown := changes.keys() - {"on_error", "queue", "time_limit"}:
             raise UsageError(f"resume can change on_error, queue and time_limit, but not {min(unknown)}")
         if outcome:
-            changes.setdefault("on_error", "fail")  # Leave to skip files holds for one run.
+            changes.setdefault("on_error", "fail")  # Permission to skip files lasts for one run.
         if outcome and not outcome.exit_status:
             if not outcome.failures or spec.action not in ("convert", "export"):
                 return None
@@ -243,6 +243,7 @@ class Job:
             return None
 
     def _look(self) -> tuple[JobStatus, Outcome | None]:
+        """Read the job's status and outcome from Redis, or from storage if Redis has lost them."""
         try:
             status = self._monitor.job(self.id) if self._known.queue else None
         except QueueError:
@@ -268,6 +269,7 @@ class Job:
 
 
 def as_status(job: JobStatus) -> Status:
+    """Turn the queue's record of a job into the status that progress displays take."""
     status = msgspec.convert(job, Status, from_attributes=True)
     if job.stage == "probe":
         done, units = job.probes_done, job.probes

@@ -13,7 +13,7 @@ WHOLE_CHECKSUM_BYTES = 256 << 10  # A file up to this size is checksummed whole.
 
 
 def inode_of(location: str) -> str:
-    """A local file's inode number and ctime, which a program cannot set back as it can the mtime."""
+    """Return a local file's inode number and ctime, which no program can set back as it can the mtime."""
     try:
         status = None if is_url(location) else os.stat(location)
     except OSError:
@@ -22,14 +22,14 @@ def inode_of(location: str) -> str:
 
 
 def current_state(file: InputFile) -> InputFile:
-    """A plain file with the size, stamp and inode that it has now. A missing one has no stamp."""
+    """Return a plain file with the size, stamp and inode that it has now. A missing one has no stamp."""
     entry = file.stat()
     size, stamp = (entry.size, entry.stamp) if entry else (0, "")
     return replace(file, size=size, stamp=stamp, inode=inode_of(file.location), checksum="")
 
 
 def checksum_of(file: InputFile) -> str:
-    """A checksum of a small file, or of evenly spaced samples of a large one, which costs no second pass."""
+    """Checksum a small file, or evenly spaced samples of a large one, which spares a second pass."""
     with file.open() as blob:
         if blob.size <= WHOLE_CHECKSUM_BYTES:
             return xxhash.xxh3_64_hexdigest(blob.read(0, blob.size) if blob.size else b"")

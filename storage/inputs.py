@@ -65,7 +65,7 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
         return (self.via.side, *self.via.file.sides) if self.via else ()
 
     def with_own(self, own: "InputFile") -> "InputFile":
-        """The same input of a combined job, with another record on its own side."""
+        """Return the same input of a combined job, with another record on its own side."""
         return replace(self, via=replace(self.via, file=self.via.file.with_own(own))) if self.via else own
 
     @property
@@ -73,24 +73,24 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.size, self.stamp
 
     def under(self, root: str) -> "InputFile":
-        """The same file, named from another folder above it."""
+        """Return the same file, named from another folder above it."""
         between = path_between(root, self.root)
         return replace(self, root=root, name=between + self.name, path=self.path and between + self.path)
 
     def named(self, name: str) -> "InputFile":
-        """The same file, as the source of another name."""
+        """Return the same file, as the source of another name."""
         path = self.path or self.name
         return replace(self, name=name, path="" if path == name else path)
 
     def named_like(self, other: "InputFile") -> "InputFile":
-        """The same file with another's name, on each side that it came through too."""
+        """Return the same file with another's name, on each side that it came through too."""
         if self.via and other.via:
             via = replace(self.via, file=self.via.file.named_like(other.via.file))
             return replace(self.named(other.name), via=via)
         return self.named(other.name)
 
     def needed_files(self) -> "list[InputFile]":
-        """The files that it depends on, as they were recorded, but counted from where it now is."""
+        """Return the files that it depends on, as they were recorded, but counted from where it now is."""
         return [need.file if need.file.root else replace(need.file, root=self.folder) for need in self.needs]
 
     @property
@@ -105,11 +105,11 @@ class InputFile(msgspec.Struct, frozen=True, omit_defaults=True):
         return open_store(self.root).open(self.path or self.name)
 
     def open_folder(self) -> Store:
-        """The files of an input that is a folder."""
+        """Open an input that is a folder, as a store of its files."""
         return _open_zip(self.archive, self.member[1:]) if self.member else open_store(self.location)
 
     def stat(self) -> Entry | None:
-        """The size and stamp that the file has now, if it exists."""
+        """Return the size and stamp that the file has now, if it exists."""
         if self.member[1:]:
             return _open_zip(self.archive).stat(self.member[1:])
         return open_store(self.root).stat(self.path or self.name)
@@ -174,13 +174,13 @@ class Failure(msgspec.Struct, frozen=True):
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts `ep2` before `ep10`."""
+    """Make a sort key that puts `ep2` before `ep10`."""
     pieces: list[str | int] = _DIGITS.split(name)
     pieces[1::2] = map(int, pieces[1::2])
     return pieces, name
 
 
 def some_of(names: Collection[str], most: int = 3) -> str:
-    """The first few names, and a count of the rest, for a message."""
+    """List the first few names, and count the rest, for a message."""
     shown = ", ".join(itertools.islice(names, most))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

@@ -1,7 +1,8 @@
-"""Tell apart sources whose names clash, in `merge`, `concat`, `zip` and appends.
+"""Tell apart sources whose names clash. Datasets store these names, so the rules must not change.
 
-They are named from the folder above them all, as in `day1/scan.h5`. A name that is still taken gains a mark,
-as in `scan.h5#2`. Datasets store these names, so the rule must not change.
+A name gains the folders above it, as in `day1/scan.h5`. In `merge`, `concat` and `zip`, all the names start
+from one folder. An append cannot rename stored rows, so only the newcomer's name grows. Where folders do not
+help, as when a frame is combined with itself, a name gains a number.
 """
 
 import itertools
@@ -30,10 +31,7 @@ def marks(number: int) -> Iterator[str]:
 
 
 def longer_names(root: str, name: str) -> Iterator[str]:
-    """Yield the names to try for an appended file: its own, with ever more folders, and then with a number.
-
-    The sources that a dataset holds keep their names, so only the newcomer is named from above.
-    """
+    """Yield the names to try for an appended file: its own, with ever more folders, and then a number."""
     yield (longer := name)
     for folder in reversed(root.rpartition("://")[2].strip("/").split("/")):
         yield (longer := f"{folder}/{longer}")

@@ -28,12 +28,12 @@ def staging_folder(generation: int) -> str:
 
 
 def digest(*values: Any) -> str:
-    """An id that is the same for equal values in any process."""
+    """Make an id that is the same for equal values in any process."""
     return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(values, order="deterministic"))[:20]
 
 
 def encode(key: str, record: Any) -> bytes:
-    """JSON where the key says so, and otherwise MessagePack, which is smaller for what holds bytes."""
+    """Encode a record as JSON if the key ends in `.json`, and otherwise as MessagePack, which is smaller."""
     return msgspec.json.encode(record) if key.endswith(".json") else msgspec.msgpack.encode(record)
 
 
@@ -64,6 +64,7 @@ def load_all(store: Store, keys: Sequence[str], kind: type[T]) -> list[T]:
 
 
 def find(store: Store, key: str, kind: type[T]) -> T | None:
+    """Read a record, or return None if there is none."""
     try:
         return load(store, key, kind)
     except (FileNotFoundError, NotADirectoryError):

@@ -41,13 +41,13 @@ class _Child:
 
 
 def usable_cpus() -> int:
-    """The cores that this process may run on, less what a container's quota withholds."""
+    """Count the cores that this process may run on, less what a container's quota withholds."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *map(math.ceil, _cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")))])
 
 
 def _cpu_quotas(memberships: Path, root: Path) -> Iterator[float]:
-    """Each limit, in cores, on this process's control groups and those above them."""
+    """Yield each limit, in cores, on this process's control groups and those above them."""
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, controllers, group = line.split(":", 2)
         names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]

@@ -59,7 +59,7 @@ class Attempt(NamedTuple):
     delay: float = 0  # Seconds to wait first.
 
     def after(self, failure: AttemptFailure) -> "Attempt | None":
-        """What to try next, or None if the run cannot go on."""
+        """Return what to try next, or None if the run cannot go on."""
         delay = retry_delay(failure, self.failed + 1)
         if delay is not None:
             return self._replace(failed=self.failed + 1, delay=delay)
@@ -68,7 +68,7 @@ class Attempt(NamedTuple):
         return Attempt(self.unit, lost_to=failure.cause)
 
     def time_limit(self, chosen: float | None) -> float:
-        """Seconds until the attempt counts as hung. The `chosen` limit applies to units that read files."""
+        """Return the seconds until the attempt counts as hung. A `chosen` limit is for parallel units."""
         allowance = round(self.unit.nbytes / _SLOWEST_BYTES_PER_SECOND)
         if self.unit.is_parallel:
             return chosen or _BASE_SECONDS + allowance
@@ -85,7 +85,7 @@ def restart_of(spec: JobSpec, outcome: Outcome) -> JobSpec | None:
 
 
 def retry_delay(failure: AttemptFailure, attempts: int) -> float | None:
-    """Seconds to wait after this many failed attempts, or None to give up."""
+    """Return the seconds to wait after this many failed attempts, or None to give up."""
     if attempts >= _TRIES[failure.kind]:
         return None
     return BACKOFF_SECONDS * 2**attempts if failure.kind in ("transient", "io") else 0

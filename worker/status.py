@@ -6,6 +6,8 @@ from shardmill.tasks.jobs.units import Outcome, PlanSummary, StageName
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
+    """How far a job has come."""
+
     id: str
     output: str
     stage: StageName = "list"

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from shardmill.cli import options
-from shardmill.cli.runners import enqueue, queue_options, run_here
+from shardmill.cli.runners import queue_options, run_here, start
 from shardmill.tasks.sinks.registry import SINKS
 
 
@@ -60,9 +60,7 @@ def merge(
     from shardmill.arguments import make_spec
 
     spec = make_spec("merge", datasets, output, **keywords)
-    if keywords["queue"] is None:
-        return run_here(spec, output, as_json=as_json)
-    return enqueue(spec, redis, waits=waits, as_json=as_json)
+    return start(spec, output, redis, waits=waits, as_json=as_json)
 
 
 @click.command(
@@ -87,10 +85,8 @@ def export(
     from shardmill.exporting import export_spec
 
     spec = export_spec(inputs, output, to, **keywords)
-    if keywords["queue"] is None:
-        assert spec.export
-        return run_here(spec, spec.export.location, as_json=as_json)  # That has no password in it.
-    return enqueue(spec, redis, waits=waits, as_json=as_json)
+    assert spec.export  # Its location has no password in it, as `output` may.
+    return start(spec, spec.export.location, redis, waits=waits, as_json=as_json)
 
 
 @click.command(
@@ -108,6 +104,4 @@ def verify(
     from shardmill.verification import verification_spec
 
     with verification_spec(dataset, sources, **keywords) as spec:
-        if keywords["queue"] is None:
-            return run_here(spec, dataset, as_json=as_json)
-        return enqueue(spec, redis, waits=waits, as_json=as_json)
+        return start(spec, dataset, redis, waits=waits, as_json=as_json)

@@ -20,6 +20,8 @@ Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def together(*decorators: Decorator) -> Decorator:
+    """Combine click decorators into one, with their options in the order given."""
+
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -43,12 +45,13 @@ def _import(_context: click.Context, _option: click.Parameter, modules: tuple[st
         declare_user_code()
         sys.path.append(os.getcwd())
     for module in modules:
+        advice = "name one in this folder or on PYTHONPATH, without .py"
+        if not module or module.startswith("."):
+            raise UsageError(f"{module!r} is not the name of a module: {advice}")
         try:
             importlib.import_module(module)
         except ModuleNotFoundError as error:
-            raise UsageError(
-                f"cannot import {module} ({error}): name one in this folder or on PYTHONPATH, without .py"
-            ) from None
+            raise UsageError(f"cannot import {module} ({error}): {advice}") from None
 
 
 class _StepOption(click.Option):
@@ -102,6 +105,9 @@ class JobCommand(click.Command):
 
 
 def _parameters(option: Option) -> list[click.Option]:
+    """Make the command line's option for one of ours."""
+    from shardmill.options import STEPS
+
     flag = option.help.flag or f"--{option.name.replace('_', '-')}"
     shown: dict[str, Any] = {"metavar": option.help.metavar or None, "help": option.description}
     if option.name == "set":  # It passes on the steps of all such options, in the order given.
@@ -112,7 +118,7 @@ def _parameters(option: Option) -> list[click.Option]:
             _StepOption([name], multiple=True, expose_value=False, **texts)
             for name, texts in ((flag, shown), ("--map", mapping))
         ]
-    if option.name in ("join", "on", "join_options", "unique", "sort", "shuffle"):
+    if option in STEPS:
         return [_StepOption([flag, option.name], multiple=True, expose_value=False, **shown)]
     return [click.Option([flag, option.name], **shown, **_parsing(option))]
 

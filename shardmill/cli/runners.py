@@ -20,6 +20,13 @@ queue_options = options.together(
 )
 
 
+def start(spec: JobSpec, output: str, redis: str | None, *, waits: bool, as_json: bool) -> int:
+    """Queue a job if it names a queue, and otherwise run it here. Messages show `output` as it is given."""
+    if spec.options.queue is None:
+        return run_here(spec, output, as_json=as_json)
+    return enqueue(spec, redis, waits=waits, as_json=as_json)
+
+
 def run_here(spec: JobSpec, output: str, *, as_json: bool) -> int:
     with importing():
         from shardmill.cli.output import print_outcome
@@ -36,6 +43,7 @@ def enqueue(spec: JobSpec, redis: str | None, *, waits: bool, as_json: bool) -> 
 
 
 def announce(job: Job, *, waits: bool, as_json: bool) -> int:
+    """Print the id of a job that was just queued or, with `waits`, follow it to its end."""
     from shardmill.cli.output import print_json, print_lines
     from shardmill.job import no_worker
     from shardmill.report.progress import say

@@ -40,6 +40,7 @@ def needs(purpose: str, extra: str) -> Iterator[None]:
 
 
 def in_batches(items: Iterable[T], nbytes: Callable[[T], int], limit: int = BATCH_BYTES) -> Iterator[list[T]]:
+    """Group items into lists, each of which ends once it holds `limit` bytes."""
     held: list[T] = []
     total = 0
     for item in items:
@@ -53,22 +54,24 @@ def in_batches(items: Iterable[T], nbytes: Callable[[T], int], limit: int = BATC
 
 
 def numbered(name: str, seen: Counter[str]) -> str:
-    """A constant's name, which gains `#2`, `#3` and so on when it is repeated."""
+    """Return a constant's name, which gains `#2`, `#3` and so on when it is repeated."""
     seen[name] += 1
     return name if seen[name] == 1 else f"{name}#{seen[name]}"
 
 
 def outlines_of(files: Sequence[Probed]) -> Iterator[Outline]:
+    """Decode each distinct outline that the files have."""
     return map(msgspec.msgpack.Decoder(Outline).decode, {file.probes[0].detail for file in files})
 
 
 def declared(column: pa.Array, known: Type, name: str) -> pa.Array:
-    """Refuse to put values whose type the file states into a column that was settled as JSON's are."""
+    """Return a column whose type the file states. Raises if `known`, which may be inferred, conflicts."""
     unify([known, type_of(column)], column=name)
     return column
 
 
 def numbers(values: Iterable[float], dtype: type = np.int64) -> pa.Array:
+    """Make an Arrow array of numbers, without the import of pandas that `pa.array` causes."""
     return arrays.wrap(np.fromiter(values, dtype))
 
 

@@ -11,7 +11,7 @@ _SQLITE = "sqlite:///"  # A path follows.
 
 
 def reader_of_url(location: str) -> str | None:
-    """The reader that claims a URL's scheme. Paths, and the URLs of stores, have none."""
+    """Name the reader that claims a URL's scheme. Paths, and the URLs of stores, have none."""
     scheme, is_url, _ = location.lower().partition("://")
     if not is_url or scheme in _STORE_SCHEMES:
         return None
@@ -22,7 +22,7 @@ def reader_of_url(location: str) -> str | None:
 
 
 def input_location(given: str | os.PathLike[str]) -> str:
-    """An input as it is stored: with no secret in it, and meaning the same in any working folder."""
+    """Return a location as it is stored: with no secret in it, and the same in any working folder."""
     location = os.fspath(given)
     if not reader_of_url(location):
         return absolute(location)

@@ -15,7 +15,7 @@ from shardmill.storage.stores import open_store
 from shardmill.tasks.inputs.recognition import Recogniser
 from shardmill.tasks.inputs.walking import members_of
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.readers.settings import Settings, parse_settings
+from shardmill.tasks.readers.settings import common_settings
 
 UNPACKED = "they are both in an archive and unpacked"
 
@@ -42,7 +42,7 @@ def open_archives(files: Sequence[InputFile], named: Collection[str], options: R
         has_say = are_main or archive.name in named
         if has_say or archive.name.lower().endswith(".zip"):
             try:
-                members[archive.location] = members_of(archive)
+                members[archive.location] = members_of(archive, options.reader)
             except InputError:  # Opening this stand-in raises the same error, so the archive fails by name.
                 members[archive.location] = [replace(archive, member="/")]
             voters += members[archive.location] * has_say
@@ -115,11 +115,10 @@ def check_declared_sizes(files: Iterable[InputFile], options: ReadOptions) -> No
     for file in files:
         if file.member:
             declared[file.archive] += file.size
-    given = {name: text for name, text in options.reader_options.items() if name.endswith("expansion")}
     for location, size in declared.items():
         folder, _, name = location.rpartition("/")
         if entry := open_store(folder or "/").stat(name):
             try:
-                parse_settings(Settings, given, options.reader).check_expansion(size, entry.size, location)
+                common_settings(options).check_expansion(size, entry.size, location)
             except InputError as error:
                 raise UsageError(str(error)) from None

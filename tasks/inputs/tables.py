@@ -21,7 +21,7 @@ _TABLE_MARKS = {
 
 
 def table_reader(location: str, chosen: str | None) -> str | None:
-    """The reader that lists this location's inputs, or None for plain files.
+    """Name the reader that lists this location's inputs, or return None for plain files.
 
     `chosen` is the reader that the user named, if any.
     """
@@ -53,7 +53,7 @@ def refuse_table_files(files: Sequence[InputFile]) -> None:
 
 
 def _tables_above(files: Sequence[InputFile]) -> Iterator[tuple[str, str]]:
-    """The folder and kind of each table that one of the files lies under."""
+    """Yield the folder and kind of each table that one of the files lies under."""
     parents = {file.archive.rpartition("/")[0] for file in files}
     above = {
         folder for parent in parents for folder in itertools.accumulate(parent.split("/"), "{}/{}".format)
@@ -68,7 +68,7 @@ def _tables_above(files: Sequence[InputFile]) -> Iterator[tuple[str, str]]:
 
 
 def _tables_in_archives(files: Sequence[InputFile]) -> Iterator[tuple[str, str]]:
-    """The location and kind of each table that is packed in an archive with one of the files."""
+    """Yield the location and kind of each table that is packed in an archive with one of the files."""
     for archive in {file.archive for file in files if file.member}:
         for entry in InputFile(*posixpath.split(archive), 0, "", member="/").open_folder().walk():
             for kind, globs in _TABLE_MARKS.items():
@@ -77,7 +77,7 @@ def _tables_in_archives(files: Sequence[InputFile]) -> Iterator[tuple[str, str]]
 
 
 def _marked(folder: str, marks: Mapping[str, Sequence[str]]) -> str | None:
-    """The first kind of table whose marks the folder holds."""
+    """Name the first kind of table whose marks the folder holds."""
     store = open_store(folder)
 
     def holds(mark: tuple[str, str]) -> bool:

@@ -15,7 +15,7 @@ from shardmill.storage.evidence import inode_of
 from shardmill.storage.inputs import InputFile, natural_order
 from shardmill.storage.records import BOOKKEEPING, EXPORTED_CONSTANTS, digest
 from shardmill.storage.stores import Entry, is_url, open_store
-from shardmill.tasks.formats import FORMATS
+from shardmill.tasks.formats import FORMATS, format_named
 from shardmill.tasks.jobs.spec import check_name
 
 _MAGIC = re.compile(r"[*?[]")
@@ -46,7 +46,7 @@ def expand(location: str, output: str, reader: str | None) -> Found:
     root = location[: magic.start()].rpartition("/")[0] or "/" if magic else location
     pattern = location[len(root) :].strip("/").split("/") if magic else []
     files, hidden = [], []
-    for file in _walk(root, pattern, output):
+    for file in _walk(root, pattern, output, _markers(reader)):
         if not file.name:
             return Found(location, [replace(file, root=place[0], name=place[1])], True)
         path = file.name.split("/")
@@ -61,10 +61,11 @@ def expand(location: str, output: str, reader: str | None) -> Found:
     return Found(location, files, False, hidden)
 
 
-def members_of(archive: InputFile) -> list[InputFile]:
+def members_of(archive: InputFile, reader: str | None) -> list[InputFile]:
     """List what a zip archive holds as a folder would be listed, in names that begin with the archive's."""
     entries = replace(archive, member="/").open_folder().walk("", lambda folder: folder != "__MACOSX")
-    visible = (file for file in _gather("", [], list(entries)) if _matches([], file.name.split("/")))
+    inside = _gather("", [], list(entries), _markers(reader))
+    visible = (file for file in inside if _matches([], file.name.split("/")))
     members = [
         replace(
             file, root=archive.root, name=f"{archive.name}/{file.name}".rstrip("/"), member=f"/{file.name}"
@@ -79,12 +80,18 @@ def members_of(archive: InputFile) -> list[InputFile]:
 def has_changed_within(file: InputFile) -> bool:
     """Tell whether an input has changed, looking at every file of a Zarr store and not only its marker."""
     own = file.own
-    if own.marker not in _MARKERS:
+    if not own.marker or own.marker.startswith(MANIFESTS):
         return own.has_changed()
+    markers = _MARKERS | {own.marker}
     if own.member:
         entries = list(own.open_folder().walk()) if not own.has_changed() else []
-        return [each.fingerprint for each in _gather("", [], entries)] != [own.fingerprint]
-    return [each.fingerprint for each in _walk(own.location, [], "")] != [own.fingerprint]
+        return [each.fingerprint for each in _gather("", [], entries, markers)] != [own.fingerprint]
+    return [each.fingerprint for each in _walk(own.location, [], "", markers)] != [own.fingerprint]
+
+
+def _markers(reader: str | None) -> set[str]:
+    """Return the file names that make a folder one input. A plug-in's count only if it is named."""
+    return _MARKERS.union(format_named(reader).markers if reader else ())
 
 
 def _dataset(root: str, name: str) -> InputFile | None:
@@ -95,7 +102,7 @@ def _dataset(root: str, name: str) -> InputFile | None:
     return manifest and InputFile(root, name, manifest.size, f"{manifest.stamp}/{generation}", manifest.key)
 
 
-def _walk(root: str, pattern: list[str], output: str) -> list[InputFile]:
+def _walk(root: str, pattern: list[str], output: str, markers: set[str]) -> list[InputFile]:
     """List the files under a folder, but for hidden folders and the parts of any dataset there."""
     datasets = {os.path.relpath(os.path.realpath(output), os.path.realpath(root))} if output else set()
     exported = min(datasets) if output.endswith("/") else None
@@ -110,16 +117,16 @@ def _walk(root: str, pattern: list[str], output: str) -> list[InputFile]:
 
     entries = list(open_store(root).walk("", enter))
     written = tuple(os.path.normpath(f"{dataset or '.'}/{DATA}/part-") for dataset in datasets)
-    files = _gather(root, pattern, [entry for entry in entries if not entry.key.startswith(written)])
+    files = _gather(root, pattern, [entry for entry in entries if not entry.key.startswith(written)], markers)
     return sorted(files, key=lambda file: natural_order(file.name))
 
 
-def _gather(root: str, pattern: list[str], entries: list[Entry]) -> list[InputFile]:
+def _gather(root: str, pattern: list[str], entries: list[Entry], markers: set[str]) -> list[InputFile]:
     """Make an input of each entry, except that a marked folder, such as a Zarr store, is one input."""
     marked: dict[str, Entry] = {}
     for entry in entries:
         folder, _, name = entry.key.rpartition("/")
-        if name in _MARKERS and _matches(pattern, folder.split("/") if folder else []):
+        if name in markers and _matches(pattern, folder.split("/") if folder else []):
             marked[folder] = max(entry, marked.get(folder, entry))
     if not marked:
         return [InputFile(root, *entry) for entry in entries]

@@ -1,4 +1,4 @@
-"""What a user asked for. This module loads quickly: producers need little else."""
+"""What a user asked for. This module loads quickly, since `submit` needs little else."""
 
 import os
 import re
@@ -49,9 +49,13 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def new_run() -> str:
+    """Make the id of a run. Ids sort by the time when they were made."""
     return f"{time.time_ns() // 1000:014x}{os.urandom(2).hex()}"
 
 
 def check_name(path: str) -> None:
+    """Refuse a path that cannot be stored in a record, or opened."""
     if not path.isascii() and re.search("[\ud800-\udfff]", path):
         raise UsageError(f"the name {os.fsencode(path)!r} is not UTF-8: rename it")
+    if "\0" in path:
+        raise UsageError(f"the name {path!r} holds a null character: correct it")

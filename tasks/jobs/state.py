@@ -27,12 +27,13 @@ _RECORD = re.compile(r"[0-9a-f]+-[0-9a-f]+\.(spec|aim|outcome)\.json")
 
 
 class Round(msgspec.Struct, frozen=True):
+    """Units that run in parallel, and the serial stage that follows them."""
+
     number: int
     units: list[Unit]
     then: StageName
-    table: (
-        str  # Holds each unit's instructions. Beside it, `.shared` is for all and `.then` for the next stage.
-    )
+    # The key of the units' instructions. Beside it, `.shared` is for all and `.then` for the next stage.
+    table: str
     plan: PlanSummary | None = None
 
 
@@ -44,6 +45,8 @@ class CommitGoal(msgspec.Struct, frozen=True):
 
 
 class RunState:
+    """Reads and writes the records of one run, in the job's output."""
+
     def __init__(self, spec: JobSpec, goal: CommitGoal | None = None) -> None:
         """Open a run's state. With a `goal`, it need not `begin`, and so stores nothing to resume from."""
         self.spec = spec
@@ -54,7 +57,7 @@ class RunState:
 
     @classmethod
     def load(cls, output: str, job_id: str | None = None, run: str | None = None) -> "RunState":
-        """A stored run: the newest in this output, unless the job or the run is named."""
+        """Open a stored run: the newest in this output, unless the job or the run is named."""
         store = open_store(output)
         names = [f"{run}-{job_id}.spec.json"] if run else store.names(JOBS)
         names = [name for name in names if name.endswith(f"{job_id or ''}.spec.json")]
@@ -74,7 +77,10 @@ class RunState:
         return records.find(self.store, f"{self._record}.outcome.json", Outcome)
 
     def conclude(self, outcome: Outcome) -> Outcome:
-        """End the run, unless it has ended. One that never had cause to store its spec leaves no trace."""
+        """Store how the run ended, unless it has ended already, and return the outcome that stands.
+
+        A run that never began, as on a finished output, stores nothing.
+        """
         key = f"{self._record}.outcome.json"
         if not self.store.stat(f"{self._record}.spec.json"):
             return outcome
@@ -96,6 +102,7 @@ class RunState:
                 RunState(msgspec.structs.replace(self.spec, run=run, id=job_id))._forget()
 
     def _forget(self) -> None:
+        """Delete this run's own records."""
         if self.generation:
             # A probe that lacks a file is of no use without the record of why.
             failed, probes = set(self.store.names(self.own("failures"))), self.staged("probes")
@@ -115,6 +122,7 @@ class RunState:
         return self.goal.generation
 
     def begin(self, goal: CommitGoal) -> None:
+        """Store the run's spec and goal. If another process has stored a goal, that one stands."""
         self.store.check_write_new()
         self.save()
         if records.save(self.store, f"{self._record}.aim.json", goal):
@@ -133,7 +141,7 @@ class RunState:
                     os.rmdir(folder)
 
     def staged(self, key: str) -> str:
-        """A key shared by all runs towards this generation, so that each reuses the others' work."""
+        """Return a key that all runs towards this generation share, so that each reuses the others' work."""
         return f"{staging_folder(self.generation)}/{key}"
 
     @property
@@ -146,6 +154,7 @@ class RunState:
         return f"{self.store.location}/{self.workspace_key}"
 
     def own(self, key: str) -> str:
+        """Return a staged key that belongs to this run alone."""
         return self.staged(f"runs/{self.spec.run}/{key}")
 
     def last_round(self) -> Round | None:
@@ -181,6 +190,7 @@ class RunState:
             return msgspec.msgpack.decode(blob.read(unit.offset, unit.size), type=kind)
 
     def shared(self, table: str, kind: Any) -> Any:
+        """Read what all the units of a round share, once in each process."""
         if self._shared[0] != table:
             self._shared = table, records.load(self.store, f"{table}.shared", kind)
         return self._shared[1]
@@ -193,12 +203,12 @@ class RunState:
         return records.find(self.store, self.own(f"failures/{unit_id}"), list[Failure]) or []
 
     def failures(self) -> dict[str, str]:
-        """The cause for each file that has failed in this run."""
+        """Return the cause for each file that has failed in this run."""
         found = self.store.for_each(self.failures_of, self.store.names(self.own("failures")))
         return {failure.file: failure.cause for failures in found for failure in failures}
 
     def failed_before(self) -> set[str]:
-        """The files that have failed in other runs towards this generation."""
+        """Return the files that have failed in other runs towards this generation."""
         keys = [
             entry.key for entry in self.store.walk(self.staged("runs"), lambda key: self.spec.run not in key)
         ]

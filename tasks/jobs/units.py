@@ -39,6 +39,8 @@ class Role(msgspec.Struct, frozen=True):
 
 
 class PlanSummary(msgspec.Struct, frozen=True):
+    """A plan as users see it: what a row is, what becomes of each array, and how much there is to do."""
+
     reader: str
     sentence: str
     roles: list[Role]
@@ -59,6 +61,8 @@ class Due(msgspec.Struct, frozen=True):
 
 
 class Tally(msgspec.Struct, frozen=True):
+    """Some inputs, by name, and their number of rows."""
+
     files: list[str]
     rows: int
 
@@ -73,6 +77,8 @@ class Changes(msgspec.Struct, frozen=True):
 
 
 class Outcome(msgspec.Struct, frozen=True):
+    """How a run ended."""
+
     state: Literal["committed", "unchanged", "inspected", "verified", "failed", "cancelled"]
     message: str = ""
     exit_status: int = 0

@@ -48,7 +48,7 @@ def missing_columns(probed: Sequence[Probed], layout: Layout) -> list[Failure]:
 
 
 def unwritten_note(probed: Sequence[Probed]) -> list[str]:
-    """The plan's note of the chunks that were never written, if there are any."""
+    """Write the plan's note of the chunks that were never written, if there are any."""
     counts = {
         f"{each.file.name}::{path}": count
         for each in probed

@@ -37,7 +37,7 @@ def depends_on_all_inputs(catalog: Catalog) -> bool:
 
 
 def splits_of_files(dataset: str, catalog: Catalog) -> dict[str, list[StoredSplit]]:
-    """The stored splits that hold each input's rows, by its name."""
+    """Return the stored splits that hold each input's rows, by its name."""
     ranges: dict[str, list[StoredSplit]] = {}
     for part in catalog.parts:
         for stored in splits_by_file(dataset, part) if part.spans else ():

@@ -34,7 +34,7 @@ class Settled(NamedTuple):
 
 
 def real_place(file: InputFile, need: InputFile | None = None) -> Place:
-    """Where a file, or one that it needs, really is."""
+    """Return where a file, or one that it needs, is once links are resolved."""
     location = (need or file.own).location
     return file.sides, location if is_url(location) else os.path.realpath(location)
 
@@ -73,7 +73,7 @@ def has_stale_needs(probed: Probed) -> bool:
 
 
 def with_findings(probed: Probed) -> InputFile:
-    """The record of a file, completed by its probes."""
+    """Complete the record of a file with the checksum and the needs that its probes found."""
     needs = {
         (need.file.root, need.file.name): need for probe in probed.probes for need in probe.remarks.needs
     }
@@ -143,7 +143,7 @@ def with_loaded_files(listing: Listing, loaded: Mapping[str, Iterable[Dependency
 
 
 def _owners(files: Sequence[InputFile], absorbed: Mapping[Place, Absorbed]) -> Iterator[tuple[str, str]]:
-    """The name of each absorbed file and of its owner. Of files that draw on each other, both stay."""
+    """Yield the name of each absorbed file and of its owner. Of files that draw on each other, both stay."""
     for file in files if absorbed else ():
         found = absorbed.get(real_place(file))
         if found and real_place(found.owner) not in absorbed_by([file]):

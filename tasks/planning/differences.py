@@ -1,6 +1,7 @@
 """Work out how a run's inputs differ from those of the dataset that it extends."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ from shardmill.storage.errors import ShardmillError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.tasks.inputs.finding import take_name
+from shardmill.tasks.jobs.faults import Watcher
+from shardmill.tasks.planning.comparison import Comparison, depends_on_all_inputs, splits_of_files
 from shardmill.tasks.planning.dependencies import Absorbed, absorbed_by, real_place
-from shardmill.tasks.planning.identity import Match, Place, match_files, place_of, updated_record
-from shardmill.tasks.planning.same_rows import row_comparer
+from shardmill.tasks.planning.identity import Match, Place, SameRows, match_files, place_of, updated_record
 from shardmill.tasks.readers.stored import StoredDataset
 
 
@@ -35,7 +37,7 @@ def find_differences(dataset: StoredDataset, found: Sequence[InputFile], mode: s
     seen = stored | {file.name: file for file in _load_sightings(dataset)}
     # A changed file that failed is both stored and skipped. Only `create` takes its failure as settled.
     held = seen | skipped if mode == "create" else skipped | seen
-    same_rows = row_comparer(dataset)
+    same_rows = _row_comparer(dataset)
 
     def is_same(file: InputFile) -> bool:
         record = held[file.name]
@@ -72,12 +74,26 @@ def find_differences(dataset: StoredDataset, found: Sequence[InputFile], mode: s
             differences.fresh.append(file.named_like(record))
 
     latest = seen | {name: file for name, file in staying.items() if name not in skipped}
-    differences.moved.extend(file for name, file in latest.items() if _is_news(stored[name], file))
+    differences.moved.extend(file for name, file in latest.items() if _is_outdated(stored[name], file))
     if not differences.fresh and any(
-        _is_news(seen[name], file) and not file.pin for name, file in latest.items()
+        _is_outdated(seen[name], file) and not file.pin for name, file in latest.items()
     ):
         _save_sightings(dataset, differences.moved)
     return differences
+
+
+def _row_comparer(dataset: StoredDataset) -> SameRows:
+    """Return a test of whether a file gives exactly the rows that are stored under its name."""
+    catalog = dataset.catalog
+    splits = functools.cache(lambda: splits_of_files(dataset.location, catalog))
+
+    def has_same_rows(file: InputFile) -> bool:
+        if catalog.origin is None or depends_on_all_inputs(catalog):
+            return False
+        comparison = Comparison([(file, splits().get(file.name, []))], 0, 1)
+        return not comparison.run(catalog.origin, dataset.manifest.schema, Watcher())
+
+    return has_same_rows
 
 
 def _is_drawn_on(file: InputFile, drawn_on: Mapping[Place, Absorbed]) -> bool:
@@ -91,7 +107,7 @@ def _is_misnamed(match: Match) -> bool:
     return held.name != name and not (held.path == name and held.name.endswith(f"/{name}"))
 
 
-def _is_news(record: InputFile, file: InputFile) -> bool:
+def _is_outdated(record: InputFile, file: InputFile) -> bool:
     """Whether a record is out of date. One of format 1 is not so merely for lacking an inode."""
     if file == record or record.own.inode:
         return file != record
@@ -103,7 +119,7 @@ def _is_news(record: InputFile, file: InputFile) -> bool:
 
 
 def _sightings_key(dataset: StoredDataset) -> str:
-    """Where a run that commits nothing notes the files that have moved. The next commit takes them over."""
+    """Return where a run that commits nothing notes the files that have moved, for the next commit."""
     token = records.digest(dataset.manifest.catalog)
     return f"{records.staging_folder(dataset.manifest.generation + 1)}/sightings-{token}"
 

@@ -58,7 +58,7 @@ def place_of(file: InputFile) -> Place:
 
 
 def updated_record(held: InputFile, found: InputFile) -> InputFile:
-    """The record of a held file that is found unchanged: its present place, with all else that was known."""
+    """Update the record of a held file that is found unchanged with its present place, time and inode."""
     own = replace(found.own, checksum=held.own.checksum, needs=held.own.needs)
     if own.needs:
         needs = tuple(

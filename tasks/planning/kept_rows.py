@@ -1,4 +1,4 @@
-"""Lay out the new dataset: the stored rows that stay, with the fresh files' ranges in their places."""
+"""Lay out the new dataset: the stored rows that stay, with the fresh files' splits in their places."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,14 +18,17 @@ from shardmill.tasks.readers.stored import (
     splits_by_file,
 )
 
-# A part that nothing touches, a range to convert, or None where a shard must end.
+# A part that nothing touches, a split to convert, or None where a shard must end.
 Slot: TypeAlias = Part | ShardSplit | None
 
 
-def extend(listing: Listing, ranges: Mapping[str, Sequence[InputSplit]]) -> Iterator[Slot]:
-    """Changed files keep their place and new ones go last. One with no `ranges` has failed."""
+def extend(listing: Listing, splits: Mapping[str, Sequence[InputSplit]]) -> Iterator[Slot]:
+    """Yield the dataset's slots: changed files keep their place, and new ones go last.
+
+    A fresh file with no `splits` has failed.
+    """
     placed: set[str] = set()
-    dropped = {*listing.gone, *ranges}
+    dropped = {*listing.gone, *splits}
     for dataset in listing.carried:
         for part in dataset.catalog.parts:
             if dropped.isdisjoint(span.file for span in part.spans):
@@ -42,25 +45,25 @@ def extend(listing: Listing, ranges: Mapping[str, Sequence[InputSplit]]) -> Iter
                 for name in dict.fromkeys(span.file for span in spans):
                     if name not in placed:
                         placed.add(name)
-                        yield from ranges.get(name, ())
+                        yield from splits.get(name, ())
     for file in listing.fresh:
         if file.name not in placed:
             # A gap is left for a failed file, so that its neighbours' work holds after a repair.
-            yield from ranges.get(file.name, [None])
+            yield from splits.get(file.name, [None])
 
 
-def replaces_whole_table(listing: Listing, ranges: Mapping[str, Sequence[InputSplit]]) -> bool:
+def replaces_whole_table(listing: Listing, splits: Mapping[str, Sequence[InputSplit]]) -> bool:
     """Whether no row from a table stays. Then nor need its columns, which may have been renamed."""
     held = [file for dataset in listing.carried for file in dataset.catalog.files]
-    if not ranges or not held or not all(file.own.address for file in held):
+    if not splits or not held or not all(file.own.address for file in held):
         return False
-    dropped = {*listing.gone, *ranges}
+    dropped = {*listing.gone, *splits}
     parts = (part for dataset in listing.carried for part in dataset.catalog.parts)
     return all(span.file in dropped or not span.rows for part in parts for span in part.spans)
 
 
 def room_to_rewrite(listing: Listing) -> int:
-    """A shard size at which a sync leaves the parts that it touches in one split, if they grow a little."""
+    """Return a shard size at which a sync leaves each part that it touches whole, if it grows a little."""
     dropped = {*listing.gone, *(file.name for file in listing.fresh)}
     parts = (part for dataset in listing.carried for part in dataset.catalog.parts)
     sizes = (part.file.nbytes for part in parts if not dropped.isdisjoint(span.file for span in part.spans))
@@ -92,7 +95,7 @@ def repack(dataset: StoredDataset, size: int | None) -> Iterator[Slot]:
 
 
 def catalog_files(listing: Listing, failed: Mapping[str, str]) -> tuple[list[InputFile], list[Skipped]]:
-    """The files that the new dataset holds, and those that it skipped."""
+    """Return the files that the new dataset holds, and those that it skipped."""
     files: dict[str, InputFile] = {}
     skipped: dict[str, Skipped] = {}
     for dataset in listing.carried:

@@ -38,6 +38,8 @@ class ExportGoal(msgspec.Struct, frozen=True):
 
 
 class Listing(msgspec.Struct, frozen=True):
+    """The result of the stage "list": the inputs to read, and what becomes of the stored rows."""
+
     generation: int  # The one to commit.
     change: str  # The same for two runs only if either one's commit will do for both.
     query: Query  # As the dataset stores it: with its reader named and, if linear, without its inputs.
@@ -54,6 +56,7 @@ class Listing(msgspec.Struct, frozen=True):
 
 
 def passed_over_note(reason: str, names: list[str]) -> list[str]:
+    """Write the plan's note on files that were passed over, if there are any."""
     return [f"Passed over, as {reason}: {some_of(names)}."] if names else []
 
 
@@ -106,6 +109,7 @@ def carry_dataset(location: str, manifest: Manifest) -> StoredDataset:
 
 
 def choose_encoding(write: WriteOptions, inherited: Encoding | None = None) -> Encoding:
+    """Complete the user's write options from a dataset's encoding, or else from the defaults."""
     format = write.format or (inherited.format if inherited else "arrow")
     usual = (
         inherited.compression if inherited and inherited.format == format else _DEFAULT_COMPRESSION[format]

@@ -15,15 +15,15 @@ _MOST_FILES, _MOST_ROWS = 1 / 2, 3 / 4  # The shares of an input that `sync` dro
 
 
 def rows_by_file(parts: Iterable[Part]) -> Counter[str]:
-    """The number of rows under each input's name."""
+    """Count the rows under each input's name."""
     rows = Counter[str]()
     for span in (span for part in parts for span in part.spans):
         rows[span.file] += span.rows
     return rows
 
 
-def rows_of(files: Collection[InputFile], catalog: Catalog) -> str:
-    """A phrase such as "the 120 rows of 3 files"."""
+def describe_rows(files: Collection[InputFile], catalog: Catalog) -> str:
+    """Write a phrase such as "the 120 rows of 3 files"."""
     rows = rows_by_file(catalog.parts)
     total = sum(rows[file.name] for file in files)
     counted = "rows" if catalog.is_reordered else f"{total:,} row{'s' * (total != 1)}"
@@ -50,9 +50,9 @@ def refuse_large_loss(catalog: Catalog, differences: Differences) -> None:
             reasons.append(f"most of {root}")
     if reasons:
         raise UsageError(
-            f"sync would drop {rows_of(lost, catalog)} ({some_of([file.name for file in lost])}) out of "
-            f"{rows_of(catalog.files, catalog)}, which is {reasons[0]}: if a disk is absent, mount it; "
-            "to drop those rows, add --delete"
+            f"sync would drop {describe_rows(lost, catalog)} ({some_of([file.name for file in lost])}) "
+            f"out of {describe_rows(catalog.files, catalog)}, which is {reasons[0]}: "
+            "if a disk is absent, mount it; to drop those rows, add --delete"
         )
 
 
@@ -61,7 +61,7 @@ def _down_to(folder: str) -> Iterator[str]:
 
 
 def count_changes(listing: Listing, parts: Sequence[Part], failed: Collection[str]) -> Changes:
-    """What a commit of these parts does to the dataset that it extends."""
+    """Count what a commit of these parts does to the dataset that it extends."""
     before, after = rows_by_file(listing.carried[0].catalog.parts), rows_by_file(parts)
     read = [file.name for file in listing.fresh if file.name not in failed]
     renamed = {old: new for old, new in listing.renamed.items() if new in after and new not in failed}

@@ -13,7 +13,7 @@ _USUAL_SOURCE = "memory"
 
 
 def list_memory(spec: JobSpec, manifest: Manifest | None) -> Listing:
-    """The spec's input, if it has one, is the name that the user gave to the rows."""
+    """Make the listing. The spec's input, if it has one, is the name that the user gave to the rows."""
     kept = kept_by_mode(spec, manifest)
     taken = {file.name for file in kept.catalog.files} if kept else set()
     usual = itertools.chain([_USUAL_SOURCE], (f"{_USUAL_SOURCE}-{number}" for number in itertools.count(2)))

@@ -21,11 +21,11 @@ from shardmill.tasks.planning.listing import (
     kept_by_mode,
     new_listing,
 )
-from shardmill.tasks.readers.stored import StoredDataset, rename_span
+from shardmill.tasks.readers.stored import ALL_STORES, StoredDataset, rename_span
 
 
 def list_datasets(spec: JobSpec, manifest: Manifest | None) -> Listing | Manifest:
-    """What to do, or the output's manifest if it is to stay as it is."""
+    """Return what to do, or the output's manifest if it is to stay as it is."""
     mode = spec.options.mode
     carried = [carry_dataset(location, load_manifest(open_store(location))) for location in spec.inputs]
     first = manifest if manifest and mode == "append" else carried[0].manifest
@@ -70,7 +70,7 @@ def _check_meanings(datasets: list[StoredDataset]) -> None:
 
 
 def _sources(dataset: StoredDataset) -> dict[str, tuple[tuple[int, str], int]]:
-    """The fingerprint and the rows of each source, by a name that does not depend on any root."""
+    """Return the fingerprint and the rows of each source, by a name that does not depend on any root."""
     files = {file.name: file for file in dataset.catalog.files}
     rows = Counter[tuple[str, str]]()
     for span in (span for part in dataset.catalog.parts for span in part.spans):
@@ -97,13 +97,9 @@ def _tell_apart(carried: list[StoredDataset]) -> list[StoredDataset]:
             f"several of the datasets hold {some_of(twice)}, whose rows would repeat: leave one out"
         )
     files += [entry.file for dataset in carried for entry in dataset.catalog.skipped]
-    if not (twice := _repeated(name for name, _ in {(file.name, file.location) for file in files})):
+    if not _repeated(name for name, _ in {(file.name, file.location) for file in files}):
         return carried
-    if (root := common_root([file.root for file in files])) is None:
-        raise UsageError(
-            f"several of the datasets hold a {some_of(twice)}, read from different stores: "
-            "convert one again with a folder further up as its input"
-        )
+    root = common_root([file.root for file in files]) or ALL_STORES
     return [msgspec.structs.replace(dataset, root=root) for dataset in carried]
 
 

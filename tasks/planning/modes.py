@@ -4,8 +4,8 @@ from shardmill.storage.dataset.commit import INTENTS, recover
 from shardmill.storage.dataset.manifest import DATA, Catalog, Manifest, generations
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, some_of
-from shardmill.storage.records import EXPORTS, digest
-from shardmill.storage.stores import Store
+from shardmill.storage.records import EXPORTS, MANIFESTS, digest
+from shardmill.storage.stores import Store, open_store
 from shardmill.tasks.inputs.duplicates import however_packed
 from shardmill.tasks.inputs.finding import Choice, named_apart
 from shardmill.tasks.jobs.options import ReadOptions
@@ -36,7 +36,7 @@ from shardmill.tasks.planning.listing import (
     passed_over_note,
     refuse_changes,
 )
-from shardmill.tasks.planning.losses import refuse_large_loss, rows_of
+from shardmill.tasks.planning.losses import describe_rows, refuse_large_loss
 from shardmill.tasks.planning.memory import list_memory
 from shardmill.tasks.planning.resuming import check_not_overtaken
 from shardmill.tasks.query.opening import find_query_inputs
@@ -77,6 +77,9 @@ def current_manifest(store: Store) -> Manifest | None:
         return manifest
     if any(store.walk(EXPORTS)):
         raise UsageError(f"{store.location} holds an export: choose another output")
+    above, _, name = store.location.rpartition("/")
+    if name == DATA and above and open_store(above).names(MANIFESTS):
+        raise UsageError(f"{store.location} holds the rows of the dataset {above}: choose another output")
     visible = (entry for entry in store.walk(DATA) if "/." not in entry.key)
     stranger = store.stat(DATA) or next(visible, None)
     # Another writer may have begun its commit just now.
@@ -86,6 +89,7 @@ def current_manifest(store: Store) -> Manifest | None:
 
 
 def passed_over_notes(choice: Choice) -> list[str]:
+    """Write a note for the plan on each reason for which files were passed over."""
     names: dict[str, list[str]] = {}
     for file in choice.passed_over:
         reason = choice.reasons.get(file.location, f"they are not {choice.reader} files")
@@ -94,6 +98,7 @@ def passed_over_notes(choice: Choice) -> list[str]:
 
 
 def _list_changes(spec: JobSpec, existing: StoredDataset) -> Listing | Manifest:
+    """List the work of `append` or `sync`. For `create`, check that there is none."""
     catalog, mode = existing.catalog, spec.options.mode
     query = _same_settings(spec, existing)
     known = [*catalog.files, *(entry.file for entry in catalog.skipped)]
@@ -110,7 +115,7 @@ def _list_changes(spec: JobSpec, existing: StoredDataset) -> Listing | Manifest:
     elif gone := [file.name for file in differences.gone]:
         if not spec.options.delete:
             refuse_large_loss(catalog, differences)
-        notes.append(f"Dropping {rows_of(differences.gone, catalog)}: {some_of(gone)}.")
+        notes.append(f"Dropping {describe_rows(differences.gone, catalog)}: {some_of(gone)}.")
     gone += differences.renamed
     if (
         not differences.fresh
@@ -140,7 +145,7 @@ def _list_changes(spec: JobSpec, existing: StoredDataset) -> Listing | Manifest:
 
 
 def _have_moved(catalog: Catalog, files: list[InputFile]) -> bool:
-    """Whether `verify` needs the files' new records, which a new inode alone does not make it."""
+    """Whether a file has another name, place or stamp, so that `verify` needs a commit to find it."""
 
     def outline(file: InputFile) -> object:
         return (
@@ -155,7 +160,7 @@ def _have_moved(catalog: Catalog, files: list[InputFile]) -> bool:
 
 def _sync_advice(catalog: Catalog, changed: list[InputFile], gone: list[InputFile]) -> str:
     effects = [
-        f"{verb} {rows_of(files, catalog)}"
+        f"{verb} {describe_rows(files, catalog)}"
         for verb, files in (("replaces", changed), ("drops", gone))
         if files
     ]

@@ -21,6 +21,8 @@ _FEWEST_UNITS = 16  # Fixed, so that a resumed job finds the same batches on any
 
 
 class Target(msgspec.Struct, array_like=True):
+    """An input to probe, or one section of it."""
+
     file: InputFile
     section: bytes | None = None
 
@@ -29,6 +31,7 @@ Work = list[tuple[Unit, list[Target]]]
 
 
 def first_probes(job: RunState, files: Sequence[InputFile], query: Query) -> Work:
+    """Group the inputs into the units that probe them."""
     count = min(_MOST_FILES_IN_A_UNIT, max(1, math.ceil(len(files) / _FEWEST_UNITS)))
     batches = [
         [Target(file) for file in files[start : start + count]] for start in range(0, len(files), count)
@@ -37,6 +40,7 @@ def first_probes(job: RunState, files: Sequence[InputFile], query: Query) -> Wor
 
 
 def section_probes(job: RunState, files: Sequence[Probed], query: Query) -> Work:
+    """Make a unit for each section that the first probes asked for."""
     batches = [[Target(file, section)] for file, probes in files for section in probes[0].sections]
     return _units(job, batches, query) if batches else []
 
@@ -54,6 +58,7 @@ def _units(job: RunState, batches: list[list[Target]], query: Query) -> Work:
 
 
 def probe_files(job: RunState, unit: Unit, watcher: Watcher) -> None:
+    """Run a probe unit, and store its probes and failures."""
     reader = open_query(job.shared(unit.table, Query))
     given_up = {failure.file for failure in job.failures_of(unit.id)}
     probes: dict[str, Probe] = {}

@@ -1,4 +1,4 @@
-"""Pack ranges of files into shards, around the work that is already done."""
+"""Pack splits into shards, around the work that is already done."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -48,7 +48,7 @@ class ShardPlan(msgspec.Struct, frozen=True):
     reference: bool = False  # Read through each format's own library alone.
 
     def unchanged(self, splits: Sequence[ShardSplit]) -> StoredSplit | None:
-        """The shard's only split, if that is a whole stored part that will do as it is."""
+        """Return the shard's only split, if that is a whole stored part that will do as it is."""
         stored = splits[0]
         if len(splits) > 1 or not isinstance(stored, StoredSplit) or stored.renamed or not stored.is_whole:
             return None
@@ -56,6 +56,7 @@ class ShardPlan(msgspec.Struct, frozen=True):
 
 
 def empty_spans(split: ShardSplit) -> list[Span]:
+    """Return a span of no rows for each source that a split lists."""
     if isinstance(split, StoredSplit):
         return [Span(span.file, span.source, 0) for span in split.part.spans]
     return [Span(split.file.name, source, 0) for source in split.split.sources]
@@ -73,12 +74,16 @@ def files_of(splits: Sequence[ShardSplit]) -> list[str]:
 
 
 def weight(nbytes: int) -> int:
+    """Return the work of converting a split of this size, in bytes."""
     return max(nbytes, _FILE_COST_BYTES)
 
 
 def even_shard_size(total: int, workers: int) -> int:
-    """A size that gives every worker the same number of shards, and at least two to even out the end."""
-    count = max(2, math.ceil(total / LARGEST_SHARD / workers)) * workers
+    """Choose a size that gives every worker the same number of shards.
+
+    Each gets at least four, since files seldom pack evenly and the others idle during the last one.
+    """
+    count = max(4, math.ceil(total / LARGEST_SHARD / workers)) * workers
     return max(SMALLEST_SHARD, math.ceil(total / count * 1.01))
 
 
@@ -99,7 +104,7 @@ class ReceiptIndex(Generic[Done]):
             self._by_first.setdefault(receipt.splits[0], []).append(receipt)
 
     def starting_at(self, ids: list[str], start: int) -> list[Done]:
-        """The receipts for the longest run of these splits from `start` that has any."""
+        """Return the receipts for the longest run of these splits from `start` that has any."""
         found = self._by_first.get(ids[start], [])
         found = [receipt for receipt in found if receipt.splits == ids[start : start + len(receipt.splits)]]
         return [receipt for receipt in found if receipt.splits == found[0].splits]

@@ -30,7 +30,7 @@ from shardmill.tasks.readers.batches import cut_to_fit
 
 
 class Stream:
-    """Reads the metadata of every file at once, so that a wrong frame fails before its first row."""
+    """The rows of a query. Every input is probed at once, so a wrong frame fails before its first row."""
 
     def __init__(
         self, query: Query, workspace: Workspace | None = None, *, trial: bool = False, is_peek: bool = False
@@ -57,7 +57,7 @@ class Stream:
         return batch_of(columns | {SOURCE_COLUMN: source_column([("", 0)])}, 0)
 
     def __iter__(self) -> Iterator[tuple[Schema, pa.RecordBatch]]:
-        """Batches with `_source` last, each with its schema, which widens if a later row needs that."""
+        """Yield batches with `_source` last, each with its schema, which widens if a later row needs that."""
         schema = self.schema
         for file, split in map(msgspec.structs.astuple, self._splits):
             with raising_faults_of(file, named=True):
@@ -69,11 +69,12 @@ class Stream:
                         yield schema, batch.append_column(SOURCE_COLUMN, source_column(item.runs))
 
     def _schema_for(self, found: Schema, before: Schema) -> Schema:
-        """Numbers cannot be turned into text later, so where a column holds both, batches keep their own."""
+        """Widen the schema for a batch. Where a column holds numbers and text, each batch keeps its own."""
         return exactly_wider(before, found) or unify_schemas([self.schema, found], self._reader.settle)
 
 
 def exactly_wider(first: Schema, second: Schema) -> Schema | None:
+    """Return the schema that holds both exactly, if there is one."""
     try:
         return unify_schemas([first, second])
     except TypeConflict:

@@ -37,6 +37,8 @@ class Probe(msgspec.Struct, array_like=True):
 
 
 class Probed(NamedTuple):
+    """An input with its probes."""
+
     file: InputFile
     probes: list[Probe]  # The first probe, then one for each of its sections.
 
@@ -74,18 +76,23 @@ class Split(msgspec.Struct, array_like=True):
 
 
 class Cut(NamedTuple):
+    """The schema and the splits of one input."""
+
     schema: Schema  # Provisional: `read` may find that a column needs a wider type.
     splits: list[Split]  # At least one. If they are known to hold no rows, the schema has no say.
 
 
 class Rows(NamedTuple):
-    """About `BATCH_BYTES` at most. Its buffers are not written to again, and no fixed-size array is null."""
+    """A batch of rows, with their sources.
+
+    It holds about `BATCH_BYTES` at most. Its buffers are not written to again, and no fixed-size array in it
+    is null.
+    """
 
     batch: pa.RecordBatch
     runs: Sequence[tuple[str, int]]  # Which source each run of consecutive rows came from.
-    gaps: Integers = (
-        NO_GAPS  # The rows that follow any that a filter dropped. With some, there may be no rows.
-    )
+    # The places of the rows that follow any that a filter dropped. With some, there may be no rows.
+    gaps: Integers = NO_GAPS
 
 
 class Constant(NamedTuple):
@@ -97,6 +104,8 @@ class Constant(NamedTuple):
 
 
 class Reading(NamedTuple):
+    """What the job tells a reader about the rows that it wants."""
+
     decision: bytes  # From the layout.
     schema: Schema  # Of the whole job. Rows are converted to it, or widen it, so they need not match.
     columns: frozenset[str] | None = None  # If set, other columns need not be read.
@@ -143,14 +152,15 @@ class Reader(ABC):
         """Cut a file into splits of about `size` decoded bytes, the same way every time."""
 
     @abstractmethod
-    def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]: ...
+    def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
+        """Yield the rows of a split in order, and the constants of the sources that begin in it."""
 
     def bounds(self, file: InputFile, split: Split, column: str) -> list[tuple[int, Bounds | None]]:
         """Return the number of rows in each block of a split, with the column's bounds if they are stored."""
         return []
 
     def settle(self, types: frozenset[Type]) -> Type | None:
-        """The type to read a column as when no type holds all of `types` exactly.
+        """Choose the type to read a column as when no type holds all of `types` exactly.
 
         Formats whose types are inferred from text have one. For the rest, that is an error.
         """

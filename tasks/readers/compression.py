@@ -27,7 +27,7 @@ def open_stream(file: InputFile, settings: Settings) -> Iterator[BinaryIO]:
 
 
 def first_bytes(blob: Blob, count: int) -> bytes:
-    """Up to `count` bytes from the start of a file, decompressed. A damaged file gives none."""
+    """Read up to `count` bytes from the start of a file, decompressed. A damaged file gives none."""
     with contextlib.suppress(InputError), _decompressed(blob, Settings()) as stream:
         return stream.read(count)
     return b""

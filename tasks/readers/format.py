@@ -12,14 +12,26 @@ CODECS = re.compile(
 
 
 class Format(NamedTuple):
-    """How to recognise a format's files, and what reads them."""
+    """How to recognise a format's files, and what reads them.
 
-    reader: str  # "module:Class"
-    extensions: tuple[str, ...] = ()  # In lower case, with the dot.
-    # A regular expression for how a file's first 512 bytes begin, or a "module:function" that takes a `Blob`.
+    Attributes:
+        reader: The reader's class, as "module:Class".
+        extensions: In lower case, with the dot. A built-in format keeps its own, unless `--reader` names
+            this one.
+        signature: For files with other extensions: a regular expression for how the first 512 bytes begin,
+            or a "module:function" that takes a `Blob`.
+        compressed: Whether `.gz`, `.bz2`, `.xz`, `.zst` or `.lz4` may follow the extension.
+        markers: A folder that holds a file of one of these names, such as `zarr.json`, is itself one input.
+        schemes: For a `ListingReader`, the schemes of the URLs that it reads, such as "postgresql".
+        table_marks: For a `ListingReader`, globs such as `_delta_log/*.json` that mark its folders.
+
+    Another package's `markers` and `table_marks` count only when `--reader` names its format.
+    """
+
+    reader: str
+    extensions: tuple[str, ...] = ()
     signature: bytes | str = b""
-    compressed: bool = False  # Whether a suffix such as `.gz` may follow the extension.
-    markers: tuple[str, ...] = ()  # A folder that holds one of these files is itself one input.
-    # The next two are for a `ListingReader`, whose inputs need not be files.
-    schemes: tuple[str, ...] = ()  # Of the URLs that it reads, such as "postgresql".
-    table_marks: tuple[str, ...] = ()  # Globs such as "_delta_log/*.json". A folder with a match is a table.
+    compressed: bool = False
+    markers: tuple[str, ...] = ()
+    schemes: tuple[str, ...] = ()
+    table_marks: tuple[str, ...] = ()

@@ -58,7 +58,7 @@ class ListingReader(StreamReader):
         return False
 
     def find(self, address: str, mode: str, known: Sequence[InputFile]) -> list[InputFile]:
-        """The inputs at an address, as jobs record them. `known` are a dataset's own."""
+        """List the inputs at an address, as jobs record them. `known` are a dataset's own."""
         own = [file for file in known if file.address == address]
         held = [ListedInput(file.path or file.name, file.stamp, file.pin, file.size) for file in own]
         with _client_errors(address):

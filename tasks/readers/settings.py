@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from shardmill.storage.errors import InputError, UsageError
+from shardmill.tasks.jobs.options import ReadOptions
 
 FREE_EXPANSION = 1 << 30  # Nothing smaller is refused, however well it compresses.
 
@@ -52,6 +53,13 @@ def parse_settings(kind: type[S], given: Mapping[str, str], owner: str | None, r
         raise UsageError(f"a {role} option is wrong: {error}") from None
 
 
+def common_settings(options: ReadOptions) -> Settings:
+    """Check the settings that every reader has, without loading the reader."""
+    fields = Settings.__struct_fields__
+    given = {name: text for name, text in options.reader_options.items() if name.replace("-", "_") in fields}
+    return parse_settings(Settings, given, options.reader)
+
+
 def _parse(text: str, kind: Any) -> Any:
     """Convert an option's text by the first reading that fits: as it is, JSON, `a,b`, `3x4` or `a:b,c:d`."""
     items = [item.strip() for item in text.split(",")] if text else []
@@ -66,6 +74,7 @@ def _parse(text: str, kind: Any) -> Any:
 
 
 def _describe(kind: msgspec.inspect.Type) -> str:
+    """Say in words what values an option of this type takes."""
     types = msgspec.inspect
     match kind:
         case types.Metadata():

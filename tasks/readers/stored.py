@@ -1,4 +1,4 @@
-"""Read rows back out of a committed part, as a source would yield them."""
+"""Read rows back out of a committed part, as a reader would yield them."""
 
 import bisect
 import functools
@@ -21,6 +21,8 @@ from shardmill.tasks.readers.base import Constant, Rows
 from shardmill.tasks.readers.batches import RunQueue, only_gaps
 from shardmill.tasks.readers.row_sources import RowSources, from_columns
 
+ALL_STORES = "*"  # As a `root`: no folder holds all the files, so their names begin with their own roots.
+
 
 class StoredDataset(msgspec.Struct, frozen=True):
     """A dataset whose stored rows go into the new one."""
@@ -32,10 +34,13 @@ class StoredDataset(msgspec.Struct, frozen=True):
     stays: bool = False  # It is being merged onto, so its own parts are not packed anew.
 
     def renamed(self, file: InputFile) -> InputFile:
+        if self.root == ALL_STORES:
+            return file.named(f"{file.root.rstrip('/')}/{file.name}")
         return file.under(self.root) if self.root else file
 
 
 def rename_span(span: Span, file: str) -> Span:
+    """Move a span to a longer name of its file. Its source gains the same beginning."""
     return Span(file, file.removesuffix(span.file) + span.source, span.rows)
 
 
@@ -43,12 +48,12 @@ class StoredSplit(msgspec.Struct, frozen=True, tag="stored", array_like=True):
     """Consecutive rows of a part."""
 
     dataset: str
-    part: Part  # With only the spans of the range, under the names that they are to have.
+    part: Part  # With only the spans of these rows, under the names that they are to have.
     first_row: int
     rows: int
     is_whole: bool
     renamed: dict[str, str] = {}  # From stored source names, where they differ.
-    continues: bool = False  # Its first source began in another range, which carries that source's constants.
+    continues: bool = False  # Its first source began in another split, which carries that source's constants.
 
     @property
     def nbytes(self) -> int:
@@ -69,6 +74,7 @@ def select(dataset: str, part: Part, first_row: int, spans: list[Span]) -> Store
 
 
 def splits_by_file(dataset: str, part: Part) -> Iterator[StoredSplit]:
+    """Cut a part into a split for each input."""
     row = 0
     for _, spans in itertools.groupby(part.spans, lambda span: span.file):
         stored = select(dataset, part, row, list(spans))
@@ -99,7 +105,7 @@ def cut_part(dataset: str, part: Part, size: int | None) -> Iterator[StoredSplit
 
 
 class StoredRows:
-    """Random access to the rows of ranges. It keeps the last batch, which neighbouring small files share."""
+    """Reads any rows of stored splits. It keeps the last batch, which neighbouring small files share."""
 
     def __init__(self, schema: Record) -> None:
         self._schema = schema
@@ -109,9 +115,9 @@ class StoredRows:
         (batch,) = read_batches(open_store(dataset), path, [number], self._schema.names)
         return conform_batch(batch, self._schema)
 
-    def between(self, ranges: Iterable[StoredSplit], start: int, stop: int) -> Iterator[pa.RecordBatch]:
-        """Rows `start` to `stop`, counting through all of the ranges."""
-        for stored in ranges:
+    def between(self, splits: Iterable[StoredSplit], start: int, stop: int) -> Iterator[pa.RecordBatch]:
+        """Yield rows `start` to `stop`, counting through all of the splits."""
+        for stored in splits:
             first, last = stored.first_row + max(start, 0), stored.first_row + min(stop, stored.rows)
             for number, rows in _overlaps(stored.part, first, last):
                 yield self._batch(stored.dataset, stored.part.file.path, number)[rows]
@@ -119,7 +125,7 @@ class StoredRows:
 
 
 def _overlaps(part: Part, start: int, stop: int) -> list[tuple[int, slice]]:
-    """The batches that hold these rows of a part, and the rows within each."""
+    """Return the batches that hold these rows of a part, and the rows within each."""
     if start >= stop:
         return []
     edges = list(itertools.accumulate(part.batch_rows, initial=0))
@@ -127,9 +133,9 @@ def _overlaps(part: Part, start: int, stop: int) -> list[tuple[int, slice]]:
     return [(number, slice(max(0, start - edges[number]), stop - edges[number])) for number in numbers]
 
 
-def check_parts(ranges: Iterable[StoredSplit]) -> None:
-    """Damaged rows must not be written anew, under a checksum that would vouch for them."""
-    for dataset, file in {(at.dataset, file) for at in ranges for file in (at.part.file, at.part.constants)}:
+def check_parts(splits: Iterable[StoredSplit]) -> None:
+    """Check the parts of these splits, so that damaged rows are not written anew under a fresh checksum."""
+    for dataset, file in {(at.dataset, file) for at in splits for file in (at.part.file, at.part.constants)}:
         if file and file.path:
             check(open_store(dataset), file)
 

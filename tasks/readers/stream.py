@@ -38,7 +38,7 @@ class Outline(msgspec.Struct, array_like=True):
     schema: Record  # Provisional. Shards are written again if their batches need a wider one.
     nbytes: int  # An estimate of the decoded size.
     rows: int | None = None  # If set, a file that gives another number fails.
-    detail: bytes = b""  # The source's own notes.
+    detail: bytes = b""  # The reader's own notes.
     notes: tuple[str, ...] = ()  # For people. Of those that agree up to a colon, one is shown.
 
 
@@ -63,6 +63,7 @@ class StreamReader(Reader):
         """Yield the rows of the split that has this `detail`, about `BATCH_BYTES` at a time."""
 
     def outline(self, file: InputFile) -> Outline:
+        """Tell a file's schema, decoded size and row count from its header. The default reads one batch."""
         for batch in self.batches(file, b"", Reading(b"", Record(()))):
             if not isinstance(batch, Constant) and len(batch):
                 return Outline(schema_of(batch), max(file.size, batch.nbytes))
@@ -73,6 +74,7 @@ class StreamReader(Reader):
         return [Split.of(outline.nbytes, outline.rows, outline.detail)]
 
     def keeps(self, column: str) -> bool:
+        """Whether `--include` and `--exclude` leave this column in."""
         include, exclude = self.options.include or ("*",), self.options.exclude
         return _matches(column, include) and not _matches(column, exclude)
 

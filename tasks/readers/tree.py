@@ -78,7 +78,8 @@ class Tree(ABC):
         """Describe what is at a path. Links are followed, so an object appears at each of its places."""
 
     @abstractmethod
-    def attributes(self, path: str) -> list[Array]: ...
+    def attributes(self, path: str) -> list[Array]:
+        """Describe the attributes of the group or dataset at a path."""
 
     @abstractmethod
     def slices(self, array: Array, start: int, stop: int, step: int) -> Iterator[pa.Array]:
@@ -118,7 +119,7 @@ class Tree(ABC):
         return {}
 
     def remarks(self) -> Remarks:
-        """What the nodes that were asked for have shown: other files that they need, and unwritten chunks."""
+        """Return what the nodes asked for have shown: other files that they need, and unwritten chunks."""
         return NO_REMARKS
 
     @classmethod

@@ -8,7 +8,7 @@ import pytest
 
 import shardmill as sm
 from shardmill.report.outcomes import printable
-from support import cli, write_numbered
+from support import cli, convert, verify, write_numbered
 
 
 @pytest.fixture
@@ -128,3 +128,36 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(is_terminal):
     os.close(ours), os.close(theirs)
     assert all(word in shown for word in ("rows", "MB/s", "left"))
     assert ("\x1b[" in shown) == is_terminal
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"inputs": ""}, "an input is empty"),
+        ({"output": ""}, "the output is empty"),
+        ({"output": "a\0b"}, "null character"),
+        ({"axis": 2**64}, "64 bits"),
+        ({"shard_size": "99999999999TB"}, "64 bits"),
+        ({"include": "\udcff"}, "not UTF-8"),
+    ],
+)
+def test_an_argument_that_cannot_be_meant_is_refused(inputs, out, monkeypatch, arguments, cause):
+    monkeypatch.chdir(inputs)
+    with pytest.raises(sm.UsageError, match=cause):
+        sm.convert(**{"inputs": inputs, "output": out} | arguments)
+
+
+def test_a_set_of_inputs_is_read_in_natural_order(tmp_path, out):
+    files = set(write_numbered(tmp_path / "in", [1] * 12).iterdir())
+    assert convert(files, out, shard_size=1e6)["n"].tolist() == list(range(12))
+
+
+def test_no_dataset_is_started_among_the_parts_of_another(inputs, out):
+    convert(inputs, out)
+    with pytest.raises(sm.UsageError, match="holds the rows of the dataset"):
+        convert(inputs, out / "data")
+    assert verify(out) == []
+
+
+def test_a_path_given_to_import_is_a_wrong_call(inputs, out):
+    assert_clean_failure(cli("convert", inputs, "-o", out, "--import", "./steps.py"), 2, out, "without .py")

@@ -1,10 +1,13 @@
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import zarr
 
 import shardmill as sm
+from shardmill.plugin import Format, StreamReader
+from shardmill.tasks.formats import all_formats
 from shardmill.worker.pool import _cpu_quotas
 from support import convert, verify, write_h5
 from support.frames import convert_frame
@@ -69,3 +72,20 @@ def test_a_join_with_namesakes_on_its_right_can_run_again(tmp_path, out):
     joined = left.join(sm.read([tmp_path / "day1", tmp_path / "day2"]), "n")
     for mode in ("create", "create", "sync"):
         assert convert_frame(joined, out, mode=mode)["twice"].tolist() == [4, 2]
+
+
+class FolderReader(StreamReader):
+    def batches(self, file, detail, reading):
+        yield pa.record_batch({"n": [int(file.open_folder().read("n.txt"))]})
+
+
+def test_the_markers_of_a_plugin_make_each_folder_one_input(tmp_path, out, monkeypatch):
+    monkeypatch.setitem(all_formats(), "runs", Format(f"{__name__}:FolderReader", markers=("RUN",)))
+    for n in "12":
+        (folder := tmp_path / "in" / n).mkdir(parents=True)
+        (folder / "RUN").touch()
+        (folder / "n.txt").write_text(n)
+    dataset = convert(tmp_path / "in", out, reader="runs")
+    assert (dataset.sources, dataset["n"].tolist()) == (["1", "2"], [1, 2])
+    (folder / "n.txt").write_text("30")
+    assert convert(tmp_path / "in", out, mode="sync")["n"].tolist() == [1, 30]

@@ -14,7 +14,7 @@ from shardmill.arguments import make_spec
 from shardmill.report.outcomes import success_line
 from shardmill.storage.errors import UsageError
 from shardmill.storage.stores import open_store
-from shardmill.tasks.planning import same_rows
+from shardmill.tasks.planning import differences
 from support import convert, run, verify, write_h5
 from support.datasets import numbers, write_rows
 from support.s3 import upload
@@ -54,7 +54,7 @@ def test_the_contents_decide(tmp_path, out, rows, mode):
     convert(path.parent, out)
     path.chmod(0o600)
     assert state(path.parent, out, mode=mode) == "unchanged"
-    with mock.patch.object(same_rows, "Comparison", side_effect=AssertionError("compared again")):
+    with mock.patch.object(differences, "Comparison", side_effect=AssertionError("compared again")):
         assert state(path.parent, out, mode=mode) == "unchanged"
     os.replace(shutil.copy(path, tmp_path / "copy"), path)
     convert(path.parent, out, performed := [], mode=mode)

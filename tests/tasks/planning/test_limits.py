@@ -33,11 +33,11 @@ def test_a_frame_over_a_huge_declared_size_is_refused(tmp_path, out):
 
 def test_the_limit_on_expansion_can_be_raised_and_counts_linked_files(tmp_path, out, monkeypatch):
     monkeypatch.setattr(limits, "FREE_DECLARED_BYTES", 0)
-    monkeypatch.setattr(limits, "MAX_EXPANSION", 10)
-    hollow = declaring(tmp_path / "hollow.h5", (1000, 128))
-    with pytest.raises(sm.UsageError, match="over 10 times"):
+    monkeypatch.setattr(limits, "MAX_EXPANSION", 600)
+    hollow = declaring(tmp_path / "hollow.h5", (1000, 1280))
+    with pytest.raises(sm.UsageError, match="over 600 times"):
         convert(hollow, out, compression="zstd")
-    assert len(convert(hollow, out, compression="zstd", reader_options={"max_expansion": 1000})) == 1000
+    assert len(convert(hollow, out, compression="zstd", reader_options={"max_expansion": 10_000})) == 1000
 
     write_h5(tmp_path / "target.h5", {"x": np.ones((1000, 128))})
     with h5py.File(tmp_path / "links.h5", "w") as file:

@@ -8,7 +8,7 @@ import shardmill as sm
 from shardmill.arguments import make_spec
 from shardmill.outcomes import JobError
 from shardmill.storage.errors import UsageError
-from support import cli, convert, merge, run, verify, write_h5
+from support import cli, convert, merge, run, s3, verify, write_h5
 from support.datasets import assert_tidy, catalog, converted, numbers, part_names, write_rows
 
 
@@ -167,3 +167,16 @@ def test_different_groups_of_one_file_merge(tmp_path, out):
     dataset = merge([tmp_path / "train", tmp_path / "test"], out)
     assert list(dataset["_source"]) == ["a.h5::train", "a.h5::train", "a.h5::test"]
     assert_tidy(out, range(3))
+
+
+def test_namesakes_from_a_disk_and_a_bucket_are_named_in_full(tmp_path, out, bucket):
+    for place, first in (("here", 0), ("there", 2)):
+        write_h5(tmp_path / place / "scan.h5", {"n": [first, first + 1]}, {"first": first})
+    inputs = [str(tmp_path / "here"), s3.upload(tmp_path / "there", f"{bucket}/in")]
+    for name, location in zip("ab", inputs, strict=True):
+        convert(location, tmp_path / name)
+    dataset = merge([tmp_path / "a", tmp_path / "b"], out)
+    assert dataset.sources == [f"{location}/scan.h5" for location in inputs]
+    assert [dataset.constants(source) for source in dataset.sources] == [{"@first": 0}, {"@first": 2}]
+    assert verify(out) == []
+    assert run(make_spec("convert", inputs, out, mode="sync")).state == "unchanged"
