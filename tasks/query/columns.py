@@ -92,3 +92,19 @@ def take_rows(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
     """Take these rows of every column."""
     columns = [take_column(column, rows) for column in batch.columns]
     return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+
+
+def is_text(column: pa.Array) -> bool:
+    """Tell whether each row of a column is one text or one name of an enum."""
+    return column.type in (pa.string(), pa.large_string()) or pa.types.is_dictionary(column.type)
+
+
+def distinct_values(column: pa.Array) -> tuple[pa.Array, Integers]:
+    """Return the values that a column of text has, null included, and each row's place among them."""
+    from pyarrow._compute import DictionaryEncodeOptions, call_function  # As in `arrays.take`.
+
+    is_enum = pa.types.is_dictionary(column.type)
+    options = DictionaryEncodeOptions("encode")
+    coded = call_function("dictionary_encode", [column.indices if is_enum else column], options)
+    values = call_function("take", [column.dictionary, coded.dictionary]) if is_enum else coded.dictionary
+    return values, arrays.unwrap(coded.indices, np.int32).astype(np.int64)

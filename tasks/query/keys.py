@@ -8,12 +8,13 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from shardmill.storage.columns.arrays import Mask, missing, unwrap
+from shardmill.storage.columns.arrays import Mask, missing, unwrap, wrap
 from shardmill.storage.columns.compare import first_difference
 from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.decode import to_numpy
 from shardmill.storage.columns.types import NULL, Enum, Scalar, Type, is_number, is_text_or_bytes
 from shardmill.storage.columns.unify import TypeConflict, unify
+from shardmill.tasks.query.columns import distinct_values, is_text
 
 _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _LARGE, _FRACTION = np.uint64(1), np.uint64(2)  # Kinds of number: a whole one past int64, and any other.
@@ -123,7 +124,7 @@ def repeats(columns: Sequence[pa.Array]) -> Mask:
     """Return whether each row after the first has the key of the row before it. A null equals a null."""
     same = np.ones(len(columns[0]) - 1, bool)
     for column in columns:
-        keys = Keys.of([column])
+        keys = Keys.of([wrap(distinct_values(column)[1]) if is_text(column) else column])
         same &= keys.take(slice(-1)).equals(keys.take(slice(1, None)))
     return same
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import shardmill as sm
-from shardmill.tasks.query.steps import replay
+from shardmill.tasks.query.steps import computing
 from support import cli, convert, verify, write_h5, write_numbered
 from support.frames import convert_frame, rows_of
 
@@ -119,9 +119,9 @@ def test_the_steps_are_stored_and_are_part_of_the_job(inputs, out):
 
 
 def test_verification_replays_the_steps(inputs, out, monkeypatch):
-    evaluate = replay.evaluate
+    evaluate = computing.evaluate
     with monkeypatch.context() as patch:
-        patch.setattr(replay, "evaluate", lambda *given: (v := evaluate(*given))._replace(data=v.data + 1))
+        patch.setattr(computing, "evaluate", lambda *given: (v := evaluate(*given))._replace(data=v.data + 1))
         convert(inputs, out, set="y=n*2")
     assert "f0.h5: row 0 of 'y' differs from the stored value" in verify(out)
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from shardmill.storage.columns.arrays import Integers, unwrap
 from shardmill.storage.columns.batches import batch_of
+from shardmill.tasks.query.columns import distinct_values, is_text
 
 _KEYS_AT_ONCE = 1 << 16
 
@@ -48,11 +49,21 @@ def sample_limit(seed: int, rows: int, count: int) -> int:
 
 def stable_order(keys: Sequence[pa.Array], descending: Sequence[bool]) -> Integers:
     """Return the rows in the order of their keys. In either direction, NaN and then null come last."""
-    if len(keys) == 1 and (words := _as_words(keys[0])) is not None:
-        return order_of_words(~words if descending[0] else words)
+    keys = list(map(_comparable, keys))
+    words = [each for each in map(_as_words, keys) if each is not None]
+    if len(words) < len(keys):
+        return _arrow_order(keys, descending)
+    *earlier, last = (~each if way else each for each, way in zip(words, descending, strict=True))
+    order = order_of_words(last)
+    for each in reversed(earlier):
+        order = order[order_of_words(each[order])]
+    return order
+
+
+def _arrow_order(keys: Sequence[pa.Array], descending: Sequence[bool]) -> Integers:
     import pyarrow.compute as pc
 
-    columns = {str(number): _comparable(column) for number, column in enumerate(keys)}
+    columns = {str(number): column for number, column in enumerate(keys)}
     ways = ["descending" if is_descending else "ascending" for is_descending in descending]
     order = pc.sort_indices(batch_of(columns), sort_keys=list(zip(columns, ways, strict=True)))
     return unwrap(order, np.int64)
@@ -68,11 +79,18 @@ def _comparable(column: pa.Array) -> pa.Array:
 
 
 def _as_words(column: pa.Array) -> NDArray[np.uint64] | None:
-    """Return unsigned integers that sort as the column does, if it has only numbers or times."""
+    """Return unsigned integers that sort as the column does, if it has only numbers, times or text."""
     arrow = column.type
     if column.null_count:
         return None
     values: NDArray[Any]
+    if is_text(column):
+        texts, places = distinct_values(column)
+        ranks = np.empty(len(texts), np.uint64)
+        ranks[_arrow_order([texts], [False])] = np.arange(len(texts))
+        return ranks[places]
+    if pa.types.is_boolean(arrow):
+        return unwrap(column, bool).astype(np.uint64)
     if pa.types.is_unsigned_integer(arrow):
         return unwrap(column, f"u{arrow.byte_width}").astype(np.uint64, copy=False)
     if pa.types.is_floating(arrow):

@@ -82,9 +82,9 @@ class _Outline(Replay):
     def _unknown(self) -> LazyColumn:
         return LazyColumn.given(self._kept_rows, pa.nulls(0), frozenset())
 
-    def _cells(self, node: Node, step: Step) -> LazyColumn:
+    def _column(self, node: Node, step: Step) -> LazyColumn:
         try:
-            (column := super()._cells(node, step)).arrow()
+            (column := super()._column(node, step)).arrow()
         except (NeedsRows, StepError):
             return self._unknown()
         return column

@@ -66,17 +66,18 @@ class LazyColumn:
         self.copy_of: str | None = None  # The input column that this is, unchanged.
         self._chain: int = 1 + max((cells._chain for cells in uses), default=0)
         if self._chain > _LONGEST_CHAIN:
-            self._computed()
+            self.computed()
 
     @classmethod
     def given(cls, kept_rows: KeptRows, column: pa.Array, reads: frozenset[str]) -> "LazyColumn":
         """Wrap a column that already exists."""
         cells = cls(kept_rows, lambda: column)
         cells.reads = reads
-        cells._computed()
+        cells.computed()
         return cells
 
-    def _computed(self) -> Any:
+    def computed(self) -> Value | pa.Array:
+        """Return the rows that are kept by now, in whichever form the column was made."""
         if self._made is None:
             self._made, self._chain = self._make(), 0
             del self._make  # And with it the columns that only this one needed.
@@ -87,11 +88,13 @@ class LazyColumn:
         return self._made
 
     def arrow(self) -> pa.Array:
-        made = self._computed()
+        """Return the kept rows as they are stored."""
+        made = self.computed()
         return encode(made, self._kept_rows.count) if isinstance(made, Value) else made
 
     def operand(self) -> Value | Jagged:
-        made = self._computed()
+        """Return the kept rows as operations take them."""
+        made = self.computed()
         if self._decoded is None:
             self._decoded = made if isinstance(made, Value) else decode(made)
         return self._decoded

@@ -1,6 +1,5 @@
 """Replay a frame's steps on one batch."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Container, Iterator, Sequence
 
@@ -15,11 +14,12 @@ from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.steps import Call, Column, Drop, Map, Node, Rename, Select, Set, Step, Where
 from shardmill.tasks.query.columns import columns_of, null_column, source_column
 from shardmill.tasks.query.errors import StepError, no_such_column, suggest
-from shardmill.tasks.query.expressions.describe import describe, describe_step
-from shardmill.tasks.query.expressions.evaluate import FAULTS, NeedsRows, SizeCheck, evaluate
+from shardmill.tasks.query.expressions.describe import describe_step
+from shardmill.tasks.query.expressions.evaluate import NeedsRows, SizeCheck
 from shardmill.tasks.query.expressions.nodes import columns_in
 from shardmill.tasks.query.expressions.operands import field_of
 from shardmill.tasks.query.expressions.operations.base import Value
+from shardmill.tasks.query.steps.computing import compute, naming
 from shardmill.tasks.query.steps.functions import apply_function
 from shardmill.tasks.query.steps.lazy_columns import KeptRows, LazyColumn
 from shardmill.tasks.readers.base import Rows
@@ -77,9 +77,9 @@ class Replay:
                 self._lookup(Column(name), step)
         match step:
             case Set(name, value):
-                self.columns[name] = self._cells(value, step)
+                self.columns[name] = self._column(value, step)
             case Where(condition):
-                self._filter(self._cells(condition, step), step)
+                self._filter(self._column(condition, step), step)
             case Select(names):
                 self.columns = {name: self.columns[name] for name in names if name != SOURCE_COLUMN}
             case Drop(names):
@@ -107,13 +107,13 @@ class Replay:
         raise UsageError(no_such_column(column.name, f"`{describe_step(step):.200}`", columns, hint))
 
     def _leaf(self, node: Node, step: Step) -> LazyColumn | None:
-        """Return the cells of a node that stands for a whole column, or None if it must be evaluated."""
+        """Return the column that a node stands for, or None if it must be evaluated."""
         if isinstance(node, Column):
             return self._lookup(node, step)
         if isinstance(node, Call) and node.function == "row_index":
             return LazyColumn(self._kept_rows, self._kept_rows.row_indices)
         if isinstance(node, Call) and node.function == "load":
-            return self._load(node, [self._cells(operand, step) for operand in node.operands])
+            return self._load(node, [self._column(operand, step) for operand in node.operands])
         if (
             isinstance(node, Call)
             and node.function == "field"
@@ -121,7 +121,7 @@ class Replay:
         ):
 
             def make() -> pa.Array:
-                with _naming(node):
+                with naming(node):
                     return field_of(owner.arrow(), node.options["name"])
 
             return LazyColumn(self._kept_rows, make, [owner])
@@ -138,32 +138,27 @@ class Replay:
 
         return LazyColumn(kept_rows, make, operands)
 
-    def _leaves(self, node: Node, step: Step) -> Iterator[tuple[Node, LazyColumn]]:
-        if cells := self._leaf(node, step):
-            yield node, cells
+    def _leaves(self, node: Node, step: Step) -> Iterator[tuple[int, LazyColumn]]:
+        """Yield the `id` of each node that stands for a whole column, with that column."""
+        if column := self._leaf(node, step):
+            yield id(node), column
         elif isinstance(node, Call):
             for operand in node.operands:
                 yield from self._leaves(operand, step)
 
-    def _cells(self, node: Node, step: Step) -> LazyColumn:
-        leaves = list(self._leaves(node, step))
-        if leaves and leaves[0][0] is node:
-            return leaves[0][1]
+    def _column(self, node: Node, step: Step) -> LazyColumn:
+        """Return the column that an expression gives."""
+        if id(node) in (leaves := dict(self._leaves(node, step))):
+            return leaves[id(node)]
         # The closure must not hold `self`: that cycle would keep the batch alive.
         kept_rows, size_check = self._kept_rows, self._size_check
-
-        def make() -> Value | pa.Array:
-            operands = {}
-            for leaf, cells in leaves:
-                with _naming(leaf):
-                    operands[id(leaf)] = cells.operand()
-            return evaluate(node, operands, kept_rows.count, size_check)
-
-        return LazyColumn(self._kept_rows, make, [cells for _, cells in leaves])
+        return LazyColumn(
+            kept_rows, lambda: compute(node, leaves, kept_rows.count, size_check), list(leaves.values())
+        )
 
     def _filter(self, condition: LazyColumn, step: Where) -> None:
         self.always_reads |= condition.reads
-        with _naming(step.condition):
+        with naming(step.condition):
             value = condition.operand()
         if not isinstance(value, Value) or value.data.ndim > 1:
             raise StepError(f"`{describe_step(step)}` needs one value for each row: add .any() or .all()")
@@ -208,11 +203,3 @@ class Replay:
 
 def _nulls(kind: Type, kept_rows: KeptRows) -> pa.Array:
     return null_column(kind, kept_rows.count)
-
-
-@contextlib.contextmanager
-def _naming(node: Node) -> Iterator[None]:
-    try:
-        yield
-    except FAULTS as error:
-        raise StepError(f"`{describe(node):.200}` cannot be used: {error}") from None

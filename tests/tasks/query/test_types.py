@@ -172,3 +172,28 @@ def test_a_late_change_of_type_never_gives_rows_different_meanings(tmp_path, out
         with pytest.raises(sm.JobError, match=f"{message} in others"):
             convert_frame(frame.assign(y=value)[["y"]], out, shard_size=shard_size)
     assert convert_frame(frame.assign(y=frame.n * 2)[["y"]], out, shard_size=shard_size)["y"].sum() == 160_003
+
+
+@pytest.mark.parametrize("is_enum", [False, True])
+def test_text_that_repeats_gives_what_each_row_gives_alone(tmp_path, monkeypatch, is_enum):
+    random = np.random.default_rng(0)
+    names = pa.array(random.choice(["a-1", "b-22", "c", "unseen"], 200), mask=random.random(200) < 0.2)
+    table = pa.table({"name": names.dictionary_encode() if is_enum else names, "n": np.arange(200)})
+    pq.write_table(table, tmp_path / "t.parquet")
+    frame = sm.read(
+        tmp_path / "t.parquet",
+        where="name.fill_null('') != 'unseen'",
+        set=[
+            r"digits=name.extract('-(\\d+)')",
+            "size=name.str_len() + n",
+            "either=(name == 'c') | (n > 150)",
+            "hot=name.index_in(['a-1', 'b-22', 'c']).one_hot(3)",
+            "label=name.upper() + n.astype(str) + file_name()",
+            "some=array([1, 2, 3])[array([1, 2, 3]) < name.fill_null('').str_len()] * n",
+        ],
+    )
+    found = frame.head(200, format="arrow")
+    monkeypatch.setattr("shardmill.tasks.query.steps.computing._LEAST_REPEATS", 10**6)
+    assert found.equals(frame.head(200, format="arrow"))
+    kept = [name for name in names.to_pylist() if name != "unseen"]
+    assert found["digits"].to_pylist() == [name and (name.partition("-")[2] or None) for name in kept]
