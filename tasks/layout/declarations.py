@@ -35,6 +35,11 @@ class Declared(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True,
     axes: dict[str, str] = {}  # From each name in its `Marks.axes` that has labels to their path.
     shape_of: tuple[tuple[str, int], ...] = ()  # It lists these lengths, of the axes with these names.
 
+    @property
+    def any_units(self) -> str:
+        """Its units, even if they are those of times."""
+        return self.units or (self.clock.units if self.clock else "")
+
 
 class Labels(msgspec.Struct, frozen=True, array_like=True):
     """The names or coordinates along one axis: digests to compare them by, and where to read them."""

@@ -79,17 +79,17 @@ class Agreement:
     def _units(
         self, decision: Decision, claims: dict[str, list[_Claim]], columns: Collection[str]
     ) -> Iterator[tuple[str, str]]:
-        for name, found in claims.items() if self._align != "none" else ():
-            if not (found := [claim for claim in found if claim.declared.units]):
+        for name, every in claims.items() if self._align != "none" else ():
+            if not (found := [claim for claim in every if claim.declared.units]):
                 continue
             first = found[0]
             path, _, attribute = first.declared.units_attribute.rpartition("@")
             owner = local_name(decision.items, path)
             if f"{owner}@{attribute}" in columns or (owner == "data" and f"@{attribute}" in columns):
                 continue  # Each row has its own units beside it.
-            for place, declared in found:
-                if not same_units(first.declared.units, declared.units):
-                    raise _other_units(name, (first.place, first.declared.units), (place, declared.units))
+            for place, declared in every:
+                if (units := declared.any_units) and not same_units(first.declared.units, units):
+                    raise _other_units(name, (first.place, first.declared.units), (place, units))
             yield name, first.declared.units
 
     def _fills(
@@ -102,11 +102,8 @@ class Agreement:
         """Keep a fill value only if every item has it, since in another it may be a true value."""
         for name in sorted(claims.keys() - dict(earlier.fills).keys()):
             fills = [declared.fills for _, declared in claims[name] if declared.fills and not declared.clock]
-            if (
-                not fills
-                or name in earlier.floats
-                or (name in fresh and _mixes_integers_and_floats(columns[name]))
-            ):
+            is_float = name in earlier.floats or (name in fresh and _mixes_integers_and_floats(columns[name]))
+            if is_float or not fills:
                 continue
             shared = [fill for fill in fills[0] if all(fill in others for others in fills)]
             is_common = shared and name in fresh and len(fills) >= columns[name].total()
@@ -117,7 +114,7 @@ class Agreement:
     def _clocks(
         self, decision: Decision, claims: dict[str, list[_Claim]], columns: dict[str, Counter[Member]]
     ) -> Iterator[StandardClock]:
-        from shardmill.tasks.layout.alignment.clocks import conversion
+        from shardmill.tasks.layout.alignment.clocks import conversion, usual_name
 
         for name in filter(decision.undecoded.__contains__, claims):
             clocks = {each.clock: place for place, each in reversed(claims[name]) if each.clock}
@@ -135,9 +132,10 @@ class Agreement:
                 numbers += (*(change or ()), Fraction(clock.scale), Fraction(clock.offset))
             if any(clock.units != first.units for clock in clocks):
                 self.notes.append(f"{name}: counted in {first.units}, as in {clocks[first]}.")
-            is_float = _mixes_integers_and_floats(columns[name]) or any(
-                number.denominator > 1 for number in numbers
-            )
+            if len(calendars := sorted({usual_name(clock.calendar) for clock in clocks})) > 1:
+                self.notes.append(f"{name}: each file counts in its own calendar ({', '.join(calendars)}).")
+            has_fractions = any(number.denominator > 1 for number in numbers)
+            is_float = has_fractions or _mixes_integers_and_floats(columns[name])
             yield StandardClock(name, first.units, first.calendar, is_float)
 
     def _axes(

@@ -18,7 +18,8 @@ def conversion(
 ) -> tuple[Fraction, Fraction] | None:
     """Return the factor and the shift that turn counts of `units` into counts of `new_units`.
 
-    There are none between different calendars, or between months and a fixed unit such as days.
+    There are none between different calendars, or between months and a fixed unit such as days. Times in the
+    very same units stay as they are stored, whatever their calendars, as they did in release 0.1.
     """
     if units == new_units:
         return Fraction(1), Fraction(0)
@@ -33,9 +34,13 @@ def conversion(
     return Fraction(step, new_step), Fraction(epoch - new_epoch, new_step)
 
 
+def usual_name(calendar: str) -> str:
+    return _SYNONYMS.get(calendar.lower(), calendar.lower())
+
+
 def _on_scale(units: str, calendar: str) -> tuple[object, int, int]:
     """Name the scale that these times lie on, and give their unit and their epoch on it."""
-    calendar = _SYNONYMS.get(calendar.lower(), calendar.lower())
+    calendar = usual_name(calendar)
     unit, (year, month, day), nanoseconds = cf_times.split_units(units)
     if months := _IN_MONTHS.get(unit.lower().removesuffix("s")):
         return (day, nanoseconds), months, 12 * year + month

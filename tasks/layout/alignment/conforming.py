@@ -57,14 +57,17 @@ class Conformer:
         clocks = {clock.name: clock for clock in standard.clocks}
         for path, declared in self._declared.items():
             name = local_name(decision.items, path)
-            if declared.units and not same_units(declared.units, units.get(name, declared.units)):
-                raise _other_units(name, declared.units, units[name])
+            if name in units and (found := declared.any_units) and not same_units(found, units[name]):
+                raise _other_units(name, found, units[name])
+            if declared.units and name in clocks and options.align != "none":
+                raise _other_units(name, declared.units, clocks[name].units)
             if declared.clock and (clock := clocks.get(name)):
                 own = declared.clock
                 if change := conversion(own.units, own.calendar, clock.units, clock.calendar):
                     self._clocks[path] = clock, *change
                 elif options.align != "none":
-                    raise _other_units(name, own.units, clock.units)
+                    ours, theirs = (f"{each.units} ({each.calendar or 'standard'})" for each in (own, clock))
+                    raise _other_units(name, ours, theirs)
             elif declared.fills and (
                 name in standard.floats or (name in fills and declared.fills != (fills[name],))
             ):
@@ -126,6 +129,11 @@ class Conformer:
         axes = [
             (at, moving[name][0].name, moving[name][1]) for at, name in enumerate(names) if name in moving
         ]
+        if unplaced := moving.keys() - set(names):
+            raise InputError(
+                f"{moving[min(unplaced)][1].variable!r} differs from other files', and could label more than "
+                f"one axis of {variable.name!r}: convert this file apart, or use --align none"
+            )
         for number, _, labels in axes:
             if own[number : number + 1] not in ((), (labels.count,)):
                 raise InputError(

@@ -3,6 +3,7 @@
 import base64
 import functools
 import math
+import re
 import struct
 from typing import Any
 
@@ -69,6 +70,8 @@ def _in_type(
 def _parsed(text: str) -> float | None:
     """Read a fill value that is text: in decimal or, as xarray writes it in Zarr 3, a double in base64."""
     try:
-        return struct.unpack("<d", base64.b64decode(text))[0] if text.endswith("=") else float(text)
+        if text.endswith("="):
+            return struct.unpack("<d", base64.b64decode(text))[0]
+        return int(text) if re.fullmatch(r"\s*[-+]?\d{1,20}\s*", text) else float(text)
     except (ValueError, struct.error):
         return None

@@ -50,7 +50,7 @@ class Index(NamedTuple):
         end = 0
         try:
             for ends in self.ends(tree):
-                if ends[-1] > limit or (np.diff(ends, prepend=end) < 0).any():
+                if not 0 <= ends.min() <= ends.max() <= limit or (np.diff(ends, prepend=end) < 0).any():
                     return None
                 end = int(ends[-1])
         except InputError:  # Reading will report it, unless the index is excluded.

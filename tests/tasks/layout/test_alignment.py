@@ -308,3 +308,69 @@ def test_units_that_an_appended_file_names_first_hold_for_later_ones(tmp_path, o
     append(0), append(1, units="K")
     with pytest.raises(ShardmillError, match="'degC', but in 'K'"):
         append(2, units="degC")
+
+
+def test_all_that_runs_along_the_channels_moves_with_their_names(tmp_path, out):
+    for name, order in {"a": [0, 1, 2, 3, 4], "b": [4, 2, 0, 1, 3]}.items():
+        codes = np.array(order, "f8")
+        data = {
+            "eeg": np.tile(codes, (300, 1)),
+            "clean": np.tile(codes, (300, 1)).astype("f4"),
+            "gains": codes,
+        }
+        data |= {"covariance": 10 * codes[:, None] + codes, "channels": [f"c{n}" for n in order]}
+        write_h5(tmp_path / "in" / f"{name}.h5", data, {"impedance": codes})
+    ds = convert(tmp_path / "in", out)
+    assert ds[599]["eeg"].tolist() == ds[599]["clean"].tolist() == [0, 1, 2, 3, 4]
+    np.testing.assert_equal(ds.constants("b.h5"), ds.constants("a.h5"))
+
+
+def test_a_short_axis_moves_only_in_arrays_that_are_plainly_of_the_channels(tmp_path, out):
+    for name, order in {"a": [0, 1, 2], "b": [2, 0, 1]}.items():
+        data = {"eeg": [order] * 300, "channel_gains": order, "origin": [7, 8, 9]}
+        write_h5(tmp_path / "in" / f"{name}.h5", data | {"channels": [f"c{n}" for n in order]})
+    constants = convert(tmp_path / "in", out).constants("b.h5")
+    assert (constants["channel_gains"].tolist(), constants["origin"].tolist()) == ([0, 1, 2], [7, 8, 9])
+
+
+def test_names_that_fit_two_axes_must_be_in_the_usual_order(tmp_path, out):
+    def write(name, rows, channels):
+        return write_h5(tmp_path / name, {"x": np.ones((rows, 2)), "channels": list(channels)})
+
+    long = write("a.h5", 900, "pq")
+    assert len(convert([long, write("b.h5", 2, "pq")], out, constant="channels")) == 902
+    with pytest.raises(ShardmillError, match=r"c\.h5.*more than one axis of 'x'"):
+        convert([long, write("c.h5", 2, "qp")], tmp_path / "other")
+
+
+def test_a_lone_channel_is_aligned_too(tmp_path, out):
+    write_h5(tmp_path / "in/a.h5", {"x": [[1.0, 2.0]] * 90, "channels": ["p", "q"]})
+    write_h5(tmp_path / "in/b.h5", {"x": [[5.0]] * 90, "channels": ["q"]})
+    assert_array_equal(convert(tmp_path / "in", out, align="outer")[90]["x"], [np.nan, 5])
+
+
+@pytest.mark.parametrize("other", [{"calendar": "360_day", "units": "days since 2001-01-01"}, {"units": "m"}])
+@pytest.mark.parametrize("is_appended", [False, True])
+def test_times_are_not_stacked_with_another_calendar_or_quantity(tmp_path, out, other, is_appended):
+    paths = [write_h5(tmp_path / name, {"t": [1.0, 2.0]}) for name in ("a.h5", "b.h5")]
+    for path, changes in zip(paths, [{}, other], strict=True):
+        with h5py.File(path, "a") as file:
+            file["t"].attrs.update({"units": "days since 2000-01-01", "calendar": "noleap"} | changes)
+    if is_appended:
+        convert(paths[0], out)
+    with pytest.raises(ShardmillError, match="'t' is in"):
+        convert(paths, out, mode="append" if is_appended else "create")
+
+
+def test_the_plan_names_calendars_that_differ_under_the_same_units(tmp_path):
+    for calendar in ("noleap", "365_day", "360_day"):
+        time = ("t", [1.0, 2.0], {"units": "days since 2000-01-01", "calendar": calendar})
+        write_nc(tmp_path / f"in/{calendar}.nc", {"t": time})
+    assert "t: each file counts in its own calendar (360_day, noleap)." in inspect(tmp_path / "in").notes
+
+
+def test_a_fill_value_in_text_is_exact(tmp_path, out):
+    with h5py.File(write_h5(tmp_path / "in/a.h5", {"x": [2**62, 2**62 + 1]}), "a") as file:
+        file["x"].attrs["_FillValue"] = str(2**62 + 1)
+    write_h5(tmp_path / "in/b.h5", {"x": [1, 2]})
+    assert convert(tmp_path / "in", out).to_arrow()["x"].to_pylist() == [2**62, None, 1, 2]

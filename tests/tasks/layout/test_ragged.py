@@ -234,3 +234,8 @@ def test_a_file_of_one_row_is_ragged_if_the_others_are(tmp_path, out, index, hit
 
 def test_a_lone_count_in_every_file_is_no_index(tmp_path, out):
     assert len(convert(write_h5(tmp_path / "a.h5", {"hits": np.ones(50), "n_hits": [50]}), out)) == 50
+
+
+def test_counts_whose_sum_overflows_are_no_index(tmp_path, out):
+    path = write_h5(tmp_path / "a.h5", {"hits": np.ones((4, 99)), "n_hits": [2**62] * 4 + [2, 2]})
+    assert convert(path, out)["hits"].shape == (4, 99)
