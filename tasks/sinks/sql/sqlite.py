@@ -6,9 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmill.storage.columns.types import Enum, Scalar, Schema, Type, is_text
+from shardmill.storage.columns.types import Enum, Scalar, Schema, Type, innermost, is_text
 from shardmill.storage.errors import TransientError
 from shardmill.tasks.formats.databases.sql.sqlite import LOCK_SECONDS, Sqlite, path_of
+from shardmill.tasks.formats.databases.sql.sqlite_types import DECIMALS, FLOAT_ARRAYS, FLOATS, JSON, TIMES
 from shardmill.tasks.sinks.export.columns import refuse_namesakes
 from shardmill.tasks.sinks.export.publications import Written
 from shardmill.tasks.sinks.export.shard import ExportShard
@@ -35,14 +36,15 @@ class SqliteDestination(TransactionalDestination):
 
     def declared(self, kind: Type) -> str:
         if not isinstance(kind, Scalar):
-            return "JSON_TEXT"  # With TEXT in its name, a type keeps SQLite from turning text into numbers.
+            cell = innermost(kind)
+            return FLOAT_ARRAYS if isinstance(cell, Scalar) and pa.types.is_floating(cell.arrow) else JSON
         arrow, types = kind.arrow, pa.types
         if types.is_floating(arrow):
-            return ""  # A REAL column would store -0.0 as 0.
+            return FLOATS
         if types.is_integer(arrow) or types.is_boolean(arrow):
             return "INTEGER"
         if types.is_decimal(arrow) or types.is_temporal(arrow):
-            return "DECIMAL_TEXT" if types.is_decimal(arrow) else "TIME_TEXT"
+            return DECIMALS if types.is_decimal(arrow) else TIMES
         return "TEXT" if is_text(arrow) else "BLOB"
 
     def connect(self, *, creates: bool = False) -> sqlite3.Connection:
@@ -67,7 +69,7 @@ class SqliteDestination(TransactionalDestination):
 
     def columns(self, table: str) -> dict[str, str]:
         found = self.values(f"SELECT name, upper(type) FROM pragma_table_info({self.text(table)})")
-        return {name: "" if kind == "REAL" else kind for name, kind in found}
+        return {name: FLOATS if kind in ("", "REAL") else kind for name, kind in found}
 
     def check_columns(self, schema: Schema) -> None:
         refuse_namesakes(schema, "SQLite")

@@ -1,16 +1,21 @@
 """Exports to SQLite, PostgreSQL and ClickHouse, as their own clients see them."""
 
 import contextlib
+import decimal
 import itertools
 import json
 import os
 import sqlite3
 from unittest import mock
 
+import pyarrow as pa
 import pytest
 
+import shardmill as sm
 from shardmill.outcomes import JobError
 from shardmill.plugin import SinkContract
+from shardmill.plugin.contracts.read_back import comparable
+from shardmill.plugin.contracts.sinks import sample_columns
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.sinks.sql.sink import SqlSink
 from support import cli, convert, export, write_numbered
@@ -96,6 +101,27 @@ class TestSqlite(SqlContract):
         connection.row_factory = sqlite3.Row
         rows = map(dict, connection.execute('SELECT * FROM "it\'s ""a"" table"'))
         return [{name: np.nan if cell == "NaN" else cell for name, cell in row.items()} for row in rows]
+
+    def test_our_reader_restores_what_is_stored_as_text(self, tmp_path):
+        columns = sample_columns() | {
+            "holes": pa.array([[float("nan"), -0.0], None, [float("-inf")]]),
+            "tiny": pa.array([None, decimal.Decimal("1e-9"), decimal.Decimal(0)]),
+        }
+        del columns["duration"]
+        export(sm.write(pa.table(columns), tmp_path / "rows"), output := self.output(tmp_path, "out"), "sql")
+        back = convert(output, tmp_path / "back", reader_options={"table": "data"}).to_arrow()
+        for name, column in columns.items():
+            assert comparable(back[name]) == comparable(column), name
+
+    @pytest.mark.parametrize("stranger", ["'x'", "5", "x'ff'", "'2020-01-01 00:00:00.5'"])
+    def test_a_value_that_no_export_wrote_keeps_its_column_as_stored(self, tmp_path, stranger):
+        columns = {name: sample_columns()[name].take([0] * 200) for name in ("seconds", "decimal", "vector")}
+        export(sm.write(pa.table(columns), tmp_path / "rows"), output := self.output(tmp_path, "out"), "sql")
+        self.query(output, f"INSERT INTO data VALUES ({stranger}, {stranger}, {stranger}, NULL)")
+        back = convert(output, tmp_path / "back", reader_options={"table": "data"}).to_arrow()
+        for name in columns:
+            stored = [cell for (cell,) in self.query(output, f"SELECT CAST({name} AS BLOB) FROM data")]
+            assert back[name].cast(pa.binary()).to_pylist() == stored, name
 
     def test_a_name_in_another_case_is_the_same_table(self, folder, tmp_path):
         export(folder, output := self.output(tmp_path, "out"), "sql")

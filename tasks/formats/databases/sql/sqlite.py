@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.storage.columns.batches import batch_of
-from shardmill.storage.columns.types import BYTES, NULL, TEXT, Schema, Type
+from shardmill.storage.columns.types import NULL, Schema
 from shardmill.storage.errors import UsageError
 from shardmill.storage.records import digest
-from shardmill.storage.values import from_values
 from shardmill.tasks.formats.databases.sql.dialect import Column, Database, Relation, fetch_batches
+from shardmill.tasks.formats.databases.sql.sqlite_types import column_of
 
 LOCK_SECONDS = 60  # How long to wait for another program's lock.
 
@@ -52,14 +52,21 @@ class Sqlite(Database):
         for (lacks_rowid,) in self.connection.execute(stored, [self.settings.table]):
             names = self.connection.execute(keys, [self.settings.table]) if lacks_rowid else [["_rowid_"]]
             order = [self.quote(name) for (name,) in names]
-        return Relation(tuple(Column(field[0]) for field in fields), tuple(order))
+        types = "SELECT name, type FROM pragma_table_info(?)"
+        declared = dict(self.connection.execute(types, [self.settings.table]))
+        return Relation(tuple(Column(name, declared.get(name, "")) for name, *_ in fields), tuple(order))
 
     def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
         names, hints = [column.name for column in columns], dict(schema.fields)
 
         def convert(rows: Sequence[Sequence[Any]]) -> pa.RecordBatch:
-            found = zip(names, zip(*rows, strict=True), strict=True)
-            return batch_of({name: _column(values, name, hints.get(name, NULL)) for name, values in found})
+            found = zip(columns, zip(*rows, strict=True), strict=True)
+            return batch_of(
+                {
+                    one.name: column_of(values, one.name, one.kind, hints.get(one.name, NULL))
+                    for one, values in found
+                }
+            )
 
         yield batch_of(dict.fromkeys(names, pa.nulls(0)))
         sql = f"SELECT {self.listed(columns)} FROM {self.source} {clauses}"
@@ -85,13 +92,3 @@ class Sqlite(Database):
 
     def literal(self, key: Column, text: str) -> str:
         return text
-
-
-def _column(values: Sequence[Any], name: str, hint: Type) -> pa.Array:
-    """Convert values by the rules of JSON, except that a column with any blob in it is bytes."""
-    if hint != BYTES:
-        column = from_values(values, name, lenient=True, hint=hint)
-        if column.type != TEXT.arrow or bytes not in set(map(type, values)):
-            return column
-    blobs = [value if value is None or type(value) is bytes else str(value).encode() for value in values]
-    return from_values(blobs, name)
