@@ -71,7 +71,7 @@ class Epoch:
             raise UsageError("weights draw rows at random: give shuffle=True or shuffle='blocks' with them")
 
     def seeded(self) -> Self:
-        """The same, with a new random seed if it has none."""
+        """Return a copy with a new random seed, or itself if it has one."""
         return (
             self
             if self.seed is not None
@@ -79,12 +79,12 @@ class Epoch:
         )
 
     def seed_for(self, purpose: Purpose, number: int = 0) -> Seed:
-        """A seed that differs for each epoch, purpose and number."""
+        """Return a seed that differs for each epoch, purpose and number."""
         assert self.seed is not None
         return self.seed, self.epoch, _PURPOSES.index(purpose), number
 
     def batch_seed(self, step: int) -> Seed:
-        """The seed of this rank's batch in a step. Resuming, or using other workers, does not change it."""
+        """Return the seed of this rank's batch in a step. Neither resuming nor workers change it."""
         return self.seed_for("batch", self.position_of(step) // self.size + self.rank)
 
     @property
@@ -100,29 +100,29 @@ class Epoch:
         return self.resumed_at + step * self.step_size
 
     def end(self, total: int) -> int:
-        """The position after the last of `total` rows that any rank gets."""
+        """Return the position after the last of `total` rows that any rank gets."""
         return total - max(0, total - self.resumed_at) % self.granule
 
     def share(self, rows: int) -> slice:
-        """This rank's part of a step of so many rows. Where they do not divide, low ranks get more."""
+        """Return this rank's part of a step of so many rows. If they do not divide, low ranks get more."""
         each, extra = divmod(rows, self.world_size)
         first = self.rank * each + min(self.rank, extra)
         return slice(first, first + each + (self.rank < extra))
 
     def steps(self, total: int) -> range:
-        """The steps in which this worker gives a batch."""
+        """Return the steps in which this worker gives a batch."""
         stop = -((self.resumed_at + self.rank - self.end(total)) // self.step_size)
         return range(self.start + self.worker, stop, self.workers)
 
     def shares(self, total: int) -> Iterator[range]:
-        """The positions in each of this worker's batches."""
+        """Yield the positions in each of this worker's batches."""
         end, step_size = self.end(total), self.step_size
         for first in map(self.position_of, self.steps(total)):
             step = range(first, min(end, first + step_size))
             yield step[self.share(len(step))]
 
     def positions(self, total: int, within: range, by_lane: bool = False) -> Integers:
-        """Those of some positions that are in this worker's batches, in ascending order.
+        """Return those of some positions that are in this worker's batches, in ascending order.
 
         A rank takes consecutive positions of each step or, `by_lane`, those whose lanes are adjacent.
         """
@@ -148,7 +148,7 @@ class Epoch:
 
 
 def lanes(count: int) -> Integers:
-    """Each number with its bits reversed, up to the first power of two that is at least `count`.
+    """Return each number with its bits reversed, up to the first power of two that is at least `count`.
 
     That is a position's *lane*. Any run of consecutive positions is spread evenly over the lanes.
     """

@@ -69,18 +69,20 @@ class BatchFormat:
     def __post_init__(self) -> None:
         if self.name not in get_args(FormatName):
             raise UsageError(f"there is no format {self.name!r}: use {', '.join(get_args(FormatName))}")
+        if not isinstance(self.pad, int | float | complex | np.number | np.bool_):
+            raise UsageError(f"pad must be True, False or a number, not {self.pad!r:.60}")
         if self.name == "arrow" and self.dtype is not None:
             raise UsageError("the arrow format keeps the stored types: leave out dtype, or use numpy")
         if self.is_tabular and self.pad is not False:
             raise UsageError(f"the {self.name} format is not padded: leave out pad, or use numpy or torch")
-        if self.is_tabular and (self.decode or self.dense):
+        if self.is_tabular and self.decodes:
             raise UsageError(f"the {self.name} format keeps values as stored: to decode, use numpy or torch")
 
     def changed(self, kinds: Kinds, options: FormatOptions, width_of: Callable[[str], int | None]) -> Self:
         """Apply a user's options. What they leave out stays as it is, if the new format has it."""
         name = options.get("format") or self.name
         old = dataclasses.replace(self, pad=False, decode=(), dense={}) if name in _TABULAR else self
-        dtype, pad = options.get("dtype"), options.get("pad")
+        dtype, pad = _dtypes(options.get("dtype")), options.get("pad")
         decode, dense = options.get("decode"), options.get("dense")
         check_names(dtype if isinstance(dtype, Mapping) else (), kinds)
         check_names(encoded := old.decode if decode is None else names_in(decode), kinds)
@@ -97,6 +99,10 @@ class BatchFormat:
     @property
     def is_tabular(self) -> bool:
         return self.name in _TABULAR
+
+    @property
+    def decodes(self) -> bool:
+        return bool(self.decode or self.dense)
 
     def from_arrow(self, batch: pa.RecordBatch, kinds: Kinds | None = None) -> Any:
         """Convert a record batch. Without `kinds`, the columns' types are worked out from it."""
@@ -141,8 +147,7 @@ class BatchFormat:
         wanted: Any = self.dtype.get(name) if isinstance(self.dtype, Mapping) else self.dtype
         if wanted is None:
             return values
-        dtype = np.dtype(str(wanted).removeprefix("torch.") if str(wanted).startswith("torch.") else wanted)
-        return map_values(values, functools.partial(_cast, name, dtype, is_named))
+        return map_values(values, functools.partial(_cast, name, wanted, is_named))
 
     def _series(self, name: str, column: pa.Array, kind: Type) -> Any:
         import pandas as pd
@@ -158,6 +163,21 @@ class BatchFormat:
             nullable = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
             return nullable.get(values.dtype.kind, pd.arrays.IntegerArray)(values.data.copy(), values.mask)
         return np.require(values, requirements="W")
+
+
+def _dtypes(given: Any) -> Any:
+    """Turn a user's dtype, or each in a dict, into NumPy's."""
+    if given is None:
+        return None
+    if isinstance(given, Mapping):
+        return {name: _dtypes(each) for name, each in given.items()}
+    try:
+        return np.dtype(str(given).removeprefix("torch.") if str(given).startswith("torch.") else given)
+    except TypeError:
+        raise UsageError(
+            f"{given!r:.60} is not a dtype that NumPy has: give one such as 'float32', "
+            "and cast tensors to any other in the training loop"
+        ) from None
 
 
 def _widths(dense: Dense, kinds: Kinds, width_of: Callable[[str], int | None]) -> dict[str, int]:
@@ -192,7 +212,7 @@ def _cast(name: str, dtype: np.dtype[Any], is_named: bool, values: Any) -> Any:
 
 
 def _holds(dtype: np.dtype[Any], integers: NDArray[Any]) -> bool:
-    """Whether a cast leaves every one of these integers as it is, as ids and labels need."""
+    """Tell whether a cast leaves every one of these integers as it is, as ids and labels need."""
     if integers.dtype.itemsize < 8 and np.can_cast(integers.dtype, dtype):
         return True
     present = np.ma.filled(integers, 0) if type(integers) is not np.ndarray else integers
@@ -202,7 +222,7 @@ def _holds(dtype: np.dtype[Any], integers: NDArray[Any]) -> bool:
 
 
 def _tensor(values: NDArray[Any] | Any) -> Any:
-    """A tensor where torch has one, and otherwise a list with an item for each row."""
+    """Convert to a tensor where torch has one, and otherwise to a list with an entry for each row."""
     import torch
 
     if not isinstance(values, np.ndarray | np.generic) or isinstance(values, str | bytes):

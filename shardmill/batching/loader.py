@@ -21,8 +21,8 @@ class TorchBatches(IterableDataset[Any]):
     Each pass over it is the next epoch, until `set_epoch` is called.
     """
 
-    def __init__(self, source: BatchSource, options: Epoch, ranks: dict[str, Any]) -> None:
-        self._source, self._options, self._given_ranks = source, options.seeded(), ranks
+    def __init__(self, data: BatchSource, options: Epoch, ranks: dict[str, Any]) -> None:
+        self._data, self._options, self._given_ranks = data, options.seeded(), ranks
         self._passes = Passes(Count(Place(options.seed, options.epoch, step=options.start)))
         self._sender = Trainer()  # Of the process that sent this copy to a spawned worker.
         self._progress: _Progress | None = None
@@ -46,8 +46,8 @@ class TorchBatches(IterableDataset[Any]):
         self._progress = None
 
     def __len__(self) -> int:
-        """The number of batches in an epoch, less those before `start`."""
-        if (rows := self._source._count()) is None:
+        """Count the batches in an epoch, less those before `start`."""
+        if (rows := self._data._count()) is None:
             raise TypeError("the number of a frame's batches is not known until they are read")
         trainer = self._trainer()
         with self._passes.count() as count:
@@ -60,8 +60,8 @@ class TorchBatches(IterableDataset[Any]):
         epoch = self._epoch(self._passes.begin(trainer.epoch), trainer)
         if worker := get_worker_info():
             epoch = dataclasses.replace(epoch, worker=worker.id, workers=worker.num_workers)
-        self._progress = _Progress(epoch, trainer, self._source._count())
-        return _Pass(self._source, self._passes, self._progress)
+        self._progress = _Progress(epoch, trainer, self._data._count())
+        return _Pass(self._data, self._passes, self._progress)
 
     def _epoch(self, place: Place, trainer: Trainer) -> Epoch:
         options, deals_to = self._options, trainer.deals_to
@@ -98,7 +98,7 @@ class TorchBatches(IterableDataset[Any]):
             return progress.state()
         with self._passes.count() as count:
             if progress is None or progress.has_ended:
-                progress = _Progress(self._epoch(count.upcoming, trainer), trainer, self._source._count())
+                progress = _Progress(self._epoch(count.upcoming, trainer), trainer, self._data._count())
             is_dealt = progress.trainer.name == "accelerate" and trainer.name != "accelerate"
             if count.is_with_workers or is_dealt:
                 raise UsageError(
@@ -114,7 +114,7 @@ class TorchBatches(IterableDataset[Any]):
         Raises:
             UsageError: If the state is of other rows, or of another kind of shuffle.
         """
-        place = _checked(state, self._options, self._source._count()).place
+        place = _checked(state, self._options, self._data._count()).place
         if not get_worker_info():  # A worker's own place is given to its pass.
             with self._passes.count() as count:
                 count.upcoming, count.is_with_workers, self._progress = place, False, None
@@ -128,7 +128,7 @@ class _State(msgspec.Struct):
 
 
 def _order_of(epoch: Epoch) -> str:
-    """The options that the order follows from, beside the seed and the epoch."""
+    """Describe the options that the order follows from, beside the seed and the epoch."""
     if not epoch.shuffle:
         return "no shuffle"
     weights = "" if epoch.weights is None else " and weights"
@@ -173,8 +173,8 @@ class _Progress:
 class _Pass:
     """One process's batches in one epoch. `StatefulDataLoader` saves and restores its state too."""
 
-    def __init__(self, source: BatchSource, passes: Passes, progress: _Progress) -> None:
-        self._source, self._passes, self._progress = source, passes, progress
+    def __init__(self, data: BatchSource, passes: Passes, progress: _Progress) -> None:
+        self._data, self._passes, self._progress = data, passes, progress
         self._batches: Iterator[Any] | None = None
 
     def __iter__(self) -> "_Pass":
@@ -184,7 +184,7 @@ class _Pass:
         progress = self._progress
         if self._batches is None:
             shared_folder = self._passes.folder if progress.epoch.workers > 1 else None
-            self._batches = self._source._batches(progress.epoch, shared_folder)
+            self._batches = self._data._batches(progress.epoch, shared_folder)
         if (batch := next(self._batches, None)) is None:
             progress.has_ended = True
             raise StopIteration

@@ -1,4 +1,4 @@
-"""`batches` and `to_torch`, with the one set of options that datasets and frames share."""
+"""The methods `batches` and `to_torch`, with the one set of options that datasets and frames share."""
 
 from __future__ import annotations
 
@@ -37,10 +37,10 @@ class BatchSource(Protocol):
     """Rows whose columns and format are settled. It can be sent to a worker process."""
 
     def _count(self) -> int | None:
-        """The number of rows, or None if only reading them all would tell."""
+        """Count the rows, or return None if only reading them all would tell."""
 
     def _batches(self, epoch: Epoch, shared_folder: str | None = None) -> Iterator[Any]:
-        """One worker's batches. A rank's workers may pass what they have read through `shared_folder`."""
+        """Yield one worker's batches. A rank's workers may share what they read through `shared_folder`."""
 
 
 class Batched(ABC):
@@ -60,12 +60,16 @@ class Batched(ABC):
                 which visits the stored blocks in random order and mixes `buffer_size` bytes of them.
             seed, epoch: Together they fix the order. With no seed, each pass has a new one.
             weights: A number for each row of a dataset, to which its chance of being drawn is proportional.
+                An epoch is still `len(ds)` draws, and each row comes as often as its share says, rounded
+                up or down at random. They need a shuffle, and 16 bytes of memory for each row.
             drop_last: Leave out the last step if it is short.
             even: Give every rank equal batches, by leaving out fewer than `world_size` rows. False gives
                 every row to some rank, for evaluation.
-            rank, world_size: This process's place among those that share the epoch.
-            start: The number of steps that are done already.
-            prefetch: The number of batches to read ahead in the background.
+            rank, world_size: This process's place among those that share the epoch. To shuffle, they
+                need a seed.
+            start: The number of steps that are done already, which are not read. To shuffle, give a seed.
+            prefetch: The number of batches to read ahead in background threads. Small batches are read
+                together, about 1 MB at a time, and count as one. 0 uses no thread.
             buffer_size: The bytes that a shuffle by blocks mixes, over all ranks, such as "1GB".
             columns: Read only these.
             format, dtype, pad, decode, dense: As for `Dataset.with_format`.
@@ -77,8 +81,8 @@ class Batched(ABC):
             for batch in ds.batches(256, shuffle=True, seed=0, epoch=3, columns=["x", "label"]):
                 train(batch["x"], batch["label"])
         """
-        source, epoch = self._plan(size, dict(options))
-        return source._batches(epoch.seeded())
+        data, epoch = self._plan(size, dict(options))
+        return data._batches(epoch.seeded())
 
     def to_torch(self, size: int, **options: Unpack[BatchOptions]) -> TorchBatches:
         """Make an `IterableDataset` of batches, for a `DataLoader` with `batch_size=None`.
@@ -102,16 +106,16 @@ class Batched(ABC):
             raise UsageError(f"there is no option {min(unknown)!r}: the options are {', '.join(known)}")
         options = {name: value for name, value in options.items() if value is not None}
         formats: Any = {name: options.pop(name) for name in FormatOptions.__annotations__ if name in options}
-        source = self._batch_source(options.pop("columns", None), formats)
+        data = self._batch_source(options.pop("columns", None), formats)
         if isinstance(options.get("buffer_size"), str):
             options["buffer_size"] = parse_size(options["buffer_size"])
         if "weights" in options:
-            options["weights"] = _checked_weights(options["weights"], source._count())
-        return source, Epoch(size, **options)
+            options["weights"] = _checked_weights(options["weights"], data._count())
+        return data, Epoch(size, **options)
 
 
 def _checked_weights(given: ArrayLike, rows: int | None) -> NDArray[np.float64]:
-    """A copy, scaled so that its sum cannot overflow."""
+    """Check a user's weights, and return a copy that is scaled so that its sum cannot overflow."""
     if rows is None:
         raise UsageError("a frame's rows are read in order, and cannot be drawn by weights: convert it first")
     weights = np.asarray(given)

@@ -1,6 +1,6 @@
 """The shuffled orders of an epoch. They are computed a piece at a time, and never stored.
 
-Each order comes as runs of row numbers which, end to end, are one worker's batches.
+Each order comes as portions of row numbers which, end to end, are one worker's batches.
 """
 
 import functools
@@ -12,8 +12,8 @@ import numpy as np
 from shardmill.batching.epoch import Epoch, Seed, lanes
 from shardmill.storage.columns.arrays import Integers, offsets_of
 
-_RUN_ROWS = 1 << 14  # Enough to hide the cost of NumPy's calls.
-_BUFFER_RUN_ROWS = 1 << 18  # The same, where each of many blocks needs calls of its own.
+_PORTION_ROWS = 1 << 14  # Enough to hide the cost of NumPy's calls.
+_BUFFER_PORTION_ROWS = 1 << 18  # The same, where each of many blocks needs calls of its own.
 _MOST_LANES = 1 << 16
 _TABULATED_ROWS = 1 << 16  # A cipher on fewer bits than this mixes poorly.
 _ROUNDS = 6
@@ -75,19 +75,19 @@ class _Draws:
 
 
 def permuted(epoch: Epoch, total: int) -> Iterator[Integers]:
-    """A permutation of all rows, for data in which any row costs as little to read as the next."""
+    """Yield a permutation of all rows, for data in which any row costs as little to read as the next."""
     order, draws = Permutation(total, epoch.seed_for("order")), _Draws(epoch)
-    span = -(-_RUN_ROWS // epoch.size) * epoch.step_size * epoch.workers
+    span = -(-_PORTION_ROWS // epoch.size) * epoch.step_size * epoch.workers
     for first in range(epoch.position_of(epoch.start), total, span):
         yield draws.rows(order[epoch.positions(total, range(first, first + span))])
 
 
 def by_blocks(epoch: Epoch, edges: Integers, buffer_rows: int) -> Iterator[Iterator[Integers]]:
-    """The blocks between `edges` in random order, mixed a buffer of about `buffer_rows` rows at a time.
+    """Visit the blocks between `edges` in random order, mixing about `buffer_rows` rows at a time.
 
     A buffer's rows, block after block, fill its positions in the order of their lanes. So every step
     draws evenly on all of the buffer's blocks, and yet each rank, which takes adjacent lanes, needs
-    only its own share of them. This yields the runs of each buffer in turn.
+    only its own share of them. This yields the portions of each buffer in turn.
     """
     total, draws = edges.item(-1), _Draws(epoch)
     edges = _at_most(np.diff(edges).max(), np.unique(draws.firsts(edges)))
@@ -102,7 +102,7 @@ def by_blocks(epoch: Epoch, edges: Integers, buffer_rows: int) -> Iterator[Itera
 
 
 def _mixed(epoch: Epoch, total: int, firsts: Integers, edges: Integers) -> Iterator[Integers]:
-    """The runs of one buffer, whose blocks begin at the rows `firsts` and fill the positions `edges`."""
+    """Yield the order of a buffer whose blocks begin at the rows `firsts` and fill the positions `edges`."""
     start, stop = edges.item(0), edges.item(-1)
     lane_of = lanes(min(stop - start, _MOST_LANES))
     lane_count = len(lane_of)
@@ -115,7 +115,7 @@ def _mixed(epoch: Epoch, total: int, firsts: Integers, edges: Integers) -> Itera
             edges.item(block + 1) - edges.item(block), epoch.seed_for("block", edges.item(block))
         )
 
-    span = _BUFFER_RUN_ROWS * epoch.world_size * epoch.workers
+    span = _BUFFER_PORTION_ROWS * epoch.world_size * epoch.workers
     for first in range(start, stop, span):
         if len(own := epoch.positions(total, range(first, min(stop, first + span)), by_lane=True)):
             slots = lane_starts[lane_of[own % lane_count]] + (own - start) // lane_count

@@ -14,7 +14,7 @@ from shardmill.storage.errors import UsageError
 
 
 def pad_fields(fields: dict[str, Values], kinds: Mapping[str, Type], fill: float) -> dict[str, Values]:
-    """Each ragged field becomes one array, beside `NAME.shape` with its rows' shapes: -1 for a null row."""
+    """Make each ragged field one array, and add `NAME.shape` with its rows' shapes: -1 for a null row."""
     padded: dict[str, Values] = {}
     for name, values in fields.items():
         kind = kinds[name]

@@ -74,7 +74,7 @@ class Passes:
 
     @contextlib.contextmanager
     def count(self) -> Iterator[Count]:
-        """The count, to read or change. Ranks that were started from one process each have their own."""
+        """Lock the count, to read or change it. Ranks that one process started each have their own."""
         parent = multiprocessing.parent_process() if get_worker_info() else None
         os.makedirs(self.folder, 0o700, exist_ok=True)
         with locked(f"{self.folder}/passes-{parent.pid if parent else os.getpid()}") as file:

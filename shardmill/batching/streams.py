@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 
 def shuffled(stream: Iterable[pa.RecordBatch], seed: Any, buffer_size: int) -> Iterator[pa.RecordBatch]:
-    """The same rows, mixed within each run of about `buffer_size` bytes."""
+    """Yield the same rows, mixed within each stretch of about `buffer_size` bytes."""
     random, batches = np.random.default_rng(seed), iter(stream)
     while True:
         held, nbytes = [], 0
@@ -41,7 +41,7 @@ def in_groups(items: Iterable[T], count: int) -> Iterator[list[T]]:
 
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T], depth: int, threads: int = 1) -> Iterator[R]:
-    """Like `map`, with up to `depth` results made in the background before they are asked for."""
+    """Map a function, making up to `depth` results in the background before they are asked for."""
     if not depth:
         yield from map(function, items)
         return
@@ -58,7 +58,7 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], depth: int, thread
 
 
 def prefetched(stream: Iterable[T], depth: int) -> Iterator[T]:
-    """The same items, none of which is None, with up to `depth` of them made in the background."""
+    """Yield the same values, none of which is None, making up to `depth` of them in the background."""
     items = iter(stream)
     for item in map_ahead(lambda _: next(items, None), itertools.count(), depth):
         if item is None:

@@ -26,7 +26,7 @@ class Trainer(NamedTuple):
 
 
 def find_trainer() -> Trainer | None:
-    """The trainer that has called, or else the default process group. None if there is neither."""
+    """Find the trainer that has called, or else the default process group, or else return None."""
     frame = inspect.currentframe()
     while frame := frame.f_back if frame else None:
         module = frame.f_globals.get("__name__", "")

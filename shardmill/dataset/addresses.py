@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from shardmill.dataset.memory import copy_bits, copy_bytes
 from shardmill.dataset.offsets import offset_dtype
-from shardmill.dataset.table import Rows, as_array, expanded, locate
+from shardmill.dataset.table import Rows, as_array, expanded, interval_of
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.arrays import Integers, offsets_of
 
@@ -32,16 +32,16 @@ class Runs(NamedTuple):
         """Place rows, in their order, in the blocks between `edges`."""
         rows = as_array(rows)
         if (firsts := long_runs(rows)) is None:
-            blocks = locate(edges, rows)
+            blocks = interval_of(edges, rows)
             return cls(blocks, rows - edges[blocks])
         return cls.between(rows[firsts[:-1]], rows[firsts[1:] - 1] + 1, edges)
 
     @classmethod
     def between(cls, starts: Integers, stops: Integers, edges: Integers) -> "Runs":
         """Place ranges of rows, dividing those that cross from one block to the next."""
-        blocks = locate(edges, starts)
+        blocks = interval_of(edges, starts)
         if (stops > edges[blocks + 1]).any():
-            pieces = locate(edges, stops - 1) + 1 - blocks
+            pieces = interval_of(edges, stops - 1) + 1 - blocks
             blocks = expanded(blocks, pieces)
             starts = np.maximum(starts.repeat(pieces), edges[blocks])
             stops = np.minimum(stops.repeat(pieces), edges[blocks + 1])

@@ -22,11 +22,13 @@ _ENTRY = re.compile(r"[0-9a-f]+\.entry")
 
 
 class Cache:
+    """Keeps up to `most_bytes` in a folder, and drops what was used longest ago."""
+
     def __init__(self, folder: str, most_bytes: int) -> None:
         self._folder, self._most_bytes = folder, most_bytes
 
     def get(self, key: tuple[Any, ...], make: Callable[[], Any]) -> pa.Buffer:
-        """The bytes kept under a key, or else those that `make` gives. Others who want them wait for that."""
+        """Return the bytes kept under a key, or else call `make`. Others who want them wait for that call."""
         os.makedirs(self._folder, 0o700, exist_ok=True)
         name = records.digest(*key)
         with locked(path := f"{self._folder}/{name}.entry") as file:
@@ -47,11 +49,11 @@ class Cache:
         if (size := _CHECKSUM_BYTES + data.size) > self._most_bytes:
             return False
         try:
-            with locked(f"{self._folder}/total") as ledger:
-                total = int.from_bytes(ledger.read(8), "little")
+            with locked(f"{self._folder}/total") as counter:
+                total = int.from_bytes(counter.read(8), "little")
                 if not total or total + size > self._most_bytes:
                     total = self._drop_oldest(int(self._most_bytes * _KEPT) - size)
-                os.pwrite(ledger.fileno(), (total + size).to_bytes(8, "little"), 0)
+                os.pwrite(counter.fileno(), (total + size).to_bytes(8, "little"), 0)
                 file.truncate(size)  # From now on, a listing counts it in full.
             return os.pwritev(file.fileno(), [_checksum(name, data), data], 0) == size
         except OSError:

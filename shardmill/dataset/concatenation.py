@@ -8,7 +8,7 @@ import numpy as np
 from shardmill.dataset.core import Dataset
 from shardmill.dataset.fetching import RowFetcher
 from shardmill.dataset.sidecars import ZippedTable
-from shardmill.dataset.table import Rows, Table, as_array, cut, locate
+from shardmill.dataset.table import Rows, Table, as_array, cut, interval_of
 from shardmill.storage.columns.arrays import offsets_of
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.columns.unify import TypeConflict
@@ -20,7 +20,9 @@ from shardmill.tasks.layout.alignment.comparing import common_meanings, stored_m
 def concat(datasets: Iterable[Dataset]) -> Dataset:
     """Put several datasets end to end, in the format of the first. Nothing is copied.
 
-    Types widen as they do between files. If source names collide, each gains its dataset's folder name.
+    Types widen as they do between files, and a column that a dataset lacks is null there. If source names
+    collide, all are named from the folder above the datasets, as in `day1/out/scan.h5`. A name that is still
+    taken gains a mark, as in `scan.h5#2`.
 
     Raises:
         UsageError: If a column's types have no common one, its units or labels differ, or only some of the
@@ -37,14 +39,14 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
         )
     for piece in pieces:
         piece._refuse_functions("concat")
-        if isinstance(piece._reader.table, ZippedTable):
+        if isinstance(piece._fetcher.table, ZippedTable):
             raise UsageError("concat cannot follow zip: concatenate each side first, and then zip them")
-    tables = [piece._reader.table for piece in pieces]
+    tables = [piece._fetcher.table for piece in pieces]
     snapshots = {snapshot.identity: snapshot for table in tables for snapshot in table.snapshots}
     columns = dict.fromkeys(name for piece in pieces for name in piece._columns)
     for piece in pieces:
         if hidden := [
-            name for name in piece._reader.table.kinds if name in columns and name not in piece._columns
+            name for name in piece._fetcher.table.kinds if name in columns and name not in piece._columns
         ]:
             raise UsageError(f"only some of the datasets select {some_of(hidden)}: select it in all or none")
     try:
@@ -65,19 +67,19 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
         zip(snapshots, itertools.accumulate((s.rows for s in snapshots.values()), initial=0), strict=False)
     )
     rows = [
-        moved for piece in pieces for moved in _moved(piece._rows, piece._reader.table, firsts) if len(moved)
+        moved for piece in pieces for moved in _moved(piece._rows, piece._fetcher.table, firsts) if len(moved)
     ]
     names = sorted((name for name in columns if name in table.kinds), key=lambda name: name == SOURCE_COLUMN)
     return Dataset(RowFetcher(table), _joined(rows), tuple(names), pieces[0]._format)
 
 
 def _moved(rows: Rows, table: Table, firsts: dict[str, int]) -> list[Rows]:
-    """The same rows in a table whose snapshots begin at `firsts`."""
+    """Renumber some rows for a table whose snapshots begin at `firsts`."""
     edges = offsets_of(np.array([snapshot.rows for snapshot in table.snapshots]))
     shifts = np.array([firsts[snapshot.identity] for snapshot in table.snapshots]) - edges[:-1]
     if not isinstance(rows, range):
-        return [rows + shifts[locate(edges, rows)]]
-    pieces = ((piece, shifts.item(locate(edges, piece[0]))) for piece in cut(rows, edges))
+        return [rows + shifts[interval_of(edges, rows)]]
+    pieces = ((piece, shifts.item(interval_of(edges, piece[0]))) for piece in cut(rows, edges))
     return [range(piece[0] + shift, piece[-1] + 1 + shift) for piece, shift in pieces]
 
 

@@ -44,24 +44,24 @@ class Dataset(View):
 
     @property
     def schema(self) -> pa.Schema:
-        return self._reader.table.arrow_schema(self._columns)
+        return self._fetcher.table.arrow_schema(self._columns)
 
     @property
     def sources(self) -> list[str]:
         """The names in the `_source` column and, for a whole dataset, those of inputs that had no rows."""
-        sources = self._reader.table.sources
+        sources = self._fetcher.table.sources
         if self._has_all_rows:
             return list(sources.origins)
         return sources.names[np.unique(sources.codes_of(self._rows))].tolist()
 
     @property
     def _has_all_rows(self) -> bool:
-        return isinstance(self._rows, range) and len(self) == self._reader.table.rows
+        return isinstance(self._rows, range) and len(self) == self._fetcher.table.rows
 
     def __fspath__(self) -> str:
         """Let a whole dataset stand for its location, as in `merge([first, second], "both")`."""
         self._refuse_functions("a job")
-        snapshot, *others = self._reader.table.snapshots
+        snapshot, *others = self._fetcher.table.snapshots
         if others or not self._has_all_rows or self._columns != (*snapshot.schema.names, SOURCE_COLUMN):
             raise UsageError("a selection or a concatenation has no location: give a whole dataset")
         return snapshot.location
@@ -75,7 +75,7 @@ class Dataset(View):
         Example:
             rate = ds.constants("capture0.h5")["@sample_rate"]
         """
-        origins = self._reader.table.sources.origins
+        origins = self._fetcher.table.sources.origins
         check_names([source], origins, "source")
         snapshot, name = origins[source]
         return {key: split_rows(to_numpy(value), 1)[0] for key, value in snapshot.constants(name)}
@@ -93,12 +93,15 @@ class Dataset(View):
         """Make windows of neighbouring rows. None bridges rows that a filter or a subset left out.
 
         Args:
-            length: A number of rows, or their offsets from the window's own row. A dict gives either for
-                each of some columns, and the others then have only the row at offset 0.
-            stride: The rows from one window to the next.
+            length: A number of rows, or up to 100,000 offsets from the window's own row. A dict gives
+                either for each of some columns. The others, like `_source`, have only the row at offset 0.
+            stride: The rows from one window to the next, counting from the start of each source or group.
             by: Columns, such as an episode's number, that are constant in a window, as its source is.
                 With None, windows cross from one source to the next.
-            on, step: A column, and what it advances by from each row of a window to the next, as in "6h".
+            on, step: A column, and what it advances by from each row of a window to the next. Offsets still
+                count rows. A column of numbers takes a number, which floats may miss by 1%. Times take a
+                `timedelta`, or a count and one of Y, M, W, D, h, min, s, ms, us and ns, as in "6h". Months
+                and years go by the calendar.
             pad: "edge" keeps the windows that reach past an end, and repeats the row there.
                 `NAME.is_pad` marks the repeats.
 
@@ -144,7 +147,7 @@ class Dataset(View):
         from shardmill.dataset.filtering import places_where
 
         self._refuse_functions("filter")
-        return self._changed(_rows=pick(self._rows, places_where(self._reader.table, self._rows, condition)))
+        return self._changed(_rows=pick(self._rows, places_where(self._fetcher.table, self._rows, condition)))
 
     def zip(self, other: "Dataset", *, suffix: str = "") -> Self:
         """Add the columns of a dataset of equal length, row by row. Nothing is copied.
@@ -162,12 +165,14 @@ class Dataset(View):
             raise UsageError(f"a dataset zips only with a dataset, not a {type(other).__name__}: use sm.open")
         self._refuse_functions("zip")
         other._refuse_functions("zip")
-        ours, theirs = (Side(each._reader, each._rows, each._columns) for each in (self, other))
-        reader, columns = zipped(ours, theirs, suffix)
-        return self._changed(_reader=reader, _columns=columns)
+        ours, theirs = (Side(each._fetcher, each._rows, each._columns) for each in (self, other))
+        fetcher, columns = zipped(ours, theirs, suffix)
+        return self._changed(_fetcher=fetcher, _columns=columns)
 
     def groupby(self, column: str) -> Iterator[tuple[Any, "Dataset"]]:
         """Yield each value of a column, with the rows that have it. Values are sorted, and nulls come last.
+
+        The key of the nulls is None. Sources keep their own order.
 
         Raises:
             UsageError: If the column does not exist, or has more than one plain value in a row.
@@ -175,8 +180,8 @@ class Dataset(View):
         Example:
             sizes = {label: len(rows) for label, rows in ds.groupby("label")}
         """
-        check_names([column], self._reader.table.kinds)
-        keys, codes = groups.group_codes(self._reader, self._rows, column)
+        check_names([column], self._fetcher.table.kinds)
+        keys, codes = groups.group_codes(self._fetcher, self._rows, column)
         return zip(keys, self._divided(codes, len(keys)), strict=True)
 
     def split(
@@ -192,8 +197,10 @@ class Dataset(View):
         Args:
             fractions: The share of each piece. One more piece gets whatever they leave.
             seed: Fixes the division.
-            by: A column, such as `_source`. Rows that agree in it stay together.
+            by: A column, such as `_source`. Rows that agree in it stay together. Each piece gets at least
+                one of its values, and comes as near to its fraction as the shuffled groups allow.
             stratify: A column, such as a label, each of whose values is divided in the same fractions.
+                With `by`, it is the groups that are divided.
 
         Raises:
             UsageError: If a piece would be empty, or rows that stay together differ in `stratify`.
@@ -201,9 +208,10 @@ class Dataset(View):
         Example:
             train, test = ds.split(0.8, stratify="label")
         """
+        check_at_least(0, seed=seed or 0)
         shares = groups.shares_of(fractions)
-        check_names([name for name in (by, stratify) if name is not None], self._reader.table.kinds)
-        sides = groups.sides_of(self._reader, self._rows, shares, seed, by, stratify)
+        check_names([name for name in (by, stratify) if name is not None], self._fetcher.table.kinds)
+        sides = groups.sides_of(self._fetcher, self._rows, shares, seed, by, stratify)
         return self._divided(sides, len(shares))
 
     def _divided(self, codes: Any, pieces: int) -> list["Dataset"]:
@@ -212,6 +220,16 @@ class Dataset(View):
     def summary(self, axis: int | tuple[int, ...] | None = None) -> Summary:
         """Compute statistics of every column, in one pass over all rows.
 
+        Arrays count element by element, complex numbers by magnitude, and records field by field, as in
+        `event.energy`. Each column has these figures, of which any that does not apply is None:
+
+        - `rows`; `count`, of the values that are not null; and `nulls`, of null rows and elements.
+        - `min`, `max`, `mean` and the population's `std`, of the finite values. Times have only
+          the first two.
+        - `nans`, `infinities` and `zeros`, which are counts.
+        - `top`: the five commonest values with their exact counts, unless more than 10,000 values differ.
+        - `shapes`: for a ragged column, the least and the greatest length of each axis.
+
         Args:
             axis: The axis or axes of a row that hold its channels, each of which gets its own figures.
 
@@ -219,41 +237,50 @@ class Dataset(View):
             means = ds.select("image").summary(axis=-1)["image"]["mean"]
         """
         self._refuse_functions("summary")
-        return summarise(self._reader.table, self._rows, self._columns, axis)
+        return summarise(self._fetcher.table, self._rows, self._columns, axis)
 
     def to_arrow(self) -> pa.Table:
-        """Read all rows as a table. Consecutive rows of local, uncompressed Arrow are not copied."""
+        """Read all rows as a table.
+
+        Consecutive rows of local, uncompressed Arrow are not copied, if they are in at most 16,384 parts.
+        """
         self._refuse_functions("to_arrow")
-        reader = (
-            self._reader
-            if self._reader.table.is_mapped
-            else fetcher_for(self._reader.table, is_one_pass=True)
+        fetcher = (
+            self._fetcher
+            if self._fetcher.table.is_mapped
+            else fetcher_for(self._fetcher.table, is_one_pass=True)
         )
-        return pa.Table.from_batches(reader.scan(self._rows, self._columns), self.schema)
+        return pa.Table.from_batches(fetcher.scan(self._rows, self._columns), self.schema)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         self._refuse_functions("an Arrow stream")
-        stream = fetcher_for(self._reader.table, is_one_pass=True).scan(self._rows, self._columns)
+        stream = fetcher_for(self._fetcher.table, is_one_pass=True).scan(self._rows, self._columns)
         return pa.RecordBatchReader.from_batches(self.schema, stream).__arrow_c_stream__(requested_schema)
 
     def to_pandas(self) -> Any:
-        """Read all rows as a `DataFrame`, in which each array is a NumPy array of its own shape and dtype."""
+        """Read all rows as a `DataFrame`, in which each array is a NumPy array of its own shape and dtype.
+
+        Records become dicts, and numbers with nulls get pandas' nullable dtypes.
+        """
         return self.with_format("pandas")[:]
 
     def to_huggingface(self) -> Any:
-        """Make a `datasets.Dataset`, with tensors as nested lists of fixed lengths."""
+        """Make a `datasets.Dataset`, with tensors as nested lists of fixed lengths, and enums as text.
+
+        Complex and ragged columns stay the structs that they are stored as.
+        """
         from shardmill.dataset.huggingface import to_huggingface
 
         return to_huggingface(self.to_arrow(), self.types)
 
     def to_ray(self) -> Any:
-        """Make a lazy `ray.data.Dataset`. Ray's workers need shardmill, and access to the location."""
+        """Make a lazy `ray.data.Dataset` with native tensors. Its workers need shardmill and the location."""
         import ray.data
 
         from shardmill.dataset.ray_source import RaySource
 
         self._refuse_functions("to_ray")
-        return ray.data.read_datasource(RaySource(self, self._reader.row_bytes(self._columns)))
+        return ray.data.read_datasource(RaySource(self, self._fetcher.row_bytes(self._columns)))
 
     def __repr__(self) -> str:
         lines = table_lines([(name, str(kind)) for name, kind in self._shown_types().items()])
@@ -276,7 +303,7 @@ class Dataset(View):
         return {name: "text" if name == SOURCE_COLUMN else kind for name, kind in kinds.items()}
 
     def _heading(self) -> str:
-        locations = some_of([snapshot.location for snapshot in self._reader.table.snapshots])
+        locations = some_of([snapshot.location for snapshot in self._fetcher.table.snapshots])
         return (
             f"Dataset of {count(len(self), 'row')} and {count(len(self._columns), 'column')} in {locations}"
         )
@@ -296,6 +323,7 @@ def open(
         location: A folder, or an `s3://`, `gs://` or `az://` URL.
         format, dtype: As for `Dataset.with_format`.
         cache: A local folder that keeps what is fetched from a URL. Processes and datasets may share it.
+            What was used longest ago is dropped first. A local dataset ignores it.
         cache_size: The most that the cache holds, in bytes or as text. The default is "10GB".
 
     Raises:

@@ -15,7 +15,7 @@ from shardmill.dataset.gather import Gatherer
 from shardmill.dataset.maps import Maps
 from shardmill.dataset.paging import DiskWatch, will_need
 from shardmill.dataset.remote import RemotePart
-from shardmill.dataset.table import Columns, Rows, Table, as_array, cut, locate
+from shardmill.dataset.table import Columns, Rows, Table, as_array, cut, interval_of
 from shardmill.storage.columns.arrays import Integers, wrap
 from shardmill.storage.columns.batches import batch_of, empty_batch, join, take_column
 from shardmill.storage.columns.decode import Values, to_numpy
@@ -35,7 +35,7 @@ _ONE_PASS_BYTES = 32 << 20
 _CACHE_BYTES = 64 << 20
 
 
-class Located(NamedTuple):
+class Found(NamedTuple):
     """Some of the rows that were asked for: their places among those, and where they lie in a column."""
 
     places: Integers
@@ -44,10 +44,12 @@ class Located(NamedTuple):
 
 
 class RowFetcher:
-    """Reads any rows of a table. It keeps what it has mapped or decoded, within bounds."""
+    """Reads any rows of a table. It keeps what it has mapped or decoded, within bounds.
+
+    With `is_one_pass` it keeps little. Through `shared`, processes pass on the blocks that they decode.
+    """
 
     def __init__(self, table: Table, is_one_pass: bool = False, shared: Cache | None = None) -> None:
-        """With `is_one_pass`, parts are let go soon. With `shared`, processes pass on decoded blocks."""
         self.table, self._is_one_pass, self._shared = table, is_one_pass, shared
         self._maps: Maps | None = None
         self._gatherer = functools.lru_cache(maxsize=16)(functools.partial(Gatherer, table))
@@ -69,7 +71,7 @@ class RowFetcher:
         return maps
 
     def _can_map(self, rows: Rows) -> bool:
-        """Whether all the parts that hold these rows may be mapped at once."""
+        """Tell whether all the parts that hold these rows may be mapped at once."""
         if min(len(rows), len(self.table.parts)) <= _MOST_MAPS_AT_ONCE:
             return True
         return len(cut(rows, self.table.part_edges)) <= _MOST_MAPS_AT_ONCE
@@ -129,7 +131,7 @@ class RowFetcher:
         return (join if self.table.is_mapped else pa.concat_batches)(list(self.scan(rows, columns)))
 
     def scan(self, rows: Rows, columns: Columns) -> Iterator[pa.RecordBatch]:
-        """The rows in order, a block or so at a time."""
+        """Yield the rows in order, a block or so at a time."""
         if not isinstance(rows, range):
             step = self.rows_in(ROW_GROUP_BYTES if self.table.is_mapped else _CACHE_BYTES, columns)
             for at in range(0, len(rows), step):
@@ -162,7 +164,7 @@ class RowFetcher:
         return [batches[at] for at in order.argsort()]
 
     def row_bytes(self, columns: Columns) -> float:
-        """About what a row decodes to. Where rows vary in size, each block counts as full."""
+        """Estimate the decoded size of a row. Where rows vary in size, each block counts as full."""
         width = sum(row_width(self.table.kinds[name]) for name in columns)
         if math.isfinite(width):
             return width
@@ -172,17 +174,17 @@ class RowFetcher:
     def rows_in(self, nbytes: int, columns: Columns) -> int:
         return max(1, int(nbytes / (self.row_bytes(columns) + 8)))  # Each row also has a number.
 
-    def locate(self, rows: Integers, name: str) -> Iterator[Located]:
+    def find(self, rows: Integers, name: str) -> Iterator[Found]:
         """Find some rows of a column without copying them. Each result is good until the next is taken."""
         table = self.table
         if table.is_mapped and self._can_map(rows) and len(table.type_edges((name,))) == 2:
             maps, runs = self._current_maps(), Runs.of(rows, table.blocks.edges).singly()
-            yield Located(np.arange(len(rows)), maps.columns(runs, (name,))[name], runs)
+            yield Found(np.arange(len(rows)), maps.columns(runs, (name,))[name], runs)
             return
         for places in _grouped(rows, table.blocks.edges):
             first, last = rows[places].min(), rows[places].max()
             column = addresses_of([self.arrow(range(first, last + 1), (name,))[name]])
-            yield Located(places, column, Runs(np.zeros_like(places), rows[places] - first))
+            yield Found(places, column, Runs(np.zeros_like(places), rows[places] - first))
 
     def _take(self, rows: Integers, columns: Columns) -> pa.RecordBatch:
         """Read scattered rows. Types are widened last, as widening a block would copy all of it."""
@@ -194,7 +196,7 @@ class RowFetcher:
             pieces = [self._copy(rows[places], columns) for places in groups]
         else:
             groups = _grouped(rows, edges)
-            blocks = locate(edges, rows[[places[0] for places in groups]]).tolist()
+            blocks = interval_of(edges, rows[[places[0] for places in groups]]).tolist()
             pieces = [
                 table.fit(batch.take(wrap(rows[places] - edges[block])), columns)
                 for places, block, batch in zip(groups, blocks, self._blocks(blocks, columns), strict=True)
@@ -249,13 +251,13 @@ def _covering(rows: Rows, edges: Integers, whole_blocks: bool) -> Runs:
     rows = np.sort(as_array(rows))
     breaks = np.diff(rows) > 1
     if whole_blocks or np.count_nonzero(breaks) > _MOST_RUNS:
-        breaks = np.diff(locate(edges, rows)) > 0
+        breaks = np.diff(interval_of(edges, rows)) > 0
     return Runs.between(rows[np.append(True, breaks)], rows[np.append(breaks, True)] + 1, edges)
 
 
 def _grouped(rows: Integers, edges: Integers) -> list[Integers]:
     """Return the places among some rows of those in each interval that has any."""
-    held = locate(edges, rows)
+    held = interval_of(edges, rows)
     order = held.argsort(kind="stable")
     return np.split(order, np.flatnonzero(np.diff(held[order])) + 1)
 
@@ -294,7 +296,7 @@ class _Recent:
 
 
 def row_width(kind: Type) -> float:
-    """The bytes in a row: infinite if there is no telling."""
+    """Return the bytes in a row of a type, or infinity if its rows vary."""
     if isinstance(kind, Tensor):
         return math.prod(kind.shape) * row_width(kind.element)
     if isinstance(kind, Record):

@@ -4,7 +4,7 @@ import numpy as np
 
 from shardmill.batching.formats import check_names
 from shardmill.dataset.sidecars import fetcher_for
-from shardmill.dataset.table import Rows, Sources, Table, as_array, locate
+from shardmill.dataset.table import Rows, Sources, Table, as_array, interval_of
 from shardmill.storage.columns.arrays import Integers, offsets_of
 from shardmill.storage.columns.batches import in_slices
 from shardmill.storage.columns.types import SOURCE_COLUMN, Record
@@ -57,7 +57,7 @@ def _first_indices(sources: Sources) -> Integers:
 
 def _runs(sources: Sources, indices: Integers, rows: Integers) -> tuple[list[tuple[str, int]], list[int]]:
     """Return each stretch of consecutive rows of one source, and the index there of its first."""
-    held = locate(sources.edges, rows)
+    held = interval_of(sources.edges, rows)
     starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (np.diff(held, prepend=-1) != 0))
     held, counts = held[starts], np.diff(starts, append=len(rows))
     runs = zip(sources.names[sources.codes[held]].tolist(), counts.tolist(), strict=True)

@@ -18,7 +18,7 @@ def footer_start(part: pa.Buffer) -> int:
 
 
 def messages(part: pa.Buffer) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The `start`, `header` length and `body` length of an Arrow file's dictionaries, and of its batches.
+    """Find the `start`, `header` length and `body` length of a file's dictionaries, and of its batches.
 
     pyarrow reads these from the footer too, but does not show them.
     """

@@ -18,7 +18,7 @@ from shardmill.dataset.addresses import Runs
 from shardmill.dataset.maps import Maps
 from shardmill.dataset.memory import CACHED_BYTES, copy_bits, copy_bytes, copy_words
 from shardmill.dataset.paging import will_need
-from shardmill.dataset.table import Columns, Rows, Table, locate
+from shardmill.dataset.table import Columns, Rows, Table, interval_of
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.arrays import allocate
 from shardmill.storage.columns.decode import Values, join_complex, object_array, set_real, to_numpy
@@ -66,11 +66,11 @@ class _Scattered(NamedTuple):
         return shifts[np.arange(len(first)), first & 7].reshape(-1, *leaf.shape)
 
     def numbers(self, leaves: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
-        """A row of the result for each of these leaves, which hold one number in each row."""
+        """Copy leaves that hold one number in each row, all in one call. Each gives a row of the result."""
         return copy_words(self.starts[leaves], self.within, dtype)
 
     def complex(self, real: _Leaf, imag: _Leaf) -> NDArray[Any]:
-        """One part of a few rows at a time, so that the copy in between stays in the processor's cache."""
+        """Join complex parts a few rows at a time, so that the copy in between stays in the CPU's cache."""
         values = allocate((len(self.within), *real.shape), f"c{real.dtype.itemsize * 2}")
         width = real.cells * real.dtype.itemsize
         reals, imags = self.starts[[real.number, imag.number]] + self.within * width
@@ -195,7 +195,7 @@ class Gatherer:
                     direct = list(map(min, direct, self._direct[block].tolist()))
             fetch = _Consecutive(pieces)
         else:
-            held = locate(blocks.edges, rows)
+            held = interval_of(blocks.edges, rows)
             if len(self._wholly_direct) < len(self._seen):
                 for block in set(held[~self._seen[held]].tolist()):
                     self._survey(maps, block)
@@ -233,7 +233,7 @@ class Gatherer:
             self._wholly_direct.add(block)
 
     def _parse(self, maps: Maps, block: int) -> None:
-        """Only a buffer that lies within its part, with a byte to spare, is ever read by address."""
+        """Find the leaves of a block. Only one that lies within its part, with a byte to spare, is direct."""
         table, leaves = self._table, iter(self._leaves)
         memory, stored = maps.memory(table.blocks.parts.item(block)), table.snapshot_of(block).kinds
         batch = maps.batch(block, tuple(self._builds))
@@ -257,7 +257,7 @@ def _dtype(kind: Type) -> np.dtype[Any]:
 
 
 def _is_fixed(kind: Type) -> bool:
-    """Whether NumPy reads every row of the type from bytes of one length, as they lie."""
+    """Tell whether NumPy reads every row of the type from bytes of one length, as they lie."""
     if isinstance(kind, Tensor):
         return _is_fixed(kind.element)
     if isinstance(kind, Record):
@@ -269,7 +269,7 @@ def _is_fixed(kind: Type) -> bool:
 
 
 def _flat_arrays(column: pa.Array | None, kind: Type) -> Iterator[pa.Array | None]:
-    """The values of each leaf, or None if there are nulls on the way down to it."""
+    """Yield the values of each leaf, or None if there are nulls on the way down to it."""
     column = None if column is None or column.null_count else column
     if isinstance(kind, Tensor):
         values = None if column is None else arrays.fixed_values(column, len(kind.shape))

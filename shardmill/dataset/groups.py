@@ -13,18 +13,18 @@ from shardmill.storage.columns.types import SOURCE_COLUMN, Enum, Scalar
 from shardmill.storage.errors import UsageError
 
 
-def group_codes(reader: RowFetcher, rows: Rows, column: str) -> tuple[list[Any], Integers]:
+def group_codes(fetcher: RowFetcher, rows: Rows, column: str) -> tuple[list[Any], Integers]:
     """Return the column's distinct values, and each row's place among them.
 
     Sources keep their order. Other values are sorted, with None last for the nulls.
     """
-    kind = reader.table.kinds[column]
+    kind = fetcher.table.kinds[column]
     if column == SOURCE_COLUMN:
-        used, codes = np.unique(reader.table.sources.codes_of(rows), return_inverse=True)
-        return reader.table.sources.names[used].tolist(), codes
+        used, codes = np.unique(fetcher.table.sources.codes_of(rows), return_inverse=True)
+        return fetcher.table.sources.names[used].tolist(), codes
     if not isinstance(kind, Scalar | Enum) or (isinstance(kind, Scalar) and kind.arrow.num_fields):
         raise UsageError(f"{column!r} holds {kind}: group by a column with one plain value in each row")
-    values: Any = reader.numpy(rows, (column,))[column]
+    values: Any = fetcher.numpy(rows, (column,))[column]
     if values.dtype == object:
         keys = [*sorted(set(values) - {None}), *({None} & set(values))]
         places = {key: place for place, key in enumerate(keys)}
@@ -49,7 +49,8 @@ def places_by_code(codes: Integers, count: int) -> list[Rows]:
 
 def shares_of(fractions: float | Sequence[float]) -> list[float]:
     """Return the fractions, and one more for the rest if they leave any."""
-    shares = [float(share) for share in np.ravel(fractions)]
+    given = np.ravel(fractions)
+    shares = given.astype(float).tolist() if given.dtype.kind in "iuf" else []
     if not shares or not all(share > 0 for share in shares) or sum(shares) > 1 + 1e-9:
         raise UsageError(
             f"fractions must be above 0 and add up to at most 1, as in [0.8, 0.1]: not {fractions}"
@@ -58,15 +59,15 @@ def shares_of(fractions: float | Sequence[float]) -> list[float]:
 
 
 def sides_of(
-    reader: RowFetcher, rows: Rows, shares: list[float], seed: int, by: str | None, stratify: str | None
+    fetcher: RowFetcher, rows: Rows, shares: list[float], seed: int, by: str | None, stratify: str | None
 ) -> Integers:
     """Return the side of a random split that each row goes to. `Dataset.split` describes the arguments."""
     noun = "rows" if by is None else f"values of {by!r}"
-    codes = np.arange(len(rows)) if by is None else group_codes(reader, rows, by)[1]
+    codes = np.arange(len(rows)) if by is None else group_codes(fetcher, rows, by)[1]
     sizes = np.bincount(codes)
     if stratify is None or not len(rows):
         return _deal(sizes, shares, seed, noun)[codes]
-    labels, strata = group_codes(reader, rows, stratify)
+    labels, strata = group_codes(fetcher, rows, stratify)
     if by is None:
         return _deal_evenly(strata, shares, seed)
     own, sides = np.zeros_like(sizes), np.zeros_like(sizes)

@@ -51,7 +51,7 @@ class Maps:
         return self._memory[part]
 
     def addresses(self, parts: Integers) -> Integers:
-        """Where each of the parts begins."""
+        """Return the address at which each of the parts begins."""
         found = self._addresses[parts]
         if found.all():
             return found
@@ -60,7 +60,7 @@ class Maps:
         return self._addresses[parts]
 
     def batch(self, block: int, columns: Columns) -> pa.RecordBatch:
-        """A block as stored, with those of the columns that it has. They have been checked for damage."""
+        """Return a block as stored, with those of the columns that it has, checked for damage."""
         if (found := self._batches.get((block, columns))) is None:
             snapshot, part = self._table.parts[self._table.blocks.parts.item(block)]
             found = self._unchecked(block, columns)
@@ -70,7 +70,7 @@ class Maps:
         return found
 
     def header(self, block: int) -> pa.Buffer:
-        """The bytes that say where a block's buffers lie, counting from the end of these bytes."""
+        """Return the bytes that say where a block's buffers lie, counting from the end of these bytes."""
         part = self._table.blocks.parts.item(block)
         start, length, *_ = self._messages_of(part).item(self._table.blocks.numbers.item(block))
         return self.memory(part)[start : start + length]

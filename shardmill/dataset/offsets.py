@@ -1,6 +1,6 @@
 """Check the offsets that were read from a file, as Arrow follows a damaged one until the process crashes.
 
-Arrow's own full validation would also read every byte of text, and refuse dates that are stored as they came.
+Arrow's own full validation would also read every byte of text, and refuse some dates that inputs hold.
 """
 
 import itertools
@@ -34,7 +34,7 @@ def index_buffers(arrow: pa.DataType, buffers: Iterator[pa.Buffer | None]) -> It
 
 
 def has_offsets(arrow: pa.DataType) -> bool:
-    """Whether some of its values say where others are. A dictionary's indices count."""
+    """Tell whether some of a type's values say where others are. A dictionary's indices count."""
     if isinstance(arrow, pa.BaseExtensionType):
         return has_offsets(arrow.storage_type)
     if pa.types.is_struct(arrow) or pa.types.is_fixed_size_list(arrow):

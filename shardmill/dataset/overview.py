@@ -81,7 +81,7 @@ def _fields(prefix: str, record: Record, values: dict[str, Any]) -> Iterator[tup
 def describe(location: str | os.PathLike[str], *, with_summary: bool = False) -> Overview:
     """Gather what `shardmill show` prints. Only `with_summary` reads more than the first rows."""
     dataset = open(location)
-    (snapshot,) = dataset._reader.table.snapshots
+    (snapshot,) = dataset._fetcher.table.snapshots
     catalog, sources = snapshot.catalog, dataset.sources
     layout = msgspec.convert(catalog.origin.layout, Layout) if catalog.origin else None
     first = dataset.subset(slice(_FIRST_ROWS))

@@ -48,7 +48,7 @@ class DiskWatch:
         self._count, self._quiet_reads = -1, 0
 
     def is_cold(self) -> bool:
-        """Whether the process has read from a disk during the last few calls."""
+        """Tell whether the process has read from a disk during the last few calls."""
         usage = resource.getrusage(resource.RUSAGE_SELF)
         count = usage.ru_inblock + usage.ru_majflt
         self._count, self._quiet_reads = count, self._quiet_reads + 1 if count == self._count else 0

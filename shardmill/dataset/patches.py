@@ -35,20 +35,20 @@ T = TypeVar("T")
 class Patches(View):
     """Tiles, indexed and batched like the rows of a dataset. Get them from `Dataset.patches`.
 
-    An item's number is its row times `_per_row`, plus its own number within that row.
+    A sample's number is its row times `_per_row`, plus its own number within that row.
     """
 
     def __init__(self, view: View, rule: expansions.Patches) -> None:
         check_names([rule.name], dict.fromkeys(view._columns))
         try:
             slices.check_patches(rule, view.types)
-            items, self._per_row, self._tile = _tiles_in(view, rule)
+            samples, self._per_row, self._tile = _tiles_in(view, rule)
         except StepError as error:
             raise UsageError(str(error)) from None
-        if len(view) and not len(items):
+        if len(view) and not len(samples):
             raise UsageError(slices.no_patch_fits(rule))
-        super().__init__(view._reader, items, view._columns, view._format)
-        self._rule, self._fresh_rows = rule, max(1, len(view)) / max(1, len(items))
+        super().__init__(view._fetcher, samples, view._columns, view._format)
+        self._rule, self._fresh_rows = rule, max(1, len(view)) / max(1, len(samples))
 
     def __repr__(self) -> str:
         return f"<{count(len(self), 'tile')} of {self._tile}: {', '.join(self._columns)}>"
@@ -74,49 +74,51 @@ class _TileLookup(Lookup):
     kinds: dict[str, Type]
     per_row: int
 
-    def rows(self, items: Rows) -> Integers:
-        return as_array(items) // self.per_row
+    def rows(self, samples: Rows) -> Integers:
+        return as_array(samples) // self.per_row
 
-    def covered(self, items: Rows) -> Rows:
-        if isinstance(items, range):
-            return range(items.start // self.per_row, (items.stop - 1) // self.per_row + 1)
-        return np.unique(self.rows(items))
+    def covered(self, samples: Rows) -> Rows:
+        if isinstance(samples, range):
+            return range(samples.start // self.per_row, (samples.stop - 1) // self.per_row + 1)
+        return np.unique(self.rows(samples))
 
     @property
     def _repeated(self) -> Columns:
         return tuple(name for name in self.columns if name != self.rule.name)
 
-    def item_bytes(self, reader: RowFetcher) -> float:
-        tile = min(row_width(self.kinds[self.rule.name]), reader.row_bytes((self.rule.name,)))
+    def sample_bytes(self, fetcher: RowFetcher) -> float:
+        tile = min(row_width(self.kinds[self.rule.name]), fetcher.row_bytes((self.rule.name,)))
         lines = math.prod(self.rule.shape[:-1])  # Each has an address.
-        return tile + 8 * lines + reader.row_bytes(self._repeated)
+        return tile + 8 * lines + fetcher.row_bytes(self._repeated)
 
-    def read_ahead(self, reader: RowFetcher, items: Rows) -> None:
-        reader.read_ahead(self.rows(items), self._repeated)
+    def read_ahead(self, fetcher: RowFetcher, samples: Rows) -> None:
+        fetcher.read_ahead(self.rows(samples), self._repeated)
 
-    def arrow(self, holder: RowFetcher | Buffer, items: Rows) -> pa.RecordBatch:
-        columns = self._tiles(holder, items)
+    def arrow(self, holder: RowFetcher | Buffer, samples: Rows) -> pa.RecordBatch:
+        columns = self._tiles(holder, samples)
         if names := self._repeated:
-            columns |= dict(zip(names, holder.arrow(self.rows(items), names).columns, strict=True))
+            columns |= dict(zip(names, holder.arrow(self.rows(samples), names).columns, strict=True))
         return batch_of(self._in_turn(columns))
 
-    def numpy(self, reader: RowFetcher, items: Rows) -> dict[str, Values]:
-        tiles = {name: to_numpy(each, self.kinds[name]) for name, each in self._tiles(reader, items).items()}
-        return self._in_turn(tiles | reader.numpy(self.rows(items), self._repeated))
+    def numpy(self, fetcher: RowFetcher, samples: Rows) -> dict[str, Values]:
+        tiles = {
+            name: to_numpy(each, self.kinds[name]) for name, each in self._tiles(fetcher, samples).items()
+        }
+        return self._in_turn(tiles | fetcher.numpy(self.rows(samples), self._repeated))
 
     def _in_turn(self, columns: dict[str, T]) -> dict[str, T]:
         """Put columns in the view's order, with the corners last."""
         return {name: columns[name] for name in self.columns} | columns
 
-    def _tiles(self, holder: RowFetcher | Buffer, items: Rows) -> dict[str, pa.Array]:
+    def _tiles(self, holder: RowFetcher | Buffer, samples: Rows) -> dict[str, pa.Array]:
         name, corner = self.rule.name, slices.corner_column(self.rule)
         if name not in self.columns:
             return {}
-        if not len(items):
+        if not len(samples):
             return {key: null_column(self.kinds[key], 0) for key in (name, corner)}
-        rows, numbers = np.divmod(as_array(items), self.per_row)
+        rows, numbers = np.divmod(as_array(samples), self.per_row)
         pieces, groups = [], []
-        for places, column, runs in holder.locate(rows, name):
+        for places, column, runs in holder.find(rows, name):
             tiles, corners = _cut(self.rule, column, runs, numbers[places])
             starts = shape_rows(wrap(corners), len(places), corners.shape[1:])
             pieces.append(batch_of({name: conform(tiles, self.kinds[name]), corner: starts}))
@@ -171,7 +173,7 @@ def _cells_of(column: Addresses, rows: Runs) -> tuple[Addresses, Runs, Integers,
 
 
 def _tiles_in(view: View, rule: expansions.Patches) -> tuple[Rows, int, Type]:
-    """Return the items, the most tiles in a row, and a tile's type. Only a ragged column is read for this."""
+    """Return the samples, the most tiles in a row, and a tile's type. This reads only a ragged column."""
     kind, rows, none = view.types[rule.name], view._rows, np.empty(0, np.int64)
     kinds = {type_of(slices.cut_tiles(rule, null_column(kind, 0), none, none)[rule.name])}
     if (each := slices.fixed_tile_count(rule, kind)) is not None:
@@ -180,7 +182,7 @@ def _tiles_in(view: View, rule: expansions.Patches) -> tuple[Rows, int, Type]:
         counts = np.full(len(rows), each)
     else:
         found, seen = [none], set()
-        for batch in fetcher_for(view._reader.table, is_one_pass=True).scan(rows, (rule.name,)):
+        for batch in fetcher_for(view._fetcher.table, is_one_pass=True).scan(rows, (rule.name,)):
             found.append(slices.tile_counts(rule, batch.column(0)))
             if len(tiled := np.flatnonzero(found[-1])):
                 column, zeros = addresses_of([batch.column(0)]), np.zeros_like(tiled)

@@ -26,9 +26,9 @@ from shardmill.tasks.query.expressions.nodes import MAX_LITERAL_VALUES
 
 
 def recording_of(view: View, read: ReadOptions) -> Recording:
-    """Record a view as a frame. Rows in stored order become a filter, and any other items are listed."""
+    """Record a view as a frame. Rows in stored order become a filter, and any other samples are listed."""
     view._refuse_functions("sm.read")
-    table, rows = view._reader.table, view._rows
+    table, rows = view._fetcher.table, view._rows
     if isinstance(table, ZippedTable):
         return _zip_of(view, table, read)
     snapshot, *others = table.snapshots
@@ -49,11 +49,11 @@ def recording_of(view: View, read: ReadOptions) -> Recording:
 def _zip_of(view: View, table: ZippedTable, read: ReadOptions) -> Recording:
     if not isinstance(view, Dataset):
         raise UsageError(
-            "these items are of a zip: give the zip to sm.read, and call the frame's windows or patches"
+            "these samples are of a zip: give the zip to sm.read, and call the frame's windows or patches"
         )
     ours = tuple(name for name in view._columns if name not in table.names)
     theirs = {table.names[name]: name for name in view._columns if name in table.names}
-    main = view._changed(_reader=fetcher_for(table.main), _columns=ours)
+    main = view._changed(_fetcher=fetcher_for(table.main), _columns=ours)
     if not theirs:
         return recording_of(main, read)
     if set(ours) <= {SOURCE_COLUMN}:  # A frame needs a column to give its rows and their sources.
@@ -62,14 +62,14 @@ def _zip_of(view: View, table: ZippedTable, read: ReadOptions) -> Recording:
     else:
         first = recording_of(main, read)
     side = view._changed(
-        _reader=fetcher_for(table.side), _rows=table.partners(view._rows), _columns=tuple(theirs)
+        _fetcher=fetcher_for(table.side), _rows=table.partners(view._rows), _columns=tuple(theirs)
     )
     sides = first, recording_of(side, ReadOptions()).then(Rename(theirs))
     return Recording(Combined(Zip, sides)).then(Select(view._columns))
 
 
 def _is_filter(table: Table, rows: Integers) -> bool:
-    """Whether the rows ascend, and each source's lie together, so that a worker can number them."""
+    """Tell whether the rows ascend, and each source's lie together, so that a worker can number them."""
     if not table.rows or (np.diff(rows) <= 0).any() or any(part.is_interleaved for _, part in table.parts):
         return False
     codes = table.sources.codes
@@ -90,7 +90,7 @@ def _is_selected(table: Table, rows: Integers) -> Expr:
 
 
 def _chunks(view: View) -> Iterator[Items]:
-    gaps = gaps_in(view._reader.table)
+    gaps = gaps_in(view._fetcher.table)
     for start in range(0, len(view), CHUNK_ITEMS):
         # With the item before, which tells whether the first follows a gap.
         items = _items(view, as_array(view._rows[max(0, start - 1) : start + CHUNK_ITEMS]), gaps)

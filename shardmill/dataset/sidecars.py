@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.dataset.cache import Cache
-from shardmill.dataset.fetching import Located, RowFetcher
+from shardmill.dataset.fetching import Found, RowFetcher
 from shardmill.dataset.snapshot import without_caches
 from shardmill.dataset.table import Columns, Rows, Table, as_array, pick
 from shardmill.storage.columns.arrays import Integers
@@ -88,10 +88,10 @@ class _ZippedFetcher(RowFetcher):
     def arrow(self, rows: Rows, columns: Columns) -> pa.RecordBatch:
         return self._beside(self._main.arrow(rows, self._ours(columns)), rows, columns)
 
-    def locate(self, rows: Integers, name: str) -> Iterator[Located]:
+    def find(self, rows: Integers, name: str) -> Iterator[Found]:
         if name not in self.table.names:
-            return self._main.locate(rows, name)
-        return self._side.locate(as_array(self.table.partners(rows)), self.table.names[name])
+            return self._main.find(rows, name)
+        return self._side.find(as_array(self.table.partners(rows)), self.table.names[name])
 
     def scan(self, rows: Rows, columns: Columns) -> Iterator[pa.RecordBatch]:
         return self._completed(self._main.scan(rows, self._ours(columns)), rows, columns)
@@ -126,7 +126,7 @@ def fetcher_for(table: Table, is_one_pass: bool = False, shared: Cache | None = 
 
 
 class Side(NamedTuple):
-    reader: RowFetcher
+    fetcher: RowFetcher
     rows: Rows
     columns: Columns
 
@@ -143,12 +143,12 @@ def zipped(ours: Side, theirs: Side, suffix: str) -> tuple[RowFetcher, Columns]:
         )
     others = [name for name in theirs.columns if name != SOURCE_COLUMN]
     overlap = Overlap.between(ours.columns, others, checked_suffix(suffix))
-    step = ours.reader.rows_in(ROW_GROUP_BYTES, overlap.shared)
+    step = ours.fetcher.rows_in(ROW_GROUP_BYTES, overlap.shared)
     for start in range(0, len(ours.rows) if overlap.shared else 0, step):
         left, right = (
-            side.reader.arrow(side.rows[start : start + step], overlap.shared) for side in (ours, theirs)
+            side.fetcher.arrow(side.rows[start : start + step], overlap.shared) for side in (ours, theirs)
         )
         overlap.check(columns_of(left), columns_of(right), "the first")
     names = {overlap.renamed.get(name, name): name for name in others if name not in overlap.shared}
-    table = ZippedTable(ours.reader.table, ours.rows, theirs.reader.table, theirs.rows, names)
+    table = ZippedTable(ours.fetcher.table, ours.rows, theirs.fetcher.table, theirs.rows, names)
     return fetcher_for(table), tuple(sorted((*ours.columns, *names), key=lambda name: name == SOURCE_COLUMN))

@@ -74,7 +74,7 @@ class Snapshot:
             check_offsets(batch[name])
 
     def held(self, columns: Iterable[str]) -> list[str]:
-        """Those of the columns that it has. If it has none, `_source` is read to count the rows."""
+        """Return those of the columns that it has, or if none, `_source`, which is read to count the rows."""
         return [name for name in columns if name in self.kinds or name == SOURCE_COLUMN] or [SOURCE_COLUMN]
 
     @functools.cached_property
@@ -130,7 +130,7 @@ class Snapshot:
 
 
 def without_caches(holder: object) -> dict[str, Any]:
-    """The state to send to another process, which fills the cached properties again for itself."""
+    """Return an object's attributes without its cached properties, to send to another process."""
     return {
         name: value
         for name, value in vars(holder).items()

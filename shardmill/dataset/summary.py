@@ -60,6 +60,10 @@ def _repeated(figures: dict[str, Any]) -> list[tuple[Any, int]]:
 
 def summarise(table: Table, rows: Rows, columns: Columns, axis: int | tuple[int, ...] | None) -> Summary:
     """Measure these rows and columns in one pass. `axis` names the axes of a row that are channels."""
+    if axis is not None:
+        if np.ravel(axis).dtype.kind not in "iu" and np.size(axis):
+            raise UsageError(f"axis must be a whole number or a tuple of them, not {axis!r:.60}")
+        axis = tuple(np.ravel(axis).tolist())
     groups = (columns[start : start + _COLUMNS_AT_ONCE] for start in range(0, len(columns), _COLUMNS_AT_ONCE))
     found = (_measure(table, rows, group, axis).items() for group in groups)
     return Summary({name: _describe(statistics) for items in found for name, statistics in items})
@@ -72,9 +76,9 @@ def _measure(
     fills = common_fills(snapshot.fills for snapshot in table.snapshots)
 
     def measure(piece: Rows) -> dict[str, Statistics]:
-        reader = fetcher_for(table, is_one_pass=True)
+        fetcher = fetcher_for(table, is_one_pass=True)
         found: dict[str, Statistics] = {}
-        blocks = reader.scan(piece, columns) if len(piece) else [reader.arrow(piece, columns)]
+        blocks = fetcher.scan(piece, columns) if len(piece) else [fetcher.arrow(piece, columns)]
         for batch in join_small(blocks, _COLUMN_BYTES * len(columns)):
             for column in columns:
                 for name, values, kind in leaves(column, batch[column], table.kinds[column]):

@@ -32,7 +32,7 @@ def as_array(rows: Rows) -> Integers:
 
 
 def pick(rows: Rows, places: Rows) -> Rows:
-    """The rows at some places among others."""
+    """Return the rows at some places among others."""
     if isinstance(places, range):
         return rows[places.start : places.stop]
     return places + rows.start if isinstance(rows, range) else rows[places]
@@ -44,13 +44,13 @@ def expanded(firsts: Integers, counts: Integers) -> Integers:
     return np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
 
 
-def locate(edges: Integers, rows: Any) -> Any:
-    """Which of the intervals between `edges` holds each row."""
+def interval_of(edges: Integers, rows: Any) -> Any:
+    """Return the number of the interval between `edges` that holds each row."""
     return edges.searchsorted(rows, "right") - 1
 
 
 def cut(rows: Rows, edges: Integers) -> list[Rows]:
-    """The rows in ascending order, divided at the edges into pieces that are not empty."""
+    """Sort rows, and divide them at the edges into pieces that are not empty."""
     if isinstance(rows, range):
         places = (edges - rows.start).clip(0, len(rows))
     else:
@@ -67,8 +67,8 @@ class Blocks(NamedTuple):
     numbers: Integers  # Within the part.
 
     def overlaps(self, rows: range) -> Iterator[tuple[int, int, int]]:
-        """Each block that holds some of the rows, with the first of them in it and their count."""
-        block, row = int(locate(self.edges, rows.start)), rows.start
+        """Yield each block that holds some of the rows, with the first of them in it and their count."""
+        block, row = int(interval_of(self.edges, rows.start)), rows.start
         while row < rows.stop:
             stop = min(rows.stop, self.edges.item(block + 1))
             yield block, row - self.edges.item(block), stop - row
@@ -110,7 +110,7 @@ class Sources:
         return self._runs[1]
 
     def codes_of(self, rows: Rows) -> Integers:
-        return self.codes[locate(self.edges, as_array(rows))]
+        return self.codes[interval_of(self.edges, as_array(rows))]
 
     def column(self, rows: Rows) -> pa.Array:
         used, indices = np.unique(self.codes_of(rows), return_inverse=True)
@@ -200,7 +200,7 @@ class Table:
         return batch
 
     def fit(self, batch: pa.RecordBatch, columns: Columns) -> pa.RecordBatch:
-        """Rows as they were read, in the table's own types and with exactly these columns."""
+        """Give rows that were read the table's own types, and exactly these columns."""
         if len(self.snapshots) == 1 and self.snapshots[0].encoding.format == "arrow":
             return batch
         wanted = Record.of({name: self.kinds[name] for name in columns if name != SOURCE_COLUMN})

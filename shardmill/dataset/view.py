@@ -1,7 +1,7 @@
 """What datasets and their windows share: indexing, batches and formats.
 
-A view is a sequence of *items*, each named by one row of a table. A subclass says which rows of which
-columns an item has (`_lookups`), and how those are shaped once they are read (`_prepare`).
+A view is a sequence of *samples*, each named by one row of a table. A subclass says which rows of which
+columns a sample has (`_lookups`), and how those are shaped once they are read (`_prepare`).
 """
 
 import copy
@@ -37,17 +37,21 @@ _MOST_GROUPED = 64
 class View(Batched):
     """Some rows and columns of a table. Methods that change it return another view, and copy no data."""
 
-    _fresh_rows: float = 1  # About how many rows an item has that the one before it has not.
-    _per_row = 1  # An item's row is its number divided by this.
+    _fresh_rows: float = 1  # About how many rows a sample has that the one before it has not.
+    _per_row = 1  # The most samples in a row. A sample's row is its number divided by this.
     _functions: tuple[Function | Keep, ...] = ()  # Applied to each batch.
 
-    def __init__(self, reader: RowFetcher, rows: Rows, columns: Columns, format: BatchFormat) -> None:
-        self._reader, self._rows, self._columns, self._format = reader, rows, columns, format
+    def __init__(self, fetcher: RowFetcher, rows: Rows, columns: Columns, format: BatchFormat) -> None:
+        self._fetcher, self._rows, self._columns, self._format = fetcher, rows, columns, format
 
     def _changed(self, **attributes: Any) -> Self:
         view = copy.copy(self)
         vars(view).update(attributes)
         return view
+
+    @property
+    def _reader(self) -> RowFetcher:
+        return self._fetcher
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -56,16 +60,16 @@ class View(Batched):
     def columns(self) -> list[str]:
         """The names of the columns. After `map`, they are found by reading one row."""
         if self._functions and len(self):
-            return list(self._numpy(self._reader, self._rows[:1], (0,)))
+            return list(self._numpy(self._fetcher, self._rows[:1], (0,)))
         return [*self._columns, *self._added()]
 
     def _added(self) -> dict[str, str]:
-        """The columns that the view adds, each with the stored one that it comes with."""
+        """Return the columns that the view adds, each with the stored one that it comes with."""
         return {}
 
     @property
     def _kinds(self) -> dict[str, Type]:
-        return self._reader.table.kinds
+        return self._fetcher.table.kinds
 
     @property
     def types(self) -> dict[str, Type]:
@@ -100,14 +104,14 @@ class View(Batched):
         """
         return self._changed(_rows=self._pick(index))
 
-    def head(self, count: int = 5) -> Any:
-        """Read the first `count` rows as one batch.
+    def head(self, count: int = 5, *, format: FormatName | None = None) -> Any:
+        """Read the first `count` rows as one batch, in this format or else the dataset's own.
 
         Example:
-            first = ds.head(3)
+            first = ds.head(3, format="pandas")
         """
         check_at_least(0, count=count)
-        return self[:count]
+        return self.with_format(format)[:count]
 
     def with_format(
         self,
@@ -121,10 +125,14 @@ class View(Batched):
         """Change how rows are handed over. What is left out stays as it is, if the new format has it.
 
         Args:
-            format: "numpy", "torch", "arrow" or "pandas".
-            dtype: One dtype for all numbers, or a dict with one for each of some columns.
+            format: "numpy", "torch", "arrow" (a `RecordBatch`) or "pandas" (a `DataFrame`).
+            dtype: A dict with a dtype for each of some columns, which casts as `astype` does. Or one dtype
+                for all numbers, labels included: that refuses to change an integer's value, such as an
+                id's, and keeps complex numbers complex.
             pad: Pad ragged rows to the largest in the batch: with zeros if True, or else with this value.
-            decode: Columns of encoded pictures, such as JPEG or PNG, to hand over as pixels.
+                `NAME.shape` has each row's own shape, or -1 for a null.
+            decode: Columns of encoded pictures, such as JPEG or PNG, to hand over as pixels. They hold
+                bytes or a 1-D array of uint8. Zeros after a JPEG or PNG are passed over.
             dense: Columns of sparse rows to hand over as a matrix, or a dict that gives each one's width.
 
         Raises:
@@ -137,7 +145,7 @@ class View(Batched):
         # A function may add the columns that `dtype` names.
         kinds = dict.fromkeys(dtype, NULL) if self._functions and isinstance(dtype, Mapping) else {}
         changed = self._format.changed(
-            kinds | self._kinds, options, functools.partial(sparse_width, self._reader.table)
+            kinds | self._kinds, options, functools.partial(sparse_width, self._fetcher.table)
         )
         self._check_format(changed)
         return self._changed(_format=changed)
@@ -150,8 +158,10 @@ class View(Batched):
         """Apply a function to each batch as it is read, such as an augmentation or a fitted preprocessor.
 
         Args:
-            function: Called as `function(batch, rng)` with a dict of NumPy columns, it returns a dict of
-                those to add or replace. In an epoch, `rng` follows from the seed, the epoch and the batch.
+            function: Called as `function(batch, rng)`, it returns a dict of the columns to add or replace.
+                It gets NumPy columns, already decoded, cast and padded, and may change them. A single row
+                comes as a batch of one. In an epoch, `rng` follows from the seed, the epoch and the batch.
+                For rows that are read by index, it is new each time.
 
         Raises:
             UsageError: If the format is arrow or pandas, or later if the result does not fit the batch.
@@ -160,13 +170,13 @@ class View(Batched):
             noisy = ds.map(lambda batch, rng: {"snr": batch["snr"] + rng.normal(size=len(batch["snr"]))})
         """
         check_function(function)
-        function = self._on_items(function) if getattr(function, "expects_rows", False) else function
+        function = self._on_samples(function) if getattr(function, "expects_rows", False) else function
         mapped = self._changed(_functions=(*self._functions, function))
         mapped._check_format(self._format)
         return mapped
 
-    def _on_items(self, function: Function) -> Function:
-        """Adapt a function that expects a batch of rows to a batch of this view's items."""
+    def _on_samples(self, function: Function) -> Function:
+        """Adapt a function that expects a batch of rows to a batch of this view's samples."""
         return function
 
     def _refuse_functions(self, action: str) -> None:
@@ -177,31 +187,36 @@ class View(Batched):
             )
 
     def __getitem__(self, key: Any) -> Any:
-        """A row by number, a column by name, or a batch by slice, list of numbers or mask."""
+        """Read a row by number, a column by name, or a batch by slice, list of numbers or mask."""
         if isinstance(key, str):
             return self.select(key)[:][key]
         if isinstance(key, list) and key and isinstance(key[0], str):
             return self.select(key)
         is_number = hasattr(key, "__index__") and getattr(key, "ndim", 0) == 0
         if not is_number or isinstance(key, bool | np.bool_):
-            return self._read(self._reader, self._pick(key))
+            return self._read(self._fetcher, self._pick(key))
         if not -len(self) <= (number := operator.index(key)) < len(self):
             raise IndexError(f"there is no row {number:,} among {len(self):,}")
         row = int(self._rows[number])
-        return self._items(self._reader, range(row, row + 1))[0]
+        return self._samples(self._fetcher, range(row, row + 1))[0]
 
     def __contains__(self, name: object) -> bool:
         return name in self.columns
 
     def __getitems__(self, numbers: Sequence[int]) -> list[Any]:
-        """Several rows for a torch `DataLoader`, read at once."""
-        return self._items(self._reader, self._pick(numbers))
+        """Read several rows at once, for a torch `DataLoader`."""
+        return self._samples(self._fetcher, self._pick(numbers))
 
     def __iter__(self) -> Iterator[Any]:
-        reader = fetcher_for(self._reader.table, is_one_pass=isinstance(self._rows, range))
-        step = len(self) and min(1024, self._items_in(ROW_GROUP_BYTES))
+        fetcher = fetcher_for(self._fetcher.table, is_one_pass=isinstance(self._rows, range))
+        step = len(self) and min(16 if self._may_grow else 1024, self._samples_in(ROW_GROUP_BYTES))
         for start in range(0, len(self), step or 1):
-            yield from self._items(reader, self._rows[start : start + step])
+            yield from self._samples(fetcher, self._rows[start : start + step])
+
+    @property
+    def _may_grow(self) -> bool:
+        """Whether a sample may be far larger than its stored rows, so that few are to be made in advance."""
+        return bool(self._functions) or self._format.decodes
 
     def _batch_source(self, columns: Sequence[str] | None, formats: FormatOptions) -> Self:
         return (self if columns is None else self.select(columns)).with_format(**formats)
@@ -213,15 +228,15 @@ class View(Batched):
         """Read small batches several at a time, as each would cost more in calls than in copying."""
         if not len(self):
             return
-        schedule = Schedule(self._reader, self._rows, self._lookups(), self._fresh_rows, epoch, self._per_row)
+        schedule = Schedule(
+            self._fetcher, self._rows, self._lookups(), self._fresh_rows, epoch, self._per_row
+        )
         seeds = map(epoch.batch_seed, epoch.steps(len(self)))
-        fitting = self._items_in(_GROUP_BYTES) // epoch.size
-        # These make batches of unknown size, so only `prefetch` of them may be made in advance.
-        may_grow = self._functions or self._format.decode or self._format.dense
-        count = 1 if may_grow else min(max(1, fitting), _MOST_GROUPED)
-        if self._reader.table.is_mapped:
-            reader, batches = schedule.mapped()
-            read = functools.partial(self._read_group, reader, epoch.shuffle == "blocks")
+        fitting = self._samples_in(_GROUP_BYTES) // epoch.size
+        count = 1 if self._may_grow else min(max(1, fitting), _MOST_GROUPED)
+        if self._fetcher.table.is_mapped:
+            fetcher, batches = schedule.mapped()
+            read = functools.partial(self._read_group, fetcher, epoch.shuffle == "blocks")
             threads = 1 if fitting else min(THREADS, epoch.prefetch)
             groups = map_ahead(
                 read, in_groups(zip(batches, seeds, strict=True), count), epoch.prefetch, threads
@@ -235,31 +250,31 @@ class View(Batched):
             yield from group
 
     def _read_group(
-        self, reader: RowFetcher, is_read_ahead: bool, group: list[tuple[Rows, Seed]]
+        self, fetcher: RowFetcher, is_read_ahead: bool, group: list[tuple[Rows, Seed]]
     ) -> list[Any]:
         """Read some batches of one size, of which the last may be short."""
         are_views = isinstance(group[0][0], range) and self._per_row == 1
         if len(group) == 1 or are_views:
-            return [self._read(reader, items, seed, is_read_ahead) for items, seed in group]
+            return [self._read(fetcher, samples, seed, is_read_ahead) for samples, seed in group]
         batches, seeds = zip(*group, strict=True)
         every = np.concatenate(list(map(as_array, batches)))
-        lookups = self._lookups_for(reader, every, is_read_ahead)
+        lookups = self._lookups_for(fetcher, every, is_read_ahead)
         if self._format.is_tabular:
-            fetched = every, [lookup.arrow(reader, every) for lookup in lookups]
+            fetched = every, [lookup.arrow(fetcher, every) for lookup in lookups]
             return [self._present(*each) for each in divided(fetched, len(batches[0]))]
         pieces = {
             name: _pieces(values, len(every) * lookup.length, len(batches[0]) * lookup.length)
             for lookup in lookups
-            for name, values in lookup.numpy(reader, every).items()
+            for name, values in lookup.numpy(fetcher, every).items()
         }
         return [
-            self._format.finish(self._batch(items, dict(zip(pieces, columns, strict=True)), seed))
-            for items, seed, *columns in zip(batches, seeds, *pieces.values(), strict=True)
+            self._format.finish(self._batch(samples, dict(zip(pieces, columns, strict=True)), seed))
+            for samples, seed, *columns in zip(batches, seeds, *pieces.values(), strict=True)
         ]
 
-    def _items_in(self, nbytes: int) -> int:
-        """Estimate how many items fill so many bytes. It is at least one."""
-        return max(1, int(nbytes / sum(lookup.item_bytes(self._reader) for lookup in self._lookups())))
+    def _samples_in(self, nbytes: int) -> int:
+        """Estimate how many samples fill so many bytes. It is at least one."""
+        return max(1, int(nbytes / sum(lookup.sample_bytes(self._fetcher) for lookup in self._lookups())))
 
     def _pick(self, index: Any) -> Rows:
         if isinstance(index, slice):
@@ -284,50 +299,50 @@ class View(Batched):
         return pick(self._rows, numbers.astype(np.int64) % max(1, len(self)))
 
     def _lookups(self) -> list[Lookup]:
-        """Which rows each item has, for each group of columns."""
+        """Say which rows each sample has, for each group of columns."""
         return [Lookup(self._columns)]
 
-    def _prepare(self, items: Rows, columns: dict[str, Values], seed: Seed | None) -> dict[str, Values]:
-        """Turn the rows that were looked up into a batch of NumPy arrays, with one entry for each item.
+    def _prepare(self, samples: Rows, columns: dict[str, Values], seed: Seed | None) -> dict[str, Values]:
+        """Turn the rows that were looked up into a batch of NumPy arrays, with one entry for each sample.
 
         In an epoch, `seed` follows from its seed, its number and the batch. Otherwise it is None.
         """
         return self._format.prepare(columns, self._kinds)
 
-    def _batch(self, items: Rows, columns: dict[str, Values], seed: Seed | None) -> dict[str, Values]:
-        batch = self._prepare(items, columns, seed)
+    def _batch(self, samples: Rows, columns: dict[str, Values], seed: Seed | None) -> dict[str, Values]:
+        batch = self._prepare(samples, columns, seed)
         return (
-            apply_functions(self._functions, batch, len(items), seed, self._format)
+            apply_functions(self._functions, batch, len(samples), seed, self._format)
             if self._functions
             else batch
         )
 
-    def _lookups_for(self, reader: RowFetcher, items: Rows, is_read_ahead: bool = False) -> list[Lookup]:
-        """Return the lookups, having asked the disk for what they will read of some items."""
+    def _lookups_for(self, fetcher: RowFetcher, samples: Rows, is_read_ahead: bool = False) -> list[Lookup]:
+        """Return the lookups, having asked the disk for what they will read of some samples."""
         lookups = self._lookups()
-        if not is_read_ahead and reader.is_cold():
+        if not is_read_ahead and fetcher.is_cold():
             for lookup in lookups:
-                lookup.read_ahead(reader, items)
+                lookup.read_ahead(fetcher, samples)
         return lookups
 
     def _numpy(
-        self, reader: RowFetcher, items: Rows, seed: Seed | None = None, is_read_ahead: bool = False
+        self, fetcher: RowFetcher, samples: Rows, seed: Seed | None = None, is_read_ahead: bool = False
     ) -> dict[str, Values]:
         columns: dict[str, Values] = {}
-        for lookup in self._lookups_for(reader, items, is_read_ahead):
-            columns |= lookup.numpy(reader, items)
-        return self._batch(items, columns, seed)
+        for lookup in self._lookups_for(fetcher, samples, is_read_ahead):
+            columns |= lookup.numpy(fetcher, samples)
+        return self._batch(samples, columns, seed)
 
     def _read(
-        self, reader: RowFetcher, items: Rows, seed: Seed | None = None, is_read_ahead: bool = False
+        self, fetcher: RowFetcher, samples: Rows, seed: Seed | None = None, is_read_ahead: bool = False
     ) -> Any:
-        """Read some items as one batch."""
+        """Read some samples as one batch."""
         if not self._format.is_tabular:
-            return self._format.finish(self._numpy(reader, items, seed, is_read_ahead))
-        lookups = self._lookups_for(reader, items, is_read_ahead)
-        return self._present(items, [lookup.arrow(reader, items) for lookup in lookups], seed)
+            return self._format.finish(self._numpy(fetcher, samples, seed, is_read_ahead))
+        lookups = self._lookups_for(fetcher, samples, is_read_ahead)
+        return self._present(samples, [lookup.arrow(fetcher, samples) for lookup in lookups], seed)
 
-    def _present(self, items: Rows, batches: list[pa.RecordBatch], seed: Seed | None = None) -> Any:
+    def _present(self, samples: Rows, batches: list[pa.RecordBatch], seed: Seed | None = None) -> Any:
         """Make one batch in this view's format from the rows of each lookup."""
         kinds = self._kinds
         if self._format.is_tabular:
@@ -336,14 +351,14 @@ class View(Batched):
         columns = {
             name: to_numpy(batch[name], kinds[name]) for batch in batches for name in batch.schema.names
         }
-        return self._format.finish(self._batch(items, columns, seed))
+        return self._format.finish(self._batch(samples, columns, seed))
 
-    def _items(self, reader: RowFetcher, items: Rows) -> list[Any]:
-        """Read some items at once, and hand each over by itself."""
+    def _samples(self, fetcher: RowFetcher, samples: Rows) -> list[Any]:
+        """Read some samples at once, and hand each over by itself."""
         if not self._format.is_tabular:
-            return list(map(self._format.finish, split_rows(self._numpy(reader, items), len(items))))
-        batches = [lookup.arrow(reader, items) for lookup in self._lookups_for(reader, items)]
-        return [self._present(*each) for each in divided((items, batches), 1)]
+            return list(map(self._format.finish, split_rows(self._numpy(fetcher, samples), len(samples))))
+        batches = [lookup.arrow(fetcher, samples) for lookup in self._lookups_for(fetcher, samples)]
+        return [self._present(*each) for each in divided((samples, batches), 1)]
 
 
 def _pieces(values: Values, total: int, size: int) -> list[Values]:

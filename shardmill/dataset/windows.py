@@ -30,7 +30,7 @@ class Windows(View):
     """Windows, indexed and batched like the rows of a dataset. Get them from `Dataset.windows`."""
 
     def __init__(self, view: View, rule: expansions.Windows) -> None:
-        table, rows = view._reader.table, view._rows
+        table, rows = view._fetcher.table, view._rows
         check_names(windows.keys_of(rule), table.kinds)
         check_names(rule.offsets if isinstance(rule.offsets, dict) else (), dict.fromkeys(view._columns))
         windows.check_windows(
@@ -42,7 +42,7 @@ class Windows(View):
         places = windows.anchor_rows(rule, edges, range(len(rows)))
         if len(rows) and not len(places):
             raise windows.no_window_fits(rule, int(np.diff(edges).max()))
-        super().__init__(view._reader, pick(rows, places), view._columns, view._format)
+        super().__init__(view._fetcher, pick(rows, places), view._columns, view._format)
         self._rule, self._fresh_rows = rule, min(sum(windows.reach_of(rule)) + 1, rule.stride)
         starts = as_array(pick(rows, edges[:-1]))
         order = starts.argsort()
@@ -66,8 +66,8 @@ class Windows(View):
                 "or take the batches of sm.read(windows)"
             )
 
-    def _anchors(self, items: Rows) -> Anchors:
-        return _anchors(self._rule, self._starts, self._stops, items)
+    def _anchors(self, samples: Rows) -> Anchors:
+        return _anchors(self._rule, self._starts, self._stops, samples)
 
     def _lookups(self) -> list[Lookup]:
         rule = self._rule
@@ -81,37 +81,37 @@ class Windows(View):
             for offsets, columns in groups.items()
         ]
 
-    def _prepare(self, items: Rows, columns: dict[str, Values], seed: Seed | None) -> dict[str, Values]:
+    def _prepare(self, samples: Rows, columns: dict[str, Values], seed: Seed | None) -> dict[str, Values]:
         batch = {}
         for name in self._columns:
             length = self._length_of(name)
-            for key, values in super()._prepare(items, {name: columns[name]}, seed).items():
+            for key, values in super()._prepare(samples, {name: columns[name]}, seed).items():
                 batch[key] = values if length is None else _with_steps(values, length)
         for name, offsets in windows.masks_of(self._rule, self._columns).items():
-            batch[name] = self._anchors(items).is_pad(offsets)
+            batch[name] = self._anchors(samples).is_pad(offsets)
         return batch
 
     def _length_of(self, name: str) -> int | None:
         offsets = windows.offsets_for(self._rule, name)
         return None if offsets is None else windows.length_of(offsets)
 
-    def _on_items(self, function: Function) -> Function:
+    def _on_samples(self, function: Function) -> Function:
         lengths = {name: length for name in self._columns if (length := self._length_of(name))}
         return functools.partial(_on_each_step, function, lengths)
 
 
 @dataclasses.dataclass
 class _OffsetLookup(Lookup):
-    """Rows at any offsets from each item's own, kept within its run."""
+    """Rows at any offsets from each sample's own, kept within its run."""
 
     offsets: expansions.Offsets = 1
     view: Any = None
 
-    def rows(self, items: Rows) -> Rows:
-        return self.view._anchors(items).spread(self.offsets)
+    def rows(self, samples: Rows) -> Rows:
+        return self.view._anchors(samples).spread(self.offsets)
 
-    def covered(self, items: Rows) -> Rows:
-        rows, before, after = self.view._anchors(items)
+    def covered(self, samples: Rows) -> Rows:
+        rows, before, after = self.view._anchors(samples)
         steps = np.unique(windows.steps_of(self.offsets))
         # A stretch of consecutive offsets at a time, so that long windows cost no more than short ones.
         stretches = np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1)
@@ -122,9 +122,9 @@ class _OffsetLookup(Lookup):
         return expanded(firsts, np.minimum(lasts + 1, np.append(firsts[1:], lasts[-1] + 1)) - firsts)
 
 
-def _anchors(rule: expansions.Windows, starts: Integers, stops: Integers, items: Rows) -> Anchors:
+def _anchors(rule: expansions.Windows, starts: Integers, stops: Integers, samples: Rows) -> Anchors:
     """Say how many rows of its run each window has before its anchor and after it."""
-    rows, (back, ahead) = as_array(items), windows.reach_of(rule)
+    rows, (back, ahead) = as_array(samples), windows.reach_of(rule)
     if not rule.pad:
         return Anchors(rows, np.full(len(rows), back), np.full(len(rows), ahead))
     _, before, after = windows.anchors_in(rows, starts, stops)

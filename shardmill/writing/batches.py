@@ -23,6 +23,10 @@ _IMMUTABLE = frozenset([type(None), bool, int, float, str, bytes])
 
 def batches_of(data: Any, *, batched: bool = False) -> Iterator[pa.RecordBatch]:
     if batched:
+        if isinstance(data, Mapping | str) or not any(
+            hasattr(data, name) for name in ("__iter__", "__getitem__")
+        ):
+            raise InputError(f"batched=True takes an iterable of batches, not one {type(data).__name__}")
         for batch in data:
             yield from batches_of(_snapshot(batch))
     elif (partitions := partitions_of(data)) is not None:
@@ -57,7 +61,7 @@ def is_in_memory(data: Any) -> bool:
 
 
 def _is_unknown_frame(data: Any) -> bool:
-    """Whether data has named columns. As one array they would share a type, and as rows be only names."""
+    """Tell whether data has named columns, which neither an array nor its own iteration would keep."""
     kind = type(data)
     if hasattr(kind, "__dataframe__"):
         return True
@@ -170,7 +174,7 @@ def _rows(data: Any) -> Iterator[pa.RecordBatch]:
         items = (data[row] for row in range(len(data)))
     else:
         raise InputError(
-            f"a {type(data).__name__} is no array, table or iterable of rows, and has no __arrow_c_stream__"
+            f"{type(data).__name__} is no array, table or iterable of rows, and has no __arrow_c_stream__"
         )
     first = list(itertools.islice(items, 1))
     items = itertools.chain(first, items)

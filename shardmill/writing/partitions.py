@@ -33,7 +33,7 @@ def with_index_columns(frame: Any) -> Any:
 
 
 def _dask(data: Any) -> Iterator[Any]:
-    """A frame, a series, a bag or an array."""
+    """Compute the partitions of a Dask frame, series, bag or array in turn."""
     if hasattr(type(data), "blocks"):
         if not data.ndim:
             raise InputError("the Dask array is one value, not one for each row")
@@ -57,7 +57,7 @@ def _modin(data: Any) -> Iterator[Any]:
 
 
 def _spark(frame: Any) -> Iterator[Any]:
-    """Spark makes the Arrow batches, so types stay exact, and sends each as the bytes of one row."""
+    """Have Spark make Arrow batches, so that types stay exact, and send each as the bytes of one row."""
 
     def encode(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:  # Spark ships it by value.
         for batch in batches:
@@ -72,7 +72,7 @@ def _spark(frame: Any) -> Iterator[Any]:
 
 
 def _tensorflow(dataset: Any) -> Iterator[Any]:
-    """An element is a row, so a batched dataset gives rows that are batches."""
+    """Take each element as a row. A batched dataset therefore gives rows that are batches."""
     if dataset.cardinality() == -1:  # As `tf.data.INFINITE_CARDINALITY` is.
         raise InputError("the TensorFlow dataset repeats for ever: give it an end with take()")
     yield dataset.as_numpy_iterator()

@@ -124,4 +124,4 @@ def test_only_a_batch_that_has_a_null_is_masked(stored):
 def test_head_is_the_first_rows(numbered):
     assert numbered.head()["n"].tolist() == [0, 1, 2, 3, 4]
     assert numbered.windows(2).head(1)["n"].tolist() == [[0, 1]]
-    assert len(numbered.with_format("pandas").head(100)) == ROWS
+    assert len(numbered.head(100, format="pandas")) == ROWS

@@ -128,7 +128,7 @@ print(json.dumps([total, shuffled, max(memory) - memory[5]]))
 
 
 def test_ten_thousand_parts_need_few_open_files_and_flat_memory(tmp_path, out):
-    (snapshot,) = store_columns(out, {"x": np.ones((1, 2048))}, [[1]])._reader.table.snapshots
+    (snapshot,) = store_columns(out, {"x": np.ones((1, 2048))}, [[1]])._fetcher.table.snapshots
     (part,), parts = snapshot.catalog.parts, []
     for number in range(10_000):
         file = msgspec.structs.replace(part.file, path=f"data/part-{number:08}-1.arrow")

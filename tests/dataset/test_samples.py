@@ -118,6 +118,10 @@ def test_a_function_s_generator_follows_from_the_seed_the_epoch_and_the_batch(nu
         (lambda ds: ds.map(lambda batch, rng: None)[0], "returned NoneType"),
         (lambda ds: ds.map(lambda batch, rng: {"m": 3})[:2], r"'m' with the shape \(\) for 2 rows"),
         (lambda ds: ds.map(lambda batch: batch), "two arguments"),
+        (lambda ds: ds.with_format(dtype={"n": "bfloat16"}), "not a dtype that NumPy has"),
+        (lambda ds: ds.with_format(pad="edge"), "True, False or a number"),
+        (lambda ds: ds.split("half"), "fractions must be"),
+        (lambda ds: ds.summary(axis="x"), "axis must be"),
         (lambda ds: ds.with_format(dense=True), "names of columns"),
         (lambda ds: ds.map(noisy).windows(2), "cannot follow map"),
         (lambda ds: ds.map(noisy).to_arrow(), "cannot follow map"),
@@ -179,6 +183,14 @@ def test_pictures_are_decoded_as_pillow_decodes_them(tmp_path, out, format):
     assert [np.shape(row) for row in mixed.with_format(decode="cam")["cam"]] == [(8, 6, 3), (), (4, 6, 3)]
     batch = next(mixed.batches(3, decode="cam", pad=True))
     assert (batch["cam"].shape, batch["cam.shape"][2].tolist()) == ((3, 8, 6, 3), [4, 6, 3])
+
+
+def test_decoding_in_threads_leaves_pillow_s_settings_as_they_were(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 12345)
+    file = encoded(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype="u1"), "WEBP")
+    for _ in sm.write({"cam": [file] * 400}, tmp_path).batches(20, decode="cam"):
+        pass
+    assert Image.MAX_IMAGE_PIXELS == 12345
 
 
 def test_sparse_rows_are_made_dense_as_scipy_makes_them(tmp_path, out):

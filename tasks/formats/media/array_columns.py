@@ -15,7 +15,7 @@ from shardmill.tasks.formats.batching import numbers
 
 
 def varies(schema: Schema, column: str) -> bool:
-    """Whether the job already stores a column with a shape for each row."""
+    """Tell whether the job already stores a column with a shape for each row."""
     return any(name == column and isinstance(kind, List | Ragged) for name, kind in schema.fields)
 
 
@@ -38,7 +38,7 @@ def array_column(rows: Sequence[NDArray[Any] | None], ragged: bool) -> pa.Array:
 
 @functools.lru_cache(maxsize=4096)
 def _ragged_parts(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, ...]:
-    """All of a ragged column but its values."""
+    """Make the types, offsets and shapes of a ragged column whose rows are alike."""
     rows, *axes = shape
     element = pa.from_numpy_dtype(dtype)
     arrow = arrow_type(Ragged(scalar(element)))

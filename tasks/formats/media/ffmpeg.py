@@ -35,7 +35,7 @@ def open_container(blob: Blob) -> Iterator[Any]:
 
 
 def whole_packets(container: Any, stream: Any) -> Iterator[Any]:
-    """A stream's packets, then an empty one that drains the decoder."""
+    """Yield a stream's packets, refusing an incomplete one, and then an empty one that drains the decoder."""
     is_mp3 = container.format.name == "mp3"
     for packet in container.demux(stream):
         if packet.is_corrupt or (is_mp3 and _is_short_mp3_frame(packet, stream.sample_rate)):

@@ -56,7 +56,7 @@ def check_no_more_sound(blob: Blob, end: int, header: str = "<4sI") -> None:
 
 
 def _declared_end(blob: Blob, head: bytes) -> int:
-    """How long the file must be at least. 0 for a format that does not say."""
+    """Return the least size that the framing allows the file, or 0 for a format that does not say."""
     if sound := _SOUND_CHUNKS.get(head[:4] + head[8:12]):
         name, header = sound
         if end := _end_of_chunk(blob, name, 12, header):

@@ -157,7 +157,7 @@ class VideoReader(StreamReader):
 
 
 def _is_mirrored(frame: Any) -> bool:
-    """Whether the frame is shown with its rows reversed, before it is turned by its `rotation`."""
+    """Tell whether the frame is shown with its rows reversed, before it is turned by its `rotation`."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return False
     a, b, _, c, d, *_ = np.frombuffer(matrix, np.int32).tolist()
@@ -174,7 +174,7 @@ def _main_stream(container: Any) -> Any:
 
 
 def _decode(blob: Blob, span: _Span) -> Iterator[tuple[Any, int]]:
-    """The span's frames, each with the tick at which its track begins."""
+    """Yield the span's frames, each with the tick at which its track begins."""
     for seek in (span.start is not None, False):
         with open_container(blob) as container:
             stream = _main_stream(container)
@@ -199,7 +199,7 @@ def _decode(blob: Blob, span: _Span) -> Iterator[tuple[Any, int]]:
 
 
 def _pixel_format(stored: Any) -> str:
-    """Grey, RGB or RGBA, at the stored depth or the next above it."""
+    """Choose grey, RGB or RGBA, at the stored depth or the next above it."""
     components = stored.components
     is_deep = any(component.bits > 8 for component in components)
     if stored.name.startswith(("gray", "mono")):

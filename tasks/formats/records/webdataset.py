@@ -96,7 +96,7 @@ class WebDatasetReader(StreamReader):
         return settle_inferred(types)
 
     def _samples(self, file: InputFile, stream: BinaryIO) -> Iterator[_Sample | Constant]:
-        """A member with no extension, or a hidden one, is in no sample. It is kept as a constant."""
+        """Group members into samples. One that is hidden or has no extension becomes a constant."""
         sample, loose = _Sample("", {}), Counter[str]()
         seen: dict[int, str] = {}  # One extension of each sample so far.
         for name, data in self._members(stream, file.size):
@@ -144,7 +144,7 @@ class WebDatasetReader(StreamReader):
         return _KINDS.get(extension.rpartition(".")[2]) if self.settings.decode else None
 
     def _decode_some(self, samples: Iterator[_Sample]) -> tuple[list[dict[str, Any]], int]:
-        """A batch of decoded samples, and their size in the archive."""
+        """Decode a batch of samples, and return them with their size in the archive."""
         rows: list[dict[str, Any]] = []
         stored = decoded = 0
         for key, members in samples:
@@ -204,7 +204,7 @@ class WebDatasetReader(StreamReader):
 
 
 def _checked(sample: _Sample, seen: dict[int, str]) -> _Sample:
-    """A name may come again as a whole sample. With other extensions, it is the rest of the same one."""
+    """Refuse a sample whose name came earlier with other extensions, since its members lie apart."""
     if seen.setdefault(hash(sample.key), sys.intern(min(sample.members))) not in sample.members:
         raise InputError(f"the members of {sample.key!r} are not side by side: pack it with tar --sort=name")
     return sample

@@ -144,7 +144,7 @@ def _knows_length(sound: Any, blob: Blob) -> bool:
 
 
 def _states_mp3_length(blob: Blob) -> bool:
-    """Whether an MP3 file has a Xing frame that gives its whole length, and not just that of a first part."""
+    """Tell whether an MP3 file has a Xing frame that gives its whole length, not that of a first part."""
     tag = blob.read(0, 10)
     start = 10 + sum(byte << 7 * at for at, byte in enumerate(tag[:5:-1])) if tag[:3] == b"ID3" else 0
     if not (xing := _XING.search(blob.read(start, min(64, blob.size - start)))):

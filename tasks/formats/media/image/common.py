@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
@@ -23,7 +24,38 @@ _PNG_DEPTH = 24
 _HEAD_BYTES = 1 << 16
 
 
+class _Strictness:
+    """Overrides Pillow's global settings while any thread decodes, and then gives the user's back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._limits: list[int] = []
+
+    @contextlib.contextmanager
+    def limited_to(self, pixels: int) -> Iterator[None]:
+        with self._lock:
+            if not self._limits:
+                self._before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+            self._limits.append(pixels)
+            self._apply()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._limits.remove(pixels)
+                self._apply()
+
+    def _apply(self) -> None:
+        wanted = (max(self._limits), False) if self._limits else self._before
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = wanted
+
+
+_STRICTNESS = _Strictness()
+
+
 class CommonPicture:
+    """An open file of one of the everyday formats. Its frames all have one form."""
+
     def __init__(self, stream: BinaryIO, stored: int, settings: Settings, raw: bool) -> None:
         self._stream, self._stored, self._settings, self._raw = stream, stored, settings, raw
         try:
@@ -57,16 +89,13 @@ class CommonPicture:
     @contextlib.contextmanager
     def _strict(self) -> Iterator[None]:
         """Make Pillow refuse truncated and oversized files, whatever a training script has told it."""
-        before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
         limit = max(FREE_EXPANSION, self._stored * self._settings.max_expansion)
-        # A GIF's frames may outgrow its header. Pillow stops at twice this many pixels, of four bytes each.
-        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = limit // 8, False
         try:
-            yield
+            # A GIF's frames may outgrow its header. Pillow stops at twice so many pixels, of 4 bytes each.
+            with _STRICTNESS.limited_to(limit // 8):
+                yield
         except Image.DecompressionBombError:
             self._settings.check_expansion(limit + 1, self._stored, "its image")
-        finally:
-            Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
 
     def form(self, page: int) -> Form:
         return self._form

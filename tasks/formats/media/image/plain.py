@@ -75,14 +75,14 @@ def _jpeg_form(stream: BinaryIO, raw: bool) -> Form | None:
 
 
 def looks_whole(data: bytes) -> bool:
-    """Whether this is a PNG or JPEG file that ends as one should."""
+    """Tell whether this is a PNG or JPEG file that ends as one should."""
     if data.startswith(_PNG):
         return data.endswith(b"IEND\xaeB`\x82")
     return data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")
 
 
 def decode_plain(data: bytes) -> Pixels | None:
-    """The pixels of a file that has a plain form, or None if only Pillow can judge it."""
+    """Decode a file that has a plain form, or return None if only Pillow can judge it."""
     is_png = data.startswith(_PNG)
     if not looks_whole(data) or (is_png and b"eXIf" in data):
         return None

@@ -25,8 +25,9 @@ _ORIENTATION = 274
 
 
 class TiffPicture:
+    """An open TIFF file. With `shown`, pixels are the shades that a viewer shows, not the stored numbers."""
+
     def __init__(self, stream: BinaryIO, raw: bool, shown: bool) -> None:
-        """With `shown`, pixels are the shades that a viewer shows, not the numbers that are stored."""
         # Nameless, so that no other file is looked for; and no vendor's shortcut skips a page's header.
         handle = tifffile.FileHandle(stream, name="image.tif")
         self._file: Any = tifffile.TiffFile(handle, is_ome=False, is_scanimage=False)
@@ -106,7 +107,7 @@ class TiffPicture:
         return Form((found.imagelength, found.imagewidth, *channels), dtype, mode, orientation)
 
     def _shades(self, found: Any) -> Pixels | None:
-        """What each stored number shows as, if that is asked for."""
+        """Return the shade that each stored number shows as, if shades are asked for."""
         if (
             not self._shown
             or found.samplesperpixel > 1

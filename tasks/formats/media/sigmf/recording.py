@@ -99,7 +99,7 @@ class Recording:
         return (np.searchsorted(self._starts, places, "right") - 1).clip(0)
 
     def describe_frames(self, starts: NDArray[np.int64], frame: int) -> dict[str, pa.Array]:
-        """The columns that accompany consecutive frames of `frame` samples, which begin at `starts`."""
+        """Make the columns that accompany consecutive frames of `frame` samples, beginning at `starts`."""
         labels: list[dict[str, None]] = [{} for _ in starts]
         if len(starts):
             names, lows, highs = self._labelled
@@ -135,7 +135,7 @@ class Recording:
         return [each.label for each in found], lows, np.where(counts < 0, capture_ends, lows + counts)
 
     def constants(self) -> dict[str, Any]:
-        """Every global field, and the captures and annotations. Lists and objects are given as JSON text."""
+        """Return every global field, the captures and the annotations. Lists and objects become JSON text."""
         document = json.loads(self._document)
         return {
             name: json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
@@ -179,7 +179,7 @@ def _whole(metadata: Blob) -> bytes:
 
 
 def partner_of(file: InputFile) -> InputFile | None:
-    """The file of samples that belongs with a file of metadata, or the reverse. An archive has none."""
+    """Find the file of samples that belongs with a file of metadata, or the reverse. An archive has none."""
     own = file.location.rpartition("/")[2]
     if own.endswith(DATA):
         return file.beside(own.removesuffix(DATA) + METADATA)

@@ -164,7 +164,7 @@ def _read_varint(stream: BinaryIO) -> int:
 
 
 def _read_sizes(stream: BinaryIO, end: int) -> tuple[int, int]:
-    """A block's count of records and of bytes. The lowest bit of each is its sign."""
+    """Read a block's count of records and of bytes. The lowest bit of each is its sign."""
     rows, size = _read_varint(stream), _read_varint(stream)
     if (rows | size) & 1 or stream.tell() + size // 2 > end:
         raise InputError(_DAMAGED)

@@ -141,7 +141,7 @@ class _Translator:
 
 
 def _labels(branches: list[Any]) -> list[str]:
-    """Each branch's name, with its namespace if another has the same."""
+    """Name each branch of a union, with its namespace if another has the same name."""
     schemas = [{"type": branch} if isinstance(branch, str) else branch for branch in branches]
     names = [schema.get("name", schema["type"]) for schema in schemas]
     counts = Counter(names)

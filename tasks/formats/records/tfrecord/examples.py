@@ -107,7 +107,7 @@ def _sequence(name: str, rows: list[list[bytes] | None]) -> pa.Array:
 
 
 def _parse_column(name: str, raws: list[bytes]) -> tuple[pa.Array, arrays.Integers, arrays.Mask | None]:
-    """All the values, how many each feature has, and which features have no list at all."""
+    """Return all the values, how many each feature has, and which features have no list at all."""
     merged = _parse_feature(b"".join(raws))
     kinds = merged.ListFields()
     if len(UnknownFieldSet(merged)):
