@@ -15,6 +15,7 @@ from shardmill.storage.stores import Store
 
 _SCHEMA = pa.schema({"source": pa.large_string(), "name": pa.large_string(), "value": pa.large_binary()})
 _ENCODING = Encoding("arrow", "lz4", "arrow")
+_VALUE_OPTIONS = pa.ipc.IpcWriteOptions(allow_64bit=True)
 _BATCH_BYTES = 1 << 20
 
 
@@ -30,9 +31,7 @@ class ConstantWriter(contextlib.ExitStack):
     def add(self, source: str, name: str, value: pa.Array) -> None:
         batch = pa.RecordBatch.from_arrays([value], ["value"])
         target = pa.BufferOutputStream()
-        with pa.ipc.new_stream(
-            target, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)
-        ) as stream:
+        with pa.ipc.new_stream(target, batch.schema, options=_VALUE_OPTIONS) as stream:
             stream.write_batch(batch)
         self._held_bytes += target.tell()
         self._held.append((source, name, target.getvalue().to_pybytes()))

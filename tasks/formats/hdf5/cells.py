@@ -8,7 +8,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.storage.columns import arrays
+from shardmill.storage.columns.conform import conform
 from shardmill.storage.columns.encode import from_numpy, shape_rows
+from shardmill.storage.columns.types import TEXT
 from shardmill.tasks.formats.hdf5.names import to_text
 
 # Turns a flat array of variable-length values or references into their cells.
@@ -27,9 +29,9 @@ def to_column(values: NDArray[Any], follow: Follow) -> pa.Array:
         fields = parts or {name: name for name in dtype.names}
         columns = {name: to_column(values[field], follow) for name, field in fields.items()}
         return arrays.record(columns, len(values))
-    notes = notes_of(dtype)
-    if dtype.kind == "O" or "heap" in notes:
+    if _points_elsewhere(dtype):
         return shape_rows(follow(values.reshape(-1)), len(values), values.shape[1:])
+    notes = notes_of(dtype)
     if "ending" in notes:
         return from_numpy(_without_padding(values, notes["ending"]))
     if any(isinstance(name, bytes) for name in notes.get("enum", ())):
@@ -37,16 +39,23 @@ def to_column(values: NDArray[Any], follow: Follow) -> pa.Array:
     return from_numpy(_packed(values))
 
 
+def paths_column(paths: list[str | None]) -> pa.Array:
+    """Make the column for references to these paths. None stands for one that is null or dangles."""
+    return conform(from_numpy(np.array(paths, object)), TEXT)
+
+
 def notes_of(dtype: np.dtype[Any]) -> Mapping[str, Any]:
     return dtype.metadata or {}
 
 
+def _points_elsewhere(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "O" or "heap" in notes_of(dtype) or "address" in notes_of(dtype)
+
+
 def is_variable(dtype: np.dtype[Any]) -> bool:
-    """Whether any part of a cell points elsewhere."""
+    """Tell whether any part of a cell is a variable-length value or a reference."""
     dtype = dtype.base
-    return (
-        dtype.hasobject or "heap" in notes_of(dtype) or any(is_variable(dtype[n]) for n in dtype.names or ())
-    )
+    return _points_elsewhere(dtype) or any(is_variable(dtype[name]) for name in dtype.names or ())
 
 
 def pointed_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:

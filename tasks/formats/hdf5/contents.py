@@ -78,6 +78,10 @@ class FileContents:
     def attributes(self, path: str) -> Attributes:
         return self._ask(lambda reader: reader.attributes(path))
 
+    def paths(self) -> dict[int, str]:
+        """Return a path to each object, by its address."""
+        return self.library.paths()
+
     def _look_up(self, group: str, name: bytes) -> int:
         with Explained():
             return self.library.address(group, name)

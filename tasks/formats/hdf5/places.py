@@ -22,11 +22,14 @@ class Stored(msgspec.Struct, frozen=True, omit_defaults=True):
     enum: tuple[tuple[str, int], ...] = ()
     ending: Literal["", "nul", "spaces"] = ""  # How fixed text ends, if not as NumPy's does.
     in_heap: bool = False
+    is_reference: bool = False  # The address of an object.
 
     @property
     def dtype(self) -> np.dtype[Any]:
         if self.in_heap:
             return np.dtype(self.code, metadata={"heap": self.base.dtype if self.base else None})
+        if self.is_reference:
+            return np.dtype(self.code, metadata={"address": True})
         if self.base:
             return np.dtype((self.base.dtype, self.shape))
         if self.fields:

@@ -1,10 +1,12 @@
 """An HDF5 file as a tree of arrays, read directly where possible and through h5py elsewhere."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 from numpy.typing import NDArray
@@ -13,10 +15,10 @@ from shardmill.storage.columns.encode import shape_rows, texts
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import Blob
-from shardmill.tasks.formats.hdf5.cells import Follow, to_column
+from shardmill.tasks.formats.hdf5.cells import Follow, is_variable, to_column
 from shardmill.tasks.formats.hdf5.contents import FileContents
 from shardmill.tasks.formats.hdf5.direct import index
-from shardmill.tasks.formats.hdf5.direct.heap import Heap
+from shardmill.tasks.formats.hdf5.direct.heap import Heap, follow_nothing
 from shardmill.tasks.formats.hdf5.direct.reading import read_cells, row_reader
 from shardmill.tasks.formats.hdf5.direct.sampling import affordable, guess_pointed_bytes, sample_pointed_bytes
 from shardmill.tasks.formats.hdf5.entries import ObjectEntry
@@ -27,14 +29,17 @@ from shardmill.tasks.formats.hdf5.names import to_text
 from shardmill.tasks.formats.hdf5.parser.datatypes import is_enum_table
 from shardmill.tasks.formats.hdf5.parser.superblock import read_superblock
 from shardmill.tasks.formats.hdf5.places import (
+    INLINE_BYTES,
     Chunked,
     Direct,
     Indirect,
+    Inline,
     InlineText,
     Place,
     decode_place,
     decoded_whole,
     encode_place,
+    stored_dtype,
 )
 from shardmill.tasks.formats.hdf5.read_ahead import Budget, Demand, ReadRows, blocks, demand_of
 from shardmill.tasks.readers.remarks import Remarks
@@ -58,19 +63,19 @@ class Hdf5Tree(Tree):
                 self._blob.close()
             raise
         self._reference = reference or superblock.has_cache_image
-        self._catalog = FileContents(self._blob, file.root, superblock, reference=self._reference)
-        self._heap = Heap(self._blob, superblock.base)
+        self._contents = FileContents(self._blob, file.root, superblock, reference=self._reference)
+        self._heap = Heap(self._blob, superblock.base, self._contents.paths)
         self._budget = Budget(is_remote=self._blob.path is None)
 
     def members(self, group: str) -> list[str]:
-        return self._catalog.members(group)
+        return self._contents.members(group)
 
     def node(self, path: str) -> Group | Array | Link:
-        found = self._catalog.node(path)
+        found = self._contents.node(path)
         return self._describe(path, None, found) if isinstance(found, ObjectEntry) else found
 
     def attributes(self, path: str) -> list[Array]:
-        entries, enums = self._catalog.attributes(path)
+        entries, enums = self._contents.attributes(path)
         named = [(to_text(name), entries[name]) for name in sorted(entries)]
         return [self._describe(path, name, entry) for name, entry in (*named, *enums)]
 
@@ -105,7 +110,7 @@ class Hdf5Tree(Tree):
         if isinstance(place, Direct):
             return _Reader(row_reader(self._blob, place, array.shape or ()), self._heap.follow)
         is_transposed = isinstance(place, Indirect) and place.is_transposed
-        reader = self._catalog.library.reader(array.path, array.attribute, is_transposed=is_transposed)
+        reader = self._contents.library.reader(array.path, array.attribute, is_transposed=is_transposed)
         return _Reader(reader.read, reader.follow)
 
     def slices(self, array: Array, start: int, stop: int, step: int) -> Iterator[pa.Array]:
@@ -149,7 +154,7 @@ class Hdf5Tree(Tree):
     def cells_along(self, array: Array, axis: int, start: int, stop: int) -> pa.Array:
         is_transposed = _indirect(self._place(array)).is_transposed
         with Explained(_label(array)):
-            reader = self._catalog.library.reader(array.path, None, is_transposed=is_transposed)
+            reader = self._contents.library.reader(array.path, None, is_transposed=is_transposed)
             if (values := reader.read_along(axis, start, stop)) is not None:
                 return to_column(values.reshape(-1, *values.shape[len(array.shape or ()) :]), reader.follow)
         return super().cells_along(array, axis, start, stop)
@@ -161,11 +166,13 @@ class Hdf5Tree(Tree):
 
     def _cells(self, array: Array) -> pa.Array:
         place = self._place(array)
-        if isinstance(place, InlineText):
-            return texts([place.data])
+        if _is_kept(place):
+            return _kept_cells(place)
         return self._rows(array, place, 0, array.shape[0] if array.shape else 1, flat=True)
 
     def cells(self, arrays: Sequence[Array]) -> pa.Array:
+        if len(arrays) == 1:
+            return self._cells(arrays[0])
         places: list[Any] = [self._place(array) for array in arrays]
         if all(isinstance(place, InlineText) for place in places):
             return texts([place.data for place in places])
@@ -180,10 +187,10 @@ class Hdf5Tree(Tree):
         if is_enum_table(array.attribute):
             return {}
         with Explained(_label(array)):
-            return self._catalog.library.stored_classes(array.path, array.attribute)
+            return self._contents.library.stored_classes(array.path, array.attribute)
 
     def remarks(self) -> Remarks:
-        return self._catalog.remarks()
+        return self._contents.remarks()
 
     @classmethod
     def narrow(cls, array: Array, start: int, stop: int) -> Array:
@@ -203,8 +210,23 @@ class Hdf5Tree(Tree):
         return replace(array, shape=shape, chunk_rows=chunk[0] if chunk else 1, place=place)
 
     def close(self) -> None:
-        self._catalog.close()
+        self._contents.close()
         self._blob.close()
+
+
+def _is_kept(place: Place) -> bool:
+    """Whether the probe has kept all of a small value, so that the file is not needed for it."""
+    if isinstance(place, Inline):
+        return len(place.data) <= INLINE_BYTES and not is_variable(stored_dtype(place.stored))
+    return isinstance(place, InlineText)
+
+
+@functools.lru_cache(maxsize=4096)  # The files of a job repeat most of their attributes.
+def _kept_cells(place: Inline | InlineText) -> pa.Array:
+    if isinstance(place, InlineText):
+        return texts([place.data])
+    dtype = stored_dtype(place.stored)
+    return to_column(np.ndarray(len(place.data) // dtype.itemsize, dtype, place.data), follow_nothing)
 
 
 def _label(array: Array) -> str:

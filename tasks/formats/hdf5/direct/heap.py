@@ -1,5 +1,6 @@
 """Gather variable-length values from the global heap, with no Python object for each."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from shardmill.storage.columns import arrays
 from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.encode import as_text
 from shardmill.storage.stores import Blob
-from shardmill.tasks.formats.hdf5.cells import Follow, pointed_dtype, to_column
+from shardmill.tasks.formats.hdf5.cells import Follow, notes_of, paths_column, pointed_dtype, to_column
 from shardmill.tasks.formats.hdf5.direct.buffers import Octets, read_extents, remember
 from shardmill.tasks.formats.hdf5.direct.heap_objects import (
     DAMAGE,
@@ -29,12 +30,16 @@ _LOADED_BYTES = 16 << 20
 
 
 class Heap:
-    def __init__(self, blob: Blob, base: int) -> None:
-        self._blob, self._base = blob, base
+    """Follows a file's heap ids and references. `paths` gives the path of each object, by its address."""
+
+    def __init__(self, blob: Blob, base: int, paths: Callable[[], Mapping[int, str]]) -> None:
+        self._blob, self._base, self._paths = blob, base, paths
         self._listed: dict[int, dict[int, bytes]] = {}
 
     def follow(self, values: NDArray[Any]) -> pa.Array:
-        """The cells that a flat array of heap ids points to."""
+        """Return the cells that a flat array of heap ids or references points to."""
+        if "address" in notes_of(values.dtype):
+            return paths_column(list(map(self._paths().get, values.tolist())))
         element = pointed_dtype(values.dtype)
         ids = values.view(HEAP_ID)
         addresses, lengths = ids["collection"].astype(np.int64), ids["length"].astype(np.int64)
@@ -100,7 +105,9 @@ class Heap:
 
 
 def follow_nothing(values: NDArray[Any]) -> pa.Array:
-    """Return an empty column of the type that these heap ids would point to."""
+    """Return an empty column of the type that these heap ids or references would point to."""
+    if "address" in notes_of(values.dtype):
+        return paths_column([])
     return _cells(pointed_dtype(values.dtype), np.zeros(1, np.int64), np.empty(0, np.uint8), follow_nothing)
 
 

@@ -58,6 +58,9 @@ class Library:
     def remarks(self) -> Remarks:
         return self._files.remarks()
 
+    def paths(self) -> dict[int, str]:
+        return self._files.main.paths
+
     def _open(self, path: str) -> Any:
         """None for a link that is not followed, which has neither members nor attributes."""
         try:

@@ -9,18 +9,15 @@ from h5py import h5r, h5s
 from numpy.typing import NDArray
 
 from shardmill.storage.columns import arrays
-from shardmill.storage.columns.conform import conform
-from shardmill.storage.columns.encode import from_numpy, texts
-from shardmill.storage.columns.types import TEXT
-from shardmill.tasks.formats.hdf5.cells import to_column
+from shardmill.storage.columns.encode import texts
+from shardmill.tasks.formats.hdf5.cells import paths_column, to_column
 from shardmill.tasks.formats.hdf5.library.links import File, address_of
 
 
 def follow_objects(file: File | None, values: NDArray[Any]) -> pa.Array:
     """`file` holds the targets of references; it is not needed when there are no values."""
     if h5py.check_ref_dtype(values.dtype):
-        paths = [_target(file, reference) for reference in values] if file else []
-        return conform(from_numpy(np.array(paths, object)), TEXT)
+        return paths_column([_target(file, reference) for reference in values] if file else [])
     base = h5py.check_vlen_dtype(values.dtype)
     if base in (str, bytes):
         return texts([value or b"" for value in values.tolist()])

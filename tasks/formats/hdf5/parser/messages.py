@@ -82,14 +82,6 @@ def parse_link(body: bytes) -> tuple[bytes, int]:
     return body[start:stop], struct.unpack_from("<Q", body, stop)[0] if is_hard else UNDEFINED
 
 
-def is_dense(bodies: dict[int, bytes], kind: int) -> bool:
-    """Whether an object's links (`LINK_INFO`) or attributes (`ATTRIBUTE_INFO`) are outside its header."""
-    if kind not in bodies:
-        return False
-    order_bytes = (8 if kind == LINK_INFO else 2) * (bodies[kind][1] & 1)
-    return struct.unpack_from("<Q", bodies[kind], 2 + order_bytes)[0] != UNDEFINED
-
-
 @functools.lru_cache(maxsize=64)
 def parse_filters(pipeline: bytes) -> tuple[tuple[int, int], ...]:
     """Each filter's id and first parameter."""

@@ -1,5 +1,6 @@
 """The bytes of a file's metadata, and the checksum that guards them in the newer layouts."""
 
+import functools
 import struct
 
 from shardmill.storage.stores import Blob
@@ -36,6 +37,7 @@ class Metadata:
         self._stream.close()
 
 
+@functools.lru_cache(maxsize=256)  # Files that one program wrote have many blocks in common.
 def has_checksum(block: bytes) -> bool:
     """Whether a block ends with the lookup3 hash (Bob Jenkins's) of the rest of it."""
     size = len(block) - CHECKSUM_BYTES

@@ -4,6 +4,7 @@ Opening an object through the library costs more than reading a small dataset, s
 parsed here. Anything else, damage included, raises one of `DECLINED`, and the library describes it.
 """
 
+import contextlib
 import functools
 import math
 import struct
@@ -16,6 +17,7 @@ from shardmill.tasks.formats.hdf5.names import to_text
 from shardmill.tasks.formats.hdf5.parser import messages
 from shardmill.tasks.formats.hdf5.parser.chunking import parse_chunking
 from shardmill.tasks.formats.hdf5.parser.datatypes import plain_datatype
+from shardmill.tasks.formats.hdf5.parser.dense import dense_messages
 from shardmill.tasks.formats.hdf5.parser.headers import Header, parse_header
 from shardmill.tasks.formats.hdf5.parser.metadata import Metadata
 from shardmill.tasks.formats.hdf5.parser.symbols import Symbols
@@ -30,13 +32,14 @@ _CACHED = 256
 class Parser:
     """Describes a file's groups, datasets and attributes without h5py.
 
-    `look_up` gives the address of a member of a group that is too large to hold its links itself.
+    `look_up` gives the address of a member of a group that has too many to be parsed here.
     """
 
     def __init__(self, metadata: Metadata, root: int, look_up: Callable[[str, bytes], int]) -> None:
         self._metadata, self._root, self._look_up = metadata, root, look_up
         self._symbols = Symbols(metadata)
         self._headers: dict[str, Header] = {}
+        self._large_groups: set[int] = set()  # By address: those whose links only `look_up` can find.
 
     def members(self, group: str) -> GroupListing:
         header = self._header(group)
@@ -45,9 +48,8 @@ class Parser:
             names = [name for name, _ in members]
             if len(members) <= _CACHED:  # They are about to be looked up.
                 header.links.update(members)
-        elif messages.is_dense(header.bodies, messages.LINK_INFO):
-            raise Unexpected
         else:
+            self._add_dense_links(header)
             names = sorted(header.links)
         return GroupListing(header.lineage[-1], list(map(to_text, names)))
 
@@ -76,9 +78,8 @@ class Parser:
 
     def attributes(self, path: str) -> Attributes:
         entries, header = {}, self._header(path)
-        if messages.is_dense(header.bodies, messages.ATTRIBUTE_INFO):
-            raise Unexpected
-        for body, address in header.attributes:
+        dense = dense_messages(self._metadata, header.bodies, messages.ATTRIBUTE_INFO)
+        for body, address in (*header.attributes, *dense):
             name, message, shape, start = messages.parse_attribute(body)
             datatype = _datatype(message)
             size = math.prod(shape) * datatype.size
@@ -113,9 +114,18 @@ class Parser:
             return group.links[name]
         if table := group.bodies.get(messages.SYMBOL_TABLE):
             return self._symbols.address(table, name)
-        if messages.is_dense(group.bodies, messages.LINK_INFO):
-            return self._look_up(path, name)
-        raise Unexpected
+        if group.links or messages.LINK_INFO not in group.bodies:
+            raise Unexpected
+        if group.lineage[-1] not in self._large_groups:
+            with contextlib.suppress(Unexpected):
+                self._add_dense_links(group)
+                return group.links[name]
+            self._large_groups.add(group.lineage[-1])
+        return self._look_up(path, name)
+
+    def _add_dense_links(self, group: Header) -> None:
+        dense = dense_messages(self._metadata, group.bodies, messages.LINK_INFO)
+        group.links.update([messages.parse_link(body) for body, _ in dense])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -19,7 +19,7 @@ _NUMPY_TAG = b"NUMPY:"
 
 
 def parse_datatype(message: bytes) -> tuple[Stored, np.dtype[Any]]:
-    """Parse a datatype message. References, and numbers that HDF5 must convert, raise `Unexpected`."""
+    """Parse a datatype message. Region references, and numbers that HDF5 must convert, raise `Unexpected`."""
     try:
         stored, _ = _Parser(message).datatype()
         return stored, stored.dtype
@@ -105,6 +105,11 @@ class _Parser:
         )
         return Stored(f"V{size + sum(growth for _, growth in grown)}", fields=fields)
 
+    def reference(self, _version: int, flags: int, size: int) -> Stored:
+        if flags or size != 8:  # A region's, or one of the kinds that HDF5 1.12 added.
+            raise Unexpected
+        return Stored("<u8", is_reference=True)
+
     def enum(self, version: int, flags: int, size: int) -> Stored:
         base, stated = self.datatype()
         names = [self._name(version) for _ in range(flags & 0xFFFF)]
@@ -149,6 +154,7 @@ _CLASSES: dict[int, Callable[[_Parser, int, int, int], Stored]] = {
     4: _Parser.bitfield,
     5: _Parser.opaque,
     6: _Parser.compound,
+    7: _Parser.reference,
     8: _Parser.enum,
     9: _Parser.sequence,
     10: _Parser.array,
