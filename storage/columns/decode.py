@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.storage.columns import arrays
-from shardmill.storage.columns.arrays import allocate as allocate
+from shardmill.storage.columns.arrays import allocate
 from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.types import (
     LONG_DOUBLE,

@@ -156,6 +156,15 @@ def innermost(kind: Type) -> Type:
     return kind
 
 
+def without_enums(kind: Type) -> Type:
+    """Replace each enum in a type with text."""
+    if isinstance(kind, Record):
+        return Record(tuple((name, without_enums(field)) for name, field in kind.fields))
+    if isinstance(kind, Tensor | List | Ragged):
+        return msgspec.structs.replace(kind, element=without_enums(kind.element))
+    return TEXT if isinstance(kind, Enum) else kind
+
+
 def complex_of(part: Type) -> Record:
     return Record.of({"real": part, "imag": part})
 

@@ -1,9 +1,8 @@
 """Write and read the files that hold rows: Arrow IPC or Parquet, checksummed as they are written."""
 
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import xxhash
@@ -32,57 +31,53 @@ class _ChecksummedFile:
             self.nbytes += view.nbytes
 
     def detach(self) -> None:
-        """An abandoned Parquet writer still writes its footer when it is collected."""
+        """Ignore further writes, for an abandoned Parquet writer writes its footer when it is collected."""
         self._target = None
 
 
-class PartWriter:
+class PartWriter(contextlib.ExitStack):
     """Streams batches into one file, which exists only once the `with` block has ended well."""
 
     def __init__(self, store: Store, key: str, schema: pa.Schema, encoding: Encoding) -> None:
-        self._key = key
-        self._session = self._open(store, schema, encoding)
-        self._is_parquet = encoding.format == "parquet"
+        super().__init__()
+        self._store, self._key, self._schema, self._encoding = store, key, schema, encoding
         self._writer: Any = None  # Opened with the first batch, whose values choose Parquet's encodings.
         self.batch_rows: list[int] = []
 
-    @contextlib.contextmanager
-    def _open(self, store: Store, schema: pa.Schema, encoding: Encoding) -> Iterator[None]:
-        with store.create(self._key) as target:
-            self._target = _ChecksummedFile(target)
-            try:
-                self._start = functools.partial(
-                    _open_writer, pa.PythonFile(self._target, mode="w"), schema, encoding
-                )
-                yield
-                (self._writer or self._start(None)).close()
-            finally:
-                self._target.detach()
-
-    def __enter__(self) -> "PartWriter":
-        self._session.__enter__()
+    def __enter__(self) -> Self:
+        self._target = _ChecksummedFile(self.enter_context(self._store.create(self._key)))
+        self.callback(self._target.detach)
+        self.push(self._write_footer)
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        self._session.__exit__(*error)
-
-    def write(self, batch: pa.RecordBatch) -> None:
-        self._writer = self._writer or self._start(batch)
-        if self._is_parquet:
+    def write(self, rows: pa.RecordBatch | pa.Table) -> None:
+        """Write one record batch or row group. Only a row group may be given as a table of several pieces."""
+        writer = self._opened(rows)
+        if self._encoding.format == "parquet":
             from shardmill.storage.dataset.parquet import write_row_group
 
-            write_row_group(self._writer, batch)
+            write_row_group(writer, rows)
         else:
-            self._writer.write_batch(batch)
-        self.batch_rows.append(len(batch))
+            writer.write_batch(rows)
+        self.batch_rows.append(len(rows))
 
     @property
     def file(self) -> PartFile:
         return PartFile(self._key, sum(self.batch_rows), self._target.nbytes, self._target.hash.hexdigest())
 
+    def _opened(self, first: pa.RecordBatch | pa.Table | None) -> Any:
+        if self._writer is None:
+            target = pa.PythonFile(self._target, mode="w")
+            self._writer = _open_writer(target, self._schema, self._encoding, first)
+        return self._writer
+
+    def _write_footer(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None:
+            self._opened(None).close()
+
 
 def _open_writer(
-    target: pa.NativeFile, schema: pa.Schema, encoding: Encoding, first: pa.RecordBatch | None
+    target: pa.NativeFile, schema: pa.Schema, encoding: Encoding, first: pa.RecordBatch | pa.Table | None
 ) -> Any:
     if encoding.format == "parquet":
         from shardmill.storage.dataset.parquet import open_writer
@@ -100,7 +95,7 @@ def _is_parquet(blob: Blob) -> bool:
 def read_batches(
     store: Store, path: str, numbers: Iterable[int], columns: Sequence[str] | None = None
 ) -> Iterator[pa.RecordBatch]:
-    """Record batches or row groups by number. Parquet alters a few types, which `conform` restores."""
+    """Read record batches or row groups by number. `conform` restores the types that Parquet alters."""
     with store.open(path) as blob, blob.arrow_file() as file:
         yield from decode_batches(file, _is_parquet(blob), numbers, columns)
 
@@ -108,7 +103,7 @@ def read_batches(
 def decode_batches(
     file: pa.NativeFile, is_parquet: bool, numbers: Iterable[int], columns: Sequence[str] | None
 ) -> Iterator[pa.RecordBatch]:
-    """As `read_batches`, from a part that is open already."""
+    """Do as `read_batches`, from a part that is open already."""
     if is_parquet:
         from shardmill.storage.dataset.parquet import read_row_groups
 
@@ -117,9 +112,8 @@ def decode_batches(
         names = pa.ipc.open_file(file).schema.names if columns else []
         wanted = set(columns or ())
         # With no fields named, all are read. That is quicker than leaving out `_source` alone.
-        fields = [n for n, name in enumerate(names) if name in wanted] * (
-            wanted | {SOURCE_COLUMN} != set(names)
-        )
+        is_all = wanted | {SOURCE_COLUMN} == set(names)
+        fields = [] if is_all else [place for place, name in enumerate(names) if name in wanted]
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         reader = pa.ipc.open_file(file, options=options)
         for batch in map(reader.get_batch, numbers):
@@ -132,7 +126,7 @@ def read_sources(store: Store, path: str, numbers: Iterable[int]) -> Iterator[pa
 
 
 def describe(store: Store, path: str) -> tuple[pa.Schema, list[int]]:
-    """A part's schema, and the rows of each record batch or row group, as the file itself has them."""
+    """Read from a part itself its schema, and the rows of each record batch or row group."""
     with store.open(path) as blob, blob.arrow_file(mapped=True) as file:
         if _is_parquet(blob):
             from shardmill.storage.dataset.parquet import describe_row_groups
@@ -153,7 +147,7 @@ def misplaced(store: Store, folders: Sequence[str], files: Iterable[PartFile]) -
 
 
 def checked_blocks(store: Store, file: PartFile) -> Iterator[bytes | memoryview]:
-    """The file's bytes. Raises `StorageError` by the end if they are not those that were written."""
+    """Yield the file's bytes. Raises `StorageError` by the end if they are not those that were written."""
     digest = xxhash.xxh3_128()
     entry = store.stat(file.path)
     if entry is None or entry.size != file.nbytes:
@@ -168,5 +162,6 @@ def checked_blocks(store: Store, file: PartFile) -> Iterator[bytes | memoryview]
 
 
 def check(store: Store, file: PartFile) -> None:
+    """Raise `StorageError` unless the file has its recorded size and checksum."""
     for _ in checked_blocks(store, file):
         pass

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
-from shardmill.storage.columns.batches import group_small, join
+from shardmill.storage.columns.batches import group_small, join, join_small
 from shardmill.storage.columns.conform import conform_batch
 from shardmill.storage.columns.types import SOURCE_FIELD, part_schema
 from shardmill.storage.dataset import parts
@@ -27,7 +27,8 @@ def write_part(store: Store, keys: tuple[str, str], shard: ShardRows) -> Part:
     names, stored_schema = shard.sources(), part_schema(schema, encoding.tensors)
     codes = SourceCodes({name: number for number, name in enumerate(names)})
     sources = arrays.labels.__wrapped__(tuple(names))
-    batch_bytes = parts.ROW_GROUP_BYTES if encoding.format == "parquet" else BATCH_BYTES
+    is_parquet = encoding.format == "parquet"
+    batch_bytes = parts.ROW_GROUP_BYTES if is_parquet else BATCH_BYTES
     rows = nbytes = latest = 0
     bounds, is_interleaved = BoundsTracker(stored_schema), shard.is_reordered
     with (
@@ -36,19 +37,23 @@ def write_part(store: Store, keys: tuple[str, str], shard: ShardRows) -> Part:
     ):
         given = shard.rows(lambda constant: constants.add(*constant))
         for group in group_small(given, batch_bytes, lambda rows: rows.batch):
-            batch = join([each.batch for each in group])
+            batches = [each.batch for each in group]
+            # A row group is written from its pieces, which spares copying it.
+            batches = list(join_small(batches, BATCH_BYTES)) if is_parquet else [join(batches)]
             indices = np.concatenate([codes.of(each.runs) for each in group])
             is_interleaved = is_interleaved or bool(indices[0] < latest or (indices[1:] < indices[:-1]).any())
             latest = indices[-1]
-            bounds.add(batch)
-            if encoding.format == "parquet" and shard.is_reordered:  # Each row group stores its dictionary.
+            for batch in batches:
+                bounds.add(batch)
+            if is_parquet and shard.is_reordered:  # Each row group stores its dictionary.
                 origin = RowSources(names, indices).column()
             else:
                 origin = pa.DictionaryArray.from_arrays(arrays.wrap(indices), sources, safe=False)
             if encoding.tensors != "arrow":
-                batch = conform_batch(batch, schema, encoding.tensors)
-            writer.write(batch.append_column(SOURCE_FIELD, origin))
-            rows, nbytes = rows + len(batch), nbytes + batch.get_total_buffer_size()
+                batches = [conform_batch(batch, schema, encoding.tensors) for batch in batches]
+            block = pa.Table.from_batches(batches) if len(batches) > 1 else batches[0]
+            writer.write(block.append_column(SOURCE_FIELD, origin))
+            rows, nbytes = rows + len(block), nbytes + block.get_total_buffer_size()
             shard.watcher.wrote(rows, nbytes)
         if shard.gaps:
             write_gaps(constants, shard.gaps, rows)

@@ -78,7 +78,7 @@ def test_a_large_datasets_interleaved_sources_are_read_with_their_rows(letters, 
     ds = convert(letters(one="abcab" * 4, two="xyx" * 4), out, format=format, shard_size=1)
     for batch in [ds[[5, 30, 2]], ds[3:28], *ds.batches(7), *ds.batches(7, shuffle=True)]:
         assert "".join(source[-1] for source in batch["_source"]) == bytes(batch["n"]).decode()
-    assert "sources" not in vars(ds._reader.table)
+    assert "sources" not in vars(ds._fetcher.table)
 
 
 @pytest.mark.parametrize("format", ["arrow", "parquet"])

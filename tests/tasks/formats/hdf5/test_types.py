@@ -278,6 +278,7 @@ def test_references_become_the_paths_of_their_targets(file, path):
     assert cells(path, "objects").to_pylist() == ["/g/target", None, "/"]
     assert cells(path, "regions").to_pylist() == ["/g/target[1:3, 0:2]"]
     assert cells(path, "g/target@DIMENSION_LIST").to_pylist() == [[], ["/scale"]]
+    assert cells(path, "scale@REFERENCE_LIST").to_pylist() == [{"dataset": "/g/target", "dimension": 1}]
 
 
 def test_named_types_and_their_attributes(file, path):
