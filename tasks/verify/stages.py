@@ -144,7 +144,8 @@ def _comparisons(dataset: StoredDataset, workers: int) -> Iterator[_Group]:
         shares = min(workers, math.ceil(nbytes / size))
         for share in range(shares):
             comparison = Comparison([(files[name], held[name]) for name in names], share, shares)
-            yield _Group([comparison], comparison.label, nbytes // shares)
+            # If the file's splits do not count their rows, the first share needs the time to read them all.
+            yield _Group([comparison], comparison.label, nbytes // shares if share else nbytes)
 
 
 def run_check(job: RunState, unit: Unit, watcher: Watcher) -> None:
