@@ -17,5 +17,6 @@ These terms are used throughout:
 - A *form* is the structure of an item: its variables, here called *members*, without the lengths of their
   axes. In place of a length, an axis has a *slot*, which is an index into the item's `sizes`. Two axes have
   the same slot if they have the same length.
+- A *survey* is what one probe found, packed into *blocks* of consecutive items.
 - The *main* dataset of an item is its largest, and usually gives its number of rows.
 """

@@ -10,7 +10,7 @@ from shardmill.tasks.layout.forms import CountedForm
 from shardmill.tasks.layout.patterns import groups_holding, words
 from shardmill.tasks.layout.questions import ask_about_rows
 from shardmill.tasks.layout.siblings import ROW_SHARE, SHORT_AXIS
-from shardmill.tasks.layout.variables import is_text
+from shardmill.tasks.layout.variables import is_text, last_name_of, parent_of
 
 _MOST_LISTED = 12
 _BOUNDARIES = {"indptr", "offset", "offsets", "edges"}
@@ -46,7 +46,7 @@ def _join_on_coordinate(first: CountedForm, other: CountedForm) -> Iterator[tupl
     for name, member in first.arrays.items():
         if axes == {member.marks.axis} and member.marks.use == "coordinate" and name in other.arrays:
             ours, theirs = (shlex.quote(form.example) for form in forms)
-            if name.rpartition("/")[2] == member.marks.axis.rpartition("/")[2]:
+            if last_name_of(name) == last_name_of(member.marks.axis):
                 yield (
                     f"{ours} --join {theirs} --on {shlex.quote(name)}",
                     f"{first.main} beside {other.main} for each {name} (give each kind of file by its path "
@@ -98,6 +98,7 @@ def check_last_axis(forms: Sequence[CountedForm], main: str) -> None:
 
 
 def _shares_last_axis(form: CountedForm, main: str, name: str) -> bool:
+    """Whether an array seems to hold a label or a mask for each slice along the last axis of `main`."""
     ours, theirs = form.shape(name), form.shape(main)
     if name == main or len(theirs) < 2 or ours[-1] != theirs[-1] or ours[-1] <= SHORT_AXIS:
         return False
@@ -139,7 +140,7 @@ def _is_off_by_one(form: CountedForm, main: str, name: str) -> bool:
 def _holds_boundaries(form: CountedForm, *names: str) -> bool:
     """Whether the longest of these arrays is named as edges or offsets, which are always one longer."""
     longer = max(names, key=form.shape)
-    return len(form.shape(longer)) == 1 and not _BOUNDARIES.isdisjoint(words(longer.rpartition("/")[2]))
+    return len(form.shape(longer)) == 1 and not _BOUNDARIES.isdisjoint(words(last_name_of(longer)))
 
 
 def _has_many_lengths(form: CountedForm, main: str, name: str) -> bool:
@@ -232,7 +233,7 @@ def _choice(form: CountedForm, name: str) -> str:
     split = _split_of(name)
     table = [each for each in _as_long(form, name) if split is None or _split_of(each) in (split, None)]
     group = name
-    while group := group.rpartition("/")[0]:
+    while group := parent_of(group):
         under = [each for each in form.arrays if each.startswith(f"{group}/")]
         if set(under) == set(table):
             return _option("include", [group])

@@ -73,6 +73,7 @@ class Arranger:
             raise UsageError("no column is left: widen --include, or narrow --exclude and --constant")
 
     def _choose_rows(self, grouping: Grouping, is_auto: bool) -> Decision:
+        """Decide whether the items are cut into rows, and which of their datasets are columns."""
         forms, blank = grouping.items, Decision(grouping.pattern)
         if is_auto and not grouping.are_siblings:
             return rules.choose_rows(forms, blank, self._options)

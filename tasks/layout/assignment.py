@@ -82,6 +82,7 @@ def _unreadable(members: Form) -> str:
 
 
 def _other_decoding(columns: list[Member], decision: Decision) -> str:
+    """Describe the fault of an item whose column is not decoded as the dataset's is."""
     decodings = dict(decision.decodings)
     for member in columns:
         expected = decodings.get(member.name, "")
@@ -94,6 +95,7 @@ def _other_decoding(columns: list[Member], decision: Decision) -> str:
 
 
 def _transposed(columns: list[Member], decision: Decision) -> str:
+    """Describe the fault of an item whose column has its dimensions in an unusual order."""
     usual = dict(decision.axes)
     for member in columns:
         ours, theirs = member.marks.axes, usual.get(member.name, ())

@@ -74,6 +74,7 @@ def declares_axis(form: bytes) -> bool:
 
 
 def _moved_item(item: UnpackedItem, axis: Axis, columns: Collection[str] | None) -> UnpackedItem:
+    """Put the row axis first in an item's arrays, and set aside those that do not run along it."""
     arrays = {
         place: each
         for place, each in enumerate(item.variables)

@@ -153,6 +153,7 @@ def _member(variable: Variable, path: str, slots: dict[int, int], selection: Sel
 
 
 def _places(variables: list[Variable]) -> tuple[list[_Place], list[Array]]:
+    """Record where an item's variables lie. An array that several are decoded from is listed once."""
     shared: dict[Array, int] = {}
     places = []
     for variable in variables:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from shardmill.tasks.layout.forms import CountedForm
 from shardmill.tasks.layout.patterns import words
 from shardmill.tasks.layout.siblings import SHORT_AXIS
+from shardmill.tasks.layout.variables import parent_of
 
 Leads: TypeAlias = Mapping[CountedForm, str]  # The dataset that gives each form its number of rows.
 
@@ -46,6 +47,7 @@ def _undeclared(leads: Leads, columns: Collection[str]) -> set[str]:
 
 
 def _is_disproved(leads: Leads, name: str) -> bool:
+    """Whether an array keeps one small or square shape, although the number of rows varies."""
     if all(form.slot(name) == form.slot(lead) for form, lead in leads.items()):
         return False
     shapes = {
@@ -60,12 +62,13 @@ def _is_disproved(leads: Leads, name: str) -> bool:
 
 
 def _looks_unrelated(form: CountedForm, name: str, lead: str, things: set[str]) -> bool:
+    """Whether an array's shape, name or group suggests that its short axis is not that of the rows."""
     ours, theirs = form.shape(name), form.shape(lead)
     if ours in ((3, 3), (4, 4)) and theirs[:2] != ours:
         return True
     if (len(things) > 1 or ours[0] == 2) and _things(name) and _things(name).isdisjoint(_things(lead)):
         return True
-    groups = [each.rpartition("/")[0] + "/" for each in (name, lead) if "/" in each]
+    groups = [parent_of(each) + "/" for each in (name, lead) if "/" in each]
     is_elsewhere = len(groups) == 2 and not max(groups).startswith(min(groups))
     return ours[0] == 2 and is_elsewhere and ours[:2] != theirs[:2]
 

@@ -159,6 +159,7 @@ def _merge(seen: dict[Key, Seen], shared_name: Callable[[str, RoleKind, Member],
 
 
 def _role(name: str, role: RoleKind, is_item: bool, seen: Seen, decision: Decision) -> Role:
+    """Describe one name for the plan, from the members that have it."""
     member = seen[0][1]
     notes = [next(filter(None, (each.marks.note for _, each in seen)), "")]
     if role == "excluded":

@@ -11,7 +11,7 @@ from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.encode import ragged_rows, shape_rows, with_nulls
 from shardmill.storage.columns.types import Enum, Record, Scalar, Type, nullable
 from shardmill.tasks.layout.declarations import NO_STANDARD, Standard
-from shardmill.tasks.layout.variables import Variable
+from shardmill.tasks.layout.variables import Variable, no_cells
 from shardmill.tasks.readers.tree import Array, Tree, flatten, join
 
 
@@ -53,7 +53,7 @@ class Values:
         if variable.decoder is None:
             return self.tree.slices(variable.stored[0], rows.start, rows.stop, rows.step)
         shape = (variable.shape or ())[1:]
-        nothing = (conform(pa.nulls(0), variable.element) for _ in rows)
+        nothing = (no_cells(variable.element) for _ in rows)
         batches = zip(
             rows, nothing if 0 in shape else variable.decoder.cells(self, variable, rows), strict=True
         )
@@ -75,7 +75,7 @@ class Values:
     def _own_cells(self, variable: Variable) -> pa.Array:
         shape = variable.shape or (1,)
         if not math.prod(shape):
-            return conform(pa.nulls(0), variable.element)
+            return no_cells(variable.element)
         if variable.decoder is None:
             return self.tree.cells(variable.stored)
         return next(variable.decoder.cells(self, variable, range(0, shape[0], shape[0])))
@@ -93,6 +93,7 @@ class Values:
         )
 
     def _whole_rows(self, variables: list[Variable]) -> pa.Array:
+        """Read each variable as one row, in a single call if their types allow."""
         element = variables[0].element
         if len(variables) > 1 and len({variable.element for variable in variables}) == 1:
             shapes = [variable.shape or () for variable in variables]

@@ -9,6 +9,7 @@ from shardmill.tasks.layout.forms import CountedForm, count_forms
 from shardmill.tasks.layout.patterns import Pattern, generalise, literal
 from shardmill.tasks.layout.siblings import ROW_SHARE
 from shardmill.tasks.layout.survey import Survey, SurveyedFile
+from shardmill.tasks.layout.variables import last_name_of
 
 
 def sibling_patterns(files: Sequence[SurveyedFile]) -> Iterator[Pattern]:
@@ -103,7 +104,7 @@ def wrapper_pattern(files: Sequence[CountedForm]) -> Pattern:
     files = [file for file in files if file.main and file.nbytes[file.main]]
     mains = {file.main: file.datasets[file.main] for file in files if file.main}
     kinds = {
-        (name.count("/"), name.rpartition("/")[2], main.element, len(main.slots or ()))
+        (name.count("/"), last_name_of(name), main.element, len(main.slots or ()))
         for name, main in mains.items()
     }
     if len(mains) < 2 or len(kinds) > 1 or any(len(mains.keys() & file.datasets) > 1 for file in files):

@@ -48,6 +48,8 @@ class _Item(NamedTuple):
 
 
 class _Field(NamedTuple):
+    """A column, or a struct of columns, while `--nest` gathers them."""
+
     column: pa.Array
     is_held: arrays.Mask  # For each item.
 
@@ -195,6 +197,7 @@ class TreeSplitRows:
     def _batches(
         self, columns: dict[str, Variable], attached: dict[str, pa.Array], rows: range
     ) -> Iterator[tuple[dict[str, pa.Array], int]]:
+        """Yield the columns of each batch of one item's rows, with its number of rows."""
         values, longest = self._values(), min(rows.step, rows.stop - rows.start)
         streams = {name: values.slices(variable, rows) for name, variable in columns.items()}
         repeated = {name: _repeated(row, longest) for name, row in attached.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shardmill.tasks.layout.selection import Selection, lineage
-from shardmill.tasks.layout.variables import Variable
+from shardmill.tasks.layout.variables import Variable, last_name_of
 from shardmill.tasks.readers.remarks import Remarks
 
 
@@ -18,7 +18,7 @@ def complete_remarks(remarks: Remarks, variables: Sequence[Variable], selection:
     for dataset in selection.likely_columns(datasets):
         stored.update(array.path for array in dataset.stored)
         for link in remarks.followed_links.keys() & set(lineage(dataset.path)):
-            followed.setdefault(link, set()).add(dataset.path.rpartition("/")[2])
+            followed.setdefault(link, set()).add(last_name_of(dataset.path))
     unwritten = {path: counts for path, counts in remarks.unwritten.items() if path in stored}
     return Remarks(
         remarks.needs, broken, {link: sorted(names) for link, names in followed.items()}, unwritten

@@ -53,6 +53,7 @@ def without_coincidences(lengths: Lengths, options: ReadOptions) -> Lengths:
 
 
 def _should_cut(lengths: Lengths, options: ReadOptions) -> bool:
+    """Whether to cut the items into rows. Raises `UsageError` if that is unclear."""
     if not lengths.leads:
         return False
     main = next(iter(lengths.leads.values()))

@@ -10,7 +10,7 @@ import msgspec
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import some_of
 from shardmill.tasks.jobs.options import ReadOptions
-from shardmill.tasks.layout.variables import Variable, name_of
+from shardmill.tasks.layout.variables import Variable, name_of, parent_of
 
 _MOST_COMPARED = 2000
 
@@ -104,7 +104,7 @@ def lineage(path: str) -> Iterator[str]:
     """Yield a path, and then each group above it."""
     while path:
         yield path
-        path = path.rpartition("/")[0]
+        path = parent_of(path)
 
 
 def _matches(glob: str, names: Collection[str]) -> bool:

@@ -44,6 +44,8 @@ class Survey(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class SurveyedFile(NamedTuple):
+    """A file's name, and the survey of each of its probes."""
+
     name: str
     surveys: list[Survey]
 
@@ -75,6 +77,7 @@ def gather(variables: Iterable[Variable], pattern: Pattern, selection: Selection
 def _sort(
     variables: Iterable[Variable], pattern: Pattern, selection: Selection
 ) -> tuple[UnpackedItem, list[UnpackedItem]]:
+    """Sort variables into those outside every item, and those of each item."""
     if not pattern:
         return UnpackedItem("", list(variables)), []
     found: dict[str | None, list[Variable]] = {None: []}
@@ -122,6 +125,7 @@ def _join(
     decodings: Decodings,
     selection: Selection,
 ) -> Survey:
+    """Join surveys into one, unpacking and sorting anew those that are not `fitting`."""
     outside: list[Variable] = []
     blocks: list[ItemBlock] = []
     for fits, pairs in itertools.groupby(zip(fitting, surveys, strict=True), lambda pair: pair[0]):

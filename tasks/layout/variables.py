@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.storage.columns.arrays import unwrap
+from shardmill.storage.columns.conform import conform
 from shardmill.storage.columns.types import BYTES, NULL, TEXT, Scalar, Type, arrow_type, is_number
 from shardmill.storage.columns.unify import TypeConflict, unify
 from shardmill.tasks.readers.tree import Array
@@ -160,6 +161,11 @@ class Variable(msgspec.Struct, frozen=True, gc=False):
         return self.but(marks=msgspec.structs.replace(self.marks, **changes))
 
 
+def no_cells(element: Type) -> pa.Array:
+    """Return an empty array of a type."""
+    return conform(pa.nulls(0), element)
+
+
 def cells_in_steps(cells: pa.Array, variable: Variable, rows: range) -> Iterator[pa.Array]:
     """Cut all of a variable's flat cells into those of `rows.step` rows at a time."""
     width = math.prod((variable.shape or ())[1:])
@@ -226,6 +232,14 @@ def common_type(types: Iterable[Type]) -> Type | None:
 
 def join_path(group: str, name: str) -> str:
     return f"{group}/{name}" if group and name else group or name
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def last_name_of(path: str) -> str:
+    return path.rpartition("/")[2]
 
 
 def path_within(group: str, path: str) -> str:

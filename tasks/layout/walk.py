@@ -12,7 +12,7 @@ from shardmill.storage.inputs import natural_order
 from shardmill.tasks.layout import row_limits
 from shardmill.tasks.layout.selection import Selection
 from shardmill.tasks.layout.siblings import MANY_SIBLINGS
-from shardmill.tasks.layout.variables import Marks, Variable, join_path
+from shardmill.tasks.layout.variables import Marks, Variable, join_path, last_name_of, parent_of
 from shardmill.tasks.readers.tree import Array, Link, Tree
 
 WIDE_GROUP = 2048  # More members of one group than this are probed in sections.
@@ -77,8 +77,8 @@ class Walk(NamedTuple):
 
 def _sections(group: str, names: list[str], later: list[str]) -> list[Section]:
     sections = _divide(group, names, is_wide=len(names) > WIDE_GROUP)
-    for parent, paths in itertools.groupby(later, lambda path: path.rpartition("/")[0]):
-        sections += _divide(parent, [path.rpartition("/")[2] for path in paths], is_wide=False)
+    for parent, paths in itertools.groupby(later, lambda path: parent_of(path)):
+        sections += _divide(parent, [last_name_of(path) for path in paths], is_wide=False)
     return sections
 
 

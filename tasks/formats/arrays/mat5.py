@@ -38,6 +38,7 @@ class Mat5Tree(Tree):
         self._is_listed = False
 
     def _load(self, name: str, *, may_spill: bool) -> None:
+        """Load one variable, describe its nodes, and keep its arrays."""
         nodes = _Nodes(name, self._file.load(name))
         for path, attributes in nodes.attributes.items():
             group, _, member = path.rpartition("/")
@@ -115,6 +116,7 @@ class _Nodes:
         self._add(name, value, 0)
 
     def _add(self, path: str, value: Any, depth: int) -> None:
+        """Add a value from SciPy at a path, with all that is nested in it."""
         if depth > _DEEPEST:
             raise InputError(f"its cells and structs are nested more than the limit of {_DEEPEST} deep")
         if isinstance(value, Inexact):

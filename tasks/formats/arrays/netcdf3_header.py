@@ -79,6 +79,8 @@ def read_header(blob: Blob) -> NetcdfHeader:
 
 
 class _Parser:
+    """Reads the fields of a header in order."""
+
     def __init__(self, blob: Blob) -> None:
         self._blob, self._data, self._at = blob, b"", 0
         version = self._bytes(4)[3]

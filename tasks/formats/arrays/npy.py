@@ -70,6 +70,7 @@ class NumpyTree(Tree):
 
     @functools.cached_property
     def _groups(self) -> dict[str, dict[str, None]]:
+        """The names in each folder of the archive."""
         groups: dict[str, dict[str, None]] = {"": {}}
         for path in self._entries if self._stream else ["data"]:
             while path:
@@ -222,6 +223,8 @@ def _parse_header(header: bytes) -> _Header:
 
 
 class NumpyReader(ArrayReader):
+    """Reads `.npy` and `.npz` files."""
+
     tree = NumpyTree
 
     def probe(self, file: InputFile, section: bytes | None = None) -> Probe:

@@ -217,4 +217,6 @@ def _cells(name: str, value: Any) -> tuple[pa.Array, tuple[int, ...]]:
 
 
 class ZarrReader(ArrayReader):
+    """Reads Zarr stores."""
+
     tree = ZarrTree

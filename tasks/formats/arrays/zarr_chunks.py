@@ -64,6 +64,7 @@ class ZarrChunks:
         return values
 
     def _decode(self, index: tuple[int, ...]) -> NDArray[Any]:
+        """Read one whole chunk. One that was never written holds the fill value."""
         key = posixpath.join(self._array.path, self._array.metadata.encode_chunk_key(index))
         try:
             data: Any = self._store.read(key)

@@ -79,6 +79,7 @@ class Agreement:
     def _units(
         self, decision: Decision, claims: dict[str, list[_Claim]], columns: Collection[str]
     ) -> Iterator[tuple[str, str]]:
+        """Yield each column's units, which must be the same in all the files that give any."""
         for name, every in claims.items() if self._align != "none" else ():
             if not (found := [claim for claim in every if claim.declared.units]):
                 continue
@@ -114,6 +115,7 @@ class Agreement:
     def _clocks(
         self, decision: Decision, claims: dict[str, list[_Claim]], columns: dict[str, Counter[Member]]
     ) -> Iterator[StandardClock]:
+        """Yield the epoch and unit of each column of times that stay numbers."""
         from shardmill.tasks.layout.alignment.clocks import conversion, usual_name
 
         for name in filter(decision.undecoded.__contains__, claims):

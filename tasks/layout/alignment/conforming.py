@@ -96,6 +96,7 @@ class Conformer:
         return bool(numeric) and any(each.element == TEXT and each.name in numeric for each in members)
 
     def _conform(self, variable: Variable, item: str) -> Variable:
+        """Add the decoders that one variable of an item needs to meet the standard."""
         if not is_readable(variable):
             return variable
         if variable.attribute == "units" and variable.path in self._clocks:
@@ -115,6 +116,7 @@ class Conformer:
         return self._aligned(variable, declared)
 
     def _aligned(self, variable: Variable, declared: Declared) -> Variable:
+        """Give a variable the standard's labels, along each axis where the file has others."""
         moving = {name: self._axes[path] for name, path in declared.axes.items() if path in self._axes}
         if not moving:
             return variable

@@ -1,11 +1,8 @@
 """The decoders that bring a variable to its dataset's standard."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -19,12 +16,10 @@ from shardmill.storage.inputs import some_of
 from shardmill.tasks.layout.conventions import sparse
 from shardmill.tasks.layout.conventions.wrappers import Reshaping, pick
 from shardmill.tasks.layout.declarations import Label, Labels, StandardAxis
+from shardmill.tasks.layout.fetching import Values
 from shardmill.tasks.layout.labels import read_labels
 from shardmill.tasks.layout.variables import Decoder, Variable, cells_in_steps, load_decoder
 from shardmill.tasks.readers.tree import Tree
-
-if TYPE_CHECKING:
-    from shardmill.tasks.layout.fetching import Values
 
 _MISSING_WORDS = {"", "-", "--", "?", "n/a", "na", "nan", "none", "null", "missing", "unknown"}
 

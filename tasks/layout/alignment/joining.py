@@ -16,6 +16,8 @@ _BY_POSITION = ("--align none", "by position, as stored")
 
 
 class Labelled(NamedTuple):
+    """The labels that one file or item has along an axis."""
+
     file: str
     place: str  # The file, or an item in it, as messages name it.
     labels: Labels
@@ -78,6 +80,7 @@ def _is_reordered(labels: Labels, first: Labels) -> bool:
 def _joined(
     ours: list[Label], theirs: list[Label], how: str, first: Labelled, other: Labelled
 ) -> list[Label]:
+    """Return the union or the intersection of two lists of labels, or ask which is meant."""
     title, files = first.labels.variable, f"{first.place} and {other.place}"
     if isinstance(ours[0], str) != isinstance(theirs[0], str):
         raise ask_about_meaning(

@@ -67,6 +67,7 @@ def _pair(inventory: Inventory, *paths: str) -> list[Variable]:
 
 
 def _categorical(inventory: Inventory, path: str, codes_path: str, categories_path: str) -> bool:
+    """Replace codes and their categories with one column, and return whether they allow that."""
     if not (pair := _pair(inventory, codes_path, categories_path)) or not is_integer(pair[0].element):
         return False
     codes, categories = pair
@@ -84,6 +85,7 @@ def _categorical(inventory: Inventory, path: str, codes_path: str, categories_pa
 
 
 def _nullable(inventory: Inventory, path: str) -> bool:
+    """Replace values and their mask with one column, and return whether they allow that."""
     pair = _pair(inventory, join_path(path, "values"), join_path(path, "mask"))
     if not pair or pair[0].shape != pair[1].shape or str(pair[1].element) != "bool":
         return False

@@ -3,6 +3,7 @@
 import re
 
 from shardmill.tasks.layout.conventions.inventory import Inventory
+from shardmill.tasks.layout.variables import last_name_of
 
 NAME = "buckets"
 
@@ -11,5 +12,5 @@ _BUCKET = re.compile(r"bucket_?\d+")
 
 def apply(inventory: Inventory) -> None:
     for dataset in inventory.unclaimed(inventory.datasets.values()):
-        if dataset.rank > 1 and _BUCKET.fullmatch(dataset.path.rpartition("/")[2]):
+        if dataset.rank > 1 and _BUCKET.fullmatch(last_name_of(dataset.path)):
             inventory.remark(dataset, convention=NAME, use="bucket")

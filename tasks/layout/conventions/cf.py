@@ -33,8 +33,10 @@ from shardmill.tasks.layout.variables import (
     is_readable,
     is_text,
     join_path,
+    last_name_of,
     number_dtype,
     numbers,
+    parent_of,
 )
 from shardmill.tasks.readers.base import BATCH_BYTES
 
@@ -62,7 +64,7 @@ def apply(inventory: Inventory) -> None:
         listed = file.dimension_lists[attribute]
         if listed and all(scales and all(isinstance(path, str) for path in scales) for scales in listed):
             inventory.replace(attribute, attribute.but(decoder=DimensionList(listed)))
-    named = [path for path in file.scales if inventory.text(path, "NAME") == path.rpartition("/")[2]]
+    named = [path for path in file.scales if inventory.text(path, "NAME") == last_name_of(path)]
     inventory.discard_attributes(["CLASS"], file.scales, NAME)
     inventory.discard_attributes(["NAME"], named, NAME)
     marked = {*file.dimensions, *file.time_units}.union(*map(inventory.having, _RECODING))
@@ -74,7 +76,7 @@ def apply(inventory: Inventory) -> None:
         except Undecodable as reason:
             inventory.keep_stored(variable, NAME, str(reason))
         if axes := file.dimensions.get(variable.path):
-            names = tuple(axis.rpartition("/")[2] for axis in axes)
+            names = tuple(last_name_of(axis) for axis in axes)
             inventory.remark(variable, convention=NAME, axes=names, use=file.use(variable.path))
 
 
@@ -111,7 +113,7 @@ class _File:
     def _bounded(self, attribute: str) -> dict[str, str]:
         """The path of the times that each array of bounds belongs to, and takes its units from."""
         return {
-            join_path(path.rpartition("/")[0], bounds): path
+            join_path(parent_of(path), bounds): path
             for path in reversed(self.time_units)
             if (bounds := self._inventory.text(path, attribute))
         }
@@ -125,9 +127,7 @@ class _File:
                 listed = self.dimension_lists[attribute] = inventory.read(attribute)
                 found[path] = [str((scales or [""])[0] or "").lstrip("/") for scales in listed]
         for path, attribute in inventory.having("_ARRAY_DIMENSIONS").items():
-            found[path] = [
-                join_path(path.rpartition("/")[0], str(name)) for name in inventory.read(attribute)
-            ]
+            found[path] = [join_path(parent_of(path), str(name)) for name in inventory.read(attribute)]
         return {path: axes for path, axes in found.items() if axes and path not in self.placeholders}
 
     def use(self, path: str) -> Use:
@@ -136,7 +136,7 @@ class _File:
         first = axes[0]
         if first == path:
             return "coordinate"
-        axis, name = inventory.text(first, "axis").upper(), first.rpartition("/")[2].lower()
+        axis, name = inventory.text(first, "axis").upper(), last_name_of(first).lower()
         if first in self.time_units or axis == "T" or name == "time":
             return "rows"
         is_horizontal = (
@@ -148,6 +148,7 @@ class _File:
         return "whole" if is_horizontal and len(axes) > 1 else ""
 
     def decode(self, variable: Variable) -> Variable:
+        """Decode a dataset's numbers or text. Raises `Undecodable` if it must stay as stored."""
         if (dtype := number_dtype(variable.element)) is not None:
             variable = self._decode_numbers(variable, dtype)
         elif holds_characters(variable) and self._spells_along_last_axis(variable):
@@ -182,6 +183,7 @@ class _File:
         }
 
     def _decode_numbers(self, variable: Variable, dtype: np.dtype[Any]) -> Variable:
+        """Decode numbers as times, as packed values or with another sign, as their attributes say."""
         inventory, path = self._inventory, variable.path
         if path not in self.time_units and inventory.attributes(path).keys().isdisjoint(_RECODING):
             return variable

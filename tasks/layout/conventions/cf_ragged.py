@@ -3,7 +3,7 @@
 from shardmill.tasks.layout.conventions.cf import NAME
 from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.conventions.ragged import Index, install, ragged
-from shardmill.tasks.layout.variables import is_integer, is_readable
+from shardmill.tasks.layout.variables import is_integer, is_readable, parent_of
 
 
 def apply(inventory: Inventory) -> None:
@@ -15,7 +15,7 @@ def apply(inventory: Inventory) -> None:
             continue
         found = [
             (stored, flat)
-            for stored in inventory.datasets_under(path.rpartition("/")[0])
+            for stored in inventory.datasets_under(parent_of(path))
             if (flat := inventory.current(stored)[0]).shape and flat.marks.axis == dimension
         ]
         index, lengths = Index(counts, "counts"), {flat.length for _, flat in found}

@@ -8,7 +8,7 @@ from shardmill.tasks.layout.conventions import CHANNEL_LISTS
 from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.patterns import words
 from shardmill.tasks.layout.siblings import SHORT_AXIS
-from shardmill.tasks.layout.variables import Variable, is_readable, number_dtype
+from shardmill.tasks.layout.variables import Variable, is_readable, last_name_of, number_dtype
 
 
 def apply(inventory: Inventory) -> None:
@@ -32,7 +32,7 @@ def _label(
     inventory: Inventory, names: Variable, owner: str, datasets: list[Variable], *, is_only_list: bool
 ) -> None:
     """Label the largest array that has an axis as long as the names, and what else runs along that axis."""
-    count, axis = names.length, _last_name(names)
+    count, axis = names.length, _own_name(names)
     arrays = _as_long(inventory, datasets, count)
     wide = [each for each, now in arrays.items() if now.rank > 1 and number_dtype(now.element) is not None]
     if not wide:
@@ -65,10 +65,10 @@ def _as_long(inventory: Inventory, stored: Iterable[Variable], count: int) -> di
     return found
 
 
-def _last_name(variable: Variable) -> str:
-    return variable.attribute or variable.path.rpartition("/")[2]
+def _own_name(variable: Variable) -> str:
+    return variable.attribute or last_name_of(variable.path)
 
 
 def _subject(variable: Variable) -> list[str]:
     """Return the first word of a name, which `channel_names` and `channel_gains` share."""
-    return [word.removesuffix("s") for word in words(_last_name(variable))[:1]]
+    return [word.removesuffix("s") for word in words(_own_name(variable))[:1]]

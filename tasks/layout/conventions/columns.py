@@ -1,24 +1,18 @@
 """One column of a table, however it is stored: in a block of columns, as codes, or beside a mask."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
-from shardmill.storage.columns.conform import conform
 from shardmill.storage.columns.encode import texts, with_nulls
 from shardmill.storage.columns.types import TEXT, Enum, Record, Scalar, Tensor, Type, is_number
 from shardmill.storage.errors import InputError
-from shardmill.tasks.layout.variables import Decoder, Variable, numbers
+from shardmill.tasks.layout.fetching import Values
+from shardmill.tasks.layout.variables import Decoder, Variable, no_cells, numbers
 from shardmill.tasks.readers.tree import Array, Tree
-
-if TYPE_CHECKING:
-    from shardmill.tasks.layout.fetching import Values
 
 _MOST_NAMES = 10_000  # An enum's names are part of the schema, so more categories than this are plain text.
 _NOT_A_TIME = np.iinfo(np.int64).min
@@ -90,7 +84,7 @@ def cell_type(field: Type) -> tuple[Type, int]:
 
 
 def read_field(tree: Tree, array: Array, field: str | None) -> pa.Array:
-    cells = tree.cells([array]) if 0 not in (array.shape or ()) else conform(pa.nulls(0), array.element)
+    cells = tree.cells([array]) if 0 not in (array.shape or ()) else no_cells(array.element)
     return cells if field is None else cells.field(field)
 
 

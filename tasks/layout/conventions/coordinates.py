@@ -3,7 +3,7 @@
 import re
 
 from shardmill.tasks.layout.conventions.inventory import Inventory
-from shardmill.tasks.layout.variables import Variable
+from shardmill.tasks.layout.variables import Variable, last_name_of
 
 # Along these axes a number names a channel, so other numbers are other things and not another tile.
 _CHANNELS = re.compile(r"(chan(nel)?|band|p?lev(el)?|pressure_level)s?|isobaric.*", re.IGNORECASE)
@@ -16,6 +16,6 @@ def apply(inventory: Inventory) -> None:
             for axis in filter(None, axes):
                 users.setdefault(axis, []).append(variable)
     for axis, along in users.items():
-        name, labels = axis.rpartition("/")[2], inventory.decoded(axis)
+        name, labels = last_name_of(axis), inventory.decoded(axis)
         if labels and labels.marks.axis == name and not inventory.declared(labels).clock:
             inventory.label_axis(axis, name, labels, along, are_names=bool(_CHANNELS.fullmatch(name)))

@@ -45,6 +45,7 @@ def apply(inventory: Inventory) -> None:
 
 
 def _anndata(inventory: Inventory, root: str) -> None:
+    """Label the axes that run along each of an AnnData's tables of variables."""
     for table, patterns in _ANNDATA.items():
         axis = join_path(root, table)
         if names := _index(inventory, axis):

@@ -7,7 +7,7 @@ from shardmill.storage.columns.types import Record
 from shardmill.tasks.layout.conventions.columns import TableColumn
 from shardmill.tasks.layout.conventions.index_names import parse_index_name
 from shardmill.tasks.layout.conventions.inventory import Inventory
-from shardmill.tasks.layout.variables import Variable, is_integer, is_readable, number_dtype
+from shardmill.tasks.layout.variables import Variable, is_integer, is_readable, last_name_of, number_dtype
 
 
 class Candidate(NamedTuple):
@@ -27,9 +27,10 @@ def candidates(inventory: Inventory, dataset: Variable) -> Iterator[Candidate]:
 
 
 def _series(inventory: Inventory, dataset: Variable) -> Iterator[tuple[str, Variable]]:
+    """Yield each named series in a dataset: itself, its integer fields, or its columns."""
     shape, element = dataset.shape or (), dataset.element
     if len(shape) == 1 and is_integer(element):
-        yield dataset.path.rpartition("/")[2], dataset
+        yield last_name_of(dataset.path), dataset
     elif len(shape) == 1 and isinstance(element, Record):
         for name, kind in element.fields:
             if is_integer(kind):

@@ -5,7 +5,7 @@ import re
 
 from shardmill.storage.columns.types import Record
 from shardmill.tasks.layout.patterns import words
-from shardmill.tasks.layout.variables import Variable
+from shardmill.tasks.layout.variables import Variable, last_name_of
 
 # What a word of a name says that the series holds. The words have no final "s", as in `nouns`.
 _HOLDS = {
@@ -36,7 +36,7 @@ def has_index_name(dataset: Variable) -> bool:
         return False
     if isinstance(dataset.element, Record):
         return any(nouns(name) & _KEYWORDS for name in dataset.element.names)
-    return not _KEYWORDS.isdisjoint(nouns(dataset.path.rpartition("/")[2]))
+    return not _KEYWORDS.isdisjoint(nouns(last_name_of(dataset.path)))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -22,7 +22,7 @@ from shardmill.tasks.layout.conventions.ragged import (
     with_end,
 )
 from shardmill.tasks.layout.patterns import has_number
-from shardmill.tasks.layout.variables import ANY_DECODING, Variable
+from shardmill.tasks.layout.variables import ANY_DECODING, Variable, last_name_of, parent_of
 
 NAME = "ragged array"
 
@@ -45,7 +45,7 @@ def apply(inventory: Inventory) -> None:
     for path, dataset in inventory.datasets.items():
         found = list(candidates(inventory, dataset))
         if found:
-            groups.setdefault(_parent(path), []).extend(found)
+            groups.setdefault(parent_of(path), []).extend(found)
         if not found or found[0].series is not dataset:
             other_names.update(path.split("/"))
     subjects = _EPISODES.union(*map(nouns, other_names))
@@ -84,13 +84,9 @@ def _row_starts(offsets: Variable) -> Variable:
     return starts.marked(convention=NAME, note="where each row starts in the flat array", decoding=decoding)
 
 
-def _parent(path: str) -> str:
-    return path.rpartition("/")[0]
-
-
 def _is_named(array: Variable, candidate: Candidate) -> bool:
     """Whether an array's path, from the candidate's own group on, has the candidate's subject."""
-    own = array.path.removeprefix(f"{_parent(candidate.dataset.path)}/")
+    own = array.path.removeprefix(f"{parent_of(candidate.dataset.path)}/")
     return not candidate.subject.isdisjoint(nouns(own))
 
 
@@ -113,7 +109,7 @@ class _Search:
         self._inventory, self._tree, self._siblings = inventory, inventory.tree, siblings
         self._inside = [each for each in inventory.datasets_under(group) if each.shape]
         # A numbered group is likely one of many items, whose arrays have nothing to do with each other.
-        above = inventory.under(group if has_number(group.rpartition("/")[2]) else _parent(group))
+        above = inventory.under(group if has_number(last_name_of(group)) else parent_of(group))
         is_small = len(above) <= _MOST_NEARBY
         self._nearby = (
             [each for each in above if each.attribute is None and each.shape] if is_small else self._inside
@@ -199,6 +195,7 @@ class _Search:
         return [each for each in others if self._is_free(each)]
 
     def _as_index(self, candidate: Candidate) -> Index:
+        """Tell from a candidate's name and first entry whether it holds counts, offsets or ends."""
         series, length = candidate.series, candidate.series.length
         if candidate.holds in ("counts", "lengths"):
             return Index(series, "counts")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from shardmill.storage.columns.types import TEXT
 from shardmill.tasks.layout.declarations import Declarations, Declared
 from shardmill.tasks.layout.labels import describe_labels
-from shardmill.tasks.layout.variables import STORED, Marks, Variable, is_readable
+from shardmill.tasks.layout.variables import STORED, Marks, Variable, is_readable, parent_of
 from shardmill.tasks.readers.tree import Tree
 
 Key = tuple[str, str | None]
@@ -58,7 +58,7 @@ class Inventory:
             path = variable.path
             while path:
                 found.setdefault(path, []).append(variable)
-                path = path.rpartition("/")[0]
+                path = parent_of(path)
         return found
 
     def under(self, path: str) -> list[Variable]:

@@ -20,6 +20,7 @@ from shardmill.tasks.layout.variables import (
     is_integer,
     is_readable,
     join_path,
+    parent_of,
 )
 
 NAME = "MATLAB"
@@ -57,6 +58,8 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[tuple[int, ...], str]:
 
 
 class _File:
+    """Decodes the variables of one file, and notes which hidden items they use."""
+
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
         self.classes = inventory.texts("MATLAB_class")
@@ -87,14 +90,15 @@ class _File:
         if array := self._array(variable):
             return [array.but(path=path)]
         # The fields of an array of structs are cells in all but name.
-        kind = self.classes.get(variable.path) or self.classes.get(variable.path.rpartition("/")[0])
+        kind = self.classes.get(variable.path) or self.classes.get(parent_of(variable.path))
         if kind in ("cell", "struct") and variable.element == TEXT and variable.path not in cells:
             return self._cell(variable, path, (*cells, variable.path)) or [moved]
         return [moved]
 
     def _obstacle(self, variable: Variable) -> str:
+        """Say why a variable must stay as stored, or return nothing if it can be decoded."""
         inventory, path = self._inventory, variable.path
-        if any("MATLAB_sparse" in inventory.attributes(each) for each in (path, path.rpartition("/")[0])):
+        if any("MATLAB_sparse" in inventory.attributes(each) for each in (path, parent_of(path))):
             return "sparse MATLAB matrices are not decoded"
         kind = self.classes.get(path, "cell")
         is_object = kind not in _ELEMENTS and kind not in ("cell", "struct", "char")

@@ -1,10 +1,7 @@
 """MATLAB's arrays, which are stored with their axes reversed: numbers, text and cells."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +10,9 @@ from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.types import Type
 from shardmill.storage.columns.unify import unify
+from shardmill.tasks.layout.fetching import Values
 from shardmill.tasks.layout.variables import Decoder, Variable, numbers
 from shardmill.tasks.readers.tree import Array
-
-if TYPE_CHECKING:
-    from shardmill.tasks.layout.fetching import Values
 
 
 class Matrix(Decoder, frozen=True):

@@ -35,6 +35,8 @@ def apply(inventory: Inventory) -> None:
 
 
 def _physical(inventory: Inventory, variable: Variable, what: dict[str, Variable]) -> Variable:
+    """Apply the gain, the offset and the `nodata` value in `what` to a dataset of counts."""
+
     def number(name: str, default: float) -> float:
         match inventory.read(what.get(name)):
             case [int() | float() as value] if math.isfinite(value):

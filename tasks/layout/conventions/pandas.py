@@ -127,6 +127,7 @@ class _Frame:
         inventory.discard(filter(self._is_mark, inventory.under(group)), NAME)
 
     def _is_mark(self, attribute: Variable) -> bool:
+        """Whether an attribute is pandas' own, and says nothing that the decoded columns do not."""
         path, name = attribute.path, attribute.attribute
         if name is None:
             return False
@@ -174,6 +175,7 @@ class _Frame:
             yield self._dataset(f"{key}_level{level}"), self._dataset(f"{key}_label{level}")
 
     def _labels(self, key: str) -> list[str]:
+        """Read the names of columns from the index at `key`."""
         levels = []
         for values, codes in self._levels(key):
             if self._is_pickled(values):
@@ -187,6 +189,7 @@ class _Frame:
         return [_name(label) for label in zip(*levels, strict=True)]
 
     def _fixed_index(self, key: str) -> None:
+        """Add a column for each level of the index at `key`, in the fixed format."""
         for level, (values, codes) in enumerate(self._levels(key)):
             label = self._plain(values.path, "name")
             name = _name(label) if label not in (None, "") else f"level_{level}" if codes else "index"
@@ -210,6 +213,7 @@ class _Frame:
         return as_periods(counts, frequency) if self._inventory.revision > 1 else counts
 
     def _block(self, key: str, names: list[str]) -> None:
+        """Add the columns that the fixed format stores side by side at `key`."""
         block = self._dataset(key)
         if self._is_pickled(block):
             found = pickled_columns(self._inventory.tree, block) if self._inventory.revision > 1 else []
@@ -234,6 +238,7 @@ class _Frame:
         return [column.but(decoder=TableColumn(None, place, width)) for place in range(width)]
 
     def _table(self) -> list[str]:
+        """Add the index and the columns of the table format, and return the columns' order."""
         table, info = self._dataset("table"), self._plain(self._group, "info") or {}
         ((_, index),) = self._plain(self._group, "index_cols")
         ((_, order),) = self._plain(self._group, "non_index_axes")
@@ -256,6 +261,7 @@ class _Frame:
         return list(map(_name, order))
 
     def _field(self, table: Variable, field: str, zone: Any) -> list[Variable]:
+        """Return a variable for each column in one field of a table."""
         inventory = self._inventory
         assert isinstance(table.element, Record)
         stored, width = cell_type(dict(table.element.fields)[field])

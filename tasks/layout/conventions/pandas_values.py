@@ -1,7 +1,5 @@
 """Two of pandas' encodings: periods, which are counts of a frequency, and text that is stored in a pickle."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator

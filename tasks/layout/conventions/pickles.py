@@ -102,6 +102,7 @@ def _is_literal(name: str) -> bool:
 
 
 def _build(name: str, operands: list[Any]) -> Any:
+    """Return the result of an opcode that makes or extends a container, or else a stand-in."""
     if name == "STACK_GLOBAL" and isinstance(operands[1], str):
         return PickledName(operands[1])
     if "TUPLE" in name:

@@ -61,6 +61,7 @@ class Atoms(Decoder, frozen=True):
 
 
 def _restored(cells: pa.Array, stored: Type, meant: Type) -> pa.Array:
+    """Convert cells to the type that is meant, in which some integers are bools or times."""
     if stored == meant:
         return cells
     if isinstance(stored, Record) and isinstance(meant, Record):

@@ -14,12 +14,12 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
-from shardmill.storage.columns.conform import conform, type_of
+from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.types import LONG_DOUBLE, Record, Type, array_of, nullable, scalar
 from shardmill.storage.errors import InputError
 from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.fetching import Values
-from shardmill.tasks.layout.variables import Decoder, Variable, load_decoder, numbers, save_decoder
+from shardmill.tasks.layout.variables import Decoder, Variable, load_decoder, no_cells, numbers, save_decoder
 from shardmill.tasks.readers.base import BATCH_BYTES
 from shardmill.tasks.readers.tree import Array, StepTooLong, Tree, join
 
@@ -30,6 +30,8 @@ _LARGEST_BATCH_BYTES = 64 << 20
 
 
 class Index(NamedTuple):
+    """A series of integers that divides a flat array into rows."""
+
     variable: Variable  # 1-D.
     kind: Kind
 
@@ -82,6 +84,7 @@ def _as_integers(cells: pa.Array) -> arrays.Integers:
 
 
 def _batches(values: Values, variable: Variable, start: int, step: int) -> Iterator[pa.Array]:
+    """Yield a variable's slices from `start` on, in batches of at most `step`."""
     stop = variable.length
     while start < stop:
         # Readers that share `Values` must advance together, and these go at their own pace.
@@ -99,7 +102,7 @@ class _Cursor:
 
     def __init__(self, values: Values, variable: Variable, start: int, step: int) -> None:
         self._batches = _batches(values, variable, start, max(1, step))
-        self._held = conform(pa.nulls(0), array_of(variable.element, (variable.shape or ())[1:]))
+        self._held = no_cells(array_of(variable.element, (variable.shape or ())[1:]))
 
     def take(self, count: int) -> pa.Array:
         pieces = []

@@ -1,9 +1,6 @@
 """Compressed sparse matrices, as AnnData, 10x Genomics and SciPy store them: each row's indices and data."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +10,7 @@ from shardmill.storage.columns.conform import conform
 from shardmill.storage.columns.types import List, Record, scalar
 from shardmill.storage.errors import InputError
 from shardmill.tasks.layout.conventions.inventory import Inventory
+from shardmill.tasks.layout.fetching import Values
 from shardmill.tasks.layout.variables import (
     Decoder,
     Marks,
@@ -20,12 +18,10 @@ from shardmill.tasks.layout.variables import (
     is_integer,
     is_readable,
     join_path,
+    no_cells,
     numbers,
 )
 from shardmill.tasks.readers.tree import Array, Tree, join
-
-if TYPE_CHECKING:
-    from shardmill.tasks.layout.fetching import Values
 
 NAME = "sparse matrix"
 
@@ -65,11 +61,7 @@ class SparseRows(Decoder, frozen=True):
 
 
 def _read(tree: Tree, array: Array, start: int, stop: int) -> pa.Array:
-    return (
-        next(tree.slices(array, start, stop, stop - start))
-        if stop > start
-        else conform(pa.nulls(0), array.element)
-    )
+    return next(tree.slices(array, start, stop, stop - start)) if stop > start else no_cells(array.element)
 
 
 def _edges(tree: Tree, variable: Variable, start: int, stop: int) -> arrays.Integers:

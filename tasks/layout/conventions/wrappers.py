@@ -1,24 +1,19 @@
 """Decoders that add a step to a variable, however it is decoded already."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.storage.columns import arrays
-from shardmill.storage.columns.conform import conform
 from shardmill.storage.columns.encode import texts, with_nulls
 from shardmill.storage.columns.types import Type, is_number, scalar
 from shardmill.storage.errors import InputError
-from shardmill.tasks.layout.variables import Decoder, Variable, load_decoder, numbers, save_decoder
-
-if TYPE_CHECKING:
-    from shardmill.tasks.layout.fetching import Values
+from shardmill.tasks.layout.fetching import Values
+from shardmill.tasks.layout.variables import Decoder, Variable, load_decoder, no_cells, numbers, save_decoder
 
 
 class Wrapper(Decoder, frozen=True):
@@ -40,7 +35,7 @@ class Wrapper(Decoder, frozen=True):
     def inner_cells(self, values: Values, variable: Variable, rows: range) -> Iterator[pa.Array]:
         decoder, inner = self.inner(variable)
         if 0 in (inner.shape or ()) or not rows:
-            return (conform(pa.nulls(0), inner.element) for _ in rows)
+            return (no_cells(inner.element) for _ in rows)
         return decoder.cells(values, inner, rows)
 
     def keeps_rows(self, variable: Variable) -> bool:
@@ -108,7 +103,7 @@ class Padded(Reshaping, frozen=True):
     def cells(self, values: Values, variable: Variable, rows: range) -> Iterator[pa.Array]:
         length, *widths = self.inner_shape
         batches = self.inner_cells(values, variable, range(rows.start, min(rows.stop, length), rows.step))
-        nothing = conform(pa.nulls(0), variable.element)
+        nothing = no_cells(variable.element)
         for start in rows:
             count = min(rows.step, rows.stop - start)
             had, wanted = (min(count, max(0, length - start)), *widths), (count, *(variable.shape or ())[1:])
