@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import msgspec
 
-from shardmill.arguments import Inputs, Location, locate, parse_group, parse_options
+from shardmill.arguments import (
+    Inputs,
+    Location,
+    check_storable,
+    locate,
+    not_empty,
+    parse_group,
+    parse_options,
+)
 from shardmill.options import takes_options
 from shardmill.storage.errors import UsageError
 from shardmill.storage.records import digest
@@ -80,12 +88,13 @@ def export_spec(data: Data | Mapping[str, Data], out: Location, to: str, **keywo
     queries = tuple(with_steps(_query(each, read), steps) for each in by_split.values())
     query = Concat(queries) if len(queries) > 1 else queries[0]
 
-    given = os.fspath(out)
+    given = os.fspath(not_empty(out, "the output"))
     is_service = given.lower().startswith(tuple(f"{scheme}://" for scheme in sink.schemes))
     check_name(location := sink.locate(remove_secrets(given) if is_service else absolute(given)))
     if inside := [at for at in inputs_of(query) if f"{at}/".startswith(f"{location}/")]:
         raise UsageError(f"the input {inside[0]} is, or is within, the output: export to another place")
     target = Export(to, location, own.sink_options, splits)
+    check_storable(query, target, options)
     settings = parse_settings(sink.settings_type, target.options, to, "sink")
     if own.state:
         state = absolute(own.state)
@@ -116,6 +125,7 @@ def _split_names(data: Mapping[str, Data]) -> tuple[str, ...]:
 
 
 def _query(data: Any, read: ReadOptions) -> Query:
+    """Return the query for inputs, a dataset or a frame. Only the last two load the module of frames."""
     if not hasattr(type(data), "filter") and not hasattr(type(data), "subset"):
         return Scan(locate(data), read)
     from shardmill import frame

@@ -11,10 +11,8 @@ from numpy.typing import NDArray
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.decode import object_array, to_numpy
 from shardmill.storage.columns.types import (
-    BYTES,
     LONG_DOUBLE,
     NULL,
-    TEXT,
     Enum,
     List,
     Ragged,
@@ -32,6 +30,7 @@ from shardmill.storage.columns.types import (
 )
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.layout.conventions.exported import MARK, NULLS
+from shardmill.tasks.sinks.export.columns import numpy_type
 from shardmill.tasks.sinks.export.files import BatchSink
 from shardmill.tasks.sinks.export.shard import ExportShard
 from shardmill.tasks.sinks.export.target import SinkSettings
@@ -50,10 +49,8 @@ class Hdf5Sink(BatchSink):
 
     def stored_type(self, kind: Type) -> Type | None:
         match kind:
-            case Enum():
-                return TEXT
-            case Scalar():
-                return _stored_scalar(kind)
+            case Scalar() | Enum():
+                return numpy_type(kind)
             case List(element) | Ragged(element):  # HDF5's arrays of varying length hold only numbers well.
                 return kind if isinstance(element, Scalar) and _is_numeric(element.arrow) else None
             case Tensor(element) if not isinstance(element, Scalar | Enum) and element != LONG_DOUBLE:
@@ -61,7 +58,7 @@ class Hdf5Sink(BatchSink):
         return super().stored_type(kind)
 
     def check_columns(self, schema: Schema, mode: str) -> None:
-        names = [name for name, _, _ in _datasets(_no_rows(schema), schema)]
+        names = [name for name, kind, _ in _entries(_no_rows(schema), schema) if not _is_group(kind)]
         groups = {name.rsplit("/", up)[0] for name in names for up in range(1, name.count("/") + 1)}
         taken = groups | {name + NULLS for name in (*names, *groups)}
         for name in names:
@@ -78,18 +75,6 @@ class Hdf5Sink(BatchSink):
                 writer.append(batch, shard.schema)
             if not writer.rows:
                 writer.append(_no_rows(shard.schema), shard.schema)
-
-
-def _stored_scalar(kind: Scalar) -> Type | None:
-    arrow = kind.arrow
-    if kind == NULL:
-        return TEXT
-    if is_text_or_bytes(arrow):
-        return kind if arrow in (pa.string(), pa.binary()) else TEXT if is_text(arrow) else BYTES
-    if pa.types.is_date64(arrow):
-        return scalar(pa.timestamp("ms"))
-    is_time = pa.types.is_timestamp(arrow) or pa.types.is_duration(arrow) or pa.types.is_date32(arrow)
-    return kind if is_time or _is_numeric(arrow) else None
 
 
 def _is_numeric(arrow: pa.DataType) -> bool:
@@ -119,12 +104,9 @@ def _walk(name: str, kind: Type, column: pa.Array) -> Iterator[tuple[str, Type, 
 
 
 def _entries(batch: pa.RecordBatch, schema: Schema) -> Iterator[tuple[str, Type, pa.Array]]:
+    """Yield the path, type and values of each group and dataset that a batch has."""
     for (name, kind), column in zip(schema.fields, batch.columns, strict=True):
         yield from _walk(name, kind, column)
-
-
-def _datasets(batch: pa.RecordBatch, schema: Schema) -> Iterator[tuple[str, Type, pa.Array]]:
-    return (entry for entry in _entries(batch, schema) if not _is_group(entry[1]))
 
 
 class _Writer:

@@ -27,7 +27,7 @@ from shardmill.tasks.readers.stored import StoredSplit, read_stored, unlisted_so
 
 
 class Abandoned(Exception):
-    """A file has failed or the schema has widened, so what was written is of no use."""
+    """Ends a shard's rows if a file has failed or the schema has widened. What was written is of no use."""
 
 
 def _need(split: ShardSplit) -> tuple[InputFile, int] | None:
@@ -59,7 +59,7 @@ class ShardRows:
         self.counts: Counter[str] = Counter()
         self.gaps: list[Integers] = []
         self.split_rows: list[int] = []  # Of each split so far.
-        # Then the sources of its rows are not those that its splits list, and `counts` stays empty.
+        # Reordered rows have other sources than their splits list, so `counts` then stays empty.
         self.is_reordered = any(map(is_reordered, splits))
         self._rows, self._reading = 0, Reading(shard_plan.decision, schema, columns)
 

@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from shardmill.storage.columns.types import (
     LONG_DOUBLE,
     NULL,
-    TEXT,
     Enum,
     List,
     Ragged,
@@ -26,10 +24,10 @@ from shardmill.storage.columns.types import (
     is_number,
     is_text,
     is_text_or_bytes,
-    scalar,
 )
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.formats import FORMATS
+from shardmill.tasks.sinks.export.columns import numpy_type
 from shardmill.tasks.sinks.export.files import RowSink
 from shardmill.tasks.sinks.export.shard import ExportShard
 
@@ -42,15 +40,10 @@ class WebDatasetSink(RowSink):
     extension = ".tar"
 
     def stored_type(self, kind: Type) -> Type | None:
-        match kind:
-            case Enum():
-                return TEXT
-            case Scalar() if pa.types.is_date64(kind.arrow):
-                return scalar(pa.timestamp("ms"))
-            case Scalar():
-                return kind if kind == NULL or is_text_or_bytes(kind.arrow) or _is_numpy(kind) else None
-            case Tensor() | List() | Ragged() if not _fits_member(kind):
-                return None
+        if isinstance(kind, Scalar | Enum):
+            return numpy_type(kind)
+        if isinstance(kind, Tensor | List | Ragged) and not _fits_member(kind):
+            return None
         return super().stored_type(kind)
 
     def check_columns(self, schema: Schema, mode: str) -> None:
@@ -76,12 +69,6 @@ class WebDatasetSink(RowSink):
                 archive.members.clear()  # type: ignore[attr-defined]
 
 
-def _is_numpy(kind: Type) -> bool:
-    """Whether NumPy has a dtype for these values."""
-    checks = (is_number, pa.types.is_boolean, pa.types.is_timestamp, pa.types.is_duration, pa.types.is_date32)
-    return kind == LONG_DOUBLE or (isinstance(kind, Scalar) and any(check(kind.arrow) for check in checks))
-
-
 def _fits_member(kind: Tensor | List | Ragged) -> bool:
     """Whether an array can be an npy file, a JSON file, or one of those for each of its fields."""
     element = innermost(kind)
@@ -91,7 +78,9 @@ def _fits_member(kind: Tensor | List | Ragged) -> bool:
         return True
     if isinstance(element, Scalar) and (is_text(element.arrow) or is_number(element.arrow)):
         return True
-    return kind.element == element and _is_numpy(element)
+    if isinstance(element, Scalar) and (is_text_or_bytes(element.arrow) or numpy_type(element) != element):
+        return False
+    return kind.element == element
 
 
 def _leaf_names(name: str, kind: Type) -> Iterator[str]:

@@ -173,7 +173,7 @@ class _Topic(contextlib.AbstractContextManager["_Topic"]):
         return self._consumer.get_watermark_offsets(TopicPartition(self.name, partition), PATIENCE_SECONDS)
 
     def offset(self, partition: int, edge: int | datetime.datetime | None, usual: int, high: int) -> int:
-        """The offset that `start` or `end` stands for. A time after the last message gives `high`."""
+        """Return an edge's offset: `usual` if there is none, and `high` for a time after all messages."""
         if not isinstance(edge, datetime.datetime):
             return usual if edge is None else edge
         asked = TopicPartition(self.name, partition, round(edge.timestamp() * 1000))

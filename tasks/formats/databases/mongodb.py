@@ -23,7 +23,7 @@ from shardmill.storage.values import from_records, in_chunks, settle_inferred
 from shardmill.tasks.formats.batching import in_batches, needs
 from shardmill.tasks.formats.databases.pieces import (
     UNPINNED,
-    Keys,
+    KeySummary,
     piece_name,
     raise_changed,
     refuse_late_rows,
@@ -66,7 +66,7 @@ class MongoSettings(Settings, frozen=True):
             raise ValueError("filter must be a JSON object")
 
 
-class Block(msgspec.Struct, array_like=True):
+class DocumentBlock(msgspec.Struct, array_like=True):
     """Documents that follow each other in the index."""
 
     first: bytes  # The BSON of `{"_id": ...}`.
@@ -78,8 +78,8 @@ class Block(msgspec.Struct, array_like=True):
 
 class Pin(msgspec.Struct, frozen=True, array_like=True):
     time: tuple[int, int] | None  # A server that is in no replica set has none.
-    blocks: list[Block]
-    last: bytes  # As `Block.first`. Empty if there are no documents.
+    blocks: list[DocumentBlock]
+    last: bytes  # As `DocumentBlock.first`. Empty if there are no documents.
 
 
 _PIN = msgspec.msgpack.Decoder(Pin)
@@ -114,7 +114,7 @@ class MongoReader(ListingReader):
     def _survey(self, collection: Any, time: tuple[int, int] | None, after: bytes) -> tuple[Pin, int]:
         """Cut the documents past an id into blocks, without decoding them, and add up their hashes."""
         step = rows_in_a_block(collection.with_options(read_concern=ReadConcern()).estimated_document_count())
-        blocks: list[Block] = []
+        blocks: list[DocumentBlock] = []
         last = b""
         for data in _one_ahead(self._find(collection, after).batch_size(_SURVEYED_ROWS)):
             documents = _documents(data)
@@ -122,7 +122,7 @@ class MongoReader(ListingReader):
                 del documents[0]
             while documents:
                 if not blocks or blocks[-1].rows == step:
-                    blocks.append(block := Block(_id_of(documents[0]), 0, 0, 0, 0))
+                    blocks.append(block := DocumentBlock(_id_of(documents[0]), 0, 0, 0, 0))
                 taken, documents = documents[: step - block.rows], documents[step - block.rows :]
                 block.rows += len(taken)
                 block.nbytes += sum(map(len, taken))
@@ -131,15 +131,17 @@ class MongoReader(ListingReader):
                 last = taken[-1]
         return Pin(time, blocks, last and _id_of(last)), sum(block.checksum for block in blocks)
 
-    def _keys_then_and_now(self, collection: Any, held: Sequence[Pin]) -> Iterator[tuple[Keys, Keys]]:
+    def _keys_then_and_now(
+        self, collection: Any, held: Sequence[Pin]
+    ) -> Iterator[tuple[KeySummary, KeySummary]]:
         """Summarise the ids in the range of each held piece, as they were read and as they are now."""
 
-        def keys(cursor: Any) -> Keys:
+        def keys(cursor: Any) -> KeySummary:
             sums = [(len(documents), _key_checksum(documents)) for documents in map(_documents, cursor)]
-            return Keys(sum(rows for rows, _ in sums), sum(checksum for _, checksum in sums))
+            return KeySummary(sum(rows for rows, _ in sums), sum(checksum for _, checksum in sums))
 
         # An index bound leaves out its upper end, so each last id is looked up on its own.
-        start, previous_end = b"", Keys(0, 0)
+        start, previous_end = b"", KeySummary(0, 0)
         for pin in (one for one in held if one.last):
             below = keys(self._find(collection, start, ["_id"]).max(_bound(pin.last)))
             is_there = any(
@@ -147,9 +149,9 @@ class MongoReader(ListingReader):
                 for data in self._find(collection, pin.last, ["_id"]).limit(1)
                 for document in _documents(data)
             )
-            end = Keys(1, _key_checksum([pin.last])) if is_there else Keys(0, 0)
-            now = Keys(*(a + b - c for a, b, c in zip(below, end, previous_end, strict=True)))
-            yield Keys(_rows(pin.blocks), sum(block.key_checksum for block in pin.blocks)), now
+            end = KeySummary(1, _key_checksum([pin.last])) if is_there else KeySummary(0, 0)
+            now = KeySummary(*(a + b - c for a, b, c in zip(below, end, previous_end, strict=True)))
+            yield KeySummary(_rows(pin.blocks), sum(block.key_checksum for block in pin.blocks)), now
             start, previous_end = pin.last, end
 
     def outline(self, file: InputFile) -> Outline:
@@ -179,7 +181,7 @@ class MongoReader(ListingReader):
     def batches(self, file: InputFile, detail: bytes, reading: Reading) -> Iterator[pa.RecordBatch]:
         if file.stamp == UNPINNED:
             yield from self._peek(file, reading.schema)
-        elif blocks := msgspec.msgpack.decode(detail, type=list[Block]):
+        elif blocks := msgspec.msgpack.decode(detail, type=list[DocumentBlock]):
             yield from self._read(file, blocks, reading)
 
     def _peek(self, file: InputFile, schema: Schema) -> Iterator[pa.RecordBatch]:
@@ -188,7 +190,9 @@ class MongoReader(ListingReader):
             for data in cursor.batch_size(_SAMPLE_ROWS):
                 yield from _decode(data, schema)
 
-    def _read(self, file: InputFile, blocks: Sequence[Block], reading: Reading) -> Iterator[pa.RecordBatch]:
+    def _read(
+        self, file: InputFile, blocks: Sequence[DocumentBlock], reading: Reading
+    ) -> Iterator[pa.RecordBatch]:
         rows, checksum = _rows(blocks), sum(block.checksum for block in blocks)
         count = max(2, rows * _DECODED_BYTES // sum(block.nbytes for block in blocks))
         with retrying(file.address), self._collection(file.address) as collection:
@@ -267,7 +271,7 @@ def _is_readable(collection: Any) -> bool:
     return False
 
 
-def _rows(blocks: Sequence[Block]) -> int:
+def _rows(blocks: Sequence[DocumentBlock]) -> int:
     return sum(block.rows for block in blocks)
 
 

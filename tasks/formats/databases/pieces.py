@@ -1,4 +1,8 @@
-"""What the readers of tables and collections share: a piece for each append, cut into checked blocks."""
+"""What the readers of SQL tables and MongoDB collections share.
+
+A first job reads one *piece* of the table, and each append another. A piece is listed as *blocks* of
+consecutive rows, each with a count and a checksum, by which a split can tell that it read the listed version.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,12 +11,13 @@ from typing import NamedTuple, NoReturn
 from shardmill.storage.errors import ShardmillError, SnapshotLost, TransientError, UsageError
 from shardmill.tasks.readers.listing import ListedInput
 
-MOST_BLOCKS = 256  # Every split's instructions repeat the list of them.
+MOST_BLOCKS = 256  # In a piece. More would bloat the instructions of every split.
 UNPINNED = "unpinned"  # The stamp of a peek, which reads the rows as they are, uncounted and unchecked.
 _FEWEST_ROWS = 100
 
 
 def rows_in_a_block(total: int) -> int:
+    """Choose the size of a block for a table of `total` rows."""
     return max(_FEWEST_ROWS, -(-total // MOST_BLOCKS))
 
 
@@ -21,14 +26,14 @@ def piece_name(name: str, held: Sequence[ListedInput]) -> str:
     return f"{name}#{len(held) + 1}" if held else name
 
 
-class Keys(NamedTuple):
+class KeySummary(NamedTuple):
     """A summary of the keys in a range."""
 
     rows: int
     checksum: int  # The sum of their hashes.
 
 
-def refuse_late_rows(ranges: Iterable[tuple[Keys, Keys]], key: str) -> None:
+def refuse_late_rows(ranges: Iterable[tuple[KeySummary, KeySummary]], key: str) -> None:
     """Refuse an append that may miss a row. Each pair is a held range, as it was read and as it is now."""
     changed = [(then, now) for then, now in ranges if now.rows and now != then]
     if late := sum(max(now.rows - then.rows, 0) for then, now in changed):
@@ -44,6 +49,7 @@ def refuse_late_rows(ranges: Iterable[tuple[Keys, Keys]], key: str) -> None:
 
 
 def raise_changed(address: str) -> NoReturn:
+    """Report that a split's rows are not those that were listed."""
     raise SnapshotLost(
         f"the rows of {address} changed while they were being read, and the version that the job began "
         "with is gone: run again to read the new one"

@@ -23,9 +23,9 @@ def table_name(address: str) -> str:
 
 
 def with_empty_input(request: ListingRequest, listed: Sequence[ListedInput]) -> list[ListedInput]:
-    """Keep the input that stood for a table while it was empty, so that `append` misses nothing.
+    """Put before the listed inputs the one that a dataset has from when the table was empty.
 
-    That input has the table's own name, and gives the columns and no rows.
+    That input has the table's own name, and gives the columns and no rows. Without it, `append` refuses.
     """
     name = table_name(request.address)
     is_empty = any(one.name == name for one in listed)
@@ -33,10 +33,12 @@ def with_empty_input(request: ListingRequest, listed: Sequence[ListedInput]) -> 
 
 
 def unsupported(address: str, feature: str, remedy: str) -> UsageError:
+    """Return the error for a table that has a feature which no reader here has."""
     return UsageError(f"{address} uses {feature}, which cannot be read: {remedy}")
 
 
 def vanished(address: str, what: str) -> SnapshotLost:
+    """Return the error for a file or a version that has gone since the table was listed."""
     return SnapshotLost(
         f"{address} no longer has {what}, which the version being read needs: if the table was cleaned up "
         "meanwhile, run again to read its newest version; otherwise restore it from a copy"

@@ -82,6 +82,11 @@ def places_in(stored: pa.Schema | pa.StructType, wanted: pa.Schema | pa.StructTy
     return list(map(place_of, wanted))
 
 
+def columns_to_read(stored: pa.Schema, wanted: pa.Schema) -> list[str]:
+    """Name a file's columns that are wanted or, if none is, one by which to count its rows."""
+    return [stored.names[at] for at in places_in(stored, wanted) if at is not None] or stored.names[:1]
+
+
 def _note(field: pa.Field, key: bytes) -> str:
     return (field.metadata or {}).get(key, b"").decode()
 

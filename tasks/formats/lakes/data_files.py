@@ -23,9 +23,15 @@ from shardmill.storage.columns.foreign import adopt
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.records import digest
-from shardmill.storage.stores import Blob, open_store
+from shardmill.storage.stores import Blob, is_url, open_store
 from shardmill.tasks.formats.lakes.base import SENTENCE, table_name, vanished, with_empty_input
-from shardmill.tasks.formats.lakes.columns import only_adds_nulls, places_in, project, unpack_template
+from shardmill.tasks.formats.lakes.columns import (
+    columns_to_read,
+    only_adds_nulls,
+    places_in,
+    project,
+    unpack_template,
+)
 from shardmill.tasks.formats.lakes.deletions import Deletions, deleted_rows
 from shardmill.tasks.formats.tables.columnar import ColumnarReader, RowBlocks, totals
 from shardmill.tasks.formats.tables.parquet import open_parquet, read_row_groups, row_groups
@@ -55,8 +61,8 @@ class DataFilesSettings(Settings, frozen=True):
     outside: bool = False  # Read files that the table names outside its own folder.
 
 
-class Stored(NamedTuple):
-    """A file, as the Parquet reader takes it."""
+class ParquetOpener(NamedTuple):
+    """What the Parquet reader needs of a file that is no input of its own: a way to open it."""
 
     open: Callable[[], Blob]
 
@@ -73,7 +79,7 @@ class DataFilesReader(ColumnarReader, ListingReader):
 
     def open_file(self, address: str, path: str, version: int | None) -> Blob:
         """Open one of the table's files."""
-        return open_location(path if is_whole(path) else f"{address}/{path}")
+        return open_in_table(address, path)
 
     def list_inputs(self, request: ListingRequest) -> list[ListedInput]:
         held = {one.name: one for one in request.held}
@@ -91,7 +97,7 @@ class DataFilesReader(ColumnarReader, ListingReader):
     def check_paths(self, address: str, data: DataFile) -> None:
         """Refuse files outside the table's folder, or a stranger's table could draw on the user's own."""
         for path in (data.path, *(record.path for record in data.deletions)):
-            if (is_whole(path) or ".." in path.split("/")) and not self.settings.outside:
+            if (_is_whole(path) or ".." in path.split("/")) and not self.settings.outside:
                 raise UsageError(
                     f"{address} names {path}, which is outside its folder: "
                     "if you trust the table, give --reader-option outside=true"
@@ -119,20 +125,21 @@ class DataFilesReader(ColumnarReader, ListingReader):
         if wanted := self.wanted(template.schema, reading):
             template = template.select(wanted)
         with self._opened(file.address, data) as (stored, reader, deleted):
-            names = reader.schema_arrow.names
-            columns = [names[at] for at in places_in(reader.schema_arrow, template.schema) if at is not None]
+            columns = columns_to_read(reader.schema_arrow, template.schema)
             blocks = [block for block in row_groups(reader.metadata) if block.place in groups]
             start, places = int(_group_starts(reader.metadata)[min(groups)]), None
-            for batch in read_row_groups(stored, reader, blocks, columns or names[:1]):
+            for batch in read_row_groups(stored, reader, blocks, columns):
                 places = places or places_in(batch.schema, template.schema)
                 yield adopt(_without(project(batch, places, template), deleted, start))
                 start += len(batch)
 
     @contextlib.contextmanager
-    def _opened(self, address: str, data: DataFile) -> Iterator[tuple[Stored, pq.ParquetFile, Integers]]:
+    def _opened(
+        self, address: str, data: DataFile
+    ) -> Iterator[tuple[ParquetOpener, pq.ParquetFile, Integers]]:
         """Open a data file, and find the positions of its deleted rows."""
         open_file = functools.partial(self.open_file, address, version=data.version)
-        stored = Stored(functools.partial(open_file, data.path))
+        stored = ParquetOpener(functools.partial(open_file, data.path))
         try:
             deleted = deleted_rows(data.deletions, open_file)
             with open_parquet(stored, "us") as reader:
@@ -164,7 +171,7 @@ def _without(batch: pa.RecordBatch, deleted: Integers, start: int) -> pa.RecordB
     return batch.filter(wrap(is_live))
 
 
-def is_whole(path: str) -> bool:
+def _is_whole(path: str) -> bool:
     """Whether a path stands alone, rather than counting from a table's folder."""
     return path.startswith("/") or "://" in path
 
@@ -183,6 +190,11 @@ def path_from(folder: str, uri: str) -> str:
     return store_location(uri).removeprefix(f"{store_location(folder).rstrip('/')}/")
 
 
-def open_location(location: str) -> Blob:
-    folder, name = posixpath.split(location)
-    return open_store(folder).open(name)
+def open_in_table(folder: str, path: str, credentials: dict[str, str] | None = None) -> Blob:
+    """Open a file by its path as `DataFile` has it. Without `credentials`, the environment's are used."""
+    above, name = posixpath.split(path if _is_whole(path) else f"{store_location(folder).rstrip('/')}/{path}")
+    if credentials and is_url(above):
+        from shardmill.storage.stores.objects import ObjectStore
+
+        return ObjectStore(above, credentials).open(name)
+    return open_store(above).open(name)

@@ -27,6 +27,7 @@ from shardmill.tasks.formats.lakes.base import (
 )
 from shardmill.tasks.formats.lakes.columns import (
     LOOSE_NAME,
+    columns_to_read,
     only_adds_nulls,
     pack_template,
     places_in,
@@ -34,7 +35,7 @@ from shardmill.tasks.formats.lakes.columns import (
     unpack_template,
     with_notes,
 )
-from shardmill.tasks.formats.lakes.data_files import Stored, open_location
+from shardmill.tasks.formats.lakes.data_files import ParquetOpener, open_in_table
 from shardmill.tasks.formats.tables.parquet import open_parquet, read_row_groups, row_groups
 from shardmill.tasks.jobs.isolation import isolated
 from shardmill.tasks.readers.base import BATCH_BYTES, Reading
@@ -88,30 +89,35 @@ class HudiReader(ListingReader):
         return with_empty_input(request, listed)
 
     def outline(self, file: InputFile) -> Outline:
-        piece = _PIN.decode(file.pin)
-        schema = schema_of(adopt(unpack_template(piece.template).slice(0, 0)))
-        return Outline(schema, file.size, None if piece.base else 0)  # The client's counts are estimates.
+        file_slice = _PIN.decode(file.pin)
+        schema = schema_of(adopt(unpack_template(file_slice.template).slice(0, 0)))
+        return Outline(
+            schema, file.size, None if file_slice.base else 0
+        )  # The client's counts are estimates.
 
     def batches(self, file: InputFile, detail: bytes, reading: Reading) -> Iterator[pa.RecordBatch]:
-        piece = _PIN.decode(file.pin)
-        template = unpack_template(piece.template)
-        if not piece.base:
+        file_slice = _PIN.decode(file.pin)
+        template = unpack_template(file_slice.template)
+        if not file_slice.base:
             return
-        for batch in _scan(file.address, piece) if piece.logs else _base_rows(file.address, piece, template):
+        for batch in (
+            _scan(file.address, file_slice)
+            if file_slice.logs
+            else _base_rows(file.address, file_slice, template)
+        ):
             for rows in in_slices(batch, BATCH_BYTES):
                 yield adopt(project(rows, places_in(rows.schema, template.schema), template))
 
 
-def _base_rows(address: str, piece: _Slice, template: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+def _base_rows(address: str, file_slice: _Slice, template: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """Read a slice with no logs as plain Parquet, since the client holds a whole row group in memory."""
-    stored = Stored(lambda: open_location(f"{address}/{piece.base}"))
+    stored = ParquetOpener(lambda: open_in_table(address, file_slice.base))
     try:
         with open_parquet(stored, "us") as reader:
-            names = reader.schema_arrow.names
-            columns = [names[at] for at in places_in(reader.schema_arrow, template.schema) if at is not None]
-            yield from read_row_groups(stored, reader, row_groups(reader.metadata), columns or names[:1])
+            columns = columns_to_read(reader.schema_arrow, template.schema)
+            yield from read_row_groups(stored, reader, row_groups(reader.metadata), columns)
     except FileNotFoundError:
-        raise vanished(address, piece.base) from None
+        raise vanished(address, file_slice.base) from None
 
 
 def _gives_same_rows(old: ListedInput, new: ListedInput) -> bool:
@@ -172,22 +178,26 @@ def _list_slices(address: str, version: str) -> Iterator[ListedInput]:
         if logs:
             _check(address, table.hudi_options(), _MERGEABLE)
         instant = amended.get(one.file_id, newest) if logs else one.creation_instant_time
-        piece = _Slice(template, one.base_file_relative_path(), logs, instant)
+        file_slice = _Slice(template, one.base_file_relative_path(), logs, instant)
         source = "/".join(filter(None, (name, one.partition_path, one.file_id)))
-        yield ListedInput(source, digest(piece), msgspec.msgpack.encode(piece), one.total_size_bytes())
+        yield ListedInput(
+            source, digest(file_slice), msgspec.msgpack.encode(file_slice), one.total_size_bytes()
+        )
     if not slices:
         yield ListedInput(name, digest(template), msgspec.msgpack.encode(_Slice(template)))
 
 
 @isolated
-def _scan(address: str, piece: _Slice) -> Iterator[pa.RecordBatch]:
+def _scan(address: str, file_slice: _Slice) -> Iterator[pa.RecordBatch]:
     with needs("reading Hudi tables", "hudi"):
         from hudi import HudiReadOptions
-    options = HudiReadOptions().with_as_of_timestamp(piece.instant)
+    options = HudiReadOptions().with_as_of_timestamp(file_slice.instant)
     try:
         reader = _open(address).create_file_group_reader_with_options(options)
-        yield from reader.read_file_slice_from_paths_stream(piece.base, list(piece.logs), options)
+        yield from reader.read_file_slice_from_paths_stream(file_slice.base, list(file_slice.logs), options)
     except Exception as error:
-        if lost := [path for path in (piece.base, *piece.logs) if not open_store(address).stat(path)]:
+        if lost := [
+            path for path in (file_slice.base, *file_slice.logs) if not open_store(address).stat(path)
+        ]:
             raise vanished(address, lost[0]) from None
         raise read_failure(error, address) from None

@@ -25,8 +25,7 @@ from shardmill.tasks.formats.lakes.data_files import (
     DataFile,
     DataFilesReader,
     DataFilesSettings,
-    is_whole,
-    open_location,
+    open_in_table,
     path_from,
 )
 from shardmill.tasks.formats.lakes.deletions import Deletions
@@ -58,9 +57,7 @@ def _files_in_folder(folder: str, version: str) -> Iterator[DataFile]:
     with needs("reading Iceberg tables", "iceberg"):
         from pyiceberg.table.metadata import TableMetadataUtil
 
-    def open_file(path: str) -> Blob:
-        return open_location(path if is_whole(path) else f"{folder}/{path}")
-
+    open_file = functools.partial(open_in_table, folder)
     is_named = _METADATA_NAME.fullmatch(version)
     text = _metadata_text(folder, version if is_named else _current_metadata(folder))
     yield from iceberg_files(

@@ -134,7 +134,7 @@ def _committed(table: Any) -> str:
 
 @functools.lru_cache(maxsize=2)
 def _pinned(address: str, version: int, committed: str, process: int) -> Any:
-    """Open a version once in each process."""
+    """Open a version, or raise `SnapshotLost`. `process` keeps a fork from using its parent's table."""
     try:
         if _committed(table := open_table(address, version)) == committed:
             return table

@@ -11,7 +11,7 @@ from shardmill.storage.dataset.manifest import newest_generation
 from shardmill.storage.errors import UsageError
 from shardmill.storage.records import BOOKKEEPING, EXPORTED_CONSTANTS
 from shardmill.storage.stores import Store, open_store
-from shardmill.tasks.sinks.export.publications import Contents, Publication
+from shardmill.tasks.sinks.export.publications import ExportedRows, Publication
 from shardmill.tasks.sinks.export.sink import ExportSink
 
 
@@ -59,7 +59,7 @@ class FolderSink(ExportSink):
             raise UsageError(f"{self.location} has lost {min(missing)}: restore it, or use --mode overwrite")
         return not missing
 
-    def prepare(self, publication: Publication, earlier: Contents | None) -> Publication:
+    def prepare(self, publication: Publication, earlier: ExportedRows | None) -> Publication:
         constants = [key for shard in publication.shards for key in shard.constants]
         moves = self.arrange(publication) | {
             key: f"{EXPORTED_CONSTANTS}/{publication.generation:05}-{number:05}-{publication.id[:8]}.jsonl"
@@ -85,6 +85,7 @@ class FolderSink(ExportSink):
         self.store.delete(publication.obsolete)
 
     def move_files(self, publication: Publication) -> None:
+        """Give the staged files their names in the output."""
         try:
             self.store.for_each(lambda move: self.store.move(*move), list(publication.moves.items()))
         except FileNotFoundError:

@@ -17,9 +17,8 @@ from shardmill.storage.dataset.parquet import open_writer
 from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.sinks.export.shard import Staging
 
-STATE_FOLDER = (
-    ".cache/huggingface/shardmill"  # The Hub's client leaves `.cache/huggingface` out of an upload.
-)
+# The Hub's client leaves `.cache/huggingface` out of an upload.
+STATE_FOLDER = ".cache/huggingface/shardmill"
 ENCODED_FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])  # Of an Image or an Audio feature.
 
 

@@ -11,7 +11,7 @@ from shardmill.tasks.planning.identity import match_files, place_of
 from shardmill.tasks.planning.listing import ExportGoal, Listing
 from shardmill.tasks.planning.modes import passed_over_notes
 from shardmill.tasks.query.opening import find_query_inputs
-from shardmill.tasks.sinks.export.publications import Contents
+from shardmill.tasks.sinks.export.publications import ExportedRows
 
 _OVERWRITE = "use --mode overwrite to replace all of its rows"
 
@@ -22,7 +22,7 @@ def settings_of(spec: JobSpec, export: Export) -> str:
 
 
 def list_export(
-    spec: JobSpec, export: Export, generation: int, held: Contents | None, *, exists: bool
+    spec: JobSpec, export: Export, generation: int, held: ExportedRows | None, *, exists: bool
 ) -> Listing | None:
     """Return what to read, or None if the output has it all.
 
@@ -43,7 +43,7 @@ def list_export(
     if held and not fresh:
         return None
     query = with_inputs(with_reader(spec.query, choice.reader), ())
-    # The layout of a dataset's rows is the dataset's own, and no other can take it over.
+    # New inputs are read as the earlier ones were, but a dataset has its own layout.
     origin = held.origins.get(settings) if held and choice.reader != "dataset" else None
     goal = ExportGoal(settings, mode, len(export.splits) > 1, held.schema if held else None, origin)
     return Listing(
@@ -59,14 +59,14 @@ def list_export(
 
 
 def _new_files(
-    spec: JobSpec, export: Export, held: Contents, known: list[InputFile], found: list[InputFile]
+    spec: JobSpec, export: Export, held: ExportedRows, known: list[InputFile], found: list[InputFile]
 ) -> list[InputFile]:
     """Return the files that the output lacks, or raise `UsageError` if the mode does not let them join it."""
     records = {file.name: file.own for file in known}
     doubtful: set[str] = set()
 
     def has_only_moved(file: InputFile) -> bool:
-        """Judge a file whose size and sampled bytes are as recorded. An export's rows cannot be compared."""
+        """Whether a file with a known one's size and sampled bytes is that file, by its stamp."""
         before, now = records[file.name], file.own
         if before.location == now.location or not (before.checksum or before.member or before.marker):
             return False

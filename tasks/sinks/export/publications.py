@@ -31,7 +31,7 @@ class Written(msgspec.Struct, frozen=True):
     detail: bytes  # What `write_shard` returned.
 
 
-class Contents(msgspec.Struct, frozen=True):
+class ExportedRows(msgspec.Struct, frozen=True):
     """All that the exports into one output have put there."""
 
     schema: Record  # Of the rows as they were read, before any widening.
@@ -53,7 +53,7 @@ class Publication(msgspec.Struct, frozen=True):
     mode: str  # "create" if the output does not exist, and otherwise "append" or "overwrite".
     columns: Record  # As the sink stores them.
     shards: list[Written]  # The new ones, in row order.
-    contents: Contents  # After this commit.
+    contents: ExportedRows  # After this commit.
     moves: dict[str, str] = {}  # From each staged key to its name in the output.
     obsolete: list[str] = []  # Files to delete afterwards.
     detail: bytes = b""  # The sink's own.

@@ -50,7 +50,7 @@ class Staging:
         self.add(name, flush=True)
 
     def add(self, name: str, *, flush: bool = False) -> None:
-        """Take note of a file that is in the folder. With `flush`, first make it durable."""
+        """Record a file that is in the folder. With `flush`, first make it durable."""
         with self.store.open(self.key(name)) as blob:
             self.files[self.key(name)] = blob.size
             if flush and blob.path:
@@ -58,6 +58,7 @@ class Staging:
                     os.fsync(file.fileno())
 
     def key(self, name: str) -> str:
+        """Return a staged file's key in the store."""
         return f"{self.folder}/{name}"
 
 

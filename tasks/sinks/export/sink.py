@@ -32,8 +32,8 @@ from shardmill.tasks.sinks.export.modes import list_export
 from shardmill.tasks.sinks.export.publications import (
     DECIDED,
     ENDED,
-    Contents,
     Ending,
+    ExportedRows,
     Publication,
     Written,
     latest_publication,
@@ -136,10 +136,10 @@ class ExportSink(ExportTarget):
         shards = records.load_all(job.store, [part.file.path for part in commit.parts], Written)
         latest = self.recorded() if goal.follows else latest_publication(self.journal)
         earlier = latest.contents if latest and goal.mode != "create" else None
-        kept = earlier if earlier and goal.schema else Contents(commit.schema, {}, {}, {}, [])
+        kept = earlier if earlier and goal.schema else ExportedRows(commit.schema, {}, {}, {}, [])
         read = [file for file in commit.listing.fresh if file.name not in failed]
         skipped = [Skipped(file, failed[file.name]) for file in commit.listing.fresh if file.name in failed]
-        contents = Contents(
+        contents = ExportedRows(
             commit.schema,
             kept.origins | {goal.settings: commit.origin},
             kept.inputs | {goal.settings: [*kept.inputs.get(goal.settings, []), *read]},

@@ -26,7 +26,7 @@ from shardmill.tasks.jobs.units import PlanSummary
 from shardmill.tasks.planning.listing import Listing
 from shardmill.tasks.readers.settings import parse_settings
 from shardmill.tasks.sinks.base import Sink
-from shardmill.tasks.sinks.export.publications import Contents, Publication
+from shardmill.tasks.sinks.export.publications import ExportedRows, Publication
 from shardmill.tasks.sinks.export.shard import SPLIT_COLUMN, ExportShard, Staging
 
 
@@ -119,7 +119,7 @@ class ExportTarget(Sink):
     def write_shard(self, shard: ExportShard) -> bytes | None:
         """Write all of a shard's batches durably and out of sight. Return what the commit needs to know."""
 
-    def prepare(self, publication: Publication, earlier: Contents | None) -> Publication:
+    def prepare(self, publication: Publication, earlier: ExportedRows | None) -> Publication:
         """Complete a commit's record before it is decided. `earlier` is what it adds to or replaces."""
         return publication
 

@@ -17,7 +17,7 @@ from shardmill.storage.columns.types import Schema, arrow_schema
 from shardmill.storage.errors import TransientError, UsageError
 from shardmill.storage.records import EXPORTED_CONSTANTS
 from shardmill.tasks.sinks.export.folder import FolderSink
-from shardmill.tasks.sinks.export.publications import Contents, Publication
+from shardmill.tasks.sinks.export.publications import ExportedRows, Publication
 
 COMMIT_PROPERTY = "shardmill.commit"  # Holds the publication's id in the table's log.
 NO_VERSION = -1
@@ -59,7 +59,10 @@ class TableState(msgspec.Struct, frozen=True):
 
 
 def standing_in(log: Iterable[tuple[str | None, bool]], commit_id: str, versions: int) -> Standing:
-    """Search the newest `versions` of a log. An entry is a commit's id, and whether it replaced all rows."""
+    """Look for a commit in a log, which has `versions` entries unless it was cleaned up.
+
+    The newest entry comes first. Each is a commit's id, and whether that commit replaced all rows.
+    """
     count, is_replaced = 0, False
     for found, replaces in log:
         if found == commit_id:
@@ -101,7 +104,7 @@ class TableSink(FolderSink):
         stem = f"{self.data_folder}part-{publication.generation:05}"
         return {key: f"{stem}-{at:05}-{publication.id}{self.extension}" for at, key in enumerate(keys)}
 
-    def prepare(self, publication: Publication, earlier: Contents | None) -> Publication:
+    def prepare(self, publication: Publication, earlier: ExportedRows | None) -> Publication:
         publication = super().prepare(publication, earlier)
         state = TableState() if publication.mode == "create" else self.look_briefly()
         # Earlier versions still need their data files, until the table's own clean-up.

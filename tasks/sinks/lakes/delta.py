@@ -11,7 +11,7 @@ from shardmill.storage.columns.types import SOURCE_COLUMN, Schema
 from shardmill.storage.dataset.parquet import parquet_leaves
 from shardmill.tasks.formats.lakes.base import client_options
 from shardmill.tasks.jobs.isolation import isolated
-from shardmill.tasks.sinks.export.columns import other_columns, refuse_namesakes
+from shardmill.tasks.sinks.export.columns import other_columns, refuse_case_clash
 from shardmill.tasks.sinks.lakes.base import (
     COMMIT_PROPERTY,
     NO_VERSION,
@@ -27,7 +27,7 @@ class DeltaSink(ParquetTableSink):
     library = ("deltalake", "delta")
 
     def check_columns(self, schema: Schema, mode: str) -> None:
-        refuse_namesakes(schema, "Delta")
+        refuse_case_clash(schema, "Delta")
         super().check_columns(schema, mode)
 
     def look(self, change: TableChange) -> TableState:
@@ -66,6 +66,7 @@ def _look(location: str, change: TableChange) -> Iterator[TableState]:
 
 
 def _replaces_all(entry: dict[str, Any]) -> bool:
+    """Whether an entry of the table's history may have dropped all earlier rows."""
     parameters = entry.get("operationParameters") or {}
     is_whole = parameters.get("predicate") in (None, "[]")
     return is_whole and (

@@ -23,10 +23,10 @@ from shardmill.tasks.sinks.lakes.base import (
     TableState,
     standing_in,
 )
-from shardmill.tasks.sinks.lakes.parquet import ParquetSettings, ParquetTableSink
+from shardmill.tasks.sinks.lakes.parquet import ParquetSinkSettings, ParquetTableSink
 
 
-class IcebergSettings(ParquetSettings, frozen=True):
+class IcebergSinkSettings(ParquetSinkSettings, frozen=True):
     location: str = ""  # The folder of a new table in a catalog.
 
 
@@ -35,7 +35,7 @@ class IcebergSink(ParquetTableSink):
     least_integer_bits = 32
     library = ("pyiceberg", "iceberg")
     schemes = ("iceberg",)
-    settings_type = IcebergSettings
+    settings_type = IcebergSinkSettings
 
     @functools.cached_property
     def folder(self) -> str:

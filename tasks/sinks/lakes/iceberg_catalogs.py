@@ -34,7 +34,7 @@ class Overtaken(Exception):
 def open_catalog(address: str) -> Iterator[tuple[Any, str, Table | None]]:
     """Give a table's catalog, its name there, and the table if it exists.
 
-    A commit that loses a race raises `Overtaken`. pyiceberg would try again, and so repeat a twin's rows.
+    A commit that loses a race raises `Overtaken`. pyiceberg would try again, and might repeat the rows.
     """
     find = table_in_catalog if address.startswith("iceberg://") else _table_in_folder
     with find(address) as (catalog, name, table):

@@ -161,8 +161,8 @@ def _commit(location: str, version: int, change: TableChange) -> Iterator[bool]:
             fragment.files = [DataFile.create(joined, name)]
     operation: Any = LanceOperation.Overwrite(change.schema, fragments)
     if joined is not None and (held := joined.get_fragments()):
-        # Lance moves an Append past a racing twin, which repeats the rows. Updates of one fragment conflict,
-        # so this one adds the new fragments and leaves an old one as it is.
+        # Two Appends never conflict, so two processes that make this commit would repeat its rows. Updates of
+        # one fragment do conflict, so this one adds the new fragments and leaves an old one as it is.
         operation = LanceOperation.Update(updated_fragments=[held[0].metadata], new_fragments=fragments)
     elif joined is not None:
         operation = LanceOperation.Overwrite(joined.lance_schema, fragments)

@@ -1,4 +1,4 @@
-"""The base of the tables whose data files are Parquet. Both have few types, and none unsigned."""
+"""The base of the Delta and Iceberg sinks, whose data files are Parquet with only SQL's types."""
 
 from typing import ClassVar, Literal
 
@@ -13,13 +13,13 @@ from shardmill.storage.columns.types import (
 )
 from shardmill.storage.dataset.parquet import parquet_leaves, write_row_group
 from shardmill.storage.dataset.parts import ROW_GROUP_BYTES
-from shardmill.tasks.sinks.export.columns import TIMES_REMEDY, common_type
+from shardmill.tasks.sinks.export.columns import TIMES_REMEDY, sql_type
 from shardmill.tasks.sinks.export.shard import ExportShard
 from shardmill.tasks.sinks.export.target import SinkSettings
 from shardmill.tasks.sinks.lakes.base import TableSink
 
 
-class ParquetSettings(SinkSettings, frozen=True):
+class ParquetSinkSettings(SinkSettings, frozen=True):
     compression: Literal["snappy", "zstd", "gzip", "none"] = "snappy"
     times: Literal["refuse", "integers"] = "refuse"  # For durations, and other times that the table lacks.
 
@@ -27,12 +27,12 @@ class ParquetSettings(SinkSettings, frozen=True):
 class ParquetTableSink(TableSink):
     extension = ".parquet"
     tensors = "lists"
-    settings_type: ClassVar[type[SinkSettings]] = ParquetSettings
+    settings_type: ClassVar[type[SinkSettings]] = ParquetSinkSettings
     least_integer_bits: ClassVar[int]
 
     def stored_type(self, kind: Type) -> Type | None:
         if isinstance(kind, Scalar | Enum):
-            return common_type(kind, self.least_integer_bits, counts_times=self.settings.times == "integers")
+            return sql_type(kind, self.least_integer_bits, counts_times=self.settings.times == "integers")
         return super().stored_type(kind)
 
     def remedy(self) -> str:

@@ -47,7 +47,7 @@ from shardmill.tasks.sinks.lerobot.features import (
     is_encoded,
     task_column,
 )
-from shardmill.tasks.sinks.lerobot.pieces import PIECES_FILE, Piece, write_pieces
+from shardmill.tasks.sinks.lerobot.pieces import PIECES_FILE, EpisodePiece, write_pieces
 
 _LAYOUT_FILE = re.compile(r"(data|meta/episodes|videos)/(.*/)?chunk-\d+/.*|meta/(episodes\w*|tasks)\.jsonl")
 _CARD = """---
@@ -137,10 +137,10 @@ class LeRobotSink(FolderSink):
         assembly.write(episodes_of(self._pieces(publication)))
         return assembly.moves
 
-    def _pieces(self, publication: Publication) -> Iterator[Piece]:
+    def _pieces(self, publication: Publication) -> Iterator[EpisodePiece]:
         for shard in publication.shards:
             key = next(key for key in shard.files if key.endswith(PIECES_FILE))
-            yield from msgspec.msgpack.decode(self.store.read(key), type=list[Piece])
+            yield from msgspec.msgpack.decode(self.store.read(key), type=list[EpisodePiece])
 
     def _new_info(self, features: list[Feature], shapes: Mapping[str, tuple[int, ...]]) -> Info:
         """Describe a dataset with no episodes. `shapes` are those of the cameras' frames, where known."""

@@ -27,7 +27,7 @@ from shardmill.tasks.formats.lerobot.metadata import (
 from shardmill.tasks.sinks.export.hub import parquet_file
 from shardmill.tasks.sinks.export.shard import Staging
 from shardmill.tasks.sinks.lerobot.features import INDEX_COLUMNS, TASK, Feature, LeRobotSettings
-from shardmill.tasks.sinks.lerobot.pieces import Piece, data_fields, scattered
+from shardmill.tasks.sinks.lerobot.pieces import EpisodePiece, data_fields, scattered_error
 from shardmill.tasks.sinks.lerobot.statistics import Statistics, combine, summarise
 
 DEFAULT_SPLIT = "train"
@@ -57,12 +57,12 @@ _PANDAS_INDEX = {
 }
 
 
-def episodes_of(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+def episodes_of(pieces: Iterable[EpisodePiece]) -> Iterator[list[EpisodePiece]]:
     """Group the pieces of all shards, which come in row order, by episode."""
     seen = set()
     for (split, source), episode in itertools.groupby(pieces, lambda piece: (piece.split, piece.source)):
         if (split, source) in seen:
-            raise scattered(source)
+            raise scattered_error(source)
         seen.add((split, source))
         yield list(episode)
 
@@ -107,7 +107,7 @@ class Assembly:
         self._file_number = max(taken, default=-1) + 1
         self._record_schema = next(episode_schemas(store), None)  # LeRobot loads them all as one table.
 
-    def write(self, episodes: Iterator[list[Piece]]) -> None:
+    def write(self, episodes: Iterator[list[EpisodePiece]]) -> None:
         """Stage the episodes' files, and then the metadata of the whole dataset."""
         video_numbers = itertools.count(self._file_number)
         pictures = {feature.name: "Image" for feature in self._features if feature.form == "image"}
@@ -153,7 +153,7 @@ class Assembly:
     def _place(self, number: int) -> dict[str, int]:
         return dict(zip(("chunk_index", "file_index"), divmod(number, self.info.chunks_size), strict=True))
 
-    def _add_episode(self, pieces: list[Piece], writer: Any) -> dict[str, Any]:
+    def _add_episode(self, pieces: list[EpisodePiece], writer: Any) -> dict[str, Any]:
         """Write an episode's rows with their indices, and return its record for meta/episodes."""
         info, length = self.info, 0
         tasks: dict[str, None] = {}
@@ -193,7 +193,7 @@ class Assembly:
             record |= _prefixed(f"stats/{name}", statistics[name])
         return record
 
-    def _check_shapes(self, piece: Piece) -> None:
+    def _check_shapes(self, piece: EpisodePiece) -> None:
         for name, shape in piece.shapes.items():
             if shape != (expected := self.info.features[name].shape):
                 raise UsageError(
@@ -201,7 +201,7 @@ class Assembly:
                     "resize them, or export these episodes apart"
                 )
 
-    def _add_videos(self, pieces: list[Piece], place: dict[str, int]) -> dict[str, Any]:
+    def _add_videos(self, pieces: list[EpisodePiece], place: dict[str, int]) -> dict[str, Any]:
         """Give an episode one video for each camera, and return their entries for meta/episodes."""
         times = {"from_timestamp": 0.0, "to_timestamp": sum(piece.frames for piece in pieces) / self.info.fps}
         record: dict[str, Any] = {}

@@ -49,7 +49,7 @@ ROWS_FILE, PIECES_FILE = "rows.arrow", "pieces.msgpack"
 _MOST_SAMPLES = 512  # Of a camera's frames, before they are summarised.
 
 
-class Piece(msgspec.Struct):
+class EpisodePiece(msgspec.Struct):
     """The consecutive rows of one source in one shard."""
 
     source: str
@@ -76,7 +76,8 @@ def data_fields(features: Iterable[Feature]) -> list[pa.Field]:
     return [pa.field(feature.name, arrow(feature)) for feature in features if feature.form != "video"]
 
 
-def scattered(source: str) -> UsageError:
+def scattered_error(source: str) -> UsageError:
+    """Return the error for a source whose rows have those of others between them."""
     return UsageError(
         f"the rows of {source} are not together, so they make no episode: export them in their own order, "
         "with no shuffle or sort"
@@ -87,13 +88,13 @@ def write_pieces(shard: ExportShard, settings: LeRobotSettings) -> None:
     """Stage the shard's videos, its `ROWS_FILE`, and the list of its pieces as `PIECES_FILE`."""
     features, staging = features_of(shard.schema, settings), shard.staging
     schema = pa.schema([*data_fields(features), (TASK, TEXT.arrow)])
-    pieces: dict[str, Piece] = {}
+    pieces: dict[str, EpisodePiece] = {}
     numbers = itertools.count()
     with staging.path(ROWS_FILE) as path, pa.ipc.new_file(path, schema) as writer:
         for source, runs in itertools.groupby(_by_source(shard.batches()), lambda run: run[0]):
             if source in pieces:
-                raise scattered(source)
-            piece = pieces[source] = Piece(source, shard.split, staging.key(ROWS_FILE))
+                raise scattered_error(source)
+            piece = pieces[source] = EpisodePiece(source, shard.split, staging.key(ROWS_FILE))
             with _PieceEncoder(shard, piece, len(pieces), features, settings) as encoder:
                 for batch in join_small((encoder.encode(rows) for _, rows in runs), ROW_GROUP_BYTES // 4):
                     encoder.summarise(batch)
@@ -117,7 +118,7 @@ class _PieceEncoder(contextlib.ExitStack):
     def __init__(
         self,
         shard: ExportShard,
-        piece: Piece,
+        piece: EpisodePiece,
         number: int,
         features: list[Feature],
         settings: LeRobotSettings,

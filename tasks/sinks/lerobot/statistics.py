@@ -57,7 +57,7 @@ def combine(groups: Iterable[Mapping[str, Statistics]]) -> dict[str, Statistics]
 
 
 def _combined(parts: list[Statistics]) -> Statistics:
-    """Quantiles cannot be combined exactly. As in LeRobot, the lowest low and the highest high ones hold."""
+    """Combine one feature's statistics. As in LeRobot, the low and high quantiles are the outermost ones."""
     names = [name for name in parts[0] if all(name in part for part in parts)]
     stacked = {name: np.array([part[name] for part in parts]) for name in names}
     counts = stacked.pop("count").reshape(-1)

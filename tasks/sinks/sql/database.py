@@ -15,8 +15,8 @@ from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.types import SOURCE_COLUMN, TEXT, Enum, Record, Scalar, Schema, Type
 from shardmill.storage.errors import UsageError
 from shardmill.storage.stores import Store
-from shardmill.tasks.formats.databases.sql.dialect import Database, name_parts
-from shardmill.tasks.sinks.export.columns import common_type, other_columns
+from shardmill.tasks.formats.databases.sql.dialect import Database, table_name_parts
+from shardmill.tasks.sinks.export.columns import other_columns, sql_type
 from shardmill.tasks.sinks.export.publications import Publication, Written
 from shardmill.tasks.sinks.export.shard import ExportShard
 from shardmill.tasks.sinks.export.target import SinkSettings
@@ -62,13 +62,13 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
     def __init__(self, address: str, settings: SqlSinkSettings, store: Store) -> None:
         """`store` holds any files that are staged."""
         self.address, self.settings, self.store = address, settings, store
-        *self.namespace, self.table = self.name_parts(settings.table)
+        *self.namespace, self.table = self.table_name_parts(settings.table)
         self.connection = self.connect()
 
     def __exit__(self, *_: object) -> None:
         self.connection.close()
 
-    name_parts = staticmethod(name_parts)
+    table_name_parts = staticmethod(table_name_parts)
 
     @property
     def recorded_name(self) -> str:
@@ -92,7 +92,7 @@ class Destination(contextlib.AbstractContextManager["Destination"]):
     def stored_scalar(cls, kind: Scalar | Enum, settings: SqlSinkSettings) -> Type | None:
         if isinstance(kind, Scalar) and pa.types.is_map(kind.arrow):
             return None
-        return common_type(kind, 16, counts_times=settings.times == "integers")
+        return sql_type(kind, 16, counts_times=settings.times == "integers")
 
     @classmethod
     def is_native(cls, kind: Type) -> bool:

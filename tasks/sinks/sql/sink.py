@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import pkgutil
 from collections.abc import Iterator
 from typing import Any
@@ -24,13 +25,13 @@ from shardmill.storage.columns.types import (
 )
 from shardmill.storage.errors import MissingExtraError, StorageError, UsageError
 from shardmill.storage.inputs import some_of
-from shardmill.storage.records import digest
+from shardmill.storage.records import EXPORTS, digest
 from shardmill.storage.secrets import redact
 from shardmill.storage.stores import absolute, is_url
 from shardmill.tasks.formats.batching import in_batches
 from shardmill.tasks.jobs.units import PlanSummary
 from shardmill.tasks.sinks.export.columns import TIMES_REMEDY
-from shardmill.tasks.sinks.export.constants import plain
+from shardmill.tasks.sinks.export.constants import json_value
 from shardmill.tasks.sinks.export.publications import Publication, Written
 from shardmill.tasks.sinks.export.shard import ExportShard
 from shardmill.tasks.sinks.export.sink import ExportSink
@@ -42,6 +43,7 @@ _DESTINATIONS = {
     "postgresql": "postgresql:PostgresqlDestination",
     "clickhouse": "clickhouse:ClickhouseDestination",
 }
+_STATE_ID = f"{EXPORTS}/id"
 _SQLITE = "sqlite:///"
 _JSON_BYTES = 256 << 10  # Of the rows that are turned into Python objects at once.
 
@@ -65,7 +67,7 @@ class SqlSink(ExportSink):
         return location
 
     @functools.cached_property
-    def _kind(self) -> type[Destination]:
+    def _destination(self) -> type[Destination]:
         try:
             return pkgutil.resolve_name(f"{__package__}.{_DESTINATIONS[self.location.partition(':')[0]]}")
         except MissingExtraError as error:
@@ -74,29 +76,39 @@ class SqlSink(ExportSink):
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Destination]:
         try:
-            database = self._kind(self.location, self.settings, self.store)
-        except self._kind.errors as error:
+            database = self._destination(self.location, self.settings, self.store)
+        except self._destination.errors as error:
             raise StorageError(redact(f"cannot connect to {self.location}: {error}")) from None
         try:
             with database:
                 yield database
-        except self._kind.errors as error:
+        except self._destination.errors as error:
             raise _Refused(redact(f"{self.location} refuses the export: {error}")) from None
 
     def _prefix(self, generation: int) -> str:
-        return f"_shardmill_{digest(self.job.spec.output, generation)[:12]}_"
+        """Return how the names of the tables that this state stages for a commit begin."""
+        return f"_shardmill_{digest(self._state_id, generation)[:12]}_"
+
+    @functools.cached_property
+    def _state_id(self) -> str:
+        """A random name for the job's state. Its path will not do, as other machines have that path too."""
+        if not self.journal.stat(_STATE_ID):
+            self.journal.write_new(_STATE_ID, os.urandom(12).hex().encode())
+        return self.journal.read(_STATE_ID).decode()
 
     def stored_type(self, kind: Type) -> Type | None:
         if isinstance(kind, Scalar | Enum):
-            return self._kind.stored_scalar(kind, self.settings)
+            return self._destination.stored_scalar(kind, self.settings)
         stored = super().stored_type(kind)
-        return stored if stored and (self._kind.is_native(stored) or _fits_json(stored)) else None
+        return stored if stored and (self._destination.is_native(stored) or _fits_json(stored)) else None
 
     def remedy(self) -> str:
         return f"{super().remedy()}; {TIMES_REMEDY}"
 
     def notes(self, schema: Schema, plan: PlanSummary) -> list[str]:
-        spelled = [name for name, kind in self.stored_schema(schema).fields if not self._kind.is_native(kind)]
+        spelled = [
+            name for name, kind in self.stored_schema(schema).fields if not self._destination.is_native(kind)
+        ]
         return super().notes(schema, plan) + [f"Stored as JSON text: {some_of(spelled, 20)}."] * bool(spelled)
 
     def check_columns(self, schema: Schema, mode: str) -> None:
@@ -134,7 +146,7 @@ class SqlSink(ExportSink):
             database.stage(self._prefix(self.job.generation) + shard.name, shard, batches)
 
     def _with_json(self, batch: pa.RecordBatch, schema: Schema) -> pa.RecordBatch:
-        is_native = self._kind.is_native
+        is_native = self._destination.is_native
         return batch_of(
             {name: batch[name] if is_native(kind) else _as_json(batch[name]) for name, kind in schema.fields}
         )
@@ -196,4 +208,4 @@ def _spelled(value: Any) -> str:
     try:
         return json.dumps(value, allow_nan=False, separators=(",", ":"), default=int)
     except ValueError:  # JSON has no NaN or infinity, so those become text.
-        return json.dumps(plain(value), separators=(",", ":"))
+        return json.dumps(json_value(value), separators=(",", ":"))

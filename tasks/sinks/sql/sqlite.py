@@ -10,7 +10,7 @@ from shardmill.storage.columns.types import Enum, Scalar, Schema, Type, innermos
 from shardmill.storage.errors import TransientError
 from shardmill.tasks.formats.databases.sql.sqlite import LOCK_SECONDS, Sqlite, path_of
 from shardmill.tasks.formats.databases.sql.sqlite_types import DECIMALS, FLOAT_ARRAYS, FLOATS, JSON, TIMES
-from shardmill.tasks.sinks.export.columns import refuse_namesakes
+from shardmill.tasks.sinks.export.columns import refuse_case_clash
 from shardmill.tasks.sinks.export.publications import Written
 from shardmill.tasks.sinks.export.shard import ExportShard
 from shardmill.tasks.sinks.sql.database import Load, SqlSinkSettings, TransactionalDestination
@@ -21,7 +21,7 @@ class SqliteDestination(TransactionalDestination):
     errors = (sqlite3.Error,)
 
     @staticmethod
-    def name_parts(table: str) -> list[str]:
+    def table_name_parts(table: str) -> list[str]:
         return [table]
 
     @property
@@ -72,7 +72,7 @@ class SqliteDestination(TransactionalDestination):
         return {name: FLOATS if kind in ("", "REAL") else kind for name, kind in found}
 
     def check_columns(self, schema: Schema) -> None:
-        refuse_namesakes(schema, "SQLite")
+        refuse_case_clash(schema, "SQLite")
         super().check_columns(schema)
 
     def insert(self, table: str, batches: Iterable[pa.RecordBatch]) -> None:

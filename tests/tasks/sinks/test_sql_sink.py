@@ -5,6 +5,7 @@ import decimal
 import itertools
 import json
 import os
+import shutil
 import sqlite3
 from unittest import mock
 
@@ -18,7 +19,7 @@ from shardmill.plugin.contracts.read_back import comparable
 from shardmill.plugin.contracts.sinks import sample_columns
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.sinks.sql.sink import SqlSink
-from support import cli, convert, export, write_numbered
+from support import cli, convert, export, write_h5, write_numbered
 from support.database_servers import IN_URL, PASSWORD, clickhouse_server, postgresql_server
 
 DATABASES = (f"db{number}" for number in itertools.count())
@@ -279,6 +280,14 @@ class TestClickhouse(SqlContract):
             assert sorted(int(n) for (n,) in rows) == [0, 1, 2, 3]
             assert len(self.constants(output)) == 2
         assert refusals
+
+    def test_tables_that_a_lost_state_left_staged_take_no_rows_from_a_new_one(self, folder, tmp_path):
+        self.export(folder / "a.h5", output := self.output(tmp_path, "out"))
+        with mock.patch.object(SqlSink, "clear"):  # As if each job were killed before it had cleared up.
+            for inputs in (folder, write_h5(tmp_path / "c.h5", {"n": [4]}, {"first": 4})):
+                shutil.rmtree(tmp_path / "state")
+                self.export(inputs, output, mode="append")
+        assert self.numbers(output) == [[0, 1, 2, 3, 4]]
 
     def test_the_engine_and_the_ordering_are_options(self, folder, tmp_path):
         output, options = (

@@ -12,7 +12,7 @@ from shardmill.storage.columns.batches import empty_batch, in_slices
 from shardmill.storage.columns.foreign import adopt
 from shardmill.storage.columns.types import Schema
 from shardmill.tasks.formats.batching import needs
-from shardmill.tasks.formats.databases.sql.dialect import ArrowDatabase, Column, Relation, name_parts
+from shardmill.tasks.formats.databases.sql.dialect import ArrowDatabase, Relation, SqlColumn, table_name_parts
 from shardmill.tasks.formats.databases.urls import login_of
 from shardmill.tasks.readers.base import BATCH_BYTES
 
@@ -72,10 +72,10 @@ class Clickhouse(ArrowDatabase):
                 yield pa.RecordBatch.from_arrays(list(map(_with_text, batch.columns)), batch.schema.names)
 
     def describe(self) -> Relation:
-        columns = tuple(Column(*row[:2]) for row in self.values(f"DESCRIBE (SELECT * FROM {self.source})"))
+        columns = tuple(SqlColumn(*row[:2]) for row in self.values(f"DESCRIBE (SELECT * FROM {self.source})"))
         if not self.settings.table:
             return Relation(columns)
-        *database, table = map(self.quote_text, name_parts(self.settings.table))
+        *database, table = map(self.quote_text, table_name_parts(self.settings.table))
         keys = self.values(
             f"SELECT sorting_key FROM system.tables WHERE name = {table} AND sorting_key != '' "
             f"AND database = {database[0] if database else 'currentDatabase()'}"
@@ -83,7 +83,7 @@ class Clickhouse(ArrowDatabase):
         # A sorting key need not be unique, and a merge may reorder the rows that share one.
         return Relation(columns, (keys[0][0], self.row_hash(Relation(columns))) if keys else ())
 
-    def _selection(self, column: Column) -> str:
+    def _selection(self, column: SqlColumn) -> str:
         name, kind = self.quote(column.name), column.kind
         if _SPELLED_OUT.match(kind):
             return f"toJSONString({name})"
@@ -92,7 +92,7 @@ class Clickhouse(ArrowDatabase):
         kind = re.sub(r"^LowCardinality\((.*)\)$", r"\1", kind)
         return name if kind == column.kind else f"CAST({name} AS {kind})"
 
-    def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Sequence[SqlColumn], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
         sql = f"SELECT {', '.join(map(self._selection, columns))} FROM {self.source} {clauses}"
         # Several threads would shuffle rows that have no order.
         for batch in self.batches(sql, **{} if "ORDER BY" in clauses else {"max_threads": 1}):
@@ -106,11 +106,11 @@ class Clickhouse(ArrowDatabase):
         )
         return f"toUInt32(cityHash64({', '.join(cells)}))"
 
-    def key_text(self, key: Column) -> str:
+    def key_text(self, key: SqlColumn) -> str:
         zone = ", 'UTC'" * ("DateTime" in key.kind)  # A local hour may come twice.
         return f"hex(toString({self.quote(key.name)}{zone}))"
 
-    def literal(self, key: Column, text: str) -> str:
+    def literal(self, key: SqlColumn, text: str) -> str:
         value = f"unhex('{bytes.fromhex(text).hex()}')"
         if time := re.search(r"DateTime(?:64\((\d))?", key.kind):
             return f"toDateTime64({value}, {time[1] or 0}, 'UTC')"

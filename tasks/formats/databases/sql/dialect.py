@@ -41,7 +41,9 @@ class SqlSettings(Settings, frozen=True):
             raise ValueError("give table or query, not both")
 
 
-class Column(msgspec.Struct, frozen=True, array_like=True):
+class SqlColumn(msgspec.Struct, frozen=True, array_like=True):
+    """A column of a table or of a query's result."""
+
     name: str
     kind: str = ""  # The dialect's own note of how to read it.
 
@@ -49,7 +51,7 @@ class Column(msgspec.Struct, frozen=True, array_like=True):
 class Relation(msgspec.Struct, frozen=True, array_like=True):
     """A table or the result of a query."""
 
-    columns: tuple[Column, ...]
+    columns: tuple[SqlColumn, ...]
     order: tuple[str, ...] = ()  # SQL that puts a table's rows in the same order each time.
     file: str = ""  # Set for a table that can be cut by pages: the file that holds them.
 
@@ -93,9 +95,9 @@ class Database(contextlib.AbstractContextManager["Database"]):
 
     @classmethod
     def quote_table(cls, name: str) -> str:
-        return ".".join(map(cls.quote, name_parts(name)))
+        return ".".join(map(cls.quote, table_name_parts(name)))
 
-    def listed(self, columns: Sequence[Column]) -> str:
+    def listed(self, columns: Sequence[SqlColumn]) -> str:
         return ", ".join(self.quote(column.name) for column in columns)
 
     @abstractmethod
@@ -103,33 +105,34 @@ class Database(contextlib.AbstractContextManager["Database"]):
         """Return all the rows of a small result."""
 
     @abstractmethod
-    def describe(self) -> Relation: ...
+    def describe(self) -> Relation:
+        """Find the columns of the table or query, and how to order its rows."""
 
     @abstractmethod
-    def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Sequence[SqlColumn], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
         """Yield the columns, exactly. `clauses` follow FROM, and `schema` is the job's so far."""
 
     @abstractmethod
     def row_hash(self, relation: Relation) -> str:
         """SQL for an integer of at most 32 bits that changes when a row does."""
 
-    def key_hash(self, key: Column) -> str:
+    def key_hash(self, key: SqlColumn) -> str:
         """SQL for an integer of at most 32 bits that depends on a row's key alone."""
         return self.row_hash(Relation((key,)))
 
     @abstractmethod
-    def key_text(self, key: Column) -> str:
+    def key_text(self, key: SqlColumn) -> str:
         """SQL that spells a key's value as text, for `literal`."""
 
     @abstractmethod
-    def literal(self, key: Column, text: str) -> str:
+    def literal(self, key: SqlColumn, text: str) -> str:
         """SQL for the value that `key_text` spelled."""
 
     def tie_breakers(self, relation: Relation) -> Sequence[str]:
         """SQL that orders rows whose keys are equal."""
         return relation.order or [self.row_hash(relation)]
 
-    def page_sums(self, relation: Relation) -> tuple[Column, Sequence[Sequence[Any]]] | None:
+    def page_sums(self, relation: Relation) -> tuple[SqlColumn, Sequence[Sequence[Any]]] | None:
         """Cut a table with no `split_by`, if all workers can read one snapshot.
 
         Return the key to cut by, and for each range its last key, its count and its sum of `row_hash`.
@@ -172,11 +175,17 @@ def rows_of(batches: Iterable[pa.RecordBatch]) -> Sequence[Sequence[Any]]:
     return [row for cells in columns for row in zip(*cells, strict=True)]
 
 
-def dialect_of(address: str) -> type[Database]:
+def database_class(address: str) -> type[Database]:
+    """Return the dialect that a URL's scheme names."""
     return pkgutil.resolve_name(f"{__package__}.{_DIALECTS[address.partition(':')[0]]}")
 
 
-def name_parts(table: str) -> list[str]:
+def decimal_type(digits: int, scale: int) -> pa.DataType:
+    """Return the narrower of Arrow's two decimal types that has room for so many digits."""
+    return (pa.decimal128 if digits <= 38 else pa.decimal256)(digits, scale)
+
+
+def table_name_parts(table: str) -> list[str]:
     """Cut `schema.table` at its dots. A part in double quotes may hold dots."""
     return next(csv.reader([table], delimiter="."))
 

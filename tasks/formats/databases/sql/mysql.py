@@ -14,7 +14,13 @@ from shardmill.storage.columns.encode import with_nulls
 from shardmill.storage.columns.types import Schema
 from shardmill.storage.values import from_values
 from shardmill.tasks.formats.batching import needs
-from shardmill.tasks.formats.databases.sql.dialect import Column, Database, Relation, fetch_batches
+from shardmill.tasks.formats.databases.sql.dialect import (
+    Database,
+    Relation,
+    SqlColumn,
+    decimal_type,
+    fetch_batches,
+)
 from shardmill.tasks.formats.databases.urls import login_of
 
 with needs("reading MySQL", "mysql"):
@@ -98,12 +104,14 @@ class Mysql(Database):
             }
         table = self.settings.table and self.quote_table(self.settings.table)
         keys = self.values(f"SHOW KEYS FROM {table} WHERE Key_name = 'PRIMARY'") if table else []
-        return Relation(tuple(map(Column, kinds, kinds.values())), tuple(self.quote(key[4]) for key in keys))
+        return Relation(
+            tuple(map(SqlColumn, kinds, kinds.values())), tuple(self.quote(key[4]) for key in keys)
+        )
 
-    def _selection(self, column: Column) -> str:
+    def _selection(self, column: SqlColumn) -> str:
         return _SELECTIONS.get(column.kind, "{}").format(self.quote(column.name))
 
-    def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Sequence[SqlColumn], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
         def convert(rows: Sequence[bytes]) -> pa.RecordBatch:
             return batch_of(
                 {one.name: _parse(one, cells) for one, cells in zip(columns, _cut(rows), strict=False)}
@@ -125,10 +133,10 @@ class Mysql(Database):
         cells = (f"IFNULL(crc32({self._selection(column)}), -1)" for column in relation.columns)
         return f"crc32(concat_ws(',', {', '.join(cells)}))"
 
-    def key_text(self, key: Column) -> str:
+    def key_text(self, key: SqlColumn) -> str:
         return f"hex({self.quote(key.name)})" if key.kind == "large_binary" else self._selection(key)
 
-    def literal(self, key: Column, text: str) -> str:
+    def literal(self, key: SqlColumn, text: str) -> str:
         if key.kind.startswith(_NUMBERS):  # In quotes, it would be compared as a float.
             return str(decimal.Decimal(text))
         return (
@@ -166,7 +174,7 @@ def _cut(rows: Sequence[bytes]) -> Iterator[pa.Array]:
         yield spaced.take(with_nulls(np.arange(0, len(spaced), 2), pa.int64(), marks == _NULL_MARK))
 
 
-def _parse(column: Column, cells: pa.Array) -> pa.Array:
+def _parse(column: SqlColumn, cells: pa.Array) -> pa.Array:
     if column.kind == "duration[us]":
         counts = [cell and _microseconds(cell) for cell in cells.to_pylist()]
         return from_values(counts, column.name).cast(pa.int64()).cast(pa.duration("us"))
@@ -175,7 +183,7 @@ def _parse(column: Column, cells: pa.Array) -> pa.Array:
     text = cells.cast(pa.large_string())
     match column.kind.split():
         case ["decimal", digits, scale]:
-            return text.cast((pa.decimal128 if int(digits) <= 38 else pa.decimal256)(int(digits), int(scale)))
+            return text.cast(decimal_type(int(digits), int(scale)))
         case ["utc"]:
             return text.cast(pa.timestamp("us")).cast(pa.timestamp("us", "UTC"))
     return text.cast(pa.type_for_alias("uint64" if column.kind == "bit" else column.kind))

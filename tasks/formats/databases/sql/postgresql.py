@@ -17,7 +17,7 @@ from shardmill.storage.secrets import secrets_of
 from shardmill.tasks.formats.batching import needs
 from shardmill.tasks.formats.databases.pieces import MOST_BLOCKS
 from shardmill.tasks.formats.databases.sql import postgresql_types as types
-from shardmill.tasks.formats.databases.sql.dialect import ArrowDatabase, Column, Relation
+from shardmill.tasks.formats.databases.sql.dialect import ArrowDatabase, Relation, SqlColumn
 from shardmill.tasks.formats.databases.urls import with_parameters
 from shardmill.tasks.readers.base import BATCH_BYTES
 
@@ -147,7 +147,7 @@ class Postgresql(ArrowDatabase):
         questions = list(map(types.kind_sql, quoted, declared))
         (kinds,) = self.values(f"SELECT {', '.join(questions)} FROM {self.source} GROUP BY ()")
         file = self._file()
-        return Relation(tuple(map(Column, names, kinds)), ("ctid",) if file else (), file)
+        return Relation(tuple(map(SqlColumn, names, kinds)), ("ctid",) if file else (), file)
 
     def _file(self) -> str:
         """The file of a table that holds its own rows, or nothing for a query, a view or a parent table."""
@@ -160,7 +160,7 @@ class Postgresql(ArrowDatabase):
     def _table(self) -> str:
         return f"{self.quote_text(self.quote_table(self.settings.table))}::regclass"
 
-    def page_sums(self, relation: Relation) -> tuple[Column, Sequence[Sequence[Any]]] | None:
+    def page_sums(self, relation: Relation) -> tuple[SqlColumn, Sequence[Sequence[Any]]] | None:
         if not relation.file:
             return None
         ((pages,),) = self.values(
@@ -168,7 +168,7 @@ class Postgresql(ArrowDatabase):
         )
         step = pages // MOST_BLOCKS + 1
         # A scan of each range takes a fraction of the time that it takes to find each row's range.
-        return Column("ctid"), self.values(
+        return SqlColumn("ctid"), self.values(
             f"SELECT last::text, n, checksum FROM generate_series(0, {pages}, {step}) AS page, "
             f"CAST(format('(%s,0)', page) AS tid) AS first, "
             f"CAST(format('(%s,0)', page + {step}) AS tid) AS last, "
@@ -176,7 +176,7 @@ class Postgresql(ArrowDatabase):
             "WHERE ctid > first.first AND ctid <= last.last) AS sums WHERE n > 0 ORDER BY page"
         )
 
-    def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Sequence[SqlColumn], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
         self._execute("SET LOCAL max_parallel_workers_per_gather = 0")  # They would shuffle the rows.
         if not clauses and self._file():  # So would an index that covers the columns.
             self._execute("SET LOCAL enable_indexonlyscan = off")
@@ -185,17 +185,17 @@ class Postgresql(ArrowDatabase):
         listed = ", ".join(f'{sql} AS " {place}"' for place, sql in enumerate(wanted))
         for batch in self.batches(f"SELECT {listed} FROM {self.source} {clauses}"):
             fetched = iter(batch.columns)
-            yield batch_of({column.name: types.assemble(column.kind, fetched) for column in columns})
+            yield batch_of({column.name: types.column_from(column.kind, fetched) for column in columns})
 
     def row_hash(self, relation: Relation) -> str:
         if relation.file:  # Every new version of a row has another place or transaction.
             return f"(hashtidextended(ctid, {_XMIN}) >> 32)::int"
         return f"hashtext(ROW({self.listed(relation.columns)})::text)"
 
-    def key_text(self, key: Column) -> str:
+    def key_text(self, key: SqlColumn) -> str:
         return f"{self.quote(key.name)}::text"
 
-    def literal(self, key: Column, text: str) -> str:
+    def literal(self, key: SqlColumn, text: str) -> str:
         return self.quote_text(text)
 
 

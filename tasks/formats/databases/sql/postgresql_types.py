@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.encode import ragged_rows
+from shardmill.tasks.formats.databases.sql.dialect import decimal_type
 
 _PLAIN = {
     *("boolean", "smallint", "integer", "bigint", "real", "double precision"),
@@ -62,12 +63,12 @@ def selection(column: str, kind: str) -> list[str]:
     return [f"{column}::text"]
 
 
-def assemble(kind: str, fetched: Iterator[pa.Array]) -> pa.Array:
+def column_from(kind: str, fetched: Iterator[pa.Array]) -> pa.Array:
     """Make a column from the next of the fetched ones, taking as many as `selection` asked for."""
     values = next(fetched)
     match kind.split():
         case ["decimal", digits, scale]:
-            return values.cast((pa.decimal128 if digits == "38" else pa.decimal256)(int(digits), int(scale)))
+            return values.cast(decimal_type(int(digits), int(scale)))
         case ["ragged", _]:
             absent = arrays.missing(values)
             shapes = [_shape(text) for text in next(fetched).to_pylist()]

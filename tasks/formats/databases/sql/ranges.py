@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.formats.databases.pieces import Keys, rows_in_a_block
-from shardmill.tasks.formats.databases.sql.dialect import Column, Database, Relation
+from shardmill.tasks.formats.databases.pieces import KeySummary, rows_in_a_block
+from shardmill.tasks.formats.databases.sql.dialect import Database, Relation, SqlColumn
 
 _NULLS, _OUTSIDE = -1, -2
 
 
-class Block(msgspec.Struct, frozen=True, array_like=True):
+class KeyBlock(msgspec.Struct, frozen=True, array_like=True):
     """The rows whose keys are above the block before, up to `last`."""
 
     last: str | None  # None for the rows with a null key, or for all rows if there is no key.
@@ -20,13 +20,13 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
     key_checksum: int = 0  # The same of their `split_by` keys alone.
 
 
-class Piece(msgspec.Struct, frozen=True, array_like=True):
+class KeyRange(msgspec.Struct, frozen=True, array_like=True):
     """Consecutive blocks of a relation: an input, or a split of one."""
 
     relation: Relation
-    key: Column | None
+    key: SqlColumn | None
     after: str | None  # The key that the blocks begin above.
-    blocks: list[Block]
+    blocks: list[KeyBlock]
 
     @property
     def last(self) -> str | None:
@@ -36,18 +36,18 @@ class Piece(msgspec.Struct, frozen=True, array_like=True):
     def totals(self) -> tuple[int, int]:
         return sum(block.rows for block in self.blocks), sum(block.checksum for block in self.blocks)
 
-    def between(self, start: int, stop: int) -> "Piece":
+    def between(self, start: int, stop: int) -> "KeyRange":
         after = self.blocks[start - 1].last if start else self.after
-        return Piece(self.relation, self.key, after, self.blocks[start:stop])
+        return KeyRange(self.relation, self.key, after, self.blocks[start:stop])
 
 
-def survey(database: Database, after: str | None = None, *, has_nulls: bool = True) -> Piece:
+def survey(database: Database, after: str | None = None, *, has_nulls: bool = True) -> KeyRange:
     """Describe the rows as they are now, or those whose key is above `after`."""
     relation, name = database.describe(), database.settings.split_by
     if not name:
         if pages := database.page_sums(relation):
-            return Piece(relation, pages[0], None, [Block(*sums) for sums in pages[1]])
-        return Piece(relation, None, None, [Block(None, *_totals(database, relation, ""))])
+            return KeyRange(relation, pages[0], None, [KeyBlock(*sums) for sums in pages[1]])
+        return KeyRange(relation, None, None, [KeyBlock(None, *_totals(database, relation, ""))])
     key = next((column for column in relation.columns if column.name == name), None)
     if key is None:
         names = ", ".join(column.name for column in relation.columns)
@@ -58,38 +58,44 @@ def survey(database: Database, after: str | None = None, *, has_nulls: bool = Tr
     # Rows above the last bound are for the next append, if they have only just come.
     if found.pop(_OUTSIDE, None) and _greatest(database, key, after) == bounds[-1:]:
         raise UsageError(f"{key.name!r} has values with no place in its order: split_by another column")
-    blocks = [Block(None if number == _NULLS else bounds[number], *found[number]) for number in sorted(found)]
-    return Piece(relation, key, after, blocks)
+    blocks = [
+        KeyBlock(None if number == _NULLS else bounds[number], *found[number]) for number in sorted(found)
+    ]
+    return KeyRange(relation, key, after, blocks)
 
 
-def unsurveyed(database: Database) -> Piece:
+def unsurveyed(database: Database) -> KeyRange:
     """Describe all the rows as one block, with no count or checksum."""
     relation = database.describe()
     # Pages are read in their order anyway, and to ask for it would sort the whole table.
     order = () if relation.file else relation.order
-    return Piece(Relation(relation.columns, order), None, None, [Block(None, 0, 0)])
+    return KeyRange(Relation(relation.columns, order), None, None, [KeyBlock(None, 0, 0)])
 
 
-def keys_then_and_now(database: Database, key: Column, held: Sequence[Piece]) -> list[tuple[Keys, Keys]]:
-    """Summarise the null keys, and the range of each held piece, as they were read and as they are now."""
-    keyed = [piece for piece in held if piece.last is not None]
-    groups = {_NULLS: [block for piece in held for block in piece.blocks if block.last is None]}
-    groups |= enumerate([block for block in piece.blocks if block.last is not None] for piece in keyed)
-    bounds = [piece.last for piece in keyed if piece.last is not None]
+def keys_then_and_now(
+    database: Database, key: SqlColumn, held: Sequence[KeyRange]
+) -> list[tuple[KeySummary, KeySummary]]:
+    """Summarise the null keys, and each held range, as they were read and as they are now."""
+    keyed = [key_range for key_range in held if key_range.last is not None]
+    groups = {_NULLS: [block for key_range in held for block in key_range.blocks if block.last is None]}
+    groups |= enumerate(
+        [block for block in key_range.blocks if block.last is not None] for key_range in keyed
+    )
+    bounds = [key_range.last for key_range in keyed if key_range.last is not None]
     found = _sums(database, key, bounds, [database.key_hash(key)], "")
     return [
         (
-            Keys(sum(block.rows for block in blocks), sum(block.key_checksum for block in blocks)),
-            Keys(*found.get(number, (0, 0))),
+            KeySummary(sum(block.rows for block in blocks), sum(block.key_checksum for block in blocks)),
+            KeySummary(*found.get(number, (0, 0))),
         )
         for number, blocks in groups.items()
     ]
 
 
 def _sums(
-    database: Database, key: Column, bounds: Sequence[str], hashes: Sequence[str], where: str
+    database: Database, key: SqlColumn, bounds: Sequence[str], hashes: Sequence[str], where: str
 ) -> dict[int, list[int]]:
-    """For the number of each bound: how many rows lie between it and the one before, and each hash's sum."""
+    """Count the rows between each bound and the one before, and sum their hashes, by the bound's number."""
     column = database.quote(key.name)
     place = _search(column, [database.literal(key, bound) for bound in bounds], 0, len(bounds))
     named = {f"sm_hash{number}": sql for number, sql in enumerate(hashes)}
@@ -102,21 +108,25 @@ def _sums(
     return {int(number): [int(cell or 0) for cell in cells] for number, *cells in found}
 
 
-def filters(database: Database, piece: Piece) -> Iterator[str]:
-    """The WHERE clauses that give a piece's rows, in turn."""
-    if piece.key is None:
+def filters(database: Database, key_range: KeyRange) -> Iterator[str]:
+    """Yield the WHERE clauses that give a range's rows, in turn."""
+    if key_range.key is None:
         yield ""
-    elif piece.blocks:
-        if piece.blocks[0].last is None:
-            yield f"WHERE {database.quote(piece.key.name)} IS NULL"
-        if piece.last is not None:
-            above, below = _above(database, piece.key, piece.after), _up_to(database, piece.key, piece.last)
+    elif key_range.blocks:
+        if key_range.blocks[0].last is None:
+            yield f"WHERE {database.quote(key_range.key.name)} IS NULL"
+        if key_range.last is not None:
+            above, below = (
+                _above(database, key_range.key, key_range.after),
+                _up_to(database, key_range.key, key_range.last),
+            )
             yield f"WHERE {above} AND {below}"
 
 
-def has_same_rows(database: Database, piece: Piece) -> bool:
-    found = [_totals(database, piece.relation, where) for where in filters(database, piece)]
-    return (sum(rows for rows, _ in found), sum(checksum for _, checksum in found)) == piece.totals
+def has_same_rows(database: Database, key_range: KeyRange) -> bool:
+    """Whether a range's count and checksum are still as they were listed."""
+    found = [_totals(database, key_range.relation, where) for where in filters(database, key_range)]
+    return (sum(rows for rows, _ in found), sum(checksum for _, checksum in found)) == key_range.totals
 
 
 def _totals(database: Database, relation: Relation, where: str) -> tuple[int, int]:
@@ -125,24 +135,24 @@ def _totals(database: Database, relation: Relation, where: str) -> tuple[int, in
     return int(rows), int(checksum or 0)
 
 
-def _above(database: Database, key: Column, text: str | None) -> str:
+def _above(database: Database, key: SqlColumn, text: str | None) -> str:
     column = database.quote(key.name)
     return f"{column} IS NOT NULL" if text is None else f"{column} > {database.literal(key, text)}"
 
 
-def _up_to(database: Database, key: Column, text: str) -> str:
+def _up_to(database: Database, key: SqlColumn, text: str) -> str:
     return f"{database.quote(key.name)} <= {database.literal(key, text)}"
 
 
-def _greatest(database: Database, key: Column, after: str | None) -> list[str]:
+def _greatest(database: Database, key: SqlColumn, after: str | None) -> list[str]:
     column = database.quote(key.name)
     rows = f"{database.source} WHERE {_above(database, key, after)}"
     top = f"SELECT {column} FROM {rows} ORDER BY {column} DESC LIMIT 1"
     return [text for (text,) in database.values(f"SELECT {database.key_text(key)} FROM ({top}) AS t")]
 
 
-def _quantiles(database: Database, key: Column, after: str | None) -> list[str]:
-    """Keys with equal numbers of rows between them, however skewed they are. The last is the greatest."""
+def _quantiles(database: Database, key: SqlColumn, after: str | None) -> list[str]:
+    """Return keys with equal numbers of rows between them. The last is the greatest."""
     if not database.reads_ranges:
         return _greatest(database, key, after)
     column, rows = database.quote(key.name), f"{database.source} WHERE {_above(database, key, after)}"

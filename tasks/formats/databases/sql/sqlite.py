@@ -12,7 +12,7 @@ from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import NULL, Schema
 from shardmill.storage.errors import UsageError
 from shardmill.storage.records import digest
-from shardmill.tasks.formats.databases.sql.dialect import Column, Database, Relation, fetch_batches
+from shardmill.tasks.formats.databases.sql.dialect import Database, Relation, SqlColumn, fetch_batches
 from shardmill.tasks.formats.databases.sql.sqlite_types import column_of
 
 LOCK_SECONDS = 60  # How long to wait for another program's lock.
@@ -54,9 +54,9 @@ class Sqlite(Database):
             order = [self.quote(name) for (name,) in names]
         types = "SELECT name, type FROM pragma_table_info(?)"
         declared = dict(self.connection.execute(types, [self.settings.table]))
-        return Relation(tuple(Column(name, declared.get(name, "")) for name, *_ in fields), tuple(order))
+        return Relation(tuple(SqlColumn(name, declared.get(name, "")) for name, *_ in fields), tuple(order))
 
-    def read(self, columns: Sequence[Column], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
+    def read(self, columns: Sequence[SqlColumn], clauses: str, schema: Schema) -> Iterator[pa.RecordBatch]:
         names, hints = [column.name for column in columns], dict(schema.fields)
 
         def convert(rows: Sequence[Sequence[Any]]) -> pa.RecordBatch:
@@ -77,7 +77,7 @@ class Sqlite(Database):
         states = [path.stat() for path in (self._path, Path(f"{self._path}-wal")) if path.exists()]
         return str(int(digest([(one.st_size, one.st_mtime_ns) for one in states if one.st_size])[:7], 16))
 
-    def key_hash(self, key: Column) -> str:
+    def key_hash(self, key: SqlColumn) -> str:
         """Mix an integer in SQL, since a call to Python for each row is slow."""
         name = self.quote(key.name)
         first, second = f"({name} % 2147483647 * 1103515245 + 1)", f"({name} % 2147483629 * 1664525013 + 1)"
@@ -87,8 +87,8 @@ class Sqlite(Database):
     def tie_breakers(self, relation: Relation) -> Sequence[str]:
         return relation.order or [self.quote(column.name) for column in relation.columns]
 
-    def key_text(self, key: Column) -> str:
+    def key_text(self, key: SqlColumn) -> str:
         return f"quote({self.quote(key.name)})"
 
-    def literal(self, key: Column, text: str) -> str:
+    def literal(self, key: SqlColumn, text: str) -> str:
         return text

@@ -9,11 +9,10 @@ from email.message import Message
 from typing import NamedTuple
 
 from shardmill.storage.errors import StorageError, TransientError, UsageError
-from shardmill.storage.stores import Blob, is_url
-from shardmill.storage.stores.objects import ObjectStore
+from shardmill.storage.stores import Blob
 from shardmill.storage.stores.ranges import RemoteBlob
 from shardmill.tasks.formats.lakes.base import PASSING_STATUSES
-from shardmill.tasks.formats.lakes.data_files import is_whole, open_location, store_location
+from shardmill.tasks.formats.lakes.data_files import open_in_table
 
 _TIMEOUT_SECONDS = 120
 
@@ -76,11 +75,7 @@ class Grant(NamedTuple):
     credentials: dict[str, str]  # Under the names that obstore and deltalake share.
 
     def open(self, path: str) -> Blob:
-        location = path if is_whole(path) else f"{store_location(self.folder).rstrip('/')}/{path}"
-        if not is_url(location):
-            return open_location(location)
-        folder, _, name = location.rpartition("/")
-        return ObjectStore(folder, self.credentials).open(name)
+        return open_in_table(self.folder, path, self.credentials)
 
 
 def azure_credentials(folder: str, signature: str) -> dict[str, str]:
