@@ -15,8 +15,9 @@ from shardmill.arguments import Inputs
 from shardmill.batching.formats import BatchFormat, check_names
 from shardmill.dataset.statistics import Moments, Statistics
 from shardmill.frame import Expr, Frame, read
-from shardmill.frame.frame import column_names, typed_batches
+from shardmill.frame.frame import typed_batches
 from shardmill.frame.record import Recording
+from shardmill.frame.recorder import column_names
 from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import Record, innermost
 from shardmill.storage.errors import UsageError
@@ -24,6 +25,7 @@ from shardmill.storage.values import from_column, is_from
 from shardmill.tasks.jobs.query import Scan
 from shardmill.tasks.jobs.steps import Set
 from shardmill.tasks.query.errors import StepError
+from shardmill.tasks.query.expressions.expr import dtype_name
 from shardmill.tasks.query.expressions.nodes import MAX_LITERAL_VALUES, input_columns
 from shardmill.tasks.query.steps.replay import Program, Replay
 from shardmill.tasks.readers.base import Rows
@@ -97,6 +99,7 @@ class _OnColumns(_Fitted):
     def _gather(
         self, data: Data, axis: int | tuple[int, ...] | None, most_values: int
     ) -> dict[str, Statistics]:
+        """Read the columns once, and return the statistics of each."""
         names = column_names(self.columns)
         stream = typed_batches(_frame(data)[list(names)])
         self.fills = {name: stream.fills[name] for name in names if name in stream.fills}
@@ -138,7 +141,7 @@ class _Scaler(_OnColumns, kw_only=True):
     _missing: ClassVar[Any] = np.nan
 
     def __post_init__(self) -> None:
-        self.dtype = np.dtype(self.dtype).name
+        self.dtype = dtype_name(self.dtype)
         if np.dtype(self.dtype).kind != "f":
             raise UsageError(
                 f"scaled values are not whole, so they cannot be {self.dtype}: use a float dtype"
@@ -269,7 +272,7 @@ class OneHotEncoder(LabelEncoder, kw_only=True):
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
-        self.dtype = np.dtype(self.dtype).name
+        self.dtype = dtype_name(self.dtype)
 
     def _apply(self, name: str, column: Expr) -> Expr:
         return super()._apply(name, column).one_hot(len(self.classes[name]), self.dtype)
@@ -323,6 +326,7 @@ def _frame(data: Data) -> Frame:
 
 
 def _listed(moments: Moments, values: NDArray[Any]) -> Any:
+    """Convert a figure of each channel for JSON, with 0 for a channel that had no finite number."""
     return np.where(moments.finite > 0, values, 0).astype(float).tolist()
 
 

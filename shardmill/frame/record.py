@@ -26,17 +26,23 @@ from shardmill.tasks.query.steps.functions import fingerprint_of
 
 
 class Combined(NamedTuple):
+    """The rows of several frames, concatenated, zipped or joined."""
+
     kind: type[Combination]
     sides: tuple[Recording, ...]
     options: dict[str, Any] = {}  # noqa: RUF012 (never changed)
 
 
 class Expanded(NamedTuple):
+    """New rows that are made out of a frame's."""
+
     rows: Recording
     how: Expansion
 
 
 class Recording(NamedTuple):
+    """A query that is still being written. Its batch functions have no fingerprints yet."""
+
     origin: Scan | Combined | Expanded
     steps: tuple[Step, ...] = ()
 
@@ -49,7 +55,7 @@ class Recording(NamedTuple):
         return Recording(Expanded(self, how))
 
     def column(self, name: str) -> Expr:
-        """As in pandas, it keeps today's values whatever is later assigned to its name."""
+        """Take a column. As in pandas, it keeps its present values if its name is later assigned to."""
         after = self._last_change(name)
         return Expr(Column(name, after), lineage=self._lineage(after))
 
@@ -57,17 +63,21 @@ class Recording(NamedTuple):
         return row_index(self._lineage(0))
 
     def node(self, value: Any) -> Node:
-        """An expression or a constant, ready to be part of the next step."""
+        """Make the record of an expression or a constant, for the next step."""
         expression = as_expression(value)
         check_lineage(expression, (self.origin, *self.steps))
         return unbound(node_of(expression), lambda column: column.after == self._last_change(column.name))
 
     def _lineage(self, count: int) -> tuple[Any, ...]:
-        """A column may be used in any frame that began with the steps that made it and chose its rows."""
+        """Return the origin and the steps with which a frame must begin to use a column of this one.
+
+        They are the `count` steps that made the column, and all that have chosen or moved rows.
+        """
         filters = (number for number, step in enumerate(self.steps, 1) if step.rows != "keeps")
         return (self.origin, *self.steps[: max([count, *filters])])
 
     def _last_change(self, name: str) -> int:
+        """Count the steps up to the last that may have changed a column."""
         numbers = range(len(self.steps), 0, -1)
         return next((number for number in numbers if changes(self.steps[number - 1], name)), 0)
 
@@ -86,6 +96,7 @@ class Recording(NamedTuple):
         return with_steps(base, as_stored(steps))
 
     def lines(self) -> list[str]:
+        """Describe the origin and each step, for people."""
         if isinstance(self.origin, Scan):
             options = (f"{name}={value!r}" for name, value in msgspec.to_builtins(self.origin.read).items())
             first = [", ".join([f"read {some_of(self.origin.inputs)}", *options])]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import numbers
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,9 @@ from shardmill.tasks.planning.streaming import Stream, exactly_wider
 
 
 def head(stream: Stream, count: int, form: BatchFormat) -> Any:
+    """Return the first `count` rows as one batch."""
+    if not isinstance(count, numbers.Integral):
+        raise UsageError(f"head takes a whole number of rows, not {count!r:.60}")
     first = next(_regrouped(stream, count, iter), None) if count > 0 else None
     return form.from_arrow(_copied(first or stream.no_rows()))
 
@@ -49,7 +53,7 @@ class FrameBatches:
 
 
 def _steps(stream: Stream, epoch: Epoch) -> Iterator[pa.RecordBatch]:
-    """The rows that all ranks together take in each step."""
+    """Yield the rows that all ranks together take in each step."""
     mix = functools.partial(shuffled, seed=epoch.seed_for("order"), buffer_size=epoch.buffer_size)
     for rows in _regrouped(stream, math.lcm(epoch.step_size, epoch.granule), mix if epoch.shuffle else iter):
         yield from rebatch([rows.slice(0, len(rows) - len(rows) % epoch.granule)], epoch.step_size)

@@ -43,9 +43,9 @@ from shardmill.tasks.query.columns import subset
 from shardmill.tasks.query.reordering import spills
 from shardmill.tasks.query.reordering.orders import sample_limit
 from shardmill.tasks.query.reordering.readers import check_step_keys
-from shardmill.tasks.query.reordering.results import ReadSplit, Result
+from shardmill.tasks.query.reordering.results import ExchangeResult, ReadSplit
 from shardmill.tasks.query.reordering.sorted_rows import make_index, open_sorted_rows, read_footer
-from shardmill.tasks.query.reordering.spills import BLOCK, Extent
+from shardmill.tasks.query.reordering.spills import BLOCK, SpillExtent
 from shardmill.tasks.query.workspace import Request
 
 MOST_RUNS = 256  # That are read from at once.
@@ -87,7 +87,7 @@ class ExchangePlanner:
         found = records.load_all(store, [f"{RECEIPTS}/{name}" for name in names], ExchangeReceipt)
         sizes = {entry.key: entry.size for entry in store.walk(SPILLS)}
 
-        def is_whole(end: Extent | None) -> bool:
+        def is_whole(end: SpillExtent | None) -> bool:
             if end is None or sizes.get(end.key) == end.offset + end.size:
                 return True
             entry = store.stat(end.key)  # On NFS a listing may lack a fresh file.
@@ -104,19 +104,19 @@ class ExchangePlanner:
             raise InputsRefused(self._request, failures)
 
     def _agreed(self, fixed: FilesBySchema, claims: FilesBySchema) -> Schema:
+        """Return the schema that holds the columns of all inputs, or refuse those that conflict."""
         schema, conflicts = agree(fixed, claims, self._request.reader.settle)
         self._refuse(conflicts)
         return schema
 
     def result(self) -> str:
-        """Return the key of the stored `Result`. Raises `RoundDue` or `InputsRefused` until there is one."""
+        """Return the key of the stored result. Raises `RoundDue` or `InputsRefused` until there is one."""
         step, schema = self._step, self._schema
         if any(split.rows != 0 for split in self._splits):
             check_step_keys(step, [schema])
         else:
-            step = self._step = (
-                Shuffle(0) if step.rows == "reorders" else Sample(0, 0)
-            )  # There may be no key.
+            # With no rows there may be no key column either, so a step that needs none stands in.
+            step = self._step = Shuffle(0) if step.rows == "reorders" else Sample(0, 0)
         if isinstance(step, Shuffle | Sample):
             self._count()
         if isinstance(step, Sample):
@@ -124,7 +124,7 @@ class ExchangePlanner:
             rows = sum(counts)
             count = min(rows, step.amount if isinstance(step.amount, int) else round(step.amount * rows))
             limit = sample_limit(step.seed, rows, count) if count else -1
-            return self._stored(Result(schema, self._found(counts, {}), limit=limit))
+            return self._stored(ExchangeResult(schema, self._found(counts, {}), limit=limit))
         is_whole = not isinstance(step, Unique)
         read = subset(schema, step.names) if isinstance(step, Unique) else schema
         plan, receipts = self._read("spill", self._splits, read, is_whole)
@@ -139,19 +139,23 @@ class ExchangePlanner:
         if is_whole:
             for receipt in receipts:
                 self.unmatched.update(receipt.unmatched)
-            return self._stored(Result(plan.input.schema, found, index))
+            return self._stored(ExchangeResult(plan.input.schema, found, index))
         ranges = open_sorted_rows(self._folder, index).ranges(min(self._size, _SIFT_BYTES))
         sifted = self._over_ranges("sift", plan, [Sifting(index, *rows) for rows in ranges])
         schema = Record.of(dict(schema.fields) | dict(plan.input.schema.fields))  # A key may have widened.
-        return self._stored(Result(schema, found, kept=self._stored([receipt.kept for receipt in sifted])))
+        return self._stored(
+            ExchangeResult(schema, found, kept=self._stored([receipt.kept for receipt in sifted]))
+        )
 
     def _stored(self, record: object) -> str:
+        """Save a record under its digest, and return that key."""
         key = f"results/{records.digest(record)}"
         if not self._store.stat(key):
             records.save(self._store, key, record)
         return key
 
-    def _found(self, counts: list[int], constants: dict[int, Extent]) -> dict[str, list[ReadSplit]]:
+    def _found(self, counts: list[int], constants: dict[int, SpillExtent]) -> dict[str, list[ReadSplit]]:
+        """Group the splits by input, given each one's number of rows and, by its number, its constants."""
         found: dict[str, list[ReadSplit]] = {}
         starts = itertools.accumulate(counts, initial=0)
         for number, (each, start, count) in enumerate(zip(self._splits, starts, counts, strict=False)):
@@ -237,11 +241,11 @@ class ExchangePlanner:
         store, ordering = self._store, ordering_of(self._step, plan.input.schema)
         footers = [receipt.footer for receipt in receipts if receipt.footer]
 
-        def outline(footer: Extent) -> tuple[int, list[str]]:
+        def outline(footer: SpillExtent) -> tuple[int, list[str]]:
             found = read_footer(store, footer)
             return int(np.frombuffer(found.blocks, BLOCK)["begins_run"].sum()), found.sources
 
-        def stored(files: Iterable[tuple[Extent, int]], sources: Sequence[str] = ()) -> str:
+        def stored(files: Iterable[tuple[SpillExtent, int]], sources: Sequence[str] = ()) -> str:
             extents, first_tags = zip(*files, strict=True)
             key = f"indexes/{records.digest(extents, first_tags, sources)}"
             if not store.stat(key):

@@ -13,7 +13,7 @@ import msgspec
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import Failure, InputFile
 from shardmill.tasks.exchange.planning import ExchangePlanner, InputsRefused, RoundDue
-from shardmill.tasks.exchange.units import ExchangePlan, Ingesting, Task, perform
+from shardmill.tasks.exchange.units import ExchangePlan, Ingesting, Task, perform_task
 from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import SerialStageName, Unit
@@ -25,9 +25,7 @@ T = TypeVar("T")
 
 class _Instructions(msgspec.Struct, array_like=True):
     task: Task
-    names: dict[
-        str, list[str]
-    ]  # The job's names for each input, which a side of a combination knows by its own.
+    names: dict[str, list[str]]  # As `JobExchanges._names` gives them.
 
 
 class JobExchanges:
@@ -49,6 +47,7 @@ class JobExchanges:
         return dict(sum(self._unmatched.values(), Counter()))
 
     def _names(self, request: Request) -> dict[str, list[str]]:
+        """Map the name by which a side of a combination knows each input to the job's names for it."""
         wanted = {probed.file for probed in request.files}
         names: dict[str, list[str]] = {}
         for file in self._files:
@@ -93,6 +92,8 @@ def _renamed(failures: Iterable[Failure], names: dict[str, list[str]]) -> list[F
 
 
 class _Renaming(Watcher):
+    """Tells another watcher which file is being read by the job's name for it."""
+
     def __init__(self, watcher: Watcher, names: dict[str, list[str]]) -> None:
         self._watcher, self._names = watcher, names
 
@@ -104,9 +105,10 @@ class _Renaming(Watcher):
 
 
 def run_unit(job: RunState, unit: Unit, watcher: Watcher) -> None:
+    """Do one unit of an exchange's round, and record any input that fails in it."""
     plan = job.shared(unit.table, ExchangePlan)
     task, names = msgspec.structs.astuple(job.instructions(unit, _Instructions))
-    if failures := perform(plan, unit.id, task, _Renaming(watcher, names)):
+    if failures := perform_task(plan, unit.id, task, _Renaming(watcher, names)):
         job.record_failures(unit.id, _renamed(failures, names))
 
 
@@ -121,7 +123,7 @@ def private_workspace() -> Workspace:
             except InputsRefused as refused:
                 failures = refused.failures
             except RoundDue as due:
-                results = (perform(due.plan, unit.id, task, Watcher()) for unit, task in due.work)
+                results = (perform_task(due.plan, unit.id, task, Watcher()) for unit, task in due.work)
                 failures = next(filter(None, results), [])
             if failures:
                 raise InputError(f"{failures[0].file}: {failures[0].cause}")

@@ -23,7 +23,7 @@ from shardmill.tasks.query.reordering import spills
 from shardmill.tasks.query.reordering.orders import random_keys
 from shardmill.tasks.query.reordering.results import PAGE_ROWS, KeptPages
 from shardmill.tasks.query.reordering.sorted_rows import open_sorted_rows
-from shardmill.tasks.query.reordering.spills import Extent, Ordering, SpillWriter
+from shardmill.tasks.query.reordering.spills import Ordering, SpillExtent, SpillWriter
 from shardmill.tasks.readers.base import Constant
 from shardmill.tasks.readers.row_sources import SourceCodes
 from shardmill.tasks.sinks.shard_rows import Abandoned, ShardRows
@@ -73,14 +73,16 @@ Task: TypeAlias = Ingesting | Combining | Sifting
 
 
 class ExchangeReceipt(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The stored proof that a unit is done, with what it found."""
+
     basis: str
     schema: Record
     splits: list[str] = []  # A digest of each split that was read.
     counts: list[int] = []  # The rows of each.
-    constants: dict[int, Extent] = {}  # By the number of their split.
+    constants: dict[int, SpillExtent] = {}  # By the number of their split.
     widened_by: str | None = None
     unmatched: dict[str, int] = {}
-    footer: Extent | None = None  # Of its spill, which it ends.
+    footer: SpillExtent | None = None  # Of its spill, which it ends.
     kept: KeptPages | None = None
 
 
@@ -92,7 +94,7 @@ def ordering_of(step: Exchanging, schema: Schema) -> Ordering:
     return Ordering(keys, step.descending if isinstance(step, Sort) else (False,) * len(keys))
 
 
-def perform(plan: ExchangePlan, unit_id: str, task: Task, watcher: Watcher) -> list[Failure]:
+def perform_task(plan: ExchangePlan, unit_id: str, task: Task, watcher: Watcher) -> list[Failure]:
     """Do a unit's work, unless it is done, and return the inputs that failed."""
     store, receipt_key = open_store(plan.folder), f"{RECEIPTS}/{unit_id}"
     if store.stat(receipt_key):
@@ -142,7 +144,7 @@ class _Unit(NamedTuple):
                 if task.only_counts:
                     for _ in self._watched(rows.batch for rows in shard.rows(lambda _: None)):
                         pass
-                    footer, constants = None, dict[int, Extent]()
+                    footer, constants = None, dict[int, SpillExtent]()
                 else:
                     footer, constants = self._spill(shard, task.first_row)
                 break
@@ -155,11 +157,11 @@ class _Unit(NamedTuple):
             given.basis, schema, task.ids, shard.split_rows, constants, widened_by, unmatched, footer
         )
 
-    def _spill(self, shard: ShardRows, first_row: int) -> tuple[Extent, dict[int, Extent]]:
+    def _spill(self, shard: ShardRows, first_row: int) -> tuple[SpillExtent, dict[int, SpillExtent]]:
         """Write a shard's rows or, for `unique`, its keys. Return where the footer and constants are."""
         step, sources = self.plan.step, SourceCodes({})
         held: dict[int, list[tuple[str, str, bytes]]] = {}
-        constants: dict[int, Extent] = {}
+        constants: dict[int, SpillExtent] = {}
 
         def write_constants(before: int) -> None:
             for number in [number for number in held if number < before]:

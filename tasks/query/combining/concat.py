@@ -1,4 +1,4 @@
-"""The rows of several frames, one frame after another."""
+"""Give the rows of several frames, one frame after another."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ def _decision_for(file: InputFile, decision: bytes) -> bytes:
 
 
 def _without_words(layout: Layout) -> Layout:
-    """Keep what an append needs of a side's layout. Its words count files, so would have parts redone."""
+    """Drop the sentences from a side's layout. They count files, so each append would change the decision."""
     roles = sorted({(role.name, role.role) for role in layout.roles})
     return replace(layout, sentence="", notes=(), roles=tuple(Role(name, role, "") for name, role in roles))
 

@@ -12,6 +12,8 @@ from shardmill.tasks.query.keys import first_mismatch, shown
 
 
 class Overlap(msgspec.Struct, array_like=True, frozen=True):
+    """What becomes of the second side's columns whose names the first side has too."""
+
     shared: tuple[str, ...] = ()  # Kept once.
     renamed: dict[str, str] = {}  # The second side's new names.
 
@@ -38,6 +40,7 @@ class Overlap(msgspec.Struct, array_like=True, frozen=True):
         ]
 
     def check(self, ours: Mapping[str, pa.Array], theirs: Mapping[str, pa.Array], file: str) -> None:
+        """Raise `UsageError` if a shared column differs between some rows of `file` and their partners."""
         for name in self.shared:
             count = len(ours[name] if name in ours else theirs.get(name, ()))
             left, right = (side.get(name, pa.nulls(count)) for side in (ours, theirs))
@@ -49,6 +52,7 @@ class Overlap(msgspec.Struct, array_like=True, frozen=True):
                 )
 
     def combine(self, ours: Mapping[str, pa.Array], theirs: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
+        """Return the first side's columns, and then those that the second adds."""
         added = {self.renamed.get(name, name): theirs[name] for name in theirs if name not in self.shared}
         if late := added.keys() & ours.keys():
             raise InputError(f"it has a column {min(late)!r}, as the other frame has: rename one")
@@ -56,6 +60,7 @@ class Overlap(msgspec.Struct, array_like=True, frozen=True):
 
 
 def checked_suffix(suffix: Any) -> str:
+    """Check the `suffix` of a join or zip. None stands for no suffix."""
     if not isinstance(suffix, str | None):
         raise UsageError(f"a suffix is text, such as '_right', not {suffix!r:.60}")
     return str(suffix or "")

@@ -57,6 +57,7 @@ def check_right_side(held: Sequence[InputFile], found: Sequence[InputFile]) -> N
 
 
 def right_side_changed(names: Sequence[str]) -> UsageError:
+    """Make the error for an append or sync after these files of a join's right side have changed."""
     return UsageError(
         f"the right side of the join has changed ({some_of(names)}), and any row's match may have too: "
         "use --mode overwrite to replace all rows"
@@ -134,6 +135,7 @@ class CombinedReader(Reader):
 
 
 def joined_layout(sentence: str, decision: bytes, layouts: Sequence[Layout | None]) -> Layout:
+    """Make one layout out of those of the sides, whose own sentences become notes."""
     present = [(number, layout) for number, layout in enumerate(layouts, 1) if layout]
     notes = [
         f"Frame {number}: {text}" for number, layout in present for text in (layout.sentence, *layout.notes)

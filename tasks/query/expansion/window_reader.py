@@ -159,7 +159,8 @@ class WindowReader(ExpandingReader[Windows]):
             unmatched = self._workspace.unmatched.copy()
             for item in self._inner.read(file, piece.split, inner):
                 if isinstance(item, Constant):
-                    yield from [item] * is_own
+                    if is_own:
+                        yield item
                     continue
                 if len(places := runs.places(item)):
                     count += len(places)

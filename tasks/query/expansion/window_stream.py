@@ -43,6 +43,7 @@ class RunTracker:
         self._source, self._next, self._has_gap = "", 0, False
 
     def places(self, rows: Rows) -> Integers:
+        """Return the place of each row of the next batch."""
         count = len(rows.batch)
         breaks = np.zeros(count + 1, bool)
         breaks[rows.gaps] = True
@@ -85,6 +86,7 @@ class WindowCutter:
         return self._end >= self._anchors.stop + self._ahead
 
     def add(self, rows: Rows, places: Integers) -> Iterator[Rows]:
+        """Take in the next rows, and yield windows if enough are complete."""
         self._held.append(_Marked(rows.batch, self._sources.of(rows.runs), places))
         self._end += len(rows.batch)
         # Waiting for twice the rows that stay means that each is copied only a few times.
@@ -118,7 +120,7 @@ class WindowCutter:
         self._anchors = range(max(until, self._anchors.start), self._anchors.stop)
         self._first = max(first, min(self._end, self._anchors.start - self._back))
         kept = slice(self._first - first, None)
-        self._held = [_Marked(batch[kept], sources[kept], places[kept])] * (self._first < self._end)
+        self._held = [_Marked(batch[kept], sources[kept], places[kept])] if self._first < self._end else []
 
     def _joined(self) -> _Marked:
         if len(self._held) == 1:

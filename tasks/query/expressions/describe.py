@@ -1,4 +1,4 @@
-"""Steps and expressions as text for people."""
+"""Describe steps and expressions as text for people."""
 
 import keyword
 from typing import Any
@@ -51,6 +51,7 @@ _MOST_VALUES = 8
 
 
 def describe_step(step: Step) -> str:
+    """Word a step, as in `where snr > 0`."""
     match step:
         case Set(name, value):
             return f"set {name} = {describe(value)}"
@@ -79,6 +80,7 @@ def _column_text(name: str) -> str:
 
 
 def describe(node: Node) -> str:
+    """Write an expression much as `--set` would take it."""
     if isinstance(node, Column):
         return _column_text(node.name) + ("" if node.after is None else f"<before step {node.after + 1}>")
     if isinstance(node, Literal):

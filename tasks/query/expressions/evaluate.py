@@ -85,6 +85,7 @@ def _evaluate_dense(
 
 
 def _compute(node: Node, operands: Mapping[int, Value], count: int, size_check: SizeCheck | None) -> Value:
+    """Evaluate an expression whose operands each have one shape. A constant result has one row."""
     if id(node) in operands:
         return operands[id(node)]
     if isinstance(node, Literal):
@@ -138,6 +139,7 @@ def _apply(node: Call, operands: list[Any]) -> Value:
 def _evaluate_groups(
     node: Node, operands: Operands, groups: Iterable[Integers], count: int, size_check: SizeCheck | None
 ) -> Value | pa.Array:
+    """Evaluate each group of rows alone, and put the results in the rows' order."""
     distinct = {id(operand): operand for operand in operands.values()}
     present = []
     for rows in groups:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import operator
 from collections.abc import Callable, Sequence
@@ -153,9 +154,7 @@ class _Member(Expr):
         self._owner, self._name = owner, name
 
     def __getattr__(self, name: str) -> Any:
-        is_part = (
-            not name.startswith("_") and self._name == "dt" and name in PARTS
-        )  # As in pandas: `t.dt.hour`.
+        is_part = name in PARTS and self._name == "dt"  # As in pandas: `t.dt.hour`.
         return call(name, self._owner) if is_part else super().__getattr__(name)
 
     def __call__(self, *arguments: Any, **options: Any) -> Expr:
@@ -168,6 +167,8 @@ class _Member(Expr):
 
 
 class _Shape:
+    """What `x.shape` gives: the length of one axis can be asked of it."""
+
     def __init__(self, owner: Expr) -> None:
         self._owner = owner
 
@@ -188,10 +189,12 @@ def col(name: str) -> Expr:
 
 
 def row_index(lineage: tuple[Any, ...] = ()) -> Expr:
+    """Make the expression for a row's index in its source."""
     return Expr(Call("row_index"), lineage=lineage)
 
 
 def as_expression(value: Any) -> Expr:
+    """Wrap a constant, or stack a list that holds expressions. An expression stays as it is."""
     if isinstance(value, list | tuple) and any(isinstance(item, Expr) for item in value):
         return call("stack", value)
     return value if isinstance(value, Expr) else Expr(literal(value))
@@ -215,8 +218,14 @@ def call(function: str, /, *arguments: Any, **keywords: Any) -> Expr:
         values[-1] = sorted(values[-1])
     operands = [as_expression(value) for value in values]
     if operation.takes_constant and not isinstance(operands[-1]._node, Literal):
-        raise UsageError(f"{function} takes a list of constants, not a column")
-    options = {key: _dtype(value) if key == "dtype" else _option(value, key) for key, value in given.items()}
+        raise UsageError(
+            f"{function} takes a list of constants, not a column: "
+            "to look within a row, write x.contains(text) or (x == value).any()"
+        )
+    options = {
+        key: dtype_name(value) if key == "dtype" and value is not None else _option(value, key)
+        for key, value in given.items()
+    }
     return Expr(Call(name, tuple(operand._node for operand in operands), options), operands)
 
 
@@ -232,6 +241,7 @@ def _bound(
 
 
 def _canonical(function: str) -> str:
+    """Return the name under which a function is among the operations, or raise `UsageError`."""
     ufunc = vars(np).get(function)
     name = ufunc.__name__ if isinstance(ufunc, np.ufunc) else ALIASES.get(function, function)
     if name not in OPERATIONS:
@@ -241,19 +251,18 @@ def _canonical(function: str) -> str:
     return name
 
 
-def _dtype(value: Any) -> str | None:
+def dtype_name(value: Any) -> str:
+    """Return the name that a step records for a dtype, or raise `UsageError`."""
     if isinstance(value, Expr) and isinstance(value._node, Column):  # Parsed from `astype(float32)`.
         value = value._node.name
-    try:
-        dtype = np.dtype(value) if isinstance(value, str | type | np.dtype) else None
-    except (TypeError, ValueError, SyntaxError):
-        dtype = None
-    if value is not None and (dtype is None or dtype.kind not in "biufcmMUT"):
-        raise UsageError(f"{value!r} is not a dtype of numbers, text or times: name one such as 'float32'")
-    return None if dtype is None else "str" if dtype.kind in "UT" else dtype.name
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):
+        if isinstance(value, str | type | np.dtype) and (dtype := np.dtype(value)).kind in "biufcmMUT":
+            return "str" if dtype.kind in "UT" else dtype.name
+    raise UsageError(f"{value!r} is not a dtype of numbers, text or times: name one such as 'float32'")
 
 
 def _option(value: Any, name: str) -> Any:
+    """Convert an argument that is the same for every row, such as an axis, to what JSON holds."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple | range) and len(value) <= MAX_NODES:
@@ -295,4 +304,5 @@ def unbound(node: Node, is_current: Callable[[Column], bool]) -> Node:
 
 
 def node_of(expression: Expr) -> Node:
+    """Return an expression's record. As an attribute, this would hide a field of that name."""
     return expression._node

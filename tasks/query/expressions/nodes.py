@@ -1,7 +1,8 @@
-"""Look into the records of steps and expressions, and make those of constants."""
+"""Find the columns that steps name, and turn constants into records and back."""
 
 from __future__ import annotations
 
+import datetime
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -52,6 +53,7 @@ def input_columns(steps: Iterable[Step]) -> Iterator[str]:
 
 
 def literal(value: Any) -> Literal:
+    """Record a constant. Python's own scalars keep their type, and anything else becomes an array."""
     if value is None:
         return Literal("none", ())
     if isinstance(value, bytes) and value.isascii():  # As h5py gives text.
@@ -59,7 +61,9 @@ def literal(value: Any) -> Literal:
     if type(value) in _PYTHON_TYPES.values():
         return Literal(type(value).__name__, _plain([value]))
     try:
-        array = np.asarray(np.datetime64(value) if hasattr(value, "isoformat") else value)
+        array = np.asarray(
+            list(map(_numpy_time, value)) if isinstance(value, list | tuple) else _numpy_time(value)
+        )
         if array.dtype.kind == "S" or (
             array.dtype == object and all(isinstance(item, str) for item in array.flat)
         ):
@@ -80,7 +84,23 @@ def literal(value: Any) -> Literal:
     return Literal("str" if kind in "UT" else array.dtype.name, _plain(values), array.shape)
 
 
+def _numpy_time(value: Any) -> Any:
+    """Convert one of Python's or pandas' times to NumPy's, in UTC. Any other value stays as it is."""
+    if not isinstance(value, datetime.date | datetime.timedelta):
+        return value
+    if isinstance(value, datetime.datetime) and value.tzinfo:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    value = getattr(value, "asm8", value)  # pandas keeps its nanoseconds there.
+    return (
+        np.timedelta64(value)
+        if isinstance(value, datetime.timedelta | np.timedelta64)
+        else np.datetime64(value)
+    )
+
+
 def _plain(values: Iterable[Any]) -> tuple[Any, ...]:
+    """Make values fit for JSON. Those that it has no exact number for become text."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, int) and not -(2**63) <= value < 2**64:
             raise UsageError("an integer in an expression must fit 64 bits: write it as a float")
@@ -92,6 +112,7 @@ def _plain(values: Iterable[Any]) -> tuple[Any, ...]:
 
 @functools.lru_cache(maxsize=256)
 def literal_value(node: Literal) -> Any:
+    """Undo `literal`."""
     if node.shape is None:
         return _PYTHON_TYPES[node.dtype](*node.values) if node.values else None
     dtype = dtype_named(node.dtype)

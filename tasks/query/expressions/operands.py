@@ -1,5 +1,6 @@
-"""Between Arrow columns and the values that operations work on."""
+"""Convert between Arrow columns and the values that operations work on."""
 
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,27 @@ from shardmill.storage.columns import arrays
 from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.decode import to_numpy
 from shardmill.storage.columns.encode import from_numpy
-from shardmill.storage.columns.types import NULL, TEXT, Enum, List, Ragged, Record, Tensor, Type
+from shardmill.storage.columns.types import (
+    NULL,
+    TEXT,
+    Enum,
+    List,
+    Ragged,
+    Record,
+    Scalar,
+    Tensor,
+    Type,
+    is_text_or_bytes,
+)
 from shardmill.storage.columns.unify import TypeConflict, unify
 from shardmill.tasks.query.errors import suggest
 from shardmill.tasks.query.expressions.jagged import Jagged
 from shardmill.tasks.query.expressions.nodes import TEXT_DTYPE
-from shardmill.tasks.query.expressions.operations.base import Value, absent, masked, with_nulls
+from shardmill.tasks.query.expressions.operations.base import Value, absent, masked, null_where
 
 
 def decode(column: pa.Array) -> Value | Jagged:
+    """Convert a column to an operand."""
     kind = type_of(column)
     if kind == NULL:
         return absent(np.dtype(bool))
@@ -47,9 +60,9 @@ def _dense(column: pa.Array) -> Value:
             f"it is a struct, {kind}: choose one of its fields, as in x[{next(iter(values), '')!r}]"
         )
     if type(values) is not np.ndarray:
-        return with_nulls(np.ma.getdata(values), np.ma.getmaskarray(values))
+        return null_where(np.ma.getdata(values), np.ma.getmaskarray(values))
     if values.dtype.kind in "mM":
-        return with_nulls(values, np.isnat(values))
+        return null_where(values, np.isnat(values))
     if values.dtype != object:
         return Value(values)
     is_whole = not column.null_count and not isinstance(kind, Tensor)
@@ -59,8 +72,15 @@ def _dense(column: pa.Array) -> Value:
         else np.array([cell is None for cell in values.flat], bool).reshape(values.shape)
     )
     if _is_text(kind.element if isinstance(kind, Tensor) else kind):
-        return with_nulls(values.astype(TEXT_DTYPE), nulls)
-    return Value(values, nulls if nulls.any() else None)
+        return null_where(values.astype(TEXT_DTYPE), nulls)
+    if not nulls.any():
+        return Value(values)
+    values[nulls] = _blank(column.type if isinstance(kind, Scalar) else pa.null())  # None cannot be compared.
+    return Value(values, nulls)
+
+
+def _blank(arrow: pa.DataType) -> Decimal | bytes | None:
+    return Decimal(0) if pa.types.is_decimal(arrow) else b"" if is_text_or_bytes(arrow) else None
 
 
 def _is_text(cell: Type) -> bool:
@@ -71,6 +91,7 @@ def _is_text(cell: Type) -> bool:
 
 
 def encode(value: Value, count: int) -> pa.Array:
+    """Convert a result to a column of `count` rows."""
     if value.absent:
         return pa.nulls(count)
     return from_numpy(masked(repeated(value, count)))
@@ -84,6 +105,7 @@ def repeated(value: Value, count: int) -> Value:
 
 
 def field_of(column: pa.Array, name: str) -> pa.Array:
+    """Take one field of a column of records, or of ragged arrays of records."""
     kind = type_of(column)
     if isinstance(kind, List | Ragged) and isinstance(kind.element, Record):
         pieces = arrays.take_apart(column, kind)
@@ -98,6 +120,7 @@ def field_of(column: pa.Array, name: str) -> pa.Array:
 
 
 def take_value(value: Value, rows: Any) -> Value:
+    """Index the rows of a value and of its nulls."""
     if value.absent:
         return value
     return Value(value.data[rows], None if value.mask is None else value.mask[rows])

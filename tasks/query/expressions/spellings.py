@@ -1,4 +1,4 @@
-"""What users of NumPy, pandas and torch write, in terms of the operations that there are."""
+"""Translate what users of NumPy, pandas and torch write into operations, or into advice."""
 
 from collections.abc import Callable
 from typing import Any

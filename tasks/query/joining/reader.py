@@ -30,7 +30,7 @@ from shardmill.tasks.query.combining.sides import (
 )
 from shardmill.tasks.query.joining.in_place import RowsInPlace
 from shardmill.tasks.query.joining.matching import GATHERED_BYTES, Matcher
-from shardmill.tasks.query.joining.regrouping import gathered, scattered
+from shardmill.tasks.query.joining.regrouping import copied_pieces, joined_batches
 from shardmill.tasks.query.joining.right_side import (
     SPLIT_BYTES,
     RightInput,
@@ -261,11 +261,11 @@ class JoinReader(CombinedReader):
             yield from (item for item in items if isinstance(item, Constant))
             return
         matcher = self._matcher(decision)
-        for item in items if matcher.lookup.is_resident else gathered(items, GATHERED_BYTES // 2):
+        for item in items if matcher.lookup.is_resident else joined_batches(items, GATHERED_BYTES // 2):
             if isinstance(item, Constant) or not len(item.batch):
                 yield item
                 continue
             _, matches = matcher.find(item)
             self._workspace.unmatched[decision.right.label] += int((matches.counts == 0).sum())
             for rows in matcher.joined(item, matches, reading.columns, file.name):
-                yield from [rows] if matcher.lookup.is_resident else scattered(rows, reading.batch_bytes)
+                yield from [rows] if matcher.lookup.is_resident else copied_pieces(rows, reading.batch_bytes)

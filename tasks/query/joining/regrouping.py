@@ -11,7 +11,7 @@ from shardmill.tasks.readers.base import Constant, Rows
 from shardmill.tasks.readers.batches import in_pieces
 
 
-def gathered(items: Iterable[Rows | Constant], nbytes: int) -> Iterator[Rows | Constant]:
+def joined_batches(items: Iterable[Rows | Constant], nbytes: int) -> Iterator[Rows | Constant]:
     """Join consecutive batches of one schema up to about `nbytes`."""
     for schema, group in itertools.groupby(items, lambda item: isinstance(item, Rows) and item.batch.schema):
         if schema is False:
@@ -21,7 +21,7 @@ def gathered(items: Iterable[Rows | Constant], nbytes: int) -> Iterator[Rows | C
             yield from map(concatenated, group_small(batches, nbytes, lambda rows: rows.batch))
 
 
-def scattered(rows: Rows, nbytes: int) -> Iterator[Rows]:
+def copied_pieces(rows: Rows, nbytes: int) -> Iterator[Rows]:
     """Cut a batch into copies of about `nbytes`. A view would count, and keep alive, all of it."""
     step = max(1, len(rows.batch) * nbytes // max(1, rows.batch.nbytes))
     if len(rows.batch) < 2 * step:

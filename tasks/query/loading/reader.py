@@ -7,15 +7,17 @@ that loads nothing, and each split is a range of its rows.
 import bisect
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 import msgspec
+import numpy as np
+import xxhash
 from msgspec.structs import replace
 
-from shardmill.storage import records
+from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.types import NULL, Record, Schema
 from shardmill.storage.errors import UsageError
 from shardmill.storage.evidence import inode_of
@@ -102,7 +104,8 @@ class _Survey:
     rows: int = 0
     # The row at which each run of one source begins, the source, and that row's index in it.
     runs: list[tuple[int, str, int]] = field(default_factory=list)
-    versions: dict[int, str] = field(default_factory=dict)  # Of the files of each row that loads any.
+    loading: list[Integers] = field(default_factory=list)  # For each batch, the rows that load any file,
+    versions: list[Integers] = field(default_factory=list)  # and a hash of the stamps of each one's files.
     mean_bytes: int = 0  # Of what such a row loads.
     most_bytes: int = 0
 
@@ -162,15 +165,21 @@ class LoadingTableReader(WrappingReader):
         return survey
 
     def _note_loads(self, table: InputFile, batch: Numbered, survey: _Survey) -> None:
+        """Add to the survey which rows of a batch load something, and about how much."""
         found = _DryRun(self._program, batch, table).requests
+        stamps: dict[int, str] = defaultdict(str)
         mean = most = 0
         for call, requests in (entry for entry in found if entry[1]):
             for place, request in requests:
-                row = survey.rows + place
-                survey.versions[row] = survey.versions.get(row, "") + self._version(table, call, request)
+                stamps[place] += self._version(table, call, request)
             sample = requests[:: math.ceil(len(requests) / _SAMPLES)]
             sizes = [self._loader.size_of(table, call, request) for _, request in sample]
             mean, most = mean + sum(sizes) // len(sizes), most + max(sizes)
+        places = sorted(stamps)
+        survey.loading.append(survey.rows + np.array(places, np.int64))
+        survey.versions.append(
+            np.array([xxhash.xxh3_64_intdigest(stamps[place].encode()) >> 1 for place in places], np.int64)
+        )
         survey.mean_bytes, survey.most_bytes = max(mean, survey.mean_bytes), max(most, survey.most_bytes)
 
     def _version(self, table: InputFile, call: Call, request: LoadRequest) -> str:
@@ -193,13 +202,15 @@ class LoadingTableReader(WrappingReader):
         is_first = not edges[0]  # Then it gives the constants, which may come after its last row.
         for item in number(self._inner.read(file, detail.inner, reading), detail.inner):
             if isinstance(item, Constant):
-                yield from [item] * is_first
-            elif isinstance(item, Rows):
-                yield from [item] * (bool(item.runs) or edges[0] <= row <= edges[-1])
+                if is_first:
+                    yield item
+            elif isinstance(item, Rows) and (item.runs or edges[0] <= row <= edges[-1]):
+                yield item  # It names sources, or is a gap in this range.
             rest = item if isinstance(item, Numbered) else None
             while rest and row < edges[-1]:
                 first, rest = rest.split(edges[bisect.bisect_right(edges, row)] - row)
-                yield from [first.rows] * (row >= edges[0])
+                if row >= edges[0]:
+                    yield first.rows
                 row += len(first.rows.batch)
             if row >= edges[-1] and not is_first and not detail.is_last:
                 return
@@ -207,15 +218,18 @@ class LoadingTableReader(WrappingReader):
 
 def _ranges(survey: _Survey, schema: Schema, size: int) -> Iterator[Split]:
     """Cut one split of the table into ranges of rows that load about `size` bytes."""
-    inner, loading = survey.split, sorted(survey.versions)
+    inner = survey.split
+    loading, versions = (
+        np.concatenate([np.empty(0, np.int64), *each]) for each in (survey.loading, survey.versions)
+    )
     each = max(1, size // max(1, survey.mean_bytes))
     in_batch = min(_MOST_ROWS, max(1, FRAME_BATCH_BYTES // max(1, survey.most_bytes)))
     sources = [source for source, _ in itertools.groupby(source for _, source, _ in survey.runs)]
     is_interleaved = len(set(sources)) < len(sources)
     for first in range(0, max(1, len(loading)), each):
-        chosen = loading[first : first + each]
+        chosen = loading[first : first + each].tolist()
         start = chosen[0] if first else 0
-        stop = loading[first + each] if first + each < len(loading) else survey.rows
+        stop = loading.item(first + each) if first + each < len(loading) else survey.rows
         edges = [start, *chosen[in_batch::in_batch], stop]
         names, index = inner.sources, inner.start
         if survey.runs:
@@ -224,7 +238,7 @@ def _ranges(survey: _Survey, schema: Schema, size: int) -> Iterator[Split]:
             ]
             index += start - begins
             names = names[names.index(source) :] if first and not is_interleaved else names
-        version = records.digest([survey.versions[row] for row in chosen])
+        version = xxhash.xxh3_64_hexdigest(versions[first : first + each].tobytes())
         yield Split(
             names,
             len(chosen) * survey.mean_bytes + (stop - start) * row_bytes(schema),

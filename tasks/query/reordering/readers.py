@@ -28,9 +28,9 @@ from shardmill.tasks.query.expressions.describe import describe_step
 from shardmill.tasks.query.keys import family
 from shardmill.tasks.query.reordering import spills
 from shardmill.tasks.query.reordering.orders import random_keys
-from shardmill.tasks.query.reordering.results import KeptPages, ReadSplit, Result
+from shardmill.tasks.query.reordering.results import ExchangeResult, KeptPages, ReadSplit
 from shardmill.tasks.query.reordering.sorted_rows import open_sorted_rows
-from shardmill.tasks.query.reordering.spills import Extent
+from shardmill.tasks.query.reordering.spills import SpillExtent
 from shardmill.tasks.query.workspace import Request, Workspace
 from shardmill.tasks.query.wrapping import WHOLE_FILE, WrappingReader, in_types_of
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
@@ -121,17 +121,17 @@ class TrialReader(_StepReader):
 
 
 class _ExchangedReader(_StepReader):
-    _loaded: tuple[str, Result] | None = None
+    _loaded: tuple[str, ExchangeResult] | None = None
 
     def _decide(self, files: Sequence[Probed], inner: bytes) -> bytes:
         assert self._workspace.exchange
         key = self._workspace.exchange(Request(self._step, self._query, self._inner, files, inner))
         return msgspec.msgpack.encode(_Decision(inner, key))
 
-    def _result(self, decision: bytes) -> Result:
+    def _result(self, decision: bytes) -> ExchangeResult:
         key = _decode(decision).result
         if not self._loaded or self._loaded[0] != key:
-            self._loaded = key, records.load(open_store(self._folder), key, Result)
+            self._loaded = key, records.load(open_store(self._folder), key, ExchangeResult)
         return self._loaded[1]
 
 
@@ -143,7 +143,7 @@ class _Range(msgspec.Struct, array_like=True, tag=True):
 
 
 class _Constants(msgspec.Struct, array_like=True, tag=True):
-    extents: list[Extent]
+    extents: list[SpillExtent]
 
 
 class ReorderedReader(_ExchangedReader):

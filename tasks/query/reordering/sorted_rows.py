@@ -21,13 +21,13 @@ from shardmill.storage.stores import Store, open_store
 from shardmill.tasks.query.columns import take_rows
 from shardmill.tasks.query.reordering import spills
 from shardmill.tasks.query.reordering.orders import stable_order
-from shardmill.tasks.query.reordering.spills import BLOCK, Extent, Footer, Ordering
+from shardmill.tasks.query.reordering.spills import BLOCK, Footer, Ordering, SpillExtent
 from shardmill.tasks.readers.base import BATCH_BYTES
 
 _FEW_SOURCES = 256  # Up to so many, naming them all is cheaper than finding which a range has.
 
 
-class Index(msgspec.Struct, frozen=True):
+class SpillIndex(msgspec.Struct, frozen=True):
     """Where the blocks of some spills are, and how they rank."""
 
     ordering: Ordering
@@ -42,11 +42,11 @@ class Index(msgspec.Struct, frozen=True):
 def make_index(
     store: Store,
     ordering: Ordering,
-    footers: Sequence[Extent],
+    footers: Sequence[SpillExtent],
     first_tags: Sequence[int],
     sources: Sequence[str],
-) -> Index:
-    """Index some spills, given in the order of the rows that they were made from."""
+) -> SpillIndex:
+    """SpillIndex some spills, given in the order of the rows that they were made from."""
     header, blocks, end_keys = b"", [np.empty(0, BLOCK)], []
     for number, footer in enumerate(store.for_each(functools.partial(read_footer, store), footers)):
         blocks.append(np.frombuffer(footer.blocks, BLOCK).copy())
@@ -57,23 +57,25 @@ def make_index(
     order = stable_order(join(end_keys).columns, ordering.descending).tobytes() if end_keys else b""
     names = spills.as_stream(spills.by_numbers([texts(sources)]))
     files = [footer.key for footer in footers]
-    return Index(ordering, files, list(first_tags), header, np.concatenate(blocks).tobytes(), order, names)
+    return SpillIndex(
+        ordering, files, list(first_tags), header, np.concatenate(blocks).tobytes(), order, names
+    )
 
 
-def read_footer(store: Store, footer: Extent) -> Footer:
+def read_footer(store: Store, footer: SpillExtent) -> Footer:
     return msgspec.msgpack.decode(footer.read(store), type=Footer)
 
 
 @functools.lru_cache(maxsize=2)
 def open_sorted_rows(folder: str, key: str) -> "SortedRows":
     """Open a stored index. Its key is a digest of its spills, so what it holds never changes."""
-    return SortedRows(folder, records.load(open_store(folder), key, Index))
+    return SortedRows(folder, records.load(open_store(folder), key, SpillIndex))
 
 
 class SortedRows:
     """The rows of some spills in the order of their keys. Rows that tie keep the order that they had."""
 
-    def __init__(self, folder: str, index: Index) -> None:
+    def __init__(self, folder: str, index: SpillIndex) -> None:
         self._folder, self._index = folder, index
         self._blocks = blocks = np.frombuffer(index.blocks, BLOCK)
         ends, is_last = np.divmod(np.frombuffer(index.order, np.int64), 2)
@@ -156,7 +158,7 @@ class SortedRows:
                     place += size
             place = edges[number]
             for size, checksum in own[["size", "checksum"]].tolist():
-                spills.check(store, key, view[place : place + size], checksum)
+                spills.check_intact(store, key, view[place : place + size], checksum)
                 place += size
 
         store.for_each(fetch, range(len(by_file)))

@@ -42,7 +42,7 @@ class Ordering(msgspec.Struct, frozen=True):
         return [batch[number] for number in self.keys]
 
 
-class Extent(msgspec.Struct, frozen=True, array_like=True):
+class SpillExtent(msgspec.Struct, frozen=True, array_like=True):
     """Some bytes of a spill."""
 
     key: str
@@ -51,16 +51,18 @@ class Extent(msgspec.Struct, frozen=True, array_like=True):
     checksum: int
 
     def read(self, store: Store) -> bytes:
-        return read_extents(store, [self])
+        return read_spill_extents(store, [self])
 
 
-def read_extents(store: Store, extents: Sequence[Extent]) -> bytes:
+def read_spill_extents(store: Store, extents: Sequence[SpillExtent]) -> bytes:
     """Return the bytes of some extents that follow one another in one spill."""
     first, last = extents[0], extents[-1]
     with store.open(first.key) as blob:
         data = blob.read(first.offset, last.offset + last.size - first.offset)
     for each in extents:
-        check(store, each.key, memoryview(data)[each.offset - first.offset :][: each.size], each.checksum)
+        check_intact(
+            store, each.key, memoryview(data)[each.offset - first.offset :][: each.size], each.checksum
+        )
     return data
 
 
@@ -71,7 +73,7 @@ class Footer(msgspec.Struct, frozen=True):
     sources: list[str]  # By their tags.
 
 
-def check(store: Store, key: str, data: bytes | memoryview, checksum: int) -> None:
+def check_intact(store: Store, key: str, data: bytes | memoryview, checksum: int) -> None:
     """Refuse damaged bytes, and delete their file so that the next run writes it anew."""
     if xxhash.xxh3_64_intdigest(data) != checksum:
         store.delete([key])
@@ -124,8 +126,8 @@ class SpillWriter:
         self._end_keys: list[pa.RecordBatch] = []
         self._header = b""
 
-    def write(self, data: bytes | memoryview) -> Extent:
-        extent = Extent(self._key, self._written, len(data), xxhash.xxh3_64_intdigest(data))
+    def write(self, data: bytes | memoryview) -> SpillExtent:
+        extent = SpillExtent(self._key, self._written, len(data), xxhash.xxh3_64_intdigest(data))
         self._target.write(data)
         self._written += len(data)
         return extent
@@ -159,7 +161,7 @@ class SpillWriter:
             place = extent.offset, extent.size, len(block), tags_at + start * tag_bytes
             self._blocks.append((*place, extent.checksum, 0, begins_run and not start))
 
-    def finish(self, sources: Sequence[str] = ()) -> Extent:
+    def finish(self, sources: Sequence[str] = ()) -> SpillExtent:
         """Write any rows that are still held, and return the place of the footer."""
         if self._held:
             self._write_run()

@@ -37,6 +37,8 @@ def _is_library(file: str | None) -> bool:
 
 
 class Fingerprinter:
+    """Hashes one function, and remembers which of the containers that it names are its state."""
+
     def __init__(self, function: Any) -> None:
         self._function = function
         self._home = getattr(function, "__module__", None)
@@ -78,6 +80,7 @@ class Fingerprinter:
         return module == self._home or not (is_library or (module or "").startswith("shardmill"))
 
     def _parts(self, item: Any) -> list[Any]:
+        """List what an item holds or refers to that could change the function's results."""
         if isinstance(item, dict):
             return [*item.items()]
         if isinstance(item, list | tuple):

@@ -53,6 +53,7 @@ def register(function: BatchFunction, name: str) -> None:
 
 
 def name_of(function: BatchFunction | str) -> str:
+    """Return the name under which a batch function is registered."""
     if isinstance(function, str):
         return str(function)
     for name, entry in _registry.items():
@@ -79,6 +80,7 @@ def fingerprint_of(name: str) -> str:
 
 
 def _entry_for(step: Map) -> _Registered:
+    """Find a step's function, and check that it is the one that the job recorded."""
     entry = _find(step.function)
     if step.fingerprint not in entry.known_as:
         if step.fingerprint != entry.fingerprinter.digest():
@@ -171,6 +173,7 @@ def _is_numbers(values: Any) -> bool:
 
 
 def _column(values: Any, count: int, name: str, function: str) -> pa.Array:
+    """Convert one of the columns that a batch function has returned."""
     what = f"{name!r} from the batch function {function!r}"
     if isinstance(values, Mapping):
         return arrays.record(

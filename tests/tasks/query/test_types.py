@@ -1,6 +1,8 @@
 """Nulls, ragged rows, structs, text and times in expressions."""
 
 import datetime
+from datetime import date, timedelta
+from decimal import Decimal
 
 import h5py
 import numpy as np
@@ -197,3 +199,25 @@ def test_text_that_repeats_gives_what_each_row_gives_alone(tmp_path, monkeypatch
     assert found.equals(frame.head(200, format="arrow"))
     kept = [name for name in names.to_pylist() if name != "unseen"]
     assert found["digits"].to_pylist() == [name and (name.partition("-")[2] or None) for name in kept]
+
+
+@pytest.mark.parametrize(
+    ("values", "condition", "expected"),
+    [
+        ([Decimal("1.10"), None, Decimal("2.50")], lambda x: x == 1.1, [0]),
+        ([Decimal("1.10"), None, Decimal("2.50")], lambda x: x > 2, [2]),
+        ([b"\xff", None, b"a"], lambda x: x > "b", [0]),
+        (np.array([2**60 + 1, 2**60 + 2, 2**64 - 1], "u8"), lambda x: x.isin([2**60 + 2, 2**60, -1]), [1]),
+        ([date(2020, 1, 1), date(2020, 1, 2)], lambda x: x.isin(["2020-01-02"]), [1]),
+        ([date(2020, 1, 1), date(2020, 1, 2)], lambda x: (x + timedelta(1)).isin([date(2020, 1, 2)]), [0]),
+        (
+            [datetime.datetime(2020, 1, 1, 11)],
+            lambda x: x == datetime.datetime.fromisoformat("2020-01-01T12+01:00"),
+            [0],
+        ),
+        (["ab", None, "é"], lambda x: "len(x) == 1", [2]),
+    ],
+)
+def test_constants_compare_as_they_are_written(tmp_path, values, condition, expected):
+    pq.write_table(pa.table({"x": values, "n": range(len(values))}), tmp_path / "t.parquet")
+    assert rows_of(sm.read(tmp_path / "t.parquet").filter(condition(sm.col("x"))), "n") == expected

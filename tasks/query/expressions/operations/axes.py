@@ -15,10 +15,10 @@ from shardmill.tasks.query.expressions.operations.base import (
     lift,
     mixing,
     moving,
+    null_where,
     on_values,
     operation,
     packed,
-    with_nulls,
 )
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -42,7 +42,7 @@ def _reduce(function: Callable[..., Any], a: Value, axis: Axes, keepdims: bool, 
         return reduction(packed(merged), axis=-1, **options).reshape(shape)
 
     data = over(function, a.array, **options)
-    return Value(data) if a.mask is None else with_nulls(data, over(np.any, a.mask))
+    return Value(data) if a.mask is None else null_where(data, over(np.any, a.mask))
 
 
 def _register_reduction(name: str) -> None:
@@ -138,7 +138,7 @@ def as_complex(x: Value, axis: int = -1) -> Value:
         raise ValueError(f"axis {axis} of rows of shape {x.array.shape[1:]} is not a pair: name another axis")
     pairs = np.ascontiguousarray(np.moveaxis(x.array, place, -1), np.finfo(dtype).dtype)
     data = pairs.view(dtype)[..., 0]
-    return Value(data) if x.mask is None else with_nulls(data, np.asarray(x.mask.any(axis=place)))
+    return Value(data) if x.mask is None else null_where(data, np.asarray(x.mask.any(axis=place)))
 
 
 for _name in (

@@ -54,6 +54,8 @@ Rule: TypeAlias = Callable[..., Value]  # Given a function of arrays, then its o
 def operation(
     rule: Rule, operands: int | None = 1, name: str = "", *, takes_constant: bool = False
 ) -> Callable[[Function], Function]:
+    """Make a decorator that adds a function to `OPERATIONS`. `rule` tells how nulls pass through it."""
+
     def register(function: Function) -> Function:
         OPERATIONS[name or function.__name__.strip("_")] = Operation(
             functools.partial(rule, function), function, operands, takes_constant
@@ -79,7 +81,7 @@ def cellwise(function: Callable[..., Any], *operands: Value, **options: Any) -> 
         return Value(data)
     if any(operand.absent for operand in operands):
         return absent(data.dtype)
-    return with_nulls(data, functools.reduce(np.logical_or, masks))
+    return null_where(data, functools.reduce(np.logical_or, masks))
 
 
 def moving(function: Callable[..., Array], operand: Value, /, **options: Any) -> Value:
@@ -96,14 +98,15 @@ def mixing(function: Callable[..., Array], *operands: Value, **options: Any) -> 
         return absent(np.result_type(*(operand.array for operand in operands)))
     data = function(*(packed(operand.array) for operand in operands), **options)
     masks: list[Any] = [flat(operand.mask).any(axis=1) for operand in operands if operand.mask is not None]
-    return with_nulls(data, lift(functools.reduce(np.logical_or, masks), data.ndim)) if masks else Value(data)
+    return null_where(data, lift(functools.reduce(np.logical_or, masks), data.ndim)) if masks else Value(data)
 
 
 def absent(dtype: np.dtype[Any]) -> Value:
+    """Make the value of rows that have no array at all."""
     return NULL._replace(data=np.zeros(1, dtype))
 
 
-def with_nulls(data: Array, mask: Array) -> Value:
+def null_where(data: Array, mask: Array) -> Value:
     """Make a value with these nulls, and zero under them so that no later operation fails there."""
     if not mask.any():
         return Value(data)
@@ -112,6 +115,7 @@ def with_nulls(data: Array, mask: Array) -> Value:
 
 
 def masked(value: Value) -> Array:
+    """Convert a value to an array, which is masked if it has nulls."""
     return value.array if value.mask is None else np.ma.MaskedArray(value.data, value.mask)
 
 
@@ -133,10 +137,12 @@ def aligned(operands: Sequence[Value]) -> tuple[Value, ...]:
 
 
 def lift(rows: Array, ndim: int) -> Array:
+    """Put axes of length 1 before each row's own, until the batch has `ndim`."""
     return rows.reshape(len(rows), *[1] * (ndim - rows.ndim), *rows.shape[1:])
 
 
 def flat(rows: Array) -> Array:
+    """Flatten each row."""
     return rows.reshape(len(rows), math.prod(rows.shape[1:]))
 
 

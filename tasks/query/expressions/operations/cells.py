@@ -1,6 +1,7 @@
 """Operations on each cell alone: NumPy's ufuncs, casts, choices and encodings."""
 
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ from shardmill.tasks.query.expressions.operations.base import (
     Value,
     aligned,
     cellwise,
+    null_where,
     on_values,
     operation,
-    with_nulls,
 )
 
 _LONGEST_TEXT = 1 << 24
@@ -27,10 +28,14 @@ def _kind(data: Any) -> str:
 
 
 def _ufunc(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
+    """Wrap a ufunc so that it refuses text and objects clearly, except to compare them or join text."""
+
     def apply(*operands: Any) -> Any:
         kinds = "".join(map(_kind, operands))
         if "O" in kinds and name not in _COMPARISONS:
             raise TypeError("it needs numbers, not bytes, decimals or arrays of arrays")
+        if "O" in kinds:  # 1.1 is to equal the decimal that is written the same way.
+            operands = tuple(Decimal(repr(each)) if type(each) is float else each for each in operands)
         if "T" not in kinds:
             return _power(*operands) if name == "power" else ufunc(*operands)
         if name in _COMPARISONS:
@@ -49,15 +54,17 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 def _power(base: Any, exponent: Any) -> Any:
+    """Raise to a power, rounding as NumPy does for one row whatever the size of the batch."""
     if not isinstance(exponent, np.ndarray):
         # Only the operator takes all of NumPy's short cuts, such as a product for 2.
         return Value(base).array ** exponent
-    # They round differently, and NumPy would take them for a batch of one row.
+    # For a batch of one row NumPy would take those short cuts here too, and they round differently.
     shape = np.broadcast_shapes(np.shape(base), exponent.shape)
     return np.power(base, np.broadcast_to(exponent, shape).copy())
 
 
 def _comparable(operand: Any, kinds: str) -> Any:
+    """Convert a constant text to the time or the bytes that it is compared with."""
     if set(kinds) - set("TMO"):
         raise TypeError("text cannot be compared with a number: quote the number, or use astype")
     if isinstance(operand, str) and kinds != "TT":
@@ -73,7 +80,7 @@ def _logic(decided_by: bool) -> Callable[..., Value]:
         if result.mask is None or result.data.dtype != bool:
             return cellwise(function, *operands) if result.mask is not None else result
         first, second = ((side.array.astype(bool) == decided_by) & ~side.nulls for side in aligned(operands))
-        return with_nulls(np.where(first | second, decided_by, result.data), result.mask & ~(first | second))
+        return null_where(np.where(first | second, decided_by, result.data), result.mask & ~(first | second))
 
     return rule
 
@@ -135,7 +142,7 @@ def where(condition: Value, x: Value, y: Value) -> Value:
     data = np.where(condition.array, *choices)
     if condition.mask is None and x.mask is None and y.mask is None:
         return Value(data)
-    return with_nulls(data, condition.nulls | np.where(condition.array, x.nulls, y.nulls))
+    return null_where(data, condition.nulls | np.where(condition.array, x.nulls, y.nulls))
 
 
 @operation(on_values)
@@ -151,16 +158,22 @@ def fill_null(x: Value, value: Value) -> Value:
 def _places(cells: Array, classes: Array) -> tuple[Array, Array]:
     """Return each cell's index in `classes`, and whether it is there at all."""
     classes = np.reshape(classes, -1)
-    if not len(classes):
-        return np.zeros(cells.shape, np.int64), np.zeros(cells.shape, bool)
+    if classes.dtype.kind in "TU" and cells.dtype.kind == "M":
+        classes = np.array(classes.tolist(), "M8")
     if classes.dtype.kind in "TU" and cells.dtype.kind == "T":
         numbers = {name: place for place, name in reversed(list(enumerate(classes.tolist())))}
         found = np.array([numbers.get(cell, -1) for cell in cells.reshape(-1).tolist()], np.int64)
         return found.reshape(cells.shape), found.reshape(cells.shape) >= 0
-    if {classes.dtype.kind, cells.dtype.kind} & set("TUO"):
+    if len(classes) and {classes.dtype.kind, cells.dtype.kind} & set("TUO"):
         raise TypeError("the column and the listed values must both be numbers, or both be text")
     order = np.argsort(classes, kind="stable")
-    places = order[np.searchsorted(classes[order], cells).clip(max=len(classes) - 1)]
+    known = classes[order]
+    if {classes.dtype.kind, cells.dtype.kind} == set("iu"):  # NumPy would search these as floats.
+        fits = known.astype(cells.dtype) == known
+        order, known = order[fits], known[fits].astype(cells.dtype)
+    if not len(order):
+        return np.zeros(cells.shape, np.int64), np.zeros(cells.shape, bool)
+    places = order[np.searchsorted(known, cells).clip(max=len(order) - 1)]
     return places, classes[places] == cells
 
 
@@ -178,7 +191,7 @@ def index_in(x: Value, classes: Array) -> Value:
     places, found = _places(x.array, classes)
     if len(strays := x.array[~(found | x.nulls)]):
         raise ValueError(f"{strays[:1].tolist()[0]!r} is none of the classes: fit again, or filter it out")
-    return with_nulls(places, x.nulls)
+    return null_where(places, x.nulls)
 
 
 @operation(on_values)
@@ -191,4 +204,4 @@ def one_hot(x: Value, count: int, dtype: str = "float32") -> Value:
         raise ValueError(f"the index {strays[0]} is not one of {count} classes")
     hot = np.zeros((*x.array.shape, count), dtype)
     np.put_along_axis(hot, x.array[..., None].astype(np.intp), 1, axis=-1)
-    return with_nulls(hot, x.nulls[..., None])
+    return null_where(hot, x.nulls[..., None])

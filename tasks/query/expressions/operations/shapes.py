@@ -15,10 +15,10 @@ from shardmill.tasks.query.expressions.operations.base import (
     batch_axis,
     flat,
     moving,
+    null_where,
     on_values,
     operation,
     same_length,
-    with_nulls,
 )
 
 
@@ -111,7 +111,7 @@ def take(a: Value, indices: Value, axis: int | None = None) -> Value:
         return taken
     later = taken.data.ndim - place - rank
     mask = indices.mask.reshape(len(indices.mask), *[1] * (place - 1), *indices.mask.shape[1:], *[1] * later)
-    return with_nulls(taken.data, taken.nulls | mask)
+    return null_where(taken.data, taken.nulls | mask)
 
 
 def _join(join: Callable[[list[Array]], Array], arrays: Sequence[Value]) -> Value:
@@ -141,5 +141,7 @@ def concatenate(arrays: Sequence[Value], axis: int = 0) -> Value:
 def size(a: Value, axis: int | None = None) -> Value:
     if a.absent:
         return Value(np.zeros(1, np.int64), a.mask)
+    if axis == 0 and a.array.ndim == 1 and a.array.dtype.kind == "T":  # As `len` of a text.
+        return Value(np.strings.str_len(a.array), a.mask)
     cells = math.prod(a.array.shape[place] for place in batch_axes(a.array, axis))
     return Value(np.full(len(a.array), cells, np.int64))

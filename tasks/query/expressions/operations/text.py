@@ -11,9 +11,9 @@ from shardmill.tasks.query.expressions.operations.base import (
     Array,
     Value,
     cellwise,
+    null_where,
     on_values,
     operation,
-    with_nulls,
 )
 
 
@@ -53,7 +53,7 @@ def extract(text: Value, pattern: str) -> Value:
     found = [match and match[min(1, match.re.groups)] for match in matches]
     data = np.array([part or "" for part in found], TEXT_DTYPE).repeat(counts)
     unmatched = np.array([part is None for part in found], bool).repeat(counts)
-    return with_nulls(data.reshape(text.data.shape), unmatched.reshape(text.data.shape) | text.nulls)
+    return null_where(data.reshape(text.data.shape), unmatched.reshape(text.data.shape) | text.nulls)
 
 
 @operation(on_values)
