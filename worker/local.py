@@ -1,6 +1,8 @@
 """Run a job on this machine's cores, with no server."""
 
 import contextlib
+import os
+import pkgutil
 import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
@@ -11,6 +13,10 @@ import msgspec
 import shardmill.tasks.sinks.dataset  # noqa: F401  Loaded once here, or each child would load it.
 from shardmill.storage.errors import ShardmillError, UsageError
 from shardmill.storage.stores import is_url
+from shardmill.tasks.formats import FORMATS
+from shardmill.tasks.inputs.recognition import likely_reader
+from shardmill.tasks.jobs.processes import importing
+from shardmill.tasks.jobs.query import scans_in
 from shardmill.tasks.jobs.spec import JobSpec
 from shardmill.tasks.jobs.units import Due, Outcome, Unit
 from shardmill.worker.attempts import REPORT_SECONDS, Reporter, make_attempt, with_workers
@@ -23,11 +29,20 @@ _MOST_WAITING_PROCESSES = 32
 
 def run_locally(spec: JobSpec) -> Iterator[Status]:
     """Yield the job's status as it runs. The last has the outcome. This process must be safe to fork."""
+    _import_likely_readers(spec)
     last = yield from _run_once(spec)
     while last.outcome and (following := restart_of(spec, last.outcome)):
         yield Status(id=spec.id, output=spec.output, notice=RESTART_NOTICE)
         last = yield from _run_once(spec := following)
     yield last
+
+
+def _import_likely_readers(spec: JobSpec) -> None:
+    """Import the readers once, or each child would. Where there is an output already, none may be needed."""
+    for scan in scans_in(spec.query) if spec.inputs and not os.path.exists(spec.output) else ():
+        if (reader := likely_reader(scan.inputs[0])) and scan.read.reader in (None, reader):
+            with importing(), contextlib.suppress(Exception):  # If it matters, a child will report it.
+                pkgutil.resolve_name(FORMATS[reader].reader)
 
 
 def _run_once(spec: JobSpec) -> Generator[Status, None, Status]:

@@ -1,6 +1,8 @@
 """Tell which format a set of files has, and which of them are its data."""
 
 import contextlib
+import itertools
+import os
 import pkgutil
 import re
 from collections import Counter
@@ -25,6 +27,7 @@ _ARCHIVE, _UNREADABLE = "zip archive", "unreadable"  # In the place of a reader'
 _DOCUMENT = re.compile(rb"\[Content_Types|_rels/|xl/|docProps/|mimetype")
 _HEAD_BYTES = 512
 _SHORT_NOTE_BYTES = 4 << 10
+_GUESS_ENTRIES = 4  # Of each folder, so that a guess soon reaches the files at the bottom.
 _MOST_LOOKS = 16  # At files of one unknown extension. A million annotations need not all be opened.
 
 
@@ -58,6 +61,17 @@ def files_of_format(
     if found or not is_forced or chosen.markers or (chosen.signature and not chosen.compressed):
         return found
     return [file for file in candidates if not file.marker]  # Nothing tells such a format but the user.
+
+
+def likely_reader(location: str) -> str | None:
+    """Guess a location's reader from a few names on the local disk. Only speed may depend on the guess."""
+    paths = [location]
+    for path in itertools.islice(paths, _MOST_LOOKS):
+        if reader := _claiming(InputFile("", path, 0, ""), FORMATS):
+            return reader
+        with contextlib.suppress(OSError), os.scandir(path) as entries:
+            paths += (entry.path for entry in itertools.islice(entries, _GUESS_ENTRIES))
+    return None
 
 
 class Recogniser:

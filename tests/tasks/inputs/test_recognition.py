@@ -7,6 +7,7 @@ import pytest
 from shardmill.outcomes import JobError
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.inputs.finding import find_inputs
+from shardmill.tasks.inputs.recognition import likely_reader
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.readers.settings import Settings, parse_settings
 from support import convert, write_h5
@@ -150,3 +151,11 @@ def test_an_unreadable_file_of_no_known_suffix_fails_by_name(tmp_path, out, name
     with pytest.raises(JobError, match=f"(?s)1 of 2 files.*{name}"):
         convert(tmp_path / "in", out)
     assert len(convert(tmp_path / "in", out, on_error="skip")) == 3
+
+
+def test_the_reader_is_guessed_from_a_few_names(tmp_path):
+    for day in range(30):
+        (tmp_path / f"{day}/raw").mkdir(parents=True)
+        (tmp_path / f"{day}/raw/a.csv.gz").touch()
+    places = [str(tmp_path), "s3://lab/*.h5", "s3://lab/raw", "sqlite:///a.db"]
+    assert list(map(likely_reader, places)) == ["csv", "hdf5", None, None]
