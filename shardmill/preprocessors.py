@@ -171,7 +171,9 @@ class _Scaler(_OnColumns, kw_only=True):
 
 
 class StandardScaler(_Scaler, kw_only=True):
-    """Scale columns to a mean of 0 and a standard deviation of 1. Fitting passes over NaN and nulls.
+    """Scale columns to a mean of 0 and a standard deviation of 1, as fitted in `mean` and `std`.
+
+    Fitting passes over nulls, NaN and infinities.
 
     Args:
         columns: The name of a column of numbers, or a list of them.
@@ -198,7 +200,9 @@ class StandardScaler(_Scaler, kw_only=True):
 
 
 class MinMaxScaler(_Scaler, kw_only=True):
-    """Scale columns so that the fitted values span a range. Fitting passes over NaN and nulls.
+    """Scale columns so that the fitted values, from `min` to `max`, span a range.
+
+    Fitting passes over nulls, NaN and infinities.
 
     Args:
         columns: The name of a column of numbers, or a list of them.

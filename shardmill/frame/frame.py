@@ -33,7 +33,10 @@ _ROWS_AT_ONCE = 256
 class Frame(Recorder, Batched):
     """A lazy table. What is done to it is recorded, and runs when it is converted or read.
 
-    Make one with `shardmill.read`. Assignment and `del` change a frame; every method returns a new one.
+    Make one with `shardmill.read`. `df["a"]` or `df.a` is a column, which keeps its values if that name is
+    later assigned to. `df[["a", "b"]]` selects columns, `df[mask]` filters rows, and iterating gives a dict
+    for each row. Assignment and `del` change a frame; every method returns a new one.
+
     A step that cannot work raises `UsageError`, at the latest before the job converts anything.
 
     Example:

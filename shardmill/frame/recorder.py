@@ -79,7 +79,11 @@ class Recorder:
         return type(self)(self._recording)
 
     def row_index(self) -> Expr:
-        """Return each row's index within its source, counted before any filter, as an expression."""
+        """Return each row's index within its source, counted before any filter, as an expression.
+
+        It stays with its row through a shuffle or sort, but is refused if a combination or new rows follow
+        that. After a join it counts the joined rows. To keep the first index, assign it to a column.
+        """
         return self._recording.row_index()
 
     def file_name(self, *, extension: bool = True) -> Expr:
@@ -130,11 +134,16 @@ class Recorder:
     ) -> Self:
         """Apply a batch function, which adds or replaces columns.
 
+        Null numbers come masked, and the rows of a ragged column are read-only. In a worker, torch uses one
+        thread. A column that is integers in one batch and floats in another is stored as float64, and fails
+        if that would round a value.
+
         Args:
             function: A function decorated with `shardmill.batch_function`, or its name.
-            columns: The columns that it is given. By default it gets all.
+            columns: The columns that it is given. By default it gets all, and so all are read.
             batch_size: How many rows it is given at once, as a model needs. It gets fewer at the end of a
-                file or shard, and after a filter. By default it gets a few megabytes.
+                file or shard, and after a filter, so for a folder of pictures, `load` them from a table.
+                By default it gets a few megabytes.
             **arguments: More keywords for it. They are stored with the job, as JSON.
 
         Raises:
@@ -168,7 +177,8 @@ class Recorder:
         """Put the rows in the order of one column or several. Rows that tie keep their order.
 
         Args:
-            by: Columns of numbers, text or times. In either direction, NaN and then null come last.
+            by: Columns of numbers, text or times, or `_source`. Text and enums sort by their bytes. In
+                either direction, NaN and then null come last.
             descending: Whether the greatest comes first: for all those columns, or for each.
 
         Example:
@@ -190,7 +200,7 @@ class Recorder:
         """Keep some rows, chosen at random, in the order that they had.
 
         Args:
-            amount: A share of the rows as a float, or their number as an int.
+            amount: A share of the rows as a float, or their number as an int. With fewer rows, all are kept.
             seed: The rows are those that `shuffle` with this seed would put first.
 
         Example:
@@ -271,8 +281,9 @@ class Recorder:
         """Give each row the columns of the row of `other` that has its key, keeping this frame's order.
 
         Args:
-            other: The right side. It is read once, so make it the smaller frame.
-            on: The key's column, several columns, or `{"ours": "theirs"}`. A null matches nothing.
+            other: The right side, which should be the smaller. Its sources keep only their constants.
+            on: The key's column, several columns, or `{"ours": "theirs"}`. Ours may be `_source`, and
+                theirs is not repeated in the result. A null matches nothing.
             how: For a row with no match, `left` fills in nulls and `inner` drops it. `semi` keeps the rows
                 that have a match and `anti` those that have none, and neither adds columns.
             many: Let a key repeat in `other`, and give a row for each match.

@@ -36,9 +36,9 @@ def load(
 
     Args:
         file: The file's path from `root`. Like `path` and `index`, it is a column or a constant.
-        path: The array within an HDF5, Zarr or npz file. It may end in an index such as `$3,:3,:6000`.
-            Without it the file is read whole, as for a picture, a sound or an npy file.
-        index: Read only this slice along the array's first axis.
+        path: The array within an HDF5, Zarr or npz file, which is read as stored, with no convention. It
+            may end in an index such as `$3,:3,:6000`. Leave it out for a picture, a sound or an npy file.
+        index: Read only this slice along the array's first axis, or this page or frame of the file.
         root: The folder or URL that the files must lie under. The default is the table's own folder.
         reader_options: Settings of the files' reader, such as `{"size": "224x224"}` for pictures.
 
