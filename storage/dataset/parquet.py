@@ -1,4 +1,4 @@
-"""Parquet settings that suit tensors."""
+"""Write and read the row groups of Parquet parts, in bounded memory and with every value kept."""
 
 import base64
 import functools
@@ -10,12 +10,13 @@ import pyarrow.parquet as pq
 from shardmill.storage.columns.batches import empty_batch
 from shardmill.storage.columns.compare import identical
 from shardmill.storage.columns.conform import conform, type_of
+from shardmill.storage.columns.sizes import children
 from shardmill.storage.dataset.parquet_encodings import choose_encoding
 from shardmill.storage.dataset.parquet_tensors import TensorWriter, is_mostly_tensors
 from shardmill.storage.errors import UsageError
 
 _CELLS_AT_ONCE = 1 << 18  # Encoding or decoding takes over ten bytes for each, even for a pixel.
-_CELLS_IN_A_STEP = 8192
+_CELLS_IN_A_STEP = 8192  # Arrow looks at the size of a page after each step.
 _ELEMENT = ".list.element"
 
 
@@ -45,11 +46,9 @@ def _leaves(column: pa.Array) -> Iterator[pa.Array]:
     """Yield the cells of each of a column's `parquet_leaves`."""
     if isinstance(column, pa.ExtensionArray):
         yield from _leaves(column.storage)
-    elif pa.types.is_struct(column.type):
-        for place in range(column.type.num_fields):
-            yield from _leaves(column.field(place))
-    elif column.type.num_fields == 1:
-        yield from _leaves(column.values)
+    elif pa.types.is_nested(column.type):
+        for child in children(column):
+            yield from _leaves(child)
     else:
         yield column
 
@@ -136,6 +135,7 @@ def parquet_leaves(path: str, arrow: pa.DataType) -> Iterator[tuple[str, pa.Data
 def read_row_groups(
     file: pa.NativeFile, numbers: Iterable[int], columns: Sequence[str] | None
 ) -> Iterator[pa.RecordBatch]:
+    """Yield each of these row groups of a part as one batch."""
     reader = pq.ParquetFile(file)
     for number in numbers:
         group = reader.metadata.row_group(number)
@@ -147,7 +147,7 @@ def read_row_groups(
 
 
 def describe_row_groups(file: pa.NativeFile) -> tuple[pa.Schema, list[int]]:
-    """The schema as it was written, which reading alters in small ways, and each row group's rows."""
+    """Return the schema as it was written, which reading alters in small ways, and each row group's rows."""
     metadata = pq.read_metadata(file)
     schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(metadata.metadata[b"ARROW:schema"])))
     return schema, [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]

@@ -24,15 +24,19 @@ class RowBlock(msgspec.Struct, array_like=True, gc=False):
 
 
 class RowBlocks(msgspec.Struct, array_like=True):
+    """The blocks of a file, or of one split of it."""
+
     blocks: list[RowBlock]
-    notes: Any = None  # The source's own.
-    is_first: bool = True
+    notes: Any = None  # The reader's own.
+    is_first: bool = True  # The first split of a file yields its constants.
 
 
 _BLOCKS = msgspec.msgpack.Decoder(RowBlocks)
 
 
 class ColumnarReader(StreamReader):
+    """Shares a file out by its blocks, which `outline` lists as `RowBlocks`."""
+
     sentence = "A row is one row of a file."
 
     @staticmethod
@@ -64,7 +68,7 @@ class ColumnarReader(StreamReader):
         return [place for place, name in enumerate(schema.names) if is_wanted(name)] or [0][: len(schema)]
 
     def constants(self, file: InputFile, schema: pa.Schema) -> Iterator[Constant]:
-        """The file's own metadata, such as the class names that Hugging Face records."""
+        """Yield the file's own metadata, such as the class names that Hugging Face records."""
         for key, value in (schema.metadata or {}).items():
             if self.keeps(name := f"@{key.decode(errors='backslashreplace')}"):
                 yield Constant(file.name, name, texts([value]))

@@ -28,7 +28,7 @@ from shardmill.tasks.readers.stream import Outline
 
 _MAPPED_BYTES = 64 << 20  # Larger batches are mapped, so that they need not fit in memory.
 _HEAD_BYTES = 8 << 10
-_GOES_ON = b"\xff" * 4  # Begins each message.
+_CONTINUATION = b"\xff" * 4  # Begins each message.
 _WHOLE = -1  # As the place of a block: all of the file.
 _OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 
@@ -59,7 +59,7 @@ class ArrowReader(ColumnarReader):
         return Outline(schema, *totals(blocks), msgspec.msgpack.encode(RowBlocks(blocks, is_file)))
 
     def _check_end(self, blob: Blob, head: bytes) -> None:
-        end = _GOES_ON + bytes(4) if head.startswith(_GOES_ON) else bytes(4)
+        end = _CONTINUATION + bytes(4) if head.startswith(_CONTINUATION) else bytes(4)
         if not self.settings.unclosed and (blob.size < 8 or blob.read(blob.size - len(end), len(end)) != end):
             raise InputError(
                 "it is no Arrow file, or is a stream with no end mark and so may be cut short: copy it "
@@ -95,12 +95,12 @@ class ArrowReader(ColumnarReader):
 def _leading_schema(head: bytes) -> Schema | None:
     """Read the schema from a file's first message without opening it in Arrow. None if that is not enough."""
     end = 8 + int.from_bytes(head[4:8], "little")
-    has_rows = head[end : end + 4] == _GOES_ON and head[end + 4 : end + 8].strip(b"\0")
-    return known_schema(head[:end]) if head.startswith(_GOES_ON) and has_rows else None
+    has_rows = head[end : end + 4] == _CONTINUATION and head[end + 4 : end + 8].strip(b"\0")
+    return known_schema(head[:end]) if head.startswith(_CONTINUATION) and has_rows else None
 
 
 def _index(blob: Blob, source: pa.NativeFile) -> tuple[pa.RecordBatch, list[RowBlock]]:
-    """The first batch of a file, and its blocks."""
+    """Read the first batch of a file, and list its blocks."""
     reader = pa.ipc.open_file(source, options=_OPTIONS)
     count = reader.num_record_batches
     sample = reader.get_batch(0) if count else empty_batch(reader.schema)
@@ -134,6 +134,7 @@ def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
+    """Reword Arrow's complaint about a file, with a remedy."""
     try:
         yield
     except pa.ArrowInvalid as error:

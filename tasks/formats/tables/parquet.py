@@ -18,7 +18,7 @@ from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.foreign import adopt, known_schema
 from shardmill.storage.columns.sizes import children, most_rows, value_bytes
-from shardmill.storage.columns.types import TEXT, Record
+from shardmill.storage.columns.types import TEXT, Record, is_text
 from shardmill.storage.dataset.manifest import Bounds
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
@@ -37,7 +37,8 @@ from shardmill.tasks.readers.settings import Settings
 from shardmill.tasks.readers.stream import Outline
 
 _MOST_ROWS = 1 << 16  # In a batch.
-_FEW_ROWS = 5000
+_FEW_ROWS = 5000  # A file with no more is too small for its decoded size to matter.
+_BUFFER_BYTES = 256 << 10  # With a buffer, no row group is held whole.
 _WORTH_A_LOOK_BYTES = 128 << 20  # If a batch cannot be larger, its dictionaries are not examined.
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
@@ -64,9 +65,8 @@ class ParquetReader(ColumnarReader):
             is_fine = "int96" in repr(metadata.schema) and _needs_nanoseconds(file, reader)
             schema = None if is_fine else known_schema(arrow.remove_metadata().serialize().to_pybytes())
         unit = "ns" if is_fine else "us"
-        if (
-            schema is None or self.settings.decode
-        ):  # A dictionary's names and a picture's shape are in the data.
+        # A dictionary's names and a picture's shape are in the data.
+        if schema is None or self.settings.decode:
             with open_parquet(file, unit) as reader:
                 first = next(reader.iter_batches(1, use_threads=False), None)
                 schema = schema_of(self._adopt(empty_batch(arrow) if first is None else first, arrow))
@@ -87,18 +87,18 @@ class ParquetReader(ColumnarReader):
                 return
             wanted, partitions = self.wanted(schema, reading), self._partitions(file, schema.names)
             columns = None if wanted is None else [schema.names[place] for place in wanted]
-            edges = itertools.pairwise(itertools.accumulate((b.rows or 0 for b in share.blocks), initial=0))
-            marked = zip(itertools.starmap(reading.needs, edges), share.blocks, strict=True)
-            for is_needed, run in itertools.groupby(marked, lambda pair: pair[0]):
-                blocks = [block for _, block in run]
-                if not is_needed:
-                    yield batch_of({}, totals(blocks)[1] or 0)
-                    continue
-                for stored in read_row_groups(file, reader, blocks, columns):
+            for blocks, row, stop in _runs(share.blocks, reading):
+                for stored in (
+                    read_row_groups(file, reader, blocks, columns) if reading.needs(row, stop) else ()
+                ):
                     batch = self._adopt(stored, schema)
                     for name, value in partitions.items():
                         batch = batch.append_column(name, pa.repeat(value, len(batch)))
                     yield batch
+                    if (row := row + len(batch)) < stop and not reading.needs(row, stop):
+                        break
+                if row < stop and not reading.needs(row, stop):
+                    yield batch_of({}, stop - row)
 
     def _adopt(self, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
         """Convert a batch to our types, and decode its pictures if asked to. `schema` is its file's."""
@@ -124,15 +124,22 @@ class ParquetReader(ColumnarReader):
         }
 
 
+def _runs(blocks: list[RowBlock], reading: Reading) -> Iterator[tuple[list[RowBlock], int, int]]:
+    """Group consecutive blocks that all have needed rows, or all have none. Give each run's range of rows."""
+    edges = list(itertools.accumulate((block.rows or 0 for block in blocks), initial=0))
+    for _, run in itertools.groupby(range(len(blocks)), lambda at: reading.needs(edges[at], edges[at + 1])):
+        places = list(run)
+        yield [blocks[at] for at in places], edges[places[0]], edges[places[-1] + 1]
+
+
 @contextlib.contextmanager
 def open_parquet(file: Openable, int96_unit: str) -> Iterator[pq.ParquetFile]:
+    """Open a Parquet file to be read in bounded memory, with its INT96 times in this unit."""
     with file.open() as blob, arrow_source(blob) as source:
         try:
             reader = pq.ParquetFile(
                 source,
-                buffer_size=0
-                if blob.size < SMALL_BYTES
-                else 256 << 10,  # So that no row group is held whole.
+                buffer_size=0 if blob.size < SMALL_BYTES else _BUFFER_BYTES,
                 pre_buffer=False,
                 coerce_int96_timestamp_unit=int96_unit,
                 page_checksum_verification=True,
@@ -161,11 +168,34 @@ def read_row_groups(
     step = min(max(1, BATCH_BYTES * (rows or 0) // max(1, nbytes)), _MOST_ROWS)
     groups = [block.place for block in blocks]
     most = most_rows(_repeated_bytes(file, reader.metadata, groups, min(step, rows or 0)))
-    return reader.iter_batches(min(step, most), groups, columns, use_threads=False)
+    return map(_checked, reader.iter_batches(min(step, most), groups, columns, use_threads=False))
+
+
+def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Refuse text that is not UTF-8. Arrow lets it pass, and it would fail whoever reads the dataset."""
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if not _has_valid_text(column):
+            raise InputError(
+                f"the column {name!r} is marked as text, but is not UTF-8: save it as binary, or --exclude it"
+            )
+    return batch
+
+
+def _has_valid_text(array: pa.Array) -> bool:
+    if isinstance(array, pa.DictionaryArray):
+        return _has_valid_text(array.dictionary)
+    if not is_text(array.type):
+        return all(map(_has_valid_text, children(array)))
+    is_ascii = all(np.frombuffer(data, "u1").max(initial=0) < 128 for data in array.buffers()[2:] if data)
+    try:  # A view keeps short values outside those buffers.
+        array.validate(full=not is_ascii or array.type == pa.string_view())
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def _least_row_bytes(group: pq.RowGroupMetaData) -> float:
-    """What a row takes once decoded, however small dictionaries and run lengths have made it."""
+    """Estimate what a row takes once decoded, however small dictionaries and run lengths have made it."""
     widths = {"BOOLEAN": 1 / 8, "INT32": 1, "FLOAT": 4, "FIXED_LEN_BYTE_ARRAY": 2}
     columns = map(group.column, range(group.num_columns))
     return sum(column.num_values * widths.get(column.physical_type, 8) for column in columns) / (
@@ -233,11 +263,8 @@ def _needs_nanoseconds(file: InputFile, coarse: pq.ParquetFile) -> bool:
     return is_fine
 
 
-def _times(array: pa.Array) -> Iterator[pa.Array]:
-    if pa.types.is_struct(array.type):
-        for child in array.flatten():
-            yield from _times(child)
-    elif array.type.num_fields:
-        yield from _times(array.values)
-    elif pa.types.is_timestamp(array.type):
-        yield array
+def _times(array: pa.Array) -> list[pa.Array]:
+    """List the timestamps at any depth in an array."""
+    if pa.types.is_timestamp(array.type):
+        return [array]
+    return [times for child in children(array) for times in _times(child)]

@@ -15,7 +15,7 @@ _IN = "in "  # Begins the plan's note of a column's units, from which an append 
 
 
 def _outlines(files: Sequence[Probed]) -> list[tuple[str, Outline]]:
-    """Each different outline with the name of a file that has it, in the order of those names."""
+    """List each different outline with the name of a file that has it, in the order of those names."""
     names = {file.probes[0].detail: file.file.name for file in files}
     return [
         (names[detail], msgspec.msgpack.decode(detail, type=Outline))

@@ -8,19 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from shardmill.storage.columns import arrays
 from shardmill.storage.columns.types import NULL, TEXT, Record, Scalar, arrow_schema
 from shardmill.storage.values import BOOL, DATES, NUMBERS, has_huge_floats
 from shardmill.tasks.formats.text.cells import ZONED_DATES, parse_columns
 from shardmill.tasks.formats.text.dialect import Dialect
+from shardmill.tasks.formats.text.empty_rows import filled_rows
 from shardmill.tasks.formats.text.spelling import Spelling
 from shardmill.tasks.readers.base import Reading
 
-_PARSED_ALIKE = {*NUMBERS, *DATES, *ZONED_DATES, BOOL, TEXT}
+_PARSED_ALIKE = {*NUMBERS, *DATES, *ZONED_DATES, BOOL, TEXT}  # By Arrow's parser and by `parse_columns`.
 
 
 def parse_cells(data: bytes, dialect: Dialect, quote: str) -> list[pa.Array] | None:
-    """The text of the cells, column by column; None if a record is not well formed."""
+    """Return the text of the cells, column by column. None if a record is not well formed."""
     options = _options(tuple(dialect.names), Record(()), dialect.spelling)
     batch = _parse(data, dialect, quote, options)
     if batch is None:
@@ -29,7 +29,7 @@ def parse_cells(data: bytes, dialect: Dialect, quote: str) -> list[pa.Array] | N
 
 
 def parse_typed(data: bytes, dialect: Dialect, quote: str, reading: Reading) -> pa.RecordBatch | None:
-    """The records in the job's types, in one pass; None if `parse_columns` might read any cell otherwise."""
+    """Parse records straight to the job's types. None if `parse_columns` might read any cell otherwise."""
     schema, spelling = reading.schema, dialect.spelling
     if not schema.fields or dialect.spaced or dialect.named < len(dialect.names) or not spelling.is_simple:
         return None
@@ -38,7 +38,7 @@ def parse_typed(data: bytes, dialect: Dialect, quote: str, reading: Reading) -> 
     batch = _parse(data, dialect, quote, _options(tuple(dialect.names), schema, spelling))
     if not batch or any(map(has_huge_floats, columns := batch.columns)):
         return None
-    if not dialect.keeps_empty_rows and _may_hold_empty_rows(columns):
+    if not dialect.keeps_empty_rows and filled_rows(columns) is not None:
         return None
     if batch.schema == arrow_schema(schema):
         return batch
@@ -89,9 +89,9 @@ def _options(names: tuple[str, ...], schema: Record, spelling: Spelling) -> pyar
 
 def _may_hold_codes(data: bytes, dialect: Dialect) -> bool:
     """Whether any cell may begin as 007, 0x1F or +49 do. Arrow would take those for numbers."""
-    octets, delimiter = np.frombuffer(b"\n\n" + data + b"\n", np.uint8), ord(dialect.delimiter)
+    octets, delimiter = np.frombuffer(b"".join([b"\n\n", data, b"\n"]), np.uint8), ord(dialect.delimiter)
     before, first, second = octets[1:-2], octets[2:-1], octets[3:]
-    starts = first == ord("0")
+    starts = first == ord("0")  # Cheap comparisons on every byte find the few places to test exactly.
     if b"+" in data:
         starts |= first == ord("+")
     starts &= second >= ord("0")
@@ -105,17 +105,3 @@ def _may_hold_codes(data: bytes, dialect: Dialect) -> bool:
         (before[places] != ord(" ")) | np.isin(octets[places], edges)
     )
     return bool((is_code & is_first).any())
-
-
-def _may_hold_empty_rows(columns: list[pa.Array]) -> bool:
-    empty = np.ones(len(columns[0]), bool)
-    for column in columns:
-        if column.type == pa.large_string():
-            empty &= np.diff(np.frombuffer(column.buffers()[1], np.int64, len(column) + 1)) == 0
-        elif (absent := arrays.missing(column)) is None:
-            return False
-        else:
-            empty &= absent
-        if not empty.any():
-            return False
-    return True

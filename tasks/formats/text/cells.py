@@ -1,7 +1,6 @@
 """Give a column of CSV cells the first type that loses nothing of them."""
 
 import bisect
-import datetime
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,7 @@ from shardmill.storage.columns import arrays
 from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.types import NULL, TEXT, Scalar, Type, scalar
 from shardmill.storage.values import BOOL, CLOCKS, DATES, EXACT_IN_FLOAT, FLOAT, NUMBERS
-from shardmill.tasks.formats.text.dates import to_iso
+from shardmill.tasks.formats.text.dates import formatted_to_iso, to_iso
 from shardmill.tasks.formats.text.spelling import Spelling
 
 ZONED_DATES = tuple(scalar(pa.timestamp(kind.arrow.unit, "UTC")) for kind in DATES[1:])
@@ -31,7 +30,7 @@ _TRIAL_ROWS = 16  # A cast that fails is slow, as it words an error for every ce
 
 
 def parse_columns(columns: list[pa.Array], hints: list[Type], spelling: Spelling) -> list[pa.Array]:
-    """Each column as its hint if that holds it, and otherwise as the next type that does."""
+    """Parse each column of cells as its hint if that holds them, and otherwise as the next type that does."""
     parsed: dict[int, pa.Array] = {}
     for kind in NUMBERS:  # Columns of one type are parsed as one, which is quicker for wide or small files.
         places = [place for place, hint in enumerate(hints) if hint == kind]
@@ -48,9 +47,10 @@ def parse_columns(columns: list[pa.Array], hints: list[Type], spelling: Spelling
 def _parse_column(cells: pa.Array, hint: Type, spelling: Spelling) -> pa.Array:
     if hint == TEXT:
         return cells
-    if spelling.date_format and hint not in NUMBERS and (dates := _iso_dates(cells, spelling)) is not None:
-        parsed = _parse_column(dates, hint, spelling._replace(date_format=""))
-        return cells if parsed is dates else parsed
+    if spelling.date_format and hint not in NUMBERS:
+        dates = formatted_to_iso(_cleaned(cells, spelling), spelling.date_format)
+        if dates is not None:
+            return _parse_respelled(dates, cells, hint, spelling)
     if (
         hint != NULL
         and isinstance(hint, Scalar)
@@ -73,9 +73,14 @@ def _parse_column(cells: pa.Array, hint: Type, spelling: Spelling) -> pa.Array:
 
 
 def parse_local_dates(cells: pa.Array, hint: Type, spelling: Spelling, pattern: str) -> pa.Array:
-    """The column as dates or timestamps if all of its days have this pattern, and otherwise as text."""
+    """Parse cells as dates or timestamps if all of their days have this pattern. Otherwise they stay text."""
     dates = None if hint == TEXT else to_iso(_cleaned(cells, spelling), pattern)
-    parsed = None if dates is None else _parse_column(dates, hint, spelling)
+    return cells if dates is None else _parse_respelled(dates, cells, hint, spelling)
+
+
+def _parse_respelled(dates: pa.Array, cells: pa.Array, hint: Type, spelling: Spelling) -> pa.Array:
+    """Parse dates in ISO's spelling. If no type holds them, return the `cells` that they were made from."""
+    parsed = _parse_column(dates, hint, spelling._replace(date_format=""))
     return cells if parsed is dates else parsed
 
 
@@ -85,19 +90,8 @@ def first_misfit(cells: pa.Array, parse: Callable[[pa.Array], pa.Array]) -> str:
     return cells[at].as_py()
 
 
-def _iso_dates(cells: pa.Array, spelling: Spelling) -> pa.Array | None:
-    """Respell dates of the user's pattern in Python, as Arrow's `strptime` accepts 30 February."""
-    coded, pattern = _cleaned(cells, spelling).dictionary_encode(), spelling.date_format
-    try:
-        times = [datetime.datetime.strptime(text, pattern) for text in coded.dictionary.to_pylist()]
-    except ValueError:
-        return None
-    has_clock = re.search("%[HIMSTRXc]", pattern)
-    return texts([(time if has_clock else time.date()).isoformat() for time in times]).take(coded.indices)
-
-
 def parse_as(cells: pa.Array, kind: Scalar, spelling: Spelling) -> pa.Array:
-    """The column as a type that the user has chosen. Raises `ArrowInvalid` if a cell is not of it."""
+    """Parse cells as a type that the user has chosen. Raises `ArrowInvalid` if a cell is not of it."""
     if kind == TEXT:
         return cells
     values = _cleaned(cells, spelling)
@@ -105,7 +99,7 @@ def parse_as(cells: pa.Array, kind: Scalar, spelling: Spelling) -> pa.Array:
 
 
 def _as_hinted(cells: pa.Array, kind: Scalar, spelling: Spelling) -> pa.Array | None:
-    """The quick way, for cells that hardly need cleaning."""
+    """Parse cells as this type, or return None. Cells that all begin as numbers do are not cleaned first."""
     starts, sizes, octets = _layout(cells)
     empty = sizes == 0
     is_plain = (octets.take(starts, mode="clip") - ord("-") <= ord("9") - ord("-")) | empty
@@ -117,7 +111,7 @@ def _as_hinted(cells: pa.Array, kind: Scalar, spelling: Spelling) -> pa.Array | 
 
 
 def _layout(cells: pa.Array) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.uint8]]:
-    """Each cell's start and size, and the bytes of all."""
+    """Return each cell's start and size, and the bytes of all."""
     _, offsets, data = cells.buffers()
     edges = np.frombuffer(offsets, np.int64, len(cells) + 1, cells.offset * 8)
     return edges[:-1], edges[1:] - edges[:-1], np.frombuffer(data or b"\0", np.uint8)
@@ -130,6 +124,7 @@ def _with_nulls(cells: pa.Array, absent: arrays.Mask) -> pa.Array:
 
 
 def _cleaned(cells: pa.Array, spelling: Spelling) -> pa.Array:
+    """Trim the cells, and make nulls of those that are empty or mark a missing value."""
     trimmed = pc.utf8_trim_whitespace(cells)
     absent = pc.is_in(trimmed, value_set=texts(["", *spelling.nulls]))
     gaps, held = arrays.unwrap(absent, bool), arrays.missing(cells)
@@ -137,6 +132,7 @@ def _cleaned(cells: pa.Array, spelling: Spelling) -> pa.Array:
 
 
 def _convert(values: pa.Array, kind: Scalar, spelling: Spelling) -> pa.Array | None:
+    """Convert cleaned cells to a type, or return None if that would fail or lose anything."""
     try:
         if kind in NUMBERS:
             return _numbers(_plain_numbers(values, spelling), kind)
@@ -149,7 +145,7 @@ def _convert(values: pa.Array, kind: Scalar, spelling: Spelling) -> pa.Array | N
 
 def _cast(values: pa.Array, kind: Scalar) -> pa.Array:
     arrow = kind.arrow
-    if pa.types.is_time(arrow):
+    if pa.types.is_time(arrow):  # Arrow casts no text to a time of day, so it is given a date.
         dated = pc.replace_substring_regex(values, r"^(\d\d:\d\d:)", r"1970-01-01 \1")
         ticks = dated.cast(pa.timestamp(arrow.unit)).view(pa.int64())
         if pc.any(pc.match_substring(values, "-")).as_py():
@@ -159,6 +155,7 @@ def _cast(values: pa.Array, kind: Scalar) -> pa.Array:
 
 
 def _plain_numbers(values: pa.Array, spelling: Spelling) -> pa.Array:
+    """Respell numbers with a decimal point and no marks between groups of digits."""
     if spelling.thousands:
         mark, point = f"\\x{{{ord(spelling.thousands):x}}}", re.escape(spelling.decimal)
         grouped = pc.match_substring_regex(values, rf"^[+-]?\d{{1,3}}({mark}\d{{3}})+({point}\d*)?$")

@@ -1,18 +1,14 @@
-"""CSV and TSV files. Arrow's parser cuts the cells, and we choose their types, so that nothing is mangled."""
+"""Read CSV and TSV files. A library parses the cells, and we choose their types, so that none is altered."""
 
 import codecs
 import collections
-import csv
 import functools
-import io
-import re
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.conform import schema_of
@@ -25,15 +21,19 @@ from shardmill.tasks.formats.text.arrow_csv import parse_cells, parse_typed
 from shardmill.tasks.formats.text.blocks import (
     BLOCK_BYTES,
     SMALL_FILE_BYTES,
-    Extent,
     Grammar,
+    LineError,
     TextBlock,
+    TextRange,
     TextReaderBase,
+    count_lines,
     sample_bytes,
 )
 from shardmill.tasks.formats.text.cells import first_misfit, parse_as, parse_columns, parse_local_dates
 from shardmill.tasks.formats.text.csv_settings import CsvSettings
 from shardmill.tasks.formats.text.dialect import Dialect, dialect_of, sniff, sniff_plain
+from shardmill.tasks.formats.text.empty_rows import are_filled, without_empty_rows, without_padding
+from shardmill.tasks.formats.text.python_csv import parse_cells_in_python
 from shardmill.tasks.formats.text.quoting import CsvGrammar
 from shardmill.tasks.formats.text.spelling import why_text
 from shardmill.tasks.readers.base import Constant, Layout, Probed, Reading, Split
@@ -41,10 +41,7 @@ from shardmill.tasks.readers.format import COMPRESSED_SUFFIX
 from shardmill.tasks.readers.lookalikes import HEAD_BYTES, refuse_lookalike
 from shardmill.tasks.readers.stream import Outline
 
-csv.field_size_limit(2 * CsvGrammar.longest_record)
-
 _USUAL_DELIMITERS = {".tsv": "\t", ".tab": "\t", ".psv": "|"}
-_EMPTY_ROW = re.compile(rb"(?<![^\r\n])[^\w\r\n]+(?![^\r\n])")
 _HEAD_LINES = 70
 _HEAD_BYTES = 4 << 20  # Past this, fewer lines must do.
 _BYTES_PER_COLUMN = 4 << 10  # Wide files need larger blocks, for each column of each has a cost.
@@ -56,7 +53,7 @@ class CsvReader(TextReaderBase):
 
     @functools.cached_property
     def _guesses(self) -> dict[bytes, tuple[Record, tuple[str, ...]]]:
-        """The schema and notes of a small file of each dialect, which do for the others."""
+        """The schema and notes guessed for each dialect. Further small files of that dialect reuse them."""
         return {}
 
     def outline(self, file: InputFile) -> Outline:
@@ -68,7 +65,7 @@ class CsvReader(TextReaderBase):
             if file.size > SMALL_FILE_BYTES or key not in self._guesses:
                 sample = head[dialect.body :]
                 if not is_whole:
-                    sample = sample[: self._grammar(dialect).cut(sample)[0]]
+                    sample = sample[: self._grammar(dialect).last_end(sample)[0]]
                 lenient = msgspec.structs.replace(dialect, keeps_empty_rows=True)
                 batch = self._batch(file, TextBlock(dialect.body, sample), lenient, Reading(b"", Record(())))
                 if is_whole and not len(batch):
@@ -99,6 +96,7 @@ class CsvReader(TextReaderBase):
         return dialect, notes
 
     def _why_text(self, file: InputFile, batch: pa.RecordBatch, dialect: Dialect) -> Iterator[str]:
+        """Yield a note for each column of a sample that stays text though it looks like numbers or dates."""
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             if column.type == pa.large_string() and not self.settings.types.keys() & {name, "*"}:
                 cells = (cell.strip() for cell in column[:_HEAD_LINES].to_pylist())
@@ -132,15 +130,15 @@ class CsvReader(TextReaderBase):
         return layout if self.options.align == "none" else with_units(layout, files, self.keeps)
 
     def _head(self, stream: BinaryIO, size: int) -> tuple[bytes, bool]:
-        """Enough whole lines to judge by, and whether they are all that there is."""
+        """Read enough whole lines to work out the dialect. Also tell whether they are the whole file."""
         head = b""
         lines = _HEAD_LINES + (self.settings.skip_rows or 0)
         while more := stream.read(max(size, len(head))):
             head += more
-            found = head.count(b"\n") or head.count(b"\r")
+            found = count_lines(head)
             remarks = head.count(b"\n#") if b"#" in head else 0
             if found - remarks > lines or (found > 2 and len(head) > _HEAD_BYTES):
-                return head[: Grammar().cut(head)[0]], False
+                return head[: Grammar().last_end(head)[0]], False
             if len(head) > CsvGrammar.longest_record:
                 raise InputError("its first lines are over the limit of 64 MiB: check that it is CSV")
         return head, True
@@ -151,47 +149,52 @@ class CsvReader(TextReaderBase):
     def batches(
         self, file: InputFile, detail: bytes, reading: Reading
     ) -> Iterator[pa.RecordBatch | Constant]:
-        extent = msgspec.msgpack.decode(detail, type=Extent)
+        text_range = msgspec.msgpack.decode(detail, type=TextRange)
         dialect = dialect_of(detail)
-        if dialect.preamble and not extent.start:
+        if dialect.preamble and not text_range.start:
             yield Constant(file.name, "@preamble", texts([dialect.preamble]))
-        for name, unit in dialect.units.items() if not extent.start else ():
+        for name, unit in dialect.units.items() if not text_range.start else ():
             yield Constant(file.name, f"{name}@units", texts([unit]))
         size = min(max(BLOCK_BYTES, len(dialect.names) * _BYTES_PER_COLUMN), 16 << 20)
         with self.open(file) as stream:
             blocks = functools.partial(self.blocks, stream, grammar=self._grammar(dialect), skip=dialect.body)
             try:
-                for block in blocks(extent, size=size):
-                    if self._doubts_empty_rows(dialect) and block.is_last:
-                        block, padding = _without_padding(block, dialect)
+                for block in blocks(text_range, size=size):
+                    if block.is_last and not dialect.keeps_empty_rows and not self.settings.empty_rows:
+                        block, padding = without_padding(block, dialect)
                         if padding:
                             yield Constant(file.name, "@empty_rows", arrays.wrap(np.array([padding])))
                     yield self._batch(file, block, dialect, reading)
             except InputError:
-                if extent.start:  # If the cut before this extent was wrong, that is the fault to report.
-                    collections.deque(blocks(Extent(stop=extent.start, step=extent.step)), 0)
+                if text_range.start:  # If the cut before this range was wrong, that is the fault to report.
+                    collections.deque(blocks(TextRange(stop=text_range.start, step=text_range.step)), 0)
                 raise
 
     def _batch(self, file: InputFile, block: TextBlock, dialect: Dialect, reading: Reading) -> pa.RecordBatch:
-        cells = None
+        """Parse a block in the quickest way that is exact for it."""
+        settings, cells = self.settings, None
         if not self.reference and self._suits_arrow(block, dialect):
-            quote = self.settings.quote
-            if not self.settings.types and (batch := parse_typed(block.data, dialect, quote, reading)):
+            if not settings.types and (batch := parse_typed(block.data, dialect, settings.quote, reading)):
                 return batch
-            cells = parse_cells(block.data, dialect, quote)
-        cells = cells or self._cut(file, block, dialect)
-        if not dialect.keeps_empty_rows:
-            cells = self._without_empty_rows(file, block, cells)
-        hints = dict(reading.schema.fields)
+            cells = parse_cells(block.data, dialect, settings.quote)
+        try:
+            cells = cells or parse_cells_in_python(block.data, dialect, settings)
+            if not dialect.keeps_empty_rows:
+                cells = without_empty_rows(cells, block.data, may_drop=bool(settings.empty_rows))
+        except LineError as error:
+            raise self.locate(file, block.offset, error) from None
+        return self._typed(cells, dialect, reading)
+
+    def _typed(self, cells: list[pa.Array], dialect: Dialect, reading: Reading) -> pa.RecordBatch:
+        """Give each wanted column its type. One with no name and nothing in it is left out."""
+        hints, spelling, chosen = dict(reading.schema.fields), dialect.spelling, self.settings.chosen_types()
         columns = {
             name: column
             for place, (name, column) in enumerate(zip(dialect.names, cells, strict=True))
-            if (place < dialect.named or name in hints or pc.any(_filled(column)).as_py())
+            if (place < dialect.named or name in hints or are_filled(column).any())
             and (reading.columns is None or name in reading.columns or not place)
         }
-        spelling, chosen = dialect.spelling, self.settings.chosen_types()
-        inferred = [] if "*" in chosen else [name for name in columns if name not in chosen]
-        inferred = [name for name in inferred if name not in dialect.dates]
+        inferred = [name for name in columns if not (chosen.keys() & {name, "*"} or name in dialect.dates)]
         parsed = parse_columns(
             [columns[n] for n in inferred], [hints.get(n, NULL) for n in inferred], spelling
         )
@@ -205,61 +208,12 @@ class CsvReader(TextReaderBase):
                 raise InputError(f"the column {name!r} is not of the type given in types: {error}") from None
         return pa.RecordBatch.from_arrays([typed[name] for name in columns], list(columns))
 
-    def _doubts_empty_rows(self, dialect: Dialect) -> bool:
-        return not dialect.keeps_empty_rows and not self.settings.empty_rows
-
-    def _without_empty_rows(self, file: InputFile, block: TextBlock, cells: list[pa.Array]) -> list[pa.Array]:
-        """Drop rows of only delimiters, or ask: a spreadsheet saves a gap so, and pandas a row of nulls."""
-        kept = np.zeros(len(cells[0]), bool)
-        for column in cells:
-            kept |= arrays.unwrap(_filled(column), bool)
-            if kept.all():
-                return cells
-        if not self.settings.empty_rows:
-            found = _EMPTY_ROW.search(block.data)
-            line = self.line_at(file, block.offset + (found.end() if found else 0))
-            raise InputError(
-                f"line {line:,} has only empty cells: give --reader-option empty_rows=drop if such lines are "
-                "gaps, or empty_rows=keep if they are rows of missing values"
-            )
-        return [column.filter(arrays.wrap(kept)) for column in cells]
-
     def _suits_arrow(self, block: TextBlock, dialect: Dialect) -> bool:
         """Whether Arrow's parser reads these records just as Python's does."""
         data, comment = block.data, self.settings.comment.encode()
         if dialect.delimiter == " " or (comment and comment in data) or data.startswith(codecs.BOM_UTF8):
             return False
         return self._grammar(dialect).is_regular(data) if block.is_regular is None else block.is_regular
-
-    def _cut(self, file: InputFile, block: TextBlock, dialect: Dialect) -> list[pa.Array]:
-        """Cut records into cells with Python's parser, which copes with more and can say where a fault is."""
-        width, settings = len(dialect.names), self.settings
-        lines = io.StringIO(block.data.decode(), newline="")
-        reader = settings.reader(lines, dialect.delimiter, spaced=dialect.spaced, strict=True)
-        rows, line = [], 0
-
-        def fault(problem: str) -> InputError:
-            return InputError(f"line {self.line_at(file, block.offset) + line:,} {problem}")
-
-        try:
-            for row in reader:
-                if not row and dialect.keeps_blank_lines:
-                    rows.append([""])
-                elif row and not (settings.comment and row[0].startswith(settings.comment)):
-                    if len(row) == width:
-                        rows.append(row)
-                    elif "".join(row).strip():
-                        if "".join(row[width:]).strip() or (len(row) < dialect.named and not settings.pad):
-                            raise fault(_misshapen(len(row), dialect))
-                        rows.append([*row, *[""] * width][:width])
-                line = reader.line_num
-        except csv.Error:
-            raise fault(
-                "has a quote that is never closed, or text after a closing quote: check that the file is "
-                "whole, or give --reader-option escape='\\' if quotes are escaped with a backslash, "
-                "or quote= if they are only text"
-            ) from None
-        return [texts(column) for column in zip(*rows, strict=True)] or [texts([])] * width
 
 
 def _parse(name: str, hint: Type, dialect: Dialect, cells: pa.Array) -> pa.Array:
@@ -269,31 +223,9 @@ def _parse(name: str, hint: Type, dialect: Dialect, cells: pa.Array) -> pa.Array
 
 
 def _late_cell(file: InputFile, name: str, hint: Type, dialect: Dialect, cells: pa.Array) -> str:
+    """Word a note that names the first cell which keeps a column from having another type."""
     cell = first_misfit(cells, functools.partial(_parse, name, hint, dialect))
     return (
         f"The column {name!r} stays text: {file.name} holds {cell[:40]!r} in it. "
         "The reader option nulls=A,B names the marks of missing values."
     )
-
-
-def _misshapen(count: int, dialect: Dialect) -> str:
-    cells = f"has {count} cell{'s' * (count > 1)} where the header has {dialect.named}"
-    if count < dialect.named:
-        return (
-            f"{cells}: check that the file is whole, or give --reader-option pad=true to fill short lines, "
-            "or comment=X to skip those that begin with X"
-        )
-    return f"{cells}: quote any value that holds {dialect.delimiter!r}, or give --reader-option delimiter=X"
-
-
-def _filled(column: pa.Array) -> pa.Array:
-    return pc.binary_length(column).cast(pa.bool_())
-
-
-def _without_padding(block: TextBlock, dialect: Dialect) -> tuple[TextBlock, int]:
-    """Remove the rows of delimiters that a spreadsheet leaves below a table, and count them."""
-    end = len(block.data.rstrip(dialect.delimiter.encode() + b"\r\n"))
-    lines = block.data[end:].splitlines(keepends=True)
-    if end and lines:  # The first is the end of the last row.
-        end += len(lines.pop(0))
-    return block._replace(data=block.data[:end]), sum(dialect.delimiter.encode() in line for line in lines)

@@ -1,4 +1,7 @@
-"""Recognise dates in a CSV file that are not written in ISO's way, but can mean only one thing."""
+"""Recognise dates in a CSV file that are not written in ISO's way, and respell them so.
+
+Python parses each distinct date, since Arrow's `strptime` takes 30 February for a day in March.
+"""
 
 import contextlib
 import datetime
@@ -25,7 +28,7 @@ _TELLING_PIECES = (b"0/0", b".0.0", b".00.0", b"0-0000", b"a-0000", b"a 0000", b
 
 
 def may_hold_local_dates(text: bytes) -> bool:
-    """A quick test that is never false for text which holds such a date."""
+    """Tell quickly whether text may hold such a date. It never misses one."""
     shape = text.translate(_SHAPES)
     return any(piece in shape for piece in _TELLING_PIECES)
 
@@ -57,9 +60,20 @@ def to_iso(values: pa.Array, pattern: str) -> pa.Array | None:
     return pc.binary_join_element_wise(texts(respelled).take(coded.indices), clocks, texts([""])[0])
 
 
+def formatted_to_iso(values: pa.Array, date_format: str) -> pa.Array | None:
+    """Respell whole values of the user's `strptime` pattern in ISO's way. None if one does not fit."""
+    coded = values.dictionary_encode()
+    try:
+        times = [datetime.datetime.strptime(text, date_format) for text in coded.dictionary.to_pylist()]
+    except ValueError:
+        return None
+    has_clock = re.search("%[HIMSTRXc]", date_format)
+    return texts([(time if has_clock else time.date()).isoformat() for time in times]).take(coded.indices)
+
+
 @functools.lru_cache(maxsize=4096)
 def _iso_day(day: str, pattern: str) -> str:
-    """Parse in Python, since Arrow's `strptime` takes 30 February for a day in March. Empty on failure."""
+    """Respell a day in ISO's way. The result is empty if the pattern does not fit."""
     for spelled in dict.fromkeys((pattern, pattern.replace("%b", "%B"))):
         with contextlib.suppress(ValueError):
             return datetime.datetime.strptime(day, spelled).date().isoformat()

@@ -7,7 +7,7 @@ import re
 
 import msgspec
 
-from shardmill.tasks.formats.text.blocks import Extent
+from shardmill.tasks.formats.text.blocks import TextRange
 from shardmill.tasks.formats.text.csv_settings import NAMED_DELIMITERS, CsvSettings
 from shardmill.tasks.formats.text.dates import find_pattern, may_hold_local_dates
 from shardmill.tasks.formats.text.header import (
@@ -53,7 +53,7 @@ class Dialect(msgspec.Struct, array_like=True, omit_defaults=True):
 
 def dialect_of(detail: bytes) -> Dialect:
     """Decode the dialect from the `detail` of an outline or a split."""
-    return msgspec.msgpack.decode(msgspec.msgpack.decode(detail, type=Extent).notes, type=Dialect)
+    return msgspec.msgpack.decode(msgspec.msgpack.decode(detail, type=TextRange).syntax, type=Dialect)
 
 
 def sniff_plain(head: bytes, settings: CsvSettings) -> Dialect | None:
@@ -82,6 +82,7 @@ def sniff_plain(head: bytes, settings: CsvSettings) -> Dialect | None:
 
 @functools.lru_cache(maxsize=16)
 def _plain_header(line: bytes) -> tuple[str, list[str]] | None:
+    """Return the delimiter and the names, if a line can only be a header."""
     text = line.decode("utf-8-sig").removesuffix("\r")
     marks = [mark for mark in _DELIMITERS if mark in text]
     if marks not in ([","], ["\t"], ["|"]):
@@ -174,6 +175,7 @@ def _is_all_numbers(row: str) -> bool:
 def _records(
     lines: list[str], first: int, delimiter: str, settings: CsvSettings, *, spaced: bool = False
 ) -> list[CsvRecord]:
+    """Parse a sample of the records from line `first` on, without empty ones and comments."""
     reader = settings.reader(
         itertools.islice(lines, first, None), delimiter, spaced=spaced or delimiter == " "
     )
@@ -188,6 +190,7 @@ def _records(
 
 
 def _fit(records: list[CsvRecord]) -> int:
+    """Score a delimiter by how many records it cuts into the usual number of cells, if that is over one."""
     width = usual_width(records)
     return sum(len(record.cells) == width for record in records) if width > 1 else 0
 
@@ -199,6 +202,7 @@ def _are_numbers_apart(records: list[CsvRecord]) -> bool:
 
 
 def _is_spaced(lines: list[str], delimiter: str) -> bool:
+    """Whether a space follows every delimiter outside quotes, as in `a, b, c`."""
     if delimiter + " " not in lines[-1]:
         return False
     bare = re.sub(r'"[^"]*"', '""', "".join(lines))
@@ -206,7 +210,7 @@ def _is_spaced(lines: list[str], delimiter: str) -> bool:
 
 
 def _inferred_columns(names: list[str], rows: list[CsvRecord], settings: CsvSettings) -> dict[str, list[str]]:
-    """The values, less missing ones, of each column whose type the user has not chosen."""
+    """Collect the values, less missing ones, of each column whose type the user has not chosen."""
     cells = zip(*(row.cells for row in rows if len(row.cells) == len(names)), strict=True)
     return {
         name: [value for cell in column if (value := cell.strip()) and value not in settings.nulls]

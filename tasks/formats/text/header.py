@@ -19,6 +19,8 @@ _NO_NAME = re.compile(r"|[+-]?(nan?|inf|infinity)|null|[?.-]", re.IGNORECASE)
 
 
 class CsvRecord(NamedTuple):
+    """A row, header or title as it was parsed. A quoted line break makes it span several lines."""
+
     cells: list[str]
     start: int  # Its first line.
     stop: int
@@ -33,7 +35,7 @@ class CsvRecord(NamedTuple):
 
 
 def usual_width(records: list[CsvRecord]) -> int:
-    """The commonest number of cells, with single cells counted only if they are the rule to the end."""
+    """Return the commonest number of cells. Lines of one cell may be titles, so they count for less."""
     counts = Counter(len(record.cells) for record in records)
     singles = counts.pop(1, 0)
     width = max(counts, key=lambda width: (counts[width], width), default=1)
@@ -94,6 +96,7 @@ def _is_title(record: CsvRecord, width: int) -> bool:
 
 
 def is_header(top: CsvRecord, rows: list[CsvRecord], settings: CsvSettings) -> bool:
+    """Whether the top record names the columns. Raises `InputError` if it could as well be a row."""
     cells = [cell.strip() for cell in top.cells]
     numbers = [float(cell.replace(",", ".")) for cell in cells if NUMBER.fullmatch(cell)]
     if not top.has_values:
@@ -127,7 +130,7 @@ def _is_value(cell: str) -> bool:
 
 
 def _columns(rows: list[CsvRecord], width: int) -> list[list[str]]:
-    """The cells of each column that are not empty."""
+    """Collect the cells of each column that are not empty."""
     return [
         [cell for row in rows if (cell := "".join(row.cells[at : at + 1]).strip())] for at in range(width)
     ]
@@ -153,6 +156,7 @@ def doubt_header(top: CsvRecord, rows: list[CsvRecord]) -> None:
 
 
 def has_units(rows: list[CsvRecord], settings: CsvSettings) -> bool:
+    """Whether the first of the rows under a header gives the columns' units."""
     cells = ["" if cell in settings.nulls else cell for cell in map(str.strip, rows[0].cells)]
     below = (
         [cell for cell in column if cell not in settings.nulls] for column in _columns(rows[1:], len(cells))
@@ -164,6 +168,7 @@ def has_units(rows: list[CsvRecord], settings: CsvSettings) -> bool:
 def column_names(
     header: list[str], rows: list[CsvRecord], settings: CsvSettings, notes: list[str]
 ) -> tuple[list[str], int]:
+    """Give every column a name of its own, and count those that are not just a delimiter at a line's end."""
     width = usual_width(rows) if rows else 0
     given = list(settings.names) or [name.strip() for name in header]
     if not given:

@@ -21,18 +21,24 @@ from shardmill.storage.values import MAX_DEPTH, from_records, has_huge_floats, i
 from shardmill.tasks.formats.text.blocks import (
     BLOCK_BYTES,
     SMALL_FILE_BYTES,
-    Extent,
     Grammar,
+    LineError,
+    TextRange,
     TextReaderBase,
     TextSettings,
     sample_bytes,
 )
-from shardmill.tasks.formats.text.json_text import Document, JsonFault, decode_lines
+from shardmill.tasks.formats.text.json_text import Document, decode_lines
 from shardmill.tasks.readers.base import Reading
 from shardmill.tasks.readers.stream import Outline
 
 _LINES, _DOCUMENT = b"lines", b"document"
 _NAMED_FOR_LINES = re.compile(r"\.(jsonl|ndjson|jsonlines)(\.\w+)?$", re.IGNORECASE)
+# With every digit as 0 and all else but a point as a space, an integer that a float may round has this in it.
+_DIGITS = bytes(
+    ord("0" if chr(code) in "0123456789" else "." if chr(code) == "." else " ") for code in range(256)
+)
+_LONG_INTEGER = b" " + b"0" * 16
 
 
 class JsonSettings(TextSettings, frozen=True):
@@ -44,7 +50,7 @@ class JsonReader(TextReaderBase):
     settings_type = JsonSettings
     settings: JsonSettings
 
-    _guess: Outline | None = None  # Of one small file, which does for the others.
+    _guess: Outline | None = None  # Of the latest file that was sampled. Small files reuse it.
 
     def outline(self, file: InputFile) -> Outline:
         with self.open(file) as stream:
@@ -52,7 +58,7 @@ class JsonReader(TextReaderBase):
             nbytes, detail = self.measure(file, stream, form, can_split=form == _LINES)
         if self._guess and self._guess.schema.fields and file.size <= SMALL_FILE_BYTES:
             return msgspec.structs.replace(self._guess, nbytes=nbytes, detail=detail)
-        rows: list[Any] = next(self._values(file, Extent(form), sample_bytes(file), Record(())), [])
+        rows: list[Any] = next(self._values(file, TextRange(form), sample_bytes(file), Record(())), [])
         notes = []
         if form == _DOCUMENT and len(rows) == 1 and isinstance(rows[0], dict) and not self.settings.field:
             tables = [key for key, value in rows[0].items() if _is_table(value)]
@@ -66,7 +72,7 @@ class JsonReader(TextReaderBase):
 
     def batches(self, file: InputFile, detail: bytes, reading: Reading) -> Iterator[pa.RecordBatch]:
         for rows in self._values(
-            file, msgspec.msgpack.decode(detail, type=Extent), BLOCK_BYTES, reading.schema
+            file, msgspec.msgpack.decode(detail, type=TextRange), BLOCK_BYTES, reading.schema
         ):
             yield from (
                 self._batches(rows, reading.schema, reading.columns) if isinstance(rows, list) else [rows]
@@ -82,26 +88,24 @@ class JsonReader(TextReaderBase):
             records = [{name: value for name, value in row.items() if name in kept} for row in records]
         return (from_records(chunk, lenient=True, hint=schema) for chunk in in_chunks(records, schema))
 
-    def _values(self, file: InputFile, extent: Extent, size: int, schema: Record) -> Iterator[Any]:
-        """Lists of rows, or batches where Arrow's parser can make them in the job's schema."""
+    def _values(self, file: InputFile, text_range: TextRange, size: int, schema: Record) -> Iterator[Any]:
+        """Yield lists of rows, or batches where Arrow's parser can make them in the job's schema."""
         offset = 0
         is_quick = schema.fields and not self.reference and not self.settings.field
-        quickly = functools.partial(_parse_quickly, schema=schema, form=extent.notes) if is_quick else None
+        quickly = (
+            functools.partial(_parse_quickly, schema=schema, form=text_range.syntax) if is_quick else None
+        )
         try:
             with self.open(file) as stream:
-                if extent.notes == _DOCUMENT:
+                if text_range.syntax == _DOCUMENT:
                     for found in filter(len, Document(stream, size, quickly).values()):
                         yield self._rows(found) if isinstance(found, list) else found
                     return
-                for offset, data, *_ in self.blocks(stream, extent, Grammar(), size):  # noqa: B007
+                for offset, data, *_ in self.blocks(stream, text_range, Grammar(), size):  # noqa: B007
                     batch = quickly(data) if quickly else None
                     yield self._rows(decode_lines(data)) if batch is None else batch
-        except JsonFault as fault:
-            line = self.line_at(file, offset) + fault.line - 1
-            raise InputError(
-                f"line {line:,} is not valid JSON ({fault.problem}): "
-                "check that the file is whole, and has no comments or trailing commas"
-            ) from None
+        except LineError as error:
+            raise self.locate(file, offset, error) from None
         except RecursionError:
             raise InputError(f"it is nested over {MAX_DEPTH} levels deep, which is the limit") from None
 
@@ -118,6 +122,7 @@ def _is_table(value: Any) -> bool:
 
 
 def _form(stream: BinaryIO, name: str) -> bytes:
+    """Tell from a file's start whether it has a value on each line, or must be read as a document."""
     head = stream.read(2 << 10)
     if head.count(b"\n") < 2:
         head += stream.read(256 << 10)
@@ -134,7 +139,7 @@ def _form(stream: BinaryIO, name: str) -> bytes:
 
 
 def _parse_quickly(data: bytes, schema: Record, form: bytes) -> pa.RecordBatch | None:
-    """The lines in just this schema; None if they have other keys or types, or anything might be rounded."""
+    """Parse lines with Arrow. None if they have other keys or types than the schema, or might be rounded."""
     # Arrow fills in every absent key of every row, so short rows of a wide schema would take gigabytes.
     most = most_rows(least_bytes(schema))
     if len(data) // len(b"{},") > most and data.count(b"\n" if form == _LINES else b"{") > most:
@@ -149,7 +154,7 @@ def _parse_quickly(data: bytes, schema: Record, form: bytes) -> pa.RecordBatch |
         batch.validate(full=True)
     except (ValueError, pa.ArrowException):
         return None
-    if any(map(has_huge_floats, batch.columns)):
+    if any(map(has_huge_floats, batch.columns)) and _LONG_INTEGER in data.translate(_DIGITS):
         return None
     return batch if batch.schema == arrow_schema(schema) else conform_batch(batch, schema)
 

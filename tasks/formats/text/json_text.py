@@ -4,13 +4,13 @@ import codecs
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, BinaryIO
 
 import msgspec
 
 from shardmill.storage.errors import InputError
-from shardmill.tasks.formats.text.blocks import Grammar, record_too_long
+from shardmill.tasks.formats.text.blocks import Grammar, LineError, record_too_long
 
 _SPACE = re.compile(r"[ \t\r\n\x1e\ufeff]*")  # With the marks that begin joined files and JSON sequences.
 _MARGIN = 32  # A value or a fault this near the end of what has been read may only be cut off.
@@ -18,9 +18,20 @@ _OPENING = re.compile(r'\{\s*"[^"]*"')
 _ELEMENTS = msgspec.json.Decoder(list[msgspec.Raw])
 
 
-class JsonFault(Exception):
-    def __init__(self, line: int, problem: str) -> None:
-        self.line, self.problem = line, problem
+class _MinusZero(int):
+    """JSON's `-0`, which is 0 among integers and keeps its sign among floats, as in Arrow's parser."""
+
+    def __float__(self) -> float:
+        return -0.0
+
+
+def _integer(text: str) -> int:
+    return _MinusZero() if text == "-0" else int(text)
+
+
+def _invalid(line: int, problem: str) -> LineError:
+    remedy = "check that the file is whole, and has no comments or trailing commas"
+    return LineError(line, f"is not valid JSON ({problem}): {remedy}")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -31,7 +42,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_int=_integer, strict=False)
 
 
 def _decode(text: str, at: int) -> tuple[Any, int]:
@@ -46,13 +57,14 @@ def _skip_space(text: str, at: int) -> int:
 
 
 def decode_lines(data: bytes) -> list[Any]:
+    """Decode the values that follow one another in a block. Raises `LineError` if one is not valid."""
     text, values, at = data.decode(), [], 0
     try:
         while (at := _skip_space(text, at)) < len(text):
             value, at = _decode(text, at)
             values.append(value)
     except json.JSONDecodeError as error:
-        raise JsonFault(text.count("\n", 0, at) + 1, error.msg.lower()) from None
+        raise _invalid(text.count("\n", 0, at) + 1, error.msg.lower()) from None
     return values
 
 
@@ -69,7 +81,7 @@ class Document:
         self._read: list[Any] = []
 
     def values(self) -> Iterator[Any]:
-        """Lists of values, and whatever `parse_many` returns."""
+        """Yield lists of values, and whatever `parse_many` returns."""
         while mark := (yield from self._peek()):
             if mark != "[":
                 yield from self._value()
@@ -102,7 +114,8 @@ class Document:
                 self._read, self._at = [], stop
             return
 
-    def _peek(self) -> Any:
+    def _peek(self) -> Generator[list[Any], None, str]:
+        """Pass over white space and return the next character, or nothing at the end."""
         while (at := _skip_space(self._text, self._at)) == len(self._text) and not self._has_ended:
             self._at = at
             yield from self._refill()
@@ -110,6 +123,7 @@ class Document:
         return self._text[at : at + 1]
 
     def _value(self) -> Iterator[list[Any]]:
+        """Decode the next value, reading more text until it is whole."""
         while True:
             safe = len(self._text) - _MARGIN
             try:
@@ -134,5 +148,5 @@ class Document:
         self._has_ended = not data
         self._text, self._at, self._read = rest + self._decoder.decode(data, self._has_ended), 0, []
 
-    def _fault(self, at: int, problem: str) -> JsonFault:
-        return JsonFault(self._lines_before + self._text.count("\n", 0, at) + 1, problem)
+    def _fault(self, at: int, problem: str) -> LineError:
+        return _invalid(self._lines_before + self._text.count("\n", 0, at) + 1, problem)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.types import TEXT, Record
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.formats.text.blocks import Extent, Grammar, TextReaderBase, TextSettings
+from shardmill.tasks.formats.text.blocks import Grammar, TextRange, TextReaderBase, TextSettings
 from shardmill.tasks.readers.base import Reading
 from shardmill.tasks.readers.stream import Outline
 
@@ -30,7 +30,7 @@ class TextReader(TextReaderBase):
 
     def batches(self, file: InputFile, detail: bytes, reading: Reading) -> Iterator[pa.RecordBatch]:
         with self.open(file) as stream:
-            for _, data, *_ in self.blocks(stream, msgspec.msgpack.decode(detail, type=Extent), Grammar()):
+            for _, data, *_ in self.blocks(stream, msgspec.msgpack.decode(detail, type=TextRange), Grammar()):
                 if not data.isascii():
                     data.decode()  # Only to check it.
                 yield pa.RecordBatch.from_arrays([self._lines(data)], ["text"])

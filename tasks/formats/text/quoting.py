@@ -23,7 +23,7 @@ class CsvGrammar(Grammar):
         quotes = self._quotes(data)
         return quotes is not None and len(quotes) % 2 == 0
 
-    def cut(self, data: bytes) -> tuple[int, bool]:
+    def last_end(self, data: bytes) -> tuple[int, bool]:
         end = _last_break(data, len(data))
         if not self._has_quotes(data):
             return end, True
@@ -36,7 +36,7 @@ class CsvGrammar(Grammar):
     def first_start(self, window: bytes) -> int | None:
         """Find where a record starts, by trying the next line as inside and as outside quotes.
 
-        The extent before checks that it ends outside quotes, so a wrong guess cannot pass unseen.
+        The range before checks that it ends outside quotes, so a wrong guess cannot pass unseen.
         """
         start = window.find(b"\n") + 1
         rest = window[start:]
@@ -53,7 +53,7 @@ class CsvGrammar(Grammar):
         return any(mark and mark in data for mark in (self._quote, self._escape))
 
     def _quotes(self, data: bytes, *, opened: bool = False) -> Integers | None:
-        """Where the quotes are; None unless they open and close whole cells by turns.
+        """Find the quotes. None unless they open and close whole cells by turns.
 
         A doubled quote does both.
         """
@@ -65,7 +65,7 @@ class CsvGrammar(Grammar):
         return None if (before.tobytes() + after.tobytes()).translate(None, self._edges) else places
 
     def _scan(self, data: bytes) -> int:
-        """Do as `cut` does for text with stray or escaped quotes, by the rules of Python's `csv`."""
+        """Do as `last_end` does for text with stray or escaped quotes, by the rules of Python's `csv`."""
         delimiter, quote, escape = map(re.escape, (self._delimiter, self._quote, self._escape))
         escaped = rb"|" + escape + rb"." if escape else b""
         cell = rb"(?:[^%b%b\r\n]++%b)*+" % (delimiter, escape, escaped)

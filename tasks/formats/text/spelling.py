@@ -34,7 +34,7 @@ class Spelling(NamedTuple):
 
 
 def number_marks(columns: dict[str, list[str]], delimiter: str) -> tuple[str, str]:
-    """The decimal mark, and the mark between groups of digits if any. `columns` hold no empty cells."""
+    """Work out the decimal mark, and any mark between groups of digits, from cells that are not empty."""
     points = False
     unsure_points: list[tuple[str, str]] = []
     commas: list[tuple[str, str]] = []
@@ -74,7 +74,7 @@ def number_marks(columns: dict[str, list[str]], delimiter: str) -> tuple[str, st
 
 
 def why_text(name: str, values: list[str], spelling: Spelling) -> Iterator[str]:
-    """A note for a column that stays text though it looks as if it should not."""
+    """Yield a note for a column that stays text though it looks as if it should not."""
     plain = _WITH_COMMA if spelling.decimal == "," else _WITH_POINT
     odd = [value for value in values if not value.lstrip("+-").isdigit() and not plain.fullmatch(value)]
     if not odd:

@@ -113,3 +113,15 @@ def test_the_other_columns_of_dropped_rows_stay_unread(tmp_path, out, read_rows,
     assert sum(read_rows) <= 40
     assert gaps_of(out) == np.flatnonzero(np.diff(kept, prepend=-1, append=COUNT) != 1).tolist()
     assert verify(out) == []
+
+
+def test_a_row_group_is_read_only_up_to_its_last_kept_row(tmp_path, out, read_rows, monkeypatch):
+    monkeypatch.setattr("shardmill.tasks.formats.tables.parquet._MOST_ROWS", 10)
+    wide = np.random.default_rng(0).normal(size=(COUNT, 100))
+    table = pa.table({"n": np.arange(COUNT) % 100, "x": wide.tolist()})
+    pq.write_table(table, tmp_path / "a.parquet")
+    dataset = convert_frame(sm.read(tmp_path / "a.parquet").filter("n == 15"), out)
+    assert np.array_equal(list(dataset["x"]), wide[[15, 115]])
+    assert gaps_of(out) == [0, 1, 2]
+    assert sum(read_rows) == 120
+    assert verify(out) == []

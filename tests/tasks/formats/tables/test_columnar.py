@@ -207,3 +207,19 @@ def test_columns_can_be_chosen(tmp_path, out, write):
         "a.b": [2],
         "_source": ["table"],
     }
+
+
+@pytest.mark.parametrize(
+    "form",
+    [lambda text: text, pa.Array.dictionary_encode, lambda text: pa.ListArray.from_arrays([0, 2, 2], text)],
+)
+def test_parquet_text_that_is_not_utf8_is_refused(tmp_path, out, form):
+    halves = pa.array([b"\xc3", b"\xa9"]).view(pa.string())  # Together they would be a character.
+    pq.write_table(pa.table({"good": ["é", "e"], "bad": form(halves)}), tmp_path / "a.parquet")
+    with pytest.raises(JobError, match=r"(?i)utf-?8"):
+        convert(tmp_path / "a.parquet", out)
+    if not pa.types.is_dictionary(form(halves).type):
+        assert convert(tmp_path / "a.parquet", tmp_path / "rest", exclude=["bad"])["good"].tolist() == [
+            "é",
+            "e",
+        ]

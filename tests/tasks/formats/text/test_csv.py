@@ -323,7 +323,7 @@ def test_records_are_found_where_pythons_writer_put_them(rows, data):
     text, grammar = stream.getvalue().encode(), CsvGrammar(",", '"', "", spaced=False)
     cut = data.draw(st.integers(0, len(text)))
     assert grammar.is_regular(text)
-    assert grammar.cut(text[:cut])[0] == max(end for end in ends if end <= cut)
-    assert grammar.cut(b'5" nail,x\n' + text[:cut])[0] == 10 + max(end for end in ends if end <= cut)
+    assert grammar.last_end(text[:cut])[0] == max(end for end in ends if end <= cut)
+    assert grammar.last_end(b'5" nail,x\n' + text[:cut])[0] == 10 + max(end for end in ends if end <= cut)
     start = grammar.first_start(text[cut:])
     assert start is None or cut + start in ends

@@ -149,3 +149,17 @@ def test_faults_are_named(tmp_path, text, message):
 def test_a_lone_array_in_a_file_of_lines_is_one_row(tmp_path):
     assert columns_of(tmp_path, "a.jsonl", "[1, 2]\n") == {"value": [[1, 2]]}
     assert columns_of(tmp_path, "a.json", "[1, 2]\n") == {"value": [1, 2]}
+
+
+@pytest.mark.parametrize("other", ["1", '"text"'])  # Arrow parses the first file, and Python the second.
+def test_minus_zero_keeps_its_sign_among_floats(tmp_path, out, other):
+    (tmp_path / "a.jsonl").write_text(f'{{"x": 1.5, "n": 1, "o": 1}}\n{{"x": -0, "n": -0, "o": {other}}}\n')
+    dataset = convert(tmp_path / "a.jsonl", out)
+    assert repr([dataset["x"].tolist(), dataset["n"].tolist()]) == "[[1.5, -0.0], [1, 0]]"
+    assert verify(out) == []
+
+
+@pytest.mark.parametrize(("last", "expected"), [("-1e22", -1e22), ("-9007199254740993", "-9007199254740993")])
+def test_a_late_huge_number_is_a_float_only_if_that_is_exact(tmp_path, last, expected):
+    text = '{"x":1.5e20}\n' * 500 + f'{{"x":{last}}}\n'
+    assert columns_of(tmp_path, "a.jsonl", text)["x"][-1] == expected
