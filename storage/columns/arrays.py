@@ -26,7 +26,7 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 
 def wrap(values: NDArray[Any], arrow: pa.DataType | None = None) -> pa.Array:
-    """Native numbers or bools as a flat Arrow array, without a copy if they are contiguous.
+    """View native numbers or bools as a flat Arrow array, without a copy if they are contiguous.
 
     `pa.array` would do, but its first call imports pandas, which takes longer than a small job.
     """
@@ -60,7 +60,7 @@ def _bits(buffer: pa.Buffer, offset: int, count: int) -> Mask:
 
 
 def missing(array: pa.Array) -> Mask | None:
-    """Which rows are null, or None if none is."""
+    """Mark the rows that are null. Return None if none is."""
     if not array.null_count:
         return None
     bitmap = array.buffers()[0]
@@ -72,6 +72,7 @@ def validity(absent: Mask | None) -> pa.Buffer | None:
 
 
 def offsets_of(sizes: NDArray[Any]) -> Integers:
+    """Return where each of these sizes starts if they follow one another, and then where the last ends."""
     offsets = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=offsets[1:])
     return offsets
@@ -79,7 +80,7 @@ def offsets_of(sizes: NDArray[Any]) -> Integers:
 
 @functools.lru_cache(maxsize=256)
 def labels(names: tuple[str, ...]) -> pa.Array:
-    """The dictionary of an enum or of `_source`."""
+    """Make the dictionary of an enum or of `_source`."""
     encoded = [name.encode(errors="backslashreplace") for name in names]
     offsets = offsets_of(np.array([len(name) for name in encoded], np.int64)).astype(np.int32)
     return pa.Array.from_buffers(
@@ -88,6 +89,7 @@ def labels(names: tuple[str, ...]) -> pa.Array:
 
 
 def record(fields: dict[str, pa.Array], length: int, absent: Mask | None = None) -> pa.Array:
+    """Make a struct column, which is null in the `absent` rows."""
     arrow = pa.struct([(name, field.type) for name, field in fields.items()])
     return pa.Array.from_buffers(arrow, length, [validity(absent)], children=list(fields.values()))
 
@@ -138,7 +140,7 @@ class Pieces(NamedTuple):
 
 
 def fixed_shape(arrow: pa.DataType) -> tuple[int, ...]:
-    """The shape that a type fixes for its rows; empty if it is not an array of fixed size."""
+    """Return the shape that a type fixes for its rows, which is empty if it fixes none."""
     if isinstance(arrow, pa.FixedShapeTensorType):
         return tuple(arrow.shape[axis] for axis in arrow.permutation or range(len(arrow.shape)))
     if pa.types.is_fixed_size_list(arrow):
@@ -161,7 +163,7 @@ def is_ragged(arrow: pa.DataType) -> bool:
 
 
 def _children(array: pa.Array) -> pa.Array:
-    """The values of one level of fixed-size rows, those of null rows left out."""
+    """Return the values one level below fixed-size rows, without those of null rows."""
     if isinstance(array.type, pa.FixedShapeTensorType):
         values, order = _children(array.storage), array.type.permutation
         if order:
@@ -175,7 +177,7 @@ def _children(array: pa.Array) -> pa.Array:
 
 
 def fixed_values(array: pa.Array, rank: int | None = None) -> pa.Array:
-    """The flat values under fixed-size rows, going down `rank` axes or all of them."""
+    """Return the flat values under fixed-size rows, going down `rank` axes or all of them."""
     left = len(fixed_shape(array.type)) if rank is None else rank
     while left > 0:
         left -= len(array.type.shape) if isinstance(array.type, pa.FixedShapeTensorType) else 1

@@ -6,11 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
+from shardmill.storage.columns.conform import conform, type_of
 from shardmill.storage.columns.types import List, Ragged, Record, Tensor, Type
+from shardmill.storage.columns.unify import unify
 
 
 def first_difference(left: pa.Array, right: pa.Array, kind: Type) -> int | None:
-    """The first row in which two columns of one type and length differ."""
+    """Find the first row in which two columns of one type and length differ."""
     if identical(left, right, kind):
         return None
     return bisect.bisect_left(
@@ -19,6 +21,7 @@ def first_difference(left: pa.Array, right: pa.Array, kind: Type) -> int | None:
 
 
 def identical(left: pa.Array, right: pa.Array, kind: Type) -> bool:
+    """Tell whether two columns of this type have the same nulls, and the same bits elsewhere."""
     if (len(left), left.null_count) != (len(right), right.null_count):
         return False
     if left.null_count:
@@ -38,6 +41,10 @@ def identical(left: pa.Array, right: pa.Array, kind: Type) -> bool:
                 ours.axis_offsets, theirs.axis_offsets
             )
             return same_shapes and identical(ours.values, theirs.values, element)
+    if pa.types.is_map(left.type):
+        left, right = (each.cast(pa.list_(each.type.field(0))) for each in (left, right))
+        kind = unify([type_of(left), type_of(right)])
+        return identical(conform(left, kind), conform(right, kind), kind)
     if pa.types.is_floating(left.type):
         bits = pa.type_for_alias(f"uint{left.type.bit_width}")
         left, right = left.view(bits), right.view(bits)

@@ -1,6 +1,7 @@
 """Arrow columns back to NumPy, with dtypes as stored and without a copy where the layout allows."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -25,6 +26,8 @@ from shardmill.storage.columns.types import (
 from shardmill.storage.columns.unify import unify
 
 Values: TypeAlias = NDArray[Any] | dict[str, "Values"]
+
+_EXACT_NUMBER = re.compile(r"-?(0x[0-9a-f]+p-?[0-9]+|inf|nan)")
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray, kind: Type | None = None) -> Values:
@@ -61,7 +64,7 @@ def map_values(values: Values, function: Callable[[NDArray[Any]], Any]) -> Any:
 
 
 def split_rows(values: Values, count: int) -> list[Any]:
-    """One item for each of `count` rows: a dict if they are records, and None for a null number."""
+    """Return an item for each of `count` rows: a dict if they are records, and None for a null number."""
     if isinstance(values, dict):
         fields = [split_rows(field, count) for field in values.values()]
         rows = zip(*fields, strict=True) if fields else [()] * count
@@ -72,7 +75,7 @@ def split_rows(values: Values, count: int) -> list[Any]:
 
 
 def object_array(items: Iterable[Any]) -> NDArray[np.object_]:
-    """One element for each item, even if the items are arrays of equal shape."""
+    """Make an array with one element for each item, even if the items are arrays of equal shape."""
     return np.fromiter(items, object)
 
 
@@ -117,7 +120,8 @@ def _scalars(column: pa.Array) -> NDArray[Any]:
 
 def _record(column: pa.Array, kind: Record) -> Values:
     children = column.flatten()  # Unlike `field`, this passes the record's nulls down.
-    if kind == LONG_DOUBLE:
+    # An input's own record may have the same two fields.
+    if kind == LONG_DOUBLE and all(map(_EXACT_NUMBER.fullmatch, children[1].drop_null().to_pylist())):
         return _long_doubles(children[1])
     fields = {
         name: to_numpy(child, field) for (name, field), child in zip(kind.fields, children, strict=True)
@@ -129,7 +133,7 @@ def _record(column: pa.Array, kind: Record) -> Values:
 
 
 def join_complex(real: Any, imag: Any) -> Any:
-    """Complex values from their parts, which may be masked, ragged or None."""
+    """Make complex values from their parts, which may be masked, ragged or None."""
     if real is None or imag is None:
         return None
     if real.dtype == object:

@@ -19,7 +19,7 @@ _FEW_VALUES = 100  # So few are quicker to convert one by one.
 
 
 def from_numpy(values: NDArray[Any]) -> pa.Array:
-    """A column with one row for each index of axis 0.
+    """Make a column with one row for each index of axis 0.
 
     Masked values and NaT become nulls. `S` text becomes bytes unless all of it is UTF-8. Integers are
     an enum if the dtype's metadata has h5py's `enum` mapping. An object array may hold text, bytes,
@@ -49,7 +49,7 @@ def _real_and_imaginary(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any
 
 
 def shape_rows(cells: pa.Array, rows: int, shape: tuple[int, ...]) -> pa.Array:
-    """Gather a column of cells, in C order, into rows of `shape`: the values' side of `array_of`."""
+    """Gather a column of cells, in C order, into rows of `shape`. `array_of` gives their type."""
     if not shape:
         return cells
     if _has_fields(cells):
@@ -71,12 +71,12 @@ def _has_fields(cells: pa.Array) -> bool:
 
 
 def element_type(dtype: np.dtype[Any]) -> Type:
-    """The type that `from_numpy` gives a 1-D array of this dtype, taking `S` text to be UTF-8."""
+    """Return the type that `from_numpy` gives a 1-D array of this dtype, taking `S` text to be UTF-8."""
     return type_of(from_numpy(np.empty(0, dtype)))
 
 
 def from_rows(rows: Sequence[NDArray[Any] | None]) -> pa.Array:
-    """A column of arrays of any shapes, stored as ragged even if the shapes happen to agree."""
+    """Make a column of arrays of any shapes, stored as ragged even if the shapes happen to agree."""
     present = [row for row in rows if row is not None]
     if not present:
         return pa.nulls(len(rows))
@@ -95,6 +95,7 @@ def _concatenate(flat: list[NDArray[Any]]) -> pa.Array:
 
 
 def ragged_rows(cells: pa.Array, shapes: list[tuple[int, ...]], absent: arrays.Mask | None) -> pa.Array:
+    """Gather a column of cells, in C order, into a row of each shape."""
     if _has_fields(cells):
         fields = zip(cells.type, cells.flatten(), strict=True)
         children = {field.name: ragged_rows(child, shapes, absent) for field, child in fields}
@@ -136,6 +137,7 @@ def _flat(values: NDArray[Any]) -> pa.Array:
 
 
 def with_nulls(values: NDArray[Any], arrow: pa.DataType, absent: arrays.Mask) -> pa.Array:
+    """View flat values as an Arrow array that is null where they are `absent`."""
     buffers = [arrays.validity(absent if absent.any() else None), pa.py_buffer(np.ascontiguousarray(values))]
     return pa.Array.from_buffers(arrow, len(values), buffers)
 

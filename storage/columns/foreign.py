@@ -1,6 +1,6 @@
-"""Arrow data from other programs, in the types that we store.
+"""Convert Arrow data from other programs to the types that we store.
 
-The tensor columns of Ray and Hugging Face are told by name, so it is all one whether those are imported.
+The tensor types of Ray and Hugging Face are recognised by name, whether or not those libraries are imported.
 """
 
 import functools
@@ -44,7 +44,7 @@ def _needs_work(schema: bytes) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def known_schema(message: bytes) -> Schema | None:
-    """The types that `adopt` gives for a serialised schema; None if they depend on a dictionary's names."""
+    """Return the types that `adopt` gives for a serialised schema, or None if they depend on its data."""
     schema = _unpack(message)
     return None if has_dictionary(schema) else schema_of(adopt(empty_batch(schema)))
 

@@ -20,7 +20,7 @@ _BATCH_BYTES = 1 << 20
 
 
 class ConstantWriter(contextlib.ExitStack):
-    """Creates its file only if there is a constant to put in it."""
+    """Writes the constants of one part. It creates no file if there are none."""
 
     def __init__(self, store: Store, key: str) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class ConstantWriter(contextlib.ExitStack):
 def read_constants(
     store: Store, file: PartFile, sources: Container[str]
 ) -> Iterator[tuple[str, str, pa.Array]]:
-    """The source, name and one-row value of each constant of these sources."""
+    """Yield the source, name and one-row value of each constant of these sources."""
     with store.open(file.path) as blob, blob.arrow_file() as stream:
         reader = pa.ipc.open_file(stream)
         for batch in map(reader.get_batch, range(reader.num_record_batches)):

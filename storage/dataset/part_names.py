@@ -30,7 +30,7 @@ def _position(path: str) -> Fraction:
 
 
 def _between(low: Fraction, high: Fraction, count: int) -> list[str]:
-    """Evenly spaced numbers strictly between two others, with as few decimals as will do."""
+    """Spell evenly spaced numbers strictly between two others, with as few decimals as will do."""
     for decimals in itertools.count():
         first, last = math.floor(low * 10**decimals), math.ceil(high * 10**decimals)
         if step := (last - first) // (count + 1):

@@ -14,7 +14,11 @@ from shardmill.tasks.readers.tree import Array, Group, flatten
 
 
 def open_tree(path, **keywords):
-    return Hdf5Tree(InputFile(str(path.parent), path.name, 0, ""), **keywords)
+    file = InputFile(str(path.parent), path.name, 0, "")
+    with contextlib.ExitStack() as on_failure:
+        tree = Hdf5Tree(file, on_failure.enter_context(file.open()), **keywords)
+        on_failure.pop_all()
+    return tree
 
 
 def walk(tree, path=""):

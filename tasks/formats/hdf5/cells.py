@@ -20,12 +20,12 @@ _COMPLEX_NAMES = {("r", "i"), ("re", "im"), ("real", "imag"), ("real", "img"), (
 
 
 def to_column(values: NDArray[Any], follow: Follow) -> pa.Array:
-    """A column with one row for each index of axis 0."""
+    """Make a column with one row for each index of axis 0."""
     dtype = values.dtype
     if dtype.names is not None:
         parts = _complex_parts(dtype)
         if parts and dtype == np.dtype([(name, "<f4") for name in parts.values()]):
-            return from_numpy(values.view("<c8"))  # Which it splits faster than two fields.
+            return from_numpy(values.view("<c8"))  # This is split faster than two fields are.
         fields = parts or {name: name for name in dtype.names}
         columns = {name: to_column(values[field], follow) for name, field in fields.items()}
         return arrays.record(columns, len(values))
@@ -59,13 +59,13 @@ def is_variable(dtype: np.dtype[Any]) -> bool:
 
 
 def pointed_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-    """The element of a variable-length array, as we or h5py note it."""
+    """Return the dtype of the elements of a variable-length array, or None for any other type."""
     element = notes_of(dtype).get("heap", notes_of(dtype).get("vlen"))
     return element if isinstance(element, np.dtype) else None
 
 
 def enum_members(dtype: np.dtype[Any]) -> tuple[tuple[str, int], ...]:
-    """An enum's names and codes, in the order of the codes."""
+    """List an enum's names and codes, in the order of the codes."""
     members = notes_of(dtype).get("enum", {}).items()
     named = [(name if isinstance(name, str) else to_text(name), int(code)) for name, code in members]
     return tuple(sorted(named, key=lambda member: member[1]))
@@ -97,7 +97,7 @@ def _without_padding(values: NDArray[Any], ending: str) -> NDArray[Any]:
 
 
 def _complex_parts(dtype: np.dtype[Any]) -> dict[str, str] | None:
-    """Which fields are `real` and `imag`, if the compound is a complex number under any spelling."""
+    """Tell which fields are `real` and `imag`, if the compound is a complex number under any spelling."""
     names = dtype.names or ()
     if len(names) != 2 or dtype[0] != dtype[1] or dtype[0].kind not in "iuf":
         return None

@@ -10,7 +10,7 @@ from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.hdf5.direct.index import count_written
 from shardmill.tasks.formats.hdf5.entries import Attributes, ObjectEntry
 from shardmill.tasks.formats.hdf5.errors import Explained, damaged
-from shardmill.tasks.formats.hdf5.limits import RepeatGuard, check_depth
+from shardmill.tasks.formats.hdf5.limits import RepeatGuard, check_group_depth
 from shardmill.tasks.formats.hdf5.parser.metadata import Metadata
 from shardmill.tasks.formats.hdf5.parser.objects import DECLINED, Parser
 from shardmill.tasks.formats.hdf5.parser.superblock import Superblock
@@ -25,6 +25,8 @@ _T = TypeVar("_T")
 
 
 class FileContents:
+    """Puts each question about a file to our parser and, if that declines, to h5py."""
+
     def __init__(self, blob: Blob, folder: str, superblock: Superblock, *, reference: bool) -> None:
         self._blob, self._folder, self._reference = blob, folder, reference
         self._guard = RepeatGuard()
@@ -35,7 +37,7 @@ class FileContents:
 
     @property
     def library(self) -> "Library":
-        """Opened, and h5py imported, only when needed."""
+        """The file as h5py has it. It is opened, and h5py is imported, on first use."""
         if self._library is None:
             from shardmill.tasks.formats.hdf5.library.describing import Library
 
@@ -43,7 +45,7 @@ class FileContents:
         return self._library
 
     def members(self, group: str) -> list[str]:
-        identity, names = self._ask(lambda reader: reader.members(group))
+        identity, names = self._ask(lambda describer: describer.members(group))
         unique = set(names)
         if len(unique) < len(names) or not unique.isdisjoint(("", ".")) or "/" in "".join(names):
             raise damaged(f"the group /{group} has members with impossible names")
@@ -51,14 +53,14 @@ class FileContents:
         return names
 
     def node(self, path: str) -> Group | Link | ObjectEntry:
-        check_depth(path)
-        found = self._ask(lambda reader: reader.node(path))
+        check_group_depth(path)
+        found = self._ask(lambda describer: describer.node(path))
         if isinstance(found, ObjectEntry) and found.shape and isinstance(found.place, Chunked | Indirect):
             self._chunked[path] = found
         return found
 
     def remarks(self) -> Remarks:
-        """The other files that the nodes so far have needed, and their chunks that were never written."""
+        """Report the other files that the nodes so far need, and their chunks that were never written."""
         unwritten = {}
         for path, entry in self._chunked.items():
             chunk, written = self._written_chunks(path, entry.place)
@@ -68,7 +70,7 @@ class FileContents:
                 )
                 if written < total < 1 << 63:
                     unwritten[path] = total - written, total
-        return replace(self._library.remarks() if self._library else NO_REMARKS, unwritten=unwritten)
+        return replace(self._library.files.remarks() if self._library else NO_REMARKS, unwritten=unwritten)
 
     def _written_chunks(self, path: str, place: Place | None) -> tuple[tuple[int, ...], int | None]:
         if isinstance(place, Chunked):
@@ -76,11 +78,11 @@ class FileContents:
         return self._library.written_chunks.get(path, ((), None)) if self._library else ((), None)
 
     def attributes(self, path: str) -> Attributes:
-        return self._ask(lambda reader: reader.attributes(path))
+        return self._ask(lambda describer: describer.attributes(path))
 
     def paths(self) -> dict[int, str]:
         """Return a path to each object, by its address."""
-        return self.library.paths()
+        return self.library.files.main.paths
 
     def _look_up(self, group: str, name: bytes) -> int:
         with Explained():
@@ -97,7 +99,7 @@ class FileContents:
             return question(self.library)
 
     def close(self) -> None:
-        for reader in (self._parser, self._library):
-            if reader:
-                reader.close()
+        for describer in (self._parser, self._library):
+            if describer:
+                describer.close()
         self._parser = self._library = None

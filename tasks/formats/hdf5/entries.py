@@ -10,9 +10,11 @@ from shardmill.tasks.formats.hdf5.places import Indirect, Place
 
 
 class Datatype(NamedTuple):
+    """What the cells of a dataset or attribute become, or the `problem` that keeps them from being read."""
+
     element: Type
     size: int  # Of one cell, not counting what it points to.
-    stored: bytes = b""  # An encoded `Stored`; empty if HDF5 must convert the bytes.
+    stored: bytes = b""  # An encoded `StoredType`; empty if HDF5 must convert the bytes.
     is_variable: bool = False
     enums: tuple[tuple[str, ObjectEntry], ...] = ()  # A named table of codes for each enum in it.
     problem: str = ""

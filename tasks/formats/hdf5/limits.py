@@ -9,24 +9,24 @@ DEEPEST_VIRTUAL = 4
 
 _DEEPEST_GROUP = 100
 _LARGEST_CHUNK = 2 << 30
-_LARGEST_IDLE_CHUNK = 128 << 20  # For one that lies mostly outside its dataset.
+_LARGEST_OVERSIZED_CHUNK = 128 << 20  # For one that lies mostly outside its dataset.
 _FREE_REPEATS, _REPEATS_PER_LINK = 20_000, 100
 
 
-def check_depth(path: str) -> None:
+def check_group_depth(path: str) -> None:
     if path.count("/") >= _DEEPEST_GROUP:
         raise InputError(f"its groups are nested more than {_DEEPEST_GROUP} deep, which is the limit")
 
 
 def chunk_problem(chunk_bytes: int, dataset_bytes: int) -> str:
-    """Why chunks that must be decoded whole are too large, if they are."""
-    is_idle = chunk_bytes > 8 * dataset_bytes
-    limit = _LARGEST_IDLE_CHUNK if is_idle else _LARGEST_CHUNK
+    """Say why chunks that must be decoded whole are too large, or return nothing if they are not."""
+    is_oversized = chunk_bytes > 8 * dataset_bytes
+    limit = _LARGEST_OVERSIZED_CHUNK if is_oversized else _LARGEST_CHUNK
     if not dataset_bytes or chunk_bytes <= limit:
         return ""
     return (
         f"its compressed chunks hold {chunk_bytes >> 20:,} MiB each, over the limit of {limit >> 20:,} MiB"
-        f"{' for so small a dataset' if is_idle else ''}; choose smaller ones with h5repack -l CHUNK=…"
+        f"{' for so small a dataset' if is_oversized else ''}; choose smaller ones with h5repack -l CHUNK=…"
     )
 
 

@@ -12,12 +12,12 @@ HEAP_ID = np.dtype([("length", "<u4"), ("collection", "<u8"), ("index", "<u4")])
 INLINE_BYTES = 256
 
 
-class Stored(msgspec.Struct, frozen=True, omit_defaults=True):
+class StoredType(msgspec.Struct, frozen=True, omit_defaults=True):
     """The bytes of one cell as the file holds them: a NumPy dtype that can be serialised."""
 
     code: str
-    fields: tuple[tuple[str, int, Stored], ...] = ()  # Name, offset and type.
-    base: Stored | None = None  # The element of an array, or of a sequence in the heap.
+    fields: tuple[tuple[str, int, StoredType], ...] = ()  # Name, offset and type.
+    base: StoredType | None = None  # The element of an array, or of a sequence in the heap.
     shape: tuple[int, ...] = ()
     enum: tuple[tuple[str, int], ...] = ()
     ending: Literal["", "nul", "spaces"] = ""  # How fixed text ends, if not as NumPy's does.
@@ -43,7 +43,7 @@ class Stored(msgspec.Struct, frozen=True, omit_defaults=True):
 
 @functools.lru_cache(maxsize=1024)
 def stored_dtype(encoded: bytes) -> np.dtype[Any]:
-    return msgspec.msgpack.decode(encoded, type=Stored).dtype
+    return msgspec.msgpack.decode(encoded, type=StoredType).dtype
 
 
 class _Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -51,7 +51,7 @@ class _Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Contiguous(_Place, frozen=True, tag=0):
-    stored: bytes  # An encoded `Stored`.
+    stored: bytes  # An encoded `StoredType`.
     offset: int
 
 
@@ -59,12 +59,6 @@ class Inline(_Place, frozen=True, tag=1):
     """The place of a small value whose bytes the probe has kept."""
 
     stored: bytes
-    data: bytes
-
-
-class InlineText(_Place, frozen=True, tag=2):
-    """The place of one short variable-length string whose bytes the probe has kept."""
-
     data: bytes
 
 
@@ -86,14 +80,14 @@ class Indirect(_Place, frozen=True, tag=4):
 
 
 Direct: TypeAlias = Contiguous | Inline | Chunked
-Place: TypeAlias = Direct | InlineText | Indirect
+Place: TypeAlias = Direct | Indirect
 
 encode_place = msgspec.msgpack.Encoder().encode
 _decoder = msgspec.msgpack.Decoder(Place)
 
 
 def decoded_whole(place: Place) -> tuple[int, ...]:
-    """The shape of the chunks, if no part of one can be read alone."""
+    """Return the shape of the chunks if each must be decoded whole, and an empty one otherwise."""
     if isinstance(place, Indirect) or (isinstance(place, Chunked) and place.filters):
         return place.chunk
     return ()

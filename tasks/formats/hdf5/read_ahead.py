@@ -68,7 +68,7 @@ class Budget:
         self.claim(demand, -1)
 
     def kept_rows(self, demand: Demand) -> int:
-        """How many rows of a band to keep. Fewer than it has means decoding its chunks again."""
+        """Choose how many rows of a band to keep. If that is not all, its chunks are decoded again."""
         # Decoding needs a whole chunk in memory anyway.
         passes = -(-self._band_bytes // max(BAND_BYTES, 2 * demand.chunk_bytes))
         if passes <= 1 or demand.band_bytes <= self._block_bytes(demand):
@@ -76,7 +76,7 @@ class Budget:
         return -(-demand.band_bytes // (demand.row_bytes * passes))
 
     def block_rows(self, demand: Demand, step: int) -> int:
-        """How many rows to convert at once: enough steps that a narrow column costs few calls."""
+        """Choose how many rows to convert at once: enough steps that a narrow column costs few calls."""
         return step * max(1, self._block_bytes(demand) // (step * demand.row_bytes))
 
     def _block_bytes(self, demand: Demand) -> int:

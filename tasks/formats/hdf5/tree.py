@@ -11,7 +11,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from shardmill.storage.columns.encode import shape_rows, texts
+from shardmill.storage.columns.encode import shape_rows
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import Blob
@@ -19,11 +19,10 @@ from shardmill.tasks.formats.hdf5.cells import Follow, is_variable, to_column
 from shardmill.tasks.formats.hdf5.contents import FileContents
 from shardmill.tasks.formats.hdf5.direct import index
 from shardmill.tasks.formats.hdf5.direct.heap import Heap, follow_nothing
-from shardmill.tasks.formats.hdf5.direct.reading import read_cells, row_reader
+from shardmill.tasks.formats.hdf5.direct.reading import open_rows, read_cells
 from shardmill.tasks.formats.hdf5.direct.sampling import affordable, guess_pointed_bytes, sample_pointed_bytes
 from shardmill.tasks.formats.hdf5.entries import ObjectEntry
 from shardmill.tasks.formats.hdf5.errors import Explained, Unexpected
-from shardmill.tasks.formats.hdf5.library.locking import refuse_if_being_written
 from shardmill.tasks.formats.hdf5.limits import chunk_problem
 from shardmill.tasks.formats.hdf5.names import to_text
 from shardmill.tasks.formats.hdf5.parser.datatypes import is_enum_table
@@ -34,7 +33,6 @@ from shardmill.tasks.formats.hdf5.places import (
     Direct,
     Indirect,
     Inline,
-    InlineText,
     Place,
     decode_place,
     decoded_whole,
@@ -46,22 +44,17 @@ from shardmill.tasks.readers.remarks import Remarks
 from shardmill.tasks.readers.tree import Array, Group, Link, StoredClasses, Tree, join
 
 
-class _Reader(NamedTuple):
+class _Access(NamedTuple):
+    """How to read one array: its rows as NumPy values, and then whatever those point to."""
+
     read: ReadRows
     follow: Follow
 
 
 class Hdf5Tree(Tree):
-    def __init__(self, file: InputFile, blob: Blob | None = None, *, reference: bool = False) -> None:
-        """Open `file`, or read it from `blob`, which the caller closes only if this fails."""
-        self._blob = blob or file.open()
-        try:
-            refuse_if_being_written(self._blob)
-            superblock = read_superblock(self._blob)
-        except BaseException:
-            if not blob:
-                self._blob.close()
-            raise
+    def __init__(self, file: InputFile, blob: Blob, *, reference: bool = False) -> None:
+        """Read `file` from `blob`, which the caller closes only if this fails."""
+        self._blob, superblock = blob, read_superblock(blob)
         self._reference = reference or superblock.has_cache_image
         self._contents = FileContents(self._blob, file.root, superblock, reference=self._reference)
         self._heap = Heap(self._blob, superblock.base, self._contents.paths)
@@ -96,7 +89,7 @@ class Hdf5Tree(Tree):
             return guess
         try:
             with Explained():
-                return sample_pointed_bytes(array, place, *self._reader(array, place))
+                return sample_pointed_bytes(array, place, *self._access(array, place))
         except (Unexpected, InputError):  # Reading will report it, unless the array is excluded.
             return 0
 
@@ -106,12 +99,12 @@ class Hdf5Tree(Tree):
         place = decode_place(array.place)
         return _indirect(place) if self._reference and not is_enum_table(array.attribute) else place
 
-    def _reader(self, array: Array, place: Place) -> _Reader:
+    def _access(self, array: Array, place: Place) -> _Access:
         if isinstance(place, Direct):
-            return _Reader(row_reader(self._blob, place, array.shape or ()), self._heap.follow)
+            return _Access(open_rows(self._blob, place, array.shape or ()), self._heap.follow)
         is_transposed = isinstance(place, Indirect) and place.is_transposed
-        reader = self._contents.library.reader(array.path, array.attribute, is_transposed=is_transposed)
-        return _Reader(reader.read, reader.follow)
+        fetcher = self._contents.library.fetcher(array.path, array.attribute, is_transposed=is_transposed)
+        return _Access(fetcher.read, fetcher.follow)
 
     def slices(self, array: Array, start: int, stop: int, step: int) -> Iterator[pa.Array]:
         place, rows = self._place(array), range(start, stop)
@@ -124,9 +117,10 @@ class Hdf5Tree(Tree):
     def _rows(
         self, array: Array, place: Place, start: int, stop: int, *, flat: bool = False, suspicion: str = ""
     ) -> pa.Array:
+        """Read some rows at once. If the direct way meets anything unexpected, h5py reads them."""
         try:
             with Explained(_label(array), suspicion):
-                read, follow = self._reader(array, place)
+                read, follow = self._access(array, place)
                 values = read(start, stop)
                 return to_column(_flat(values, array) if flat else values, follow)
         except Unexpected as reason:
@@ -135,13 +129,14 @@ class Hdf5Tree(Tree):
     def _stream(
         self, array: Array, place: Place, rows: range, step: int, demand: Demand
     ) -> Iterator[pa.Array]:
+        """Yield rows `step` at a time. If the direct way meets anything unexpected, h5py reads the rest."""
         size, kept_rows = self._budget.block_rows(demand, step), self._budget.kept_rows(demand)
         suspicion = ""
         try:
             while rows:
                 try:
                     with Explained(_label(array), suspicion):
-                        read, follow = self._reader(array, place)
+                        read, follow = self._access(array, place)
                         for block in blocks(read, rows, size, demand.band_rows, kept_rows):
                             for piece in affordable(block, step) if demand.is_in_heap else [block]:
                                 column, rows = to_column(piece, follow), rows[len(piece) :]
@@ -154,9 +149,9 @@ class Hdf5Tree(Tree):
     def cells_along(self, array: Array, axis: int, start: int, stop: int) -> pa.Array:
         is_transposed = _indirect(self._place(array)).is_transposed
         with Explained(_label(array)):
-            reader = self._contents.library.reader(array.path, None, is_transposed=is_transposed)
-            if (values := reader.read_along(axis, start, stop)) is not None:
-                return to_column(values.reshape(-1, *values.shape[len(array.shape or ()) :]), reader.follow)
+            fetcher = self._contents.library.fetcher(array.path, None, is_transposed=is_transposed)
+            if (values := fetcher.read_along(axis, start, stop)) is not None:
+                return to_column(values.reshape(-1, *values.shape[len(array.shape or ()) :]), fetcher.follow)
         return super().cells_along(array, axis, start, stop)
 
     def whole(self, array: Array) -> pa.Array:
@@ -166,16 +161,14 @@ class Hdf5Tree(Tree):
 
     def _cells(self, array: Array) -> pa.Array:
         place = self._place(array)
-        if _is_kept(place):
-            return _kept_cells(place)
+        if isinstance(place, Inline) and len(place.data) <= INLINE_BYTES and (cells := _inline_cells(place)):
+            return cells
         return self._rows(array, place, 0, array.shape[0] if array.shape else 1, flat=True)
 
     def cells(self, arrays: Sequence[Array]) -> pa.Array:
         if len(arrays) == 1:
             return self._cells(arrays[0])
         places: list[Any] = [self._place(array) for array in arrays]
-        if all(isinstance(place, InlineText) for place in places):
-            return texts([place.data for place in places])
         if all(isinstance(place, Direct) and place.stored == places[0].stored for place in places):
             # Read one by one, the array at fault is found and named.
             with contextlib.suppress(Unexpected, InputError), Explained():
@@ -214,18 +207,12 @@ class Hdf5Tree(Tree):
         self._blob.close()
 
 
-def _is_kept(place: Place) -> bool:
-    """Whether the probe has kept all of a small value, so that the file is not needed for it."""
-    if isinstance(place, Inline):
-        return len(place.data) <= INLINE_BYTES and not is_variable(stored_dtype(place.stored))
-    return isinstance(place, InlineText)
-
-
-@functools.lru_cache(maxsize=4096)  # The files of a job repeat most of their attributes.
-def _kept_cells(place: Inline | InlineText) -> pa.Array:
-    if isinstance(place, InlineText):
-        return texts([place.data])
+@functools.lru_cache(maxsize=1024)  # The files of a job repeat most of their attributes.
+def _inline_cells(place: Inline) -> pa.Array | None:
+    """Convert the bytes that a probe has kept, unless they point to others in their file."""
     dtype = stored_dtype(place.stored)
+    if is_variable(dtype):
+        return None
     return to_column(np.ndarray(len(place.data) // dtype.itemsize, dtype, place.data), follow_nothing)
 
 
@@ -238,6 +225,6 @@ def _indirect(place: Place) -> Indirect:
 
 
 def _flat(values: NDArray[Any], array: Array) -> NDArray[Any]:
-    """One axis for the array's cells, before any that each cell has."""
+    """Reshape to one axis for the array's cells, followed by any that each cell has."""
     shape = array.shape or (1,)
     return values.reshape(math.prod(shape), *values.shape[len(shape) :])

@@ -174,6 +174,22 @@ def test_comparison_is_by_bits(shape, is_ragged):
     assert first_difference(left, right, type_of(left)) == 6
 
 
+def test_maps_are_compared_by_bits():
+    def maps(last):
+        return pa.array(
+            [[("a", 1.0)], [("a", np.nan)], None, [], [("b", last)]], pa.map_(pa.string(), pa.float64())
+        )[1:]
+
+    assert identical(maps(0.0), maps(0.0), type_of(maps(0.0)))
+    assert first_difference(maps(0.0), maps(-0.0), type_of(maps(0.0))) == 3
+
+
+@pytest.mark.parametrize("text", ["yes", "", "2"])
+def test_a_record_with_the_field_names_of_a_long_double_stays_a_record(text):
+    decoded = to_numpy(from_numpy(np.array([(1.5, text)], [("value", "f8"), ("exact", "S3")])))
+    assert {name: field.tolist() for name, field in decoded.items()} == {"value": [1.5], "exact": [text]}
+
+
 def test_comparison_sees_shapes_and_absence():
     wide, tall, absent = (
         from_rows([np.zeros((1, 1)), row]) for row in (np.zeros((1, 2)), np.zeros((2, 1)), None)

@@ -39,7 +39,7 @@ class _FoundChunks(NamedTuple):
     places: Integers
 
 
-class ChunkReader:
+class ChunkGrid:
     """Reads rows of one chunked dataset. Its chunks form a grid, with an axis for each of the dataset's."""
 
     def __init__(self, blob: Blob, place: Chunked, shape: tuple[int, ...]) -> None:
@@ -134,7 +134,7 @@ class ChunkReader:
         return read_extents(self._blob, offsets, (highs - lows) * self._row_bytes)
 
     def _decode(self, keys: Keys, low: int, high: int) -> Iterator[tuple[slice, Octets]]:
-        """Some of the keys, and those chunks' bytes. Unfiltered chunks give only rows `low` to `high`."""
+        """Yield slices of `keys` with their chunks' bytes. Unfiltered ones give just rows `low` to `high`."""
         filters, size = self._place.filters, self._height * self._row_bytes
         sizes = keys["size"].tolist() if filters else [(high - low) * self._row_bytes] * len(keys)
         limit = _LOCAL_FETCH_BYTES if self._blob.path else _REMOTE_FETCH_BYTES
@@ -167,7 +167,7 @@ class ChunkReader:
 
 
 def _runs(masks: list[int], longest: int) -> Iterator[tuple[int, int, int]]:
-    """The start, stop and mask of each run of chunks that skipped the same filters."""
+    """Yield the start, stop and mask of each run of chunks that skipped the same filters."""
     stop = 0
     for mask, run in itertools.groupby(masks):
         start, stop = stop, stop + len(list(run))
@@ -176,7 +176,7 @@ def _runs(masks: list[int], longest: int) -> Iterator[tuple[int, int, int]]:
 
 
 def _bands(start: int, stop: int, height: int, longest: int) -> Iterator[tuple[int, int, int, int]]:
-    """Runs of chunk rows, `first` to `last`, of which the same rows, `low` to `high`, are wanted."""
+    """Yield runs of the grid's rows, `first` to `last`, whose chunks all give their rows `low` to `high`."""
     whole_rows = range(start + -start % height, stop, longest * height)
     for top, bottom in itertools.pairwise(
         sorted({start, *whole_rows, max(stop - stop % height, start), stop})
@@ -186,12 +186,13 @@ def _bands(start: int, stop: int, height: int, longest: int) -> Iterator[tuple[i
 
 
 def _as_tiles(rows: NDArray[Any], grid: tuple[int, ...], tile: tuple[int, ...]) -> NDArray[Any]:
-    """A view whose first axes choose a chunk and whose last choose a cell in it."""
+    """Make a view whose first axes choose a chunk and whose last choose a cell in it."""
     split = rows.reshape([length for pair in zip(grid, tile, strict=True) for length in pair])
     return split.transpose(*range(0, split.ndim, 2), *range(1, split.ndim, 2))
 
 
 def _scatter(tiles: NDArray[Any], coordinates: tuple[Any, ...], cells: NDArray[Any]) -> None:
+    """Copy chunks into their places in a view from `_as_tiles`."""
     # Treat each run of adjacent bytes as one element, since NumPy is slow over short axes.
     while cells.ndim > 1 and (
         cells.shape[-1] == 1 or tiles.strides[-1] == cells.strides[-1] == cells.itemsize

@@ -17,7 +17,7 @@ from shardmill.tasks.formats.hdf5.direct.heap_objects import (
     DAMAGE,
     SIGNATURE,
     collection_size,
-    locate,
+    locate_objects,
     objects_of,
 )
 from shardmill.tasks.formats.hdf5.errors import Corrupt, Unexpected
@@ -50,7 +50,7 @@ class Heap:
         return _cells(element, arrays.offsets_of(lengths), data, self.follow)
 
     def _gather(self, addresses: Integers, indexes: Integers, sizes: Integers) -> Octets:
-        """The bytes of some objects, back to back."""
+        """Return the bytes of some objects, back to back."""
         if len(sizes) <= 1 or (len(sizes) <= _FEW and sizes.sum() <= _SMALLEST_COLLECTION):
             wanted = zip(addresses.tolist(), indexes.tolist(), sizes.tolist(), strict=True)
             return np.frombuffer(b"".join(self._fetch(*each) for each in wanted), np.uint8)
@@ -62,10 +62,10 @@ class Heap:
             return np.concatenate([self._gather(addresses[h], indexes[h], sizes[h]) for h in halves])
         owners = np.repeat(run_owners, np.diff(runs, append=len(addresses)))
         words, edges = self._load(collections, extents)
-        return _pick(words, locate(words, edges, owners, indexes, sizes), sizes)
+        return _pick(words, locate_objects(words, edges, owners, indexes, sizes), sizes)
 
     def _extents(self, collections: Integers, needed: NDArray[Any]) -> Integers:
-        """How much to read for each collection, of which about `needed` bytes are wanted.
+        """Choose how much to read for each collection, of which about `needed` bytes are wanted.
 
         One that is nearly all wanted reaches up to the next, so its header need not be read first.
         """
@@ -76,7 +76,7 @@ class Heap:
         return extents & ~7
 
     def _load(self, collections: Integers, extents: Integers) -> tuple[Integers, Integers]:
-        """Some collections as words, and the word at which each starts."""
+        """Read some collections as words, and give the word at which each starts."""
         if extents.sum() > self._blob.size:
             raise Corrupt(DAMAGE)
         words = read_extents(self._blob, collections + self._base, extents).view("<i8")

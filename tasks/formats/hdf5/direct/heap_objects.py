@@ -29,7 +29,7 @@ def collection_size(head: bytes | memoryview) -> int:
 
 
 def objects_of(collection: bytes | memoryview) -> Iterator[tuple[int, int, int]]:
-    """Where each object's header is, its index and its size, found by stepping from each to the next."""
+    """Yield the offset, index and size of each object, by stepping from each header to the next."""
     at, end = _HEADER.size, collection_size(collection)
     while at + _HEADER.size <= end:
         index, size = _HEADER.unpack_from(collection, at)
@@ -41,10 +41,10 @@ def objects_of(collection: bytes | memoryview) -> Iterator[tuple[int, int, int]]
         at += step
 
 
-def locate(
+def locate_objects(
     words: Integers, edges: Integers, owners: Integers, indexes: Integers, sizes: Integers
 ) -> Integers:
-    """The word at which each wanted object's header is. Collection `owner` starts at `edges[owner]`."""
+    """Find the word at which each wanted object's header is. Collection `n` starts at `edges[n]`."""
     if indexes.max() >= _INDEXES:
         raise Corrupt(DAMAGE)
     headers = _predict(edges, owners, indexes, sizes)
@@ -68,7 +68,7 @@ def _matches(words: Integers, headers: Integers, indexes: Integers, sizes: Integ
 
 
 def _predict(edges: Integers, owners: Integers, indexes: Integers, sizes: Integers) -> Integers:
-    """Where the objects are if each collection begins with just those wanted of it, in the order of index.
+    """Predict the headers, supposing that each collection begins with the wanted objects, in order.
 
     If every header of a collection is then as expected, each has led to the next, so they are the real ones.
     """
@@ -95,7 +95,7 @@ def _search(
 
 
 def _scan(words: Integers, edges: Integers) -> Integers:
-    """Which words are object headers; none if the data look too much like headers to tell quickly.
+    """Find the words that are object headers, or none if the data look too much like headers.
 
     Take every word that could be one, then drop those that no other leads to until none is dropped.
     """
@@ -115,7 +115,7 @@ def _scan(words: Integers, edges: Integers) -> Integers:
 
 
 def _walk(words: Integers, edges: Integers) -> Integers:
-    """Which words are object headers."""
+    """Find the words that are object headers, one by one."""
     octets, starts = words.view(np.uint8).data, edges[:-1].tolist()
     found = [start + at // 8 for start in starts for at, _, _ in objects_of(octets[8 * start :])]
     return np.array(found, np.int64)

@@ -45,7 +45,7 @@ def node_bytes(rank: int) -> int:
 
 
 def parse_node(node: bytes | memoryview, rank: int) -> tuple[bytes, int]:
-    """A B-tree node's keys and its height."""
+    """Return a B-tree node's keys and its height."""
     signature, kind, height, count = NODE.unpack_from(node)
     end = NODE.size + count * _key(rank).itemsize
     if (signature, kind) != (b"TREE", 1) or end > len(node):
@@ -54,7 +54,7 @@ def parse_node(node: bytes | memoryview, rank: int) -> tuple[bytes, int]:
 
 
 def pack_keys(rank: int, chunks: Iterable[tuple[int, ...]]) -> bytes:
-    """A list of chunks, given the address, size, mask and first cell of each, in C order."""
+    """Encode a list of chunks, given the address, size, mask and first cell of each, in C order."""
     try:
         return b"".join(itertools.starmap(struct.Struct(f"<qIB{rank}I").pack, chunks))
     except struct.error:
@@ -67,7 +67,7 @@ class ChunkIndex:
         self._nodes: dict[int, dict[int, bytes]] = {}  # By height: the last read's, which the next may share.
 
     def covering(self, start: int, stop: int) -> Keys:
-        """The chunks that were written in these rows."""
+        """Return the chunks that were written in these rows."""
         keys = _top(self._place)
         for height in range(self._place.height or 0, 0, -1):
             keys = self._load(_select(self._place, keys, height, start, stop), height - 1)
@@ -97,7 +97,7 @@ class ChunkIndex:
         return {address: keys for address, (keys, _) in zip(addresses, nodes, strict=True)}
 
     def _prefetch(self, sample: Keys, leaves: list[int]) -> None:
-        """Leaves lie among their chunks. If little else does, one request can bring many of both."""
+        """Fetch many leaves and the chunks among them in one request, if little else lies there."""
         leaf_bytes = node_bytes(len(self._place.chunk))
         start, stop = min(leaves), max(leaves) + leaf_bytes
         expected = len(leaves) * (leaf_bytes + int(sample["size"].sum()))
@@ -106,7 +106,7 @@ class ChunkIndex:
 
 
 def count_written(blob: Blob, place: Chunked) -> int | None:
-    """How many chunks were written, or None if the index is damaged or too costly to read for that."""
+    """Count the chunks that were written. Return None if the index is damaged, or too costly to read."""
     if not place.height:
         return len(place.keys) // _key(len(place.chunk), listed=place.height is None).itemsize
     if blob.path is None or place.height > _TALLEST_COUNTED:
@@ -118,6 +118,7 @@ def count_written(blob: Blob, place: Chunked) -> int | None:
 
 
 def narrow(place: Chunked, start: int, stop: int) -> Chunked:
+    """Keep only the part of the index that these rows need."""
     keys = _select(place, _top(place), place.height or 0, start, stop)
     return msgspec.structs.replace(place, keys=keys.tobytes())
 

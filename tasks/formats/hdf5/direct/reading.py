@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.hdf5.direct.buffers import allocate_octets, read_extents
-from shardmill.tasks.formats.hdf5.direct.chunks import ChunkReader
+from shardmill.tasks.formats.hdf5.direct.chunks import ChunkGrid
 from shardmill.tasks.formats.hdf5.places import Chunked, Contiguous, Direct, Inline, stored_dtype
 from shardmill.tasks.formats.hdf5.read_ahead import ReadRows
 
 
-def row_reader(blob: Blob, place: Direct, shape: tuple[int, ...]) -> ReadRows:
+def open_rows(blob: Blob, place: Direct, shape: tuple[int, ...]) -> ReadRows:
     """Return a function that reads a range of an array's rows. A scalar counts as one row."""
     if isinstance(place, Chunked) and all(shape):
-        return ChunkReader(blob, place, shape).read
+        return ChunkGrid(blob, place, shape).read
     return functools.partial(_read_rows, blob, place, shape[1:])
 
 
@@ -35,7 +35,7 @@ def _read_rows(blob: Blob, place: Any, row_shape: tuple[int, ...], start: int, s
 
 
 def read_cells(blob: Blob, places: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> NDArray[Any]:
-    """Every cell of some arrays that are stored with one type, flat."""
+    """Read every cell of some arrays that are stored with one type, as one flat array."""
     dtype, kinds = stored_dtype(places[0].stored), set(map(type, places))
     data: Any
     if kinds == {Inline}:
@@ -45,7 +45,7 @@ def read_cells(blob: Blob, places: Sequence[Any], shapes: Sequence[tuple[int, ..
         data = read_extents(blob, np.array([place.offset for place in places]), sizes)
     else:
         wholes = (
-            row_reader(blob, place, shape)(0, shape[0] if shape else 1)
+            open_rows(blob, place, shape)(0, shape[0] if shape else 1)
             for place, shape in zip(places, shapes, strict=True)
         )
         data = b"".join(whole.view(f"V{whole.itemsize}").tobytes() for whole in wholes)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shardmill.storage.columns.types import TEXT
 from shardmill.tasks.formats.hdf5.cells import Follow, notes_of, pointed_dtype, to_column
-from shardmill.tasks.formats.hdf5.places import HEAP_ID, Direct, Inline, InlineText, Place
+from shardmill.tasks.formats.hdf5.places import HEAP_ID, Direct, Inline, Place
 from shardmill.tasks.formats.hdf5.read_ahead import ReadRows
 from shardmill.tasks.readers.tree import Array, StepTooLong
 
@@ -22,8 +22,6 @@ _AFFORDABLE_BYTES = 24 << 20
 def guess_pointed_bytes(array: Array, place: Place) -> int | None:
     """Estimate the size of variable-length data without reading. None if sampling is worth its cost."""
     shape = array.shape or ()
-    if isinstance(place, InlineText):
-        return len(place.data)
     if isinstance(place, Inline) and not shape and array.element == TEXT:
         return int.from_bytes(place.data[:4], "little")
     if (array.attribute is not None and not isinstance(place, Direct)) or math.prod(shape[1:]) > _LONGEST_ROW:

@@ -15,7 +15,7 @@ from shardmill.tasks.formats.hdf5.errors import Unexpected
 from shardmill.tasks.formats.hdf5.library.python_values import follow_objects
 from shardmill.tasks.formats.hdf5.limits import DEEPEST_TYPE
 from shardmill.tasks.formats.hdf5.names import to_text
-from shardmill.tasks.formats.hdf5.parser.datatypes import describe, plain_datatype
+from shardmill.tasks.formats.hdf5.parser.datatypes import describe_dtype, plain_datatype
 from shardmill.tasks.formats.hdf5.parser.type_parser import parse_datatype
 from shardmill.tasks.readers.tree import StoredClasses
 
@@ -40,6 +40,7 @@ class _Kind:
 
 
 def datatype_of(kind: Any) -> Datatype:
+    """Describe one of h5py's open types."""
     try:
         return plain_datatype(kind.encode()[2:])
     except Unexpected:
@@ -53,7 +54,7 @@ def conversion_of(kind: Any) -> Conversion:
 @functools.lru_cache(maxsize=256)
 def _converted_datatype(kind: _Kind) -> Datatype:
     try:
-        return describe(_conversion(kind).dtype, functools.partial(follow_objects, None))
+        return describe_dtype(_conversion(kind).dtype, functools.partial(follow_objects, None))
     except (TypeError, ValueError, InputError) as error:
         return Datatype(NULL, kind.id.get_size(), problem=f"its type cannot be read ({error})")
 
@@ -72,7 +73,7 @@ def _conversion(kind: _Kind) -> Conversion:
 
 
 def _memory_type(kind: Any, dtype: np.dtype[Any]) -> Any:
-    """As h5py would make it, but with bitfields and opaque values as they are: it converts only some."""
+    """Make the type to read into, as h5py would, but leave bitfields and opaque values as they are."""
     if kind.get_class() in (h5t.BITFIELD, h5t.OPAQUE):
         return kind
     if kind.get_class() in (h5t.INTEGER, h5t.FLOAT) and dtype.kind == "V":
@@ -91,6 +92,7 @@ def _memory_type(kind: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def fields_read_as_integers(kind: Any, names: tuple[str, ...] = ()) -> StoredClasses:
+    """Find the bitfields and times in a type, by their field names, since their columns do not show them."""
     if kind.get_class() == h5t.ARRAY:
         return fields_read_as_integers(kind.get_super(), names)
     if kind.get_class() == h5t.COMPOUND:
@@ -104,9 +106,9 @@ def fields_read_as_integers(kind: Any, names: tuple[str, ...] = ()) -> StoredCla
 
 
 def _widened(kind: Any) -> np.dtype[Any]:
-    """Integers of odd sizes, such as 24-bit samples, get the next size that NumPy has.
+    """Choose a dtype for numbers that h5py has none for.
 
-    Numbers wider than any that it has stay as their bytes.
+    Integers of odd sizes, such as 24-bit samples, get the next size. Numbers too wide for NumPy stay bytes.
     """
     match kind.get_class():
         case h5t.INTEGER if kind.get_size() not in (1, 2, 4, 8) and kind.get_precision() <= 64:

@@ -16,18 +16,17 @@ from shardmill.tasks.formats.hdf5.direct.index import pack_keys
 from shardmill.tasks.formats.hdf5.entries import Attributes, Datatype, GroupListing, ObjectEntry
 from shardmill.tasks.formats.hdf5.errors import NoSuchPath, Unexpected
 from shardmill.tasks.formats.hdf5.library.conversions import (
-    conversion_of,
     datatype_of,
     fields_read_as_integers,
 )
 from shardmill.tasks.formats.hdf5.library.external import segments
 from shardmill.tasks.formats.hdf5.library.links import Files, Found, Unreachable
-from shardmill.tasks.formats.hdf5.library.needs import Checker, prepare
+from shardmill.tasks.formats.hdf5.library.needs import NeedsChecker, prepare
 from shardmill.tasks.formats.hdf5.library.reading import (
-    AttributeReader,
-    ExternalReader,
-    TransposedReader,
-    ValueFetcher,
+    AttributeFetcher,
+    ExternalFetcher,
+    Fetcher,
+    TransposedFetcher,
 )
 from shardmill.tasks.formats.hdf5.names import to_bytes, to_text
 from shardmill.tasks.formats.hdf5.places import (
@@ -36,35 +35,27 @@ from shardmill.tasks.formats.hdf5.places import (
     Contiguous,
     Indirect,
     Inline,
-    InlineText,
     Place,
     stored_dtype,
 )
-from shardmill.tasks.readers.remarks import Remarks
 from shardmill.tasks.readers.tree import Group, Link, StoredClasses
 
 _MOST_LISTED_CHUNKS = 250_000
 
 
 class Library:
-    """With `reference`, entries get no places, so that all of their values are read here too."""
+    """Describes a file through h5py. With `reference`, it records no places, so h5py reads the values too."""
 
     def __init__(self, blob: Blob, folder: str, *, reference: bool) -> None:
         self._reference = reference
-        self._files = Files(blob, folder)
-        self._checker = Checker(self._files)
+        self.files = Files(blob, folder)
+        self._checker = NeedsChecker(self.files)
         self.written_chunks: dict[str, tuple[tuple[int, ...], int]] = {}  # By path: their shape and number.
 
-    def remarks(self) -> Remarks:
-        return self._files.remarks()
-
-    def paths(self) -> dict[int, str]:
-        return self._files.main.paths
-
     def _open(self, path: str) -> Any:
-        """None for a link that is not followed, which has neither members nor attributes."""
+        """Open an object, or return None for a link that is not followed."""
         try:
-            return self._files.find(path).id
+            return self.files.find(path).id
         except Unreachable:
             return None
 
@@ -74,20 +65,20 @@ class Library:
             return GroupListing(None, [])
         names: list[bytes] = []
         item.links.iterate(names.append)
-        return GroupListing(self._files.find(group)[1:], [to_text(name) for name in sorted(names)])
+        return GroupListing(self.files.find(group)[1:], [to_text(name) for name in sorted(names)])
 
     def address(self, group: str, name: bytes) -> int:
-        """Of a hard link's target."""
-        item = self._files.find(group).id
+        """Return the address of a member of a group, if it is a hard link."""
+        item = self.files.find(group).id
         if not item.links.exists(name) or (link := item.links.get_info(name)).type != h5l.TYPE_HARD:
             raise Unexpected
         return link.u
 
     def node(self, path: str) -> Group | Link | ObjectEntry:
         try:
-            found = self._files.find(path)
+            found = self.files.find(path)
         except Unreachable as reason:
-            return Link(path, self._files.target(path), str(reason))
+            return Link(path, self.files.target(path), str(reason))
         if not isinstance(found.id, h5d.DatasetID):
             return Group(path)
         datatype = datatype_of(found.id.get_type())
@@ -105,7 +96,7 @@ class Library:
         return ObjectEntry(shape, datatype, place)
 
     def _is_direct(self, found: Found) -> bool:
-        return found.file is self._files.main and found.file.superblock.is_64_bit
+        return found.file is self.files.main and found.file.superblock.is_64_bit
 
     def attributes(self, path: str) -> Attributes:
         names: list[bytes] = []
@@ -118,23 +109,17 @@ class Library:
     def _attribute(self, item: Any) -> ObjectEntry:
         kind, shape = item.get_type(), item.shape
         datatype = datatype_of(kind)
-        if shape is None or not datatype.stored or self._reference:
-            return ObjectEntry(shape, datatype)
-        if not datatype.is_variable and 0 < math.prod(shape) * datatype.size <= INLINE_BYTES:
+        is_plain = datatype.stored and not (shape is None or datatype.is_variable or self._reference)
+        if is_plain and 0 < math.prod(shape) * datatype.size <= INLINE_BYTES:
             values = np.empty(shape, f"V{kind.get_size()}")
             item.read(values, kind)
             return ObjectEntry(shape, datatype, Inline(datatype.stored, values.tobytes()))
-        if not shape and datatype.is_variable and isinstance(kind, h5t.TypeStringID):
-            dtype, memory = conversion_of(kind)
-            item.read(values := np.empty((), dtype), memory)
-            if len(text := _as_bytes(values.item())) <= INLINE_BYTES:
-                return ObjectEntry(shape, datatype, InlineText(text))
         return ObjectEntry(shape, datatype)
 
     def _item(self, path: str, attribute: str | None) -> Found:
-        """A dataset or attribute that was described before."""
+        """Open a dataset or attribute that was described before."""
         try:
-            found = self._files.find(path)
+            found = self.files.find(path)
         except Unreachable:
             raise NoSuchPath(path) from None
         if attribute is None:
@@ -145,34 +130,31 @@ class Library:
     def stored_classes(self, path: str, attribute: str | None) -> StoredClasses:
         return fields_read_as_integers(self._item(path, attribute).id.get_type())
 
-    def reader(self, path: str, attribute: str | None, *, is_transposed: bool) -> ValueFetcher:
+    def fetcher(self, path: str, attribute: str | None, *, is_transposed: bool) -> Fetcher:
         found = self._item(path, attribute)
         if attribute is not None:
-            return AttributeReader(found.file, found.id)
+            return AttributeFetcher(found.file, found.id)
         found, creation = prepare(found)
         self._checker.check(found, creation)
         if creation.get_external_count():
             if is_transposed:
                 raise InputError("external storage cannot be read with its axes reversed; use --raw")
-            return ExternalReader(found.file, found.id, segments(self._files, found, creation))
-        return (TransposedReader if is_transposed else ValueFetcher)(found.file, found.id)
+            return ExternalFetcher(found.file, found.id, segments(self.files, found, creation))
+        return (TransposedFetcher if is_transposed else Fetcher)(found.file, found.id)
 
     def close(self) -> None:
-        self._files.close()
-
-
-def _as_bytes(text: str | bytes | None) -> bytes:
-    return text.encode(errors="surrogateescape") if isinstance(text, str) else text or b""
+        self.files.close()
 
 
 def _declared_shape(found: Found, creation: Any) -> tuple[int, ...] | None:
-    """Asking a virtual dataset for its shape may open its sources."""
+    """Return a dataset's shape without opening its virtual sources, as asking it for its shape may."""
     if creation.get_layout() == h5d.VIRTUAL:
         return creation.get_virtual_vspace(0).shape
     return found.id.shape
 
 
 def _place(found: Found, creation: Any, shape: tuple[int, ...], datatype: Datatype) -> Place:
+    """Find where a dataset's bytes are, or raise `Unexpected` if they cannot be read directly."""
     item, dtype = found.id, stored_dtype(datatype.stored)
     if creation.get_layout() != h5d.CHUNKED:
         size = math.prod(shape) * dtype.itemsize
@@ -205,7 +187,7 @@ def _place(found: Found, creation: Any, shape: tuple[int, ...], datatype: Dataty
 
 
 def _fill(creation: Any, kind: Any, dtype: np.dtype[Any]) -> bytes:
-    """One cell, or nothing for zeros."""
+    """Return the bytes of one cell of the fill value, or none if it is zero."""
     is_unused = creation.get_fill_time() == h5d.FILL_TIME_NEVER
     if is_unused or creation.fill_value_defined() != h5d.FILL_VALUE_USER_DEFINED:
         return b""

@@ -15,7 +15,7 @@ class Segment(NamedTuple):
 
 
 def segments(files: Files, found: Found, creation: Any) -> list[Segment]:
-    """The ranges of other files that hold a dataset's bytes, if it has external storage."""
+    """List the ranges of other files that hold a dataset's bytes, if it has external storage."""
     left = math.prod(found.id.shape or ()) * found.id.get_type().get_size()
     result = []
     for place in range(creation.get_external_count()):

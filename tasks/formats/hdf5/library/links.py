@@ -16,7 +16,6 @@ from shardmill.storage.inputs import Dependency, InputFile
 from shardmill.storage.stores import Blob, open_store
 from shardmill.tasks.formats.hdf5.errors import Explained, NoSuchPath
 from shardmill.tasks.formats.hdf5.library.checked_stream import CheckedStream
-from shardmill.tasks.formats.hdf5.library.locking import refuse_if_being_written
 from shardmill.tasks.formats.hdf5.names import to_bytes, to_text
 from shardmill.tasks.formats.hdf5.parser.superblock import read_superblock
 from shardmill.tasks.readers.remarks import Remarks
@@ -43,9 +42,10 @@ class Found(NamedTuple):
 
 
 class File:
+    """An HDF5 file that is open in h5py."""
+
     def __init__(self, blob: Blob) -> None:
         self.path = blob.path
-        refuse_if_being_written(blob)
         self.superblock = read_superblock(blob)
         self._stream, self._named = CheckedStream(blob), None
         access = _access()
@@ -58,7 +58,7 @@ class File:
             raise
 
     def reopen_by_name(self, item: Any) -> Any:
-        """HDF5 finds the sources of a virtual dataset only from a file that it opened itself."""
+        """Open a virtual dataset again. HDF5 finds its sources only from a file that it opened by name."""
         if self.path is None:
             return item
         if self._named is None:
@@ -137,12 +137,12 @@ class Files:
         return (*above, found)
 
     def remarks(self) -> Remarks:
-        """The other files that have been looked for, and the links that led to them."""
+        """Report the other files that have been looked for, and the links that led to them."""
         needs = (Dependency(file, path not in self._peers) for path, file in self._needs.items())
         return Remarks(tuple(needs), followed_links={path: [] for path in self._followed})
 
     def target(self, path: str) -> str:
-        """Where a link that cannot be followed points."""
+        """Say where a link that cannot be followed points."""
         parent, _, name = path.rpartition("/")
         try:
             group = self.find(parent)
@@ -183,7 +183,7 @@ class Files:
         return self.walk(self.open(group.file, os.fsdecode(file_name)).root, path, hops)
 
     def locate(self, referrer: File, name: str) -> str:
-        """The path of a file that `referrer` names."""
+        """Return the path of a file that `referrer` names, and note that the input needs it."""
         if referrer.path is None:
             raise Unreachable("other files are followed only on a file system")
         path = _placed(os.path.join(os.path.dirname(referrer.path), name))
@@ -229,9 +229,9 @@ class Files:
 
 
 def _is_peer(group: Found, target: Found) -> bool:
-    """Whether a link leads to a file that is laid out like its own, with data of its own beside the target.
+    """Tell whether a link leads to another input, as where one run borrows the geometry of another.
 
-    So one run borrows the geometry of another. Any other file that is linked to is a part of the linking one.
+    Such a file is laid out like the linking one, with data of its own. Any other belongs to the linking one.
     """
     theirs = h5g.open(target.file.id, posixpath.dirname(h5i.get_name(target.id)))
     if len(theirs) != len(group.id) or set(theirs) != set(group.id):
@@ -240,7 +240,7 @@ def _is_peer(group: Found, target: Found) -> bool:
 
 
 def _placed(path: str) -> str:
-    """The real path, but for its last name: HDF5 counts a file's relative names from the link to it."""
+    """Resolve symbolic links in a path's folders only. HDF5 counts relative names from a link to a file."""
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 

@@ -19,14 +19,16 @@ _SPARE_DESCRIPTORS = 64
 
 
 def prepare(dataset: Found) -> tuple[Found, Any]:
-    """A dataset in a form that can be read, and the properties that it was created with."""
+    """Return a dataset in a form that can be read, and the properties that it was created with."""
     creation = dataset.id.get_create_plist()
     if creation.get_layout() == h5d.VIRTUAL:
         return dataset._replace(id=dataset.file.reopen_by_name(dataset.id)), creation
     return dataset, creation
 
 
-class Checker:
+class NeedsChecker:
+    """Checks that the filters, external storage and virtual sources of datasets are at hand."""
+
     def __init__(self, files: Files) -> None:
         self._files = files
         self._checked: dict[tuple[str | None, int, int], tuple[int, ...]] = {}
@@ -90,7 +92,7 @@ class Checker:
 
 
 def _refuse_strays(referrer: File, name: str) -> None:
-    """For a file that is not beside `referrer`, HDF5 tries the working folder and that of the real file."""
+    """Refuse a missing source that HDF5 would find in the working folder, or beside the real file."""
     if name == "." or referrer.path is None or (os.path.isabs(name) and os.path.exists(name)):
         return
     name = os.path.basename(name) if os.path.isabs(name) else name
@@ -105,7 +107,7 @@ def _refuse_strays(referrer: File, name: str) -> None:
 
 
 def _allow_open_files(count: int) -> None:
-    """HDF5 keeps each source open once it has read from it."""
+    """Raise the limit on open files, since HDF5 keeps each source open once it has read from it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = len(os.listdir("/dev/fd")) + count + _SPARE_DESCRIPTORS
     if 0 <= soft < needed:
@@ -118,7 +120,7 @@ def _allow_open_files(count: int) -> None:
 
 
 def _expand(*names: str) -> Iterator[list[str]]:
-    """A mapping's file and dataset, for each block number if the names have a `%b`."""
+    """Yield a mapping's file and dataset, for each block number if the names have a `%b`."""
     pieces = [name.split("%%") for name in names]
     is_series = any("%b" in piece for name in pieces for piece in name)
     for block in itertools.count() if is_series else [0]:

@@ -9,6 +9,7 @@ from shardmill.tasks.formats.hdf5.library.links import Found
 
 
 def load_filters(found: Found, creation: Any) -> None:
+    """Make sure that HDF5 can decode a dataset, or say what to install."""
     for place in range(creation.get_nfilters()):
         number, _, _, name = creation.get_filter(place)
         if _can_decode(number):

@@ -15,7 +15,7 @@ from shardmill.tasks.formats.hdf5.library.links import File, address_of
 
 
 def follow_objects(file: File | None, values: NDArray[Any]) -> pa.Array:
-    """`file` holds the targets of references; it is not needed when there are no values."""
+    """Convert a flat array of objects. `file` holds the targets of references, if there are any."""
     if h5py.check_ref_dtype(values.dtype):
         return paths_column([_target(file, reference) for reference in values] if file else [])
     base = h5py.check_vlen_dtype(values.dtype)
@@ -31,7 +31,7 @@ def follow_objects(file: File | None, values: NDArray[Any]) -> pa.Array:
 
 
 def _target(file: File, reference: Any) -> str | None:
-    """The path that a reference points to, with its selection; None if it is null or dangles."""
+    """Return the path that a reference points to, with its selection, or None if it is null or dangles."""
     try:
         address = address_of(h5r.dereference(reference, file.id)) if reference else None
     except (KeyError, ValueError, OSError):

@@ -14,13 +14,15 @@ from shardmill.tasks.formats.hdf5.library.links import File
 from shardmill.tasks.formats.hdf5.library.python_values import follow_objects
 
 
-class ValueFetcher:
+class Fetcher:
+    """Reads rows of one dataset."""
+
     def __init__(self, file: File, item: Any) -> None:
         self._file, self._item, self._shape = file, item, item.shape
         self._dtype, self._memory = conversion_of(item.get_type())
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        """A scalar counts as one row."""
+        """Read a range of rows. A scalar counts as one row."""
         shape = (stop - start, *self._shape[1:])
         if not math.prod(shape):
             return np.empty(shape, self._dtype)
@@ -47,7 +49,9 @@ class ValueFetcher:
         return values
 
 
-class TransposedReader(ValueFetcher):
+class TransposedFetcher(Fetcher):
+    """Reads a dataset with its axes reversed, as MATLAB means them."""
+
     def __init__(self, file: File, item: Any) -> None:
         super().__init__(file, item)
         self._shape = self._shape[::-1]
@@ -57,15 +61,17 @@ class TransposedReader(ValueFetcher):
         return values.transpose(*reversed(range(len(shape))), *range(len(shape), values.ndim))
 
 
-class AttributeReader(ValueFetcher):
+class AttributeFetcher(Fetcher):
+    """Reads an attribute, of which HDF5 gives only the whole."""
+
     def _read(self, start: int, shape: tuple[int, ...]) -> NDArray[Any]:
         values = np.zeros(self._shape or (1,), self._dtype)
         self._item.read(values, self._memory)
         return values[start : start + shape[0]]
 
 
-class ExternalReader(ValueFetcher):
-    """HDF5 would look for external storage in the working folder, not beside the file."""
+class ExternalFetcher(Fetcher):
+    """Reads external storage from beside the file. HDF5 would look for it in the working folder."""
 
     def __init__(self, file: File, item: Any, segments: list[Segment]) -> None:
         super().__init__(file, item)

@@ -19,7 +19,7 @@ _ARRAY_PREFIX_BYTES = 14
 def parse_chunking(
     metadata: Metadata, layout: bytes, shape: tuple[int, ...], cell_size: int
 ) -> tuple[tuple[int, ...], bytes, int | None]:
-    """The `chunk`, `keys` and `height` of a `Chunked` place."""
+    """Return the `chunk`, `keys` and `height` of a `Chunked` place."""
     rank = len(shape)
     if layout[0] == 3:
         axes, address, *sizes = struct.unpack_from(f"<BQ{rank + 1}I", layout, 2)
@@ -47,7 +47,7 @@ def parse_chunking(
 
 
 def _entries(metadata: Metadata, description: bytes, flags: int, chunk_bytes: int) -> list[tuple[int, ...]]:
-    """The address, size and filter mask of every chunk in C order, for the two simplest kinds of index."""
+    """List each chunk's address, size and filter mask in C order, from the two simplest kinds of index."""
     if description[0] == _SINGLE_CHUNK and flags == _SIZE_IS_STATED:
         size, mask, address = struct.unpack_from("<xQIQ", description)
         return [(address, size, mask)]

@@ -12,7 +12,7 @@ from shardmill.tasks.formats.hdf5.cells import Follow, enum_members, is_variable
 from shardmill.tasks.formats.hdf5.direct.heap import follow_nothing
 from shardmill.tasks.formats.hdf5.entries import Datatype, ObjectEntry
 from shardmill.tasks.formats.hdf5.parser.type_parser import parse_datatype
-from shardmill.tasks.formats.hdf5.places import Inline, Stored
+from shardmill.tasks.formats.hdf5.places import Inline, StoredType
 
 _ENUM_ATTRIBUTE = "__enum__"
 
@@ -23,11 +23,11 @@ def plain_datatype(message: bytes) -> Datatype:
     return _plain(*parse_datatype(message))
 
 
-def _plain(stored: Stored, dtype: np.dtype[Any]) -> Datatype:
-    return describe(dtype, follow_nothing)._replace(stored=msgspec.msgpack.encode(stored))
+def _plain(stored: StoredType, dtype: np.dtype[Any]) -> Datatype:
+    return describe_dtype(dtype, follow_nothing)._replace(stored=msgspec.msgpack.encode(stored))
 
 
-def describe(dtype: np.dtype[Any], follow: Follow) -> Datatype:
+def describe_dtype(dtype: np.dtype[Any], follow: Follow) -> Datatype:
     element = type_of(to_column(np.empty(0, dtype), follow))
     return Datatype(element, dtype.itemsize, b"", is_variable(dtype), tuple(_enums(dtype, _ENUM_ATTRIBUTE)))
 
@@ -45,8 +45,8 @@ def _enums(dtype: np.dtype[Any], attribute: str) -> Iterator[tuple[str, ObjectEn
         yield from _enums(pointed, attribute)
     if rows := [(name.encode(), code) for name, code in enum_members(dtype)]:
         width = max(len(name) for name, _ in rows) or 1
-        fields = (("name", 0, Stored(f"S{width}")), ("code", width, Stored(dtype.str)))
-        table = Stored(f"V{width + dtype.itemsize}", fields=fields)
+        fields = (("name", 0, StoredType(f"S{width}")), ("code", width, StoredType(dtype.str)))
+        table = StoredType(f"V{width + dtype.itemsize}", fields=fields)
         datatype = _plain(table, table.dtype)
         place = Inline(datatype.stored, np.array(rows, table.dtype).tobytes())
         yield attribute, ObjectEntry((len(rows),), datatype, place)

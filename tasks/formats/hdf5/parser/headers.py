@@ -1,7 +1,7 @@
 """Split an object's header, of either version, into its messages."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from shardmill.tasks.formats.hdf5.errors import Unexpected
@@ -23,7 +23,10 @@ class Header(NamedTuple):
     lineage: tuple[int, ...]  # The addresses of the groups above the object, then its own.
 
 
-def parse_header(metadata: Metadata, lineage: tuple[int, ...]) -> Header:
+def parse_header(
+    metadata: Metadata, lineage: tuple[int, ...], understood: Container[int] = messages.UNDERSTOOD
+) -> Header:
+    """Parse the header at the last of these addresses. An unknown message raises `Unexpected`."""
     header, count = Header({}, [], {}, lineage), 0
     continued: list[tuple[int, int]] = []
     prefix = metadata.read(lineage[-1], _CLASSIC_PREFIX.size)
@@ -34,7 +37,7 @@ def parse_header(metadata: Metadata, lineage: tuple[int, ...]) -> Header:
         while at + size <= end:
             kind, length, flags = form.unpack_from(block, at)
             at, count = at + size + length, count + 1
-            if at > end or flags & _SHARED or kind not in messages.UNDERSTOOD:
+            if at > end or flags & _SHARED or kind not in understood:
                 raise Unexpected
             if kind == messages.ATTRIBUTE:
                 header.attributes.append((block[at - length : at], address + at - length))
@@ -52,22 +55,6 @@ def parse_header(metadata: Metadata, lineage: tuple[int, ...]) -> Header:
     return header
 
 
-def message_kinds(metadata: Metadata, address: int) -> Iterator[int]:
-    """Yield the type of each message in the header at `address`, whether or not we can parse it."""
-    continued: list[tuple[int, int]] = []
-    prefix = metadata.read(address, _CLASSIC_PREFIX.size)
-    blocks = _classic_blocks if prefix[0] == 1 else _blocks
-    for block, _, at, form in blocks(metadata, address, prefix, continued):
-        while at + form.size <= len(block):
-            kind, length, _ = form.unpack_from(block, at)
-            if kind == messages.CONTINUATION:
-                continued.append(messages.PAIR.unpack_from(block, at + form.size))
-            if len(continued) > _MOST_BLOCKS:
-                raise Unexpected
-            at += form.size + length
-            yield kind
-
-
 # A block, its address, where its messages start and how each begins.
 _Blocks = Iterator[tuple[bytes, int, int, struct.Struct]]
 
@@ -75,7 +62,7 @@ _Blocks = Iterator[tuple[bytes, int, int, struct.Struct]]
 def _classic_blocks(
     metadata: Metadata, address: int, prefix: bytes, continued: list[tuple[int, int]]
 ) -> _Blocks:
-    """`continued` grows as the caller finds the messages that point to further blocks."""
+    """Yield the blocks of a version 1 header. The caller adds to `continued` as it finds further ones."""
     continued.append((address + len(prefix), _CLASSIC_PREFIX.unpack(prefix)[2]))
     for start, size in continued:
         yield metadata.read(start, size), start, 0, _CLASSIC_MESSAGE

@@ -43,7 +43,7 @@ def shape_of(dataspace: bytes) -> tuple[int, ...]:
 
 
 def parse_attribute(body: bytes) -> tuple[bytes, bytes, tuple[int, ...], int]:
-    """The name, the datatype message, the shape, and where in the body the value starts."""
+    """Return the name, the datatype message, the shape, and where in the body the value starts."""
     version, flags, name_size, type_size, space_size = _ATTRIBUTE.unpack_from(body)
     if version == 1:
         name_at = 8
@@ -84,7 +84,7 @@ def parse_link(body: bytes) -> tuple[bytes, int]:
 
 @functools.lru_cache(maxsize=64)
 def parse_filters(pipeline: bytes) -> tuple[tuple[int, int], ...]:
-    """Each filter's id and first parameter."""
+    """Return each filter's id and first parameter."""
     version, count = pipeline[:2]
     filters, at = [], 8 if version == 1 else 2
     for _ in range(count):

@@ -25,7 +25,7 @@ class Metadata:
         return self._stream.read(size)
 
     def read_checked(self, address: int, size: int, signature: bytes) -> bytes:
-        """A block without the checksum that follows it."""
+        """Read a block, and check its signature and the checksum that follows it."""
         if not len(signature) <= size <= _LONGEST_CHECKED:
             raise Unexpected
         block = self.read(address, size + CHECKSUM_BYTES)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Blob
 from shardmill.tasks.formats.hdf5.errors import Unexpected, truncated
-from shardmill.tasks.formats.hdf5.parser.headers import message_kinds
+from shardmill.tasks.formats.hdf5.parser.headers import parse_header
 from shardmill.tasks.formats.hdf5.parser.metadata import UNDEFINED, Metadata, has_checksum
 from shardmill.tasks.formats.hdf5.signature import find_superblock
 
@@ -25,6 +25,9 @@ class Superblock(NamedTuple):
 
 
 def read_superblock(blob: Blob) -> Superblock:
+    """Parse the superblock. Refuse a file that is being written, whose missing values read as zeros."""
+    if blob.is_locked():
+        raise InputError("a program has the file open for writing; run again once it is closed")
     base, head = find_superblock(blob)
     if len(head) < 48:
         raise truncated("it ends inside its header")
@@ -57,6 +60,7 @@ def _addresses(data: bytes, width: int) -> Sequence[int]:
 def _may_have_cache_image(blob: Blob, base: int, extension: int) -> bool:
     with contextlib.closing(Metadata(blob, base)) as metadata:
         try:
-            return _CACHE_IMAGE in message_kinds(metadata, extension)
+            parse_header(metadata, (extension,), understood=range(_CACHE_IMAGE))
         except (Unexpected, struct.error):
             return True
+    return False

@@ -9,7 +9,7 @@ import numpy as np
 from shardmill.tasks.formats.hdf5.errors import Unexpected, damaged
 from shardmill.tasks.formats.hdf5.limits import DEEPEST_TYPE
 from shardmill.tasks.formats.hdf5.names import to_text
-from shardmill.tasks.formats.hdf5.places import HEAP_ID, Stored
+from shardmill.tasks.formats.hdf5.places import HEAP_ID, StoredType
 
 _BIG_ENDIAN, _SIGNED, _FLOAT_FORM = 0x01, 0x08, 0xFF70
 _ENDINGS: tuple[Literal["nul", "", "spaces"], ...] = ("nul", "", "spaces")
@@ -18,7 +18,7 @@ _IEEE = {2: (0, 16, 10, 5, 0, 10, 15), 4: (0, 32, 23, 8, 0, 23, 127), 8: (0, 64,
 _NUMPY_TAG = b"NUMPY:"
 
 
-def parse_datatype(message: bytes) -> tuple[Stored, np.dtype[Any]]:
+def parse_datatype(message: bytes) -> tuple[StoredType, np.dtype[Any]]:
     """Parse a datatype message. Region references, and numbers that HDF5 must convert, raise `Unexpected`."""
     try:
         stored, _ = _Parser(message).datatype()
@@ -31,8 +31,8 @@ class _Parser:
     def __init__(self, message: bytes) -> None:
         self._message, self._at, self._depth = message, 0, 0
 
-    def datatype(self) -> tuple[Stored, int]:
-        """The next type and the size that it states."""
+    def datatype(self) -> tuple[StoredType, int]:
+        """Parse the next type, and give the size that it states."""
         head, size = self._take("II")
         self._depth += 1
         if self._depth > DEEPEST_TYPE or not size:
@@ -54,39 +54,39 @@ class _Parser:
         size = self._message.index(0, self._at) + 1 - self._at
         return to_text(self._bytes(size if version >= 3 else size + 7 & ~7)[: size - 1])
 
-    def integer(self, _version: int, flags: int, size: int) -> Stored:
+    def integer(self, _version: int, flags: int, size: int) -> StoredType:
         if self._take("HH") != (0, 8 * size):
             raise Unexpected
         return _number("i" if flags & _SIGNED else "u", flags, size)
 
-    def bitfield(self, _version: int, flags: int, size: int) -> Stored:
+    def bitfield(self, _version: int, flags: int, size: int) -> StoredType:
         """Parse a bitfield as an integer with all its bits, however few it says that it uses."""
         self._take("HH")
         return _number("u", flags, size)
 
-    def real(self, _version: int, flags: int, size: int) -> Stored:
+    def real(self, _version: int, flags: int, size: int) -> StoredType:
         sign_last_and_leading_one = 8 * size - 1 << 8 | 0x20
         if self._take("HHBBBBI") != _IEEE[size] or flags & _FLOAT_FORM != sign_last_and_leading_one:
             raise Unexpected
         return _number("f", flags, size)
 
-    def time(self, _version: int, flags: int, size: int) -> Stored:
+    def time(self, _version: int, flags: int, size: int) -> StoredType:
         self._take("H")
         return _number("i", flags, size)
 
-    def string(self, _version: int, flags: int, size: int) -> Stored:
-        return Stored(f"S{size}", ending=_ENDINGS[flags & 0x0F])
+    def string(self, _version: int, flags: int, size: int) -> StoredType:
+        return StoredType(f"S{size}", ending=_ENDINGS[flags & 0x0F])
 
-    def opaque(self, _version: int, flags: int, size: int) -> Stored:
+    def opaque(self, _version: int, flags: int, size: int) -> StoredType:
         tag = self._bytes(flags & 0xFF).rstrip(b"\0")
         if not tag.startswith(_NUMPY_TAG):
-            return Stored(f"V{size}")
+            return StoredType(f"V{size}")
         dtype = np.dtype(tag.removeprefix(_NUMPY_TAG).decode())
         if dtype.kind not in "mM" or dtype.itemsize != size:
             raise Unexpected
-        return Stored(dtype.str)
+        return StoredType(dtype.str)
 
-    def compound(self, version: int, flags: int, size: int) -> Stored:
+    def compound(self, version: int, flags: int, size: int) -> StoredType:
         members = []
         for _ in range(flags & 0xFFFF):
             name = self._name(version)
@@ -103,14 +103,14 @@ class _Parser:
             (name, offset + sum(growth for at, growth in grown if at < offset), member)
             for name, offset, member, _ in members
         )
-        return Stored(f"V{size + sum(growth for _, growth in grown)}", fields=fields)
+        return StoredType(f"V{size + sum(growth for _, growth in grown)}", fields=fields)
 
-    def reference(self, _version: int, flags: int, size: int) -> Stored:
+    def reference(self, _version: int, flags: int, size: int) -> StoredType:
         if flags or size != 8:  # A region's, or one of the kinds that HDF5 1.12 added.
             raise Unexpected
-        return Stored("<u8", is_reference=True)
+        return StoredType("<u8", is_reference=True)
 
-    def enum(self, version: int, flags: int, size: int) -> Stored:
+    def enum(self, version: int, flags: int, size: int) -> StoredType:
         base, stated = self.datatype()
         names = [self._name(version) for _ in range(flags & 0xFFFF)]
         codes = np.frombuffer(self._bytes(size * len(names)), base.code).tolist()
@@ -118,35 +118,35 @@ class _Parser:
         is_bool = members == (("FALSE", 0), ("TRUE", 1))
         if not members or stated != size or base.dtype.kind not in "iu" or (is_bool and size > 1):
             raise Unexpected
-        return Stored("?") if is_bool else Stored(base.code, enum=members)
+        return StoredType("?") if is_bool else StoredType(base.code, enum=members)
 
-    def sequence(self, _version: int, flags: int, size: int) -> Stored:
+    def sequence(self, _version: int, flags: int, size: int) -> StoredType:
         is_text = flags & 0x0F
         if is_text > 1:  # HDF5 would crash on it.
             raise damaged("a variable-length type is neither text nor a list")
         base, _ = self.datatype()
-        return Stored(f"V{HEAP_ID.itemsize}", base=None if is_text else base, in_heap=True)
+        return StoredType(f"V{HEAP_ID.itemsize}", base=None if is_text else base, in_heap=True)
 
-    def array(self, version: int, _flags: int, size: int) -> Stored:
+    def array(self, version: int, _flags: int, size: int) -> StoredType:
         (rank,) = self._take("B" if version >= 3 else "B3x")
         shape = self._take(f"{rank}I" if version >= 3 else f"{rank}I{4 * rank}x")
         base, stated = self.datatype()
         if not shape or np.dtype((f"V{stated}", shape)).itemsize != size:
             raise Unexpected
-        return Stored("", base=base, shape=shape)
+        return StoredType("", base=base, shape=shape)
 
-    def complex(self, _version: int, flags: int, size: int) -> Stored:
+    def complex(self, _version: int, flags: int, size: int) -> StoredType:
         part, stated = self.datatype()
         if flags != 1 or size != 2 * stated:  # The flag: two parts of one type, real and imaginary.
             raise Unexpected
-        return Stored(f"V{size}", fields=(("real", 0, part), ("imag", stated, part)))
+        return StoredType(f"V{size}", fields=(("real", 0, part), ("imag", stated, part)))
 
 
-def _number(kind: str, flags: int, size: int) -> Stored:
-    return Stored(np.dtype(f"{'>' if flags & _BIG_ENDIAN else '<'}{kind}{size}").str)
+def _number(kind: str, flags: int, size: int) -> StoredType:
+    return StoredType(np.dtype(f"{'>' if flags & _BIG_ENDIAN else '<'}{kind}{size}").str)
 
 
-_CLASSES: dict[int, Callable[[_Parser, int, int, int], Stored]] = {
+_CLASSES: dict[int, Callable[[_Parser, int, int, int], StoredType]] = {
     0: _Parser.integer,
     1: _Parser.real,
     2: _Parser.time,

@@ -24,9 +24,9 @@ def test_only_the_wanted_dataset_is_fetched(file, path, bucket, s3_server, stora
         size = file.create_dataset("x", data=VALUES, **storage).id.get_storage_size()
     remote = InputFile(upload(path.parent, bucket), path.name, 0, "")
     s3_server.control()
-    with Hdf5Tree(remote) as tree:
+    with Hdf5Tree(remote, remote.open()) as tree:
         array = tree.node("x")
-    with Hdf5Tree(remote) as tree:
+    with Hdf5Tree(remote, remote.open()) as tree:
         for start, piece in zip(range(0, 4096, 512), tree.slices(array, 0, 4096, 512), strict=True):
             assert_holds(piece, VALUES[start : start + 512])
     counts = s3_server.control()

@@ -148,7 +148,7 @@ def test_a_plain_file_is_read_without_importing_h5py(file, path, track_order):
         from shardmill.tasks.formats.hdf5 import signature
         assert "numpy" not in sys.modules
         from shardmill.tasks.formats.hdf5.tree import Hdf5Tree
-        with Hdf5Tree(InputFile(sys.argv[1], "a.h5", 0, "")) as tree:
+        with Hdf5Tree(file := InputFile(sys.argv[1], "a.h5", 0, ""), file.open()) as tree:
             arrays = [tree.node("g/x"), tree.node("text"), *tree.attributes("")]
             print([len(tree.cells([array])) for array in arrays], "h5py" in sys.modules)
     """
