@@ -198,12 +198,7 @@ def _is_other_table(form: CountedForm, main: str, name: str) -> bool:
     assert theirs.slots
     length = form.shape(name)[0]
     is_parallel = ours.element == theirs.element and ours.slots[1:] == theirs.slots[1:]
-    if (
-        is_parallel
-        and length
-        and None not in (splits := {_split_of(main), _split_of(name)})
-        and len(splits) == 2
-    ):
+    if is_parallel and length and len({_split_of(main), _split_of(name)} - {None}) == 2:
         return True
     if ours.slots[0] in theirs.slots or length <= SHORT_AXIS:
         return False

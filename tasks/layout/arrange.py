@@ -65,7 +65,7 @@ class Arranger:
 
     def _check_columns(self, grouping: Grouping, decision: Decision) -> None:
         """Refuse options that leave no column. Files with no data are no error, and give no rows."""
-        if any("column" in decision.roles(form.members, is_item=True) for form in grouping.items):
+        if any(decision.members_as(form.members, "column") for form in grouping.items):
             return
         if not decision.whole and any(form.datasets for form in grouping.items):
             raise UsageError("no dataset has an axis to cut into rows: use --rows whole")
@@ -209,8 +209,8 @@ def _with_decodings_and_axes(
     decodings: dict[str, str] = {}
     orders = Counter[tuple[str, tuple[str, ...]]]()
     for form in forms:
-        for member, role in zip(form.members, decision.roles(form.members, is_item=True), strict=True):
-            if role not in ("column", "attached") or member.name in settled:
+        for member in decision.members_as(form.members, "column", "attached"):
+            if member.name in settled:
                 continue
             if member.marks.decoding not in ("", ANY_DECODING):
                 decodings[member.name] = member.marks.decoding

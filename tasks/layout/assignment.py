@@ -23,7 +23,6 @@ class Assignment(NamedTuple):
     fault: str  # Why items of this form cannot be converted, if they cannot.
     uneven: tuple[int, ...]  # The column that gives the number of rows, and one that disagrees.
     has_episodes: bool
-    typed_slots: frozenset[int]  # Those whose lengths are part of a column's type.
 
     def check(self, item: str, sizes: tuple[int, ...]) -> None:
         """Raise `InputError` if the item with this path and these sizes does not fit the decision."""
@@ -53,17 +52,11 @@ def assign(form: bytes, decision: Decision, is_item: bool = True) -> Assignment:
     attached = {members[place].name: place for place in order if roles[place] == "attached"}
     constants = [place for place, role in enumerate(roles) if role in ("attached", "constant")]
     rows_slot, uneven = _rows_slot(members, list(columns.values()), decision)
-    fault = (
-        _unreadable(members)
-        or _other_decoding([members[place] for place in columns.values()], decision)
-        or _transposed([members[place] for place in columns.values()], decision)
-        or (_lacks_main(members, decision) if is_item else "")
-    )
-    has_episodes = not decision.whole and episodes.are_in(members)
-    typed = [(members[place].slots or ())[not decision.whole :] for place in columns.values()]
-    typed += [members[place].slots or () for place in attached.values()]
-    slots = frozenset().union(*typed)
-    return Assignment(members, columns, attached, constants, rows_slot, fault, uneven, has_episodes, slots)
+    held = [members[place] for place in columns.values()]
+    fault = _unreadable(members) or _other_decoding(held, decision) or _transposed(held, decision)
+    fault = fault or (_lacks_main(members, decision) if is_item else "")
+    has_episodes = not decision.whole and any(each.marks.convention == episodes.NAME for each in members)
+    return Assignment(members, columns, attached, constants, rows_slot, fault, uneven, has_episodes)
 
 
 def _rows_slot(members: Form, columns: list[int], decision: Decision) -> tuple[int, tuple[int, ...]]:
@@ -116,16 +109,9 @@ def _lacks_main(members: Form, decision: Decision) -> str:
     return f"it has {some_of(arrays)} but, unlike the others, no {decision.mains[0]!r}: convert it apart"
 
 
+@functools.lru_cache(maxsize=4096)
 def item_schema(form: bytes, decision: Decision, sizes: tuple[int | None, ...]) -> Schema:
     """Return the schema of an item's rows. None in `sizes` stands for a length that varies."""
-    typed = assign(
-        form, decision
-    ).typed_slots  # Items that differ only in their other lengths share the work.
-    return _schema(form, decision, tuple([size if slot in typed else 0 for slot, size in enumerate(sizes)]))
-
-
-@functools.lru_cache(maxsize=4096)
-def _schema(form: bytes, decision: Decision, sizes: tuple[int | None, ...]) -> Schema:
     assignment = assign(form, decision)
     members, skipped_axes = assignment.form, 0 if decision.whole else 1
     types: dict[str, Type] = {

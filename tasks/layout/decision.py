@@ -39,6 +39,12 @@ class Decision(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True)
         datasets = {member.path for member in form if member.attribute is None}
         return [self._role(member, is_item, member.path in datasets) for member in form]
 
+    def members_as(self, form: Form, *roles: RoleKind) -> list[Member]:
+        """List the members of an item that have one of these roles."""
+        return [
+            each for each, role in zip(form, self.roles(form, is_item=True), strict=True) if role in roles
+        ]
+
     def _role(self, member: Member, is_item: bool, is_on_dataset: bool) -> RoleKind:
         if not member.is_kept:
             return "excluded"

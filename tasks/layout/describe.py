@@ -28,7 +28,7 @@ def sentence(decision: Decision, forms: Sequence[CountedForm], axis: int | str |
     """Say in one sentence what a row is."""
     kind = "dataset" if any(not each.path for form in forms for each in form.datasets.values()) else "group"
     item = f"{kind} matching {decision.items}" if decision.items else "file"
-    if not any("column" in decision.roles(form.members, is_item=True) for form in forms):
+    if not any(decision.members_as(form.members, "column") for form in forms):
         return f"There are no rows, as no {item} holds any data."
     if decision.whole:
         return f"A row is one whole {item}."

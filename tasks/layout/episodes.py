@@ -1,15 +1,13 @@
 """Give each episode in a flat table of steps its own `_source`, so that windows and splits respect it."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from shardmill.storage.columns.arrays import Integers
-from shardmill.tasks.layout.blocks import Form, UnpackedItem, source_name
+from shardmill.tasks.layout.blocks import UnpackedItem, source_name
 from shardmill.tasks.layout.variables import Decoder, Variable, join_path
-from shardmill.tasks.readers.base import Rows
 
 NAME = "episodes"
 
@@ -26,10 +24,6 @@ def as_boundaries(index: Variable, ends: Integers) -> Variable:
     """Mark the dataset that divides its item into episodes, which end at these rows."""
     marked = index.marked(convention=NAME, note="each episode is a source", use="aside")
     return marked.but(decoder=Boundaries(ends.astype("<i8").tobytes()))
-
-
-def are_in(form: Form) -> bool:
-    return any(member.marks.convention == NAME for member in form)
 
 
 def ends_in(item: UnpackedItem, rows: int) -> Integers | None:
@@ -49,17 +43,3 @@ def runs_between(file: str, item: str, ends: Integers, start: int, stop: int) ->
         if high > low
     ]
     return runs, start - (int(ends[first - 1]) if first else 0)
-
-
-def label(batches: Iterable[Rows], runs: Sequence[tuple[str, int]]) -> Iterator[Rows]:
-    """Give consecutive batches the sources of `runs`, which cover all their rows."""
-    pending, source, left = iter(runs), "", 0
-    for rows in batches:
-        own, unlabelled = [], rows.batch.num_rows
-        while unlabelled:
-            if not left:
-                source, left = next(pending)
-            count = min(left, unlabelled)
-            own.append((source, count))
-            left, unlabelled = left - count, unlabelled - count
-        yield Rows(rows.batch, own)

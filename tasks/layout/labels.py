@@ -1,11 +1,9 @@
 """Read the labels along an axis, and digest them so that files can be compared without being opened."""
 
-import functools
 from collections.abc import Sequence
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 import xxhash
 
 from shardmill.storage.errors import InputError
@@ -25,44 +23,31 @@ def describe_labels(tree: Tree, variable: Variable, *, are_names: bool) -> Label
     if variable.rank != 1 or not 0 < variable.length <= MOST_LABELS:
         return None
     try:
-        cells = Values(tree).cells([variable])
+        values = read_labels(tree, variable, are_names=are_names)
     except InputError:  # Reading will report it, unless the variable is excluded.
         return None
-    cells = cells.dictionary_decode() if isinstance(cells, pa.DictionaryArray) else cells
-    batch = pa.RecordBatch.from_arrays([cells], ["labels"])
-    if not (found := _summarise(batch.schema, batch.serialize().to_pybytes(), are_names)):
-        return None
-    decoder = save_decoder(variable.decoder)
-    return Labels(variable.name, variable.stored, variable.element, decoder, variable.length, *found)
-
-
-@functools.lru_cache(maxsize=8)  # Most files of a job have the same labels.
-def _summarise(
-    schema: pa.Schema, batch: bytes, are_names: bool
-) -> tuple[bytes, bytes, bool, bool, int] | None:
-    """Work out the last fields of `Labels` from a serialised batch, whose one column holds the labels."""
-    values = _as_labels(pa.ipc.read_record_batch(pa.py_buffer(batch), schema)[0], are_names=are_names)
-    kinds, count = set(map(type, values)), len(values)
+    kinds, count = set(map(type, values)), variable.length
     if kinds != {str} and (not kinds <= {int, float} or any(value != value for value in values)):
         return None
     are_distinct = len(set(values)) == count
     only_count = values in (list(range(count)), list(range(1, count + 1)))
-    return (
-        digest_labels(values),
-        digest_labels(sorted(values)),
-        kinds == {str} or (are_names and not only_count),
-        are_distinct,
-        _direction(values) if are_distinct else 0,
+    return Labels(
+        variable.name,
+        variable.stored,
+        variable.element,
+        save_decoder(variable.decoder),
+        count,
+        order_digest=digest_labels(values),
+        set_digest=digest_labels(sorted(values)),
+        are_names=kinds == {str} or (are_names and not only_count),
+        are_distinct=are_distinct,
+        direction=_direction(values) if are_distinct else 0,
     )
 
 
 def read_labels(tree: Tree, variable: Variable, *, are_names: bool) -> list[Label]:
-    return _as_labels(Values(tree).cells([variable]), are_names=are_names)
-
-
-def _as_labels(cells: pa.Array, *, are_names: bool) -> list[Label]:
-    """Convert labels so that equal ones compare and encode alike, whichever types their files give them."""
-    labels = map(_plain, cells.to_pylist())
+    """Read labels so that equal ones compare and encode alike, whichever types their files give them."""
+    labels = map(_plain, Values(tree).cells([variable]).to_pylist())
     return list(map(_as_written, labels) if are_names else labels)
 
 

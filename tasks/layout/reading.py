@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
+from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.types import array_of
-from shardmill.tasks.layout import episodes
 from shardmill.tasks.layout.assignment import Assignment, assign
 from shardmill.tasks.layout.blocks import source_name, unpack_items
 from shardmill.tasks.layout.cutting import TreeSplit, chunk_rows
@@ -20,6 +20,7 @@ from shardmill.tasks.layout.fetching import Values
 from shardmill.tasks.layout.nesting import nest
 from shardmill.tasks.layout.variables import Variable
 from shardmill.tasks.readers.base import Constant, Reading, Rows
+from shardmill.tasks.readers.batches import RunQueue
 from shardmill.tasks.readers.tree import StepTooLong, Tree
 
 _LEAST_SKIPPED_BYTES = 64 << 10  # Reading through a shorter stretch costs less than skipping it.
@@ -98,7 +99,10 @@ class TreeSplitRows:
             filled = [item for item in run if item.rows]
             if len(filled) == 1 and not self._decision.whole:
                 batches = self._needed_ranges(filled[0], *(tree_split.rows or (0, filled[0].rows)))
-                yield from episodes.label(batches, tree_split.runs) if tree_split.runs else batches
+                if tree_split.runs:  # The rows are the steps of episodes.
+                    sources = RunQueue(tree_split.runs)
+                    batches = (Rows(rows.batch, sources.take(len(rows.batch))) for rows in batches)
+                yield from batches
             elif filled:
                 yield from self._needed_items(filled)
 
@@ -160,12 +164,9 @@ class TreeSplitRows:
                 alike.setdefault((name, variable.element, variable.shape), []).append((item.source, variable))
         for (name, *_), found in alike.items():
             values, first = self._values(), found[0][1]
-            if len(found) == 1:
-                yield Constant(found[0][0], name, values.whole(first))
-                continue
             rows = values.whole_column([variable for _, variable in found])
             # One value that is not UTF-8 must not turn the others into bytes.
-            is_sound = type_of(rows) == array_of(first.element, first.shape or ())
+            is_sound = len(found) == 1 or type_of(rows) == array_of(first.element, first.shape or ())
             for row, (source, variable) in enumerate(found):
                 yield Constant(source, name, rows.slice(row, 1) if is_sound else values.whole(variable))
 
@@ -235,6 +236,4 @@ class TreeSplitRows:
             }
             nested = nest(fields, functools.partial(_struct, lengths))
             columns = {name: field.column for name, field in nested.items()}
-        if not columns:
-            return Rows(pa.RecordBatch.from_struct_array(arrays.record({}, count)), runs)
-        return Rows(pa.RecordBatch.from_arrays(list(columns.values()), list(columns)), runs)
+        return Rows(batch_of(columns, count), runs)

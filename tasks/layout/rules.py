@@ -35,11 +35,9 @@ def choose_rows(forms: Sequence[CountedForm], blank: Decision, options: ReadOpti
         raise ambiguity.unrelated_files(related[0], unrelated[0])
     lengths = without_coincidences(find_lengths(related or forms), options)
     decision = replace(blank, mains=mains)
-    return (
-        as_slices(forms, decision, lengths.columns)
-        if _should_cut(lengths, options)
-        else as_whole(forms, decision)
-    )
+    if _should_cut(lengths, options):
+        return as_slices(forms, decision, lengths.columns)
+    return as_whole(forms, decision)
 
 
 def without_coincidences(lengths: Lengths, options: ReadOptions) -> Lengths:
@@ -91,12 +89,11 @@ def as_whole(forms: Sequence[CountedForm], decision: Decision) -> Decision:
     decision = replace(decision, whole=True)
     types: dict[str, set[Type]] = {}
     for form in forms:
-        for member, role in zip(form.members, decision.roles(form.members, is_item=True), strict=True):
-            if role == "column" and member.attribute is not None:
+        for member in decision.members_as(form.members, "column"):
+            if member.attribute is not None:
                 types.setdefault(member.name, set()).add(member.type(form.common_sizes))
-    return replace(
-        decision, demoted=frozenset(name for name, kinds in types.items() if not common_type(kinds))
-    )
+    demoted = frozenset(name for name, kinds in types.items() if not common_type(kinds))
+    return replace(decision, demoted=demoted)
 
 
 def _count(forms: Collection[CountedForm]) -> int:

@@ -1,8 +1,6 @@
 """What `--include`, `--exclude`, `--constant` and `--attach` ask for each variable."""
 
 import fnmatch
-import functools
-import re
 from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
@@ -108,9 +106,4 @@ def lineage(path: str) -> Iterator[str]:
 
 
 def _matches(glob: str, names: Collection[str]) -> bool:
-    return glob in names or any(map(_compiled(glob).match, names))
-
-
-@functools.lru_cache(maxsize=1024)
-def _compiled(glob: str) -> re.Pattern[str]:
-    return re.compile(fnmatch.translate(glob))
+    return glob in names or any(fnmatch.fnmatchcase(name, glob) for name in names)

@@ -61,11 +61,8 @@ def find_items(datasets: Sequence[Variable], wide_depth: int = 0) -> Finding:
     if buckets := [each.path.split("/") for each in datasets if each.marks.use == "bucket"]:
         patterns = {Pattern((*literal(path[:-1]), template(path[-1]))) for path in buckets}
         return Finding(generalise([each for each in patterns if len(each.segments) == len(buckets[0])]))
-    if (
-        not wide_depth
-        and len(datasets) < MANY_SIBLINGS
-        and not has_number("".join([each.path for each in datasets]))
-    ):
+    are_few = not wide_depth and len(datasets) < MANY_SIBLINGS
+    if are_few and not has_number("".join([each.path for each in datasets])):
         return Finding()
     # Headers and lists of names, such as those of the training set, say nothing about the items.
     numeric = [each for each in datasets if not is_text(each.element)]
@@ -116,11 +113,8 @@ def _heaviest(nodes: list[_Node], total: int) -> tuple[list[_Node], list[_Node]]
     like = _alike(nodes) if len(nodes) >= MANY_SIBLINGS else []
     # Any array of labels is like a bare series, so a few of those with other names are not items.
     strays = len(set(like) - set(heaviest))
-    if (
-        len(like) >= MANY_SIBLINGS
-        and _nbytes(like) >= ROW_SHARE * total
-        and strays > (3 if like[0].dataset else 0)
-    ):
+    are_items = len(like) >= MANY_SIBLINGS and _nbytes(like) >= ROW_SHARE * total
+    if are_items and strays > (3 if like[0].dataset else 0):
         chosen = set(like)
         return like, [node for node in nodes if node not in chosen]
     return (heaviest if _nbytes(heaviest) >= ROW_SHARE * total else nodes), []
@@ -189,10 +183,8 @@ def _are_columns(nodes: list[_Node], segment: str, datasets: Sequence[Variable])
     inside = {dataset.path for each in held for dataset in each}
     others = (each for each in datasets if each.path not in inside and not is_text(each.element))
     # An array as long as there are siblings has a value for each of them.
-    shared = {each.shape[:1] for each in others if each.shape} - {
-        (1,),
-        (len(nodes) if len(nodes) > SHORT_AXIS else 1,),
-    }
+    unrelated = {(1,), (len(nodes) if len(nodes) > SHORT_AXIS else 1,)}
+    shared = {each.shape[:1] for each in others if each.shape} - unrelated
     return all(length <= shared for length in lengths.values())
 
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from shardmill.storage.columns.arrays import unwrap
 from shardmill.storage.columns.conform import conform
+from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.types import BYTES, NULL, TEXT, Scalar, Type, arrow_type, is_number
 from shardmill.storage.columns.unify import TypeConflict, unify
 from shardmill.tasks.readers.tree import Array
@@ -164,6 +165,16 @@ class Variable(msgspec.Struct, frozen=True, gc=False):
 def no_cells(element: Type) -> pa.Array:
     """Return an empty array of a type."""
     return conform(pa.nulls(0), element)
+
+
+def from_code_units(lines: Iterable[NDArray[Any]]) -> pa.Array:
+    """Make text of lines of UTF-16 or UTF-32. Half of a surrogate pair is not UTF-8, and makes it bytes."""
+    found = []
+    for line in lines:
+        stored, encoding = ("<u4", "utf-32-le") if line.itemsize > 2 else ("<u2", "utf-16-le")
+        text = line.astype(stored).tobytes().decode(encoding, "surrogatepass")
+        found.append(text.encode(errors="surrogatepass"))
+    return texts(found)
 
 
 def cells_in_steps(cells: pa.Array, variable: Variable, rows: range) -> Iterator[pa.Array]:

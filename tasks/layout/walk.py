@@ -49,8 +49,7 @@ class Walk(NamedTuple):
         pending = paths[::-1]
         while pending:
             path = pending.pop()
-            if not (names := self._visit(path, variables)):
-                continue
+            names = self._visit(path, variables)
             if len(names) > (WIDE_GROUP if len(variables) < _LONG_WALK else MANY_SIBLINGS) and may_stop(path):
                 return variables, _sections(path, names, pending[::-1])
             pending += [join_path(path, name) for name in reversed(names)]

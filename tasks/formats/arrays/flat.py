@@ -47,7 +47,7 @@ class FlatArray(NamedTuple):
 
     def slices(self, start: int, stop: int, step: int) -> Iterator[pa.Array]:
         """Yield rows as `Tree.slices` does. In Fortran order they are scattered, so many are read at once."""
-        if not self.is_fortran:
+        if not self.is_fortran or math.prod(self.shape[1:]) == 1:
             return (from_numpy(self.read(at, min(at + step, stop))) for at in range(start, stop, step))
         row_bytes = max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
         return in_steps(self.read, start, stop, step, max(step, SLAB_BYTES // row_bytes))

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from shardmill.tasks.formats.arrays.flat import CHEAP_GAP_BYTES, FlatArray, read
 from shardmill.tasks.formats.arrays.netcdf3_header import Attribute, Attributes, read_header
 from shardmill.tasks.formats.arrays.slabs import describe_array, describe_attribute
 from shardmill.tasks.formats.batching import needs
-from shardmill.tasks.readers.tree import Array, Group, Tree, join
+from shardmill.tasks.readers.tree import Array, Group, Tree
 
 
 class Netcdf3Tree(Tree):
@@ -54,11 +54,6 @@ class Netcdf3Tree(Tree):
         if not array.shape:
             return from_numpy(self._rows(array.path, 0, 1))
         return from_numpy(self._rows(array.path, 0, array.shape[0])[None])
-
-    def cells(self, arrays: Sequence[Array]) -> pa.Array:
-        if any(array.attribute is None for array in arrays):
-            return super().cells(arrays)
-        return _as_cells(tuple(self._attributes(array.path)[array.attribute or ""] for array in arrays))
 
     def cells_along(self, array: Array, axis: int, start: int, stop: int) -> pa.Array:
         variable = self._header.variables[array.path]
@@ -105,11 +100,6 @@ def _describe(path: str, name: str, attribute: Attribute) -> Array:
 @functools.lru_cache(maxsize=4096)
 def _as_row(attribute: Attribute) -> pa.Array:
     return from_numpy(attribute.values[None])
-
-
-@functools.lru_cache(maxsize=1024)
-def _as_cells(attributes: tuple[Attribute, ...]) -> pa.Array:
-    return join([from_numpy(attribute.values.reshape(-1)) for attribute in attributes])
 
 
 def _import_netcdf4() -> Any:

@@ -209,9 +209,8 @@ def _columns(decision: Decision, forms: Sequence[CountedForm]) -> dict[str, Coun
     """For each column, how many items have it as each member."""
     found: dict[str, Counter[Member]] = {}
     for form in forms:
-        for member, role in zip(form.members, decision.roles(form.members, is_item=True), strict=True):
-            if role in ("column", "attached"):
-                found.setdefault(member.name, Counter())[member] += form.count
+        for member in decision.members_as(form.members, "column", "attached"):
+            found.setdefault(member.name, Counter())[member] += form.count
     return found
 
 

@@ -3,16 +3,14 @@
 To add one, write a module with `apply(inventory)`, and list the names that are its signs below.
 """
 
-import functools
 import importlib
 import string
-from types import ModuleType
 
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.layout.conventions.index_names import has_index_name
 from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.declarations import Declarations
-from shardmill.tasks.layout.variables import Variable, join_path
+from shardmill.tasks.layout.variables import Variable, join_path, last_name_of
 from shardmill.tasks.readers.tree import Array, Tree
 
 # A module is loaded and applied only if some attribute or dataset has one of these names. The more
@@ -72,8 +70,7 @@ _LATER_SIGNS = {
     "indexes": {_INDEX, "properties"},
 }
 # The attributes of conventions that relate one array to others, so that one probe must see them all.
-_UNDIVIDED = frozenset({"encoding-type", "MATLAB_class"})
-_LATER_UNDIVIDED = {
+_RELATING = {
     *("_NCProperties", "_ARRAY_DIMENSIONS", "DIMENSION_LIST", "REFERENCE_LIST"),
     *("colnames", "pandas_type", "shardmill_export"),
 }
@@ -83,36 +80,27 @@ def apply(
     tree: Tree, variables: list[Variable], options: ReadOptions
 ) -> tuple[list[Variable], Declarations | None]:
     """Apply every convention whose signs a file shows. Return its variables, and what it declares of them."""
-    if options.raw:
-        return variables, None
-    names = frozenset([each.attribute or each.path.rpartition("/")[2] for each in variables])
-    has_index = any(has_index_name(each) for each in variables if each.attribute is None)
-    if not (found := _conventions_for(names, has_index, options.revision)):
+    names = {each.attribute or last_name_of(each.path) for each in variables}
+    known = _SIGNS
+    if options.revision > 1:
+        known = _SIGNS | _LATER_SIGNS
+        names |= {name.rstrip(string.digits) for name in names}
+        if any(has_index_name(each) for each in variables if each.attribute is None):
+            names.add(_INDEX)
+    if options.raw or not (found := [module for module, signs in known.items() if names & signs]):
         return variables, None
     inventory = Inventory(tree, variables, options.revision)
-    for convention in found:
-        convention.apply(inventory)
+    for module in found:
+        importlib.import_module(f"{__name__}.{module}").apply(inventory)
     return inventory.variables(), inventory.declarations
-
-
-@functools.lru_cache(maxsize=16)  # Most files of a job have the same names.
-def _conventions_for(names: frozenset[str], has_index: bool, revision: int) -> list[ModuleType]:
-    known = _SIGNS
-    if revision > 1:
-        known = _SIGNS | _LATER_SIGNS
-        names |= {name.rstrip(string.digits) for name in names} | ({_INDEX} if has_index else set())
-    return [importlib.import_module(f"{__name__}.{name}") for name, signs in known.items() if names & signs]
 
 
 def may_divide(tree: Tree, group: str, options: ReadOptions) -> bool:
     """Whether the members of a group, and all that follows it, can be understood apart from the rest."""
-    if options.raw:
-        return True
-    paths, signs = {"", group}, _UNDIVIDED
+    paths, signs = {"", group}, {"encoding-type", "MATLAB_class"}
     if options.revision > 1:
         first = join_path(group, min(tree.members(group)))
         paths |= {first} if isinstance(tree.node(first), Array) else set()
-        signs |= _LATER_UNDIVIDED
+        signs |= _RELATING
     marks = {attribute.attribute for path in paths for attribute in tree.attributes(path)}
-    is_netcdf = options.revision > 1 and tree.is_netcdf
-    return not is_netcdf and marks.isdisjoint(signs) and "#refs#" not in tree.members("")
+    return options.raw or not (tree.is_netcdf or marks & signs or "#refs#" in tree.members(""))

@@ -6,9 +6,12 @@ An index of episodes makes each episode a source. Any other makes ragged columns
 import contextlib
 
 import numpy as np
+import pyarrow as pa
 
+from shardmill.storage.columns.types import scalar
 from shardmill.storage.errors import InputError
 from shardmill.tasks.layout import episodes
+from shardmill.tasks.layout.alignment.decoders import Restated
 from shardmill.tasks.layout.conventions.index_candidates import Candidate, candidates
 from shardmill.tasks.layout.conventions.index_names import nouns
 from shardmill.tasks.layout.conventions.inventory import Inventory
@@ -17,7 +20,6 @@ from shardmill.tasks.layout.conventions.ragged import (
     RowStarts,
     install,
     integers,
-    lone_index,
     ragged,
     with_end,
 )
@@ -67,7 +69,9 @@ def as_one_row(variable: Variable) -> Variable:
     """Give a variable its latent decoding: the flat array of an item's only row, or that row's offsets."""
     if variable.marks.latent_decoding == _ROW_STARTS:
         return _row_starts(variable).marked(latent_decoding="")
-    return _guessed_column(variable, lone_index(variable)).marked(latent_decoding="")
+    count = Restated([variable.length])
+    counts = Variable("its length", None, (1,), scalar(pa.int64()), 8, variable.stored[:1], count)
+    return _guessed_column(variable, Index(counts, "counts")).marked(latent_decoding="")
 
 
 def _ragged_decoding(flat: Variable) -> str:

@@ -11,7 +11,7 @@ from shardmill.storage.columns.encode import texts
 from shardmill.storage.columns.types import Type
 from shardmill.storage.columns.unify import unify
 from shardmill.tasks.layout.fetching import Values
-from shardmill.tasks.layout.variables import Decoder, Variable, numbers
+from shardmill.tasks.layout.variables import Decoder, Variable, from_code_units, numbers
 from shardmill.tasks.readers.tree import Array
 
 
@@ -41,15 +41,7 @@ class Text(Decoder, frozen=True):
         if self.is_empty:
             return texts([""])
         units = np.moveaxis(numbers(cells).reshape(variable.stored[0].shape or ()).T, 1, -1)
-        stored, encoding = ("<u4", "utf-32-le") if units.itemsize > 2 else ("<u2", "utf-16-le")
-        lines = units.reshape(-1, units.shape[-1]).astype(stored)
-        # Half of a surrogate pair is not UTF-8, so it makes the column bytes.
-        return texts(
-            [
-                line.tobytes().decode(encoding, "surrogatepass").encode(errors="surrogatepass")
-                for line in lines
-            ]
-        )
+        return from_code_units(units.reshape(-1, units.shape[-1]))
 
     def undone(self, variable: Variable) -> Variable:
         return variable

@@ -13,7 +13,7 @@ from shardmill.storage.columns.encode import binaries, shape_rows, texts
 from shardmill.storage.columns.types import BYTES, TEXT, List, Record, Tensor, Type, arrow_type, scalar
 from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.conventions.pickles import looks_pickled
-from shardmill.tasks.layout.variables import Decoder, Variable, is_readable, numbers
+from shardmill.tasks.layout.variables import Decoder, Variable, from_code_units, is_readable, numbers
 
 NAME = "PyTables"
 PICKLE_NOTE = "a pickle, which is never run, kept as bytes"
@@ -41,15 +41,7 @@ class Strings(Decoder, frozen=True):
         units, offsets, *_ = arrays.take_apart(cells, List(_UINT8))
         rows = [numbers(units)[start:stop] for start, stop in itertools.pairwise(offsets)]
         if units.type == pa.uint32():
-            return texts(
-                [
-                    row.astype("<u4")
-                    .tobytes()
-                    .decode("utf-32-le", "surrogatepass")
-                    .encode(errors="surrogatepass")
-                    for row in rows
-                ]
-            )
+            return from_code_units(rows)
         return (texts if variable.element == TEXT else binaries)([row.tobytes() for row in rows])
 
 

@@ -254,17 +254,3 @@ def with_end(starts: Variable, end: int) -> Variable:
     """Make offsets of a plain dataset that gives only where each row starts."""
     length = starts.length
     return starts.but(shape=(length + 1,), element=scalar(pa.int64()), decoder=WithEnd(end))
-
-
-class LoneCount(Decoder, frozen=True):
-    """The one entry of an index that makes a single row of a whole flat array."""
-
-    count: int
-
-    def cells(self, values: Values, variable: Variable, rows: range) -> Iterator[pa.Array]:
-        return iter([arrays.wrap(np.array([self.count], np.int64))])
-
-
-def lone_index(flat: Variable) -> Index:
-    count = Variable("its length", None, (1,), scalar(pa.int64()), 8, flat.stored[:1], LoneCount(flat.length))
-    return Index(count, "counts")

@@ -69,13 +69,8 @@ def _edges(tree: Tree, variable: Variable, start: int, stop: int) -> arrays.Inte
     pointers, _, data = variable.stored
     edges = numbers(_read(tree, pointers, start, stop + 1)).astype(np.int64)
     count, is_last = (data.shape or (0,))[0], (stop + 1,) == pointers.shape
-    if (
-        (np.diff(edges) < 0).any()
-        or edges[0] < 0
-        or edges[-1] > count
-        or (edges[0] and not start)
-        or (is_last and edges[-1] < count)
-    ):
+    is_in_order = (np.diff(edges, prepend=0, append=count) >= 0).all()
+    if not is_in_order or (edges[0] and not start) or (is_last and edges[-1] < count):
         raise _damaged(variable)
     return edges
 
@@ -139,18 +134,11 @@ def decode(
     if len(parts) < 3 or len(shape) != 2 or not all(map(is_readable, parts)):
         return False
     (pointers, indices, data), (rows, columns) = parts, shape
-    if not (
-        isinstance(rows, int)
-        and isinstance(columns, int)
-        and is_integer(pointers.element)
-        and is_integer(indices.element)
-    ):
+    if not (isinstance(rows, int) and isinstance(columns, int)):
         return False
-    if (
-        pointers.shape != ((columns if is_by_column else rows) + 1,)
-        or indices.shape != data.shape
-        or data.rank != 1
-    ):
+    are_integers = is_integer(pointers.element) and is_integer(indices.element)
+    has_edges = pointers.shape == ((columns if is_by_column else rows) + 1,)
+    if not (are_integers and has_edges and data.rank == 1 and indices.shape == data.shape):
         return False
     # By column, the stored indices count rows, and their type may be too narrow to count columns.
     index = indices.element if not is_by_column else scalar(pa.int32() if columns < 2**31 else pa.int64())

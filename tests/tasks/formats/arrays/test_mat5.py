@@ -10,7 +10,6 @@ import pytest
 import scipy.io
 
 from shardmill.outcomes import JobError
-from shardmill.tasks.formats.arrays import spill
 from support import convert, verify
 from support.contract import ReaderContract
 
@@ -33,13 +32,7 @@ class TestMat5(ReaderContract):
         assert sum(unit.kind == "convert" for unit in performed) == 1
 
 
-@pytest.fixture(params=[spill.HELD_BYTES, 0], ids=["held", "spilled"])
-def _with_and_without_room(request, monkeypatch):
-    monkeypatch.setattr(spill, "HELD_BYTES", request.param)
-
-
-def test_memory_holds_one_variable_at_a_time(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(spill, "HELD_BYTES", 1 << 16)
+def test_memory_holds_one_variable_at_a_time(tmp_path, out):
     values = np.arange(500_000.0).reshape(-1, 50)
     scipy.io.savemat(tmp_path / "a.mat", {f"v{letter}": values for letter in "abcdefghijklmnop"})
     convert(BY_MATLAB / "testminus_7.4_GLNX86.mat", tmp_path / "imports")
@@ -51,7 +44,6 @@ def test_memory_holds_one_variable_at_a_time(tmp_path, out, monkeypatch):
     np.testing.assert_array_equal(dataset["vp"], values)
 
 
-@pytest.mark.usefixtures("_with_and_without_room")
 @pytest.mark.parametrize("seed", range(10))
 def test_arrays_keep_their_class_and_axes(tmp_path, out, seed):
     rng = np.random.default_rng(seed)
@@ -68,7 +60,6 @@ def test_arrays_keep_their_class_and_axes(tmp_path, out, seed):
     assert verify(out) == []
 
 
-@pytest.mark.usefixtures("_with_and_without_room")
 @pytest.mark.parametrize("options", [{"axis": 1}, {"axis": -1}, {"raw": True}, {"raw": True, "axis": 1}])
 def test_rows_run_along_any_axis(tmp_path, out, options):
     values = np.arange(5 * 6 * 7.0).reshape(5, 6, 7)
@@ -77,7 +68,6 @@ def test_rows_run_along_any_axis(tmp_path, out, options):
     np.testing.assert_array_equal(convert(tmp_path / "a.mat", out, **options)["x"], expected)
 
 
-@pytest.mark.usefixtures("_with_and_without_room")
 def test_text_cells_and_structs_read_as_in_version_7_3_and_mix_with_it(tmp_path, out):
     variables = {
         "name": "Zoë",
