@@ -17,6 +17,7 @@ from shardmill.storage.stores.base import Blob, Entry, Store, Writable
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _WRITE_BACK_BYTES = 8 << 20
 _STREAM_BUFFER_BYTES = 8 << 10  # With no size given, `open` would ask whether the file is a terminal.
 
@@ -99,7 +100,9 @@ class PosixStore(Store):
     def stat(self, key: str) -> Entry | None:
         try:
             status = os.stat(self._path(key))
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in _LEADS_NOWHERE:
+                raise
             return None
         return None if S_ISDIR(status.st_mode) else Entry(key, status.st_size, str(status.st_mtime_ns))
 
@@ -119,7 +122,7 @@ class PosixStore(Store):
             return
         for child in children:
             key = f"{folder}/{child.name}" if folder else child.name
-            if child.is_dir():
+            if _is_folder(child):
                 if enter(key):
                     below = os.path.realpath(child.path) if child.is_symlink() else child.path
                     yield from self._walk(key, below, enter, ancestors | {real})
@@ -132,7 +135,7 @@ class PosixStore(Store):
         # With no `stat` after the listing, a file that is being replaced by another cannot hide both.
         try:
             with os.scandir(self._path(folder)) as children:
-                return sorted(c.name for c in children if not c.name.startswith(".") and not c.is_dir())
+                return sorted(c.name for c in children if not c.name.startswith(".") and not _is_folder(c))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
@@ -206,6 +209,11 @@ class PosixStore(Store):
 
     def delete_folder(self, folder: str) -> None:
         shutil.rmtree(self._path(folder), ignore_errors=True)
+
+
+def _is_folder(child: os.DirEntry[str]) -> bool:
+    """Whether it is a folder or a link to one. Unlike `is_dir`, this takes any broken link for a file."""
+    return os.path.isdir(child) if child.is_symlink() else child.is_dir()
 
 
 def _cause(error: OSError, path: Path) -> str | None:

@@ -57,7 +57,7 @@ class Sections:
 
     def __init__(self, location: str) -> None:
         self._dataset = open(location)
-        self._table = self._dataset._reader.table
+        self._table = self._dataset._fetcher.table
         (self._snapshot,) = self._table.snapshots
         self._fields = list(_fields((), self._snapshot.schema))
         self._statistics = functools.lru_cache(maxsize=8)(self._measure)

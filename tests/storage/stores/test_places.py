@@ -129,3 +129,14 @@ def test_a_temporary_folder_that_fails_stops_the_job_and_skips_no_input(tmp_path
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
     with pytest.raises(sm.ShardmillError, match="set TMPDIR"):
         convert(packed.parent, out, on_error="skip")
+
+
+@pytest.mark.parametrize("target", ["{name}", "a.h5/below"], ids=["a loop", "through a file"])
+def test_a_link_that_leads_nowhere_is_passed_over_or_fails_by_name(tmp_path, out, target):
+    folder = write_h5(tmp_path / "in/a.h5", {"n": [1, 2]}).parent
+    for name in ("README.md", "b.h5"):
+        (folder / name).symlink_to(target.format(name=name))
+    with pytest.raises(JobError) as caught:
+        convert(folder, out)
+    assert [failure.file for failure in caught.value.failures] == ["b.h5"]
+    assert len(convert(folder, out, on_error="skip")) == 2
