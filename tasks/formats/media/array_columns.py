@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from shardmill.storage.columns.encode import from_numpy, from_rows
 from shardmill.storage.columns.types import List, Ragged, Schema, arrow_type, scalar
+from shardmill.storage.values import spread
 from shardmill.tasks.formats.batching import numbers
 
 
@@ -21,6 +22,9 @@ def varies(schema: Schema, column: str) -> bool:
 
 def array_column(rows: Sequence[NDArray[Any] | None], ragged: bool) -> pa.Array:
     """Arrays as a column, of one shape if they have one. Asking for `ragged` saves converting it later."""
+    present = [row for row in rows if row is not None]
+    if not ragged and 0 < len(present) < len(rows) and not any(row.ndim for row in present):
+        return spread(array_column(present, False), np.array([row is None for row in rows]))  # Single values.
     first = rows[0]
     if first is None or len({None if row is None else (row.shape, row.dtype) for row in rows}) > 1:
         return from_rows(rows)

@@ -28,17 +28,16 @@ from shardmill.tasks.formats.media.image.pixels import (
     finish,
     rows_of,
 )
-from shardmill.tasks.formats.media.image.plain import decode_plain, looks_whole, plain_form
+from shardmill.tasks.formats.media.image.plain import TIFF_MARKS, decode_plain, looks_whole, plain_form
 from shardmill.tasks.readers.base import Constant, Reading, Split
 from shardmill.tasks.readers.stream import Outline, StreamReader
-
-_TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 class _Pages(NamedTuple):
     start: int
     stop: int
     plain: Form | None = None  # Set if the quick decoder can read the file.
+    description: str = ""  # That of a plain TIFF file, whose tags are not read again.
 
 
 _PAGES = msgspec.msgpack.Decoder(_Pages)
@@ -47,7 +46,7 @@ _PAGES = msgspec.msgpack.Decoder(_Pages)
 def open_picture(stream: BinaryIO, stored: int, settings: ImageSettings, raw: bool) -> Picture:
     mark = stream.read(4)
     stream.seek(0)
-    if mark not in _TIFF_MARKS:
+    if mark not in TIFF_MARKS:
         return CommonPicture(stream, stored, settings, raw)
     from shardmill.tasks.formats.media.image.tiff import TiffPicture
 
@@ -100,7 +99,11 @@ class ImageReader(StreamReader):
                 return _outline(((form, 1),), self.settings, form)
             picture = open_picture(stream, file.size, self.settings, self.options.raw)
             forms = checked_forms(picture, file.size, self.settings)
-        outline = _outline(tuple(forms.items()), self.settings, None)
+            if picture.is_plain and not self.reference:
+                plain, description = picture.form(0), picture.constants.get("@description", "")
+                outline = _outline(((plain, 1),), self.settings, plain, description)
+            else:
+                outline = _outline(tuple(forms.items()), self.settings)
         return msgspec.structs.replace(outline, notes=(*outline.notes, *picture.notes))
 
     def divide(self, file: InputFile, outline: Outline, size: int) -> list[Split]:
@@ -123,9 +126,12 @@ class ImageReader(StreamReader):
                     self._decode_and_discard(data)
                 yield batch_of({"image": binaries([data])})
                 return
-            start, stop, plain = _PAGES.decode(detail)
+            start, stop, plain, description = _PAGES.decode(detail)
             ragged = varies(reading.schema, "image")
-            if plain and (pixels := decode_plain(blob.read(0, blob.size))) is not None:
+            pixels = decode_plain(blob.read(0, blob.size)) if plain else None
+            if plain and pixels is not None and (pixels.shape, pixels.dtype) == (plain.shape, plain.dtype):
+                if description:
+                    yield Constant(file.name, "@description", texts([description]))
                 yield batch_of({"image": array_column([finish(pixels, plain, self.settings)], ragged)})
                 return
             with blob.stream() as stream:
@@ -154,7 +160,12 @@ class ImageReader(StreamReader):
 
 
 @functools.lru_cache(maxsize=4096)
-def _outline(forms: tuple[tuple[Form, int], ...], settings: ImageSettings, plain: Form | None) -> Outline:
+def _outline(
+    forms: tuple[tuple[Form, int], ...],
+    settings: ImageSettings,
+    plain: Form | None = None,
+    description: str = "",
+) -> Outline:
     finals = [(Form(final_shape(form, settings), form.dtype), count) for form, count in forms]
     columns = {"image": unify(array_of(_element(form.dtype), form.shape) for form, _ in finals)}
     if (pages := sum(count for _, count in forms)) > 1:
@@ -169,7 +180,7 @@ def _outline(forms: tuple[tuple[Form, int], ...], settings: ImageSettings, plain
             )
             notes.append(f"{stored}, as they are stored.")
     nbytes = sum(form.nbytes * count for form, count in finals)
-    detail = msgspec.msgpack.encode(_Pages(0, pages, plain))
+    detail = msgspec.msgpack.encode(_Pages(0, pages, plain, description))
     return Outline(Record.of(columns), nbytes, pages, detail, (*notes, *setting_notes(settings)))
 
 

@@ -56,6 +56,8 @@ _STRICTNESS = _Strictness()
 class CommonPicture:
     """An open file of one of the everyday formats. Its frames all have one form."""
 
+    is_plain = False  # `plain_form` has found those that are, without Pillow.
+
     def __init__(self, stream: BinaryIO, stored: int, settings: Settings, raw: bool) -> None:
         self._stream, self._stored, self._settings, self._raw = stream, stored, settings, raw
         try:

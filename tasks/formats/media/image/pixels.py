@@ -47,6 +47,9 @@ class Picture(Protocol):
     notes: list[str]
     constants: dict[str, NDArray[Any] | str]
 
+    @property
+    def is_plain(self) -> bool: ...
+
     def form(self, page: int) -> Form: ...
 
     def pixels(self, page: int) -> Pixels: ...

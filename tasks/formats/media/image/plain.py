@@ -1,6 +1,6 @@
-"""Everyday PNG and JPEG files. Pillow takes longer to open a small one than to decode it.
+"""Everyday PNG, JPEG and TIFF files. Pillow and tifffile take longer to open a small one than to decode it.
 
-Whatever is unusual or doubtful is left to Pillow, which `verify` also checks these results against.
+Whatever is unusual or doubtful is left to them, and `verify` checks these results against theirs.
 """
 
 import io
@@ -14,6 +14,7 @@ with needs("Reading images", "image"):
     import imagecodecs
     from PIL import ExifTags, Image
 
+TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_CHANNELS = {
     b"\x08\0\0\0": (),
@@ -82,11 +83,13 @@ def looks_whole(data: bytes) -> bool:
 
 
 def decode_plain(data: bytes) -> Pixels | None:
-    """Decode a file that has a plain form, or return None if only Pillow can judge it."""
+    """Decode a file that has a plain form, or return None if only Pillow or tifffile can judge it."""
     is_png = data.startswith(_PNG)
-    if not looks_whole(data) or (is_png and b"eXIf" in data):
-        return None
     try:
-        return imagecodecs.spng_decode(data) if is_png else imagecodecs.jpeg8_decode(data)
-    except RuntimeError:
-        return None
+        if data.startswith(TIFF_MARKS):
+            return imagecodecs.tiff_decode(data)
+        if looks_whole(data) and not (is_png and b"eXIf" in data):
+            return imagecodecs.spng_decode(data) if is_png else imagecodecs.jpeg8_decode(data)
+    except (RuntimeError, ValueError, IndexError):
+        pass
+    return None

@@ -21,6 +21,10 @@ _MODES = {
     tifffile.PHOTOMETRIC.YCBCR: "YCbCr",
 }
 _JPEG_COMPRESSIONS = (6, 7, 33003, 33007, 34892)
+# In Deflate and PackBits, libtiff overlooks damage that tifffile reports.
+_PLAIN_COMPRESSIONS = (tifffile.COMPRESSION.NONE, tifffile.COMPRESSION.LZW)
+_PLAIN_BYTES = 8 << 20
+_PLAIN_DESCRIPTION = 256  # The plan holds it, for every file.
 _ORIENTATION = 274
 
 
@@ -53,6 +57,23 @@ class TiffPicture:
             self.count = self._stacked_pages()
             if first.dataoffsets[0] + self.count * first.nbytes > handle.size:
                 raise InputError(_CUT_SHORT)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is one small, everyday page, which libtiff decodes sooner than tifffile opens it."""
+        page = self._pages.first
+        return (
+            self.count == 1
+            and page.nbytes + self._file.filehandle.size < _PLAIN_BYTES
+            and len(page.description) < _PLAIN_DESCRIPTION
+            and page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
+            and page.compression in _PLAIN_COMPRESSIONS
+            and (page.planarconfig, page.fillorder) == (1, 1)
+            and page.dtype.kind in "uif"
+            and page.bitspersample == 8 * page.dtype.itemsize
+            and all(page.databytecounts)
+            and not (self._shown and page.samplesperpixel == 1)
+        )
 
     def _check_last_link(self) -> None:
         """Refuse a file whose last page links to one that is not there, which tifffile only logs."""

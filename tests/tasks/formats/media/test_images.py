@@ -1,3 +1,4 @@
+import itertools
 import struct
 import zlib
 
@@ -319,3 +320,33 @@ def test_a_picture_of_many_strips_equals_pillow_s(tmp_path, out, monkeypatch, mo
     with Image.open(path) as image:
         wanted = np.asarray(image.convert("RGBA").convert("L"))
     assert np.array_equal(sm.read(path, reader_options={"mode": "L"}).head(1)["image"][0], wanted)
+
+
+def test_small_tiff_files_of_every_plain_kind_keep_their_pixels(tmp_path, out, capfd):
+    random, written = np.random.default_rng(0), {}
+    kinds = itertools.product(
+        [None, "lzw"],
+        ["u1", "<u2", ">i4", ">f4", "f2"],
+        [(), (3,), (4,)],
+        [None, (16, 16)],
+    )
+    for number, (compression, dtype, channels, tile) in enumerate(kinds):
+        written[name := f"{number:03}.tif"] = (random.random((19, 21, *channels)) * 200).astype(dtype)
+        options = {"compression": compression, "tile": tile, "rowsperstrip": 4, "description": name}
+        options |= {"photometric": "rgb" if channels else None, "predictor": compression == "lzw"}
+        tifffile.imwrite(tmp_path / name, written[name], extratags=[(65000, "H", 1, 7, False)], **options)
+    ds = convert(tmp_path / "*.tif", out)
+    assert len(ds) == len(written)
+    for row in ds:
+        assert np.array_equal(row["image"], written[row["_source"]]), row["_source"]
+    assert ds.constants("037.tif") == {"@description": "037.tif"}
+    assert "TIFF" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("compression", ["zlib", "lzw"])
+def test_a_small_tiff_with_a_damaged_strip_fails(tmp_path, out, compression):
+    pixels = np.random.default_rng(0).integers(9, size=(64, 64), dtype="u2")
+    tifffile.imwrite(path := tmp_path / "a.tif", pixels, compression=compression)
+    path.write_bytes(path.read_bytes()[:-600] + bytes([255] * 600))
+    with pytest.raises(sm.ShardmillError, match=r"a\.tif"):
+        convert(path, out)
