@@ -4,11 +4,14 @@ import os
 from collections.abc import Mapping
 
 import datasets
-import msgspec
 import pyarrow as pa
 
 from shardmill.storage.columns.conform import conform
-from shardmill.storage.columns.types import TEXT, Enum, List, Ragged, Record, Tensor, Type, arrow_type
+from shardmill.storage.columns.types import (
+    Type,
+    arrow_type,
+    without_enums,
+)
 
 
 def to_huggingface(table: pa.Table, kinds: Mapping[str, Type]) -> datasets.Dataset:
@@ -17,15 +20,7 @@ def to_huggingface(table: pa.Table, kinds: Mapping[str, Type]) -> datasets.Datas
         name: pa.chunked_array(
             [conform(chunk, kind, "lists") for chunk in table[name].chunks], arrow_type(kind, "lists")
         )
-        for name, kind in zip(kinds, map(_without_enums, kinds.values()), strict=True)
+        for name, kind in zip(kinds, map(without_enums, kinds.values()), strict=True)
     }
     # Without a fingerprint it would hash every row.
     return datasets.Dataset(pa.table(columns), fingerprint=os.urandom(8).hex())
-
-
-def _without_enums(kind: Type) -> Type:
-    if isinstance(kind, Record):
-        return Record.of({name: _without_enums(field) for name, field in kind.fields})
-    if isinstance(kind, Tensor | List | Ragged):
-        return msgspec.structs.replace(kind, element=_without_enums(kind.element))
-    return TEXT if isinstance(kind, Enum) else kind

@@ -100,7 +100,7 @@ class ImageReader(StreamReader):
             picture = open_picture(stream, file.size, self.settings, self.options.raw)
             forms = checked_forms(picture, file.size, self.settings)
             if picture.is_plain and not self.reference:
-                plain, description = picture.form(0), picture.constants.get("@description", "")
+                plain, description = picture.form(0), str(picture.constants.get("@description", ""))
                 outline = _outline(((plain, 1),), self.settings, plain, description)
             else:
                 outline = _outline(tuple(forms.items()), self.settings)
@@ -129,7 +129,11 @@ class ImageReader(StreamReader):
             start, stop, plain, description = _PAGES.decode(detail)
             ragged = varies(reading.schema, "image")
             pixels = decode_plain(blob.read(0, blob.size)) if plain else None
-            if plain and pixels is not None and (pixels.shape, pixels.dtype) == (plain.shape, plain.dtype):
+            if (
+                plain
+                and pixels is not None
+                and (pixels.shape, pixels.dtype) == (plain.shape, np.dtype(plain.dtype))
+            ):
                 if description:
                     yield Constant(file.name, "@description", texts([description]))
                 yield batch_of({"image": array_column([finish(pixels, plain, self.settings)], ragged)})

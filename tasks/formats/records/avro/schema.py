@@ -14,13 +14,13 @@ from shardmill.storage.columns.types import (
     BYTES,
     MAX_COLUMNS,
     NULL,
-    TEXT,
     Enum,
     List,
     Record,
     Type,
     arrow_type,
     scalar,
+    without_enums,
 )
 from shardmill.storage.errors import InputError
 
@@ -99,7 +99,8 @@ class _Translator:
                 return Translation(List(item.kind), {"type": "array", "items": item.avro})
             case "map":
                 item = self.visit(schema["values"], namespace, depth + 1)
-                arrow = pa.map_(pa.string(), arrow_type(_without_enums(item.kind)))
+                # A part cannot hold a map whose dictionary differs from batch to batch.
+                arrow = pa.map_(pa.string(), arrow_type(without_enums(item.kind)))
                 return Translation(scalar(arrow), {"type": "map", "values": item.avro})
             case "enum":
                 avro = self._fresh("enum", symbols=schema["symbols"])
@@ -160,13 +161,3 @@ def _decimal(schema: dict[str, Any], plain: Translation) -> Translation:
     return Translation(
         scalar(arrow), plain.avro | {"logicalType": "decimal", "precision": precision, "scale": scale}
     )
-
-
-def _without_enums(kind: Type) -> Type:
-    """Replace enums with text, for use in a map: a part cannot hold another dictionary in each batch."""
-    match kind:
-        case Record(fields):
-            return Record(tuple((name, _without_enums(field)) for name, field in fields))
-        case List(element):
-            return List(_without_enums(element))
-    return TEXT if isinstance(kind, Enum) else kind
