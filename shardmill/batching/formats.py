@@ -115,13 +115,8 @@ class BatchFormat:
 
             series = {name: self._series(name, column, kinds[name]) for name, column in columns.items()}
             return pd.DataFrame(series, copy=False)
-        return self.from_numpy(
-            {name: to_numpy(column, kinds[name]) for name, column in columns.items()}, kinds
-        )
-
-    def from_numpy(self, columns: dict[str, Values], kinds: Kinds) -> dict[str, Any]:
-        """Convert NumPy columns to the numpy or torch format."""
-        return self.finish(self.prepare(columns, kinds))
+        values = {name: to_numpy(column, kinds[name]) for name, column in columns.items()}
+        return self.finish(self.prepare(values, kinds))
 
     def prepare(self, columns: dict[str, Values], kinds: Kinds) -> dict[str, Values]:
         """Decode, cast and pad, staying in NumPy."""

@@ -90,7 +90,7 @@ class Addresses:
         inner = [arrow.field(place).type for place in range(arrow.num_fields if is_known else 0)]
         inner = [arrow.value_type] if self._is_dictionary else inner
         self.children = [Addresses(each, blocks) for each in inner]
-        self._buffers = np.ones((3, blocks), np.int64)  # 1 stands for an absent or empty buffer.
+        self._buffers = np.zeros((3, blocks), np.int64)  # 0 stands for an absent or empty buffer.
         self._firsts = np.zeros(blocks, np.int64)  # Each array's own `offset`.
         self._is_sliced = self._has_nulls = False
         self._labels: pa.Array | None = None  # A dictionary's, while every block has the same.
@@ -120,9 +120,8 @@ class Addresses:
                 self._buffers[place, block] = buffer.address
                 if mapped is None or not 0 <= buffer.address - mapped.address < mapped.size:
                     self._kept.append(buffer)
-        self._firsts[block] = array.offset
         if array.offset:
-            self._is_sliced = True
+            self._firsts[block], self._is_sliced = array.offset, True
         if array.null_count:
             self._has_nulls = True
 
@@ -209,7 +208,7 @@ class Addresses:
     def _extent(self, place: int, runs: Runs, bits: int) -> tuple[Integers, Integers]:
         addresses = self._buffers[place].take(runs.blocks)
         stops = addresses - (-(runs.starts + runs.counts) * bits // 8)
-        return addresses + runs.starts * bits // 8, np.where(addresses == 1, 0, stops)
+        return addresses + runs.starts * bits // 8, np.where(addresses, stops, 0)
 
     def _copy(self, place: int, runs: Runs, bits: int) -> pa.Buffer:
         addresses = self._buffers[place].take(runs.blocks)
@@ -222,7 +221,7 @@ class Addresses:
             return None
         blocks, starts, counts = self._own(runs)
         addresses = self._buffers[0].take(blocks)
-        if (has_none := addresses == 1).all():
+        if (has_none := addresses == 0).all():
             return None
         all_valid = np.full(np.max(counts) // 8 + 1, 255, np.uint8)
         addresses[has_none] = all_valid.ctypes.data

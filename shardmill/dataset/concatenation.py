@@ -8,7 +8,7 @@ import numpy as np
 from shardmill.dataset.core import Dataset
 from shardmill.dataset.fetching import RowFetcher
 from shardmill.dataset.sidecars import ZippedTable
-from shardmill.dataset.table import Rows, Table, as_array, cut, interval_of
+from shardmill.dataset.table import Rows, Table, cut, interval_of, joined
 from shardmill.storage.columns.arrays import offsets_of
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.columns.unify import TypeConflict
@@ -70,7 +70,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
         moved for piece in pieces for moved in _moved(piece._rows, piece._fetcher.table, firsts) if len(moved)
     ]
     names = sorted((name for name in columns if name in table.kinds), key=lambda name: name == SOURCE_COLUMN)
-    return Dataset(RowFetcher(table), _joined(rows), tuple(names), pieces[0]._format)
+    return Dataset(RowFetcher(table), joined(rows), tuple(names), pieces[0]._format)
 
 
 def _moved(rows: Rows, table: Table, firsts: dict[str, int]) -> list[Rows]:
@@ -81,10 +81,3 @@ def _moved(rows: Rows, table: Table, firsts: dict[str, int]) -> list[Rows]:
         return [rows + shifts[interval_of(edges, rows)]]
     pieces = ((piece, shifts.item(interval_of(edges, piece[0]))) for piece in cut(rows, edges))
     return [range(piece[0] + shift, piece[-1] + 1 + shift) for piece, shift in pieces]
-
-
-def _joined(pieces: list[Rows]) -> Rows:
-    are_ranges = all(isinstance(piece, range) for piece in pieces)
-    if are_ranges and all(before[-1] + 1 == after[0] for before, after in itertools.pairwise(pieces)):
-        return range(pieces[0][0], pieces[-1][-1] + 1) if pieces else range(0)
-    return np.concatenate(list(map(as_array, pieces)))

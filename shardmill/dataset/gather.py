@@ -21,8 +21,8 @@ from shardmill.dataset.paging import will_need
 from shardmill.dataset.table import Columns, Rows, Table, interval_of
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.arrays import allocate
-from shardmill.storage.columns.decode import Values, join_complex, object_array, set_real, to_numpy
-from shardmill.storage.columns.types import SOURCE_COLUMN, Enum, Record, Scalar, Tensor, Type, arrow_type
+from shardmill.storage.columns.decode import Values, join_complex, set_real, to_numpy
+from shardmill.storage.columns.types import Record, Scalar, Tensor, Type, arrow_type
 
 _FEW_ROWS = 4096  # Up to here, a call for each column costs more than its copy, so columns share calls.
 _FEW_BITS = 8  # Up to here, a row's bits are quickest to fetch one by one.
@@ -99,17 +99,14 @@ class _Consecutive(NamedTuple):
             views = [np.concatenate(views, out=allocate((sum(map(len, views)),), leaf.dtype))]
         return views[0].reshape(-1, *leaf.shape) if leaf.shape else views[0]
 
-    def complex(self, real: _Leaf, imag: _Leaf) -> NDArray[Any]:
-        count, row = sum(piece[3] for piece in self.pieces), 0
-        values = allocate((count, *real.shape), f"c{real.dtype.itemsize * 2}")
-        for piece in self.pieces:
-            fetch, rows = _Consecutive([piece]), values[row : (row := row + piece[3])]
-            set_real(rows, fetch(real))
-            rows.imag = fetch(imag)
-        return values
-
 
 _Build: TypeAlias = Callable[[_Scattered | _Consecutive], Values]
+
+
+def _complex(real: _Leaf, imag: _Leaf, fetch: _Scattered | _Consecutive) -> NDArray[Any]:
+    if isinstance(fetch, _Scattered) and real.dtype in _FLOATS:
+        return fetch.complex(real, imag)
+    return join_complex(fetch(real), fetch(imag))
 
 
 def _copy(addresses: arrays.Integers, leaf: _Leaf) -> NDArray[Any]:
@@ -123,10 +120,9 @@ class Gatherer:
         self._table = table
         self._leaves: list[_Leaf] = []
         self._builds: dict[str, _Build] = {}
-        self._has_enums = False
         self._alike: dict[np.dtype[Any], dict[str, int]] = {}  # The leaves of plain columns, by name.
         for name in columns:
-            if name != SOURCE_COLUMN and _is_fixed(table.kinds[name]):
+            if _is_fixed(table.kinds[name]):
                 self._builds[name] = self._plan(table.kinds[name], ())
                 if isinstance(table.kinds[name], Scalar) and (leaf := self._leaves[-1]).dtype.kind != "b":
                     self._alike.setdefault(leaf.dtype, {})[name] = leaf.number
@@ -147,16 +143,9 @@ class Gatherer:
             if not kind.is_complex:
                 return lambda fetch: {name: build(fetch) for name, build in fields.items()}
             real, imag = self._leaves[-2:]
-            if real.dtype in _FLOATS:
-                return lambda fetch: fetch.complex(real, imag)
-            return lambda fetch: join_complex(fetch(real), fetch(imag))
-        dtype = np.dtype(np.int32) if isinstance(kind, Enum) else _dtype(kind)
-        leaf = _Leaf(len(self._leaves), dtype, shape, math.prod(shape))
+            return functools.partial(_complex, real, imag)
+        leaf = _Leaf(len(self._leaves), _dtype(kind), shape, math.prod(shape))
         self._leaves.append(leaf)
-        if isinstance(kind, Enum):
-            self._has_enums = True
-            names = object_array(arrays.labels(kind.names).to_pylist())
-            return lambda fetch: names[fetch(leaf)]
         return lambda fetch: fetch(leaf)
 
     def will_read(self, maps: Maps, runs: Runs) -> list[str]:
@@ -164,10 +153,7 @@ class Gatherer:
         if not self._builds:
             return []
         if new := set(runs.blocks[~self._seen[runs.blocks]].tolist()):
-            if self._has_enums:
-                maps.will_check(new, tuple(self._builds))
-            else:
-                maps.will_parse(new)
+            maps.will_parse(new)
             for block in new:
                 self._survey(maps, block)
         leaves = self._offsets.take(runs.blocks, 1) + maps.addresses(self._table.blocks.parts[runs.blocks])
@@ -223,8 +209,7 @@ class Gatherer:
             maps.count_as_read(block)
         else:
             self._parse(maps, block)
-            # An enum's values have to be checked in each block.
-            if self._direct[block].all() and not (self._has_enums or start % 8):
+            if self._direct[block].all() and not start % 8:
                 offsets = self._offsets[:, block] - start
                 if len(self._layouts) < _MOST_LAYOUTS and offsets.min() > 0:
                     self._layouts[key] = offsets, (offsets - (-rows * self._bits // 8)).max()
@@ -263,9 +248,7 @@ def _is_fixed(kind: Type) -> bool:
     if isinstance(kind, Record):
         is_pair = kind.is_complex and _dtype(kind).kind != "c"
         return bool(kind.fields) and not is_pair and all(_is_fixed(field) for _, field in kind.fields)
-    if isinstance(kind, Scalar):
-        return _dtype(kind).kind != "O" and not pa.types.is_date32(kind.arrow)
-    return isinstance(kind, Enum)
+    return isinstance(kind, Scalar) and _dtype(kind).kind != "O" and not pa.types.is_date32(kind.arrow)
 
 
 def _flat_arrays(column: pa.Array | None, kind: Type) -> Iterator[pa.Array | None]:
@@ -278,4 +261,4 @@ def _flat_arrays(column: pa.Array | None, kind: Type) -> Iterator[pa.Array | Non
         for place, (_, field) in enumerate(kind.fields):
             yield from _flat_arrays(None if column is None else column.field(place), field)
     else:
-        yield column.indices if column is not None and isinstance(kind, Enum) else column
+        yield column

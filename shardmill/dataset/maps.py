@@ -84,12 +84,6 @@ class Maps:
         _will_need(memory[footers.footer_start(memory) :] for memory in new)
         _will_need(map(self.header, blocks))
 
-    def will_check(self, blocks: Iterable[int], columns: Columns) -> None:
-        """Start reading what `batch` looks at: the headers, and then the columns' offsets."""
-        self.will_parse(blocks := list(blocks))
-        found = (column for block in blocks for column in self._unchecked(block, columns).columns)
-        _will_need(buffer for each in found for buffer in index_buffers(each.type, iter(each.buffers())))
-
     def columns(self, runs: Runs, names: Columns, is_cold: bool = False) -> dict[str, Addresses]:
         """Find some columns in the blocks of these runs, which all store them alike.
 
@@ -103,7 +97,10 @@ class Maps:
             found[name] = self._columns[key]
         new = {block for each in found.values() for block in runs.blocks[~each.known[runs.blocks]].tolist()}
         if is_cold:
-            self.will_check(new, names)
+            self.will_parse(new)
+            # Checking a block reads all of its offsets.
+            arrays = (array for block in new for array in self._unchecked(block, names).columns)
+            _will_need(buffer for each in arrays for buffer in index_buffers(each.type, iter(each.buffers())))
         for block in new:
             batch, memory = self.batch(block, names), self.memory(self._table.blocks.parts.item(block))
             for name, addresses in found.items():

@@ -85,7 +85,8 @@ def copy_bits(addresses: Integers, starts: Integers, counts: Integers | int) -> 
 
 def _joined(arrow: pa.DataType, starts: Integers, counts: Integers) -> pa.Buffer:
     """Copy runs of bits or bytes of any lengths, by flattening a list view of them."""
-    buffers = [None, pa.py_buffer(starts), pa.py_buffer(np.ascontiguousarray(counts))]
+    # A run of nothing may have no address.
+    buffers = [None, pa.py_buffer(np.maximum(starts, 0)), pa.py_buffer(np.ascontiguousarray(counts))]
     view = pa.Array.from_buffers(pa.large_list_view(arrow), len(starts), buffers, children=[_elements(arrow)])
     flat = view.flatten()
     if not flat.buffers()[1].is_mutable:  # Arrow does not copy what lies in one piece.

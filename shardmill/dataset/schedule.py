@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-import numpy as np
-
 from shardmill.batching import orders
 from shardmill.batching.epoch import Epoch
 from shardmill.batching.streams import THREADS, map_ahead
@@ -14,7 +12,7 @@ from shardmill.dataset.cache import Cache
 from shardmill.dataset.fetching import RowFetcher
 from shardmill.dataset.lookups import Buffer, Fetched, Lookup, divided
 from shardmill.dataset.sidecars import fetcher_for
-from shardmill.dataset.table import Rows, as_array, pick
+from shardmill.dataset.table import Rows, joined, pick
 from shardmill.storage.columns.batches import join
 from shardmill.storage.dataset.parts import ROW_GROUP_BYTES
 
@@ -50,7 +48,9 @@ class Schedule:
             )
         else:
             portions = (pick(samples, places) for places in orders.permuted(epoch, len(samples)))
-        return self.fetcher, map(_joined, _regrouped(((portion, _same) for portion in portions), epoch.size))
+        return self.fetcher, map(
+            joined, _regrouped(((portion, lambda samples: samples) for portion in portions), epoch.size)
+        )
 
     def buffered(self, shared_folder: str | None, at_once: int) -> Iterator[Fetched]:
         """Yield each batch's samples and rows, from buffers of blocks. `at_once` batches share a copy."""
@@ -64,10 +64,10 @@ class Schedule:
             return portion, lambda samples: (samples, [each.arrow(buffer, samples) for each, buffer in held])
 
         portions = (
-            map(_joined, filter(None, map(list, self._by_blocks()))) if epoch.shuffle else self._in_order()
+            map(joined, filter(None, map(list, self._by_blocks()))) if epoch.shuffle else self._in_order()
         )
         for pieces in _regrouped(map_ahead(load, portions, min(1, epoch.prefetch)), at_once * epoch.size):
-            samples = _joined([samples for samples, _ in pieces])
+            samples = joined([samples for samples, _ in pieces])
             batches = [join(list(each)) for each in zip(*(batches for _, batches in pieces), strict=True)]
             yield from divided((samples, batches), epoch.size)
 
@@ -121,11 +121,3 @@ def _regrouped(portions: Iterable[tuple[Rows, Callable[[Rows], T]]], size: int) 
         del read  # Its buffer can go before the next but one is fetched.
     if pieces:
         yield pieces
-
-
-def _same(samples: Rows) -> Rows:
-    return samples
-
-
-def _joined(pieces: list[Rows]) -> Rows:
-    return pieces[0] if len(pieces) == 1 else np.concatenate(list(map(as_array, pieces)))

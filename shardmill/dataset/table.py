@@ -38,6 +38,14 @@ def pick(rows: Rows, places: Rows) -> Rows:
     return places + rows.start if isinstance(rows, range) else rows[places]
 
 
+def joined(pieces: Sequence[Rows]) -> Rows:
+    """Put rows end to end. Ranges that follow each other stay a range."""
+    are_ranges = all(isinstance(piece, range) for piece in pieces)
+    if are_ranges and all(before[-1] + 1 == after[0] for before, after in itertools.pairwise(pieces)):
+        return range(pieces[0][0], pieces[-1][-1] + 1) if pieces else range(0)
+    return np.concatenate(list(map(as_array, pieces)))
+
+
 def expanded(firsts: Integers, counts: Integers) -> Integers:
     """Return the numbers of some ranges end to end, given the first of each and its length."""
     offsets = offsets_of(counts)

@@ -23,7 +23,7 @@ from shardmill.dataset.lookups import Lookup, divided
 from shardmill.dataset.mapping import Function, Keep, apply_functions, check_function
 from shardmill.dataset.schedule import Schedule
 from shardmill.dataset.sidecars import fetcher_for
-from shardmill.dataset.table import Columns, Rows, as_array, pick
+from shardmill.dataset.table import Columns, Rows, joined, pick
 from shardmill.dataset.widths import sparse_width
 from shardmill.storage.columns.decode import Values, split_rows, to_numpy
 from shardmill.storage.columns.types import NULL, Type
@@ -257,7 +257,7 @@ class View(Batched):
         if len(group) == 1 or are_views:
             return [self._read(fetcher, samples, seed, is_read_ahead) for samples, seed in group]
         batches, seeds = zip(*group, strict=True)
-        every = np.concatenate(list(map(as_array, batches)))
+        every = joined(batches)
         lookups = self._lookups_for(fetcher, every, is_read_ahead)
         if self._format.is_tabular:
             fetched = every, [lookup.arrow(fetcher, every) for lookup in lookups]
@@ -346,8 +346,7 @@ class View(Batched):
         """Make one batch in this view's format from the rows of each lookup."""
         kinds = self._kinds
         if self._format.is_tabular:
-            (batch,) = batches
-            return self._format.from_arrow(batch, kinds)
+            return self._format.from_arrow(batches[0], kinds)
         columns = {
             name: to_numpy(batch[name], kinds[name]) for batch in batches for name in batch.schema.names
         }

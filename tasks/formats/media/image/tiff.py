@@ -61,7 +61,7 @@ class TiffPicture:
     @property
     def is_plain(self) -> bool:
         """Whether this is one small, everyday page, which libtiff decodes sooner than tifffile opens it."""
-        page = self._pages.first
+        page: Any = self._pages.first
         return (
             self.count == 1
             and page.nbytes + self._file.filehandle.size < _PLAIN_BYTES
