@@ -49,10 +49,6 @@ class View(Batched):
         vars(view).update(attributes)
         return view
 
-    @property
-    def _reader(self) -> RowFetcher:
-        return self._fetcher
-
     def __len__(self) -> int:
         return len(self._rows)
 
