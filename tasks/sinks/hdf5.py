@@ -12,7 +12,6 @@ from shardmill.storage.columns import arrays
 from shardmill.storage.columns.decode import object_array, to_numpy
 from shardmill.storage.columns.types import (
     LONG_DOUBLE,
-    NULL,
     Enum,
     List,
     Ragged,
@@ -29,7 +28,7 @@ from shardmill.storage.columns.types import (
     scalar,
 )
 from shardmill.storage.errors import UsageError
-from shardmill.tasks.layout.conventions.exported import MARK, NULLS
+from shardmill.tasks.layout.conventions.exported import FORM, MARK, NULLS, ZONE
 from shardmill.tasks.sinks.export.columns import numpy_type
 from shardmill.tasks.sinks.export.files import BatchSink
 from shardmill.tasks.sinks.export.shard import ExportShard
@@ -75,6 +74,20 @@ class Hdf5Sink(BatchSink):
                 writer.append(batch, shard.schema)
             if not writer.rows:
                 writer.append(_no_rows(shard.schema), shard.schema)
+            for name, kind, _ in _entries(_no_rows(shard.schema), shard.schema):
+                file[name].attrs.update(_marks(kind))
+
+
+def _marks(kind: Type) -> dict[str, str]:
+    """Return the attributes that tell what HDF5's own types leave out of a column's."""
+    if isinstance(kind, Ragged):
+        return {FORM: "ragged"}
+    if isinstance(element := innermost(kind), Scalar):
+        if element in (BYTES, scalar(pa.binary())):
+            return {FORM: "bytes"}
+        if zone := getattr(element.arrow, "tz", None):
+            return {ZONE: zone}
+    return {}
 
 
 def _is_numeric(arrow: pa.DataType) -> bool:
@@ -123,15 +136,15 @@ class _Writer:
                 absent = arrays.missing(column)
             else:
                 values, absent = _values(name, kind, column)
-                self._put(name, values, innermost(kind))
+                self._put(name, values)
             if absent is not None and absent.any():
-                self._put(name + NULLS, absent, NULL)
+                self._put(name + NULLS, absent)
         self.rows += len(batch)
         for dataset in self._datasets.values():
             if len(dataset) < self.rows:
                 dataset.resize(self.rows, axis=0)
 
-    def _put(self, name: str, values: NDArray[Any], element: Type) -> None:
+    def _put(self, name: str, values: NDArray[Any]) -> None:
         if name not in self._datasets:
             shape, row_bytes = values.shape[1:], values.itemsize * int(np.prod(values.shape[1:]))
             rows = max(1, min(len(values), _CHUNK_BYTES // row_bytes))
@@ -143,8 +156,6 @@ class _Writer:
                 chunks=(rows, *shape),
                 compression=self._compression,
             )
-            if zone := isinstance(element, Scalar) and getattr(element.arrow, "tz", None):
-                self._datasets[name].attrs["timezone"] = zone
         dataset = self._datasets[name]
         dataset.resize(self.rows + len(values), axis=0)
         try:

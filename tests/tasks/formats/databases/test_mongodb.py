@@ -1,11 +1,13 @@
 import datetime
 import os
+import random
 
 import bson
 import pymongo
 import pytest
 
 import shardmill as sm
+from shardmill.tasks.formats.databases import mongodb
 from support import convert, run, verify
 from support.database_servers import IN_URL, PASSWORD, mongodb_server
 from support.listing_contract import ROWS, ListingContract
@@ -122,6 +124,14 @@ def test_mixed_fields_stay_exact(table, out, repeats):
     for place, (_, expected) in enumerate(FIELDS):
         assert found[f"c{place}"].to_pylist() == [expected[row] for row in rows]
     assert verify(out) == []
+
+
+def test_our_cursor_gives_the_batches_of_pymongos(table):
+    chance = random.Random(0)
+    table.documents.insert_many({"n": [chance.randbytes(chance.randrange(99))] * (n % 3)} for n in range(500))
+    for size in (2, 77, 500, 501):
+        ours, theirs = mongodb._RawBatches(table.documents), table.documents.find_raw_batches()
+        assert list(ours.batch_size(size)) == list(theirs.batch_size(size))
 
 
 def test_a_filter_chooses_documents(table, out):

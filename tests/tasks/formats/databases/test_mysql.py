@@ -1,5 +1,6 @@
 import datetime
 import functools
+import random
 from decimal import Decimal
 
 import pymysql
@@ -66,15 +67,18 @@ TYPES = [
 ]
 
 
-def test_cells_of_every_length_are_cut_apart(make_table, out):
-    sizes = [0, 1, 250, 251, None, 255, 2**16 - 1, 2**16, 2**24 - 9, 2**24, 3]
-    table = make_table("n INT PRIMARY KEY, cell LONGBLOB, last INT")
+def test_cells_of_any_length_are_those_that_pymysql_gives(make_table, out):
+    chance, table = random.Random(0), make_table("n INT PRIMARY KEY, a LONGBLOB, b LONGBLOB")
+    sizes = ["NULL", 0, 1, 250, 251, 252, 255, 2**16 - 1, 2**16]
+    pairs = [(2**24 - 9, 0), (2**24, 1), *(chance.choices(sizes, k=2) for _ in range(200))]
     table.insert(
-        f"{n}, repeat(x'fb', {'NULL' if size is None else size}), {-n}" for n, size in enumerate(sizes)
+        ", ".join([str(n), *(f"repeat(x'{chance.randrange(248, 256):x}', {size})" for size in pair)])
+        for n, pair in enumerate(pairs)
     )
-    found = table.convert(out).to_arrow()
-    assert found["cell"].to_pylist() == [None if size is None else b"\xfb" * size for size in sizes]
-    assert found["last"].to_pylist() == [-n for n in range(len(sizes))]
+    table.execute(f"SELECT * FROM {table.name}")
+    expected = list(table.execute.__self__.fetchall())
+    found = table.convert(out).to_arrow().select(["n", "a", "b"]).to_pylist()
+    assert [tuple(row.values()) for row in found] == expected
 
 
 def test_types_stay_exact(make_table, out):
