@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from shardmill.storage.columns import arrays
 from shardmill.storage.columns.decode import object_array, to_numpy
 from shardmill.storage.columns.types import (
+    BYTES,
     LONG_DOUBLE,
     Enum,
     List,

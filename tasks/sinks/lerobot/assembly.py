@@ -39,20 +39,8 @@ _PANDAS_INDEX = {
     "index_columns": [TASK],
     "column_indexes": [],
     "columns": [
-        {
-            "name": "task_index",
-            "field_name": "task_index",
-            "pandas_type": "int64",
-            "numpy_type": "int64",
-            "metadata": None,
-        },
-        {
-            "name": TASK,
-            "field_name": TASK,
-            "pandas_type": "unicode",
-            "numpy_type": "object",
-            "metadata": None,
-        },
+        {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": dtype, "metadata": None}
+        for name, kind, dtype in (("task_index", "int64", "int64"), (TASK, "unicode", "object"))
     ],
 }
 

@@ -127,11 +127,9 @@ class ClickhouseDestination(Destination):
         if commit.mode == "create" and self._is_anothers(self.table, commit):
             raise self.created_meanwhile()
         self._claim(commit, follows, is_append=is_append)
-        for gathered, target in ((constants, beside), (rows, self.table)):
-            if is_append and self._is_anothers(target, commit):
-                self._add(load, gathered, target)
-            else:
-                self._swap(load, gathered, target)
+        keeps_constants = not load.replaces_constants and self._is_anothers(beside, commit)
+        (self._add if keeps_constants else self._swap)(load, constants, beside)
+        (self._add if is_append else self._swap)(load, rows, self.table)
 
         commits = self.quoted(COMMITS)
         self.create(COMMITS, COMMITS_SCHEMA)

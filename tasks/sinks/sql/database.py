@@ -49,6 +49,12 @@ class Load(NamedTuple):
     prefix: str  # Begins the name of each table that is staged for it.
     constants: Iterator[pa.RecordBatch]
 
+    @property
+    def replaces_constants(self) -> bool:
+        """Whether the stored constants go, as they do too in an append to an export that was emptied."""
+        commit = self.commit
+        return commit.mode != "append" or (bool(commit.follows) and commit.contents.shards == commit.shards)
+
 
 class Destination(contextlib.AbstractContextManager["Destination"]):
     """A connection for writing one table, and the SQL that its server speaks."""
@@ -226,7 +232,6 @@ class TransactionalDestination(Destination):
             self.check_append(commit.columns)
         else:
             self.execute(f"DELETE FROM {commits} WHERE table_name = {name}")
-            self.execute(f"DROP TABLE IF EXISTS {self.quoted(self.table + CONSTANTS)}")
             if list(held.items()) == [
                 (column, self.declared(kind)) for column, kind in commit.columns.fields
             ]:
@@ -234,6 +239,8 @@ class TransactionalDestination(Destination):
             else:
                 self.execute(f"DROP TABLE IF EXISTS {table}")
                 self.create(self.table, commit.columns)
+        if load.replaces_constants:
+            self.execute(f"DROP TABLE IF EXISTS {self.quoted(self.table + CONSTANTS)}")
         for shard in commit.shards:
             self.copy_staged(load, shard, self.table)
         for batch in load.constants:

@@ -49,6 +49,12 @@ class SqlContract(SinkContract):
         }
         assert len(self.query(output, self.tables)) == 3
 
+    def test_a_table_that_was_emptied_takes_all_the_inputs_again(self, folder, tmp_path):
+        self.export(folder, output := self.output(tmp_path, "out"))
+        self.query(output, 'DELETE FROM "it\'s ""a"" table" WHERE n >= 0')
+        self.export(folder, output, mode="append")
+        assert (self.numbers(output), len(self.constants(output))) == ([[0, 1, 2, 3]], 2)
+
     def test_the_database_tells_every_machine_what_was_exported(self, folder, tmp_path):
         output = self.output(tmp_path, "out")
 
