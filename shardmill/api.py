@@ -47,7 +47,7 @@ def convert(
     Example:
         ds = sm.convert("samples", "out", exclude="image", format="parquet")
     """
-    return _write_dataset(make_spec("convert", inputs, output, **options), progress)
+    return run_and_open(make_spec("convert", inputs, output, **options), progress=progress, is_frame=False)
 
 
 @takes_options("write")
@@ -76,7 +76,8 @@ def merge(
     Example:
         ds = sm.merge(["out"], "packed", compression="zstd")
     """
-    return _write_dataset(make_spec("merge", datasets, output, **options), progress, redis)
+    spec = make_spec("merge", datasets, output, **options)
+    return run_and_open(spec, progress=progress, redis=redis, is_frame=False)
 
 
 @takes_options("inspect")
@@ -134,21 +135,17 @@ def verify(
     return verdict
 
 
-def run_and_open(spec: JobSpec, *, progress: bool, redis: str | None = None) -> Dataset:
-    """Run a frame's job to its end, here or on its queue, and open its dataset."""
-    return _write_dataset(spec, progress, redis, is_frame=True)
+def run_and_open(
+    spec: JobSpec, *, progress: bool, redis: str | None = None, is_frame: bool = True
+) -> Dataset:
+    """Run a job to its end, here or on its queue, and open its dataset."""
+    raise_if_failed(_run(spec, progress, redis, is_frame))
+    return shardmill.open(spec.output)
 
 
 def run_to_end(spec: JobSpec, *, progress: bool, redis: str | None = None) -> Outcome:
     """Run a job that leaves no dataset, here or on its queue. Raises `UsageError` or `JobError`."""
     return raise_if_failed(_run(spec, progress, redis))
-
-
-def _write_dataset(
-    spec: JobSpec, progress: bool, redis: str | None = None, is_frame: bool = False
-) -> Dataset:
-    raise_if_failed(_run(spec, progress, redis, is_frame))
-    return shardmill.open(spec.output)
 
 
 def _run(spec: JobSpec, progress: bool, redis: str | None = None, is_frame: bool = False) -> Outcome:

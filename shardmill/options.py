@@ -54,52 +54,32 @@ def _options_of(record: type) -> Iterator[Option]:
             yield Option(name, _kinds(annotation), getattr(defaults, name), helps[0])
 
 
-# These add steps to the job's query, so no record has a field for them.
+def _step(name: str, kind: Any, metavar: str, text: str, flag: str = "") -> Option:
+    """Describe an option that adds a step to the job's query, so that no record has a field for it."""
+    return Option(name, (kind,), None, Help(text, metavar, flag=flag))
+
+
+_KEYS = "str | Sequence[str]"
 STEPS = (
-    Option(
-        "set",
-        ("str | Sequence[str] | Mapping[str, Any]",),
-        None,
-        Help("Add or replace a column.", "NAME=EXPR"),
-    ),
-    Option(
-        "where",
-        ("str | Expr | Sequence[str | Expr]",),
-        None,
-        Help("Keep only the rows for which this is true.", "EXPR"),
-    ),
-    Option(
+    _step("set", f"{_KEYS} | Mapping[str, Any]", "NAME=EXPR", "Add or replace a column."),
+    _step("where", "str | Expr | Sequence[str | Expr]", "EXPR", "Keep only the rows for which this is true."),
+    _step(
         "join",
-        ("str | PathLike[str]",),
-        None,
-        Help("Add the columns of the row of this table that has the same key.", "TABLE"),
+        "str | PathLike[str]",
+        "TABLE",
+        "Add the columns of the row of this table that has the same key.",
     ),
-    Option(
-        "on",
-        ("str | Sequence[str] | Mapping[str, str]",),
-        None,
-        Help("A key of the join: a column's name, or OURS=THEIRS.", "KEY"),
-    ),
-    Option(
+    _step("on", f"{_KEYS} | Mapping[str, str]", "KEY", "A key of the join: a column's name, or OURS=THEIRS."),
+    _step(
         "join_options",
-        (dict[str, Any],),
-        None,
-        Help(
-            "The settings of that table's reader, such as a database's table.",
-            "NAME=VALUE",
-            flag="--join-option",
-        ),
+        dict[str, Any],
+        "NAME=VALUE",
+        "The settings of that table's reader, such as a database's table.",
+        flag="--join-option",
     ),
-    Option(
-        "unique",
-        ("str | Sequence[str]",),
-        None,
-        Help("Keep the first row of each value of these columns.", "KEY"),
-    ),
-    Option(
-        "sort", ("str | Sequence[str]",), None, Help("Put the rows in the order of these columns.", "KEY")
-    ),
-    Option("shuffle", (int,), None, Help("Put the rows in the random order that this seed gives.", "SEED")),
+    _step("unique", _KEYS, "KEY", "Keep the first row of each value of these columns."),
+    _step("sort", _KEYS, "KEY", "Put the rows in the order of these columns."),
+    _step("shuffle", int, "SEED", "Put the rows in the random order that this seed gives."),
 )
 _READ = (*_options_of(ReadOptions), *STEPS)
 _ENCODING = tuple(_options_of(WriteOptions))

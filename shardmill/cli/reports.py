@@ -18,11 +18,8 @@ _MOST_LINES = 20
 
 def print_overview(server: Server, *, as_json: bool) -> None:
     monitor = Monitor(server)
-    page, workers, queues = (
-        monitor.jobs(limit=1000 if as_json else _MOST_LINES),
-        monitor.workers(),
-        monitor.backlogs(),
-    )
+    page = monitor.jobs(limit=1000 if as_json else _MOST_LINES)
+    workers, queues = monitor.workers(), monitor.backlogs()
     if as_json:
         return print_json({**msgspec.structs.asdict(page), "workers": workers, "queues": queues})
     busy = Counter(activity.worker for activity in monitor.running())

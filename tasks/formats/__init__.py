@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shardmill.storage.errors import UsageError
 from shardmill.storage.records import BOOKKEEPING
@@ -15,16 +15,20 @@ if TYPE_CHECKING:
     from shardmill.tasks.readers.base import Reader
 
 ENTRY_POINTS = "shardmill.sources"
+_SQL_SCHEMES = (
+    "sqlite",
+    "postgresql",
+    "postgres",
+    "mysql",
+    "clickhouse",
+    "bigquery",
+    "snowflake",
+    "databricks",
+)
 
 
-def _format(
-    reader: str, extensions: str, signature: bytes | str = b"", *, compressed: bool = False
-) -> Format:
-    return Format(f"{__name__}.{reader}", tuple(extensions.split()), signature, compressed)
-
-
-def _table(reader: str, mark: str) -> Format:
-    return Format(f"{__name__}.lakes.{reader}", table_marks=(mark,))
+def _format(reader: str, extensions: str = "", signature: bytes | str = b"", **rest: Any) -> Format:
+    return Format(f"{__name__}.{reader}", tuple(extensions.split()), signature, **rest)
 
 
 FORMATS = {
@@ -35,7 +39,7 @@ FORMATS = {
         compressed=True,
     ),
     "numpy": _format("arrays.npy:NumpyReader", ".npy .npz", rb"\x93NUMPY"),
-    "zarr": _format("arrays.zarr:ZarrReader", "")._replace(markers=("zarr.json", ".zgroup", ".zarray")),
+    "zarr": _format("arrays.zarr:ZarrReader", markers=("zarr.json", ".zgroup", ".zarray")),
     "parquet": _format("tables.parquet:ParquetReader", ".parquet .parq .pq", rb"PAR1"),
     "arrow": _format(
         "tables.ipc:ArrowReader",
@@ -73,34 +77,19 @@ FORMATS = {
     ),
     "avro": _format("records.avro:AvroReader", ".avro", rb"Obj\x01"),
     "mcap": _format("records.mcap:McapReader", ".mcap", rb"\x89MCAP"),
-    "delta": _table("delta:DeltaReader", "_delta_log/*.json"),
-    "iceberg": _table("iceberg:IcebergReader", "metadata/[v0-9]*.metadata.json*"),
-    "lance": _table("lance:LanceReader", "_versions/*.manifest"),
-    "hudi": _table("hudi:HudiReader", ".hoodie/hoodie.properties"),
-    "lerobot": _format("lerobot:LeRobotReader", "")._replace(
-        table_marks=("meta/tasks.parquet", "meta/tasks.jsonl")
-    ),
-    "sql": _format("databases.sql.reader:SqlReader", "")._replace(
-        schemes=(
-            "sqlite",
-            "postgresql",
-            "postgres",
-            "mysql",
-            "clickhouse",
-            "bigquery",
-            "snowflake",
-            "databricks",
-        )
-    ),
-    "mongodb": _format("databases.mongodb:MongoReader", "")._replace(schemes=("mongodb", "mongodb+srv")),
-    "kafka": _format("databases.kafka:KafkaReader", "")._replace(schemes=("kafka",)),
-    "dataset": _format("dataset:DatasetReader", "")._replace(markers=(BOOKKEEPING,)),
-    "range": _format("counting:RangeReader", "")._replace(schemes=("range",)),
-    "unity": _format("lakes.catalogs.unity:UnityReader", "")._replace(schemes=("unity",)),
-    "deltasharing": _format("lakes.catalogs.sharing:SharingReader", "")._replace(schemes=("deltasharing",)),
-    "iceberg-catalog": _format("lakes.catalogs.iceberg:IcebergCatalogReader", "")._replace(
-        schemes=("iceberg",)
-    ),
+    "delta": _format("lakes.delta:DeltaReader", table_marks=("_delta_log/*.json",)),
+    "iceberg": _format("lakes.iceberg:IcebergReader", table_marks=("metadata/[v0-9]*.metadata.json*",)),
+    "lance": _format("lakes.lance:LanceReader", table_marks=("_versions/*.manifest",)),
+    "hudi": _format("lakes.hudi:HudiReader", table_marks=(".hoodie/hoodie.properties",)),
+    "lerobot": _format("lerobot:LeRobotReader", table_marks=("meta/tasks.parquet", "meta/tasks.jsonl")),
+    "sql": _format("databases.sql.reader:SqlReader", schemes=_SQL_SCHEMES),
+    "mongodb": _format("databases.mongodb:MongoReader", schemes=("mongodb", "mongodb+srv")),
+    "kafka": _format("databases.kafka:KafkaReader", schemes=("kafka",)),
+    "dataset": _format("dataset:DatasetReader", markers=(BOOKKEEPING,)),
+    "range": _format("counting:RangeReader", schemes=("range",)),
+    "unity": _format("lakes.catalogs.unity:UnityReader", schemes=("unity",)),
+    "deltasharing": _format("lakes.catalogs.sharing:SharingReader", schemes=("deltasharing",)),
+    "iceberg-catalog": _format("lakes.catalogs.iceberg:IcebergCatalogReader", schemes=("iceberg",)),
 }
 
 

@@ -8,15 +8,10 @@ from shardmill.tasks.readers.base import Layout, Probed
 
 def missing_columns(probed: Sequence[Probed], layout: Layout) -> list[Failure]:
     """Fail each file with a link that cannot be followed, where the other files have a column."""
-    broken = {
-        each.file.name: links
-        for each in probed
-        if (
-            links := {
-                path: note for probe in each.probes for path, note in probe.remarks.broken_links.items()
-            }
-        )
-    }
+    broken: dict[str, dict[str, str]] = {}
+    for file, probes in probed:
+        for probe in (probe for probe in probes if probe.remarks.broken_links):
+            broken.setdefault(file.name, {}).update(probe.remarks.broken_links)
     if not broken:
         return []
     columns = {role.name for role in layout.roles if role.role == "column"}

@@ -38,11 +38,11 @@ def depends_on_all_inputs(catalog: Catalog) -> bool:
 
 def splits_of_files(dataset: str, catalog: Catalog) -> dict[str, list[StoredSplit]]:
     """Return the stored splits that hold each input's rows, by its name."""
-    ranges: dict[str, list[StoredSplit]] = {}
+    by_file: dict[str, list[StoredSplit]] = {}
     for part in catalog.parts:
         for stored in splits_by_file(dataset, part) if part.spans else ():
-            ranges.setdefault(stored.part.spans[0].file, []).append(stored)
-    return ranges
+            by_file.setdefault(stored.part.spans[0].file, []).append(stored)
+    return by_file
 
 
 class Comparison(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -68,50 +68,48 @@ class Comparison(msgspec.Struct, frozen=True, tag=True, array_like=True):
         batch_bytes = min(max(BATCH_BYTES, columns * _COLUMN_BATCH_BYTES), _WIDEST_BATCH_BYTES)
         decision = msgspec.convert(origin.layout, Layout).decision
         reading = Reading(decision, schema, batch_bytes=batch_bytes)
-        stored, constants = (
-            StoredRows(schema),
-            stored_constants([each for _, held in self.files for each in held]),
-        )
+        stored = StoredRows(schema)
+        constants = stored_constants([each for _, held in self.files for each in held])
         failures: list[Failure] = []
-        for file, ranges in self.files:
+        for file, held_splits in self.files:
             watcher.reading(file.name)
             if file.has_changed():
                 failures.append(Failure(file.name, f"{file.location} {CHANGED}"))
                 continue
             with blame(file, failures):
                 splits = reader.cut(probe_whole(reader, file), reading.decision, split_bytes).splits
-                RowComparison(reader, reading, stored, constants, ranges).run(
+                RowComparison(reader, reading, stored, constants, held_splits).run(
                     [InputSplit(file, split) for split in splits], self.share, self.shares
                 )
         return failures
 
 
-def stored_constants(ranges: list[StoredSplit]) -> dict[tuple[str, str], pa.Array]:
+def stored_constants(held_splits: list[StoredSplit]) -> dict[tuple[str, str], pa.Array]:
     """Return the constants of the sources that these splits list, by source and name."""
-    sources = {span.source for stored in ranges for span in stored.part.spans}
-    files = {stored.part.constants: stored.dataset for stored in ranges if stored.part.constants}
+    sources = {span.source for stored in held_splits for span in stored.part.spans}
+    files = {stored.part.constants: stored.dataset for stored in held_splits if stored.part.constants}
     found = (read_constants(open_store(dataset), file, sources) for file, dataset in files.items())
     return {(source, name): value for source, name, value in itertools.chain(*found)}
 
 
 class RowComparison(NamedTuple):
-    """Compares what some splits give with the stored `ranges`, and raises `InputError` if they differ."""
+    """Compares what some splits give with the stored ones, and raises `InputError` if they differ."""
 
     reader: Reader
     reading: Reading
     stored: StoredRows
     constants: dict[tuple[str, str], pa.Array]
-    ranges: list[StoredSplit]
+    held_splits: list[StoredSplit]
 
     def run(self, splits: list[InputSplit], share: int, shares: int) -> None:
-        held = sum(stored.rows for stored in self.ranges)
+        held = sum(stored.rows for stored in self.held_splits)
         if any(split.rows is None for split in splits):  # Then no split's place is known beforehand.
             if share:
                 return
             shares = 1
         start, stop = (len(splits) * edge // shares for edge in (share, share + 1))
         row = sum(split.rows or 0 for split in splits[:start])
-        runs = RunQueue(run for stored in self.ranges for run in stored_runs(stored))
+        runs = RunQueue(run for stored in self.held_splits for run in stored_runs(stored))
         runs.take(min(row, held))
         for split in splits[start:stop]:
             for item in cut_to_fit(
@@ -141,7 +139,7 @@ class RowComparison(NamedTuple):
         if unify_schemas([schema, schema_of(batch)], self.reader.settle) != schema:
             raise InputError("the dataset's schema cannot hold its values exactly")
         batch = conform_batch(batch, schema)
-        for kept in self.stored.between(self.ranges, row, row + len(batch)):
+        for kept in self.stored.between(self.held_splits, row, row + len(batch)):
             for (name, kind), ours, theirs in zip(schema.fields, kept.columns, batch.columns, strict=True):
                 if (place := first_difference(ours, theirs[: len(kept)], kind)) is not None:
                     raise InputError(f"row {row + place:,} of {name!r} differs from the stored value")

@@ -111,11 +111,7 @@ def _is_outdated(record: InputFile, file: InputFile) -> bool:
     """Whether a record is out of date. One of format 1 is not so merely for lacking an inode."""
     if file == record or record.own.inode:
         return file != record
-    return (file.own.location, file.own.stamp, file.own.pin) != (
-        record.own.location,
-        record.own.stamp,
-        record.own.pin,
-    )
+    return any(getattr(file.own, name) != getattr(record.own, name) for name in ("location", "stamp", "pin"))
 
 
 def _sightings_key(dataset: StoredDataset) -> str:

@@ -104,9 +104,8 @@ class _Matcher:
             index: dict[object, dict[str, InputFile]] = {}
             for held in candidates:
                 if held.name in self.held and (clue is _CLUES[0] or not held.own.address):
-                    index.setdefault((held.sides, held.own.size, clue(held), held.own.checksum), {})[
-                        held.name
-                    ] = held
+                    traits = held.sides, held.own.size, clue(held), held.own.checksum
+                    index.setdefault(traits, {})[held.name] = held
             for place, found in list(self.found.items()):
                 key = found.sides, found.own.size, clue(found)
                 alike = index.get((*key, checksums.get(place) or None))

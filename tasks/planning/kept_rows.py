@@ -10,13 +10,7 @@ from shardmill.storage.dataset.manifest import Part, Skipped, Span
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.planning.listing import Listing
 from shardmill.tasks.planning.shards import LARGEST_SHARD, InputSplit, ShardSplit
-from shardmill.tasks.readers.stored import (
-    StoredDataset,
-    cut_part,
-    rename_span,
-    select,
-    splits_by_file,
-)
+from shardmill.tasks.readers.stored import StoredDataset, cut_part, rename_span, select, splits_by_file
 
 # A part that nothing touches, a split to convert, or None where a shard must end.
 Slot: TypeAlias = Part | ShardSplit | None

@@ -6,14 +6,7 @@ import msgspec
 
 from shardmill.storage import records
 from shardmill.storage.columns.types import Record
-from shardmill.storage.dataset.manifest import (
-    DATA,
-    Catalog,
-    Encoding,
-    Manifest,
-    Origin,
-    newest_generation,
-)
+from shardmill.storage.dataset.manifest import DATA, Catalog, Encoding, Manifest, Origin, newest_generation
 from shardmill.storage.dataset.parts import misplaced
 from shardmill.storage.errors import StorageError, TransientError, UsageError
 from shardmill.storage.inputs import InputFile, some_of

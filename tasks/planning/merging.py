@@ -38,16 +38,8 @@ def list_datasets(spec: JobSpec, manifest: Manifest | None) -> Listing | Manifes
     kept = kept_by_mode(spec, manifest)
     _check_meanings([kept, *carried] if kept else carried)
     if not kept:
-        return new_listing(
-            spec,
-            manifest,
-            None,
-            change,
-            Scan(),
-            encoding=encoding,
-            carried=_tell_apart(carried),
-            repacks=True,
-        )
+        carried = _tell_apart(carried)
+        return new_listing(spec, manifest, None, change, Scan(), encoding, carried=carried, repacks=True)
     held = _sources(kept).items()
     added = [dataset for dataset in carried if not _sources(dataset).items() <= held]
     carried = _tell_apart([msgspec.structs.replace(kept, stays=True), *added])

@@ -148,11 +148,8 @@ def _have_moved(catalog: Catalog, files: list[InputFile]) -> bool:
     """Whether a file has another name, place or stamp, so that `verify` needs a commit to find it."""
 
     def outline(file: InputFile) -> object:
-        return (
-            file.name,
-            file.own.pin,
-            [(at.location, at.stamp) for at in (file.own, *file.own.needed_files())],
-        )
+        own = file.own
+        return file.name, own.pin, [(at.location, at.stamp) for at in (own, *own.needed_files())]
 
     held = {file.name: file for file in catalog.files}
     return any(outline(file) != outline(held[file.name]) for file in files)

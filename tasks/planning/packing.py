@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from shardmill.storage import records
 from shardmill.storage.dataset.manifest import Part
@@ -105,8 +105,6 @@ def _told_apart(work: list[tuple[Unit, list[ShardSplit]]]) -> Iterator[tuple[Uni
     totals, seen = Counter(unit.label for unit, _ in work), Counter[str]()
     for unit, splits in work:
         seen[unit.label] += 1
-        place = f" ({seen[unit.label]:,} of {totals[unit.label]:,})"
-        yield (
-            msgspec.structs.replace(unit, label=unit.label + place) if totals[unit.label] > 1 else unit,
-            splits,
-        )
+        if totals[unit.label] > 1:
+            unit = replace(unit, label=f"{unit.label} ({seen[unit.label]:,} of {totals[unit.label]:,})")
+        yield unit, splits

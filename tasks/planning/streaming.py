@@ -11,11 +11,7 @@ from shardmill.storage.columns.types import SOURCE_COLUMN, Schema
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
 from shardmill.storage.errors import InputError
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.jobs.query import (
-    Query,
-    is_linear,
-    with_reader,
-)
+from shardmill.tasks.jobs.query import Query, is_linear, with_reader
 from shardmill.tasks.planning.absences import missing_columns
 from shardmill.tasks.planning.cutting import cut_inputs
 from shardmill.tasks.planning.dependencies import without_absorbed

@@ -37,10 +37,7 @@ class RunQueue:
 
 def runs_in(sources: pa.DictionaryArray) -> list[tuple[str, int]]:
     """Return each run of one source in a `_source` column, with its number of rows."""
-    codes, names = unwrap(sources.indices, np.int32), sources.dictionary.to_pylist()
-    starts = np.flatnonzero(np.diff(codes, prepend=-1))
-    counts = np.diff(starts, append=len(codes)).tolist()
-    return list(zip(map(names.__getitem__, codes[starts].tolist()), counts, strict=True))
+    return list(RowSources(sources.dictionary.to_pylist(), unwrap(sources.indices, np.int32)))
 
 
 def joined_runs(runs: Iterable[tuple[str, int]]) -> Iterator[tuple[str, int]]:

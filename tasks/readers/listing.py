@@ -5,13 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shardmill.storage.errors import (
-    InputError,
-    ShardmillError,
-    StorageError,
-    TransientError,
-    UsageError,
-)
+from shardmill.storage.errors import InputError, ShardmillError, StorageError, TransientError, UsageError
 from shardmill.storage.errors import SnapshotLost as SnapshotLost
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.secrets import redact

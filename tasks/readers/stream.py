@@ -92,7 +92,12 @@ class StreamReader(Reader):
             outline = self.outline(file)
         except Exception as error:
             # A file that seems damaged may be a sound one of another format.
-            if not isinstance(error, UsageError) and not is_transient(error) and _is_plain_file(file):
+            if (
+                not isinstance(error, UsageError)
+                and not is_transient(error)
+                and file.size
+                and not file.marker
+            ):
                 with contextlib.suppress(OSError), file.open() as blob:
                     refuse_lookalike(blob.read(0, min(blob.size, HEAD_BYTES)), self.options.reader or "")
             raise
@@ -151,10 +156,6 @@ def _renamed(schema: Record, rename: Callable[[str], str]) -> Record:
 def _own_name(name: str) -> str:
     """Undo `apart_from_source`."""
     return name[1:] if apart_from_source(name[1:]) == name else name
-
-
-def _is_plain_file(file: InputFile) -> bool:
-    return bool(file.size) and not file.marker
 
 
 def _matches(column: str, globs: Sequence[str]) -> bool:
