@@ -17,13 +17,13 @@ from shardmill.dataset.statistics import Moments, Statistics
 from shardmill.frame import Expr, Frame, read
 from shardmill.frame.frame import typed_batches
 from shardmill.frame.record import Recording
-from shardmill.frame.recorder import column_names
 from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import Record, innermost
 from shardmill.storage.errors import UsageError
 from shardmill.storage.values import from_column, is_from
 from shardmill.tasks.jobs.query import Scan
 from shardmill.tasks.jobs.steps import Set
+from shardmill.tasks.query.arguments import column_names
 from shardmill.tasks.query.errors import StepError
 from shardmill.tasks.query.expressions.expr import dtype_name
 from shardmill.tasks.query.expressions.nodes import MAX_LITERAL_VALUES, input_columns

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from shardmill.arguments import Inputs, locate, parse_options
@@ -14,6 +13,7 @@ from shardmill.options import takes_options
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.options import RunOptions, WriteOptions
 from shardmill.tasks.jobs.query import Scan
+from shardmill.tasks.query.arguments import whole_number
 from shardmill.tasks.query.expressions.expr import Expr, as_expression, col
 from shardmill.tasks.query.expressions.origins import load
 from shardmill.tasks.query.steps.functions import register
@@ -67,12 +67,8 @@ def range(count: int, *, shape: int | Sequence[int] = ()) -> Frame:
     Example:
         ds = sm.range(1000, shape=(2, 2)).convert("counted")
     """
-    sizes = list(shape) if isinstance(shape, Sequence) else [shape]
-    if not all(isinstance(n, Integral) for n in (count, *sizes)) or count < 0 or min(sizes, default=1) < 1:
-        raise UsageError(
-            f"range takes a count from 0 and a shape of sizes from 1, not {count!r} and {shape!r}"
-        )
-    return read(f"range://{count:d}/{'x'.join(f'{size:d}' for size in sizes)}".rstrip("/"))
+    sizes = [whole_number("a size", size, 1) for size in (shape if isinstance(shape, Sequence) else [shape])]
+    return read(f"range://{whole_number('count', count, 0)}/{'x'.join(map(str, sizes))}".rstrip("/"))
 
 
 def constant(value: Any) -> Expr:

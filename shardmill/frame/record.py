@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from shardmill.storage.inputs import some_of
 from shardmill.tasks.jobs.expansions import Expansion
-from shardmill.tasks.jobs.query import Combination, Expand, Join, JoinStep, Query, Scan, with_steps
+from shardmill.tasks.jobs.query import (
+    Expand,
+    JoinStep,
+    Query,
+    Scan,
+    Steps,
+    Zip,
+    with_steps,
+)
 from shardmill.tasks.jobs.steps import Column, Map, Node, Step, changes
 from shardmill.tasks.query.expansion.arguments import describe_expansion
 from shardmill.tasks.query.expressions.describe import describe_step
@@ -25,34 +34,26 @@ from shardmill.tasks.query.expressions.nodes import as_stored
 from shardmill.tasks.query.steps.functions import fingerprint_of
 
 
-class Combined(NamedTuple):
-    """The rows of several frames, concatenated, zipped or joined."""
-
-    kind: type[Combination]
-    sides: tuple[Recording, ...]
-    options: dict[str, Any] = {}  # noqa: RUF012 (never changed)
-
-
-class Expanded(NamedTuple):
-    """New rows that are made out of a frame's."""
-
-    rows: Recording
-    how: Expansion
+def Combined(kind: type[Zip], sides: Iterable[Recording]) -> Query:
+    return kind(tuple(side.tree() for side in sides))
 
 
 class Recording(NamedTuple):
     """A query that is still being written. Its batch functions have no fingerprints yet."""
 
-    origin: Scan | Combined | Expanded
+    origin: Query
     steps: tuple[Step, ...] = ()
+
+    def tree(self) -> Query:
+        return with_steps(self.origin, self.steps)
 
     def then(self, step: Step | JoinStep) -> Recording:
         if isinstance(step, JoinStep):
-            return Recording(Combined(Join, (self, Recording(step.table)), {"on": step.on, "how": "left"}))
+            return Recording(with_steps(self.tree(), [step]))
         return Recording(self.origin, (*self.steps, step))
 
     def expanded(self, how: Expansion) -> Recording:
-        return Recording(Expanded(self, how))
+        return Recording(Expand(self.tree(), how))
 
     def column(self, name: str) -> Expr:
         """Take a column. As in pandas, it keeps its present values if its name is later assigned to."""
@@ -83,28 +84,36 @@ class Recording(NamedTuple):
 
     def query(self) -> Query:
         """Return it as a job holds it, with each function's fingerprint as it is now."""
-        steps = [
-            replace(step, fingerprint=fingerprint_of(step.function)) if isinstance(step, Map) else step
-            for step in self.steps
-        ]
-        origin = self.origin
-        if isinstance(origin, Scan):
-            return with_steps(origin, as_stored(steps))
-        if isinstance(origin, Expanded):
-            return with_steps(Expand(origin.rows.query(), origin.how), as_stored(steps))
-        base = origin.kind(tuple(side.query() for side in origin.sides), **origin.options)
-        return with_steps(base, as_stored(steps))
+        return _fingerprinted(self.tree())
 
-    def lines(self) -> list[str]:
-        """Describe the origin and each step, for people."""
-        if isinstance(self.origin, Scan):
-            options = (f"{name}={value!r}" for name, value in msgspec.to_builtins(self.origin.read).items())
-            first = [", ".join([f"read {some_of(self.origin.inputs)}", *options])]
-        elif isinstance(self.origin, Expanded):
-            first = [*self.origin.rows.lines(), describe_expansion(self.origin.how)]
-        else:
-            options = (f"{name}={value!r}" for name, value in self.origin.options.items() if value)
-            first = [" ".join([self.origin.kind.__name__.lower(), *options])]
-            for side in self.origin.sides:
-                first += [f"  {'  ' if number else '- '}{line}" for number, line in enumerate(side.lines())]
-        return [*first, *map(describe_step, self.steps)]
+
+def _fingerprinted(query: Query) -> Query:
+    match query:
+        case Scan():
+            return query
+        case Expand(inner, how):
+            return Expand(_fingerprinted(inner), how)
+        case Steps(inner, steps):
+            stamped = [
+                replace(step, fingerprint=fingerprint_of(step.function)) if isinstance(step, Map) else step
+                for step in steps
+            ]
+            return Steps(_fingerprinted(inner), as_stored(stamped))
+    return replace(query, sides=tuple(map(_fingerprinted, query.sides)))
+
+
+def describe_query(query: Query) -> list[str]:
+    """Return a line for the origin of a query's rows, and one for each step."""
+    match query:
+        case Scan(inputs, read):
+            options = (f"{name}={value!r}" for name, value in msgspec.to_builtins(read).items())
+            return [", ".join([f"read {some_of(inputs)}", *options])]
+        case Expand(inner, how):
+            return [*describe_query(inner), describe_expansion(how)]
+        case Steps(inner, steps):
+            return [*describe_query(inner), *map(describe_step, steps)]
+    options = (f"{name}={value!r}" for name, value in asdict(query).items() if value and name != "sides")
+    lines = [" ".join([type(query).__name__.lower(), *options])]
+    for side in query.sides:
+        lines += [f"  {'  ' if number else '- '}{line}" for number, line in enumerate(describe_query(side))]
+    return lines

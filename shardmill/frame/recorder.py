@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast, get_args
 
 import msgspec
 
-from shardmill.frame.record import Combined, Recording
+from shardmill.frame.record import Recording, describe_query
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.expansions import Explode
-from shardmill.tasks.jobs.query import Concat, Join, JoinKind, Zip
+from shardmill.tasks.jobs.query import Concat, Join, JoinKind, Query, Zip
 from shardmill.tasks.jobs.steps import Drop, Map, Rename, Select, Set, Step, Where
+from shardmill.tasks.query.arguments import column_names, whole_number
 from shardmill.tasks.query.combining.overlap import checked_suffix
 from shardmill.tasks.query.expansion.arguments import Pad, TimeStep, WindowLength, patches_of, windows_of
 from shardmill.tasks.query.expressions.expr import Expr
 from shardmill.tasks.query.expressions.origins import file_name, group_name
 from shardmill.tasks.query.expressions.parse import parse
-from shardmill.tasks.query.joining.arguments import join_options
+from shardmill.tasks.query.joining.arguments import key_pairs
 from shardmill.tasks.query.reordering.steps import sample_step, shuffle_step, sort_step, unique_step
 from shardmill.tasks.query.steps.functions import BatchFunction, name_of
+
+_CHOOSING_ROWS = (
+    "a frame's rows are chosen by a condition, such as df[df.row_index() < 10], and shown by df.head()"
+)
 
 
 class Recorder:
@@ -39,7 +43,7 @@ class Recorder:
             return self._recording.column(key)
         if isinstance(key, Expr):
             return self.filter(key)
-        return self.select(key)
+        return self._then(Select(column_names(key, _CHOOSING_ROWS)))
 
     def __getattr__(self, name: str) -> Any:
         if hasattr(type(self), name) or (name.startswith("_") and name != SOURCE_COLUMN):
@@ -69,7 +73,7 @@ class Recorder:
         self._recording = self.drop(name)._recording
 
     def __repr__(self) -> str:
-        return "\n  ".join(["Frame", *self._recording.lines()])
+        return "\n  ".join(["Frame", *describe_query(self._recording.tree())])
 
     def _then(self, step: Step) -> Self:
         return type(self)(self._recording.then(step))
@@ -160,10 +164,9 @@ class Recorder:
             raise UsageError(
                 f"the arguments are stored as JSON ({error}): use finite numbers, text and lists"
             ) from None
-        if batch_size is not None and not (isinstance(batch_size, numbers.Integral) and batch_size > 0):
-            raise UsageError(f"batch_size is a number of rows, at least 1, not {batch_size!r}")
+        size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         names = None if columns is None else column_names(columns)
-        return self._then(Map(name_of(function), "", names, stored, batch_size and int(batch_size)))
+        return self._then(Map(name_of(function), "", names, stored, size))
 
     def shuffle(self, seed: int = 0) -> Self:
         """Put the rows in a random order, which depends only on the seed and the number of rows.
@@ -251,23 +254,20 @@ class Recorder:
 
     def concat(self, *others: Self | Iterable[Self]) -> Self:
         """Put the rows of other frames after this one's. A column that some lack is null there."""
-        frames = [
-            self,
-            *(frame for other in others for frame in (other if isinstance(other, list | tuple) else [other])),
-        ]
-        sides: list[Recording] = []
-        for origin, steps in map(_recording_of, frames):
-            is_plain_concat = isinstance(origin, Combined) and origin.kind is Concat and not steps
-            sides += origin.sides if is_plain_concat else [Recording(origin, steps)]  # type: ignore[union-attr]
-        return type(self)(Recording(Combined(Concat, tuple(sides))))
+        listed = (
+            frame for other in others for frame in (other if isinstance(other, list | tuple) else [other])
+        )
+        sides: list[Query] = []
+        for tree in map(_tree_of, [self, *listed]):
+            sides += tree.sides if isinstance(tree, Concat) else [tree]
+        return type(self)(Recording(Concat(tuple(sides))))
 
     def zip(self, other: Self, *, suffix: str = "") -> Self:
         """Put each row beside the same row of a frame of equal length. `_source` stays this frame's.
 
         A column that both have must be equal and is kept once, unless a `suffix` renames the other's.
         """
-        sides = self._recording, _recording_of(other)
-        return type(self)(Recording(Combined(Zip, sides, {"suffix": checked_suffix(suffix)})))
+        return type(self)(Recording(Zip((_tree_of(self), _tree_of(other)), checked_suffix(suffix))))
 
     def join(
         self,
@@ -296,24 +296,19 @@ class Recorder:
             names = sm.read("samples").filter("row_index() == 0")[["label", "snr"]]
             df = sm.read("samples").join(names, on="label", many=True, suffix="_first")
         """
-        options = join_options(on, how, many, suffix)
-        return type(self)(Recording(Combined(Join, (self._recording, _recording_of(other)), options)))
+        if how not in get_args(JoinKind):
+            raise UsageError(f"there is no {how!r} join: choose from {', '.join(get_args(JoinKind))}")
+        sides = _tree_of(self), _tree_of(other)
+        return type(self)(
+            Recording(
+                Join(sides, key_pairs(on), cast(JoinKind, str(how)), bool(many), checked_suffix(suffix))
+            )
+        )
 
 
-def _recording_of(frame: Any) -> Recording:
+def _tree_of(frame: Any) -> Query:
     if not isinstance(frame, Recorder):
         raise UsageError(
             f"frames combine only with frames, not with a {type(frame).__name__}: use shardmill.read"
         )
-    return frame._recording
-
-
-def column_names(given: Any) -> tuple[str, ...]:
-    """Check an argument that is a column's name or several, and return the names."""
-    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    if not all(isinstance(name, str) and name for name in names):
-        raise UsageError(
-            f"{given!r:.60} does not name columns. A frame's rows are chosen by a condition, "
-            "such as df[df.row_index() < 10], and shown by df.head()"
-        )
-    return tuple(map(str, names))
+    return frame._recording.tree()

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import numbers
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,13 +17,13 @@ from shardmill.storage.columns.conform import conform_batch
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.planning.streaming import Stream, exactly_wider
+from shardmill.tasks.query.arguments import whole_number
 
 
 def head(stream: Stream, count: int, form: BatchFormat) -> Any:
     """Return the first `count` rows as one batch."""
-    if not isinstance(count, numbers.Integral):
-        raise UsageError(f"head takes a whole number of rows, not {count!r:.60}")
-    first = next(_regrouped(stream, count, iter), None) if count > 0 else None
+    count = whole_number("count", count, 0)
+    first = next(_regrouped(stream, count, iter), None) if count else None
     return form.from_arrow(_copied(first or stream.no_rows()))
 
 

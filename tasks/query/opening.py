@@ -83,12 +83,13 @@ def open_query(
 
 
 def _with_steps(inner: Reader, steps: tuple[Step, ...], workspace: Workspace) -> Reader:
-    if calls("load", steps):
-        from shardmill.tasks.query.loading.reader import open_loading
-
-        return open_loading(inner, steps, workspace)
     from shardmill.tasks.query.steps.reader import FrameReader
 
+    if calls("load", steps):
+        from shardmill.tasks.query.loading.reader import LoadingTableReader
+
+        table = LoadingTableReader(inner, steps, workspace)
+        return FrameReader(table, steps, table.loader.load)
     return FrameReader(inner, steps) if steps else inner
 
 

@@ -1,7 +1,7 @@
 """What the readers of a query share: each is wrapped around the readers of its inputs."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import msgspec
 
@@ -12,7 +12,7 @@ from shardmill.tasks.jobs.faults import blame
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.query.columns import subset
 from shardmill.tasks.query.errors import StepError
-from shardmill.tasks.readers.base import Constant, Cut, Probe, Reader, Reading, Rows, Split
+from shardmill.tasks.readers.base import Constant, Cut, Probe, Probed, Reader, Reading, Rows, Split
 
 # Sizes to cut a file at: into one split, and into splits whose columns or first rows are to be looked at.
 WHOLE_FILE, TRIAL_BYTES = 1 << 60, 64 << 20
@@ -84,3 +84,21 @@ def with_rows(items: Iterable[Rows | Constant]) -> Iterator[Rows]:
 def read_rows(reader: Reader, file: InputFile, splits: Iterable[Split], reading: Reading) -> Iterator[Rows]:
     """Yield the rows of several splits of a file."""
     return with_rows(item for split in splits for item in reader.read(file, split, reading))
+
+
+def trial_cuts(
+    cut_file: Callable[[Probed, bytes, int], Cut], files: Iterable[Probed], decision: bytes
+) -> Iterator[tuple[InputFile, Cut]]:
+    """Yield the cuts of the files that have rows or, if none has, of the others, the fullest first.
+
+    A file that cannot be cut is passed over, since the plan reports it.
+    """
+    empty: list[tuple[InputFile, Cut]] | None = []
+    for probed in files:
+        with contextlib.suppress(InputError):
+            if has_rows(cut := cut_file(probed, decision, TRIAL_BYTES)):
+                empty = None
+                yield probed.file, cut
+            elif empty is not None:
+                empty.append((probed.file, cut))
+    yield from sorted(empty or (), key=lambda entry: -len(entry[1].schema.fields))

@@ -177,3 +177,7 @@ def test_a_job_with_no_steps_loads_none_of_this(inputs, out):
     done = cli("convert", inputs, "-o", out, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
     assert "shardmill.tasks.sinks.convert" in done.stderr
     assert "frames" not in done.stderr
+
+
+def test_a_set_of_names_is_recorded_in_one_order(inputs):
+    assert repr(sm.read(inputs).drop(set("fedcba"))).endswith("drop a, b, c, d, e, f")

@@ -10,10 +10,8 @@ from shardmill.storage.inputs import InputFile
 from shardmill.tasks.layout.alignment.comparing import common_meanings
 from shardmill.tasks.query.combining.sides import (
     CombinedReader,
-    inner,
     joined_layout,
     outer_name,
-    renamed,
     via,
 )
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading, Role, Rows, Split
@@ -52,7 +50,7 @@ class ConcatReader(CombinedReader):
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         file = probed.file
-        schema, splits = self.reader_of(file).cut(inner(probed), _decision_for(file, decision), size)
+        schema, splits = self.cut_side(probed, _decision_for(file, decision), size)
         return Cut(
             schema,
             [
@@ -68,4 +66,4 @@ class ConcatReader(CombinedReader):
     def read(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
         reading = reading._replace(decision=_decision_for(file, reading.decision))
         own = msgspec.msgpack.decode(split.detail, type=Split)
-        return renamed(file, self.reader_of(file).read(via(file).file, own, reading))
+        return self.read_side(file, own, reading)

@@ -13,7 +13,7 @@ from shardmill.tasks.formats.dataset import load_dataset
 from shardmill.tasks.inputs.finding import Choice
 from shardmill.tasks.jobs.options import ReadOptions
 from shardmill.tasks.jobs.query import Query, with_reader
-from shardmill.tasks.readers.base import Constant, Layout, Probe, Probed, Reader, Rows
+from shardmill.tasks.readers.base import Constant, Cut, Layout, Probe, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.fills import common_fills
 from shardmill.tasks.readers.row_sources import RowSources
 
@@ -78,7 +78,7 @@ def outer_name(file: InputFile, source: str) -> str:
     return folder + source + mark
 
 
-def renamed(file: InputFile, items: Iterable[Rows | Constant]) -> Iterator[Rows | Constant]:
+def _renamed(file: InputFile, items: Iterable[Rows | Constant]) -> Iterator[Rows | Constant]:
     """Give the sources of a side's rows and constants the names that the whole job knows."""
     given: Sequence[str] = ()
     for item in items:
@@ -92,7 +92,7 @@ def renamed(file: InputFile, items: Iterable[Rows | Constant]) -> Iterator[Rows 
             yield item._replace(runs=[(outer_name(file, source), count) for source, count in item.runs])
 
 
-def inner(probed: Probed) -> Probed:
+def _inner(probed: Probed) -> Probed:
     """Return a probed file as its own side knows it."""
     return Probed(via(probed.file).file, probed.probes)
 
@@ -119,7 +119,15 @@ class CombinedReader(Reader):
         return sides
 
     def arrange_side(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
-        return self.reader_of(files[0].file).arrange([inner(probed) for probed in files], earlier)
+        return self.reader_of(files[0].file).arrange([_inner(probed) for probed in files], earlier)
+
+    def cut_side(self, probed: Probed, decision: bytes, size: int) -> Cut:
+        """Cut a file as its own side does, given that side's decision."""
+        return self.reader_of(probed.file).cut(_inner(probed), decision, size)
+
+    def read_side(self, file: InputFile, split: Split, reading: Reading) -> Iterator[Rows | Constant]:
+        """Read a split as its own side does, and give its sources the names that the whole job knows."""
+        return _renamed(file, self.reader_of(file).read(via(file).file, split, reading))
 
     def probe(self, file: InputFile, section: bytes | None = None) -> Probe:
         return self.reader_of(file).probe(via(file).file, section)

@@ -24,13 +24,11 @@ from shardmill.tasks.query.columns import columns_of, row_bytes, subset
 from shardmill.tasks.query.combining.overlap import Overlap
 from shardmill.tasks.query.combining.sides import (
     CombinedReader,
-    inner,
     joined_layout,
     outer_name,
-    renamed,
     via,
 )
-from shardmill.tasks.query.wrapping import in_types_of, narrowed, raising_faults_of, read_rows
+from shardmill.tasks.query.wrapping import InnerSplit, in_types_of, narrowed, raising_faults_of, read_rows
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import RunQueue
 
@@ -54,9 +52,7 @@ class _Pairs(msgspec.Struct, array_like=True):
     overlap: Overlap = Overlap()
 
 
-class _Detail(msgspec.Struct, array_like=True):
-    inner: Split
-    schema: Record
+class _Detail(InnerSplit):
     start: int = 0
     stop: int = 0
 
@@ -131,7 +127,7 @@ class ZipReader(CombinedReader):
             return sum(len(rows.batch) for rows in read_rows(reader, via(probed.file).file, [split], reading))
 
         with raising_faults_of(probed.file, named=True):
-            cut = reader.cut(inner(probed), decision, _SPLIT_BYTES)
+            cut = self.cut_side(probed, decision, _SPLIT_BYTES)
             counts = [count(split) if split.rows is None else split.rows for split in cut.splits]
         return _Counted(probed.file, cut, counts)
 
@@ -154,11 +150,11 @@ class ZipReader(CombinedReader):
         if not decision:
             raise InputError("its rows cannot be paired while another file of the zip fails")
         pairs, file = _decode(decision), probed.file
-        cut_at = functools.partial(self.reader_of(file).cut, inner(probed), pairs.decisions[via(file).side])
+        cut_at = functools.partial(self.cut_side, probed, pairs.decisions[via(file).side])
 
         def outer(detail: _Detail, nbytes: float, rows: int | None) -> Split:
-            sources = [outer_name(file, source) for source in detail.inner.sources]
-            return Split(sources, int(nbytes), rows, detail.inner.start, msgspec.msgpack.encode(detail))
+            sources = [outer_name(file, source) for source in detail.split.sources]
+            return Split(sources, int(nbytes), rows, detail.split.start, msgspec.msgpack.encode(detail))
 
         schema, splits = cut_at(_SPLIT_BYTES)
         if via(file).side:
@@ -188,7 +184,7 @@ class ZipReader(CombinedReader):
         own = narrowed(
             Reading(pairs.decisions[side], in_types_of(reading, detail.schema)), () if side else names
         )
-        items = renamed(file, self.reader_of(file).read(via(file).file, detail.inner, own))
+        items = self.read_side(file, detail.split, own)
         if side:
             return (item for item in items if isinstance(item, Constant))
         names = None if wanted is None else frozenset(pairs.overlap.needed(pairs.schema, wanted))

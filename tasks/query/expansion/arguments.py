@@ -2,7 +2,6 @@
 
 import datetime
 import math
-import operator
 import re
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any, Literal, TypeAlias
@@ -13,10 +12,10 @@ import numpy as np
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.expansions import Expansion, Explode, Offsets, Patches, Take, Windows
+from shardmill.tasks.query.arguments import column_names, whole_number
 
 MAX_LENGTH = 1 << 26  # Of a window, and of an offset either way.
 MAX_OFFSETS = 100_000  # In a list, since a job stores each of them.
-_MAX_STRIDE = 1 << 60
 
 WindowLength: TypeAlias = int | Iterable[int] | Mapping[str, int | Iterable[int]]
 TimeStep: TypeAlias = str | float | datetime.timedelta | np.timedelta64
@@ -42,18 +41,17 @@ def windows_of(
     elif not length or SOURCE_COLUMN in length:
         raise UsageError(f"give offsets for at least one column, and none for {SOURCE_COLUMN}")
     else:
-        offsets = {_name(name): _offsets(each) for name, each in length.items()}
+        offsets = dict(zip(column_names(length), map(_offsets, length.values()), strict=True))
     if pad not in (None, "edge"):
         raise UsageError(f"pad must be None or 'edge', not {pad!r}")
     if (on is None) != (step is None):
         raise UsageError("on and step go together, as in on='time', step='6h'")
-    names = () if by is None else by if isinstance(by, Iterable) and not isinstance(by, str) else [by]
     return Windows(
         offsets,
-        _whole("stride", stride, 1, _MAX_STRIDE),
-        tuple(_name(name) for name in names if name != SOURCE_COLUMN),
+        whole_number("stride", stride, 1),
+        tuple(name for name in column_names(() if by is None else by) if name != SOURCE_COLUMN),
         by is None,
-        None if on is None else _name(on),
+        None if on is None else column_names([on])[0],
         None if step is None else _step(step),
         "edge" if pad else None,
     )
@@ -64,7 +62,7 @@ def patches_of(name: str, shape: int | Iterable[int], stride: int | Iterable[int
     strides = sizes if stride is None else _sizes("stride", stride, len(sizes))
     if not sizes or len(strides) != len(sizes):
         raise UsageError("give a patch at least one axis, and either one stride or one for each of its axes")
-    return Patches(_name(name), sizes, strides)
+    return Patches(column_names([name])[0], sizes, strides)
 
 
 def time_step(text: str) -> np.timedelta64:
@@ -91,34 +89,19 @@ def describe_expansion(how: Expansion) -> str:
     return ", ".join([f"windows of {how.offsets!r:.200}", *given])
 
 
-def _name(name: object) -> str:
-    if not isinstance(name, str) or not name:
-        raise UsageError(f"{name!r:.60} is not the name of a column")
-    return str(name)
-
-
-def _whole(noun: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise UsageError(f"{noun} must be a whole number, not {value!r:.60}")
-    if not least <= (number := operator.index(value)) <= most:
-        bound = f"at least {least:,}" if number < least else f"at most {most:,}"
-        raise UsageError(f"{noun} must be {bound}, not {number}")
-    return number
-
-
 def _sizes(noun: str, given: int | Iterable[int], rank: int) -> tuple[int, ...]:
     sizes = given if isinstance(given, Iterable) else [given] * rank
-    return tuple(_whole(noun, size, 1, _MAX_STRIDE) for size in sizes)
+    return tuple(whole_number(noun, size, 1) for size in sizes)
 
 
 def _offsets(given: int | Iterable[int]) -> Offsets:
     if isinstance(given, range) and (given.start, given.step) == (0, 1):
         given = given.stop
     if not isinstance(given, Iterable):
-        return _whole("length", given, 1, MAX_LENGTH)
+        return whole_number("length", given, 1, MAX_LENGTH)
     if not 0 < len(given := given if isinstance(given, Sized) else list(given)) <= MAX_OFFSETS:
         raise UsageError(f"give from 1 to {MAX_OFFSETS:,} offsets, or a window's length")
-    return tuple(_whole("an offset", offset, -MAX_LENGTH, MAX_LENGTH) for offset in given)
+    return tuple(whole_number("an offset", offset, -MAX_LENGTH, MAX_LENGTH) for offset in given)
 
 
 def _step(step: TimeStep) -> int | float | str:
@@ -131,4 +114,4 @@ def _step(step: TimeStep) -> int | float | str:
         return str(step)
     if not isinstance(step, int | float | np.integer | np.floating) or not 0 < step < math.inf:
         raise UsageError(f"step must be a number above 0 or a time such as '6h', not {step!r:.60}")
-    return _whole("step", step, 1, _MAX_STRIDE) if isinstance(step, int | np.integer) else float(step)
+    return whole_number("step", step, 1) if isinstance(step, int | np.integer) else float(step)

@@ -13,7 +13,7 @@ from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.expansions import Expansion
 from shardmill.tasks.query.errors import StepError, no_such_column
 from shardmill.tasks.query.expansion.arguments import describe_expansion
-from shardmill.tasks.query.wrapping import TRIAL_BYTES, WrappingReader, has_rows, narrowed
+from shardmill.tasks.query.wrapping import WrappingReader, has_rows, narrowed, trial_cuts
 from shardmill.tasks.readers.base import (
     Cut,
     Layout,
@@ -56,14 +56,12 @@ class ExpandingReader(WrappingReader, Generic[How]):
     def _check(self, files: Sequence[Probed], decision: bytes) -> None:
         """Raise `UsageError` if the expansion fits no file. If it fits some, the others will fail by name."""
         faults, fitting = [], []
-        for probed in files:
-            with contextlib.suppress(InputError):
-                cut = self._inner.cut(probed, decision, TRIAL_BYTES)
-                try:
-                    if has_rows(cut) and self._fits(cut):
-                        fitting.append((probed.file, cut))
-                except StepError as error:
-                    faults.append(f"{error} (in {probed.file.name})")
+        for file, cut in trial_cuts(self._inner.cut, files, decision):
+            try:
+                if has_rows(cut) and self._fits(cut):
+                    fitting.append((file, cut))
+            except StepError as error:
+                faults.append(f"{error} (in {file.name})")
         if fitting:
             with contextlib.suppress(InputError):
                 self._try_on(fitting, decision)

@@ -1,32 +1,24 @@
 """Check the arguments of a join, before any file is looked at."""
 
 import os
-import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.inputs.addresses import input_location
 from shardmill.tasks.jobs.options import ReadOptions, as_settings
-from shardmill.tasks.jobs.query import JoinKind, JoinStep, Scan
-from shardmill.tasks.query.combining.overlap import checked_suffix
+from shardmill.tasks.jobs.query import JoinStep, Scan
+from shardmill.tasks.query.arguments import column_names
 
 
-def join_options(on: Any, how: str, many: bool, suffix: str) -> dict[str, Any]:
-    """Return the fields of a `Join` other than its sides."""
-    if how not in typing.get_args(JoinKind):
-        raise UsageError(f"there is no {how!r} join: choose from {', '.join(typing.get_args(JoinKind))}")
-    return {"on": _key_pairs(on), "how": str(how), "many": bool(many), "suffix": checked_suffix(suffix)}
-
-
-def _key_pairs(on: Any) -> tuple[tuple[str, str], ...]:
-    pairs = tuple(on.items()) if isinstance(on, Mapping) else tuple((name, name) for name in _listed(on))
-    if not pairs or not all(isinstance(name, str) and name for pair in pairs for name in pair):
-        raise UsageError(
-            f"on={on!r:.60} does not name columns: give a name, a list or {{'ours': 'theirs'}}, "
-            "after assigning any expression to a column"
-        )
-    return tuple((str(ours), str(theirs)) for ours, theirs in pairs)
+def key_pairs(on: Any) -> tuple[tuple[str, str], ...]:
+    """Return each key's column on the left and on the right, given a name, a list or a dict."""
+    remedy = "give a name, a list or {'ours': 'theirs'}, after assigning any expression to a column"
+    if not (ours := column_names(on, remedy)):
+        raise UsageError(f"a join needs a key: {remedy}")
+    return tuple(
+        zip(ours, column_names(on.values(), remedy) if isinstance(on, Mapping) else ours, strict=True)
+    )
 
 
 def parse_joins(written: Iterable[tuple[str, Any]]) -> list[JoinStep]:
@@ -54,7 +46,7 @@ def _join_step(options: list[tuple[str, Any]]) -> JoinStep:
     if not isinstance(table, str | os.PathLike):
         raise UsageError("join takes the location of a table: for a frame, use df.join(other, on=...)")
     read = ReadOptions(reader_options=as_settings("join_options", settings))
-    return JoinStep(Scan((input_location(table),), read), _key_pairs(on))
+    return JoinStep(Scan((input_location(table),), read), key_pairs(on))
 
 
 def _listed(given: Any) -> Sequence[Any]:

@@ -22,6 +22,8 @@ from shardmill.tasks.query.reordering.orders import order_of_words
 from shardmill.tasks.query.reordering.sorted_rows import SortedRows, make_index
 from shardmill.tasks.query.reordering.spills import Ordering, SpillWriter, by_numbers
 
+ROWS = "rows"  # The key of the right side's own table.
+
 _ENTRY = pa.schema([("0", pa.uint64()), ("1", pa.int64())])  # A spill names its columns by their numbers.
 _HASH, _ROW = _ENTRY.names
 _BY_HASH = Ordering((0,), (False,))
@@ -45,10 +47,10 @@ class Matches(NamedTuple):
 
 
 class KeyLookup:
-    """Finds the rows that have given keys, in what `store_rows` and `store_index` have written."""
+    """Finds the rows that have given keys, in a table that `store_index` has indexed."""
 
     def __init__(self, store: Store, names: Sequence[str], seed: int) -> None:
-        self.table, self._index = MappedTable(store, "rows"), MappedTable(store, "index")
+        self.table, self._index = MappedTable(store, ROWS), MappedTable(store, "index")
         self._names, self._seed = names, seed
         self.is_resident = self.table.is_resident and self._index.is_resident
         self._last_hashes = np.array([block[_HASH][-1].as_py() for block in self._index.blocks()], np.uint64)
@@ -108,17 +110,12 @@ class KeyLookup:
         return shown(self._keys_at(np.array([min(firsts)])), 0) if firsts else "no key at all"
 
 
-def store_rows(store: Store, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
-    """Store the rows of the right side, for `store_index`."""
-    store_table(store, "rows", schema, batches)
-
-
 def store_index(store: Store, names: Sequence[str], *, is_unique: bool) -> int:
     """Index the stored rows by these columns, and return the seed of the hashes.
 
     Raises `RepeatedKey` if the keys are to be unique and are not.
     """
-    table = MappedTable(store, "rows")
+    table = MappedTable(store, ROWS)
     for seed in itertools.count():
         with contextlib.suppress(_Collision), tempfile.TemporaryDirectory(prefix="shardmill-") as folder:
             entries = _sorted_entries(table, names, seed, folder)

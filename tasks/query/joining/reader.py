@@ -5,7 +5,6 @@ The left side streams through in its own order, and keeps its sources. The right
 of their own, only their constants.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -22,9 +21,7 @@ from shardmill.tasks.query.columns import row_bytes, subset
 from shardmill.tasks.query.combining.overlap import Overlap
 from shardmill.tasks.query.combining.sides import (
     CombinedReader,
-    inner,
     outer_name,
-    renamed,
     right_side_changed,
     via,
 )
@@ -47,6 +44,7 @@ from shardmill.tasks.query.wrapping import (
     narrowed,
     raising_faults_of,
     read_rows,
+    trial_cuts,
 )
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 
@@ -138,7 +136,7 @@ class JoinReader(CombinedReader):
         splits: list[Split] = []
         for probed in files:
             with raising_faults_of(probed.file, named=True):
-                splits += self.reader_of(probed.file).cut(inner(probed), decision, SPLIT_BYTES).splits
+                splits += self.cut_side(probed, decision, SPLIT_BYTES).splits
         nbytes, counts = sum(split.nbytes for split in splits), [split.rows for split in splits]
         is_wide = None not in counts and nbytes >= max(
             _LARGE_BYTES, sum(filter(None, counts)) * _WIDE_ROW_BYTES
@@ -148,13 +146,9 @@ class JoinReader(CombinedReader):
 
     def _checked(self, decision: _Decision, left: Sequence[Probed]) -> _Decision:
         """Check the keys of both sides, and return the decision with the columns that they share."""
-        theirs, cuts = self._matcher(decision).payload, []
-        for probed in left:
-            with contextlib.suppress(InputError):  # The plan reports it.
-                cut = self.reader_of(probed.file).cut(inner(probed), decision.left, SPLIT_BYTES)
-                cuts.append((probed.file, cut))
+        theirs, cuts = self._matcher(decision).payload, list(trial_cuts(self.cut_side, left, decision.left))
         filled = [(file, cut) for file, cut in cuts if has_rows(cut)]
-        schemas = list(dict.fromkeys(cut.schema for _, cut in filled or cuts))
+        schemas = list(dict.fromkeys(cut.schema for _, cut in cuts))
         if filled:
             check_join_keys([name for name in self._join.left_keys if name != SOURCE_COLUMN], schemas, "left")
         ours = {name for schema in schemas for name in schema.names}
@@ -199,7 +193,7 @@ class JoinReader(CombinedReader):
         if via(file).side:
             return self._cut_right(probed, decided)
         added = self._matcher(decided).added
-        cut_at = functools.partial(self.reader_of(file).cut, inner(probed), decided.left)
+        cut_at = functools.partial(self.cut_side, probed, decided.left)
         schema, splits = cut_at(size)
         growth = 1 + row_bytes(added) // max(1, row_bytes(schema))
         if growth > 1:
@@ -225,7 +219,7 @@ class JoinReader(CombinedReader):
     def _cut_right(self, probed: Probed, decision: _Decision) -> Cut:
         """Cut a file of the right side into splits of no rows, which give its constants."""
         file = probed.file
-        schema, splits = self.reader_of(file).cut(inner(probed), decision.right.decision, SPLIT_BYTES)
+        schema, splits = self.cut_side(probed, decision.right.decision, SPLIT_BYTES)
         smallest = subset(schema, ())  # Constants come with rows, so one column is read for them.
         is_read = file.name in self._open(decision.right)[0].has_constants
         return Cut(
@@ -256,7 +250,7 @@ class JoinReader(CombinedReader):
             own = narrowed(Reading(decision.right.decision, detail.schema), ())
         else:
             own = self._left_reading(decision, in_types_of(reading, detail.schema), reading.columns)
-        items = renamed(file, self.reader_of(file).read(via(file).file, detail.split, own))
+        items = self.read_side(file, detail.split, own)
         if via(file).side:
             yield from (item for item in items if isinstance(item, Constant))
             return

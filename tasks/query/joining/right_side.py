@@ -20,7 +20,8 @@ from shardmill.tasks.jobs.query import Join
 from shardmill.tasks.query.combining.sides import via
 from shardmill.tasks.query.errors import suggest
 from shardmill.tasks.query.joining.in_place import CountedSplit
-from shardmill.tasks.query.joining.lookup import KeyLookup, RepeatedKey, store_index, store_rows
+from shardmill.tasks.query.joining.lookup import ROWS, KeyLookup, RepeatedKey, store_index
+from shardmill.tasks.query.joining.mapped import store_table
 from shardmill.tasks.query.keys import family
 from shardmill.tasks.query.wrapping import has_rows, raising_faults_of
 from shardmill.tasks.readers.base import Constant, Cut, Reader, Reading, probe_whole
@@ -121,7 +122,7 @@ class _Builder:
             schema = Record(tuple(field for field in schema.fields if field[0] in keys))
         while True:
             try:
-                store_rows(store, arrow_schema(schema), self._batches(schema))
+                store_table(store, ROWS, arrow_schema(schema), self._batches(schema))
                 break
             except _Widened as widened:
                 (schema,) = widened.args

@@ -30,7 +30,6 @@ from shardmill.tasks.query.loading.requests import LoadRequest, requests_of, roo
 from shardmill.tasks.query.steps.analysis import FRAME_BATCH_BYTES
 from shardmill.tasks.query.steps.lazy_columns import LazyColumn
 from shardmill.tasks.query.steps.numbering import Numbered, number
-from shardmill.tasks.query.steps.reader import FrameReader
 from shardmill.tasks.query.steps.replay import Program, Replay
 from shardmill.tasks.query.workspace import Workspace
 from shardmill.tasks.query.wrapping import WrappingReader, raising_faults_of
@@ -39,12 +38,6 @@ from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, 
 _TABLE_SPLIT_BYTES = 4 << 20  # Each range of rows reads its split of the table from the start.
 _SAMPLES = 8  # Of the requests in each batch of the table, whose sizes stand for the others'.
 _MOST_ROWS = 1024  # Loaded in one batch.
-
-
-def open_loading(inner: Reader, steps: tuple[Step, ...], workspace: Workspace) -> Reader:
-    """Return the reader for steps that call `sm.load`."""
-    loader = Loader(reference=inner.reference)
-    return FrameReader(LoadingTableReader(inner, steps, loader, workspace), steps, loader.load)
 
 
 class _NotLoaded(Exception):
@@ -120,9 +113,9 @@ class _Detail(msgspec.Struct, array_like=True):
 class LoadingTableReader(WrappingReader):
     """Gives a table's rows as they are, in splits and batches that suit what they will load."""
 
-    def __init__(self, inner: Reader, steps: tuple[Step, ...], loader: Loader, workspace: Workspace) -> None:
+    def __init__(self, inner: Reader, steps: tuple[Step, ...], workspace: Workspace) -> None:
         super().__init__(inner)
-        self._loader, self._workspace = loader, workspace
+        self.loader, self._workspace = Loader(reference=inner.reference), workspace
         self._program = Program(steps, Record.of(dict.fromkeys(input_columns(steps), NULL)))
         self._surveys: dict[tuple[str, bytes], tuple[Schema, list[_Survey]]] = {}
         self._versions: dict[tuple[str, str, str], str] = {}
@@ -173,7 +166,7 @@ class LoadingTableReader(WrappingReader):
             for place, request in requests:
                 stamps[place] += self._version(table, call, request)
             sample = requests[:: math.ceil(len(requests) / _SAMPLES)]
-            sizes = [self._loader.size_of(table, call, request) for _, request in sample]
+            sizes = [self.loader.size_of(table, call, request) for _, request in sample]
             mean, most = mean + sum(sizes) // len(sizes), most + max(sizes)
         places = sorted(stamps)
         survey.loading.append(survey.rows + np.array(places, np.int64))

@@ -112,6 +112,7 @@ def even_slices(batch: pa.RecordBatch, nbytes: int) -> Iterator[pa.RecordBatch]:
 
 
 def tags_of(batch: pa.RecordBatch) -> np.ndarray:
+    """Return the last column of a spill's rows."""
     return unwrap(batch[-1], batch[-1].type.to_pandas_dtype())
 
 
@@ -133,6 +134,7 @@ class SpillWriter:
         return extent
 
     def add(self, batch: pa.RecordBatch) -> None:
+        """Hold rows until there are enough to sort into a run."""
         self._held.append(batch)
         self._held_bytes += batch.nbytes + len(batch) * ROW_OVERHEAD_BYTES
         if self._held_bytes >= RUN_BYTES:
@@ -148,9 +150,9 @@ class SpillWriter:
         self.append(by_numbers(run), begins_run=True)
 
     def append(self, batch: pa.RecordBatch, *, begins_run: bool) -> None:
-        self._write_blocks(batch, self.write(tags_of(batch).data.cast("B")).offset, begins_run)
-
-    def _write_blocks(self, batch: pa.RecordBatch, tags_at: int, begins_run: bool) -> None:
+        """Write sorted rows, which begin a run or continue the last."""
+        # The tags are also stored apart, so that a part's sources can be known before its rows are read.
+        tags_at = self.write(tags_of(batch).data.cast("B")).offset
         self._header = self._header or as_stream(batch[:0])[:-_END_OF_STREAM_BYTES]
         blocks, tag_bytes = list(even_slices(batch, self._block_bytes)), batch[-1].type.byte_width
         edges = offsets_of(np.array(list(map(len, blocks))))

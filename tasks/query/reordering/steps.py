@@ -24,6 +24,7 @@ from shardmill.tasks.jobs.steps import (
     calls,
     changes,
 )
+from shardmill.tasks.query.arguments import column_names, whole_number
 from shardmill.tasks.query.expressions.describe import describe_step
 
 _CARRIED_INDEX = "row_index()"
@@ -34,7 +35,7 @@ def shuffle_step(seed: Any) -> Shuffle:
 
 
 def sort_step(keys: Any, descending: Any = False) -> Sort:
-    names = _names("sort", keys)
+    names = _keys(keys)
     ways = tuple(descending) if isinstance(descending, list | tuple) else (descending,) * len(names)
     if len(ways) != len(names) or not all(way in (True, False) for way in ways):
         raise UsageError(f"descending is True or False, or one of those for each key, not {descending!r:.60}")
@@ -42,7 +43,7 @@ def sort_step(keys: Any, descending: Any = False) -> Sort:
 
 
 def unique_step(keys: Any) -> Unique:
-    return Unique(_names("unique", keys))
+    return Unique(_keys(keys))
 
 
 def sample_step(amount: Any, seed: Any) -> Sample:
@@ -65,19 +66,13 @@ def joined_keys(written: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]
 
 def _seed(seed: Any) -> int:
     seed = int(seed) if isinstance(seed, str) and seed.isdecimal() and len(seed) < 21 else seed
-    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**64:
-        raise UsageError(f"a seed is a whole number from 0 to 2**64 - 1, such as 0, not {seed!r:.60}")
-    return int(seed)
+    return whole_number("a seed", seed, 0, 2**64 - 1)
 
 
-def _names(verb: str, keys: Any) -> tuple[str, ...]:
-    names = tuple(keys) if isinstance(keys, list | tuple) else (keys,)
-    if not names or not all(isinstance(name, str) and name for name in names):
-        raise UsageError(
-            f"{verb} takes a column's name or a list of names, not {keys!r:.60}: "
-            "assign any expression to a column first"
-        )
-    return tuple(map(str, names))
+def _keys(given: Any) -> tuple[str, ...]:
+    if not (names := column_names(given)):
+        raise UsageError(f"give a key's column, or a list of them, not {given!r:.60}")
+    return names
 
 
 def around_last_exchange(steps: Sequence[Step]) -> tuple[Sequence[Step], Exchanging, tuple[Step, ...]]:

@@ -1,6 +1,5 @@
 """The reader that replays a frame's steps on the rows of another reader."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -29,12 +28,12 @@ from shardmill.tasks.query.steps.functions import settle_numbers
 from shardmill.tasks.query.steps.numbering import Numbered, in_multiples, number
 from shardmill.tasks.query.steps.replay import Program, Replay
 from shardmill.tasks.query.wrapping import (
-    TRIAL_BYTES,
     WHOLE_FILE,
     WrappingReader,
     has_rows,
     narrowed,
     raising_faults_of,
+    trial_cuts,
 )
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import only_gaps
@@ -101,23 +100,10 @@ class FrameReader(WrappingReader):
             meanings=(earlier.meanings if earlier else {}) | meanings,
         )
 
-    def _cuts(self, files: Sequence[Probed], decision: bytes) -> Iterator[tuple[InputFile, Cut]]:
-        """Yield the cuts of the files that have rows or, if none has, of the others. Pass over failures."""
-        empty: list[tuple[InputFile, Cut]] | None = []
-        for probed in files:
-            with contextlib.suppress(InputError):
-                cut = self._cut_inner(probed, decision, TRIAL_BYTES)
-                if has_rows(cut):
-                    empty = None
-                    yield probed.file, cut
-                elif empty is not None:
-                    empty.append((probed.file, cut))
-        yield from sorted(empty or (), key=lambda entry: -len(entry[1].schema.fields))
-
     def _find_named(self, files: Sequence[Probed], decision: bytes) -> Record:
         """Find the type of each input column that the steps name, in the first file that has it."""
         wanted: dict[str, Type | None] = dict.fromkeys(input_columns(self._steps))
-        for _, cut in self._cuts(files, decision):
+        for _, cut in trial_cuts(self._cut_inner, files, decision):
             self._seen |= dict.fromkeys(cut.schema.names)
             wanted |= {name: kind for name, kind in cut.schema.fields if wanted.get(name, kind) is None}
             if None not in wanted.values():
@@ -128,7 +114,7 @@ class FrameReader(WrappingReader):
         """Analyse the first file that the steps fit. The others will fail by name, unless none fits."""
         faults: list[str] = []
         samples = 0
-        for file, cut in self._cuts(files, decision.inner):
+        for file, cut in trial_cuts(self._cut_inner, files, decision.inner):
             try:
                 return self._analyse(file, cut, decision)
             except StepError as error:

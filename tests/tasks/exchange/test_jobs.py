@@ -180,7 +180,7 @@ def test_no_rows_give_an_empty_dataset_with_its_columns(files, out, step):
         (lambda df: df.assign(n=0).sort("k")[df.n > 3], "earlier values of 'n' are gone"),
         (lambda df: df.sort(df.k), "assign any expression to a column first"),
         (lambda df: df.sort(["k", "n"], [True]), "one of those for each key"),
-        (lambda df: df.shuffle(-1), "a seed is a whole number"),
+        (lambda df: df.shuffle(-1), "a seed must be at least 0"),
         (lambda df: df.sample(1.5), "a share from 0.0 to 1.0"),
     ],
 )

@@ -281,7 +281,7 @@ def test_a_function_gets_the_batch_size_that_it_asks_for_however_wide_the_rows(t
     batch = frame.drop("x").head(23)
     assert batch["size"].tolist() == [10] * 20 + [3] * 3
     assert batch["twice"].tolist() == (batch["row"] * 2).tolist() == list(range(0, 46, 2))
-    with pytest.raises(sm.UsageError, match="batch_size is a number of rows"):
+    with pytest.raises(sm.UsageError, match="batch_size must be at least 1"):
         frame.map_batches(sized, batch_size=0)
 
 

@@ -228,8 +228,8 @@ def test_a_large_lookup_gives_batches_of_the_usual_size(tmp_path, out, monkeypat
 
 def test_a_job_reads_the_right_side_once(tmp_path, out, monkeypatch):
     right = table_frame(tmp_path, "right", n=np.arange(40), m=np.arange(40))
-    built, store_rows = [], right_side.store_rows
-    monkeypatch.setattr(right_side, "store_rows", lambda *given: built.append(store_rows(*given)))
+    built, store_table = [], right_side.store_table
+    monkeypatch.setattr(right_side, "store_table", lambda *given: built.append(store_table(*given)))
     monkeypatch.setattr(right_side, "_MOST_OPEN", 0)  # As if each shard ran in a new process.
     dataset = convert_frame(
         sm.read(write_numbered(tmp_path / "in", [20, 20])).join(right, "n"), out, shard_size=500
@@ -240,12 +240,12 @@ def test_a_job_reads_the_right_side_once(tmp_path, out, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_wide_rows_in_the_same_order_are_read_from_their_own_files(tmp_path, out, monkeypatch, seed):
-    random, stored, store_rows = np.random.default_rng(seed), [], right_side.store_rows
+    random, stored, store_table = np.random.default_rng(seed), [], right_side.store_table
     for name, value in {"_LARGE_BYTES": 0, "_WIDE_ROW_BYTES": 100}.items():
         monkeypatch.setattr(f"shardmill.tasks.query.joining.reader.{name}", value)
     monkeypatch.setattr(right_side, "SPLIT_BYTES", 3000)
     monkeypatch.setattr(
-        right_side, "store_rows", lambda *given: stored.append(given[1].names) or store_rows(*given)
+        right_side, "store_table", lambda *given: stored.append(given[2].names) or store_table(*given)
     )
     first = np.arange(10)[:: -1 if seed == 3 else 1]  # The planner judges the order by the first file.
     numbers = [first, random.integers(45, size=30)]

@@ -2,4 +2,3 @@
 
 from shardmill.tasks.query.expressions.operations import axes, cells, shapes, text, times  # noqa: F401 (they register)
 from shardmill.tasks.query.expressions.operations.base import OPERATIONS as OPERATIONS
-from shardmill.tasks.query.expressions.operations.base import Value as Value
