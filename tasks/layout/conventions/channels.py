@@ -37,12 +37,11 @@ def _label(
     wide = [each for each, now in arrays.items() if now.rank > 1 and number_dtype(now.element) is not None]
     if not wide:
         return
-    # A covariance matrix may well be larger than the signals, but only their shape shows which axis is meant.
-    main = max(wide, key=lambda each: ((arrays[each].shape or ()).count(count) == 1, arrays[each].nbytes))
+    main = max(wide, key=lambda each: arrays[each].nbytes)
     shape, along = arrays[main].shape or (), {main: arrays[main]}
     if shape.count(count) > 1:
         # The axis stays unnamed, so the file is refused if its cells would have to move.
-        inventory.label_axis(names.name, axis, names, along.values())
+        inventory.label_axis(names.name, axis, names, map(arrays.__getitem__, wide))
         return
     if is_only_list:
         attributes = (each for path in {owner, main.path} for each in inventory.attributes(path).values())

@@ -343,6 +343,13 @@ def test_names_that_fit_two_axes_must_be_in_the_usual_order(tmp_path, out):
         convert([long, write("c.h5", 2, "qp")], tmp_path / "other")
 
 
+def test_a_file_with_as_many_steps_as_channels_does_not_stop_the_others_being_aligned(tmp_path, out):
+    for name, steps, order in [("a", 900, range(6)), ("b", 6, range(6)), ("c", 900, range(5, -1, -1))]:
+        data = {"eeg": [list(order)] * steps, "places": np.ones((6, 2)), "channels": [f"c{n}" for n in order]}
+        write_h5(tmp_path / "in" / f"{name}.h5", data)
+    assert convert(tmp_path / "in", out)["eeg"].tolist() == [list(range(6))] * 1806
+
+
 def test_a_lone_channel_is_aligned_too(tmp_path, out):
     write_h5(tmp_path / "in/a.h5", {"x": [[1.0, 2.0]] * 90, "channels": ["p", "q"]})
     write_h5(tmp_path / "in/b.h5", {"x": [[5.0]] * 90, "channels": ["q"]})
