@@ -28,13 +28,16 @@ class Runs(NamedTuple):
     counts: Integers | int = 1  # One number for all, or one for each.
 
     @classmethod
-    def of(cls, rows: Rows, edges: Integers) -> "Runs":
-        """Place rows, in their order, in the blocks between `edges`."""
-        rows = as_array(rows)
-        if (firsts := long_runs(rows)) is None:
-            blocks = interval_of(edges, rows)
-            return cls(blocks, rows - edges[blocks])
-        return cls.between(rows[firsts[:-1]], rows[firsts[1:] - 1] + 1, edges)
+    def of(cls, rows: Rows, edges: Integers, held: Rows | None = None) -> "Runs":
+        """Place rows, in their order, in the blocks between `edges`. Those have all rows, or only `held`."""
+        firsts = long_runs(rows := as_array(rows))
+        starts = rows if firsts is None else rows[firsts[:-1]]
+        if held is not None:
+            starts = starts - held.start if isinstance(held, range) else held.searchsorted(starts)
+        if firsts is not None:
+            return cls.between(starts, starts + np.diff(firsts), edges)
+        blocks = interval_of(edges, starts)
+        return cls(blocks, starts - edges[blocks])
 
     @classmethod
     def between(cls, starts: Integers, stops: Integers, edges: Integers) -> "Runs":

@@ -75,7 +75,7 @@ class Buffer:
 
     def arrow(self, rows: Rows, columns: Columns) -> pa.RecordBatch:
         """Copy some of the rows."""
-        runs, held = self._runs(rows), self._columns
+        runs, held = Runs.of(rows, self._edges, self._rows), self._columns
         return batch_of(
             {
                 name: held[name].take(runs) if name in held else self._table.sources.column(rows)
@@ -84,8 +84,6 @@ class Buffer:
         )
 
     def find(self, rows: Integers, name: str) -> Iterator[Found]:
-        yield Found(np.arange(len(rows)), self._columns[name], self._runs(rows).singly())
-
-    def _runs(self, rows: Rows) -> Runs:
-        rows, held = as_array(rows), self._rows
-        return Runs.of(rows - held.start if isinstance(held, range) else held.searchsorted(rows), self._edges)
+        yield Found(
+            np.arange(len(rows)), self._columns[name], Runs.of(rows, self._edges, self._rows).singly()
+        )

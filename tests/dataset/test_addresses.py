@@ -83,3 +83,11 @@ def test_shuffled_tiles_equal_slices_whatever_the_rows_later_axes(tmp_path, enco
             assert_same(tile, rows[n][top : top + 2, left : left + 3])
             seen.add((n, top, left))
     assert len(seen) == len(tiles) == sum((len(row) - 1) * ((row.shape[1] - 1) // 2) for row in rows)
+
+
+@pytest.mark.parametrize("stride", [1, 700])
+def test_long_windows_from_a_buffer_that_holds_only_some_blocks(tmp_path, stride):
+    ds = store_columns(tmp_path, {"n": np.arange(3000)}, [[100] * 30], "parquet").select("n")
+    windows = ds.windows(600, stride)
+    found = np.concatenate([batch["n"] for batch in windows.batches(50, shuffle=True, buffer_size="12kB")])
+    assert_same(found[found[:, 0].argsort()], np.arange(0, 2401, stride)[:, None] + np.arange(600))
