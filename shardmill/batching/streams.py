@@ -4,7 +4,7 @@ import collections
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,16 +45,17 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], depth: int, thread
     if not depth:
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(threads, "shardmill-read")
+    pool, pending = ThreadPoolExecutor(threads, "shardmill-read"), collections.deque[Future[R]]()
     try:
         futures = (pool.submit(function, item) for item in items)
-        pending = collections.deque(itertools.islice(futures, depth))
+        pending.extend(itertools.islice(futures, depth))
         while pending:
             pending.extend(itertools.islice(futures, 1))
             yield pending.popleft().result()
     finally:
-        # Without waiting, as the garbage collector may close this generator from the pool's own thread.
-        pool.shutdown(wait=False, cancel_futures=True)
+        for future in pending:  # The pool's own `cancel_futures` fails while Python is exiting.
+            future.cancel()
+        pool.shutdown(wait=False)  # The garbage collector may close this generator in the pool's own thread.
 
 
 def prefetched(stream: Iterable[T], depth: int) -> Iterator[T]:

@@ -11,7 +11,7 @@ from shardmill.dataset.sidecars import ZippedTable, fetcher_for
 from shardmill.dataset.table import Table, as_array
 from shardmill.dataset.view import View
 from shardmill.dataset.windows import Windows, gaps_in
-from shardmill.frame.record import Combined, Recording
+from shardmill.frame.record import Recording
 from shardmill.storage.columns.arrays import Integers
 from shardmill.storage.columns.types import SOURCE_COLUMN
 from shardmill.storage.errors import UsageError
@@ -65,7 +65,7 @@ def _zip_of(view: View, table: ZippedTable, read: ReadOptions) -> Recording:
         _fetcher=fetcher_for(table.side), _rows=table.partners(view._rows), _columns=tuple(theirs)
     )
     sides = first, recording_of(side, ReadOptions()).then(Rename(theirs))
-    return Recording(Combined(Zip, sides)).then(Select(view._columns))
+    return Recording(Zip(tuple(side.tree() for side in sides))).then(Select(view._columns))
 
 
 def _is_filter(table: Table, rows: Integers) -> bool:

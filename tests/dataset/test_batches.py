@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -125,3 +127,9 @@ def test_head_is_the_first_rows(numbered):
     assert numbered.head()["n"].tolist() == [0, 1, 2, 3, 4]
     assert numbered.windows(2).head(1)["n"].tolist() == [[0, 1]]
     assert len(numbered.head(100, format="pandas")) == ROWS
+
+
+def test_a_script_that_leaves_an_epoch_unfinished_ends_quietly(stored):
+    script = "import sys, torch, shardmill as sm; left = sm.open(sys.argv[1]).batches(2); next(left)"
+    ended = subprocess.run([sys.executable, "-c", script, stored["parquet"]], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
