@@ -4,14 +4,12 @@ A row belongs to its file in the first frame. The files of the second add no row
 constants; the decision lists their splits, so that any split of the first can find its partners.
 """
 
-import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
-import pyarrow as pa
 
 from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.types import Record, Schema
@@ -21,6 +19,7 @@ from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.query import Zip
 from shardmill.tasks.query.columns import columns_of, row_bytes, subset
+from shardmill.tasks.query.combining.cursor import SideCursor, SideSplit
 from shardmill.tasks.query.combining.overlap import Overlap
 from shardmill.tasks.query.combining.sides import (
     CombinedReader,
@@ -33,20 +32,14 @@ from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, 
 from shardmill.tasks.readers.batches import RunQueue
 
 _SPLIT_BYTES = 4 << 20  # Finding a row means reading its split from the start.
-_KEPT_BYTES = 32 << 20
 _SENTENCE = "A row is a row of one frame beside the same row of another."
-
-
-class _Partner(msgspec.Struct, array_like=True):
-    file: InputFile
-    split: Split
 
 
 class _Pairs(msgspec.Struct, array_like=True):
     decisions: list[bytes]  # Of the two sides.
     schema: Record  # Of the second.
     own_edges: dict[str, list[int]]  # The rows at which the splits of each file of the first start and end.
-    partners: list[_Partner]
+    partners: list[SideSplit]
     partner_edges: list[int]
     is_declared: bool  # Metadata counted every row, and so has listed every column.
     overlap: Overlap = Overlap()
@@ -76,7 +69,7 @@ class ZipReader(CombinedReader):
     def __init__(self, query: Zip, open_side: Callable[..., Reader], *, reference: bool) -> None:
         super().__init__(query.sides, open_side, reference=reference)
         self._suffix = query.suffix
-        self._kept: tuple[tuple[int, Reading], list[pa.RecordBatch]] | None = None
+        self._cursors: dict[bytes, SideCursor] = {}  # By decision. One may serve thousands of small files.
 
     def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
         if earlier:
@@ -99,7 +92,7 @@ class ZipReader(CombinedReader):
                 file.name: _edges(counts, start)
                 for (file, _, counts), start in zip(ours, starts, strict=False)
             },
-            [_Partner(file, split) for file, cut, _ in theirs for split in cut.splits],
+            [SideSplit(file, split) for file, cut, _ in theirs for split in cut.splits],
             _edges(count for counted in theirs for count in counted.counts),
             all(split.rows is not None for counted in ours + theirs for split in counted.cut.splits),
             overlap,
@@ -195,58 +188,36 @@ class ZipReader(CombinedReader):
             (old, kinds.get(pairs.overlap.renamed.get(old, old), kind)) for old, kind in pairs.schema.fields
         )
         theirs = narrowed(Reading(pairs.decisions[1], Record(tuple(fields))), names)
-        return _beside(
-            items, self._partners(pairs, theirs, detail.start, detail.stop), pairs.overlap, file.name
-        )
-
-    def _partners(self, pairs: _Pairs, reading: Reading, start: int, stop: int) -> Iterator[pa.RecordBatch]:
-        """Yield the rows of the second side from `start` to `stop`."""
-        edges = pairs.partner_edges
-        for number in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
-            partner, row, end = pairs.partners[number], edges[number], edges[number + 1]
-            for batch in self._partner_batches(number, partner, reading):
-                if row + len(batch) > start:
-                    yield batch[max(0, start - row) : stop - row]
-                if (row := row + len(batch)) >= stop:
-                    break
-            if not min(stop, end) <= row <= end or partner.file.has_changed():
-                raise InputError(f"its partner {partner.file.name} changed while it was read: run again")
-
-    def _partner_batches(self, number: int, partner: _Partner, reading: Reading) -> Iterable[pa.RecordBatch]:
-        """Read a split of the second side. The last is kept, for it may serve thousands of small files."""
-        if partner.split.nbytes > _KEPT_BYTES:
-            return self._read_partner(partner, reading)
-        if not self._kept or self._kept[0] != (number, reading):
-            self._kept = (number, reading), list(self._read_partner(partner, reading))
-        return self._kept[1]
-
-    def _read_partner(self, partner: _Partner, reading: Reading) -> Iterator[pa.RecordBatch]:
-        with raising_faults_of(partner.file, named=True):
-            for rows in read_rows(
-                self.reader_of(partner.file), via(partner.file).file, [partner.split], reading
-            ):
-                yield rows.batch
+        if reading.decision not in self._cursors:
+            reader = self.reader_of(pairs.partners[0].file)
+            self._cursors[reading.decision] = SideCursor(reader, pairs.partners, pairs.partner_edges)
+        return _beside(items, self._cursors[reading.decision], theirs, detail, pairs.overlap, file.name)
 
 
 def _beside(
-    items: Iterable[Rows | Constant], partners: Iterator[pa.RecordBatch], overlap: Overlap, file: str
+    items: Iterable[Rows | Constant],
+    cursor: SideCursor,
+    reading: Reading,
+    own: _Detail,
+    overlap: Overlap,
+    file: str,
 ) -> Iterator[Rows | Constant]:
     """Give each row the columns of its partner. A batch ends wherever one of either side does."""
-    theirs = None
+    row = own.start
     for item in items:
         if isinstance(item, Constant) or not len(item.batch):
             yield item
             continue
-        ours, runs = item.batch, RunQueue(item.runs)
-        while len(ours):
-            if (theirs := theirs or next(partners, None)) is None:
-                raise InputError("it has more rows than were counted: run again")
-            count = min(len(ours), len(theirs))
-            left, right = columns_of(ours[:count]), columns_of(theirs[:count])
+        first, stop, runs = row, row + len(item.batch), RunQueue(item.runs)
+        if stop > own.stop:
+            raise InputError("it has more rows than were counted: run again")
+        while row < stop:
+            theirs = cursor.rows_from(row, reading)[: stop - row]
+            start, count, row = row - first, len(theirs), row + len(theirs)
+            left, right = columns_of(item.batch.slice(start, count)), columns_of(theirs)
             overlap.check(left, right, file)
-            columns = overlap.combine(left, right)
-            row = len(item.batch) - len(ours)
-            yield Rows(batch_of(columns, count), runs.take(count), gaps_within(item.gaps, row, row + count))
-            ours, theirs = ours[count:], theirs[count:]
-    if theirs or next(partners, None):
+            batch = batch_of(overlap.combine(left, right), count)
+            yield Rows(batch, runs.take(count), gaps_within(item.gaps, start, start + count))
+    cursor.check_unchanged()
+    if row < own.stop:
         raise InputError("it has fewer rows than were counted: run again")

@@ -83,7 +83,7 @@ class JoinReader(CombinedReader):
         if right.stays_in_place not in self._opened:
             reader = self.reader_of(right.files[0])
             lookup, summary = open_right_side(self._join, reader, right, self._workspace.folder)
-            in_place = RowsInPlace(reader, right.decision, summary.schema, summary.splits)
+            in_place = RowsInPlace(reader, Reading(right.decision, summary.schema), summary.splits)
             rows = in_place if right.stays_in_place else lookup.table
             self._opened[right.stays_in_place] = (
                 summary,

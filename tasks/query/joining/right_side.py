@@ -17,9 +17,9 @@ from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.storage.stores import Store, open_store
 from shardmill.tasks.jobs.query import Join
+from shardmill.tasks.query.combining.cursor import SideSplit
 from shardmill.tasks.query.combining.sides import via
 from shardmill.tasks.query.errors import suggest
-from shardmill.tasks.query.joining.in_place import CountedSplit
 from shardmill.tasks.query.joining.lookup import ROWS, KeyLookup, RepeatedKey, store_index
 from shardmill.tasks.query.joining.mapped import store_table
 from shardmill.tasks.query.keys import family
@@ -51,7 +51,7 @@ class RightSummary(msgspec.Struct, frozen=True):
     schema: Record
     seed: int
     has_constants: list[str]  # Names of files.
-    splits: list[CountedSplit]  # If it stays in place.
+    splits: list[SideSplit]  # If it stays in place.
 
 
 class RightSide(NamedTuple):
@@ -98,10 +98,11 @@ def check_join_keys(names: Sequence[str], schemas: Sequence[Schema], side: str) 
 
 
 class _Builder:
+    """Reads the right side, and stores its rows, or only its keys, with their index."""
+
     def __init__(self, join: Join, reader: Reader, right: RightInput) -> None:
         self._join, self._reader, self._right = join, reader, right
         self._stores_all = join.adds_columns and not right.stays_in_place
-        self._splits: list[CountedSplit] = []
         self._has_constants: dict[str, None] = {}
 
     @functools.cached_property
@@ -137,7 +138,8 @@ class _Builder:
         if not self._right.stays_in_place:
             return RightSummary(schema, seed, list(self._has_constants), [])
         whole = Record.of(dict(declared.fields) | dict(schema.fields))
-        return RightSummary(whole, seed, list(self._has_constants), self._splits)
+        splits = [SideSplit(file, split) for file, cut in self._cuts for split in cut.splits]
+        return RightSummary(whole, seed, list(self._has_constants), splits)
 
     def _unified(self, schemas: list[Schema]) -> Schema:
         try:
@@ -149,16 +151,13 @@ class _Builder:
         """Yield every row in this schema. After a misfit, read on to find all that must widen."""
         columns = None if self._stores_all else frozenset(schema.names)
         reading, wider = Reading(self._right.decision, schema, columns), schema
-        self._splits = []
         for file, cut in self._cuts:
             with raising_faults_of(file, named=True):
                 for split in cut.splits:
-                    self._splits.append(counted := CountedSplit(file, split, 0))
                     for item in self._reader.read(via(file).file, split, reading):
                         if isinstance(item, Constant):
                             self._has_constants[file.name] = None
                         elif len(batch := item.batch):
-                            counted.rows += len(batch)
                             if columns:
                                 batch = batch.select([name for name in batch.schema.names if name in columns])
                             if (wider := self._unified([wider, schema_of(batch)])) == schema:

@@ -85,7 +85,6 @@ def two_frames(tmp_path, ours, theirs):
 def test_zip_pairs_rows_wherever_the_files_and_shards_end(tmp_path, out, monkeypatch, seed):
     generator = np.random.default_rng(seed)
     monkeypatch.setattr("shardmill.tasks.query.combining.zip._SPLIT_BYTES", 300)
-    monkeypatch.setattr("shardmill.tasks.query.combining.zip._KEPT_BYTES", seed % 2 * 10**6)
     edges = (np.sort(generator.integers(0, 61, generator.integers(4))) for _ in "ab")
     first, second = two_frames(tmp_path, *(np.diff([0, *each, 60]) for each in edges))
     dataset = convert_frame(first.zip(second), out, shard_size=int(generator.integers(300, 4000)))
@@ -152,3 +151,11 @@ def test_a_change_to_either_side_of_a_zip_is_noticed(tmp_path, out):
     with pytest.raises(sm.UsageError, match="use --mode overwrite"):
         convert_frame(first.zip(second), out, mode="sync")
     assert convert_frame(first.zip(second), out, mode="overwrite")["m"].tolist() == [5, 6]
+
+
+def test_a_partner_that_changes_after_the_plan_fails_the_zip(tmp_path):
+    partner = write_h5(tmp_path / "b.h5", {"m": np.arange(4)})
+    batches = sm.read(write_h5(tmp_path / "a.h5", {"n": np.arange(4)})).zip(sm.read(partner)).batches(2)
+    write_h5(partner, {"m": np.arange(4)[::-1], "more": np.zeros(4)})
+    with pytest.raises(sm.InputError, match=r"b\.h5.* changed"):
+        list(batches)
