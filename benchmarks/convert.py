@@ -108,7 +108,7 @@ def main() -> None:
             results[name], sizes = compare(
                 source, Path(scratch), peers, options.repeats, options.sync, options.format
             )
-        size = f" {sizes['shardmill'] / sizes['script']:.2f} |" if has_sizes else ""
+        size = f" {sizes['shardmill'] / sizes['script']:.2f} |" if has_sizes and "script" in sizes else ""
         print(row(f"{name}: {WORKLOADS[name].description}", results[name], peers) + size, flush=True)
     print(
         f"| Geometric mean | | {' | '.join(mean_ratio(results, peer) for peer in peers)} |{' |' * has_sizes}"
