@@ -47,6 +47,7 @@ def test_files_read_back_equal_from_each_store(sink, unlike, place, tmp_path):
     export(original, place, sink, mode="overwrite")
     back = convert(place, tmp_path / "back").to_arrow()
     found = {name.partition(".")[0]: comparable(back[name]) for name in back.schema.names}
+    assert back["optional" if sink == "hdf5" else "optional.npy"].type == pa.int64()
     if sink == "hdf5":
         assert (back["bytes"].type, back["zoned"].type) == (pa.large_binary(), columns["zoned"].type)
     assert {name: found[name] for name in columns} == {

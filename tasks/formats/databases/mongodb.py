@@ -6,7 +6,6 @@ Comparing `_id` with `$gte` and `$lt` would match only the ids of one type. Inde
 import contextlib
 import struct
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
@@ -52,7 +51,6 @@ _LENGTH = struct.Struct("<i").unpack_from
 # BSON's codes of types: a string, and where an id ends if it is an ObjectId, an int32 or an int64.
 _STRING, _ID_ENDS = 0x02, {0x07: 21, 0x10: 13, 0x12: 17}
 _SAMPLE_ROWS = 100
-_SURVEYED_ROWS = 20_000  # In one reply, so that the server and the client can work at once.
 _DECODED_BYTES = BATCH_BYTES // 4  # Documents take several times their size as Python objects.
 
 
@@ -116,7 +114,7 @@ class MongoReader(ListingReader):
         step = rows_in_a_block(collection.with_options(read_concern=ReadConcern()).estimated_document_count())
         blocks: list[DocumentBlock] = []
         last = b""
-        for data in _one_ahead(self._find(collection, after).batch_size(_SURVEYED_ROWS)):
+        for data in self._find(collection, after):
             documents = _documents(data)
             if not blocks and documents and _id_of(documents[0]) == after:
                 del documents[0]
@@ -249,15 +247,6 @@ class _AtClusterTime(ReadConcern):
     @property
     def document(self) -> dict[str, Any]:
         return {"level": "snapshot", "atClusterTime": self._time}
-
-
-def _one_ahead(cursor: Iterator[bytes]) -> Iterator[bytes]:
-    """Yield a cursor's batches, and have the server prepare the next one meanwhile."""
-    with ThreadPoolExecutor(1) as pool:
-        following = pool.submit(next, cursor, b"")
-        while data := following.result():
-            following = pool.submit(next, cursor, b"")
-            yield data
 
 
 def _at(collection: Any, time: tuple[int, int] | None) -> Any:

@@ -4,9 +4,16 @@ import posixpath
 import re
 from collections.abc import Sequence
 
-from shardmill.storage.errors import InputError, ShardmillError, StorageError, TransientError, UsageError
+from shardmill.storage.errors import (
+    InputError,
+    ShardmillError,
+    SnapshotLost,
+    StorageError,
+    TransientError,
+    UsageError,
+)
 from shardmill.storage.stores import is_url
-from shardmill.tasks.readers.listing import ListedInput, ListingRequest, SnapshotLost
+from shardmill.tasks.readers.listing import ListedInput, ListingRequest
 
 SENTENCE = "A row is one row of a table."
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)

@@ -7,9 +7,9 @@ import sqlite3
 import numpy as np
 import pytest
 
-from shardmill import Job, UsageError
+from shardmill import Job, JobError, UsageError
 from shardmill.tasks.sinks.registry import sink_named
-from support import convert, export, write_h5, write_numbered
+from support import convert, export, run, write_h5, write_numbered
 
 
 def test_a_large_input_that_has_moved_is_not_exported_twice(tmp_path):
@@ -121,3 +121,14 @@ def test_an_overwrite_with_no_record_leaves_no_old_file_in_its_splits(tmp_path, 
     shutil.rmtree(out / "__shardmill__")
     export({"train": folder}, out, "hdf5", mode="overwrite")
     assert [path.name for path in (out / "train").iterdir()] == ["part-00000.h5"]
+
+
+def test_an_append_resumes_from_a_state_that_has_seen_no_commit(tmp_path):
+    target = Target("hdf5", tmp_path)
+    target.export(target.first, "one")
+    (bad := target.both / "bad.h5").write_bytes(b"bad")
+    with pytest.raises(JobError):
+        target.export(target.both, "two")
+    bad.unlink()
+    assert run(Job(tmp_path / "two").next_run()).state == "committed"
+    assert target.numbers() == [0, 1, 2, 3]
