@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,7 +15,6 @@ from shardmill.tasks.jobs.query import (
     Query,
     Scan,
     Steps,
-    Zip,
     with_steps,
 )
 from shardmill.tasks.jobs.steps import Column, Map, Node, Step, changes
@@ -32,10 +30,6 @@ from shardmill.tasks.query.expressions.expr import (
 )
 from shardmill.tasks.query.expressions.nodes import as_stored
 from shardmill.tasks.query.steps.functions import fingerprint_of
-
-
-def Combined(kind: type[Zip], sides: Iterable[Recording]) -> Query:
-    return kind(tuple(side.tree() for side in sides))
 
 
 class Recording(NamedTuple):

@@ -49,7 +49,7 @@ class Keys(NamedTuple):
         return self.matches(other) | (self.absent & other.absent)
 
     def hashes(self, seed: int) -> NDArray[np.uint64]:
-        """Hash each row. Every step of the mixing can be undone, which `have_distinct_hashes` relies on."""
+        """Hash each row, so that equal keys get one hash whatever their types."""
         mixed = np.full(len(self.absent), seed, np.uint64)
         for word in self.words:
             if word.dtype == object:
@@ -113,11 +113,6 @@ def _number_words(values: NDArray[Any]) -> list[NDArray[Any]]:
         np.where(is_whole, np.where(values < 0, -sizes, sizes), values.view(np.uint64)),
         np.where(is_whole, (values >= 2.0**63) * _LARGE, _FRACTION),
     ]
-
-
-def have_distinct_hashes(columns: Sequence[pa.Array]) -> bool:
-    """Tell whether these are one column of integers that fit int64, no two of which share a hash."""
-    return len(columns) == 1 and pa.types.is_integer(columns[0].type) and columns[0].type != pa.uint64()
 
 
 def repeats(columns: Sequence[pa.Array]) -> Mask:

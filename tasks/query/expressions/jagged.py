@@ -12,7 +12,7 @@ from shardmill.storage.columns.arrays import Integers, Pieces
 from shardmill.storage.columns.encode import from_numpy
 from shardmill.tasks.query.expressions.operations.base import Array, Value, absent, masked
 
-_LONG_ROW = 256  # From this many cells, slicing each row beats indexing every cell.
+_LONG_ROW = 256  # From this many cells, rows are sliced, since an index takes 8 bytes for each cell.
 
 
 class Jagged(NamedTuple):

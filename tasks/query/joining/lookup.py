@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from shardmill.storage.columns.arrays import Integers, unwrap, wrap
 from shardmill.storage.stores import Store, open_store
 from shardmill.tasks.query.joining.mapped import MappedTable, store_table
-from shardmill.tasks.query.keys import Keys, have_distinct_hashes, shown
+from shardmill.tasks.query.keys import Keys, shown
 from shardmill.tasks.query.reordering.orders import order_of_words
 from shardmill.tasks.query.reordering.sorted_rows import SortedRows, make_index
 from shardmill.tasks.query.reordering.spills import Ordering, SpillWriter, by_numbers
@@ -55,9 +55,8 @@ class KeyLookup:
         self.is_resident = self.table.is_resident and self._index.is_resident
         self._last_hashes = np.array([block[_HASH][-1].as_py() for block in self._index.blocks()], np.uint64)
 
-    def find(self, columns: Sequence[pa.Array], *, finds_all: bool) -> Matches:
-        """Look up the key of each row of these columns. Without `finds_all`, one match at most is counted."""
-        keys = Keys.of(columns)
+    def find(self, keys: Keys, *, finds_all: bool) -> Matches:
+        """Look up each key. Without `finds_all`, one match at most is counted."""
         hashes = keys.hashes(self._seed)
         order = order_of_words(hashes)  # Searches in order stay in the processor's cache.
         hashes, found = hashes[order], Matches(*np.zeros((3, len(hashes)), np.int64))
@@ -67,13 +66,17 @@ class KeyLookup:
             found.rows[own] = unwrap(block[_ROW], np.int64)[places]
             if finds_all:
                 found.entries[own] = start + places
-        found.counts[keys.absent] = 0
         if finds_all:
             ends = np.full(len(hashes), len(self._index))
             for span, _, start, places in self._search(hashes, "right"):
                 ends[order[span]] = start + places
             found.counts[:] *= ends - found.entries
-        self._drop_other_keys(columns, keys, found)
+        if len(
+            hits := np.flatnonzero(found.counts)
+        ):  # A key may only share its hash with one of the table's.
+            found.counts[hits] *= keys.take(hits).matches(
+                Keys.of(self.table.take(found.rows[hits], self._names))
+            )
         return found
 
     def _search(
@@ -90,16 +93,6 @@ class KeyLookup:
             places = unwrap(block[_HASH], np.uint64).searchsorted(hashes[span], side)
             yield span, block, self._index.edges.item(number), places
 
-    def _drop_other_keys(self, columns: Sequence[pa.Array], keys: Keys, found: Matches) -> None:
-        """Count no match for a key that only shares its hash with one of the right side."""
-        if not len(hits := np.flatnonzero(found.counts)):
-            return
-        if not (have_distinct_hashes(columns) and have_distinct_hashes(self._keys_at(found.rows[hits[:1]]))):
-            found.counts[hits] *= keys.take(hits).matches(Keys.of(self._keys_at(found.rows[hits])))
-
-    def _keys_at(self, rows: Integers) -> list[pa.Array]:
-        return self.table.take(rows, self._names)
-
     def rows_at(self, entries: Integers) -> Integers:
         """Return the rows that these entries of the index point to."""
         return unwrap(self._index.take(entries, [_ROW])[0], np.int64)
@@ -107,7 +100,7 @@ class KeyLookup:
     def some_key(self) -> str:
         """Return the first key, as text for a message."""
         firsts = [unwrap(block[_ROW], np.int64).min() for block in self._index.blocks()]
-        return shown(self._keys_at(np.array([min(firsts)])), 0) if firsts else "no key at all"
+        return shown(self.table.take(np.array([min(firsts)]), self._names), 0) if firsts else "no key at all"
 
 
 def store_index(store: Store, names: Sequence[str], *, is_unique: bool) -> int:

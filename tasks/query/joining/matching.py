@@ -19,7 +19,7 @@ from shardmill.tasks.query.combining.overlap import Overlap
 from shardmill.tasks.query.joining.in_place import RowsInPlace
 from shardmill.tasks.query.joining.lookup import KeyLookup, Matches
 from shardmill.tasks.query.joining.mapped import MappedTable
-from shardmill.tasks.query.keys import are_comparable, shown
+from shardmill.tasks.query.keys import Keys, are_comparable, shown
 from shardmill.tasks.query.steps.analysis import FRAME_BATCH_BYTES
 from shardmill.tasks.readers.base import Rows
 from shardmill.tasks.readers.batches import only_gaps
@@ -68,7 +68,7 @@ class Matcher(NamedTuple):
                     f"{shown([column], 0)}, and {kinds[theirs]} on the right, as in "
                     f"{self.lookup.some_key()}: convert one with astype"
                 )
-        return keys, self.lookup.find(keys, finds_all=self.join.many)
+        return keys, self.lookup.find(Keys.of(keys), finds_all=self.join.many)
 
     def joined(
         self, rows: Rows, matches: Matches, wanted: Collection[str] | None, file: str

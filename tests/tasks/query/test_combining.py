@@ -157,5 +157,5 @@ def test_a_partner_that_changes_after_the_plan_fails_the_zip(tmp_path):
     partner = write_h5(tmp_path / "b.h5", {"m": np.arange(4)})
     batches = sm.read(write_h5(tmp_path / "a.h5", {"n": np.arange(4)})).zip(sm.read(partner)).batches(2)
     write_h5(partner, {"m": np.arange(4)[::-1], "more": np.zeros(4)})
-    with pytest.raises(sm.InputError, match=r"b\.h5.* changed"):
+    with pytest.raises(sm.ShardmillError, match=r"b\.h5.* changed"):
         list(batches)

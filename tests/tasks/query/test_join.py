@@ -106,7 +106,7 @@ def test_keys_with_one_hash_are_told_apart(tmp_path, monkeypatch):
     monkeypatch.setattr(
         keys.Keys, "hashes", lambda self, seed: self.words[0] % 8 if seed else real(self, 0) * 0
     )
-    right = table_frame(tmp_path, "right", k=[1.0, 2.0], m=[10, 20])
+    right = table_frame(tmp_path, "right", k=[1, 2], m=[10, 20])
     assert as_lists(rows_of(table_frame(tmp_path, "left", k=[2, 9, 1]).join(right, "k"), "m")) == [
         20,
         None,
