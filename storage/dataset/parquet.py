@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 from shardmill.storage.columns.batches import empty_batch
 from shardmill.storage.columns.compare import identical
 from shardmill.storage.columns.conform import conform, type_of
-from shardmill.storage.columns.sizes import children
 from shardmill.storage.dataset.parquet_encodings import choose_encoding
 from shardmill.storage.dataset.parquet_tensors import TensorWriter, is_mostly_tensors
 from shardmill.storage.errors import UsageError
@@ -28,7 +27,7 @@ def open_writer(
     encodings = {}
     for field, chunks in zip(schema, sample.columns, strict=True):
         column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-        for (path, _), cells in zip(parquet_leaves(field.name, field.type), _leaves(column), strict=True):
+        for path, cells in _leaves(field.name, column):
             encodings[path] = choose_encoding(cells, compression, is_element=_ELEMENT in path)
     return (TensorWriter if is_mostly_tensors(sample, len(encodings)) else pq.ParquetWriter)(
         target,
@@ -40,17 +39,6 @@ def open_writer(
         write_batch_size=_CELLS_IN_A_STEP,
         max_rows_per_page=_CELLS_AT_ONCE,
     )
-
-
-def _leaves(column: pa.Array) -> Iterator[pa.Array]:
-    """Yield the cells of each of a column's `parquet_leaves`."""
-    if isinstance(column, pa.ExtensionArray):
-        yield from _leaves(column.storage)
-    elif pa.types.is_nested(column.type):
-        for child in children(column):
-            yield from _leaves(child)
-    else:
-        yield column
 
 
 def check_types(schema: pa.Schema) -> None:
@@ -119,17 +107,21 @@ def _survives(column: pa.Array) -> bool:
     return identical(conform(found, kind), conform(column, kind), kind)
 
 
-def parquet_leaves(path: str, arrow: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
-    """Yield the path and type of each column that Parquet stores for a field."""
-    if isinstance(arrow, pa.BaseExtensionType):
-        yield from parquet_leaves(path, arrow.storage_type)
-    elif pa.types.is_struct(arrow):
-        for field in arrow:
-            yield from parquet_leaves(f"{path}.{field.name}", field.type)
-    elif arrow.num_fields == 1:
-        yield from parquet_leaves(path + _ELEMENT, arrow.field(0).type)
+def parquet_leaves(path: str, arrow: pa.DataType) -> list[tuple[str, pa.DataType]]:
+    """List the path and type of each column that Parquet stores for a field."""
+    return [(leaf, cells.type) for leaf, cells in _leaves(path, pa.nulls(0, arrow))]
+
+
+def _leaves(path: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    if isinstance(column, pa.ExtensionArray):
+        yield from _leaves(path, column.storage)
+    elif pa.types.is_struct(column.type):
+        for place, field in enumerate(column.type):
+            yield from _leaves(f"{path}.{field.name}", column.field(place))
+    elif column.type.num_fields == 1:
+        yield from _leaves(path + _ELEMENT, column.values)
     else:
-        yield path, arrow
+        yield path, column
 
 
 def read_row_groups(

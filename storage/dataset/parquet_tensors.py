@@ -19,11 +19,18 @@ from shardmill.storage.columns.arrays import fixed_values, unwrap, wrap
 from shardmill.storage.columns.types import is_number
 from shardmill.storage.dataset.parquet_encodings import least_of_narrow_range
 from shardmill.storage.dataset.parquet_thrift import Decoder, Struct, varint
+from shardmill.storage.errors import StorageError
 
 _LEAST_WIDTH = 32  # The levels of shorter rows are smaller as Arrow packs them.
 _LEAST_ELEMENTS = 1 << 16  # For each Parquet column, to repay the decoding of its metadata here.
 _MOST_ELEMENTS = 64 << 20  # Arrow cuts a longer flat column into several row groups.
 _STEP_OPTIONS = ("write_batch_size", "max_rows_per_page")  # Arrow ends a page only after such a step.
+# Only pages of version 2 keep their levels outside the compression. An index or a checksum would go stale.
+_LAYOUT: dict[str, Any] = {
+    "data_page_version": "2.0",
+    "write_page_index": False,
+    "write_page_checksum": False,
+}
 _MAGIC = b"PAR1"
 
 _Page: TypeAlias = tuple[Struct, memoryview]  # Its header, and its values as they are stored.
@@ -72,8 +79,7 @@ class TensorWriter:
     """Stands in for a `pq.ParquetWriter` with these options. Each table becomes one row group."""
 
     def __init__(self, target: pa.NativeFile, schema: pa.Schema, **options: Any) -> None:
-        options["data_page_version"] = "2.0"  # Only such pages keep their levels outside the compression.
-        self._target, self._options = target, options
+        self._target, self._options = target, options | _LAYOUT
         _, self._footer = self._encode(pa.Table.from_batches([], schema))
         self._group = self._footer[_ROW_GROUPS].pop()  # It has no rows, and is the pattern of the others.
         self._group.pop(_ORDINAL, None)
@@ -108,9 +114,8 @@ class TensorWriter:
         others = collections.defaultdict(list)
         data, footer = self._encode(table.select([name for name in tensors if not tensors[name]]))
         for entry in (entry for group in footer[_ROW_GROUPS] for entry in group[_COLUMNS]):
-            others[entry[_META_DATA][_PATH_IN_SCHEMA][0].decode()].append(
-                _Chunk(entry, [_pages_of(entry, data)])
-            )
+            name = entry[_META_DATA][_PATH_IN_SCHEMA][0].decode()
+            others[name].append(_Chunk(entry, [_pages_of(entry, data)]))
         for name, fields in tensors.items():
             yield from map(self._tensor_chunk, fields) if fields else others[name]
 
@@ -118,6 +123,7 @@ class TensorWriter:
         is_coded = elements.name in self._options["use_dictionary"] and self._options["compression"] == "zstd"
         least = least_of_narrow_range(elements.values) if is_coded else None
         entry, pages = self._flat_pages(elements) if least is None else self._byte_pages(elements, least)
+        _check_pages([header for header, _ in pages], elements)
         metadata, pieces, saved = entry[_META_DATA], list[bytes | memoryview](), 0
         for header, values in pages:
             saved += header[_UNCOMPRESSED_PAGE_SIZE] - len(values)
@@ -146,10 +152,8 @@ class TensorWriter:
 
         An element's index is then its distance from `least`, in one byte, so nothing is hashed or packed.
         """
-        dtype, step = (
-            np.dtype(str(elements.values.type)),
-            elements.in_whole_rows(self._options["max_rows_per_page"]),
-        )
+        dtype = np.dtype(str(elements.values.type))
+        step = elements.in_whole_rows(self._options["max_rows_per_page"])
         numbers = np.arange(256).astype(dtype) + dtype.type(least)
         entry, (dictionary, (pattern, _)) = self._flat_pages(
             elements._replace(values=pa.chunked_array([wrap(numbers)]), width=256)
@@ -158,15 +162,8 @@ class TensorWriter:
         for start in range(0, len(elements.values), step):
             chunks = [unwrap(chunk, dtype) for chunk in elements.values.slice(start, step).chunks]
             indices = np.concatenate(chunks, dtype=np.uint8, casting="unsafe") - np.uint8(least % 256)
-            # The width in bits, then one bit-packed run, which must be of whole groups of eight.
-            plain = b"".join(
-                [
-                    b"\x08",
-                    varint(math.ceil(len(indices) / 8) << 1 | 1),
-                    indices.data,
-                    bytes(-len(indices) % 8),
-                ]
-            )
+            groups = math.ceil(len(indices) / 8)  # The width in bits, then one packed run of groups of eight.
+            plain = b"\x08" + varint(groups << 1 | 1) + indices.tobytes().ljust(8 * groups, b"\0")
             values, header = pa.compress(plain, "zstd", asbytes=True), copy.deepcopy(pattern)
             header[_UNCOMPRESSED_PAGE_SIZE], header[_COMPRESSED_PAGE_SIZE] = len(plain), len(values)
             header[_DATA_PAGE_HEADER_V2] |= {_NUM_VALUES: len(indices), _IS_COMPRESSED: True}
@@ -210,13 +207,22 @@ def _pages_of(entry: Struct, file: memoryview) -> memoryview:
     return file[_start(entry[_META_DATA]) :][: entry[_META_DATA][_TOTAL_COMPRESSED_SIZE]]
 
 
+def _check_pages(headers: list[Struct], elements: _Elements) -> None:
+    """Stop unless, after any dictionary, the pages hold all the elements in whole rows and have no levels."""
+    pages = [header[_DATA_PAGE_HEADER_V2] for header in headers if _DATA_PAGE_HEADER_V2 in header]
+    if sum(page[_NUM_VALUES] for page in pages) != len(elements.values) or any(
+        page[_NUM_VALUES] % elements.width or page[_DEFINITION_LEVELS_BYTE_LENGTH] for page in pages
+    ):
+        raise StorageError(
+            f"pyarrow {pa.__version__} lays out Parquet pages in a new way: install pyarrow 27"
+        )
+
+
 def _with_levels(header: Struct, elements: _Elements) -> bytes:
     """Turn the header of a flat page into that of a page of tensors, followed by their levels."""
     if not (page := header.get(_DATA_PAGE_HEADER_V2)):  # A dictionary has no levels.
         return header.encode()
-    rows, rest = divmod(page[_NUM_VALUES], elements.width)
-    if rest:
-        raise AssertionError("Arrow ended a Parquet page inside a row")
+    rows = page[_NUM_VALUES] // elements.width
     repetition = (_run(0, 1) + _run(1, elements.width - 1)) * rows  # Level 0 begins a row.
     definition = _run(
         len(elements.path) + 2, page[_NUM_VALUES]

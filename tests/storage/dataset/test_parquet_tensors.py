@@ -10,6 +10,7 @@ import pytest
 from shardmill.storage.dataset import parquet_tensors
 from shardmill.storage.dataset.parquet import open_writer, write_row_group
 from shardmill.storage.dataset.parquet_thrift import Decoder
+from shardmill.storage.errors import StorageError
 
 ROWS, WIDTH = 300, 1001  # Two pages, neither a multiple of eight values.
 RANDOM, COUNT = np.random.default_rng(0), ROWS * WIDTH
@@ -57,6 +58,28 @@ def test_three_libraries_read_every_element(tmp_path, case):
     for found in (pl.read_parquet(path).to_arrow(), duckdb.read_parquet(str(path)).arrow().read_all()):
         assert len(found) == len(table)
         assert np.array_equal(found["x"].combine_chunks().flatten().to_numpy(), expected)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_shape_and_cut_into_pages_reads_back(tmp_path, at_any_size, monkeypatch, seed):
+    random, path = np.random.default_rng(seed), tmp_path / "a.parquet"
+    monkeypatch.setattr("shardmill.storage.dataset.parquet._CELLS_AT_ONCE", int(random.integers(1, 9000)))
+    width, rows = int(32 * 2 ** random.uniform(0, 8)), int(random.integers(1, 30))
+    values = list(VALUES.values())[seed % len(VALUES)][-width * rows :]
+    batch = pa.record_batch({"n": range(rows), "x": pa.FixedSizeListArray.from_arrays(values, width)})
+    table = write(path, [batch, batch[int(random.integers(rows)) :]], random.choice(["zstd", "zstd", "none"]))
+    assert pq.read_table(path) == table
+    assert pl.read_parquet(path).to_dicts() == table.to_pylist()
+    assert duckdb.read_parquet(str(path)).arrow().read_all().to_pylist() == table.to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("_LAYOUT", {"data_page_version": "1.0"}), ("_STEP_OPTIONS", ())]
+)
+def test_pages_of_another_layout_stop_the_writer(tmp_path, monkeypatch, name, value):
+    monkeypatch.setattr(parquet_tensors, name, value)
+    with pytest.raises(StorageError, match="lays out Parquet pages"):
+        write(tmp_path / "a.parquet", [pa.record_batch({"x": tensors(VALUES["f4"])})])
 
 
 @pytest.mark.parametrize("compression", ["none", "zstd", "snappy", "lz4"])
