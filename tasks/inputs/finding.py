@@ -98,7 +98,7 @@ def _find_files(
 
     chosen: set[str] = set()
     for each in found:
-        files = [file for file in each.files if file.location not in reasons] if reasons else each.files
+        files = [file for file in each.files if file.location not in reasons]
         if not files and usable and (each.is_named or any(reasons[f.location] == LINKS for f in each.files)):
             continue  # A shell's `*` names such things too.
         if not each.is_named:
