@@ -116,7 +116,7 @@ class Agreement:
         self, decision: Decision, claims: dict[str, list[_Claim]], columns: dict[str, Counter[Member]]
     ) -> Iterator[StandardClock]:
         """Yield the epoch and unit of each column of times that stay numbers."""
-        from shardmill.tasks.layout.alignment.clocks import conversion, usual_name
+        from shardmill.tasks.layout.alignment.clocks import conversion
 
         for name in filter(decision.undecoded.__contains__, claims):
             clocks = {each.clock: place for place, each in reversed(claims[name]) if each.clock}
@@ -134,8 +134,6 @@ class Agreement:
                 numbers += (*(change or ()), Fraction(clock.scale), Fraction(clock.offset))
             if any(clock.units != first.units for clock in clocks):
                 self.notes.append(f"{name}: counted in {first.units}, as in {clocks[first]}.")
-            if len(calendars := sorted({usual_name(clock.calendar) for clock in clocks})) > 1:
-                self.notes.append(f"{name}: each file counts in its own calendar ({', '.join(calendars)}).")
             has_fractions = any(number.denominator > 1 for number in numbers)
             is_float = has_fractions or _mixes_integers_and_floats(columns[name])
             yield StandardClock(name, first.units, first.calendar, is_float)

@@ -18,10 +18,10 @@ def conversion(
 ) -> tuple[Fraction, Fraction] | None:
     """Return the factor and the shift that turn counts of `units` into counts of `new_units`.
 
-    There are none between different calendars, or between months and a fixed unit such as days. Times in the
-    very same units stay as they are stored, whatever their calendars, as they did in release 0.1.
+    There are none between different calendars, or between months and a fixed unit such as days.
     """
-    if units == new_units:
+    calendar, new_calendar = (_SYNONYMS.get(name.lower(), name.lower()) for name in (calendar, new_calendar))
+    if (units, calendar) == (new_units, new_calendar):
         return Fraction(1), Fraction(0)
     try:
         (scale, step, epoch), (new_scale, new_step, new_epoch) = map(
@@ -34,13 +34,8 @@ def conversion(
     return Fraction(step, new_step), Fraction(epoch - new_epoch, new_step)
 
 
-def usual_name(calendar: str) -> str:
-    return _SYNONYMS.get(calendar.lower(), calendar.lower())
-
-
 def _on_scale(units: str, calendar: str) -> tuple[object, int, int]:
     """Name the scale that these times lie on, and give their unit and their epoch on it."""
-    calendar = usual_name(calendar)
     unit, (year, month, day), nanoseconds = cf_times.split_units(units)
     if months := _IN_MONTHS.get(unit.lower().removesuffix("s")):
         return (day, nanoseconds), months, 12 * year + month

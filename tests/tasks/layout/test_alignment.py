@@ -356,7 +356,10 @@ def test_a_lone_channel_is_aligned_too(tmp_path, out):
     assert_array_equal(convert(tmp_path / "in", out, align="outer")[90]["x"], [np.nan, 5])
 
 
-@pytest.mark.parametrize("other", [{"calendar": "360_day", "units": "days since 2001-01-01"}, {"units": "m"}])
+@pytest.mark.parametrize(
+    "other",
+    [{"calendar": "360_day"}, {"calendar": "360_day", "units": "days since 2001-01-01"}, {"units": "m"}],
+)
 @pytest.mark.parametrize("is_appended", [False, True])
 def test_times_are_not_stacked_with_another_calendar_or_quantity(tmp_path, out, other, is_appended):
     paths = [write_h5(tmp_path / name, {"t": [1.0, 2.0]}) for name in ("a.h5", "b.h5")]
@@ -369,11 +372,11 @@ def test_times_are_not_stacked_with_another_calendar_or_quantity(tmp_path, out, 
         convert(paths, out, mode="append" if is_appended else "create")
 
 
-def test_the_plan_names_calendars_that_differ_under_the_same_units(tmp_path):
-    for calendar in ("noleap", "365_day", "360_day"):
+def test_two_names_of_one_calendar_agree(tmp_path, out):
+    for calendar in ("noleap", "365_day"):
         time = ("t", [1.0, 2.0], {"units": "days since 2000-01-01", "calendar": calendar})
         write_nc(tmp_path / f"in/{calendar}.nc", {"t": time})
-    assert "t: each file counts in its own calendar (360_day, noleap)." in inspect(tmp_path / "in").notes
+    assert convert(tmp_path / "in", out)["t"].tolist() == [1, 2, 1, 2]
 
 
 def test_a_fill_value_in_text_is_exact(tmp_path, out):

@@ -147,7 +147,7 @@ def test_bounds_take_the_units_of_their_time(tmp_path, out):
 def test_decoded_and_undecoded_values_never_share_a_column(tmp_path, out):
     era5(tmp_path / "in/a.nc", 0.1, 0.0, 0)
     era5(tmp_path / "in/b.nc", 0.1, 0.0, 3, calendar="noleap")
-    ds = convert(tmp_path / "in", out)
+    ds = convert(tmp_path / "in", out, align="none")
     assert_array_equal(ds["time"], np.arange(6, dtype="i4"), strict=True)
     assert ds["t2m"].dtype == "f8"
 
