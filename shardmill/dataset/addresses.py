@@ -87,9 +87,8 @@ class Addresses:
         self._size = arrow.list_size if pa.types.is_fixed_size_list(arrow) else None
         self._bits = _bit_width(arrow)
         is_known = self._is_struct or self._bits or self._offset_dtype or self._size is not None
-        self._arrays: dict[int, pa.Array] | None = (
-            None if is_known else {}
-        )  # Of a rare type, such as a union.
+        # Blocks of a rare type, such as a union, are simply kept and sliced.
+        self._arrays: dict[int, pa.Array] | None = None if is_known else {}
         inner = [arrow.field(place).type for place in range(arrow.num_fields if is_known else 0)]
         inner = [arrow.value_type] if self._is_dictionary else inner
         self.children = [Addresses(each, blocks) for each in inner]

@@ -153,11 +153,13 @@ class RowFetcher:
         """Read ascending rows, a piece for each block. The pieces are not to be changed."""
 
         def read(piece: Rows) -> pa.RecordBatch:
-            if piece[-1] - piece[0] >= len(piece):
-                return self.arrow(piece, columns)
-            return next(self.scan(range(piece[0], piece[-1] + 1), columns))
+            span, block = range(piece[0], piece[-1] + 1), interval_of(edges, piece[0])
+            # A slice saves a copy, but keeps its whole block in memory.
+            if len(span) == len(piece) and 2 * len(piece) > edges[block + 1] - edges[block]:
+                return next(self.scan(span, columns))
+            return self.arrow(piece, columns)
 
-        pieces = cut(rows, self.table.blocks.edges)
+        pieces = cut(rows, edges := self.table.blocks.edges)
         # Processes that began with the same block would only wait for each other.
         order = np.random.default_rng().permutation(len(pieces)) if self._shared else np.arange(len(pieces))
         batches = list(map_ahead(read, [pieces[at] for at in order], len(pieces), self._threads))

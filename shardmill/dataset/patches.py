@@ -23,7 +23,7 @@ from shardmill.storage.columns.decode import Values, to_numpy
 from shardmill.storage.columns.encode import shape_rows
 from shardmill.storage.columns.types import Tensor, Type, scalar
 from shardmill.storage.columns.unify import unify
-from shardmill.storage.errors import UsageError
+from shardmill.storage.errors import StorageError, UsageError
 from shardmill.tasks.jobs import expansions
 from shardmill.tasks.query.columns import null_column
 from shardmill.tasks.query.errors import StepError
@@ -133,11 +133,14 @@ def _cut(
     arrow, rank, count = column.arrow, len(rule.shape), len(numbers)
     if pa.types.is_struct(arrow) and not arrays.is_ragged(arrow):
         fields = [_cut(rule, child, rows, numbers) for child in column.children]
-        return arrays.record(
-            {field.name: tiles for field, (tiles, _) in zip(arrow, fields, strict=True)}, count
-        ), fields[0][1]
+        parts = {field.name: tiles for field, (tiles, _) in zip(arrow, fields, strict=True)}
+        return arrays.record(parts, count), fields[0][1]
     cells, whole, axes, axis_offsets = _cells_of(column, rows)
-    leading = axes[axis_offsets[:-1, None] + np.arange(rank)]
+    if (np.multiply.reduceat(axes, axis_offsets[:-1], dtype=float) != whole.counts).any():
+        raise StorageError(
+            f"a row of {rule.name!r} does not fit its shape: the dataset is damaged, so restore it"
+        )
+    leading = axes[first_axes := axis_offsets[:-1, None] + np.arange(rank)]
     corners = slices.tile_corners(rule, leading, numbers)
     # A tile is lines of consecutive cells, each along its last axis and all the row's later ones.
     strides = np.reshape(whole.counts, (-1, 1)) // leading.cumprod(axis=1)
@@ -146,12 +149,9 @@ def _cut(
     lengths, each = strides[:, -1] * rule.shape[-1], lines.shape[1]
     counts = lengths.item(0) if (lengths == lengths[0]).all() else lengths.repeat(each)
     values = cells.take(Runs(whole.blocks.repeat(each), starts.ravel(), counts))
-    axes[axis_offsets[:-1, None] + np.arange(rank)] = rule.shape
+    axes[first_axes] = rule.shape
     shape = axes[: axis_offsets[1]]
-    if (
-        np.array_equal(axis_offsets, np.arange(count + 1) * len(shape))
-        and (axes.reshape(count, -1) == shape).all()
-    ):
+    if (np.diff(axis_offsets) == len(shape)).all() and (axes.reshape(count, -1) == shape).all():
         return shape_rows(values, count, tuple(shape.tolist())), corners
     return Pieces(values, offsets_of(lengths * each), axes, axis_offsets).as_ragged(), corners
 

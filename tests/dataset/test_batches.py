@@ -133,3 +133,10 @@ def test_a_script_that_leaves_an_epoch_unfinished_ends_quietly(stored):
     script = "import sys, torch, shardmill as sm; left = sm.open(sys.argv[1]).batches(2); next(left)"
     ended = subprocess.run([sys.executable, "-c", script, stored["parquet"]], capture_output=True, text=True)
     assert (ended.returncode, ended.stderr) == (0, "")
+
+
+def test_a_buffer_of_a_few_rows_from_each_block_does_not_keep_the_blocks(tmp_path):
+    values = np.arange(40_000.0).repeat(32).reshape(-1, 32)
+    ds = store_columns(tmp_path, {"x": values}, [[1000] * 40], "lz4").select("x")
+    held = ds._fetcher.hold(np.arange(0, 40_000, 1000), ("x",))
+    assert sum(piece.get_total_buffer_size() for piece in held) < values.nbytes / 100

@@ -34,6 +34,14 @@ def test_a_wild_offset_is_named_and_not_followed(out, column, offsets, index):
     assert ds["n"].tolist() == list(range(ROWS))
 
 
+def test_no_tile_is_cut_by_a_wrong_shape(out):
+    ds = store_columns(out, {"x": object_array([np.ones((11, 13)), np.ones((2, 2))])}, [[2]])
+    (part,) = (out / "data").iterdir()
+    part.write_bytes(part.read_bytes().replace(np.array([11, 13]).tobytes(), np.array([11, 99]).tobytes()))
+    with pytest.raises(sm.StorageError, match="does not fit its shape"):
+        ds.patches("x", (2, 2))
+
+
 def test_a_part_of_another_type_is_not_read_as_this_one(tmp_path, out):
     ds = store_columns(out, {"n": np.zeros(ROWS, "f8")}, [[ROWS]])
     store_columns(tmp_path / "other", {"n": np.zeros(ROWS, "u8")}, [[ROWS]])
