@@ -60,7 +60,7 @@ class _RowByRow(ExpandingReader[How]):
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         cut = self._inner.cut(probed, decision, size)
         if not self._fits(cut):
-            return Cut(Record(()), [self._outer(split, cut.schema, 0, 1) for split in cut.splits])
+            return Cut(cut.schema, [self._outer(split, cut.schema, 0, 1) for split in cut.splits])
         schema, count = self._schema(probed.file, cut, decision), self._fixed_count(dict(cut.schema.fields))
         growth = max(1, round((count or 1) * row_bytes(schema) / max(1, row_bytes(cut.schema))))
         if growth > 1:

@@ -100,7 +100,7 @@ class WindowReader(ExpandingReader[Windows]):
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
         cut, rule = self._inner.cut(probed, decision, size), self._how
-        schema = windowed_schema(rule, cut.schema) if self._fits(cut) else Record(())
+        schema = windowed_schema(rule, cut.schema) if self._fits(cut) else cut.schema
         growth = max(1.0, row_bytes(schema) / max(1, row_bytes(cut.schema)) / rule.stride)
         if len(cut.splits) == 1 and cut.splits[0].nbytes * growth <= size:
             pieces = [_Piece(split, split.rows, 0) for split in cut.splits]

@@ -47,6 +47,7 @@ SYMBOLS = {
     "logical_and": "and",
     "logical_or": "or",
 }
+_IMPLIED = {"file_name": SOURCE_COLUMN, "group_name": SOURCE_COLUMN, "load": "None"}  # As last operands.
 _MOST_VALUES = 8
 
 
@@ -94,11 +95,10 @@ def describe(node: Node) -> str:
         return f"{_enclosed(node.operands[0])}[{', '.join(map(_index_text, node.options['key']))}]"
     if node.function == "field":
         return f"{_enclosed(node.operands[0])}[{node.options['name']!r}]"
-    is_implied = node.function in ("file_name", "group_name") and node.operands == (Column(SOURCE_COLUMN),)
-    arguments = [
-        *map(describe, () if is_implied else node.operands),
-        *(f"{name}={value!r}" for name, value in node.options.items()),
-    ]
+    operands = list(map(describe, node.operands))
+    while operands and operands[-1] == _IMPLIED.get(node.function):
+        operands.pop()
+    arguments = [*operands, *(f"{name}={value!r}" for name, value in node.options.items())]
     return f"{node.function.replace('absolute', 'abs')}({', '.join(arguments)})"
 
 

@@ -80,6 +80,7 @@ class JoinReader(CombinedReader):
             self._readers[0].check_append(stored, wider)
 
     def _open(self, right: RightInput) -> tuple[RightSummary, Matcher]:
+        """Open the stored right side, which the first process to ask for it makes."""
         if right.stays_in_place not in self._opened:
             reader = self.reader_of(right.files[0])
             lookup, summary = open_right_side(self._join, reader, right, self._workspace.folder)
@@ -163,7 +164,7 @@ class JoinReader(CombinedReader):
         Raises `UsageError` if no batch has one, having read all of the left side's keys.
         """
         matcher = self._matcher(decision)
-        example, has_rows, is_complete = "no key at all", False, True
+        example, has_read, is_complete = "no key at all", False, True
         for file, (schema, splits) in cuts:
             reading = self._left_reading(decision, schema, frozenset())
             try:
@@ -173,12 +174,12 @@ class JoinReader(CombinedReader):
                         if matches.counts.any() or not self._join.adds_columns:
                             next(matcher.joined(item, matches, frozenset(), file.name), None)
                             return bool((np.diff(matches.rows[matches.counts > 0]) >= 0).all())
-                        if not (absent := Keys.of(keys).absent).all() and not has_rows:
+                        if not (absent := Keys.of(keys).absent).all() and not has_read:
                             example = shown(keys, int(absent.argmin()))
-                        has_rows = True
+                        has_read = True
             except InputError:
                 is_complete = False  # The job reports it.
-        if has_rows and is_complete:
+        if has_read and is_complete:
             raise UsageError(
                 f"no row has a match in {decision.right.label}: for {' and '.join(self._join.left_keys)}, "
                 f"the left side has {example} and the right {matcher.lookup.some_key()}; "

@@ -79,7 +79,7 @@ class _DryRun(Replay):
         places = range(len(rows)) if kept is None else kept.tolist()
         for call, operands in self._pending if rows else ():
             try:
-                requests = requests_of(call, self._table, [cells.arrow() for cells in operands], rows)
+                requests = requests_of(call, self._table, [lazy.arrow() for lazy in operands], rows)
             except _NotLoaded:
                 raise UsageError(
                     "the arguments of a load cannot themselves be loaded: convert twice"

@@ -32,7 +32,7 @@ from shardmill.tasks.query.reordering.results import ExchangeResult, KeptPages, 
 from shardmill.tasks.query.reordering.sorted_rows import open_sorted_rows
 from shardmill.tasks.query.reordering.spills import SpillExtent
 from shardmill.tasks.query.workspace import Request, Workspace
-from shardmill.tasks.query.wrapping import WrappingReader, in_types_of, trial_cuts
+from shardmill.tasks.query.wrapping import WrappingReader, has_rows, in_types_of, trial_cuts
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import only_gaps
 from shardmill.tasks.readers.row_sources import RowSources, naming_sources
@@ -89,11 +89,13 @@ class TrialReader(_StepReader):
     def _decide(self, files: Sequence[Probed], inner: bytes) -> bytes:
         schemas: set[Schema] = set()
         wanted = set(getattr(self._step, "names", ())) - {SOURCE_COLUMN}
-        for _, (schema, _) in trial_cuts(self._inner.cut, files if wanted else (), inner):
-            schemas.add(schema)
-            if not (wanted := wanted.difference(schema.names)):
+        for cut in (
+            cut for _, cut in trial_cuts(self._inner.cut, files if wanted else (), inner) if has_rows(cut)
+        ):
+            schemas.add(cut.schema)
+            if not (wanted := wanted.difference(cut.schema.names)):
                 break
-        if any(schema.fields for schema in schemas):
+        if schemas:
             check_step_keys(self._step, list(schemas))
         return inner
 

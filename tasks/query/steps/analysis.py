@@ -77,7 +77,7 @@ class _Trial(Replay):
 class _Outline(Replay):
     """Finds the columns that steps give when they keep no row. A type that only rows could tell is null."""
 
-    _follows_function = False  # Which may have made any column.
+    _follows_function = False  # After a batch function, any name may be a column.
 
     def _unknown(self) -> LazyColumn:
         return LazyColumn.given(self._kept_rows, pa.nulls(0), frozenset())
@@ -145,8 +145,8 @@ def from_rows(program: Program, batches: Iterable[Numbered]) -> Analysis | None:
 def _analysis(replay: Replay, schema: Schema, size_check: SizeCheck) -> Analysis:
     if not schema.fields:
         raise UsageError("the steps leave no column: keep at least one")
-    reads = {name: sorted(cells.reads) for name, cells in replay.columns.items()}
-    copies = {name: cells.copy_of for name, cells in replay.columns.items() if cells.copy_of is not None}
+    reads = {name: sorted(lazy.reads) for name, lazy in replay.columns.items()}
+    copies = {name: lazy.copy_of for name, lazy in replay.columns.items() if lazy.copy_of is not None}
     made = Record(tuple((name, kind) for name, kind in schema.fields if name not in copies))
     return Analysis(
         schema, Needs(reads, sorted(replay.always_reads), copies, max(size_check.widest, row_bytes(made)))

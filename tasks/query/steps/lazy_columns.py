@@ -62,19 +62,19 @@ class LazyColumn:
         self._made: Any = None
         self._decoded: Value | Jagged | None = None
         self._filters = 0  # How many of the batch's filters `_made` has been through.
-        self.reads: frozenset[str] = frozenset().union(*(cells.reads for cells in uses))  # Input columns.
+        self.reads: frozenset[str] = frozenset().union(*(lazy.reads for lazy in uses))  # Input columns.
         self.copy_of: str | None = None  # The input column that this is, unchanged.
-        self._chain: int = 1 + max((cells._chain for cells in uses), default=0)
+        self._chain: int = 1 + max((lazy._chain for lazy in uses), default=0)
         if self._chain > _LONGEST_CHAIN:
             self.computed()
 
     @classmethod
     def given(cls, kept_rows: KeptRows, column: pa.Array, reads: frozenset[str]) -> "LazyColumn":
         """Wrap a column that already exists."""
-        cells = cls(kept_rows, lambda: column)
-        cells.reads = reads
-        cells.computed()
-        return cells
+        lazy = cls(kept_rows, lambda: column)
+        lazy.reads = reads
+        lazy.computed()
+        return lazy
 
     def computed(self) -> Value | pa.Array:
         """Return the rows that are kept by now, in whichever form the column was made."""

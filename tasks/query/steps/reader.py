@@ -85,13 +85,13 @@ class FrameReader(WrappingReader):
             inner, named = msgspec.structs.astuple(_decode_decision(earlier.decision))
             notes = tuple(other for other in earlier.notes if other != note)
             layout = self._inner.arrange(files, replace(earlier, decision=inner, notes=notes))
-            decision, found = _Decision(layout.decision, named), None
+            decision, rewritten = _Decision(layout.decision, named), None
         else:
             layout = self._inner.arrange(files, None)
             files = sorted(files, key=lambda probed: probed.file.name)
             decision = _Decision(layout.decision, self._find_named(files, layout.decision))
-            found = self._check(files, decision)
-        meanings = meanings_after(self._steps, layout.meanings, found.rewritten if found else None)
+            rewritten = found.rewritten if (found := self._check(files, decision)) else frozenset()
+        meanings = meanings_after(self._steps, layout.meanings, rewritten)
         return replace(
             layout,
             decision=msgspec.msgpack.encode(decision),

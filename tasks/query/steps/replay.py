@@ -83,9 +83,9 @@ class Replay:
             case Select(names):
                 self.columns = {name: self.columns[name] for name in names if name != SOURCE_COLUMN}
             case Drop(names):
-                self.columns = {name: cells for name, cells in self.columns.items() if name not in names}
+                self.columns = {name: lazy for name, lazy in self.columns.items() if name not in names}
             case Rename(names):
-                renamed = {names.get(name, name): cells for name, cells in self.columns.items()}
+                renamed = {names.get(name, name): lazy for name, lazy in self.columns.items()}
                 if len(renamed) < len(self.columns):
                     raise StepError(f"`{describe_step(step)}` gives two columns one name: delete one first")
                 self.columns = renamed
@@ -134,7 +134,7 @@ class Replay:
             if not kept_rows.count:
                 raise NeedsRows
             assert load
-            return load(call, [cells.arrow() for cells in operands], kept_rows.row_indices().data.tolist())
+            return load(call, [lazy.arrow() for lazy in operands], kept_rows.row_indices().data.tolist())
 
         return LazyColumn(kept_rows, make, operands)
 
@@ -173,8 +173,8 @@ class Replay:
         given = {name: self._lookup(Column(name), step) for name in names}
         if not len(self):
             raise NeedsRows
-        self.always_reads = self.always_reads.union(*(cells.reads for cells in given.values()))
-        made = apply_function(step, {name: cells.arrow() for name, cells in given.items()}, len(self))
+        self.always_reads = self.always_reads.union(*(lazy.reads for lazy in given.values()))
+        made = apply_function(step, {name: lazy.arrow() for name, lazy in given.items()}, len(self))
         for name, column in made.items():
             self._replace(name, column)
 
@@ -187,7 +187,7 @@ class Replay:
     def rows(self, wanted: Container[str] | None = None) -> Rows:
         """Compute the result, or only its `wanted` columns."""
         columns = {
-            name: cells.arrow() for name, cells in self.columns.items() if wanted is None or name in wanted
+            name: lazy.arrow() for name, lazy in self.columns.items() if wanted is None or name in wanted
         }
         return Rows(batch_of(columns, len(self)), self._kept_rows.runs(), self.gaps())
 

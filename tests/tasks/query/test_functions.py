@@ -317,7 +317,7 @@ def test_a_function_s_integers_are_never_rounded_to_floats(tmp_path, out):
 def test_a_function_that_is_given_no_row_leaves_the_columns_that_can_be_known(tmp_path):
     negated = sm.batch_function(lambda batch: {"minus": -batch["n"]}, name="negated")
     frame = sm.read(write_numbered(tmp_path, [3])).filter("n > 9").map_batches(negated)
-    assert frame.columns == ["n", "x"]
+    assert frame.columns == frame.sort("minus").columns == frame.explode("minus").columns == ["n", "x"]
     assert frame.assign(half=sm.col("minus") / 2)[["n", "minus", "half"]].columns == ["n", "minus", "half"]
     with pytest.raises(sm.UsageError, match="no column 'm'"):
         sm.read(tmp_path).filter("n > 9").map_batches(negated, "m").columns  # noqa: B018
