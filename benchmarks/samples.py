@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
     for megabytes in arguments.megabytes:
         with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as folder, contextlib.chdir(folder):
             write_inputs(megabytes)
