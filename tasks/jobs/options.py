@@ -11,7 +11,6 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from shardmill.storage.errors import UsageError
-from shardmill.storage.records import FORMAT_VERSION
 from shardmill.storage.secrets import is_secret
 
 
@@ -56,7 +55,7 @@ class ReadOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknow
         Help("The reader's own settings, such as a CSV delimiter.", "NAME=VALUE", flag="--reader-option"),
     ] = {}
     # The stored format version whose rules read the files. A dataset keeps the one that it began with.
-    revision: int = FORMAT_VERSION
+    revision: int = 2  # Stored queries leave out a default, so this one must never change.
 
     def __post_init__(self) -> None:
         # msgspec leaves out a default only if it is that very object, and equal options must have one digest.

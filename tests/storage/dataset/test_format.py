@@ -11,16 +11,19 @@ import pytest
 import shardmill as sm
 from shardmill.outcomes import JobError
 from shardmill.storage.errors import StorageError
+from shardmill.storage.records import FORMAT_VERSION
 from support import convert, merge, verify
 from support.datasets import assert_tidy, catalog
 
 HERE = Path(__file__).parent
-write = runpy.run_path(str(HERE / "make_format_1.py"))["write"]
+write = runpy.run_path(str(HERE / "make_kept.py"))["write"]
 
 
-@pytest.fixture(params=["arrow", "parquet"])
+@pytest.fixture(
+    params=[f"format-{n}/{name}" for n in range(1, FORMAT_VERSION + 1) for name in ("arrow", "parquet")]
+)
 def kept(request, out):
-    return shutil.copytree(HERE / "format-1" / request.param, out)
+    return shutil.copytree(HERE / request.param, out)
 
 
 def amend(out, folder, **fields):
@@ -28,7 +31,7 @@ def amend(out, folder, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-def test_a_dataset_of_version_1_opens(kept):
+def test_a_kept_dataset_opens(kept):
     dataset = sm.open(kept)
     assert dataset["n"].tolist() == [0, 1, 2, 3]
     assert dataset[3]["cube"].tolist() == [[3, 4, 5], [6, 7, 8]]
@@ -43,7 +46,7 @@ def test_a_dataset_of_version_1_opens(kept):
     assert verify(kept, sources=False) == []
 
 
-def test_a_dataset_of_version_1_takes_more_files_and_merges(kept, tmp_path):
+def test_a_kept_dataset_takes_more_files_and_merges(kept, tmp_path):
     write(tmp_path / "d.h5", 4, 2)
     convert(tmp_path / "d.h5", kept, mode="append")
     merge(kept, kept, mode="overwrite")

@@ -1,6 +1,6 @@
-"""Made the datasets in `format-1/`, which every release must open: python make_format_1.py FOLDER
+"""Make the datasets that a release keeps, and every later one must open: python make_kept.py format-N
 
-Do not make them again. A new format version gets a script and a folder of its own.
+Run it once, with the release that brings format version N. Never make an earlier version's again.
 """
 
 import shutil
@@ -11,8 +11,6 @@ import h5py
 import numpy as np
 
 import shardmill as sm
-
-INPUTS = Path("/tmp/format-1")  # A catalog records where its files were.
 
 
 def write(path, first, rows):
@@ -29,15 +27,16 @@ def write(path, first, rows):
 
 
 if __name__ == "__main__":
-    INPUTS.mkdir()
+    inputs = Path("/tmp", Path(sys.argv[1]).name)  # A catalog records where its files were.
+    inputs.mkdir()
     for format, tensors in (("arrow", "arrow"), ("parquet", "lists")):
         out = Path(sys.argv[1], format)
-        write(INPUTS / "a.h5", 0, 2)
-        write(INPUTS / "b.h5", 2, 1)
-        (INPUTS / "bad.h5").touch()
-        sm.convert(INPUTS, out, format=format, tensors=tensors, rows="slices", on_error="skip")
-        write(INPUTS / "c.h5", 3, 1)
-        sm.convert(INPUTS / "c.h5", out, mode="append")
-        (INPUTS / "c.h5").unlink()
+        write(inputs / "a.h5", 0, 2)
+        write(inputs / "b.h5", 2, 1)
+        (inputs / "bad.h5").touch()
+        sm.convert(inputs, out, format=format, tensors=tensors, rows="slices", on_error="skip")
+        write(inputs / "c.h5", 3, 1)
+        sm.convert(inputs / "c.h5", out, mode="append")
+        (inputs / "c.h5").unlink()
         shutil.rmtree(out / "__shardmill__/jobs")
-    shutil.rmtree(INPUTS)
+    shutil.rmtree(inputs)
