@@ -3,7 +3,7 @@
 import functools
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 import msgspec
@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from shardmill.storage.columns.batches import batch_of
 from shardmill.storage.columns.encode import binaries, element_type, from_numpy, texts
-from shardmill.storage.columns.types import BYTES, Record, Type, array_of, scalar
+from shardmill.storage.columns.types import BYTES, Record, Type, array_of, innermost, scalar
 from shardmill.storage.columns.unify import unify
-from shardmill.storage.errors import UsageError
+from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
-from shardmill.tasks.formats.batching import in_batches, numbers
+from shardmill.tasks.formats.batching import in_batches, numbers, outlines_of
 from shardmill.tasks.formats.media.array_columns import array_column, varies
 from shardmill.tasks.formats.media.image.common import CommonPicture
 from shardmill.tasks.formats.media.image.pixels import (
@@ -29,7 +29,7 @@ from shardmill.tasks.formats.media.image.pixels import (
     rows_of,
 )
 from shardmill.tasks.formats.media.image.plain import TIFF_MARKS, decode_plain, looks_whole, plain_form
-from shardmill.tasks.readers.base import Constant, Reading, Split
+from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reading, Split
 from shardmill.tasks.readers.stream import Outline, StreamReader
 
 
@@ -105,6 +105,26 @@ class ImageReader(StreamReader):
             else:
                 outline = _outline(tuple(forms.items()), self.settings)
         return msgspec.structs.replace(outline, notes=(*outline.notes, *picture.notes))
+
+    def arrange(self, files: Sequence[Probed], earlier: Layout | None) -> Layout:
+        """Decide on one depth where `mode` asks for pictures that are alike: the least that a file has."""
+        layout = super().arrange(files, earlier)
+        if earlier:
+            return msgspec.structs.replace(layout, decision=earlier.decision)
+        if not self.settings.mode or self.options.align == "none":
+            return layout
+        depths = {_depth(outline.schema) for outline in outlines_of(files)}
+        least = min(depths, key=lambda depth: (np.dtype(depth).itemsize, depth))
+        return msgspec.structs.replace(layout, decision=least.encode())
+
+    def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
+        (outline,) = outlines_of([probed])
+        if decision and (depth := _depth(outline.schema)) != decision.decode():
+            raise InputError(
+                f"its pixels are {depth}, on another scale than the others' {decision.decode()}: save it "
+                "with their depth, or convert with --align none to keep every value as it is stored"
+            )
+        return super().cut(probed, decision, size)
 
     def divide(self, file: InputFile, outline: Outline, size: int) -> list[Split]:
         count = outline.rows or 1
@@ -186,6 +206,11 @@ def _outline(
     nbytes = sum(form.nbytes * count for form, count in finals)
     detail = msgspec.msgpack.encode(_Pages(0, pages, plain, description))
     return Outline(Record.of(columns), nbytes, pages, detail, (*notes, *setting_notes(settings)))
+
+
+def _depth(schema: Record) -> str:
+    """Name the dtype of an outline's pixels."""
+    return str(innermost(dict(schema.fields)["image"]))
 
 
 @functools.cache

@@ -350,3 +350,18 @@ def test_a_small_tiff_with_a_damaged_strip_fails(tmp_path, out, compression):
     path.write_bytes(path.read_bytes()[:-600] + bytes([255] * 600))
     with pytest.raises(sm.ShardmillError, match=r"a\.tif"):
         convert(path, out)
+
+
+def test_a_mode_holds_the_files_to_one_depth(tmp_path, out):
+    (folder := tmp_path / "in").mkdir()
+    for name, dtype in [("a", "u2"), ("b", "u1")]:
+        Image.fromarray(np.full((4, 4), np.iinfo(dtype).max, dtype)).save(folder / f"{name}.png")
+    grey = {"reader_options": {"mode": "L"}}
+    with pytest.raises(sm.JobError, match=r"a\.png: its pixels are uint16.*--align none"):
+        convert(folder, out, **grey)
+    assert convert(folder, out, on_error="skip", **grey).sources == ["b.png"]
+    assert verify(out) == []
+    with pytest.raises(sm.JobError, match=r"a\.png: its pixels are uint16"):
+        convert(folder, out, mode="append")
+    for name, options in {"aligned": {"align": "none", **grey}, "plain": {}}.items():
+        assert convert(folder, tmp_path / name, **options)["image"][:, 0, 0].tolist() == [65535, 255]
