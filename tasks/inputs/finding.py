@@ -34,6 +34,10 @@ class Choice(NamedTuple):
     passed_over: list[InputFile]
     reasons: Mapping[str, str] = {}  # By location, for each file passed over for more than its format.
 
+    def why_not(self, file: InputFile) -> str:
+        """Say why a file, and those like it, were passed over."""
+        return self.reasons.get(file.location, f"they are not {self.reader} files")
+
 
 def find_inputs(
     inputs: Sequence[str],

@@ -92,8 +92,7 @@ def passed_over_notes(choice: Choice) -> list[str]:
     """Write a note for the plan on each reason for which files were passed over."""
     names: dict[str, list[str]] = {}
     for file in choice.passed_over:
-        reason = choice.reasons.get(file.location, f"they are not {choice.reader} files")
-        names.setdefault(reason, []).append(file.name)
+        names.setdefault(choice.why_not(file), []).append(file.name)
     return [note for reason, files in names.items() for note in passed_over_note(reason, files)]
 
 

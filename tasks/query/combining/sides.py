@@ -37,7 +37,7 @@ def combined_choice(name: str, choices: Sequence[Choice], *, keeps_names: bool) 
             taken.update(_names(file))
     listed = {file.location for choice in choices for file in choice.files}
     others = [file for choice in choices for file in choice.passed_over if file.location not in listed]
-    reasons = {location: reason for choice in choices for location, reason in choice.reasons.items()}
+    reasons = {file.location: choice.why_not(file) for choice in choices for file in choice.passed_over}
     return Choice(name, files, others, reasons)
 
 

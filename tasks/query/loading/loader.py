@@ -63,7 +63,7 @@ def find_file(root: str, request: LoadRequest) -> tuple[InputFile, list[InputFil
             ]
     raise InputError(
         f"row {request.row:,} names {request.file}, which is not in {root}: "
-        "restore it, filter that row out, or set root"
+        "restore it or set root. To drop the rows whose files are absent, join the files to the table instead"
     )
 
 

@@ -204,6 +204,7 @@ def test_a_bad_file_may_be_skipped_on_the_left_but_not_on_the_right(tmp_path, ou
 def test_the_command_joins_among_its_steps_and_counts_the_rows_with_no_match(tmp_path, out):
     inputs = write_numbered(tmp_path / "in", [2, 2, 3])
     (tmp_path / "labels.csv").write_text("name,label\nf1,b\nf0,a\n")
+    (inputs / "Thumbs.db").write_text("not data")
     steps = ["--set", "stem=file_name(extension=False)", "--join", tmp_path / "labels.csv"]
     result = cli(
         "convert", inputs, "-o", out, *steps, "--on", "stem=name", "--where", "label != 'a'", "--json"
@@ -211,6 +212,7 @@ def test_the_command_joins_among_its_steps_and_counts_the_rows_with_no_match(tmp
     assert sm.open(out)["n"].tolist() == [2, 3]
     assert json.loads(result.stdout)["unmatched"] == {"labels.csv": 3}
     assert "3 rows found no match in labels.csv" in result.stderr
+    assert "they are not hdf5 files: Thumbs.db" in result.stderr
     with pytest.raises(sm.UsageError, match="--join and --on go together"):
         sm.read(inputs, join=tmp_path / "labels.csv")
 

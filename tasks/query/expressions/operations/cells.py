@@ -190,7 +190,9 @@ def index_in(x: Value, classes: Array) -> Value:
         return x._replace(data=np.zeros(1, np.int64))
     places, found = _places(x.array, classes)
     if len(strays := x.array[~(found | x.nulls)]):
-        raise ValueError(f"{strays[:1].tolist()[0]!r} is none of the classes: fit again, or filter it out")
+        raise ValueError(
+            f"{strays[:1].tolist()[0]!r} is none of the classes: add it to them, or filter it out"
+        )
     return null_where(places, x.nulls)
 
 
