@@ -28,7 +28,7 @@ with needs("reading Zarr", "zarr"):
     import zarr
     from zarr.abc import store as zarr_store
 
-    from shardmill.tasks.formats.arrays.zarr_chunks import ZarrChunks
+    from shardmill.tasks.formats.arrays.zarr_chunks import ZarrChunks, check_blosc_size
 
 _LARGEST_CHUNK = 2 << 30
 
@@ -38,9 +38,9 @@ class _StoreAdapter(zarr_store.Store):
 
     supports_writes = supports_deletes = supports_listing = False
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, holds_blosc: bool) -> None:
         super().__init__(read_only=True)
-        self._store = store
+        self._store, self._holds_blosc = store, holds_blosc
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -53,7 +53,10 @@ class _StoreAdapter(zarr_store.Store):
 
     def _read(self, key: str, wanted: Any) -> bytes:
         if wanted is None:
-            return self._store.read(key)
+            data = self._store.read(key)
+            if self._holds_blosc:
+                check_blosc_size(key, data)
+            return data
         with self._store.open(key) as blob:
             if isinstance(wanted, zarr_store.RangeByteRequest):
                 return blob.read(wanted.start, wanted.end - wanted.start)
@@ -80,8 +83,7 @@ class ZarrTree(Tree):
         if not file.marker:
             file.open().close()  # A damaged archive says so.
             raise InputError("it is a file, and a Zarr store is a folder or a zip archive: name that")
-        self._store = file.open_folder()
-        self._adapter, self._reference = _StoreAdapter(self._store), reference
+        self._store, self._reference = file.open_folder(), reference
         self._markers = ("zarr.json",) if file.marker == "zarr.json" else (".zarray", ".zgroup")
         self._opened: dict[str, Any] = {}
         self._is_bare = not isinstance(self._open(""), dict)
@@ -106,8 +108,9 @@ class ZarrTree(Tree):
         if "pickle" in str([metadata.get(name) for name in ("codecs", "filters", "compressor")]).lower():
             return "it holds pickled Python objects, which are never loaded"
         try:
+            adapter = _StoreAdapter(self._store, holds_blosc=_ends_in_blosc(metadata))
             with warnings.catch_warnings(action="ignore"):  # That a type or a codec is not yet standard.
-                return zarr.Array.from_dict(zarr.storage.StorePath(self._adapter, key), metadata)
+                return zarr.Array.from_dict(zarr.storage.StorePath(adapter, key), metadata)
         except (ValueError, TypeError, KeyError) as error:
             return f"Zarr cannot open it ({error})"
 
@@ -205,6 +208,14 @@ class ZarrTree(Tree):
 
     def close(self) -> None:
         self._opened.clear()
+
+
+def _ends_in_blosc(metadata: dict[str, Any]) -> bool:
+    """Whether Blosc is the last codec that an array's chunks pass through as they are stored."""
+    match metadata:
+        case {"compressor": {"id": "blosc"}} | {"codecs": [*_, {"name": "blosc" | "numcodecs.blosc"}]}:
+            return True
+    return False
 
 
 def _cells(name: str, value: Any) -> tuple[pa.Array, tuple[int, ...]]:

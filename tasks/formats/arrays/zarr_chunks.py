@@ -4,6 +4,7 @@ Zarr's own reading hands every chunk to an event loop and a pool of threads, whi
 """
 
 import itertools
+import lzma
 import posixpath
 import zlib
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from shardmill.storage.errors import InputError
 from shardmill.storage.stores import Store
 
 _COMPRESSORS = {"ZstdCodec": numcodecs.Zstd, "BloscCodec": numcodecs.Blosc, "GzipCodec": numcodecs.GZip}
+_DECODING_ERRORS = (RuntimeError, ValueError, IndexError, OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
 class ZarrChunks:
@@ -73,11 +75,23 @@ class ZarrChunks:
             return np.broadcast_to(np.array(0 if fill is None else fill, self._dtype), self._chunk)
         try:
             for codec in self._codecs:
+                if isinstance(codec, numcodecs.Blosc):
+                    check_blosc_size(key, data)
                 data = codec.decode(data)
             cells = numcodecs.compat.ensure_contiguous_ndarray(data).view(self._dtype)
             return cells.reshape(self._chunk, order=self._order)
-        except (RuntimeError, ValueError, OSError, EOFError, zlib.error) as error:
-            raise InputError(f"the chunk {key} is cut short or damaged ({error}): copy it again") from None
+        except _DECODING_ERRORS as error:
+            raise _damaged(key, str(error)) from None
+
+
+def check_blosc_size(key: str, data: bytes) -> None:
+    """Refuse a Blosc frame that is shorter than its header says. numcodecs would read on past its end."""
+    if len(data) < max(16, int.from_bytes(data[12:16], "little")):
+        raise _damaged(key, f"it has only {len(data):,} bytes")
+
+
+def _damaged(key: str, cause: str) -> InputError:
+    return InputError(f"the chunk {key} is cut short or damaged ({cause}): copy it again")
 
 
 def _overlaps(start: int, stop: int, size: int) -> list[tuple[int, slice, slice]]:

@@ -214,6 +214,19 @@ def test_a_zarr_store_keeps_groups_attributes_and_unwritten_chunks(tmp_path, out
     assert verify(out) == []
 
 
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("dtype", ["i8", "M8[ms]"])  # Zarr itself decodes the second.
+def test_a_blosc_chunk_that_is_cut_short_is_refused(tmp_path, out, version, dtype):
+    codec = numcodecs.Blosc() if version == 2 else zarr.codecs.BloscCodec()
+    values = np.random.default_rng(0).integers(0, 1 << 40, 6).astype(dtype)
+    zarr.create_array(tmp_path / "a.zarr", data=values, compressors=codec, zarr_format=version)
+    np.testing.assert_array_equal(convert(tmp_path / "a.zarr", tmp_path / "whole")["data"], values)
+    (chunk,) = (tmp_path / "a.zarr").rglob("0")
+    os.truncate(chunk, chunk.stat().st_size - 8)
+    with pytest.raises(JobError, match="0 is cut short"):
+        convert(tmp_path / "a.zarr", out)
+
+
 def test_a_changed_chunk_is_a_changed_input(tmp_path, out):
     array = zarr.create_array(tmp_path / "a.zarr", data=CUBE, chunks=(10, 3, 4))
     convert(tmp_path / "*.zarr", out)
