@@ -65,7 +65,7 @@ class ExportTarget(Sink):
     @functools.cached_property
     def journal(self) -> Store:
         """Where commits are decided and recorded."""
-        return self.job.store
+        return self.store
 
     @classmethod
     def locate(cls, location: str) -> str:

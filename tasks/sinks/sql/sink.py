@@ -27,7 +27,7 @@ from shardmill.storage.errors import MissingExtraError, StorageError, UsageError
 from shardmill.storage.inputs import some_of
 from shardmill.storage.records import EXPORTS, digest
 from shardmill.storage.secrets import redact
-from shardmill.storage.stores import absolute, is_url
+from shardmill.storage.stores import Store, absolute, is_url, open_store
 from shardmill.tasks.formats.batching import in_batches
 from shardmill.tasks.jobs.units import PlanSummary
 from shardmill.tasks.sinks.export.columns import TIMES_REMEDY
@@ -65,6 +65,11 @@ class SqlSink(ExportSink):
         if location.startswith("sqlite:") or location.partition("://")[0] not in _DESTINATIONS:
             raise UsageError("sql writes to sqlite:///FILE, or to a postgresql:// or clickhouse:// URL")
         return location
+
+    @functools.cached_property
+    def store(self) -> Store:
+        """This table's own folder in the job's state, so that an export to another never takes its commit."""
+        return open_store(f"{self.job.store.location}/{EXPORTS}/{digest(self.location, self.settings.table)}")
 
     @functools.cached_property
     def _destination(self) -> type[Destination]:

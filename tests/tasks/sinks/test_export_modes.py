@@ -132,3 +132,27 @@ def test_an_append_resumes_from_a_state_that_has_seen_no_commit(tmp_path):
     bad.unlink()
     assert run(Job(tmp_path / "two").next_run()).state == "committed"
     assert target.numbers() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("database", "table"), [("other", "data"), ("out", "other")])
+def test_tables_that_share_a_state_keep_their_commits_apart(tmp_path, monkeypatch, database, table):
+    target, location = Target("sql", tmp_path), f"sqlite:///{tmp_path}/{database}.db"
+    options = {"state": str(tmp_path / "shared"), "sink_options": {"table": table}}
+
+    def die(*_):
+        raise Killed
+
+    def numbers_in_other():
+        with contextlib.closing(sqlite3.connect(tmp_path / f"{database}.db")) as connection:
+            return [n for (n,) in connection.execute(f"SELECT n FROM {table}")]
+
+    export(target.both / "f1.h5", location, "sql", **options)
+    target.export(target.both, "elsewhere")
+    with monkeypatch.context() as patch:
+        patch.setattr(sink_named("sql"), "publish", die)
+        with pytest.raises(Killed):
+            target.export(target.first, "shared", "overwrite")
+    assert export(target.both / "f1.h5", location, "sql", **options).state == "unchanged"
+    assert (numbers_in_other(), target.numbers()) == ([2, 3], [0, 1, 2, 3])
+    target.export(target.first, "shared", "overwrite")
+    assert (numbers_in_other(), target.numbers()) == ([2, 3], [0, 1])
