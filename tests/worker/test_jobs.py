@@ -267,6 +267,6 @@ def test_an_export_runs_on_the_queue_with_its_state_elsewhere(shared, inputs, ou
     done = cli("export", inputs, *place, "--queue=default", "--wait", "--redis", shared.url)
     assert f"{out} holds 30 rows in 6 parts" in done.stdout, done.stderr
     assert sm.Job(tmp_path / "state", redis=shared.url).wait(progress=False).rows == 30
-    assert sorted(path.name for path in out.iterdir() if path.name != "__constants__") == [
+    assert sorted(path.name for path in out.iterdir() if not path.name.startswith("__")) == [
         f"part-{number:05}.h5" for number in range(6)
     ]
