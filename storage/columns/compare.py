@@ -42,7 +42,8 @@ def identical(left: pa.Array, right: pa.Array, kind: Type) -> bool:
             )
             return same_shapes and identical(ours.values, theirs.values, element)
     if pa.types.is_map(left.type):
-        left, right = (each.cast(pa.list_(each.type.field(0))) for each in (left, right))
+        entries = pa.list_(left.type.field(0))  # For both, since writers name the inner parts differently.
+        left, right = left.cast(entries), right.cast(entries)
         kind = unify([type_of(left), type_of(right)])
         return identical(conform(left, kind), conform(right, kind), kind)
     if pa.types.is_floating(left.type):

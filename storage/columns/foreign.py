@@ -121,7 +121,8 @@ def _plain(array: pa.Array) -> pa.Array:
         runs = np.searchsorted(ends, np.arange(array.offset, array.offset + len(array)), side="right")
         return _adopt(arrow.field(1), array.values).take(arrays.wrap(runs))
     if pa.types.is_map(arrow):  # Writers name its parts in many ways, which would not unify.
-        return array.view(pa.map_(arrow.key_type, arrow.item_type))
+        message = pa.schema([("", pa.map_(arrow.key_type, arrow.item_type))]).serialize().to_pybytes()
+        return array.view(_unpack(message).field(0).type)  # Unpacking renames the maps inside it too.
     if pa.types.is_struct(arrow):
         fields = {field.name: _adopt(field, array.field(place)) for place, field in enumerate(arrow)}
         if len(fields) < arrow.num_fields:

@@ -151,6 +151,15 @@ def test_every_kind_of_column_keeps_its_values(tmp_path, write):
     )
 
 
+@pytest.mark.parametrize(("write", "stored_as"), [(write_parquet, "arrow"), (write_file, "parquet")])
+def test_maps_inside_maps_are_verified(tmp_path, out, write, stored_as):
+    arrow = pa.map_(pa.int8(), pa.map_(pa.string(), pa.list_(pa.float32())))
+    rows = [[(1, [("x", [1.5])])], None, [(2, None)], []]
+    write(pa.table({"m": pa.array(rows, arrow)}), tmp_path / "maps")
+    assert convert(tmp_path / "maps", out, format=stored_as).to_arrow()["m"].to_pylist() == rows
+    assert verify(out) == []
+
+
 @every_writer
 def test_a_missing_array_makes_its_column_ragged(tmp_path, write):
     dataset = converted(pa.table({"x": pa.array([[1, 2], None], pa.list_(pa.int8(), 2))}), write, tmp_path)
