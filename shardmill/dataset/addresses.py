@@ -18,6 +18,7 @@ from shardmill.storage.columns.arrays import Integers, offsets_of
 _LONG_RUN = 8  # Shorter runs are quicker to copy a row at a time,
 _LONG_UNEVEN_RUN = 32  # and so are these, if their lengths differ.
 _FEW_ROWS = 512  # Looking for runs among fewer costs more than it saves.
+_ONE_ZERO = pa.py_buffer(np.zeros(1, np.int64))
 
 
 class Runs(NamedTuple):
@@ -109,7 +110,8 @@ class Addresses:
         if self._is_dictionary:
             labels = array.dictionary
             self._labels = labels if self._labels is None else self._labels
-            self._shares_labels = self._shares_labels and labels.equals(self._labels)
+            if self._shares_labels and not labels.equals(self._labels):
+                self._shares_labels = False  # Never set to True, which could undo another thread's finding.
             self.children[0].add(block, labels, mapped)
         else:
             for place, child in enumerate(self.children):
@@ -117,6 +119,10 @@ class Addresses:
         self.known[block] = True
 
     def _add_buffers(self, block: int, array: pa.Array, mapped: pa.Buffer | None) -> None:
+        if self._offset_dtype and not len(array):
+            # An empty list's run still looks up one offset here, which Arrow may leave out and never checks.
+            self._buffers[1, block] = _ONE_ZERO.address
+            return
         for place, buffer in enumerate(array.buffers()[: self._storage.num_buffers]):
             if buffer and (place or array.null_count):
                 self._buffers[place, block] = buffer.address

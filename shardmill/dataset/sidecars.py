@@ -75,6 +75,10 @@ class _ZippedFetcher(RowFetcher):
         merged = self._merged(columns, batch, self._side.arrow(self.table.partners(rows), names))
         return _batch_of(merged, self.table)
 
+    def row_bytes(self, columns: Columns) -> float:
+        names = self._theirs(columns)
+        return self._main.row_bytes(self._ours(columns)) + (self._side.row_bytes(names) if names else 0)
+
     def read_ahead(self, rows: Rows, columns: Columns, *, whole_blocks: bool = False) -> None:
         self._main.read_ahead(rows, self._ours(columns), whole_blocks=whole_blocks)
         if names := self._theirs(columns):

@@ -249,20 +249,22 @@ class View(Batched):
         self, fetcher: RowFetcher, is_read_ahead: bool, group: list[tuple[Rows, Seed]]
     ) -> list[Any]:
         """Read some batches of one size, of which the last may be short."""
+        one_by_one = (self._read(fetcher, samples, seed, is_read_ahead) for samples, seed in group)
         are_views = isinstance(group[0][0], range) and self._per_row == 1
         if len(group) == 1 or are_views:
-            return [self._read(fetcher, samples, seed, is_read_ahead) for samples, seed in group]
+            return list(one_by_one)
         batches, seeds = zip(*group, strict=True)
         every = joined(batches)
         lookups = self._lookups_for(fetcher, every, is_read_ahead)
         if self._format.is_tabular:
             fetched = every, [lookup.arrow(fetcher, every) for lookup in lookups]
             return [self._present(*each) for each in divided(fetched, len(batches[0]))]
-        pieces = {
-            name: _pieces(values, len(every) * lookup.length, len(batches[0]) * lookup.length)
-            for lookup in lookups
-            for name, values in lookup.numpy(fetcher, every).items()
-        }
+        pieces = {}
+        for lookup in lookups:
+            for name, values in lookup.numpy(fetcher, every).items():
+                if _has_masked_rows(values):  # One null cell would mask the rows of all these batches.
+                    return list(one_by_one)
+                pieces[name] = _pieces(values, len(every) * lookup.length, len(batches[0]) * lookup.length)
         return [
             self._format.finish(self._batch(samples, dict(zip(pieces, columns, strict=True)), seed))
             for samples, seed, *columns in zip(batches, seeds, *pieces.values(), strict=True)
@@ -365,6 +367,19 @@ def _pieces(values: Values, total: int, size: int) -> list[Values]:
     return (
         pieces if type(values) is np.ndarray else [each if each.mask.any() else each.data for each in pieces]
     )
+
+
+def _has_masked_rows(values: Values) -> bool:
+    """Tell whether a ragged column's rows are masked arrays. Either all of them are, or none."""
+    if isinstance(values, dict):
+        return any(map(_has_masked_rows, values.values()))
+    for row in values.flat if values.dtype == object else ():
+        if isinstance(row, np.ndarray) and row.dtype == object:
+            if _has_masked_rows(row):
+                return True
+        elif row is not None:
+            return np.ma.isMaskedArray(row)
+    return False
 
 
 def _without_nulls(index: Any) -> Any:

@@ -91,3 +91,9 @@ def test_long_windows_from_a_buffer_that_holds_only_some_blocks(tmp_path, stride
     windows = ds.windows(600, stride)
     found = np.concatenate([batch["n"] for batch in windows.batches(50, shuffle=True, buffer_size="12kB")])
     assert_same(found[found[:, 0].argsort()], np.arange(0, 2401, stride)[:, None] + np.arange(600))
+
+
+def test_empty_lists_whose_text_has_no_offsets_at_all():
+    nothing = pa.Array.from_buffers(pa.string(), 0, [None, pa.py_buffer(b""), pa.py_buffer(b"")])
+    blocks = [pa.ListArray.from_arrays([0, 0], nothing), pa.array([["a"]])]
+    assert addresses_of(blocks).take(Runs(np.array([0, 1]), np.array([0, 0]))).to_pylist() == [[], ["a"]]

@@ -140,3 +140,11 @@ def test_a_buffer_of_a_few_rows_from_each_block_does_not_keep_the_blocks(tmp_pat
     ds = store_columns(tmp_path, {"x": values}, [[1000] * 40], "lz4").select("x")
     held = ds._fetcher.hold(np.arange(0, 40_000, 1000), ("x",))
     assert sum(piece.get_total_buffer_size() for piece in held) < values.nbytes / 100
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_a_null_cell_masks_only_the_ragged_rows_of_its_own_batch(out, pad):
+    cells = [[None if n == 5 else n] * (1 + n % 2) for n in range(6000)]
+    ds = sm.write(pa.table({"n": range(6000), "x": cells}), out).subset(np.arange(40))
+    for batch in ds.batches(4, shuffle=True, seed=0, pad=pad):
+        assert np.ma.isMaskedArray(batch["x"][0]) == (5 in batch["n"])

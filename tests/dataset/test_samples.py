@@ -223,3 +223,9 @@ def test_a_stratified_split_can_keep_groups_together(tmp_path, out):
     frame = sm.read(write_numbered(tmp_path / "in", [2] * 8), set="kind = n // 8")
     for piece in frame.convert(out, progress=False).split(0.5, by="_source", stratify="kind"):
         assert (np.bincount(piece["kind"]).tolist(), len(piece.sources)) == ([4, 4], 4)
+
+
+def test_a_sidecars_ragged_rows_count_at_their_own_size(tmp_path):
+    main = sm.write({"n": np.arange(100)}, tmp_path / "main")
+    sounds = sm.write([{"sound": np.zeros(100_000 + n, "u1")} for n in range(100)], tmp_path / "side")
+    assert main.zip(sounds)._samples_in(1_000_000) <= 10
