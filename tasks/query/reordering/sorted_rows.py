@@ -46,7 +46,7 @@ def make_index(
     first_tags: Sequence[int],
     sources: Sequence[str],
 ) -> SpillIndex:
-    """SpillIndex some spills, given in the order of the rows that they were made from."""
+    """Index some spills, given in the order of the rows that they were made from."""
     header, blocks, end_keys = b"", [np.empty(0, BLOCK)], []
     for number, footer in enumerate(store.for_each(functools.partial(read_footer, store), footers)):
         blocks.append(np.frombuffer(footer.blocks, BLOCK).copy())
