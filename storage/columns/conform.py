@@ -48,7 +48,8 @@ def type_of(array: pa.Array) -> Type:
 def _fixed_type(array: pa.Array, shape: tuple[int, ...]) -> Type:
     if len(shape) > 1 and pa.types.is_fixed_size_list(array.type):
         inner = type_of(arrays.fixed_values(array, 1))
-        if not isinstance(inner, Tensor) and 0 not in shape:  # Some inner arrays are absent.
+        is_whole = isinstance(inner, Tensor) and inner.shape == shape[1:]
+        if not is_whole and 0 not in shape:  # Some inner arrays are absent.
             return Tensor(inner, shape[:1])
     tensor = Tensor(type_of(arrays.fixed_values(array)), shape)
     return nullable(tensor) if 0 in shape else tensor

@@ -195,3 +195,10 @@ def test_comparison_sees_shapes_and_absence():
         from_rows([np.zeros((1, 1)), row]) for row in (np.zeros((1, 2)), np.zeros((2, 1)), None)
     )
     assert first_difference(wide, tall, type_of(wide)) == first_difference(wide, absent, type_of(wide)) == 1
+
+
+@pytest.mark.parametrize("others", [[], [None]])
+def test_an_absent_array_is_kept_at_any_depth_of_fixed_lists(others):
+    rows = [*others, [[[1, 2], [3, 4]], [None, [7, 8]]]]
+    column = pa.array(rows, pa.list_(pa.list_(pa.list_(pa.int32(), 2), 2), 2))
+    assert conform(column, type_of(column)).to_pylist() == rows
