@@ -67,8 +67,10 @@ def range(count: int, *, shape: int | Sequence[int] = ()) -> Frame:
     Example:
         ds = sm.range(1000, shape=(2, 2)).convert("counted")
     """
-    sizes = [whole_number("a size", size, 1) for size in (shape if isinstance(shape, Sequence) else [shape])]
-    return read(f"range://{whole_number('count', count, 0)}/{'x'.join(map(str, sizes))}".rstrip("/"))
+    count = whole_number("a range's count", count, 0)
+    given = shape if isinstance(shape, Sequence) else [shape]
+    sizes = [whole_number("each size in a range's shape", size, 1) for size in given]
+    return read(f"range://{count}/{'x'.join(map(str, sizes))}".rstrip("/"))
 
 
 def constant(value: Any) -> Expr:

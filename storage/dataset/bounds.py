@@ -15,7 +15,7 @@ class BoundsTracker:
     """Follows the columns of numbers, booleans and times through the batches of one part."""
 
     def __init__(self, schema: pa.Schema) -> None:
-        dtypes = [(field.name, dtype) for field in schema if (dtype := stored_dtype(field.type))]
+        dtypes = [(field.name, dtype) for field in schema if (dtype := bounds_dtype(field.type))]
         self._dtypes = dict(dtypes[:MOST_COLUMNS])
         self._bounds = dict.fromkeys(self._dtypes, Bounds(math.inf, -math.inf, False))
 
@@ -44,7 +44,7 @@ class BoundsTracker:
         return {name: each for name, each in found if math.isfinite(each.least + each.greatest)}
 
 
-def stored_dtype(arrow: pa.DataType) -> str | None:
+def bounds_dtype(arrow: pa.DataType) -> str | None:
     """Name the NumPy dtype that holds the bounds of a type, if the type has any."""
     if pa.types.is_boolean(arrow):
         return "bool"

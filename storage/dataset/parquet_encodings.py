@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.storage.columns.arrays import unwrap
-from shardmill.storage.dataset.bounds import stored_dtype
+from shardmill.storage.dataset.bounds import bounds_dtype
 
 _SAMPLE = 4096
 _LARGEST_DICTIONARY = 100_000  # Values. Filling one that then overflows takes as long as all the rest.
@@ -19,7 +19,7 @@ _MOST_REPEATS = 0.4  # The share of values that equal the one before, past which
 
 def choose_encoding(cells: pa.Array, compression: str, *, is_element: bool) -> str | None:
     """Name the encoding for a flat column, or for the elements of arrays. None stands for a dictionary."""
-    arrow, dtype = cells.type, stored_dtype(cells.type)
+    arrow, dtype = cells.type, bounds_dtype(cells.type)
     if dtype == "bool":
         return "PLAIN"
     # Parquet stores a small integer in four bytes, and an enum without a dictionary loses its order.

@@ -125,7 +125,7 @@ def read_sources(store: Store, path: str, numbers: Iterable[int]) -> Iterator[pa
     return (batch[0] for batch in read_batches(store, path, numbers, [SOURCE_COLUMN]))
 
 
-def describe(store: Store, path: str) -> tuple[pa.Schema, list[int]]:
+def describe_file(store: Store, path: str) -> tuple[pa.Schema, list[int]]:
     """Read from a part itself its schema, and the rows of each record batch or row group."""
     with store.open(path) as blob, blob.arrow_file(mapped=True) as file:
         if _is_parquet(blob):
@@ -161,7 +161,7 @@ def checked_blocks(store: Store, file: PartFile) -> Iterator[bytes | memoryview]
         raise StorageError(f"{store.location}/{file.path} does not match its checksum")
 
 
-def check(store: Store, file: PartFile) -> None:
+def check_file(store: Store, file: PartFile) -> None:
     """Raise `StorageError` unless the file has its recorded size and checksum."""
     for _ in checked_blocks(store, file):
         pass

@@ -46,7 +46,7 @@ from shardmill.tasks.query.reordering.readers import check_step_keys
 from shardmill.tasks.query.reordering.results import ExchangeResult, ReadSplit
 from shardmill.tasks.query.reordering.sorted_rows import make_index, open_sorted_rows, read_footer
 from shardmill.tasks.query.reordering.spills import BLOCK, SpillExtent
-from shardmill.tasks.query.workspace import Request
+from shardmill.tasks.query.workspace import ExchangeRequest
 
 MOST_RUNS = 256  # That are read from at once.
 _SMALLEST_BLOCK, _LARGEST_BLOCK, _COLUMN_BLOCK_BYTES = 32 << 10, 512 << 10, 512
@@ -57,21 +57,21 @@ _UNUSED_ENCODING = Encoding("arrow", "none", "arrow")
 class RoundDue(Exception):
     """The exchange needs these units done. Then it is planned again."""
 
-    def __init__(self, request: Request, plan: ExchangePlan, work: list[tuple[Unit, Task]]) -> None:
+    def __init__(self, request: ExchangeRequest, plan: ExchangePlan, work: list[tuple[Unit, Task]]) -> None:
         self.request, self.plan, self.work = request, plan, work
 
 
 class InputsRefused(Exception):
     """Some inputs cannot take part, so the exchange is to be planned without them."""
 
-    def __init__(self, request: Request, failures: list[Failure]) -> None:
+    def __init__(self, request: ExchangeRequest, failures: list[Failure]) -> None:
         self.request, self.failures = request, failures
 
 
 class ExchangePlanner:
     """Plans one step's exchange in a folder, in units of about `size` bytes."""
 
-    def __init__(self, request: Request, folder: str, size: int) -> None:
+    def __init__(self, request: ExchangeRequest, folder: str, size: int) -> None:
         self._request, self._folder, self._size = request, folder, size
         self._store, self._step = open_store(folder), request.step
         self._receipts = self._load_receipts()

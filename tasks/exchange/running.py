@@ -18,7 +18,7 @@ from shardmill.tasks.jobs.faults import Watcher
 from shardmill.tasks.jobs.state import RunState
 from shardmill.tasks.jobs.units import SerialStageName, Unit
 from shardmill.tasks.planning.shards import LARGEST_SHARD
-from shardmill.tasks.query.workspace import Request, Workspace
+from shardmill.tasks.query.workspace import ExchangeRequest, Workspace
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class JobExchanges:
         self._job, self._files = job, files
         self._unmatched: dict[str, Counter[str]] = {}
 
-    def __call__(self, size: int, request: Request) -> str:
+    def __call__(self, size: int, request: ExchangeRequest) -> str:
         planner = ExchangePlanner(request, self._job.workspace, size)
         key = planner.result()
         self._unmatched[key] = planner.unmatched
@@ -46,7 +46,7 @@ class JobExchanges:
         """The rows that joins found no match for before they were spilled."""
         return dict(sum(self._unmatched.values(), Counter()))
 
-    def _names(self, request: Request) -> dict[str, list[str]]:
+    def _names(self, request: ExchangeRequest) -> dict[str, list[str]]:
         """Map the name by which a side of a combination knows each input to the job's names for it."""
         wanted = {probed.file for probed in request.files}
         names: dict[str, list[str]] = {}
@@ -116,7 +116,7 @@ def private_workspace() -> Workspace:
     """Return a workspace whose exchanges run in this process, in a temporary folder of its own."""
     folder = tempfile.mkdtemp(prefix="shardmill-")
 
-    def exchange(request: Request) -> str:
+    def exchange(request: ExchangeRequest) -> str:
         while True:
             try:
                 return ExchangePlanner(request, folder, LARGEST_SHARD).result()

@@ -60,7 +60,7 @@ class Due(msgspec.Struct, frozen=True):
     plan: PlanSummary | None = None
 
 
-class Tally(msgspec.Struct, frozen=True):
+class ChangedInputs(msgspec.Struct, frozen=True):
     """Some inputs, by name, and their number of rows."""
 
     files: list[str]
@@ -70,9 +70,9 @@ class Tally(msgspec.Struct, frozen=True):
 class Changes(msgspec.Struct, frozen=True):
     """What an `append` or a `sync` did to a dataset."""
 
-    added: Tally
-    redone: Tally
-    dropped: Tally
+    added: ChangedInputs
+    redone: ChangedInputs
+    dropped: ChangedInputs
     replaced_rows: int  # Those that the redone files had before.
 
 

@@ -20,7 +20,7 @@ from shardmill.tasks.layout.forms import CountedForm
 from shardmill.tasks.layout.selection import Selection
 from shardmill.tasks.layout.survey import Survey
 from shardmill.tasks.layout.variables import Decoder, Marks, Variable, name_of, path_within
-from shardmill.tasks.readers.tree import Array, Group, Link, Tree, join
+from shardmill.tasks.readers.tree import Array, Group, Link, Tree, join_cells
 
 Axis: TypeAlias = int | str | None  # A number, a dimension's name, or None for what conventions declare.
 _T = TypeVar("_T")
@@ -160,7 +160,7 @@ class MovedAxes(Tree):
     def cells(self, arrays: Sequence[Array]) -> pa.Array:
         if not any(array.first_axis for array in arrays):
             return self._tree.cells(arrays)
-        return join([self._all_cells(array) for array in arrays])
+        return join_cells([self._all_cells(array) for array in arrays])
 
     def _all_cells(self, array: Array) -> pa.Array:
         if array.first_axis and array.shape:

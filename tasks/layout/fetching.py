@@ -12,7 +12,7 @@ from shardmill.storage.columns.encode import ragged_rows, shape_rows, with_nulls
 from shardmill.storage.columns.types import Enum, Record, Scalar, Type, nullable
 from shardmill.tasks.layout.declarations import NO_STANDARD, Standard
 from shardmill.tasks.layout.variables import Variable, no_cells
-from shardmill.tasks.readers.tree import Array, Tree, flatten, join
+from shardmill.tasks.readers.tree import Array, Tree, flatten, join_cells
 
 
 class _SharedStream:
@@ -113,14 +113,14 @@ class Values:
             rows = shape_rows(self.cells(present), sum(shape[0] for shape in shapes), shapes[0][1:])
         else:
             ranges = (range(0, shape[0], shape[0]) for shape in shapes)
-            rows = join([next(self.slices(*each)) for each in zip(present, ranges, strict=True)])
+            rows = join_cells([next(self.slices(*each)) for each in zip(present, ranges, strict=True)])
         if len(present) == len(variables):
             return rows
         return spread(rows, np.repeat([variable is not None for variable in variables], lengths))
 
 
 def _joined(pieces: list[pa.Array]) -> pa.Array:
-    return pieces[0] if len(pieces) == 1 else join(pieces)  # Which would copy it.
+    return pieces[0] if len(pieces) == 1 else join_cells(pieces)  # Which would copy it.
 
 
 def _is_flat(element: Type) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from shardmill.storage.dataset.manifest import Catalog, Part
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, some_of
-from shardmill.tasks.jobs.units import Changes, Tally
+from shardmill.tasks.jobs.units import ChangedInputs, Changes
 from shardmill.tasks.planning.differences import Differences
 from shardmill.tasks.planning.listing import Listing
 
@@ -68,13 +68,13 @@ def count_changes(listing: Listing, parts: Sequence[Part], failed: Collection[st
     held = {file.name for file in listing.carried[0].catalog.files}
     redone = (held - set(listing.gone)) | set(renamed.values())
 
-    def tally(names: list[str], rows: Counter[str]) -> Tally:
-        return Tally(names, sum(rows[name] for name in names))
+    def changed(names: list[str], rows: Counter[str]) -> ChangedInputs:
+        return ChangedInputs(names, sum(rows[name] for name in names))
 
     replaced = [*renamed, *((held - set(listing.gone)) & set(read))]
     return Changes(
-        added=tally([name for name in read if name not in redone], after),
-        redone=tally([name for name in read if name in redone], after),
-        dropped=tally([name for name in listing.gone if name in held and name not in renamed], before),
-        replaced_rows=tally(replaced, before).rows,
+        added=changed([name for name in read if name not in redone], after),
+        redone=changed([name for name in read if name in redone], after),
+        dropped=changed([name for name in listing.gone if name in held and name not in renamed], before),
+        replaced_rows=changed(replaced, before).rows,
     )

@@ -37,14 +37,16 @@ from shardmill.tasks.planning.shards import (
     weight,
 )
 from shardmill.tasks.query.opening import open_query
-from shardmill.tasks.query.workspace import Request, Workspace
+from shardmill.tasks.query.workspace import ExchangeRequest, Workspace
 from shardmill.tasks.readers.base import Layout, Probed, Reader
 from shardmill.tasks.readers.stored import StoredForm
 
 _SOURCE_BYTES = 4  # Of one row's index in `_source`.
 _USUAL_WORKERS = 8
 
-Exchange: TypeAlias = Callable[[int, Request], str]  # As `Workspace.exchange`, given the size of a shard.
+Exchange: TypeAlias = Callable[
+    [int, ExchangeRequest], str
+]  # As `Workspace.exchange`, given the size of a shard.
 
 
 class Plan(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmill.storage.columns.arrays import Integers, Mask, offsets_of, wrap
 from shardmill.storage.columns.types import Record, Scalar, Schema
-from shardmill.storage.dataset.bounds import stored_dtype
+from shardmill.storage.dataset.bounds import bounds_dtype
 from shardmill.storage.dataset.manifest import Bounds
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.steps import Call, Column, Drop, Literal, Node, Rename, Select, Set, Step, Where
@@ -136,7 +136,7 @@ class _Blocks:
     def _holds_at_a_bound(self, comparison: Call, column: Column) -> Mask | np.bool_:
         """Evaluate a comparison on each block's least and greatest value, as it would be on the rows."""
         kind = self._kinds.get(column.name)
-        if not isinstance(kind, Scalar) or not (dtype := stored_dtype(kind.arrow)):
+        if not isinstance(kind, Scalar) or not (dtype := bounds_dtype(kind.arrow)):
             return np.True_
         if not (blocks := self._bounds(column.name)):
             return np.True_

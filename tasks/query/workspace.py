@@ -11,7 +11,7 @@ from shardmill.tasks.jobs.steps import Exchanging
 from shardmill.tasks.readers.base import Probed, Reader
 
 
-class Request(NamedTuple):
+class ExchangeRequest(NamedTuple):
     """A step that needs all of its rows, and where they come from."""
 
     step: Exchanging
@@ -25,7 +25,7 @@ class Request(NamedTuple):
 class Workspace:
     folder: str | None = None  # A path or URL that all workers see until the commit. None outside a job.
     # Called by `arrange`: has the rows exchanged in the folder, and returns the key of the result there.
-    exchange: Callable[[Request], str] | None = None
+    exchange: Callable[[ExchangeRequest], str] | None = None
     # Filled by `cut`: the files that the rows of a table load, in order, by the table's location.
     needs: dict[str, dict[Dependency, None]] = field(default_factory=dict)
     # Filled by `read`: the rows that found no match, by the name of the join's right side.

@@ -5,8 +5,14 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shardmill.storage.errors import InputError, ShardmillError, StorageError, TransientError, UsageError
-from shardmill.storage.errors import SnapshotLost as SnapshotLost
+from shardmill.storage.errors import (
+    InputError,
+    ShardmillError,
+    SnapshotLost,
+    StorageError,
+    TransientError,
+    UsageError,
+)
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.secrets import redact
 from shardmill.tasks.jobs.faults import is_transient

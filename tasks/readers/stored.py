@@ -14,7 +14,7 @@ from shardmill.storage.columns.types import Record
 from shardmill.storage.dataset.constants import read_constants
 from shardmill.storage.dataset.gaps import gaps_within, read_gaps
 from shardmill.storage.dataset.manifest import Catalog, Encoding, Manifest, Part, Span
-from shardmill.storage.dataset.parts import check, read_batches, read_sources
+from shardmill.storage.dataset.parts import check_file, read_batches, read_sources
 from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.tasks.readers.base import Constant, Rows
@@ -137,7 +137,7 @@ def check_parts(splits: Iterable[StoredSplit]) -> None:
     """Check the parts of these splits, so that damaged rows are not written anew under a fresh checksum."""
     for dataset, file in {(at.dataset, file) for at in splits for file in (at.part.file, at.part.constants)}:
         if file and file.path:
-            check(open_store(dataset), file)
+            check_file(open_store(dataset), file)
 
 
 def read_stored(

@@ -103,7 +103,7 @@ class Tree(ABC):
         step = max(1, _SCAN_BYTES * length // max(1, array.nbytes))
         wanted = (*[slice(None)] * axis, slice(start, stop))
         batches = (flatten(rows, array.element, tuple(rest)) for rows in self.slices(array, 0, length, step))
-        kept = join([_pick(cells, lambda flat: flat.reshape(-1, *rest)[wanted]) for cells in batches])
+        kept = join_cells([_pick(cells, lambda flat: flat.reshape(-1, *rest)[wanted]) for cells in batches])
         shape = (length, *rest[: axis - 1], stop - start, *rest[axis:])
         return _pick(kept, lambda flat: np.moveaxis(flat.reshape(shape), axis, 0))
 
@@ -112,7 +112,7 @@ class Tree(ABC):
 
         A tree may read many small arrays far faster this way than one by one.
         """
-        return join([flatten(self.whole(array), array.element, array.shape or ()) for array in arrays])
+        return join_cells([flatten(self.whole(array), array.element, array.shape or ()) for array in arrays])
 
     def stored_classes(self, array: Array) -> StoredClasses:
         """Tell which fields of an array read as integers but are stored as bit fields or times."""
@@ -151,7 +151,7 @@ def _pick(cells: pa.Array, view: Callable[[NDArray[Any]], NDArray[Any]]) -> pa.A
     return cells.take(wrap(view(np.arange(len(cells))).flatten()))
 
 
-def join(pieces: Sequence[pa.Array], settle: Settle | None = None) -> pa.Array:
+def join_cells(pieces: Sequence[pa.Array], settle: Settle | None = None) -> pa.Array:
     """Concatenate cells, of which some may have proved a wider type than others."""
     common = unify(map(type_of, pieces), settle)
     return pa.concat_arrays([conform(piece, common) for piece in pieces])

@@ -39,7 +39,7 @@ class PartCheck(msgspec.Struct, frozen=True, tag=True, array_like=True):
     def _mismatch(self, store: Store, form: StoredForm) -> str:
         """Say how the part's contents differ from its record, if they do."""
         part = self.part
-        schema, batch_rows = parts.describe(store, part.file.path)
+        schema, batch_rows = parts.describe_file(store, part.file.path)
         counted = part.file.rows if part.is_reordered else sum(span.rows for span in part.spans)
         if batch_rows != part.batch_rows or not sum(batch_rows) == part.file.rows == counted:
             return f"has {sum(batch_rows):,} rows, which is not what the dataset records"
@@ -56,7 +56,7 @@ class PartCheck(msgspec.Struct, frozen=True, tag=True, array_like=True):
 def _damage(store: Store, file: PartFile) -> str:
     """Say how a file differs from the one that was written, if it does."""
     try:
-        parts.check(store, file)
+        parts.check_file(store, file)
     except StorageError as error:
         if not str(error).startswith(f"{store.location}/{file.path} "):
             raise  # The store has failed, as with expired credentials. The file may be whole.

@@ -41,7 +41,7 @@ from shardmill.tasks.formats.hdf5.places import (
 )
 from shardmill.tasks.formats.hdf5.read_ahead import Budget, Demand, ReadRows, blocks, demand_of
 from shardmill.tasks.readers.remarks import Remarks
-from shardmill.tasks.readers.tree import Array, Group, Link, StoredClasses, Tree, join
+from shardmill.tasks.readers.tree import Array, Group, Link, StoredClasses, Tree, join_cells
 
 
 class _Access(NamedTuple):
@@ -174,7 +174,7 @@ class Hdf5Tree(Tree):
             with contextlib.suppress(Unexpected, InputError), Explained():
                 values = read_cells(self._blob, places, [array.shape or () for array in arrays])
                 return to_column(values, self._heap.follow)
-        return join([self._cells(array) for array in arrays])
+        return join_cells([self._cells(array) for array in arrays])
 
     def stored_classes(self, array: Array) -> StoredClasses:
         if is_enum_table(array.attribute):

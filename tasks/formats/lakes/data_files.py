@@ -34,7 +34,7 @@ from shardmill.tasks.formats.lakes.columns import (
 )
 from shardmill.tasks.formats.lakes.deletions import Deletions, deleted_rows
 from shardmill.tasks.formats.tables.columnar import ColumnarReader, RowBlocks, totals
-from shardmill.tasks.formats.tables.parquet import open_parquet, read_row_groups, row_groups
+from shardmill.tasks.formats.tables.parquet import open_parquet, row_groups, stream_row_groups
 from shardmill.tasks.readers.base import Reading
 from shardmill.tasks.readers.listing import ListedInput, ListingReader, ListingRequest
 from shardmill.tasks.readers.settings import Settings
@@ -128,7 +128,7 @@ class DataFilesReader(ColumnarReader, ListingReader):
             columns = columns_to_read(reader.schema_arrow, template.schema)
             blocks = [block for block in row_groups(reader.metadata) if block.place in groups]
             start, places = int(_group_starts(reader.metadata)[min(groups)]), None
-            for batch in read_row_groups(stored, reader, blocks, columns):
+            for batch in stream_row_groups(stored, reader, blocks, columns):
                 places = places or places_in(batch.schema, template.schema)
                 yield adopt(_without(project(batch, places, template), deleted, start))
                 start += len(batch)

@@ -36,7 +36,7 @@ from shardmill.tasks.formats.lakes.columns import (
     with_notes,
 )
 from shardmill.tasks.formats.lakes.data_files import ParquetOpener, open_in_table
-from shardmill.tasks.formats.tables.parquet import open_parquet, read_row_groups, row_groups
+from shardmill.tasks.formats.tables.parquet import open_parquet, row_groups, stream_row_groups
 from shardmill.tasks.jobs.isolation import isolated
 from shardmill.tasks.readers.base import BATCH_BYTES, Reading
 from shardmill.tasks.readers.listing import ListedInput, ListingReader, ListingRequest
@@ -115,7 +115,7 @@ def _base_rows(address: str, file_slice: _Slice, template: pa.RecordBatch) -> It
     try:
         with open_parquet(stored, "us") as reader:
             columns = columns_to_read(reader.schema_arrow, template.schema)
-            yield from read_row_groups(stored, reader, row_groups(reader.metadata), columns)
+            yield from stream_row_groups(stored, reader, row_groups(reader.metadata), columns)
     except FileNotFoundError:
         raise vanished(address, file_slice.base) from None
 

@@ -89,7 +89,7 @@ class ParquetReader(ColumnarReader):
             columns = None if wanted is None else [schema.names[place] for place in wanted]
             for blocks, row, stop in _runs(share.blocks, reading):
                 for stored in (
-                    read_row_groups(file, reader, blocks, columns) if reading.needs(row, stop) else ()
+                    stream_row_groups(file, reader, blocks, columns) if reading.needs(row, stop) else ()
                 ):
                     batch = self._adopt(stored, schema)
                     for name, value in partitions.items():
@@ -160,7 +160,7 @@ def row_groups(metadata: pq.FileMetaData) -> list[RowBlock]:
     ]
 
 
-def read_row_groups(
+def stream_row_groups(
     file: Openable, reader: pq.ParquetFile, blocks: Sequence[RowBlock], columns: list[str] | None
 ) -> Iterator[pa.RecordBatch]:
     """Read some of the `row_groups` of an open file, about `BATCH_BYTES` at a time."""

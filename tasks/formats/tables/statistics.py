@@ -6,7 +6,7 @@ import math
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.storage.dataset.bounds import stored_dtype
+from shardmill.storage.dataset.bounds import bounds_dtype
 from shardmill.storage.dataset.manifest import Bounds
 
 _UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
@@ -16,7 +16,7 @@ def group_bounds(reader: pq.ParquetFile, group: int, column: str) -> Bounds | No
     """Return the bounds of a column of numbers, dates or timestamps, unless the file has none to trust."""
     schema = reader.schema_arrow
     leaves = [at for at, path in enumerate(reader.reader.column_paths) if path == [column]]
-    if len(leaves) != 1 or not stored_dtype(arrow := schema.field(column).type):
+    if len(leaves) != 1 or not bounds_dtype(arrow := schema.field(column).type):
         return None
     found = reader.metadata.row_group(group).column(leaves[0]).statistics
     if not found or not found.has_min_max:

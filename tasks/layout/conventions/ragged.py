@@ -21,7 +21,7 @@ from shardmill.tasks.layout.conventions.inventory import Inventory
 from shardmill.tasks.layout.fetching import Values
 from shardmill.tasks.layout.variables import Decoder, Variable, load_decoder, no_cells, numbers, save_decoder
 from shardmill.tasks.readers.base import BATCH_BYTES
-from shardmill.tasks.readers.tree import Array, StepTooLong, Tree, join
+from shardmill.tasks.readers.tree import Array, StepTooLong, Tree, join_cells
 
 # What an index holds for each row. Offsets begin with 0, and so have one entry more than there are rows.
 Kind = Literal["ends", "offsets", "counts"]
@@ -111,7 +111,7 @@ class _Cursor:
             count -= len(self._held)
             self._held = next(self._batches)
         last, self._held = self._held.slice(0, count), self._held.slice(count)
-        return join([*pieces, last]) if pieces else last
+        return join_cells([*pieces, last]) if pieces else last
 
 
 class _Inner(msgspec.Struct, frozen=True, array_like=True):

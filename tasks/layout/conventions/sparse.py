@@ -21,7 +21,7 @@ from shardmill.tasks.layout.variables import (
     no_cells,
     numbers,
 )
-from shardmill.tasks.readers.tree import Array, Tree, join
+from shardmill.tasks.readers.tree import Array, Tree, join_cells
 
 NAME = "sparse matrix"
 
@@ -102,7 +102,7 @@ def _transposed(tree: Tree, variable: Variable, rows: range) -> tuple[arrays.Int
     assert isinstance(variable.element, Record)
     lists = dict(variable.element.fields)["indices"]
     assert isinstance(lists, List)
-    return offsets, conform(places, lists.element), arrays.take(join(cells), order)
+    return offsets, conform(places, lists.element), arrays.take(join_cells(cells), order)
 
 
 def take_columns(rows: pa.Array, places: arrays.Integers, width: int, variable: Variable) -> pa.Array:

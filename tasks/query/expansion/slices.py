@@ -15,7 +15,7 @@ from shardmill.storage.columns.encode import shape_rows
 from shardmill.storage.columns.types import LONG_DOUBLE, NULL, List, Ragged, Record, Tensor, Type
 from shardmill.tasks.jobs.expansions import Patches
 from shardmill.tasks.query.errors import StepError
-from shardmill.tasks.readers.tree import join
+from shardmill.tasks.readers.tree import join_cells
 
 
 def array_kinds(name: str, kind: Type) -> list[Tensor | List | Ragged]:
@@ -168,7 +168,7 @@ def _tiles(pieces: Pieces, kind: Type, shape: tuple[int, ...], rows: Integers, c
         row = rows.item(start)
         cells = pieces.values[pieces.offsets.item(row) : pieces.offsets.item(row + 1)]
         found.append(_tiles_in(cells, (1, *shapes[row]), shape, rows[start:stop] * 0, corners[start:stop]))
-    return found[0] if len(found) == 1 else join(found)
+    return found[0] if len(found) == 1 else join_cells(found)
 
 
 def _tiles_in(

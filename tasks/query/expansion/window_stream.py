@@ -60,7 +60,9 @@ class RunTracker:
             name: rows.batch[name] if name in held else pa.nulls(count)
             for name in windows.keys_of(self._rule)
         }:
-            both = {name: tree.join([self._last_keys.get(name, key[:1]), key]) for name, key in keys.items()}
+            both = {
+                name: tree.join_cells([self._last_keys.get(name, key[:1]), key]) for name, key in keys.items()
+            }
             breaks |= windows.key_breaks(self._rule, batch_of(both))
             self._last_keys = {name: key[-1:] for name, key in keys.items()}
         if self._phase is not None:

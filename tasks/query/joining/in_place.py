@@ -15,7 +15,7 @@ from shardmill.tasks.query.columns import columns_of
 from shardmill.tasks.query.combining.cursor import SideCursor, SideSplit
 from shardmill.tasks.query.wrapping import narrowed
 from shardmill.tasks.readers.base import Reader, Reading
-from shardmill.tasks.readers.tree import join
+from shardmill.tasks.readers.tree import join_cells
 
 
 class RowsInPlace:
@@ -39,6 +39,6 @@ class RowsInPlace:
                     take_column(found[name], within - first) if name in found else pa.nulls(len(within))
                 )
         self._cursor.check_unchanged()
-        columns = [join(own) if own[1:] else own[0] for own in pieces.values()]
+        columns = [join_cells(own) if own[1:] else own[0] for own in pieces.values()]
         is_in_order = np.array_equal(back, np.arange(len(back)))
         return columns if is_in_order else [take_column(column, back) for column in columns]

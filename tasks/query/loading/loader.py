@@ -27,7 +27,7 @@ from shardmill.tasks.query.errors import suggest
 from shardmill.tasks.query.loading.requests import LoadRequest, requests_of, root_of
 from shardmill.tasks.query.wrapping import WHOLE_FILE, raising_faults_of, read_rows
 from shardmill.tasks.readers.base import BATCH_BYTES, Reader, Reading, probe_whole
-from shardmill.tasks.readers.tree import Array, Group, Link, StepTooLong, Tree, join
+from shardmill.tasks.readers.tree import Array, Group, Link, StepTooLong, Tree, join_cells
 
 MOST_OPEN_FILES = 256  # A process may often open only 1,024, and an HDF5 file can take two.
 _MOST_SUGGESTED = 1000
@@ -89,7 +89,7 @@ class Loader:
             with self._opened(table, call, requests[0]) as opened:
                 for place, value in zip(places, _read(opened, requests), strict=True):
                     loaded[place] = value
-        return join(loaded)
+        return join_cells(loaded)
 
     def size_of(self, table: InputFile, call: Call, request: LoadRequest) -> int:
         """Estimate the bytes that a request gives, from its file's metadata."""
@@ -249,4 +249,4 @@ def _rows_of_file(opened: _OpenFile, request: LoadRequest) -> pa.Array:
     if len(names) != 1:
         raise InputError(f"it has the columns {some_of(schema.names)}, not one array: join it instead")
     columns = [rows.batch[names[0]] for rows in read_rows(reader, file, splits, Reading(decision, schema))]
-    return columns[0] if len(columns) == 1 else join(columns or [pa.nulls(0)])
+    return columns[0] if len(columns) == 1 else join_cells(columns or [pa.nulls(0)])

@@ -31,7 +31,7 @@ from shardmill.tasks.query.reordering.orders import random_keys
 from shardmill.tasks.query.reordering.results import ExchangeResult, KeptPages, ReadSplit
 from shardmill.tasks.query.reordering.sorted_rows import open_sorted_rows
 from shardmill.tasks.query.reordering.spills import SpillExtent
-from shardmill.tasks.query.workspace import Request, Workspace
+from shardmill.tasks.query.workspace import ExchangeRequest, Workspace
 from shardmill.tasks.query.wrapping import WrappingReader, has_rows, in_types_of, trial_cuts
 from shardmill.tasks.readers.base import Constant, Cut, Layout, Probed, Reader, Reading, Rows, Split
 from shardmill.tasks.readers.batches import only_gaps
@@ -123,7 +123,7 @@ class _ExchangedReader(_StepReader):
 
     def _decide(self, files: Sequence[Probed], inner: bytes) -> bytes:
         assert self._workspace.exchange
-        key = self._workspace.exchange(Request(self._step, self._query, self._inner, files, inner))
+        key = self._workspace.exchange(ExchangeRequest(self._step, self._query, self._inner, files, inner))
         return msgspec.msgpack.encode(_Decision(inner, key))
 
     def _result(self, decision: bytes) -> ExchangeResult:

@@ -22,7 +22,7 @@ from shardmill.tasks.jobs.faults import is_transient
 from shardmill.tasks.jobs.processes import declare_batch_function
 from shardmill.tasks.jobs.steps import Map
 from shardmill.tasks.query.errors import StepError
-from shardmill.tasks.readers.tree import join
+from shardmill.tasks.readers.tree import join_cells
 
 if TYPE_CHECKING:
     from shardmill.tasks.query.steps.fingerprint import Fingerprinter
@@ -119,7 +119,7 @@ def apply_function(step: Map, columns: Mapping[str, pa.Array], count: int) -> di
         given = {name: column.slice(start, rows) for name, column in columns.items()}
         results.append((given, _apply(step, given, rows), rows))
     return {
-        name: join(
+        name: join_cells(
             [made.get(name, given.get(name, pa.nulls(rows))) for given, made, rows in results], settle_numbers
         )
         for name in dict.fromkeys(name for _, made, _ in results for name in made)

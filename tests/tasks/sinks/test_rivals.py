@@ -24,9 +24,9 @@ class Killed(BaseException):
 
 
 def append(out, number):
-    """Whether the call said that its row is in."""
+    """Whether the call said that its row is in. It is a stream, which `write` cannot try again by itself."""
     try:
-        sm.write({"n": [number]}, out, mode="append")
+        sm.write(iter([{"n": number}]), out, mode="append")
     except sm.ShardmillError as error:
         assert "run this one again" in str(error)  # noqa: PT017
         return False

@@ -84,7 +84,7 @@ def test_small_parts_share_units_and_each_damaged_one_is_named(tmp_path, out):
     for path in damaged:
         path.unlink()
     units, outcome = units_of(out, sources=False)
-    assert (len(units), sum(unit.rows for unit in units)) == (4, 40)
+    assert (len(units), sum(unit.rows for unit in units)) == (8, 40)
     assert [failure.file for failure in outcome.failures] == [f"data/{path.name}" for path in damaged]
 
 
@@ -94,14 +94,15 @@ def test_comparisons_are_sized_and_timed_by_the_rows_however_well_they_compress(
     convert(tmp_path / "in", out, format="parquet")
     units, outcome = units_of(out, sources=True)
     assert outcome.state == "verified"
-    assert [unit.nbytes for unit in units if unit.label.endswith(".h5")] == [600 * 1024 * 8] * 4
+    whole = 600 * 1024 * 8  # Both workers have a share of each file, and the first has time for all of it.
+    assert [unit.nbytes for unit in units if unit.label.endswith(".h5")] == [whole, whole // 2] * 4
 
 
 def test_refused_credentials_are_not_taken_for_damage(inputs, out, monkeypatch):
     def refuse(*_):
         raise StorageError("cannot sign in")
 
-    monkeypatch.setattr("shardmill.storage.dataset.parts.check", refuse)
+    monkeypatch.setattr("shardmill.storage.dataset.parts.check_file", refuse)
     assert {problem.partition(": ")[2] for problem in verify(out, sources=False)} == {"cannot sign in"}
 
 
