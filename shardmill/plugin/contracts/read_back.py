@@ -7,6 +7,7 @@ Its standard input is JSON: the source of a function `read(output)`, and the out
 import datetime
 import decimal
 import json
+import os
 import sys
 
 import numpy as np
@@ -67,3 +68,5 @@ if __name__ == "__main__":
     request, names = json.load(sys.stdin), dict[str, object]()
     exec(request["source"], names)  # The test's own function.
     json.dump([comparable(names["read"](output)) for output in request["outputs"]], sys.stdout)  # type: ignore[operator]
+    sys.stdout.flush()
+    os._exit(0)  # A library's threads, such as those that read Delta, can abort the interpreter as it ends.
