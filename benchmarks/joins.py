@@ -1,4 +1,4 @@
-"""Time joins beside DuckDB and Polars, and count the bytes that loading by catalogue reads (Linux).
+"""Time joins beside DuckDB and Polars, and count the bytes that `sm.load` reads (Linux).
 
 `wide` joins rows of 8 kB with a CSV of labels. `large` joins two tables of scalars of one length, whose
 right side is too large to hold. Run it at two scales to see how time and memory grow.
