@@ -118,8 +118,7 @@ class ImageReader(StreamReader):
         return msgspec.structs.replace(layout, decision=least.encode())
 
     def cut(self, probed: Probed, decision: bytes, size: int) -> Cut:
-        (outline,) = outlines_of([probed])
-        if decision and (depth := _depth(outline.schema)) != decision.decode():
+        if decision and (depth := _depth(next(outlines_of([probed])).schema)) != decision.decode():
             raise InputError(
                 f"its pixels are {depth}, on another scale than the others' {decision.decode()}: save it "
                 "with their depth, or convert with --align none to keep every value as it is stored"
