@@ -145,9 +145,8 @@ def with_nulls(values: NDArray[Any], arrow: pa.DataType, absent: arrays.Mask) ->
 def _enum(codes: NDArray[Any], members: dict[str, int]) -> pa.Array:
     names = {code: name for name, code in members.items()}
     known = np.array(sorted(names), codes.dtype.newbyteorder("="))
-    if np.array_equal(known, np.arange(len(known))) and 0 <= codes.min(initial=0) <= codes.max(
-        initial=0
-    ) < len(known):
+    counts_from_zero = np.array_equal(known, np.arange(len(known)))
+    if counts_from_zero and codes.min(initial=0) >= 0 and codes.max(initial=0) < len(known):
         every, indices = known, codes  # As most enums are numbered.
     else:
         strays = np.unique(codes[~np.isin(codes, known)])  # HDF5 allows them, and unwritten rows hold 0.
