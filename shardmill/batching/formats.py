@@ -21,6 +21,7 @@ from shardmill.batching.decoding import (
 )
 from shardmill.batching.epoch import check_at_least
 from shardmill.batching.padding import pad_fields
+from shardmill.storage.columns.batches import columns_of
 from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.decode import Values, map_values, object_array, split_rows, to_numpy
 from shardmill.storage.columns.types import Ragged, Type
@@ -108,7 +109,7 @@ class BatchFormat:
         """Convert a record batch. Without `kinds`, the columns' types are worked out from it."""
         if self.name == "arrow":
             return batch
-        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        columns = columns_of(batch)
         kinds = kinds or {name: type_of(column) for name, column in columns.items()}
         if self.name == "pandas":
             import pandas as pd

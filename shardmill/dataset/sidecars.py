@@ -137,7 +137,7 @@ class Side(NamedTuple):
 
 def zipped(ours: Side, theirs: Side, suffix: str) -> tuple[RowFetcher, Columns]:
     """Return the fetcher and the columns of one side with another beside it."""
-    from shardmill.tasks.query.columns import columns_of
+    from shardmill.storage.columns.batches import columns_of
     from shardmill.tasks.query.combining.overlap import Overlap, checked_suffix
 
     if len(ours.rows) != len(theirs.rows):

@@ -23,6 +23,11 @@ def batch_of(columns: Mapping[str, pa.Array], count: int = 0) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 
 
+def columns_of(batch: pa.RecordBatch) -> dict[str, pa.Array]:
+    """Return a batch's columns by name."""
+    return dict(zip(batch.schema.names, batch.columns, strict=True))
+
+
 def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 

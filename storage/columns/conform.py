@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns import arrays
+from shardmill.storage.columns.batches import columns_of
 from shardmill.storage.columns.types import (
     Enum,
     List,
@@ -61,9 +62,7 @@ def schema_of(batch: pa.RecordBatch) -> Schema:
 
 def conform_batch(batch: pa.RecordBatch, schema: Schema, tensors: TensorEncoding = "arrow") -> pa.RecordBatch:
     """Convert a batch to exactly the schema's columns and types. Columns that it lacks are null."""
-    columns = _conform_fields(
-        dict(zip(batch.schema.names, batch.columns, strict=True)), len(batch), schema, tensors
-    )
+    columns = _conform_fields(columns_of(batch), len(batch), schema, tensors)
     if not columns:
         return batch.select([])
     return pa.RecordBatch.from_arrays(list(columns.values()), schema=arrow_schema(schema, tensors))

@@ -53,11 +53,6 @@ def subset(schema: Schema, names: Container[str]) -> Schema:
     return Record(tuple(fields or sorted(schema.fields, key=lambda field: row_bytes(field[1]))[:1]))
 
 
-def columns_of(batch: pa.RecordBatch) -> dict[str, pa.Array]:
-    """Return a batch's columns by name."""
-    return dict(zip(batch.schema.names, batch.columns, strict=True))
-
-
 def null_column(kind: Type, count: int) -> pa.Array:
     """Make a column of nulls. With no rows it has exactly this type, and otherwise its nullable form."""
     if count:

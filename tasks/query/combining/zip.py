@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from shardmill.storage.columns.batches import batch_of
+from shardmill.storage.columns.batches import batch_of, columns_of
 from shardmill.storage.columns.types import Record, Schema
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
 from shardmill.storage.dataset.gaps import gaps_within
 from shardmill.storage.errors import InputError, UsageError
 from shardmill.storage.inputs import InputFile
 from shardmill.tasks.jobs.query import Zip
-from shardmill.tasks.query.columns import columns_of, row_bytes, subset
+from shardmill.tasks.query.columns import row_bytes, subset
 from shardmill.tasks.query.combining.cursor import SideCursor, SideSplit
 from shardmill.tasks.query.combining.overlap import Overlap
 from shardmill.tasks.query.combining.sides import (

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns.arrays import Integers, offsets_of
-from shardmill.storage.columns.batches import batch_of, take_column
+from shardmill.storage.columns.batches import batch_of, columns_of, take_column
 from shardmill.storage.columns.conform import schema_of
 from shardmill.storage.columns.types import NULL, Ragged, Record, Schema, Tensor, Type
 from shardmill.storage.dataset.gaps import gaps_within
 from shardmill.storage.errors import UsageError
 from shardmill.storage.inputs import InputFile, some_of
 from shardmill.tasks.jobs.expansions import Explode, Patches
-from shardmill.tasks.query.columns import columns_of, null_column, row_bytes, widest_row
+from shardmill.tasks.query.columns import null_column, row_bytes, widest_row
 from shardmill.tasks.query.errors import StepError
 from shardmill.tasks.query.expansion import slices
 from shardmill.tasks.query.expansion.reader import ExpandingReader, How

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shardmill.storage import records
 from shardmill.storage.columns.arrays import Integers, offsets_of
-from shardmill.storage.columns.batches import batch_of, join, take_column
+from shardmill.storage.columns.batches import batch_of, columns_of, join, take_column
 from shardmill.storage.columns.conform import conform_batch, type_of
 from shardmill.storage.columns.types import Record, Schema, Type
 from shardmill.storage.dataset.constants import read_constants
@@ -23,7 +23,7 @@ from shardmill.storage.inputs import InputFile
 from shardmill.storage.stores import open_store
 from shardmill.tasks.formats.dataset import load_dataset
 from shardmill.tasks.jobs.expansions import Patches, Take, Windows
-from shardmill.tasks.query.columns import columns_of, divided, null_column, row_bytes, subset, widest_row
+from shardmill.tasks.query.columns import divided, null_column, row_bytes, subset, widest_row
 from shardmill.tasks.query.expansion import slices, windows
 from shardmill.tasks.query.expansion.reader import ExpandingReader
 from shardmill.tasks.query.expansion.window_reader import unwindowed_reading, windowed_schema

@@ -8,14 +8,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.storage.columns.arrays import Integers, missing
-from shardmill.storage.columns.batches import batch_of, take_column
+from shardmill.storage.columns.batches import batch_of, columns_of, take_column
 from shardmill.storage.columns.conform import conform, conform_batch, schema_of, type_of
 from shardmill.storage.columns.encode import with_nulls
 from shardmill.storage.columns.types import Schema, nullable
 from shardmill.storage.columns.unify import TypeConflict, unify_schemas
 from shardmill.storage.errors import InputError
 from shardmill.tasks.jobs.expansions import Windows
-from shardmill.tasks.query.columns import columns_of, widest_row
+from shardmill.tasks.query.columns import widest_row
 from shardmill.tasks.query.expansion import windows
 from shardmill.tasks.readers import tree
 from shardmill.tasks.readers.base import (

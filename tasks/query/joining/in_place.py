@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns.arrays import Integers
-from shardmill.storage.columns.batches import take_column
-from shardmill.tasks.query.columns import columns_of
+from shardmill.storage.columns.batches import columns_of, take_column
 from shardmill.tasks.query.combining.cursor import SideCursor, SideSplit
 from shardmill.tasks.query.wrapping import narrowed
 from shardmill.tasks.readers.base import Reader, Reading

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns.arrays import Integers, Mask, offsets_of
-from shardmill.storage.columns.batches import batch_of, take_column
+from shardmill.storage.columns.batches import batch_of, columns_of, take_column
 from shardmill.storage.columns.conform import type_of
 from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Schema
 from shardmill.storage.dataset.gaps import gaps_after_keeping, gaps_within
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.query import Join
 from shardmill.tasks.layout.fetching import spread
-from shardmill.tasks.query.columns import columns_of, null_column, source_column
+from shardmill.tasks.query.columns import null_column, source_column
 from shardmill.tasks.query.combining.overlap import Overlap
 from shardmill.tasks.query.joining.in_place import RowsInPlace
 from shardmill.tasks.query.joining.lookup import KeyLookup, Matches

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.storage.columns.arrays import Integers
-from shardmill.storage.columns.batches import batch_of
+from shardmill.storage.columns.batches import batch_of, columns_of
 from shardmill.storage.columns.types import SOURCE_COLUMN, Record, Type
 from shardmill.storage.dataset.gaps import gaps_after_keeping
 from shardmill.storage.errors import UsageError
 from shardmill.tasks.jobs.steps import Call, Column, Drop, Map, Node, Rename, Select, Set, Step, Where
-from shardmill.tasks.query.columns import columns_of, null_column, source_column
+from shardmill.tasks.query.columns import null_column, source_column
 from shardmill.tasks.query.errors import StepError, no_such_column, suggest
 from shardmill.tasks.query.expressions.describe import describe_step
 from shardmill.tasks.query.expressions.evaluate import NeedsRows, SizeCheck
